@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: events, messages, options, errors and values."""

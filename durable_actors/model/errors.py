@@ -1,0 +1,127 @@
+"""Every exception that Durable Actors raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from durable_actors.model.failure import Failure
+
+
+class DurableError(Exception):
+    """The base of all errors here, apart from `Cancelled`."""
+
+
+class Cancelled(BaseException):
+    """Raised inside a workflow that must stop. Clean up, then let it pass."""
+
+    def __init__(self, cause: Literal["cancel", "timeout"] = "cancel") -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+class TaskCancelled(DurableError):
+    """The awaited task was cancelled, so it has no result."""
+
+
+class TimedOut(DurableError, TimeoutError):
+    """A timeout that was set on a wait, an activity or a workflow ran out."""
+
+
+class NonRetryable(DurableError):
+    """Raise this, or a subclass, to fail at once whatever the retry policy says."""
+
+
+class BadValue(DurableError, ValueError):
+    """A value, name or duration that cannot be used or stored."""
+
+
+class NotFound(DurableError, LookupError):
+    """No such instance, run or workflow."""
+
+
+class AlreadyExists(DurableError):
+    """The id belongs to another instance."""
+
+
+class InstanceClosed(DurableError):
+    """The instance is over, so it takes no more input."""
+
+
+class Refused(DurableError):
+    """The request was understood and not carried out. Nothing changed."""
+
+
+class Unreachable(DurableError):
+    """The engine did not answer, so the outcome of the request is unknown."""
+
+
+class Blocked(DurableError):
+    """The instance cannot go on with the engine's code. Nothing of it is lost."""
+
+
+class WorkflowCancelled(DurableError):
+    """The instance ended because it was cancelled."""
+
+
+class WorkflowTerminated(DurableError):
+    """The instance was terminated."""
+
+
+class StoreLocked(DurableError):
+    """Another engine has the store open."""
+
+
+class StoreFull(DurableError):
+    """The store has no room for the write."""
+
+
+class StoreDamaged(DurableError):
+    """The store's files are not what an engine wrote."""
+
+
+class Failed(DurableError):
+    """An error that happened elsewhere and reached us as a stored `Failure`."""
+
+    def __init__(self, subject: str, failure: Failure, attempts: int = 1) -> None:
+        super().__init__(subject, failure, attempts)
+        self.subject = subject
+        self.failure = failure
+        self.attempts = attempts
+
+    def __str__(self) -> str:
+        tries = f" after {self.attempts} attempts" if self.attempts > 1 else ""
+        return f"{self.subject} failed{tries}: {self.failure}"
+
+    def matches(self, *types: type[BaseException]) -> bool:
+        """Whether the original error was one of `types`, or a subclass of one."""
+        return self.failure.matches(*types)
+
+
+class ActivityFailed(Failed):
+    """An activity failed and will not be tried again."""
+
+
+class ChildFailed(Failed):
+    """A child workflow failed, or was cancelled or terminated from outside."""
+
+
+class WorkflowFailed(Failed):
+    """The instance ended with an exception."""
+
+
+#: Errors that travel by name in replies and histories. A stored name is looked up
+#: here and never imported.
+BY_NAME: dict[str, type[DurableError]] = {
+    error.__name__: error
+    for error in (
+        AlreadyExists,
+        BadValue,
+        InstanceClosed,
+        NotFound,
+        Refused,
+        StoreDamaged,
+        StoreFull,
+        Unreachable,
+    )
+}
