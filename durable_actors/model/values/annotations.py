@@ -1,0 +1,258 @@
+"""From an annotation to its shape.
+
+`typing.get_type_hints` is not used, because it is all or nothing: one name imported under
+`TYPE_CHECKING` would cost a function all of its annotations. Here each is evaluated by
+itself, in a `Scope`, and one that fails counts as no annotation.
+
+Recursion ends because nothing that can be recursive is built at once. A class builds its
+fields on first use, and a forward reference or a `type` alias is `Deferred`. Each is also
+cached, so that the way round leads back to the same shape.
+
+Type variables are not substituted into annotations. The scope maps them to shapes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections import abc
+from enum import Enum
+from functools import lru_cache, partial
+from types import NoneType, UnionType
+from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
+
+from durable_actors.model.values.choices import Member, OneOf, Union
+from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
+from durable_actors.model.values.plain import ANY, Instance, Plain
+from durable_actors.model.values.pydantic_models import ModelShape, is_model
+from durable_actors.model.values.records import (
+    DataclassShape,
+    Field,
+    NamedTupleShape,
+    TypedDictShape,
+)
+from durable_actors.model.values.scope import Scope, Unresolved, own_annotations, scope_of, text_of
+from durable_actors.model.values.shape import Deferred, Shape
+
+_CACHE_SIZE = 1024
+
+_COLLECTIONS = (
+    *SEQUENCES_AND_SETS,
+    abc.Sequence,
+    abc.MutableSequence,
+    abc.Set,
+    abc.MutableSet,
+    abc.Collection,
+    abc.Iterable,
+    abc.Container,
+    abc.Reversible,
+)
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+# By name, since `typing_extensions` has its own copies.
+_QUALIFIERS = ("Final", "Required", "NotRequired", "ReadOnly")
+
+
+def shape_of(annotation: Any) -> Shape:
+    """The shape of the values that `annotation` describes."""
+    try:
+        hash(annotation)
+    except TypeError:
+        return build(annotation, Scope({}))
+    return _cached_shape(annotation)
+
+
+@lru_cache(maxsize=_CACHE_SIZE)
+def _cached_shape(annotation: Any) -> Shape:
+    return build(annotation, Scope({}))
+
+
+def unresolved(error: Unresolved) -> Shape:
+    return Plain(
+        f"The annotation {error}: define or import that name at module level, outside "
+        "`if TYPE_CHECKING`"
+    )
+
+
+def resolve(annotation: Any, scope: Scope) -> Shape:
+    """Like `build`, for use once the names that the annotation quotes should exist."""
+    try:
+        return build(scope.evaluate(annotation), scope)
+    except Unresolved as error:
+        return unresolved(error)
+
+
+def build(annotation: Any, scope: Scope) -> Shape:
+    if isinstance(annotation, str | ForwardRef):
+        text = text_of(annotation)
+        return scope.references.setdefault(
+            text, Deferred(text, partial(resolve, annotation, scope))
+        )
+    if isinstance(annotation, TypeVar):
+        return scope.variables.get(annotation) or _unbound(annotation)
+    if isinstance(annotation, NewType):
+        return build(annotation.__supertype__, scope)
+    if isinstance(annotation, dataclasses.InitVar):
+        return build(annotation.type, scope)
+    if annotation is typing.Self:
+        return scope.variables.get(annotation, ANY)
+    if annotation is None:
+        return _named(NoneType, ())
+    if annotation is typing.LiteralString:
+        return _named(str, ())
+
+    origin, args = get_origin(annotation) or annotation, get_args(annotation)
+    if args and (origin is typing.Annotated or _qualifier(origin)):
+        return build(args[0], scope)
+    if origin is typing.Literal:
+        return OneOf(args)
+    if args and (origin is typing.Union or origin is UnionType):
+        return Union([build(arg, scope) for arg in args])
+    if origin is tuple and hasattr(annotation, "__args__") and args[-1:] != (...,):
+        return _tuple(args, scope)
+    if isinstance(origin, type) or type(origin).__name__ == "TypeAliasType":
+        return _named(origin, tuple(build(arg, scope) for arg in args))
+    return ANY
+
+
+def _qualifier(origin: object) -> str | None:
+    name = getattr(origin, "_name", None)
+    return name if name in _QUALIFIERS else None
+
+
+def _unbound(variable: TypeVar) -> Shape:
+    scope = scope_of(variable)
+    if variable.__constraints__:
+        return Union([build(option, scope) for option in variable.__constraints__])
+    return ANY if variable.__bound__ is None else build(variable.__bound__, scope)
+
+
+def _tuple(args: tuple[Any, ...], scope: Scope) -> Shape:
+    if any(getattr(a, "__unpacked__", False) or get_origin(a) is typing.Unpack for a in args):
+        return _named(tuple, ())
+    return FixedTuple([build(arg, scope) for arg in args])
+
+
+@lru_cache(maxsize=_CACHE_SIZE)
+def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
+    """The shape of a class or alias, given the shapes of its type arguments."""
+    if not isinstance(origin, type):
+        scope = scope_of(origin)
+        scope.variables.update(zip(origin.__type_params__, args, strict=False))
+        return Deferred(origin.__name__, partial(_alias, origin, scope))
+    if origin is Any or origin is object:
+        return ANY
+    if origin in _COLLECTIONS:
+        return _collection(origin, args[0] if args else ANY)
+    if origin in _MAPPINGS:
+        key, value = (*args, ANY, ANY)[:2]
+        return Pairs(f"{origin.__name__}[{key.name}, {value.name}]", key, value)
+    if issubclass(origin, Enum):
+        return Member(origin)
+    if is_model(origin):
+        return ModelShape(origin)
+    if dataclasses.is_dataclass(origin):
+        return DataclassShape(origin, partial(_dataclass_fields, origin, args))
+    if issubclass(origin, tuple) and hasattr(origin, "_field_defaults"):
+        return NamedTupleShape(origin, partial(_named_tuple_fields, origin, args))
+    if issubclass(origin, dict) and hasattr(origin, "__required_keys__"):
+        return TypedDictShape(origin, partial(_typed_dict_fields, origin, args))
+    try:
+        return Instance(origin)
+    except TypeError:  # a protocol that cannot be checked at run time
+        return ANY
+
+
+def _alias(alias: Any, scope: Scope) -> Shape:
+    try:
+        return resolve(alias.__value__, scope)
+    except NameError as error:
+        return unresolved(Unresolved(f"{alias.__name__!r} cannot be resolved ({error})"))
+
+
+def _collection(origin: type, item: Shape) -> Shape:
+    name = f"{origin.__name__}[{item.name}{', ...' if origin is tuple else ''}]"
+    kinds = frozenset(kind for kind in SEQUENCES_AND_SETS if issubclass(kind, origin))
+    members: list[Shape] = [Items(name, kinds, item)]
+    # To a type checker a dict is a collection of its keys, and a str of strs.
+    if issubclass(dict, origin):
+        members.append(Pairs(name, item, ANY))
+    for whole, part in ((str, str), (bytes, int)):
+        if issubclass(whole, origin) and part in item.direct:
+            members.append(_named(whole, ()))
+    if len(members) == 1:
+        return members[0]
+    union = Union(members)
+    union.name = name
+    return union
+
+
+def _scopes(cls: type, args: tuple[Shape, ...]) -> dict[type, Scope]:
+    """The scope of `cls` and of each base, with type arguments handed down to the bases."""
+    scopes: dict[type, Scope] = {}
+
+    def visit(owner: type, given: tuple[Shape, ...]) -> None:
+        scope = scopes[owner] = scope_of(owner)
+        scope.variables.update(zip(getattr(owner, "__parameters__", ()), given, strict=False))
+        scope.variables[typing.Self] = _named(cls, args)
+        for base in (*vars(owner).get("__orig_bases__", ()), *owner.__bases__):
+            origin = get_origin(base) or base
+            if isinstance(origin, type) and origin not in scopes:
+                visit(origin, tuple(build(arg, scope) for arg in get_args(base)))
+
+    visit(cls, args)
+    return scopes
+
+
+def _field_shape(cls: type, name: str, scopes: dict[type, Scope]) -> Shape:
+    for owner in cls.__mro__:
+        # A plain base class may annotate the same name without declaring the field.
+        if "__dataclass_fields__" in vars(owner) or "_fields" in vars(owner):
+            annotations = own_annotations(owner)
+            if name in annotations:
+                return resolve(annotations[name], scopes[owner])
+    return ANY
+
+
+def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
+    scopes = _scopes(cls, args)
+    return {
+        field.name: Field(
+            _field_shape(cls, field.name, scopes),
+            field.init
+            and field.default is dataclasses.MISSING
+            and field.default_factory is dataclasses.MISSING,
+        )
+        for field in dataclasses.fields(cls)
+    }
+
+
+def _named_tuple_fields(cls: Any, args: tuple[Shape, ...]) -> dict[str, Field]:
+    scopes = _scopes(cls, args)
+    return {
+        name: Field(_field_shape(cls, name, scopes), name not in cls._field_defaults)
+        for name in cls._fields
+    }
+
+
+def _typed_dict_fields(cls: Any, args: tuple[Shape, ...]) -> dict[str, Field]:
+    scopes = _scopes(cls, args)
+    fields = {}
+    for name, annotation in own_annotations(cls).items():
+        # A TypedDict copies its bases' annotations, so the last to have one wrote it.
+        owner = [c for c in scopes if own_annotations(c).get(name) == annotation][-1]
+        required = _is_required(annotation, scopes[owner], name in cls.__required_keys__)
+        fields[name] = Field(resolve(annotation, scopes[owner]), required)
+    return fields
+
+
+def _is_required(annotation: Any, scope: Scope, by_default: bool) -> bool:
+    """`__required_keys__` overlooks a `Required` or `NotRequired` that is quoted."""
+    try:
+        annotation = scope.evaluate(annotation)
+    except Unresolved:
+        return by_default and "NotRequired[" not in text_of(annotation)
+    while (origin := get_origin(annotation)) is typing.Annotated or _qualifier(origin):
+        if _qualifier(origin) in ("Required", "NotRequired"):
+            return _qualifier(origin) == "Required"
+        annotation = get_args(annotation)[0]
+    return by_default

@@ -1,0 +1,213 @@
+"""The arguments of a call, as bytes.
+
+Arguments are stored as they were given: a list if all are positional, otherwise
+`{"args": [...], "kwargs": {...}}`. Defaults are left out and nothing is moved between
+positional and keyword. The bytes thus do not depend on the signature, and a caller that
+has no signature writes the same ones. It is `same` that sees through such differences.
+
+Most calls pass a few atoms by position. Whether those bind and fit depends on nothing but
+their types, so once a list of types has passed it is remembered, and from then on such
+arguments go straight to the encoder.
+"""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from inspect import Parameter, Signature
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from durable_actors.model.errors import BadValue
+from durable_actors.model.values.annotations import resolve
+from durable_actors.model.values.equality import equal
+from durable_actors.model.values.plain import ANY
+from durable_actors.model.values.records import by_name
+from durable_actors.model.values.scope import Scope, Unresolved, innermost, scope_of, signature_of
+from durable_actors.model.values.shape import Misfit, Shape, convert, damaged, refusal
+from durable_actors.model.values.wire import MALFORMED, decode, encode
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_MAX_REMEMBERED = 128
+_MAX_REMEMBERED_LENGTH = 32
+
+
+class _Slot(typing.NamedTuple):
+    """Where one argument goes."""
+
+    shape: Shape
+    what: str
+
+
+class Parameters:
+    """Packs and unpacks the arguments of `fn`, which messages call `name`.
+
+    The first `skip` parameters (`self`, or a workflow's context) are left out.
+    """
+
+    def __init__(self, fn: Callable[..., Any], name: str, skip: int = 0) -> None:
+        self._fn = fn
+        self._name = name
+        self._skip = skip
+        self._direct: set[tuple[type, ...]] = set()
+        self._layouts: dict[tuple[object, ...], list[_Slot]] = {}
+
+    @cached_property
+    def signature(self) -> Signature:
+        """The signature of `fn` without the skipped parameters."""
+        signature = signature_of(self._fn)
+        parameters = list(signature.parameters.values())
+        # A leading *args takes the skipped arguments and is still there for the rest.
+        skipped = sum(p.kind in _POSITIONAL for p in parameters[: self._skip])
+        return signature.replace(parameters=parameters[skipped:])
+
+    def annotation(self, parameter_name: str) -> Any:
+        """The parameter's annotation, or `Any` if it has none that can be resolved."""
+        written = self.signature.parameters[parameter_name].annotation
+        if written is Parameter.empty:
+            return Any
+        scope = self._scope
+        try:
+            annotation = scope.evaluate(written)
+        except Unresolved:
+            return Any
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        try:
+            # Resolves the names that are quoted further in, as in list["Order"].
+            return typing.get_type_hints(holder, scope.module, scope.local, True)["it"]
+        except Exception:
+            return Any
+
+    def pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        """Encode a call's arguments. `TypeError` if they do not bind, else `BadValue`."""
+        if not kwargs and tuple(map(type, args)) in self._direct:
+            return encode(args)
+        try:
+            slots = self._layout(len(args), kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
+        trees = [
+            value if type(value) in shape.direct else convert(shape.dump, value, what)
+            for value, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True)
+        ]
+        if not kwargs:
+            self._remember(args, slots)
+            return encode(trees)
+        keywords = dict(zip(kwargs, trees[len(args) :], strict=True))
+        return encode({"args": trees[: len(args)], "kwargs": keywords})
+
+    def unpack(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The `args` and `kwargs` to call `fn` with. Raises only `BadValue`."""
+        try:
+            tree = decode(data)
+            if type(tree) is list and tuple(map(type, tree)) in self._direct:
+                return tree, {}
+            args, kwargs = _split(tree)
+        except (Misfit, *MALFORMED):
+            raise refusal(damaged(), f"the arguments of {self._name}") from None
+        try:
+            slots = self._layout(len(args), kwargs)
+        except TypeError:
+            raise self._unbound(len(args), kwargs) from None
+        values = [
+            part if type(part) in shape.direct else convert(shape.load, part, what)
+            for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True)
+        ]
+        if not kwargs:
+            self._remember(args, slots)
+            return values, {}
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def same(self, a: bytes, b: bytes) -> bool:
+        """Whether `fn`, as it is today, would get the same arguments from both."""
+        if a == b:
+            return True
+        try:
+            first, second = self._by_parameter(a), self._by_parameter(b)
+            return all(equal(value, second[name]) for name, value in first.items())
+        except (BadValue, RecursionError):
+            return False
+
+    def _by_parameter(self, data: bytes) -> dict[str, Any]:
+        args, kwargs = self.unpack(data)
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    @cached_property
+    def _scope(self) -> Scope:
+        owner: Any = innermost(self._fn)
+        if isinstance(owner, type):
+            constructor = innermost(owner.__init__)  # type: ignore[misc]
+            if isinstance(constructor, FunctionType):
+                return scope_of(constructor)
+        return scope_of(owner)
+
+    @cached_property
+    def _slots(self) -> dict[str, _Slot]:
+        slots = {}
+        for name, parameter in self.signature.parameters.items():
+            written = parameter.annotation
+            shape = ANY if written is Parameter.empty else resolve(written, self._scope)
+            slots[name] = _Slot(shape, f"{self._name}() argument {name}")
+        return slots
+
+    def _layout(self, count: int, kwargs: dict[str, Any]) -> list[_Slot]:
+        """The slot of each argument, positional ones first. `TypeError` if they do not bind."""
+        key = (count, *kwargs)
+        layout = self._layouts.get(key)
+        if layout is None:
+            layout = self._bind(count, list(kwargs))
+            # Undeclared keywords are data, of any size, and must not be kept.
+            if (
+                len(self._layouts) < _MAX_REMEMBERED
+                and count <= _MAX_REMEMBERED_LENGTH
+                and kwargs.keys() <= self._slots.keys()
+            ):
+                self._layouts[key] = layout
+        return layout
+
+    def _bind(self, count: int, keywords: list[str]) -> list[_Slot]:
+        # Each argument's index stands in for it, to see where it ends up.
+        numbered = {keyword: count + index for index, keyword in enumerate(keywords)}
+        slots: dict[int, _Slot] = {}
+        for name, taken in self.signature.bind(*range(count), **numbered).arguments.items():
+            shape, what = slot = self._slots[name]
+            if isinstance(taken, tuple):
+                slots |= {index: _Slot(shape, f"{what}[{n}]") for n, index in enumerate(taken)}
+            elif isinstance(taken, dict):
+                slots |= dict.fromkeys(taken.values(), _Slot(shape, f"{what}[<key>]"))
+            else:
+                slots[taken] = slot
+        return [slots[index] for index in range(count + len(keywords))]
+
+    def _remember(self, args: Sequence[Any], slots: list[_Slot]) -> None:
+        for value, slot in zip(args, slots, strict=True):
+            if type(value) not in slot.shape.direct:
+                return
+        if len(self._direct) < _MAX_REMEMBERED and len(args) <= _MAX_REMEMBERED_LENGTH:
+            self._direct.add(tuple(map(type, args)))
+
+    def _unbound(self, count: int, kwargs: dict[str, Any]) -> BadValue:
+        known = self.signature.parameters
+        given = [f"{count} positional", *(f"{k}=" for k in kwargs if k in known)]
+        if unknown := len(kwargs.keys() - known.keys()):
+            given.append(f"{unknown} by another keyword")
+        return BadValue(
+            f"the arguments of {self._name} ({', '.join(given)}) do not match its parameters "
+            f"({', '.join(known)}). Change the call, restore the parameter that was removed, "
+            "or give a new one a default."
+        )
+
+
+def _split(tree: Any) -> tuple[list[Any], dict[str, Any]]:
+    if type(tree) is list:
+        return tree, {}
+    if type(tree) is dict and tree.keys() == {"args", "kwargs"} and type(tree["args"]) is list:
+        return tree["args"], by_name(tree["kwargs"], "keywords")
+    raise damaged()
+
+
+#: For calls by name: any arguments, with no annotations.
+UNTYPED = Parameters(lambda *args, **kwargs: None, "call")
