@@ -136,7 +136,7 @@ def _describe(error: BaseException, wraps: bool) -> Failure:
     name = _attempt(_type_name, error, "") or "Exception"
     message = _attempt(_message, error, "") or name
     ending = _headline(name, message) + _attempt(_remarks, error, "")
-    frames = _attempt(_frames, error, [])
+    frames: list[str] = _attempt(_frames, error, [])
     return Failure(
         type=name,
         message=message,

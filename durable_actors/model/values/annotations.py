@@ -96,7 +96,7 @@ def build(annotation: Any, scope: Scope) -> Shape:
     if annotation is typing.Self:
         return scope.variables.get(annotation, ANY)
     if annotation is None:
-        return _named(NoneType, ())
+        return build(NoneType, scope)
     if annotation is typing.LiteralString:
         return _named(str, ())
 

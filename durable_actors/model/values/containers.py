@@ -12,6 +12,7 @@ from durable_actors.model.values.leaves import load_leaf
 from durable_actors.model.values.shape import Memo, Misfit, Shape, WrongType, damaged, deeper
 
 SEQUENCES_AND_SETS: frozenset[type] = frozenset({list, tuple, set, frozenset})
+_ONLY_STR = frozenset({str})
 
 # Members and keys are values, so a path cannot name them.
 _MEMBER, _KEY, _VALUE = "[<member>]", "[<a key itself>]", "[<key>]"
@@ -130,12 +131,16 @@ class Pairs(Shape):
         if type(value) is not dict:
             raise wrong_type(value, [dict], self.name)
         value = value.copy()  # keys and values must pair up even if another thread writes
+        if self._is_flat(value, depth):
+            return value
         return wire.join_pairs(
             _each(self._key, self._key.dump, value, depth, memo, _KEY),
             _each(self._value, self._value.dump, value.values(), depth, memo, _VALUE),
         )
 
     def load(self, tree: Any, depth: int, memo: Memo) -> Any:
+        if type(tree) is dict and self._is_flat(tree, depth):
+            return tree.copy()
         if wire.kind_of(tree) is not dict:
             raise wrong_tree(tree, self.name)
         keys, values = wire.split_pairs(tree)
@@ -149,6 +154,15 @@ class Pairs(Shape):
             raise
         except Exception:
             raise _unhashable() from None
+
+    def _is_flat(self, pairs: dict[Any, Any], depth: int) -> bool:
+        """Whether this is the commonest kind of dict, which is its own tree."""
+        deeper(depth)
+        return (
+            str in self._key.direct
+            and _ONLY_STR.issuperset(map(type, pairs))
+            and self._value.direct.issuperset(map(type, pairs.values()))
+        )
 
 
 def wrong_tree(tree: Any, expected: str) -> Misfit:

@@ -24,7 +24,7 @@ def equal(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and _fingerprint(a) == _fingerprint(b))
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: Any) -> tuple[type, Hashable]:
     return type(value), _content(value)
 
 

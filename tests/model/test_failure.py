@@ -1,0 +1,137 @@
+import itertools
+import json
+
+import msgspec
+import pytest
+
+from durable_actors.model.errors import ActivityFailed, ChildFailed, TimedOut
+from durable_actors.model.failure import MAX_CHAIN, Failure, class_name
+from durable_actors.model.values import ANY
+
+
+class Declined(ValueError):
+    pass
+
+
+def stored(error):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(Failure.of(error)), type=Failure)
+
+
+def raised(fn, *args):
+    with pytest.raises(BaseException) as caught:
+        fn(*args)
+    return stored(caught.value)
+
+
+def chain(failure):
+    return [failure.type, *chain(failure.cause)] if failure else []
+
+
+def test_an_error_that_was_never_raised_has_all_its_texts():
+    failure = stored(Declined("no funds"))
+    assert str(failure) == failure.traceback == "Declined: no funds"
+
+
+@pytest.mark.parametrize("text", ["", " \n"])
+def test_a_blank_message_becomes_the_type(text):
+    failure = stored(Declined(text))
+    assert failure.message == str(failure) == "Declined"
+
+
+def test_a_hostile_exception_is_still_described():
+    class Hostile(Exception):
+        def __str__(self):
+            raise SystemExit
+
+        def __getattribute__(self, name):
+            raise RuntimeError
+
+    assert str(stored(Hostile())) == "Hostile"
+
+
+def test_texts_are_bounded_valid_utf8():
+    failure = stored(Declined("start" + "\udcff" * 1_000_000 + "end"))
+    assert failure.message.startswith("start\\udcff")
+    assert failure.message.endswith("end")
+    assert len(failure.message) <= 2000
+
+
+def test_a_long_traceback_keeps_its_innermost_frames():
+    def ping(n):
+        return pong(n) if n else 1 / 0
+
+    def pong(n):
+        return ping(n - 1)
+
+    traceback = raised(ping, 200).traceback
+    assert len(traceback) <= 8000
+    assert "in raised" not in traceback
+    assert traceback.rindex("in ping") > traceback.rindex("in pong")
+
+
+def test_the_traceback_leaves_out_this_library():
+    traceback = raised(ANY.pack, object()).traceback
+    assert traceback.count("File ") == traceback.count(__file__) == 1
+
+
+def test_a_group_shows_its_members_and_notes():
+    group = ExceptionGroup("two", [KeyError("k"), Declined("no")])
+    group.add_note("while paying")
+    assert "while paying\n  + KeyError: 'k'\n  + Declined: no" in stored(group).traceback
+
+
+def test_data_holds_the_public_attributes_that_can_be_stored():
+    error = Declined()
+    vars(error).update(huge="x" * 100_000, code=(4, 2), socket=object(), _private=1)
+    assert stored(error).data == {"code": (4, 2)}
+    data = stored(OSError(2, "gone", "\udcff")).data
+    assert data == {"errno": 2, "strerror": "gone", "filename": "\udcff"}
+
+
+def test_data_leaves_out_the_object_that_lacked_an_attribute():
+    assert raised(lambda: {"password": "secret"}.nope).data == {"name": "nope"}
+
+
+def test_the_cause_is_the_explicit_one_or_else_an_unsuppressed_context():
+    error = Declined()
+    error.__context__ = KeyError()
+    assert chain(stored(error)) == ["Declined", "KeyError"]
+    error.__cause__ = OSError()
+    assert chain(stored(error)) == ["Declined", "OSError"]
+    error.__cause__ = None
+    assert chain(stored(error)) == ["Declined"]
+
+
+def test_causes_are_bounded_and_may_form_a_cycle():
+    errors = [Declined() for _ in range(100)]
+    for error, cause in itertools.pairwise(errors):
+        error.__cause__ = cause
+    assert len(chain(stored(errors[0]))) == MAX_CHAIN
+    errors[1].__cause__ = errors[0]
+    assert len(chain(stored(errors[0]))) == 2
+
+
+def test_only_standard_classes_are_named_with_their_module():
+    assert class_name(ConnectionError) == "builtins.ConnectionError"
+    assert class_name(json.JSONDecodeError) == "json.JSONDecodeError"
+    assert class_name(type("Declined", (Exception,), {"__module__": "__main__"})) == "Declined"
+    assert not stored(type("ConnectionError", (Exception,), {})()).matches(ConnectionError)
+
+
+def test_matching_follows_subclasses_but_not_ordinary_causes():
+    error = Declined()
+    error.__cause__ = KeyError()
+    failure = stored(error)
+    assert failure.matches(OSError, ValueError)
+    assert failure.matches_names(["Declined"])
+    assert not failure.matches(KeyError)
+    assert not failure.matches()
+
+
+def test_matching_reaches_the_original_through_any_number_of_wrappers():
+    failure = stored(ActivityFailed("flash", stored(TimedOut("too slow"))))
+    for _ in range(50):
+        failure = stored(ChildFailed("child", failure))
+    assert failure.matches(TimeoutError)
+    assert failure.matches(ActivityFailed)
+    assert len(chain(failure)) == MAX_CHAIN
