@@ -71,6 +71,9 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
             failure = replace(chain.pop(), cause=failure)
         return failure
 
+    def caused_by(self, cause: Failure | None) -> Failure:
+        return replace(self, cause=cause)
+
     @property
     def data(self) -> dict[str, Any]:
         """The exception's public attributes, as far as they could be stored."""

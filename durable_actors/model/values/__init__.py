@@ -12,8 +12,9 @@ data, a writer without the code can send plain data, and classes can be moved or
 
 from durable_actors.model.values.annotations import shape_of
 from durable_actors.model.values.callables import result_shape
+from durable_actors.model.values.equality import same
 from durable_actors.model.values.parameters import UNTYPED, Parameters
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.shape import Shape
 
-__all__ = ["ANY", "UNTYPED", "Parameters", "Shape", "result_shape", "shape_of"]
+__all__ = ["ANY", "UNTYPED", "Parameters", "Shape", "result_shape", "same", "shape_of"]

@@ -16,12 +16,22 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
+from durable_actors.model.errors import BadValue
 from durable_actors.model.values.leaves import LEAF_TYPES
+from durable_actors.model.values.shape import Shape
 from durable_actors.model.values.wire import ATOMS
 
 
 def equal(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and _fingerprint(a) == _fingerprint(b))
+
+
+def same(shape: Shape, a: bytes, b: bytes) -> bool:
+    """Whether both give the same value under this annotation."""
+    try:
+        return a == b or equal(shape.unpack(a), shape.unpack(b))
+    except (BadValue, RecursionError):
+        return False
 
 
 def _fingerprint(value: Any) -> tuple[type, Hashable]:

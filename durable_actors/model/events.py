@@ -1,0 +1,213 @@
+"""What a run's history is made of.
+
+A history is a list of entries, one for each commit that touched the run. Read in order,
+its events form steps: one *input*, then the *commands* that the workflow answered with.
+
+An input that arrives while the workflow cannot run is followed by `Held` instead. Each
+`Released` later stands for the oldest held input, and is followed by its commands. So a
+history always says exactly which input caused which commands.
+
+Tags and field order are the stored format. Add fields at the end, with a default.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from durable_actors.model.failure import Failure
+from durable_actors.model.options import NO_OPTIONS, Options
+
+VERSION = 1
+
+Headers = dict[str, str] | None
+Ending = Literal["completed", "failed", "cancelled", "terminated", "continued"]
+
+
+class _Event(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Created(_Event, tag=0):
+    """The first event of every run."""
+
+    workflow: str
+    arguments: bytes
+    run_id: str
+    delay: float = 0.0
+    options: Options = NO_OPTIONS
+    #: The options came from a parent's `ctx.call`, so later runs keep them.
+    pinned: bool = False
+    attempt: int = 1
+    #: When `total_timeout` ends, on the engine clock.
+    deadline: float | None = None
+    headers: Headers = None
+
+
+# Inputs. `call` is the position of the command that an event belongs to, from 1.
+
+
+class Started(_Event, tag=1):
+    pass
+
+
+class CallCompleted(_Event, tag=2):
+    call: int
+    value: bytes
+
+
+class CallFailed(_Event, tag=3):
+    call: int
+    failure: Failure
+    attempts: int = 1
+    #: The engine would not carry the call out; `failure.type` names one of our errors.
+    refused: bool = False
+
+
+class CallCancelled(_Event, tag=4):
+    call: int
+
+
+class TimerFired(_Event, tag=5):
+    """A sleep ended, or a receive reached its deadline."""
+
+    call: int
+
+
+class SignalReceived(_Event, tag=6):
+    """Signals are numbered by their order in the run, from 1."""
+
+    name: str
+    value: bytes
+    headers: Headers = None
+
+
+class CancelRequested(_Event, tag=7):
+    cause: Literal["cancel", "timeout"]
+
+
+# Commands. `line` is the source line that issued one, as "file.py:12".
+
+
+class ActivityScheduled(_Event, tag=20):
+    call: int
+    line: str
+    name: str
+    arguments: bytes
+    options: Options = NO_OPTIONS
+    headers: Headers = None
+
+
+class ChildScheduled(_Event, tag=21):
+    call: int
+    line: str
+    name: str
+    arguments: bytes
+    id: str
+    options: Options = NO_OPTIONS
+    pinned: bool = False
+    headers: Headers = None
+
+
+class TimerStarted(_Event, tag=22):
+    call: int
+    line: str
+    #: A length, or with `wall` a moment in seconds since 1970.
+    seconds: float
+    wall: bool = False
+
+
+class ReceiveStarted(_Event, tag=23):
+    call: int
+    line: str
+    name: str
+    timeout: float | None = None
+
+
+class SignalSent(_Event, tag=24):
+    call: int
+    line: str
+    name: str
+    target: str
+    value: bytes
+    headers: Headers = None
+
+
+class ValueRecorded(_Event, tag=25):
+    call: int
+    line: str
+    value: bytes
+    failure: Failure | None = None
+
+
+class CancelCall(_Event, tag=26):
+    call: int
+    line: str
+    #: True for `Task.cancel()`. The run's own cancellation spares abandoned calls.
+    explicit: bool = True
+
+
+class SignalTaken(_Event, tag=27):
+    call: int
+    line: str
+    name: str
+    signal: int
+
+
+class SignalSetAside(_Event, tag=28):
+    call: int
+    line: str
+    name: str
+    signal: int
+    reason: str
+
+
+class Closed(_Event, tag=29):
+    """The last event of a run. `value` is its result, or the next run's arguments."""
+
+    ending: Ending
+    value: bytes = b""
+    failure: Failure | None = None
+    reason: str = ""
+    #: The workflow of the next run, when the ending is "continued".
+    name: str = ""
+    notes: tuple[str, ...] = ()
+
+
+# Marks. Replay does not compare them.
+
+
+class Listening(_Event, tag=40):
+    """Whether a branch is blocked on a receive, so that waits can be shown without code."""
+
+    call: int
+    active: bool
+
+
+class Held(_Event, tag=41):
+    pass
+
+
+class Released(_Event, tag=42):
+    pass
+
+
+Settlement = CallCompleted | CallFailed | CallCancelled
+Input = Started | Settlement | TimerFired | SignalReceived | CancelRequested
+#: Commands that stay open until an input settles them.
+Opening = ActivityScheduled | ChildScheduled | TimerStarted | ReceiveStarted | SignalSent
+Command = Opening | ValueRecorded | CancelCall | SignalTaken | SignalSetAside | Closed
+Output = Command | Listening
+Event = Created | Input | Output | Held | Released
+
+INPUTS = frozenset(Input.__args__)
+
+
+class Entry(msgspec.Struct, array_like=True, gc=False):
+    """The events that one commit added to a run, and the time on both clocks."""
+
+    version: int
+    wall: float
+    elapsed: float
+    events: list[Event]

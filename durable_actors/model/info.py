@@ -1,0 +1,108 @@
+"""What clients are shown of an instance."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal
+
+import msgspec
+
+from durable_actors.model.failure import Failure
+from durable_actors.model.values import ANY, UNTYPED
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    BLOCKED = "blocked"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TERMINATED = "terminated"
+
+    @property
+    def is_open(self) -> bool:
+        return self in _OPEN
+
+
+_OPEN = frozenset({Status.RUNNING, Status.PAUSED, Status.BLOCKED})
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """One thing that an instance waits for."""
+
+    kind: Literal["start", "activity", "child", "timer", "signal", "send"]
+    name: str
+    #: The source line that began the wait, as "file.py:12".
+    line: str
+    deadline: datetime | None = None
+    #: Anything unusual, such as that no worker offers the activity.
+    detail: str = ""
+    attempt: int | None = None
+    next_attempt: datetime | None = None
+    last_failure: Failure | None = None
+
+
+class Info(msgspec.Struct, frozen=True):
+    """An instance at one moment."""
+
+    id: str
+    workflow: str
+    status: Status
+    #: Why it is blocked, failed or was terminated.
+    reason: str
+    #: The number of the current run, from 1.
+    run: int
+    run_id: str
+    created: datetime
+    closed: datetime | None
+    parent_id: str | None
+    waiting_on: list[Wait]
+    unread_signals: dict[str, int]
+    #: Signals that did not fit their type, by name. `notes` says why.
+    set_aside_signals: dict[str, int]
+    #: What would otherwise pass unseen, such as a failure that nobody awaited.
+    notes: list[str]
+    #: How many activities and children of the current run have ended.
+    calls_done: int
+
+
+class RunInfo(msgspec.Struct, frozen=True):
+    """One run whose history is still kept."""
+
+    number: int
+    run_id: str
+    workflow: str
+    attempt: int
+    created: datetime
+    closed: datetime | None
+    #: "completed", "failed", "cancelled", "terminated", "continued", or None while open.
+    ending: str | None
+
+
+class HistoryEvent(msgspec.Struct, frozen=True):
+    """One event of a history. `call` ties an outcome to the command that caused it."""
+
+    kind: str
+    time: datetime
+    name: str = ""
+    call: int | None = None
+    line: str = ""
+    detail: str = ""
+    failure: Failure | None = None
+    packed_value: bytes | None = None
+    packed_arguments: bytes | None = None
+
+    @property
+    def value(self) -> Any:
+        """The result or signal value as plain data, or None."""
+        return None if self.packed_value is None else ANY.unpack(self.packed_value)
+
+    @property
+    def arguments(self) -> tuple[list[Any], dict[str, Any]] | None:
+        """The positional and keyword arguments as plain data, or None."""
+        if self.packed_arguments is None:
+            return None
+        positional, keywords = UNTYPED.unpack(self.packed_arguments)
+        return list(positional), keywords

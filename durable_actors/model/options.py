@@ -1,0 +1,164 @@
+"""Retry policies and the options of a call. They are data on a command, never compared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from durable_actors.model.errors import BadValue, NonRetryable
+from durable_actors.model.failure import Failure, class_name
+from durable_actors.model.limits import Duration, check_count, check_name, seconds
+
+OnParentClose = Literal["cancel", "abandon", "terminate"]
+
+
+class Policy(msgspec.Struct, array_like=True, frozen=True):
+    """A `Retry` as it is stored."""
+
+    attempts: int | None
+    first_delay: float
+    backoff: float
+    max_delay: float
+    jitter: float
+    never: tuple[str, ...]
+
+    def allows(self, attempt: int, failure: Failure) -> bool:
+        """Whether another attempt follows this failed one."""
+        return not (
+            self.is_last(attempt)
+            or failure.matches(NonRetryable, BadValue)
+            or failure.matches_names(self.never)
+        )
+
+    def is_last(self, attempt: int) -> bool:
+        return self.attempts is not None and attempt >= self.attempts
+
+    def delay(self, attempt: int, chance: float) -> float:
+        """The wait after a failed attempt. `chance` is random, from 0 to 1."""
+        # The exponent is capped: months of retries must not overflow.
+        growth = math.exp(min((attempt - 1) * math.log(self.backoff), 100))
+        plain = min(self.first_delay * growth, self.max_delay)
+        return min(plain * (1 + self.jitter * (2 * chance - 1)), self.max_delay)
+
+
+@dataclass(frozen=True)
+class Retry:
+    """How often, and how soon, a failed activity or workflow is tried again.
+
+    `attempts` counts the first one too; `None` is for ever. The wait starts at
+    `first_delay`, grows by the factor `backoff` up to `max_delay`, and varies by the
+    fraction `jitter`. An error of a type in `never` is final.
+    """
+
+    attempts: int | None = 3
+    first_delay: Duration = 1
+    backoff: float = 2
+    max_delay: Duration = 60
+    jitter: float = 0.1
+    never: tuple[type[BaseException], ...] | list[type[BaseException]] = ()
+
+    def __post_init__(self) -> None:
+        self.policy()
+
+    def policy(self) -> Policy:
+        if self.attempts is not None:
+            check_count(self.attempts, "Retry's attempts", 1)
+        if not (isinstance(self.backoff, int | float) and 1 <= self.backoff < math.inf):
+            raise BadValue(f"Retry's backoff must be a number, 1 or more, not {self.backoff!r}")
+        if not (isinstance(self.jitter, int | float) and 0 <= self.jitter <= 1):
+            raise BadValue(f"Retry's jitter must be a number from 0 to 1, not {self.jitter!r}")
+        never = self.never if isinstance(self.never, tuple | list | set) else (self.never,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in never):
+            raise BadValue("Retry's never must list exception classes, such as (ValueError,)")
+        first_delay = seconds(self.first_delay, "Retry's first_delay")
+        return Policy(
+            self.attempts,
+            first_delay,
+            float(self.backoff),
+            # A first delay above the cap is meant: `Retry(first_delay=600)` waits ten minutes.
+            max(first_delay, seconds(self.max_delay, "Retry's max_delay")),
+            float(self.jitter),
+            tuple(class_name(kind) for kind in never),
+        )
+
+
+class SharedOptions(TypedDict, total=False):
+    retry: Retry | None
+    timeout: Duration | None
+    total_timeout: Duration | None
+    on_parent_close: OnParentClose
+
+
+class ActivityOptions(SharedOptions, total=False):
+    queue_timeout: Duration | None
+    heartbeat_timeout: Duration | None
+
+
+class WorkflowOptions(SharedOptions, total=False):
+    cleanup_timeout: Duration | None
+
+
+class CallOptions(ActivityOptions, WorkflowOptions, total=False):
+    id: str
+
+
+class Options(msgspec.Struct, omit_defaults=True, frozen=True):
+    retry: Policy | None = None
+    timeout: float | None = None
+    total_timeout: float | None = None
+    queue_timeout: float | None = None
+    heartbeat_timeout: float | None = None
+    cleanup_timeout: float | None = None
+    on_parent_close: OnParentClose | None = None  # None: not given, which means "cancel"
+    id: str | None = None
+
+    def overlaid(self, given: Mapping[str, Any], allowed: frozenset[str], owner: str) -> Options:
+        """These options with those that a user gave for `owner`, once checked."""
+        changes = {}
+        for name, value in given.items():
+            if name not in allowed:
+                known = ", ".join(sorted(allowed))
+                raise TypeError(f"{owner} has no option {name!r} here; its options are {known}")
+            what = f"the {name} of {owner}"
+            changes[name] = None if value is None else _CHECKS[name](value, what)
+        if changes.get("on_parent_close") == "terminate" and "cleanup_timeout" not in allowed:
+            raise BadValue(f"{owner} cannot be terminated; use on_parent_close='cancel'")
+        return msgspec.structs.replace(self, **changes)
+
+
+NO_OPTIONS = Options()
+
+
+def choice(value: object, what: str, choices: tuple[str, ...]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word not in choices:
+        raise BadValue(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return word
+
+
+def _policy(retry: object, what: str) -> Policy:
+    if not isinstance(retry, Retry):
+        raise BadValue(f"{what} must be a Retry, such as Retry(attempts=3)")
+    return retry.policy()
+
+
+def _timeout(duration: object, what: str) -> float:
+    if not (length := seconds(duration, what)):
+        raise BadValue(f"{what} is zero, so it could never be met; use None for no limit")
+    return length
+
+
+_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "retry": _policy,
+    "timeout": _timeout,
+    "total_timeout": _timeout,
+    "queue_timeout": _timeout,
+    "heartbeat_timeout": _timeout,
+    "cleanup_timeout": seconds,
+    "on_parent_close": lambda value, what: choice(value, what, ("cancel", "abandon", "terminate")),
+    "id": check_name,
+}

@@ -1,0 +1,50 @@
+"""What the runtime is handed from outside: a clock and a way to reach workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+#: Takes the answer to one request. It must not block or raise.
+Reply = Callable[[Any], None]
+
+#: What became of a task: it ended, its worker sent a checkpoint, its worker was lost, it was
+#: given back unstarted, or (for a watched task) it is about to go to a worker.
+ReportKind = Literal["done", "note", "lost", "returned", "taken"]
+Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload
+
+
+class Clock(Protocol):
+    def wall(self) -> float:
+        """Seconds since 1970. It may jump either way."""
+
+    def ticks(self) -> float:
+        """Seconds from any origin. It never jumps, and it counts a suspend."""
+
+
+class Transport(Protocol):
+    """Task queues. A task stays known from `put` until `remove`, whatever its worker does."""
+
+    def wait(self, timeout: float) -> None:
+        """Block until something arrives, `wake` is called or the time is up."""
+
+    def wake(self) -> None:
+        """End a `wait`. This alone may be called from any thread."""
+
+    def receive(self) -> list[Report]: ...
+
+    def put(self, task_id: bytes, name: str, payload: bytes, watched: bool) -> None:
+        """Queue a task. A watched one is reported as "taken" one flush before it is sent."""
+
+    def cancel(self, task_id: bytes) -> None:
+        """Ask the task's worker to stop. Its report still follows."""
+
+    def remove(self, task_id: bytes) -> None:
+        """Forget a task, and ask its worker to stop if it still runs."""
+
+    def state(self, task_id: bytes) -> Literal["queued", "out"] | None: ...
+
+    def is_offered(self, name: str) -> bool: ...
+
+    def flush(self) -> None:
+        """Hand queued tasks to workers, and send all that waits to be sent."""
