@@ -1,0 +1,219 @@
+"""Branches: the coroutines and generators of a run, and how what they yield is started."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Coroutine, Generator, Iterator, Mapping
+from types import CoroutineType, GeneratorType
+from typing import Any
+
+from durable_actors.model.errors import Cancelled, TaskCancelled
+from durable_actors.workflow import lines
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.combinators import Gather, discard
+from durable_actors.workflow.mailbox import Mailbox
+from durable_actors.workflow.operations import Invocation
+from durable_actors.workflow.registry import Registry
+from durable_actors.workflow.run import Halt, Run
+from durable_actors.workflow.tasks import Cause, Shield, Task
+
+Body = Coroutine[Any, Any, Any] | Generator[Any, Any, Any]
+BODIES = (CoroutineType, GeneratorType)
+
+ASYNCIO_ADVICE = (
+    "a workflow may await only calls, tasks and its own coroutines; "
+    "use ctx.sleep, ctx.gather or ctx.spawn, or move this into an activity"
+)
+
+
+class Continue(BaseException):
+    """Unwinds a branch on its way to `continue_as_new`."""
+
+    def __init__(self, call: Call[Any]) -> None:
+        self.call = call
+
+
+class Starter:
+    """Turns anything that a workflow can wait for into a task."""
+
+    def __init__(self, run: Run, registry: Registry) -> None:
+        self.run = run
+        self.registry = registry
+        self.mailbox = Mailbox(run)
+
+    def start(self, thing: Any) -> Task[Any]:
+        if type(thing) is Call:
+            return self.call(thing)
+        if isinstance(thing, Task) and thing._run is self.run:
+            return thing
+        if isinstance(thing, BODIES):
+            return Branch(self, lines.of_suspended(thing), thing)
+        if isinstance(thing, list | tuple):
+            return Gather(self.run, self._line(), thing, self.start)
+        what = "asyncio or a bare yield" if thing is None else f"a {type(thing).__name__}"
+        self.run.halt(f"{what} was awaited at {self._line()}: {ASYNCIO_ADVICE}")
+
+    def call(self, call: Call[Any], given: Mapping[str, Any] | None = None) -> Task[Any]:
+        call.used = True
+        definition = call.definition
+        if definition.kind == "workflow":
+            options = self.workflow_of(call).options
+        elif definition._fn is None:
+            options = self.registry.activities.get(definition.name, definition).options
+        else:
+            options = definition.options
+        if given:
+            options = options.overlaid(given, definition.call_options, str(definition))
+        return Invocation(self.run, call, options, bool(given))
+
+    def workflow_of(self, call: Call[Any]) -> Any:
+        """The registered definition for a call that would begin a run."""
+        known = self.registry.workflows.get(call.name)
+        if known is None and not self.run.past:
+            # Raising here would let a slip in a deployment set off compensation.
+            line = lines.line(call.file, call.line)
+            self.run.halt(f"at {line}, {self.registry.missing_workflow(call.name)}")
+        return known or call.definition
+
+    def _line(self) -> str:
+        branch = self.run.branch
+        return lines.of_suspended(branch._body) if isinstance(branch, Branch) else branch._line
+
+
+class Branch(Task[Any]):
+    __slots__ = (
+        "_blocked_on",
+        "_body",
+        "_depth",
+        "_pending",
+        "_starter",
+        "_was_cancelled",
+        "_woken_by",
+    )
+
+    def __init__(self, starter: Starter, line: str, body: Body) -> None:
+        Task.__init__(self, starter.run, line)
+        self._starter = starter
+        self._body = body
+        self._blocked_on: Task[Any] | None = None
+        self._woken_by: Task[Any] | None = None
+        #: How many shields of its own it is inside.
+        self._depth = 0
+        #: A cancellation to raise at the next await outside those shields.
+        self._pending: Cancelled | None = None
+        self._was_cancelled = False
+        self._run.live[self] = None
+        self._run.ready.append(self)
+
+    def _resume(self) -> None:
+        """Run until the branch blocks or ends."""
+        run, body = self._run, self._body
+        run.branch = self
+        task, self._woken_by = self._woken_by, None
+        error: BaseException | None = None
+        if task is None and self._pending:
+            error, self._pending = self._pending, None
+        while True:
+            try:
+                if task is None:
+                    thing = body.send(None) if error is None else body.throw(error)
+                elif task._error is None:
+                    thing = body.send(task._value)
+                else:
+                    thing = body.throw(task._see_error())  # type: ignore[arg-type]
+            except StopIteration as stop:
+                return self._end(stop.value, None)
+            except BaseException as raised:
+                return self._end(None, raised)
+            if run.disabled:
+                raise Halt
+            task = error = None
+            if self._pending and not self._depth:
+                error, self._pending = self._pending, None
+                discard(thing)
+                continue
+            try:
+                task = self._starter.start(thing)
+            except Exception as refused:
+                error = refused
+                continue
+            if not task._at and task._signals:
+                task._watch(+1)
+                self._starter.mailbox.flush()
+            if not task._at:
+                self._blocked_on = task
+                task._waiters.append(self)
+                return None
+
+    def _end(self, value: Any, error: BaseException | None) -> None:
+        run = self._run
+        if run.disabled:
+            raise Halt
+        if isinstance(error, RuntimeError) and _came_from_asyncio(error):
+            run.halt(f"asyncio was used at {lines.of_error(error)}: {ASYNCIO_ADVICE}")
+        del run.live[self]
+        if isinstance(error, Continue):
+            if run.successor is None:
+                run.successor = error.call
+            error = TaskCancelled(f"{self!r} continued as a new run")
+        elif self._origin is not None and (
+            isinstance(error, Cancelled) or (error is None and self._was_cancelled)
+        ):
+            error = TaskCancelled(f"{self!r} was cancelled")
+        self._settle(value, error)
+
+    def _notice(self, settled: Task[Any]) -> None:
+        if self._blocked_on is settled:
+            self._blocked_on, self._woken_by = None, settled
+            self._run.ready.append(self)
+
+    def _cancel(self) -> None:
+        # The task settles only when the branch has cleaned up.
+        if self._was_cancelled:
+            return
+        self._was_cancelled = True
+        awaited = None if self._depth else self._blocked_on
+        self._interrupt("cancel")
+        if awaited is not None and awaited._origin is self and not awaited._at:
+            awaited._cancel()
+
+    def _interrupt(self, cause: Cause) -> None:
+        self._pending = Cancelled(cause)
+        task = self._blocked_on
+        if task is not None and not self._depth:
+            self._blocked_on = None
+            if self in task._waiters:
+                task._waiters.remove(self)
+            if task._signals:
+                task._watch(-1)
+            self._run.ready.append(self)
+
+    @contextlib.contextmanager
+    def _shielded(self) -> Iterator[None]:
+        shield = self._shield = Shield(self._shield)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._shield, shield.is_open = shield.outer, False
+            for task, cause in shield.held:
+                task._doom(cause)
+
+    def _dispose(self) -> None:
+        """Unwind the body of a disabled run. Its `finally` blocks run, to no effect."""
+        for _ in range(100):  # code that swallows every exception is left to the collector
+            try:
+                self._body.close()
+            except RuntimeError:
+                continue  # it yielded while it was being closed
+            except BaseException:
+                return
+            return
+
+
+def _came_from_asyncio(error: BaseException) -> bool:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    return traceback is not None and lines.package_of(traceback.tb_frame) == "asyncio"

@@ -1,0 +1,64 @@
+"""A call that has been described and not yet made."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+from durable_actors.model.errors import Refused
+from durable_actors.workflow.run import CURRENT, Halt
+
+if TYPE_CHECKING:
+    from durable_actors.workflow.definitions import Definition
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Call(Generic[T_co]):
+    """An activity or workflow with its arguments, as they were when it was called.
+
+    Nothing runs until a workflow awaits it, or passes it to its context, or a client
+    starts it.
+    """
+
+    __slots__ = ("_run", "arguments", "definition", "file", "line", "used")
+
+    def __init__(self, definition: Definition, arguments: bytes, file: str, line: int) -> None:
+        self.definition = definition
+        self.arguments = arguments
+        self.file = file
+        self.line = line
+        self.used = False
+        self._run = CURRENT.get(None)
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        self.used = True
+        run = CURRENT.get(None)
+        if run is None:
+            raise Refused(
+                f"{self!r} can be awaited only in a workflow. Elsewhere, pass a workflow's call "
+                "to engine.start(), and call an activity's plain function, which is its .fn"
+            )
+        if run.disabled:
+            raise Halt
+        result: T_co = yield self
+        return result
+
+    __iter__ = __await__
+
+    def __bool__(self) -> NoReturn:
+        self.used = True
+        raise TypeError(f"{self!r} has not run, so it is neither true nor false; await it first")
+
+    def __repr__(self) -> str:
+        return f"<call of {self.definition}>"
+
+    def __del__(self) -> None:
+        if not self.used and not (self._run and (self._run.disabled or self._run.past)):
+            message = f"the call of {self.definition} was never awaited or started"
+            warnings.warn_explicit(message, RuntimeWarning, self.file, self.line)

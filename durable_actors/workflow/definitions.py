@@ -1,0 +1,285 @@
+"""`@activity`, `@workflow` and `Signal`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from typing import (
+    Any,
+    ClassVar,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from durable_actors.model.limits import check_name
+from durable_actors.model.options import NO_OPTIONS, ActivityOptions, WorkflowOptions
+from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape, shape_of
+from durable_actors.workflow.calls import Call
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+#: The return annotation of a workflow that is written as a generator.
+Flow = Generator[Any, Any, T]
+
+
+class Definition:
+    """An activity or a workflow. One that was made by name has no function."""
+
+    kind: ClassVar[str]
+    #: The options that the decorator takes, and those that `ctx.call` takes.
+    decorator_options: ClassVar[frozenset[str]]
+    call_options: ClassVar[frozenset[str]]
+
+    def __init__(
+        self, fn: Callable[..., Any] | None, name: str | None, given: Mapping[str, Any]
+    ) -> None:
+        if fn is not None:
+            if not callable(fn) or isinstance(fn, Definition):
+                raise TypeError(
+                    f"@{self.kind} takes a plain function, not {type(fn).__name__}; "
+                    f"options go by keyword, as in @{self.kind}(name=...)"
+                )
+            functools.update_wrapper(self, fn, updated=())  # type: ignore[arg-type]
+            self.__isabstractmethod__ = getattr(fn, "__isabstractmethod__", False)
+        self._fn = fn
+        self._name_given = name is not None
+        self._given = given
+        self._skip = 1 if self.kind == "workflow" else 0
+        self.name = check_name(_own_name(fn) if name is None else name, f"the {self.kind}'s name")
+        self.options = NO_OPTIONS.overlaid(given, self.decorator_options, str(self))
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        """The plain function."""
+        if self._fn is None:
+            raise AttributeError(f"{self} was made by name, so it has no function")
+        return self._fn
+
+    @property
+    def is_named(self) -> bool:
+        return self._fn is None
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        return UNTYPED if self._fn is None else Parameters(self._fn, self.name, self._skip)
+
+    @functools.cached_property
+    def result(self) -> Shape:
+        return ANY if self._fn is None else result_shape(self._fn, flow=self.kind == "workflow")
+
+    @functools.cached_property
+    def result_label(self) -> str:
+        return f"the result of {self}"
+
+    def __repr__(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+
+class _Callable(Definition, Generic[P, T_co]):
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[T_co]:
+        frame = sys._getframe(1)
+        arguments = self.parameters.pack(args, kwargs)
+        return Call(self, arguments, frame.f_code.co_filename, frame.f_lineno)
+
+
+class Activity(_Callable[P, T_co]):
+    """A function that may do anything. It runs at least once, on a worker."""
+
+    kind = "activity"
+    decorator_options = call_options = frozenset(ActivityOptions.__annotations__)
+    #: A method that has no object yet: workflows can call it, and workers cannot run it.
+    is_unbound = False
+
+    def __set_name__(self, owner: type, attribute: str) -> None:
+        if self._fn is None or inspect.ismethod(self._fn) or not _is_defined_in(self._fn, owner):
+            return
+        self.is_unbound, self._skip = True, 1
+        inherited = (vars(base).get(attribute) for base in owner.__mro__[1:])
+        interface = next((found for found in inherited if isinstance(found, Activity)), None)
+        if not self._name_given:
+            self.name = interface.name if interface else f"{owner.__name__}.{attribute}"
+        if interface:
+            self.options = interface.options.overlaid(self._given, self.call_options, str(self))
+
+    def __get__(
+        self: Activity[Concatenate[Any, Q], T_co], target: object, owner: type | None = None
+    ) -> Activity[Q, T_co]:
+        unchanged: Any = self
+        if target is None or not self.is_unbound:
+            return unchanged  # type: ignore[no-any-return]
+        bound: Activity[Q, T_co] = copy.copy(unchanged)
+        bound.parameters = self.parameters
+        bound._fn, bound.is_unbound = self.fn.__get__(target, owner), False
+        return bound
+
+
+class Workflow(_Callable[P, T_co]):
+    """A deterministic function whose progress is stored. Its first parameter is a `Context`."""
+
+    kind = "workflow"
+    decorator_options = frozenset(WorkflowOptions.__annotations__)
+    call_options = decorator_options | {"id"}
+
+    def __init__(
+        self, fn: Callable[..., Any] | None, name: str | None, given: Mapping[str, Any]
+    ) -> None:
+        super().__init__(fn, name, given)
+        if fn is None:
+            return
+        if inspect.isasyncgenfunction(fn):
+            raise TypeError(f"{self} mixes `async def` and `yield`; use one or the other")
+        try:
+            inspect.signature(fn).bind_partial(None)
+        except TypeError:
+            raise TypeError(f"{self} needs a first parameter, for its Context") from None
+
+    @functools.cached_property
+    def is_suspendable(self) -> bool:
+        """Whether calling the function runs none of its code."""
+        return inspect.iscoroutinefunction(self.fn) or inspect.isgeneratorfunction(self.fn)
+
+
+def _own_name(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if inspect.ismethod(fn):
+        owner = fn.__self__ if isinstance(fn.__self__, type) else type(fn.__self__)
+        return f"{owner.__name__}.{fn.__name__}"
+    if not hasattr(fn, "__name__"):
+        return type(fn).__name__
+    scope = getattr(fn, "__qualname__", "").split(".")[-2:-1]
+    return ".".join([*(name for name in scope if name != "<locals>"), fn.__name__])
+
+
+def _is_defined_in(fn: Any, owner: type) -> bool:
+    """Tell a method from an activity that a class only refers to."""
+    return bool(getattr(fn, "__qualname__", "").rpartition(".")[0] == owner.__qualname__)
+
+
+class _MakesActivity(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Awaitable[T]], /) -> Activity[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Activity[P, T]: ...
+
+
+class _MakesWorkflow(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[Any, P], Coroutine[Any, Any, T] | Flow[T]], /
+    ) -> Workflow[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[Concatenate[Any, P], T], /) -> Workflow[P, T]: ...
+
+
+class _ActivityDecorator:
+    """Make a function or method an activity, bare or with options.
+
+    >>> @activity(retry=Retry(attempts=5), timeout=600)
+    ... def flash(device: str) -> None: ...
+    """
+
+    @overload
+    def __call__(
+        self,
+        fn: Callable[P, Awaitable[T]],
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[ActivityOptions],
+    ) -> Activity[P, T]: ...
+    @overload
+    def __call__(
+        self, fn: Callable[P, T], /, *, name: str | None = None, **options: Unpack[ActivityOptions]
+    ) -> Activity[P, T]: ...
+    @overload
+    def __call__(
+        self, *, name: str | None = None, **options: Unpack[ActivityOptions]
+    ) -> _MakesActivity: ...
+    def __call__(self, *fn: Any, name: str | None = None, **options: Any) -> Any:
+        if not fn:
+            return functools.partial(self, name=name, **options)
+        return Activity(fn[0], name, options)
+
+    def named(self, name: str) -> Activity[..., Any]:
+        """An activity whose code cannot be imported here."""
+        return Activity(None, name, {})
+
+
+class _WorkflowDecorator:
+    """Make a function a workflow, bare or with options.
+
+    >>> @workflow
+    ... async def rollout(ctx: Context, device: str) -> None:
+    ...     await flash(device)
+    """
+
+    @overload
+    def __call__(
+        self,
+        fn: Callable[Concatenate[Any, P], Coroutine[Any, Any, T] | Flow[T]],
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[WorkflowOptions],
+    ) -> Workflow[P, T]: ...
+    @overload
+    def __call__(
+        self,
+        fn: Callable[Concatenate[Any, P], T],
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[WorkflowOptions],
+    ) -> Workflow[P, T]: ...
+    @overload
+    def __call__(
+        self, *, name: str | None = None, **options: Unpack[WorkflowOptions]
+    ) -> _MakesWorkflow: ...
+    def __call__(self, *fn: Any, name: str | None = None, **options: Any) -> Any:
+        if not fn:
+            return functools.partial(self, name=name, **options)
+        return Workflow(fn[0], name, options)
+
+    def named(self, name: str) -> Workflow[..., Any]:
+        """A workflow whose code cannot be imported here."""
+        return Workflow(None, name, {})
+
+
+activity = _ActivityDecorator()
+workflow = _WorkflowDecorator()
+
+
+class Signal(Generic[T]):
+    """The name and value type of a message from outside.
+
+    >>> approved = Signal("approved", str)
+    """
+
+    @overload
+    def __init__(self, name: str, type: type[T]) -> None: ...
+    @overload
+    def __init__(self: Signal[Any], name: str, type: object = ...) -> None: ...
+    def __init__(self, name: str, type: object = Any) -> None:
+        self.name = check_name(name, "the signal's name")
+        self.type = type
+        self.shape = shape_of(type)
+
+    @classmethod
+    def of(cls, signal: Self | str) -> Signal[Any]:
+        return signal if isinstance(signal, Signal) else Signal(signal)
+
+    def __repr__(self) -> str:
+        return f"signal {self.name!r}"

@@ -1,0 +1,59 @@
+"""Finds the line of the user's code that a command, wait or fault belongs to."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any
+
+from durable_actors.model.limits import printable
+
+_PACKAGE = __name__.partition(".")[0]
+UNKNOWN = "an unknown line"
+
+
+@lru_cache(maxsize=4096)
+def line(file: str, number: int) -> str:
+    return f"{printable(os.path.basename(file))}:{number}"
+
+
+def of_caller() -> str:
+    """The line that called the function that calls this."""
+    frame = sys._getframe(2)
+    return line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def of_stack(frame: FrameType | None) -> str:
+    return _first_of_user(walk_stack(frame)) if frame else UNKNOWN
+
+
+def of_error(error: BaseException) -> str:
+    return _first_of_user(reversed(list(walk_tb(error.__traceback__))))
+
+
+def of_suspended(coroutine: Any) -> str:
+    """The line at which a coroutine or generator waits."""
+    frames = []
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        frames.append((frame, frame.f_lineno))
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+    return _first_of_user(reversed(frames))
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> str:
+    library = os.path.dirname(os.__file__)
+    for frame, number in frames:
+        package, file = package_of(frame), frame.f_code.co_filename
+        # A user's module may share a name with the standard library's, so ask the path too.
+        standard = package in sys.stdlib_module_names and file.startswith((library, "<frozen"))
+        if package != _PACKAGE and not standard:
+            return line(file, number)
+    return UNKNOWN

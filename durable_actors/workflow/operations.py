@@ -1,0 +1,188 @@
+"""Tasks that issue a command and are settled by an input: one small class for each kind."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from durable_actors.model import ids
+from durable_actors.model.errors import (
+    BY_NAME,
+    ActivityFailed,
+    BadValue,
+    ChildFailed,
+    Refused,
+    WorkflowCancelled,
+)
+from durable_actors.model.events import (
+    ActivityScheduled,
+    CallCancelled,
+    CallCompleted,
+    CallFailed,
+    CancelCall,
+    ChildScheduled,
+    SignalSent,
+    TimerStarted,
+    ValueRecorded,
+)
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import check_size
+from durable_actors.model.options import Options
+from durable_actors.model.values import ANY, Shape, result_shape, same
+from durable_actors.workflow import lines
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.definitions import Signal
+from durable_actors.workflow.run import Run
+from durable_actors.workflow.tasks import Cause, Task
+
+
+class Operation(Task[Any]):
+    """A task with a position in the history."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, run: Run, line: str) -> None:
+        Task.__init__(self, run, line)
+        run.calls = self._call = run.calls + 1
+        run.pending[self._call] = self
+
+    def _on_input(self, event: Any) -> None:
+        """Take the input that the engine answered the command with."""
+        self._settle()
+
+    def _agrees(self, recorded: Any) -> bool:
+        """Whether the history's command, of the same kind and name, has the same arguments."""
+        return True
+
+    def _cancel(self) -> None:
+        self._run.outputs.append(CancelCall(self._call, self._line))
+        super()._cancel()
+
+    def _unpack(self, shape: Shape, data: bytes) -> Any:
+        try:
+            return shape.unpack(data, "the result")
+        except BadValue as error:
+            self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")
+
+
+class Invocation(Operation):
+    """An activity or a child workflow."""
+
+    __slots__ = ("_arguments", "_definition", "_options", "_told")
+
+    def __init__(self, run: Run, call: Call[Any], options: Options, pinned: bool) -> None:
+        definition, arguments = call.definition, call.arguments
+        if len(arguments) > run.max_value_size:
+            check_size(arguments, run.max_value_size, f"the call of {definition}")
+        line = lines.line(call.file, call.line)
+        Operation.__init__(self, run, line)
+        self._definition, self._arguments, self._options = definition, arguments, options
+        self._told = False
+        if definition.kind == "activity":
+            run.outputs.append(
+                ActivityScheduled(self._call, line, definition.name, arguments, options)
+            )
+        else:
+            child = options.id or ids.child_id(run.run_id, self._call)
+            run.outputs.append(
+                ChildScheduled(self._call, line, definition.name, arguments, child, options, pinned)
+            )
+
+    def _label(self) -> str:
+        return str(self._definition)
+
+    def _on_input(self, event: CallCompleted | CallFailed | CallCancelled) -> None:
+        if type(event) is CallCompleted:
+            self._settle(self._unpack(self._definition.result, event.value))
+        elif not isinstance(event, CallFailed) or (
+            self._told and event.failure.type == WorkflowCancelled.__name__
+        ):
+            Task._cancel(self)
+        elif event.refused:
+            self._settle(error=_refusal(event.failure))
+        else:
+            kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
+            self._settle(error=kind(self._label(), event.failure, event.attempts))
+
+    def _agrees(self, recorded: ActivityScheduled | ChildScheduled) -> bool:
+        return self._definition.parameters.same(recorded.arguments, self._arguments)
+
+    def _interrupt(self, cause: Cause) -> None:
+        # The task stays open: cleanup may await it to learn how the call really ended.
+        self._told = True
+        self._run.outputs.append(CancelCall(self._call, self._line, explicit=False))
+
+
+class Timer(Operation):
+    __slots__ = ()
+
+    def __init__(self, run: Run, line: str, seconds: float, wall: bool = False) -> None:
+        super().__init__(run, line)
+        run.outputs.append(TimerStarted(self._call, line, seconds, wall))
+
+
+class Send(Operation):
+    __slots__ = ("_command", "_signal")
+
+    def __init__(self, run: Run, line: str, target: str, signal: Signal[Any], value: Any) -> None:
+        what = f"the value of {signal}"
+        data = check_size(signal.shape.pack(value, what), run.max_value_size, what)
+        super().__init__(run, line)
+        self._signal = signal
+        self._command = SignalSent(self._call, line, signal.name, target, data)
+        run.outputs.append(self._command)
+
+    def _label(self) -> str:
+        return f"the send of {self._signal} to {self._command.target!r}"
+
+    def _on_input(self, event: CallCompleted | CallFailed) -> None:
+        self._settle(error=_refusal(event.failure) if isinstance(event, CallFailed) else None)
+
+    def _agrees(self, recorded: SignalSent) -> bool:
+        ours = self._command
+        return recorded.target == ours.target and same(
+            self._signal.shape, recorded.value, ours.value
+        )
+
+
+class Record(Operation):
+    """The result of a function that runs in place, and never on replay."""
+
+    __slots__ = ()
+
+    def __init__(self, run: Run, line: str, fn: Callable[[], Any]) -> None:
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise TypeError("ctx.record takes a plain function, such as time.time, uncalled")
+        shape = result_shape(fn)
+        super().__init__(run, line)
+        del run.pending[self._call]
+        if run.past is None:
+            event = self._evaluate(fn, shape)
+        elif (known := run.past.values.get(self._call)) is not None:
+            event = known
+        else:
+            run.halt(f"the code now calls ctx.record at {line}, and the history does not")
+        run.outputs.append(event)
+        if event.failure:
+            self._settle(error=ActivityFailed(repr(self), event.failure))
+        else:
+            self._settle(self._unpack(shape, event.value))
+
+    def _evaluate(self, fn: Callable[[], Any], shape: Shape) -> ValueRecorded:
+        run, what = self._run, f"the result of {self!r}"
+        run.guest = "a function given to ctx.record"
+        try:
+            value = check_size(shape.pack(fn(), what), run.max_value_size, what)
+        except Exception as error:
+            return ValueRecorded(self._call, self._line, ANY.pack(None), Failure.of(error))
+        finally:
+            run.guest = None
+        return ValueRecorded(self._call, self._line, value)
+
+    def _label(self) -> str:
+        return "ctx.record"
+
+
+def _refusal(failure: Failure) -> Exception:
+    return BY_NAME.get(failure.type, Refused)(failure.message)

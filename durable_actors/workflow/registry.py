@@ -1,0 +1,71 @@
+"""The workflows and activities that a process knows, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from types import ModuleType
+from typing import Any
+
+from durable_actors.model.errors import BadValue
+from durable_actors.workflow.definitions import Activity, Definition, Workflow
+
+
+class Registry:
+    def __init__(self, code: Iterable[object] = ()) -> None:
+        self.workflows: dict[str, Workflow[..., Any]] = {}
+        self.activities: dict[str, Activity[..., Any]] = {}
+        for thing in code if isinstance(code, Iterable) and not isinstance(code, str) else [code]:
+            for definition in _definitions(thing):
+                self._add(definition)
+
+    def _add(self, definition: Definition) -> None:
+        if definition.is_named:
+            raise BadValue(f"{definition} was made by name; register the function itself")
+        if isinstance(definition, Activity) and definition.is_unbound:
+            raise BadValue(f"{definition} is a method; register an object of its class")
+        table: dict[str, Any] = self.workflows if definition.kind == "workflow" else self.activities
+        known = table.setdefault(definition.name, definition)
+        if known.fn != definition.fn:
+            raise BadValue(f"{definition} is registered twice; give one of them another name=")
+
+    def missing_workflow(self, name: str) -> str:
+        """Say that a workflow is unknown, and what to do."""
+        close = get_close_matches(name, self.workflows, 1)
+        hint = f"did you mean {close[0]!r}?" if close else "add it to the engine's code"
+        return f"workflow {name!r} is not registered; {hint}"
+
+
+def _definitions(thing: object) -> Iterator[Definition]:
+    if isinstance(thing, Definition):
+        yield thing
+    elif isinstance(thing, ModuleType):
+        for value in vars(thing).values():
+            if isinstance(value, Definition) and not value.is_named:
+                yield value
+    elif isinstance(thing, type):
+        raise BadValue(f"{thing.__name__} is a class; register an object of it")
+    elif methods := list(_methods(thing)):
+        yield from methods
+    else:
+        what = getattr(thing, "__name__", None) or f"an object of type {type(thing).__name__}"
+        raise BadValue(
+            f"{what} cannot be registered: code lists functions decorated with @workflow or "
+            "@activity, objects with @activity methods, and modules"
+        )
+
+
+def _methods(target: object) -> Iterator[Definition]:
+    names = {
+        name: None
+        for base in type(target).__mro__
+        for name, value in vars(base).items()
+        if isinstance(value.__func__ if isinstance(value, staticmethod) else value, Definition)
+    }
+    for name in names:
+        found = getattr(target, name)
+        if not isinstance(found, Definition):
+            where = f"{type(target).__name__}.{name}"
+            raise BadValue(f"{where} overrides an activity, so it needs @activity too")
+        if not found.is_named:
+            yield found

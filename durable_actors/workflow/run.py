@@ -1,0 +1,88 @@
+"""The state that all tasks of one run share."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol
+
+from durable_actors.model.errors import Refused
+from durable_actors.model.events import Output, SignalSetAside, ValueRecorded
+
+
+class Halt(BaseException):
+    """Unwinds workflow code whose run is disabled. Catching it changes nothing."""
+
+
+class Past(Protocol):
+    """Decisions that a history holds and that replay must not make again."""
+
+    @property
+    def values(self) -> Mapping[int, ValueRecorded]:
+        """By call."""
+
+    @property
+    def set_aside(self) -> Mapping[int, SignalSetAside]:
+        """By signal number."""
+
+
+class Runnable(Protocol):
+    def _resume(self) -> None: ...
+
+
+class Run:
+    def __init__(self, instance_id: str, run_id: str, max_value_size: int) -> None:
+        self.instance_id = instance_id
+        self.run_id = run_id
+        self.max_value_size = max_value_size
+        self.now = 0.0
+        #: Set while the machine replays.
+        self.past: Past | None = None
+        #: A disabled run issues, logs and warns of nothing, for good.
+        self.disabled = False
+        self.fault: str | None = None
+        #: What is running in place of workflow code and so may not use the context.
+        self.guest: str | None = None
+        self.outputs: list[Output] = []
+        self.calls = 0
+        #: Orders everything that settles, so that a race can tell what came first.
+        self.tick = 0
+        self.ready: deque[Runnable] = deque()
+        #: The branch that is running.
+        self.branch: Any = None
+        #: Unsettled branches and throttled gathers, oldest first.
+        self.live: dict[Any, None] = {}
+        #: Tasks that an input may still come for, by call.
+        self.pending: dict[int, Any] = {}
+        #: Failed tasks whose error nobody has looked at.
+        self.unseen: dict[Any, None] = {}
+        #: The call that a branch continued with, as a new run.
+        self.successor: Any = None
+
+    def check(self) -> None:
+        """Raise unless workflow code may use its context now."""
+        if self.disabled:
+            raise Halt
+        if self.guest:
+            raise Refused(f"{self.guest} cannot use the workflow's context")
+        if CURRENT.get(None) is not self:
+            raise Refused("a context can be used only by its own workflow, on its own thread")
+
+    def next_call(self) -> int:
+        self.calls += 1
+        return self.calls
+
+    def next_tick(self) -> int:
+        self.tick += 1
+        return self.tick
+
+    def halt(self, fault: str) -> NoReturn:
+        """Block the instance. The step's commands are void whatever the code does next."""
+        if not self.disabled:
+            self.disabled, self.fault = True, fault
+        raise Halt
+
+
+#: The run whose code is executing.
+CURRENT: ContextVar[Run] = ContextVar("run")

@@ -1,0 +1,149 @@
+"""`Task`: something that a workflow has started and may await.
+
+Tasks form a graph. Each knows its waiters (branches, gathers and races) and tells them
+when it settles. Underscored names are shared within this package, and hidden from users.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
+
+from durable_actors.model.errors import Refused, TaskCancelled
+from durable_actors.workflow.run import Halt, Run
+
+T_co = TypeVar("T_co", covariant=True)
+
+Cause = Literal["cancel", "timeout"]
+
+
+class Shield:
+    """One `with ctx.shield()` block, and the cancellations that it holds back."""
+
+    __slots__ = ("held", "is_open", "outer")
+
+    def __init__(self, outer: Shield | None) -> None:
+        self.outer = outer
+        self.is_open = True
+        self.held: list[tuple[Task[Any], Cause]] = []
+
+
+class Task(Generic[T_co]):
+    """An activity, child, timer, receive, branch or combination that is under way."""
+
+    __slots__ = (
+        "_at",
+        "_error",
+        "_line",
+        "_lost_race",
+        "_origin",
+        "_run",
+        "_shield",
+        "_value",
+        "_waiters",
+    )
+
+    #: The signals that blocking on this task would take.
+    _signals: frozenset[str] = frozenset()
+    #: Whether a failure that nobody awaited deserves a note.
+    _reports_failure: ClassVar[bool] = True
+
+    def __init__(self, run: Run, line: str) -> None:
+        self._run = run
+        self._line = line
+        #: The tick at which it settled; 0 until then.
+        self._at = 0
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._waiters: list[Task[Any]] = []
+        self._lost_race = False
+        self._origin = origin = run.branch
+        self._shield: Shield | None = None if origin is None else origin._shield
+
+    def done(self) -> bool:
+        return self._at > 0
+
+    def result(self) -> T_co:
+        """The result of a task that is done. Raises its error if it failed."""
+        if not self._at:
+            raise Refused(f"{self!r} is not done; await it first")
+        if error := self._see_error():
+            raise error
+        result: T_co = self._value
+        return result
+
+    def cancel(self) -> None:
+        """Stop the task, unless it is done. Awaiting it then raises `TaskCancelled`."""
+        self._run.check()
+        if not self._at:
+            self._cancel()
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        if self._run.disabled:
+            raise Halt
+        result: T_co = yield self
+        return result
+
+    __iter__ = __await__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} is neither true nor false; await it, or ask .done()")
+
+    def __repr__(self) -> str:
+        return f"{self._label()} at {self._line}"
+
+    def _label(self) -> str:
+        return type(self).__name__.lower()
+
+    def _settle(self, value: Any = None, error: BaseException | None = None, at: int = 0) -> None:
+        run = self._run
+        run.tick += 1
+        self._at, self._value, self._error = at or run.tick, value, error
+        if error is not None and self._reports_failure and not isinstance(error, TaskCancelled):
+            run.unseen[self] = None
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            waiter._notice(self)
+
+    def _see_error(self) -> BaseException | None:
+        if self._error is not None:
+            self._run.unseen.pop(self, None)
+        return self._error
+
+    def _cancel(self) -> None:
+        self._settle(error=TaskCancelled(f"{self!r} was cancelled"))
+
+    def _notice(self, settled: Task[Any]) -> None:
+        """Hear that a task which this one waits for has settled."""
+
+    def _watch(self, change: int) -> None:
+        """Count the branches that are blocked on this task. Only called if it has `_signals`."""
+
+    def _interrupt(self, cause: Cause) -> None:
+        """Take part in the cancellation of the whole run."""
+
+    def _doom(self, cause: Cause) -> None:
+        """Interrupt this task now, or once no shield protects it.
+
+        A shield protects what was started inside it, and what its branch is blocked on.
+        """
+        if self._at:
+            return
+        for task in self._and_waiters():
+            shield = task._shield
+            while shield is not None and not shield.is_open:
+                shield = shield.outer
+            if shield is not None:
+                shield.held.append((self, cause))
+                return
+        self._interrupt(cause)
+
+    def _and_waiters(self) -> Iterator[Task[Any]]:
+        """This task and all that wait for it, however indirectly."""
+        found: list[Task[Any]] = [self]
+        seen = set(found)
+        for task in found:
+            yield task
+            new = [waiter for waiter in task._waiters if waiter not in seen]
+            seen.update(new)
+            found += new
