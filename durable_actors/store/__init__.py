@@ -1,0 +1,1 @@
+"""The LMDB log. It keeps bytes in order and knows no workflow rule."""

@@ -1,0 +1,120 @@
+"""A store's folder: recognising one, creating one, and the lock that makes an engine its owner."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import sys
+import weakref
+from pathlib import Path
+
+from durable_actors.model.errors import Refused, StoreDamaged, StoreLocked
+from durable_actors.model.limits import printable
+
+FORMAT = 1
+
+DATA = "data.mdb"
+_LOCK = "engine.lock"
+#: Written last, so its presence says that the store was created whole.
+_MARKER = "format"
+_TITLE = "durable-actors store "
+
+
+def is_store(folder: Path) -> bool:
+    """Whether `folder` is a whole store. Raises if it is one that we must not touch."""
+    marker = folder / _MARKER
+    if not marker.is_file():
+        return False
+    text = marker.read_text(errors="replace").strip()
+    version = text.removeprefix(_TITLE)
+    if version == text or not version.isdecimal():
+        if (folder / _LOCK).exists():
+            raise StoreDamaged(f"{marker} does not name a store format; restore it from a backup")
+        return False
+    if int(version) != FORMAT:
+        raise Refused(
+            f"the store at {folder} has format {version}, and this release reads format "
+            f"{FORMAT}; upgrade Durable Actors"
+        )
+    if not (folder / DATA).is_file() or not (folder / DATA).stat().st_size:
+        raise StoreDamaged(f"{folder / DATA} is missing or empty; restore the store from a backup")
+    return True
+
+
+def require_store(folder: Path) -> None:
+    if not is_store(folder):
+        why = "is not a store" if folder.exists() else "does not exist"
+        raise Refused(f"{folder} {why}; give the folder that an engine was opened on")
+
+
+def prepare(folder: Path) -> None:
+    """Make sure that `folder` is a store, or an empty place for one."""
+    if is_store(folder):
+        return
+    if folder.exists() and not folder.is_dir():
+        raise Refused(f"{folder} is a file, not a store; a store is a folder")
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    names = set(os.listdir(folder)) - {"lost+found"}
+    # The lock file comes first, so it tells an interrupted creation from a stranger's files.
+    if names and _LOCK not in names:
+        raise Refused(f"{folder} holds other files and is not a store; give a new or empty folder")
+    folder.chmod(0o700)
+    for path in new:
+        sync(path.parent)
+
+
+def mark_created(folder: Path) -> None:
+    draft = folder / f"{_MARKER}.new"
+    draft.touch(mode=0o600)
+    draft.write_text(f"{_TITLE}{FORMAT}\n")
+    for path in (folder / DATA, draft, folder):
+        sync(path)
+    draft.rename(folder / _MARKER)
+    sync(folder)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Lock:
+    """Held while an engine lives. The system frees it when the process dies."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with self._file:
+                holder = printable(self._file.read(500).decode(errors="replace").strip())
+            raise StoreLocked(
+                f"the store at {folder} is open in {holder or 'a process that is just starting'}; "
+                "a store has one engine at a time"
+            ) from None
+        program = os.path.basename(sys.argv[0]) if sys.argv else ""
+        holder = f"process {os.getpid()} ({program or 'python'}) on {socket.gethostname()}"
+        # Overwriting in place needs no new space, so it works on a full disk.
+        self._file.write(printable(holder).encode().ljust(500))
+        _held.add(self)
+
+    def release(self) -> None:
+        self._file.close()
+
+
+_held: weakref.WeakSet[Lock] = weakref.WeakSet()
+
+
+def _release_in_child() -> None:
+    # The lock lasts until every copy of its descriptor is closed.
+    for lock in list(_held):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)
