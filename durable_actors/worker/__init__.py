@@ -1,0 +1,1 @@
+"""Worker actors, which run activities."""

@@ -1,0 +1,131 @@
+"""One attempt of an activity, and what the activity can see of it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from durable_actors.model import ids
+from durable_actors.model.errors import Refused
+from durable_actors.model.limits import check_size
+from durable_actors.model.logs import Log
+from durable_actors.model.tasks import Order
+from durable_actors.model.values import ANY
+from durable_actors.workflow.definitions import Activity
+
+
+class Attempt:
+    """A task that a worker holds."""
+
+    __slots__ = (
+        "activity",
+        "cancelled",
+        "checkpoint",
+        "due",
+        "heard",
+        "interrupt",
+        "is_unsent",
+        "order",
+        "sent",
+        "started",
+        "task_id",
+    )
+
+    def __init__(self, task_id: bytes, activity: Activity[..., Any], order: Order) -> None:
+        self.task_id = task_id
+        self.activity = activity
+        self.order = order
+        self.cancelled = False
+        #: When it started, last gave a heartbeat, and last sent a checkpoint.
+        self.started = self.heard = self.sent = 0.0
+        #: When a timeout could next run out.
+        self.due = 0.0
+        self.checkpoint = order.checkpoint
+        self.is_unsent = False
+        #: Stops an attempt that runs on an event loop.
+        self.interrupt: Callable[[], object] | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self.interrupt is not None:
+            self.interrupt()
+
+
+class ActivityContext:
+    """What `current_activity()` returns."""
+
+    def __init__(
+        self, attempt: Attempt, on_checkpoint: Callable[[Attempt], None], max_value_size: int
+    ) -> None:
+        self._attempt = attempt
+        self._on_checkpoint = on_checkpoint
+        self._max_value_size = max_value_size
+
+    @property
+    def instance_id(self) -> str:
+        return self._attempt.order.instance_id
+
+    @property
+    def run_id(self) -> str:
+        return self._attempt.order.run_id
+
+    @property
+    def attempt(self) -> int:
+        """From 1. A crash or shutdown does not spend an attempt."""
+        return self._attempt.order.attempt
+
+    @property
+    def last_attempt(self) -> bool:
+        """Whether the retry policy allows none after this one."""
+        return self._attempt.order.last_attempt
+
+    @property
+    def key(self) -> str:
+        """An idempotency key: the same on every attempt, and different for every call."""
+        return ids.idempotency_key(self.run_id, self._attempt.order.call)
+
+    @property
+    def cancelled(self) -> bool:
+        """True once the activity should stop: it was cancelled, timed out or must shut down."""
+        return self._attempt.cancelled
+
+    @property
+    def checkpoint(self) -> Any:
+        """The last checkpoint of this call, from this attempt or an earlier one, or None."""
+        data = self._attempt.checkpoint
+        return None if data is None else ANY.unpack(data)
+
+    def heartbeat(self, checkpoint: object = None) -> None:
+        """Show that the activity is alive, and store how far it has come, if that is given."""
+        attempt = self._attempt
+        attempt.heard = time.monotonic()
+        if checkpoint is not None:
+            what = "the checkpoint"
+            attempt.checkpoint = check_size(ANY.pack(checkpoint, what), self._max_value_size, what)
+            self._on_checkpoint(attempt)
+
+    @property
+    def log(self) -> Log:
+        """A logger that names the instance, the activity and the attempt."""
+        name = self._attempt.activity.name
+        fields = {
+            "instance_id": self.instance_id,
+            "run_id": self.run_id,
+            "activity": name,
+            "attempt": self.attempt,
+        }
+        label = f"{self.instance_id} {name} attempt {self.attempt}"
+        return Log("durable_actors.activity", label, fields)
+
+
+#: The running attempt, with what makes its context. Most activities never ask for one.
+CURRENT: ContextVar[tuple[Attempt, Callable[[Attempt], None], int]] = ContextVar("attempt")
+
+
+def current_activity() -> ActivityContext:
+    """The context of the activity that calls this."""
+    if (current := CURRENT.get(None)) is None:
+        raise Refused("current_activity() works only in an activity that a worker runs")
+    return ActivityContext(*current)

@@ -1,0 +1,254 @@
+"""Runs the tasks that a broker hands out.
+
+One thread talks to the broker and watches the clock. `def` activities run on a pool of worker
+actors, and `async def` ones on an event loop. An attempt ends once: whoever takes it out of
+`_held` (its own thread, a timeout or a shutdown) speaks for it, and later outcomes are dropped.
+
+`timeout` and `heartbeat_timeout` are kept here, where the real start is known. They die with
+the worker, so a lost attempt is never counted as a failed one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable
+from contextvars import Context, copy_context
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from durable_actors.model import tasks
+from durable_actors.model.errors import TaskCancelled, TimedOut
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import check_size
+from durable_actors.worker import lanes
+from durable_actors.worker.attempt import CURRENT, Attempt
+from durable_actors.worker.deadlines import Deadlines
+from durable_actors.worker.loop import LoopRunner
+from durable_actors.worker.pool import Pool
+from durable_actors.workflow.registry import Registry
+from durable_broker import Consumer
+
+#: Each stored checkpoint is a synced write, so they are spaced by at least this much.
+CHECKPOINT_INTERVAL = 0.1
+#: If every thread is busy and none has finished for this long, unstarted tasks go back.
+STALL = 0.1
+
+
+class Runner:
+    def __init__(
+        self,
+        consumer: Consumer,
+        registry: Registry,
+        threads: int,
+        max_value_size: int,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self._consumer = consumer
+        self._activities = registry.activities
+        self._max_value_size = max_value_size
+        self._lanes = lanes.Lanes(self._activities)
+        self._async = {name for name, lane in self._lanes.by_name.items() if lane == lanes.ASYNC}
+        self._pool = Pool(threads, lambda attempt: Context().run(self._run, attempt))
+        self._loop = LoopRunner(loop)
+        self._held: dict[bytes, Attempt] = {}
+        self._ending = threading.Lock()
+        self._deadlines = Deadlines(self._held.__contains__)
+        self._last_progress = monotonic()
+        self._credits: dict[str, int] = {}
+        #: When running attempts are given up, once `close` was called.
+        self._closing_at: float | None = None
+        self._offer(stalled=False)
+        consumer.flush()  # so that the broker knows of us before it hands anything out
+        self._thread = threading.Thread(
+            target=self._serve, name="durable-actors-worker", daemon=True
+        )
+        self._thread.start()
+
+    def close(self, grace: float) -> None:
+        """Take no more, give running attempts `grace` seconds, and release the rest as lost."""
+        self._closing_at = min(monotonic() + grace, self._closing_at or float("inf"))
+        self._consumer.wake()
+        self._thread.join()
+
+    # On the thread that talks to the broker.
+
+    def _serve(self) -> None:
+        try:
+            self._consumer.run(self)
+        finally:
+            self._pool.close()
+            self._loop.close()
+
+    def on_task(self, task_id: bytes, name: str, payload: bytes) -> None:
+        if self._closing_at is not None:
+            self._consumer.give_back(task_id)
+            return
+        attempt = Attempt(task_id, self._activities[name], tasks.decode_order(payload))
+        self._held[task_id] = attempt
+        if name in self._async:
+            self._loop.submit(partial(self._run_async, attempt), Context())
+        else:
+            self._pool.submit(attempt)
+
+    def on_cancel(self, task_id: bytes) -> None:
+        if (attempt := self._held.get(task_id)) is not None:
+            attempt.cancel()
+
+    def on_idle(self) -> float | None:
+        now = monotonic()
+        for task_id in self._deadlines.pop_due(now):
+            if (attempt := self._held.get(task_id)) is not None:
+                self._check(attempt, now)
+        if self._closing_at is not None:
+            self._wind_down(self._closing_at - now)
+        else:
+            self._pool.grow()
+            self._adjust_intake(now)
+        stall = now + STALL if self._pool.has_backlog or not self._credits[lanes.LONG] else None
+        times = [due for due in (self._deadlines.earliest(), self._closing_at, stall) if due]
+        return min(times) - now if times else None
+
+    def _adjust_intake(self, now: float) -> None:
+        was_stalled = not self._credits[lanes.LONG]
+        stalled = (
+            now - self._last_progress >= STALL
+            and (was_stalled or self._pool.has_backlog)
+            and self._pool.is_full
+        )
+        moved, self._lanes.changed = self._lanes.changed, False
+        if moved or stalled != was_stalled:
+            self._offer(stalled)
+        if moved or stalled:
+            by_name = self._lanes.by_name
+            for attempt in list(self._pool.take_back()):
+                if stalled or by_name[attempt.activity.name] == lanes.LONG:
+                    self._give_back(attempt)
+                else:
+                    self._pool.submit(attempt)
+
+    def _offer(self, stalled: bool) -> None:
+        self._credits = {
+            lanes.LONG: 0 if stalled else self._pool.size,
+            lanes.SHORT: 0 if stalled else lanes.PREFETCH,
+            lanes.ASYNC: 0 if self._closing_at else lanes.ASYNC_AT_ONCE,
+        }
+        self._consumer.offer(self._lanes.by_name, self._credits)
+
+    def _give_back(self, attempt: Attempt) -> None:
+        del self._held[attempt.task_id]
+        self._consumer.give_back(attempt.task_id)
+
+    def _wind_down(self, time_left: float) -> None:
+        if self._credits[lanes.ASYNC]:
+            self._offer(stalled=True)
+        for attempt in self._pool.take_back():
+            self._give_back(attempt)
+        if time_left <= 0:
+            for attempt in list(self._held.values()):
+                self._finish(attempt, None)
+                attempt.cancel()
+        if not self._held:
+            self._consumer.stop()
+
+    def _check(self, attempt: Attempt, now: float) -> None:
+        if attempt.sent + CHECKPOINT_INTERVAL <= now:
+            self._send_checkpoint(attempt)
+        order = attempt.order
+        if order.timeout and attempt.started + order.timeout <= now:
+            problem = f"ran for longer than its timeout of {order.timeout:g} s"
+        elif order.heartbeat_timeout and attempt.heard + order.heartbeat_timeout <= now:
+            problem = f"was silent for its heartbeat_timeout of {order.heartbeat_timeout:g} s"
+        else:
+            if attempt.due <= now:
+                self._watch(attempt)
+            return
+        self._finish(attempt, Failure.of(TimedOut(f"the attempt {problem}")))
+        self._pool.replace(attempt)
+        attempt.cancel()
+
+    # On the threads that run activities.
+
+    def _run(self, attempt: Attempt) -> None:
+        activity = attempt.activity
+        try:
+            result = self._begin(attempt)
+            self._last_progress = now = monotonic()
+            if hasattr(result, "__await__") and inspect.isawaitable(result):
+                self._lanes.move(activity.name, lanes.ASYNC)
+                self._consumer.wake()
+                self._loop.submit(partial(self._run_async, attempt, result), copy_context())
+                return
+            self._lanes.observe(activity.name, now - attempt.started)
+            ending: tasks.Ending = self._pack(attempt, result)
+        except BaseException as error:  # even SystemExit, which would stop every Pykka actor
+            self._last_progress = now = monotonic()
+            self._lanes.observe(activity.name, now - attempt.started)
+            ending = Failure.of(error)
+        self._finish(attempt, ending)
+
+    async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        attempt.interrupt = partial(self._loop.call_soon, task.cancel)
+        try:
+            if result is not None and attempt.cancelled:
+                task.cancel()
+            ending: tasks.Ending = self._pack(attempt, await (result or self._begin(attempt)))
+        except BaseException as error:
+            if task.cancelling() and not attempt.cancelled:
+                # The application is shutting its loop down. That is a loss, not a failure.
+                self._finish(attempt, None)
+                raise
+            ending = Failure.of(error)
+        self._finish(attempt, ending)
+
+    def _begin(self, attempt: Attempt) -> Any:
+        attempt.started = attempt.heard = monotonic()
+        if attempt.cancelled:
+            raise TaskCancelled("the activity was cancelled before it started")
+        order, activity = attempt.order, attempt.activity
+        if order.timeout or order.heartbeat_timeout:
+            self._watch(attempt)
+        CURRENT.set((attempt, self._on_checkpoint, self._max_value_size))
+        args, kwargs = activity.parameters.unpack(order.arguments)
+        return activity.fn(*args, **kwargs)
+
+    def _pack(self, attempt: Attempt, result: object) -> bytes:
+        what = attempt.activity.result_label
+        return check_size(attempt.activity.result.pack(result, what), self._max_value_size, what)
+
+    # On any thread.
+
+    def _finish(self, attempt: Attempt, ending: tasks.Ending | None) -> None:
+        """Report how an attempt ended, or with None that it is lost."""
+        # The outcome is queued before the attempt leaves `_held`, or a shutdown could miss it.
+        with self._ending:
+            if self._held.get(attempt.task_id) is attempt:
+                if attempt.is_unsent:
+                    self._send_checkpoint(attempt)
+                payload = None if ending is None else tasks.encode(ending)
+                self._consumer.finish(attempt.task_id, payload)
+                del self._held[attempt.task_id]
+        self._consumer.wake()
+
+    def _watch(self, attempt: Attempt) -> None:
+        order = attempt.order
+        limits = ((attempt.started, order.timeout), (attempt.heard, order.heartbeat_timeout))
+        attempt.due = min((since + limit for since, limit in limits if limit), default=float("inf"))
+        if attempt.due < float("inf") and self._deadlines.add(attempt.due, attempt.task_id):
+            self._consumer.wake()
+
+    def _on_checkpoint(self, attempt: Attempt) -> None:
+        if not attempt.is_unsent:
+            attempt.is_unsent = True
+            if self._deadlines.add(attempt.sent + CHECKPOINT_INTERVAL, attempt.task_id):
+                self._consumer.wake()
+
+    def _send_checkpoint(self, attempt: Attempt) -> None:
+        if attempt.is_unsent:
+            attempt.is_unsent, attempt.sent = False, monotonic()
+            assert attempt.checkpoint is not None
+            self._consumer.note(attempt.task_id, attempt.checkpoint)
