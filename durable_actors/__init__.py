@@ -1,0 +1,80 @@
+"""Durable execution for Python, with no server."""
+
+from durable_actors.client.awaiting import AsyncHandle
+from durable_actors.client.blocking import Handle
+from durable_actors.engine import AsyncEngine, Engine
+from durable_actors.model.errors import (
+    ActivityFailed,
+    AlreadyExists,
+    BadValue,
+    Blocked,
+    Cancelled,
+    ChildFailed,
+    DurableError,
+    InstanceClosed,
+    NonRetryable,
+    NotFound,
+    Refused,
+    StoreDamaged,
+    StoreFull,
+    StoreLocked,
+    TaskCancelled,
+    TimedOut,
+    Unreachable,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowTerminated,
+)
+from durable_actors.model.failure import Failure
+from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status, Wait
+from durable_actors.model.options import Retry
+from durable_actors.worker.attempt import ActivityContext, current_activity
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.context import Context
+from durable_actors.workflow.definitions import Activity, Flow, Signal, Workflow, activity, workflow
+from durable_actors.workflow.tasks import Task
+
+__all__ = [
+    "Activity",
+    "ActivityContext",
+    "ActivityFailed",
+    "AlreadyExists",
+    "AsyncEngine",
+    "AsyncHandle",
+    "BadValue",
+    "Blocked",
+    "Call",
+    "Cancelled",
+    "ChildFailed",
+    "Context",
+    "DurableError",
+    "Engine",
+    "Failure",
+    "Flow",
+    "Handle",
+    "HistoryEvent",
+    "Info",
+    "InstanceClosed",
+    "NonRetryable",
+    "NotFound",
+    "Refused",
+    "Retry",
+    "RunInfo",
+    "Signal",
+    "Status",
+    "StoreDamaged",
+    "StoreFull",
+    "StoreLocked",
+    "Task",
+    "TaskCancelled",
+    "TimedOut",
+    "Unreachable",
+    "Wait",
+    "Workflow",
+    "WorkflowCancelled",
+    "WorkflowFailed",
+    "WorkflowTerminated",
+    "activity",
+    "current_activity",
+    "workflow",
+]

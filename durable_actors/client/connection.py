@@ -1,0 +1,86 @@
+"""Waiting for an engine's answer, on a thread or on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from durable_actors.client.operations import accepted
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Request
+from durable_actors.workflow.registry import Registry
+
+A = TypeVar("A")
+
+
+class Connection(Protocol):
+    def submit(self, request: Request[Any], reply: Reply) -> None:
+        """Send a request. `reply` is called with the answer, on any thread."""
+
+
+class Asker:
+    def __init__(self, connection: Connection, registry: Registry) -> None:
+        self.connection = connection
+        self.registry = registry
+
+    def ask(self, request: Request[A], timeout: float | None = None) -> A:
+        """Raises `TimeoutError` if no answer has come in time."""
+        answers: list[Any] = []
+        answered = threading.Lock()
+        answered.acquire()
+
+        def reply(answer: object) -> None:
+            answers.append(answer)
+            if len(answers) == 1:
+                answered.release()
+
+        self.connection.submit(request, reply)
+        if not answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9)):
+            raise TimeoutError
+        result: A = accepted(answers[0])
+        return result
+
+
+class AsyncAsker:
+    def __init__(self, connection: Connection, registry: Registry) -> None:
+        self.connection = connection
+        self.registry = registry
+        self._mailboxes: dict[asyncio.AbstractEventLoop, _Mailbox] = {}
+
+    async def ask(self, request: Request[A], timeout: float | None = None) -> A:
+        loop = asyncio.get_running_loop()
+        if (mailbox := self._mailboxes.get(loop)) is None:
+            mailbox = _Mailbox(loop)
+            self._mailboxes = {loop: mailbox}
+        future: asyncio.Future[Any] = loop.create_future()
+        self.connection.submit(request, partial(mailbox.put, future))
+        answer = await (future if timeout is None else asyncio.wait_for(future, timeout))
+        result: A = accepted(answer)
+        return result
+
+
+class _Mailbox:
+    """Carries answers to an event loop, and wakes it once for a whole batch."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._answers: deque[tuple[asyncio.Future[Any], object]] = deque()
+        self._is_scheduled = False
+
+    def put(self, future: asyncio.Future[Any], answer: object) -> None:
+        self._answers.append((future, answer))
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_scheduled = False
+        while self._answers:
+            future, answer = self._answers.popleft()
+            if not future.done():
+                future.set_result(answer)

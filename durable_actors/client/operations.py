@@ -1,0 +1,210 @@
+"""What each client call asks of the engine, and what it makes of the answer. No I/O."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple, cast
+
+from msgspec.structs import replace
+
+from durable_actors.model import ids, requests
+from durable_actors.model.errors import (
+    BY_NAME,
+    BadValue,
+    Blocked,
+    Refused,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowTerminated,
+)
+from durable_actors.model.events import SignalReceived
+from durable_actors.model.info import HistoryEvent, Status
+from durable_actors.model.limits import check_count, check_name, optional_seconds
+from durable_actors.model.options import choice
+from durable_actors.model.requests import NewInstance, Outcome, Rejected
+from durable_actors.model.values import ANY
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.definitions import Definition, Signal
+from durable_actors.workflow.registry import Registry
+
+Calls = Iterable[Call[Any]] | Mapping[str, Call[Any]]
+Statuses = Status | str | Iterable[Status | str] | None
+SignalAndValue = tuple[Signal[Any] | str, Any]
+
+_MAX_REASON = 2_000
+
+
+class Target(NamedTuple):
+    """The instance that a handle stands for."""
+
+    id: str
+    number: int
+    #: What it was started with, if this client started it.
+    definition: Definition | None = None
+
+
+def accepted(answer: Any) -> Any:
+    if type(answer) is Rejected:
+        raise BY_NAME.get(answer.error, Refused)(answer.message)
+    return answer
+
+
+def ticket() -> bytes:
+    return os.urandom(12)
+
+
+class Starting:
+    """A request to start instances, and the targets that its answer makes."""
+
+    def __init__(
+        self,
+        calls: list[tuple[str | None, Call[Any]]],
+        if_exists: str = "same",
+        delay: object = None,
+        signal: SignalAndValue | None = None,
+    ) -> None:
+        for _, call in calls:
+            if isinstance(call, Call):
+                call.used = True
+        self._definitions = [_workflow_of(call) for _, call in calls]
+        self.request = requests.Start(
+            ticket(),
+            [NewInstance(_id(given), call.name, call.arguments) for given, call in calls],
+            cast(Any, choice(if_exists, "if_exists", ("same", "fail", "attach", "replace"))),
+            optional_seconds(delay, "the delay") or 0.0,
+        )
+        if signal is not None:
+            if not isinstance(signal, tuple) or len(signal) != 2:
+                raise BadValue("signal= takes a pair: the signal and its value")
+            self.request.signal = pack_signal(*signal)
+
+    @classmethod
+    def many(cls, calls: Calls) -> Starting:
+        if isinstance(calls, Call):
+            calls.used = True
+            raise TypeError("start_many takes a list of calls, or {id: call}; use start for one")
+        if isinstance(calls, Mapping):
+            return cls([(check_name(key, "the id"), call) for key, call in calls.items()])
+        return cls([(None, call) for call in calls])
+
+    def targets(self, numbers: list[int]) -> Iterator[Target]:
+        names = (new.id for new in self.request.instances)
+        return map(Target, names, numbers, self._definitions)
+
+
+def _workflow_of(call: object) -> Definition:
+    if isinstance(call, Definition):
+        raise TypeError(f"{call} must be called with its arguments, as in start({call.name}(...))")
+    if not isinstance(call, Call):
+        raise TypeError(f"only a call of a @workflow can be started, not a {type(call).__name__}")
+    if call.definition.kind != "workflow":
+        raise TypeError(f"{call.definition} cannot be started; await it in a workflow")
+    return call.definition
+
+
+def _id(given: str | None) -> str:
+    if given is None:
+        return ids.new_id(time.time(), int.from_bytes(os.urandom(10)))
+    return check_name(given, "the id")
+
+
+def lookup(instance_id: str) -> requests.Lookup:
+    return requests.Lookup(check_name(instance_id, "the id"))
+
+
+def pack_signal(signal: Signal[Any] | str, value: object) -> SignalReceived:
+    signal = Signal.of(signal)
+    return SignalReceived(signal.name, signal.shape.pack(value, f"the value of {signal}"))
+
+
+def send(
+    target: Target, signal: Signal[Any] | str, value: object, key: str | None
+) -> requests.Send:
+    checked = None if key is None else check_name(key, "the signal's key")
+    return requests.Send(target.number, pack_signal(signal, value), checked)
+
+
+def terminate(target: Target, reason: str) -> requests.Terminate:
+    text = str(reason)[:_MAX_REASON].encode(errors="backslashreplace").decode()
+    return requests.Terminate(target.number, text)
+
+
+def list_instances(
+    status: Statuses,
+    workflow: Definition | str | None,
+    since: datetime | None,
+    until: datetime | None,
+) -> requests.ListInstances:
+    request = requests.ListInstances(since=_wall(since, "since"), until=_wall(until, "until"))
+    if status is not None:
+        words = [status] if isinstance(status, str) else status
+        choices = tuple(known.value for known in Status)
+        request.statuses = [Status(choice(word, "the status", choices)) for word in words]
+    if workflow is not None:
+        name = workflow.name if isinstance(workflow, Definition) else workflow
+        request.workflow = check_name(name, "the workflow's name")
+    return request
+
+
+def _wall(moment: datetime | None, what: str) -> float | None:
+    if moment is None:
+        return None
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise BadValue(f"{what} must be a datetime with a time zone")
+    return moment.timestamp()
+
+
+class HistoryReading:
+    """Pages through a history, and names each outcome after the command that it settles."""
+
+    def __init__(self, target: Target, run: object) -> None:
+        wanted = getattr(run, "number", run)
+        if isinstance(wanted, str):
+            wanted = check_name(wanted, "the run's id")
+        elif wanted is not None:
+            wanted = check_count(wanted, "the run's number", 1)
+        self.request: requests.ReadHistory | None = requests.ReadHistory(target.number, wanted)
+        self._number = target.number
+        self._open: dict[int, HistoryEvent] = {}
+
+    def take(self, page: requests.HistoryPage) -> Iterator[HistoryEvent]:
+        more = page.next is not None
+        self.request = (
+            requests.ReadHistory(self._number, page.run, page.next or 0) if more else None
+        )
+        for event in page.events:
+            if event.call is None:
+                yield event
+            elif event.kind.endswith(("_scheduled", "_started")):
+                self._open[event.call] = HistoryEvent(event.kind, event.time, event.name)
+                yield event
+            elif (command := self._open.get(event.call)) is None:
+                yield event
+            else:
+                subject = command.kind.partition("_")[0]
+                kind = event.kind.replace("call_", f"{subject}_", 1)
+                yield replace(event, kind=kind, name=command.name)
+
+
+def result_of(target: Target, outcome: Outcome, registry: Registry, waited: float | None) -> Any:
+    if outcome.status is Status.COMPLETED:
+        definition = target.definition
+        if definition is None or definition.is_named or definition.name != outcome.workflow:
+            definition = registry.workflows.get(outcome.workflow)
+        return (ANY if definition is None else definition.result).unpack(
+            outcome.value, "the result"
+        )
+    subject = f"instance {target.id!r}"
+    if outcome.failure is not None:
+        raise WorkflowFailed(subject, outcome.failure, outcome.attempts)
+    if outcome.status is Status.BLOCKED:
+        raise Blocked(f"{subject} is blocked: {outcome.reason}")
+    if outcome.status is Status.CANCELLED:
+        raise WorkflowCancelled(f"{subject} was cancelled")
+    if outcome.status is Status.TERMINATED:
+        why = f": {outcome.reason}" if outcome.reason else ""
+        raise WorkflowTerminated(f"{subject} was terminated{why}")
+    raise TimeoutError(f"{subject} is still {outcome.status} after {waited or 0:g} s")

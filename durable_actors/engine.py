@@ -1,0 +1,145 @@
+"""Wires the store, the loop, the broker and a worker into an engine."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from typing import Self, Unpack
+
+import zmq
+
+from durable_actors.client.awaiting import AsyncInstances
+from durable_actors.client.blocking import Instances
+from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.model.limits import Duration, seconds
+from durable_actors.model.settings import GivenSettings, Settings
+from durable_actors.runtime.clock import SystemClock
+from durable_actors.runtime.driver import Driver
+from durable_actors.store.store import Store
+from durable_actors.worker.runner import Runner
+from durable_actors.workflow.registry import Registry
+from durable_broker import Broker, Consumer
+
+StorePath = str | os.PathLike[str]
+
+_INPROC = "inproc://tasks"
+
+
+class _Parts:
+    """Everything that runs for one store."""
+
+    def __init__(
+        self,
+        path: StorePath,
+        code: Iterable[object],
+        given: GivenSettings,
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        self.registry, settings = Registry(code), Settings.checked(given)
+        self._pid = os.getpid()
+        self._closing = threading.Lock()
+        self._runner: Runner | None = None
+        with contextlib.ExitStack() as undo:
+            store = undo.enter_context(contextlib.closing(Store(path)))
+            context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+            undo.callback(context.term)
+            broker = undo.enter_context(contextlib.closing(Broker(context, _INPROC)))
+            self.driver = Driver(store, broker, SystemClock(), self.registry, settings)
+            if settings.threads:
+                consumer = Consumer(context, _INPROC)
+                size = settings.max_value_size
+                self._runner = Runner(consumer, self.registry, settings.threads, size, loop)
+            self.driver.start()
+            undo.callback(self.driver.stop)
+            self._undo = undo.pop_all()
+        atexit.register(self._close_at_exit)
+
+    def close(self, grace: Duration) -> None:
+        self.driver.check_caller()
+        time = seconds(grace, "grace")
+        try:
+            if self._runner is not None:
+                self._runner.close(time)
+        finally:
+            with self._closing:
+                if self._runner is not None:
+                    self._runner.close(0)  # in case Ctrl-C cut the grace short
+                self._undo.close()
+                atexit.unregister(self._close_at_exit)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close(0)
+
+
+class Engine(Instances):
+    """Opens or creates the store at `path`, and runs it. Unfinished instances carry on.
+
+    `code` lists workflows, activities, objects with activity methods, and modules. Any thread
+    may use an engine.
+
+    >>> with Engine("state", [rollout, flash]) as engine:
+    ...     engine.start(rollout("pump-7")).result()
+    """
+
+    def __init__(
+        self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[GivenSettings]
+    ) -> None:
+        self._parts = _Parts(path, code, settings, None)
+        self._asker = Asker(self._parts.driver, self._parts.registry)
+
+    def close(self, grace: Duration = 10) -> None:
+        """Give running activities `grace` to finish, then stop. The rest run again later."""
+        self._parts.close(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncEngine(AsyncInstances):
+    """An `Engine` whose methods are awaited. Async activities run on the caller's loop.
+
+    >>> async with AsyncEngine("state", [rollout, flash]) as engine:
+    ...     handle = await engine.start(rollout("pump-7"))
+    ...     await handle.result()
+    """
+
+    def __init__(
+        self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[GivenSettings]
+    ) -> None:
+        self._arguments = (path, code, settings)
+        self._opened: tuple[_Parts, AsyncAsker] | None = None
+        self._opening = threading.Lock()
+        # One that is made outside a loop, as a module's global is, opens at its first use.
+        if asyncio._get_running_loop() is not None:
+            self._open()
+
+    def _open(self) -> tuple[_Parts, AsyncAsker]:
+        with self._opening:
+            if self._opened is None:
+                parts = _Parts(*self._arguments, asyncio.get_running_loop())
+                self._opened = parts, AsyncAsker(parts.driver, parts.registry)
+            return self._opened
+
+    @property
+    def _asker(self) -> AsyncAsker:  # type: ignore[override]
+        return (self._opened or self._open())[1]
+
+    async def close(self, grace: Duration = 10) -> None:
+        """Give running activities `grace` to finish, then stop. The rest run again later."""
+        if self._opened is not None:
+            await asyncio.to_thread(self._opened[0].close, grace)
+
+    async def __aenter__(self) -> Self:
+        self._open()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

@@ -1,0 +1,1 @@
+"""Instance actors and the loop that drives them. Clock, store and transport are handed in."""

@@ -1,0 +1,257 @@
+"""Activities: dispatch, attempts, losses and the timeouts that outlast a worker.
+
+A result is fenced three times. The broker takes it only from the task's holder, its task id
+names the run, call and attempt, and recording it ends the job.
+
+The first delivery of a task is not recorded, because that would double the commits. After a
+restart each delivery is (the task is *watched*), so that a task which kills its process is
+told apart from those that merely wait behind it, and backs off alone.
+"""
+
+from __future__ import annotations
+
+import logging
+import struct
+
+from durable_actors.model import tasks
+from durable_actors.model.errors import TimedOut
+from durable_actors.model.events import (
+    ActivityScheduled,
+    CallCancelled,
+    CallCompleted,
+    CallFailed,
+    Settlement,
+)
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import printable
+from durable_actors.model.options import NO_OPTIONS
+from durable_actors.runtime.deadlines import MOMENT, Deadline
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.mail import Settle
+from durable_actors.runtime.messages import TaskReport
+from durable_actors.runtime.records import Job
+from durable_actors.runtime.turn import Turn
+
+#: Instance number, run, call, attempt.
+TASK_ID = struct.Struct(">QQII")
+
+FREE_LOSSES = 4
+MAX_LOSS_DELAY = 300.0
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def task_id(number: int, job: Job) -> bytes:
+    return TASK_ID.pack(number, job.run, job.command.call, job.attempt)
+
+
+def schedule(instance: Instance, command: ActivityScheduled) -> None:
+    instance.write(command)
+    record = instance.record
+    job = Job(record.run, record.run_id, command, instance.turn.now.elapsed)
+    instance.jobs[record.run, command.call] = job
+    if command.options is not NO_OPTIONS:
+        _arm_total(instance, job)
+    _enqueue(instance, job)
+
+
+def restore(instance: Instance, jobs: list[Job]) -> None:
+    """Take up the jobs of an instance that was loaded from the store."""
+    for job in jobs:
+        instance.jobs[job.run, job.command.call] = job
+        _arm_total(instance, job)
+        state = instance.turn.transport.state(task_id(instance.number, job))
+        if state is not None:  # only the actor was gone, not the engine
+            _arm_queue(instance, job)
+        elif job.not_before is not None:
+            instance.deadlines.set(_deadline("retry", job), job.not_before)
+        elif job.is_out or job.is_cancelling:
+            _lose(instance, job)
+        else:
+            job.losses = job.losses or 1
+            _enqueue(instance, job)
+
+
+def cancel(instance: Instance, call: int) -> None:
+    job = instance.jobs[instance.record.run, call]
+    transport, task = instance.turn.transport, task_id(instance.number, job)
+    if transport.state(task) == "out":
+        job.is_cancelling = True
+        _save(instance, job)
+        instance.turn.after_commit(transport.cancel, task)
+    else:
+        _end_later(instance, job, CallCancelled(call))
+
+
+def release(instance: Instance, call: int) -> None:
+    """Deal with a call whose run has closed."""
+    job = instance.jobs.get((instance.record.run, call))
+    if job is None:
+        return
+    if job.command.options.on_parent_close == "abandon" and not job.is_cancelling:
+        _save(instance, job)  # from now on, no history leads to it
+    else:
+        _forget(instance, job)
+
+
+def on_report(instance: Instance, report: TaskReport) -> None:
+    job = instance.jobs.get((report.run, report.call))
+    turn = instance.turn
+    if job is None or job.attempt != report.attempt:
+        turn.effects.append((turn.transport.remove, report.task_id))
+    elif report.kind == "done":
+        ending = tasks.decode_ending(report.payload)
+        if isinstance(ending, bytes):
+            _end(instance, job, CallCompleted(report.call, ending))
+        else:
+            _fail(instance, job, ending)
+    elif report.kind == "note":
+        job.checkpoint = report.payload
+        _save(instance, job)
+    elif report.kind == "taken":
+        job.is_out = True
+        _save(instance, job)
+    else:
+        turn.after_commit(turn.transport.remove, report.task_id)
+        if report.kind == "lost" or job.is_cancelling:
+            _lose(instance, job)
+        else:
+            if job.is_out:
+                job.is_out = False
+                _save(instance, job)
+            _enqueue(instance, job)
+
+
+def on_deadline(instance: Instance, deadline: Deadline) -> None:
+    job = instance.jobs[deadline.run, deadline.call]
+    options = job.command.options
+    if deadline.kind == "retry":
+        job.not_before = None
+        _save(instance, job)
+        _enqueue(instance, job)
+        return
+    if deadline.kind == "total":
+        problem = f"did not succeed within its total_timeout of {options.total_timeout:g} s"
+    elif instance.turn.transport.state(task_id(instance.number, job)) != "out":
+        problem = f"found no worker within its queue_timeout of {options.queue_timeout:g} s"
+    else:
+        return
+    failure = Failure.of(TimedOut(f"the activity {problem}")).caused_by(job.failure)
+    tried = job.attempt - (job.not_before is not None and job.failure is not None)
+    _end(instance, job, CallFailed(deadline.call, failure, tried))
+
+
+def _enqueue(instance: Instance, job: Job) -> None:
+    turn, command = instance.turn, job.command
+    order = tasks.Order(instance.record.id, job.run_id, command.call, command.arguments)
+    watched = job.losses > 0
+    if command.options is not NO_OPTIONS or job.is_stored:
+        options = command.options
+        order.attempt, order.checkpoint = job.attempt, job.checkpoint
+        order.last_attempt = options.retry is None or options.retry.is_last(job.attempt)
+        order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
+        if options.queue_timeout is not None:
+            watched = True
+            if job.queue_until is None:
+                job.queue_until = turn.now.uptime + options.queue_timeout
+                _save(instance, job)
+            _arm_queue(instance, job)
+    task = task_id(instance.number, job)
+    turn.effects.append((turn.transport.put, task, command.name, tasks.encode(order), watched))
+    if command.name not in turn.seen_activities:
+        _check_offered(turn, command.name)
+
+
+def _check_offered(turn: Turn, name: str) -> None:
+    if len(turn.seen_activities) > 10_000:
+        turn.seen_activities.clear()
+    turn.seen_activities.add(name)
+    if not turn.transport.is_offered(name):
+        log.warning("no worker offers activity %r, so its calls wait; register it with one", name)
+
+
+def _fail(instance: Instance, job: Job, failure: Failure) -> None:
+    turn, command, retry = instance.turn, job.command, job.command.options.retry
+    if job.is_cancelling:
+        _end(instance, job, CallCancelled(command.call))
+    elif retry is None or not retry.allows(job.attempt, failure):
+        _end(instance, job, CallFailed(command.call, failure, job.attempt))
+    else:
+        delay = retry.delay(job.attempt, turn.random.random())
+        _log(instance, job, f"failed and is tried again in {delay:.3g} s: {failure}")
+        turn.after_commit(turn.transport.remove, task_id(instance.number, job))
+        job.attempt, job.failure, job.losses = job.attempt + 1, failure, 0
+        _wait(instance, job, delay)
+
+
+def _lose(instance: Instance, job: Job) -> None:
+    if job.is_cancelling:
+        _end_later(instance, job, CallCancelled(job.command.call))
+        return
+    job.losses += 1
+    delay = 0.0
+    if job.losses > FREE_LOSSES:
+        # The jitter parts a task that kills its process from those that died beside it.
+        delay = min(2.0 ** min(job.losses - FREE_LOSSES - 1, 20), MAX_LOSS_DELAY)
+        delay *= 1 - instance.turn.random.random() / 2
+        _log(instance, job, f"was lost {job.losses} times, so it waits {delay:.3g} s")
+    _wait(instance, job, delay)
+
+
+def _wait(instance: Instance, job: Job, delay: float) -> None:
+    job.is_out, job.queue_until = False, None
+    job.not_before = instance.turn.now.elapsed + max(delay, MOMENT)
+    instance.deadlines.clear(_deadline("queue", job))
+    instance.deadlines.set(_deadline("retry", job), job.not_before)
+    _save(instance, job)
+
+
+def _end(instance: Instance, job: Job, event: Settlement) -> None:
+    _forget(instance, job)
+    if instance.ledger is not None and job.run == instance.record.run:
+        instance.offer(event)
+    elif isinstance(event, CallFailed):
+        _log(instance, job, f"failed after its run had closed: {event.failure}")
+
+
+def _end_later(instance: Instance, job: Job, event: Settlement) -> None:
+    """End a job from the middle of a step or a load, where no input may be offered."""
+    _forget(instance, job)
+    instance.tell(Settle(instance.number, job.run, event))
+
+
+def _forget(instance: Instance, job: Job) -> None:
+    turn = instance.turn
+    del instance.jobs[job.run, job.command.call]
+    turn.effects.append((turn.transport.remove, task_id(instance.number, job)))
+    if job.is_stored:
+        turn.catalog.delete_job(instance.number, job)
+    if instance.deadlines.active:
+        for kind in ("retry", "queue", "total"):
+            instance.deadlines.clear(_deadline(kind, job))
+
+
+def _save(instance: Instance, job: Job) -> None:
+    instance.turn.catalog.put_job(instance.number, job)
+
+
+def _arm_total(instance: Instance, job: Job) -> None:
+    if (limit := job.command.options.total_timeout) is not None:
+        instance.deadlines.set(_deadline("total", job), job.since + limit)
+
+
+def _arm_queue(instance: Instance, job: Job) -> None:
+    if job.queue_until is not None:
+        due = instance.turn.now.elapsed_of_uptime(job.queue_until)
+        instance.deadlines.set(_deadline("queue", job), due)
+
+
+def _deadline(kind: str, job: Job) -> Deadline:
+    return Deadline(kind, job.run, job.command.call)  # type: ignore[arg-type]
+
+
+def _log(instance: Instance, job: Job, news: str) -> None:
+    name, attempt = job.command.name, job.attempt
+    fields = {"instance_id": instance.record.id, "activity": name, "attempt": attempt}
+    text = printable(f"[{instance.record.id} {name} attempt {attempt}] {news}")
+    instance.turn.after_commit(lambda: log.warning("%s", text, extra=fields))

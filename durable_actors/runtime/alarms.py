@@ -1,0 +1,45 @@
+"""Which instance to wake next, on one clock.
+
+The store has an alarm for every instance with a deadline. Only the earliest page of them is
+in memory, so a waiting instance costs none.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+PAGE = 1_000
+
+
+class Alarms:
+    def __init__(self, stored: Callable[[], Iterator[tuple[float, int]]]) -> None:
+        self._stored = stored
+        self._heap: list[tuple[float, int]] = []
+        #: Every stored alarm up to this time is in the heap.
+        self._horizon = -1.0
+
+    def add(self, due: float, number: int) -> None:
+        """Learn of an alarm that has been committed."""
+        if due <= self._horizon:
+            heapq.heappush(self._heap, (due, number))
+            if len(self._heap) > 10 * PAGE:
+                self.forget()
+
+    def forget(self) -> None:
+        """Read the store again when next asked."""
+        self._heap, self._horizon = [], -1.0
+
+    def earliest(self) -> float | None:
+        if not self._heap and self._horizon < float("inf"):
+            self._heap = list(islice(self._stored(), PAGE))
+            self._horizon = self._heap[-1][0] if len(self._heap) == PAGE else float("inf")
+        return self._heap[0][0] if self._heap else None
+
+    def pop_due(self, now: float) -> list[int]:
+        """At most a page, so that a backlog does not make one endless turn."""
+        heap, numbers = self._heap, list[int]()
+        while heap and heap[0][0] <= now and len(numbers) < PAGE:
+            numbers.append(heapq.heappop(heap)[1])
+        return numbers

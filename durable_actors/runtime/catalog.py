@@ -1,0 +1,167 @@
+"""Where each thing lives in the store. `docs/store-format.md` lists the same tables."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.mail import Letter
+from durable_actors.runtime.records import Job, Origin, Record
+from durable_actors.store.store import Store
+from durable_actors.store.view import View
+
+V = TypeVar("V", bound=View, covariant=True)
+
+_META, _IDS, _RECORDS, _ORIGINS, _BUSY, _MAIL = b"m", b"i", b"r", b"o", b"b", b"p"
+#: Alarms on the engine clock and on the wall clock.
+ELAPSED, WALL = b"e", b"w"
+#: Each of these is followed by an instance's number.
+_JOBS, _KEYS, _HISTORY = b"j", b"k", b"h"
+
+_HISTORY_NAME = struct.Struct(">cQQ")
+_JOB_KEY = struct.Struct(">QQ")
+# Doubles that are not negative sort as their big-endian bytes do.
+_ALARM_KEY = struct.Struct(">dQ")
+
+
+class Meta(msgspec.Struct, array_like=True):
+    now: Now
+    last_number: int
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_meta = msgspec.msgpack.Decoder(Meta).decode
+_decode_record = msgspec.msgpack.Decoder(Record).decode
+_decode_origin = msgspec.msgpack.Decoder(Origin).decode
+_decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_decode_job = msgspec.msgpack.Decoder(Job).decode
+_decode_letter = msgspec.msgpack.Decoder(Letter).decode
+
+
+class Catalog(Generic[V]):
+    """Typed reads."""
+
+    def __init__(self, store: V) -> None:
+        self.store = store
+
+    def meta(self) -> Meta | None:
+        data = self.store.get(_META, b"")
+        return None if data is None else _decode_meta(data)
+
+    def number_of(self, instance_id: str) -> int | None:
+        data = self.store.get(_IDS, instance_id.encode())
+        return None if data is None else int.from_bytes(data)
+
+    def record(self, number: int) -> Record | None:
+        data = self.store.get(_RECORDS, number.to_bytes(8))
+        return None if data is None else _decode_record(data)
+
+    def records(self, start: int | None = None) -> Iterator[tuple[int, Record]]:
+        """Newest first, from the number `start` down."""
+        first = None if start is None else start.to_bytes(8)
+        for key, data in self.store.scan(_RECORDS, first, reverse=True):
+            yield int.from_bytes(key), _decode_record(data)
+
+    def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
+        name = _HISTORY_NAME.pack(_HISTORY, number, run)
+        return map(_decode_entry, self.store.entries(name, start))
+
+    def creation(self, number: int, run: int) -> tuple[Created, float]:
+        entry = next(self.history(number, run))
+        assert isinstance(entry.events[0], Created)
+        return entry.events[0], entry.wall
+
+    def closing(self, number: int, run: int) -> tuple[Closed, float] | None:
+        data = self.store.last_entry(_HISTORY_NAME.pack(_HISTORY, number, run))
+        entry = None if data is None else _decode_entry(data)
+        if entry is None or not isinstance(entry.events[-1], Closed):
+            return None
+        return entry.events[-1], entry.wall
+
+    def origin(self, number: int) -> Origin:
+        if (data := self.store.get(_ORIGINS, number.to_bytes(8))) is not None:
+            return _decode_origin(data)
+        created, _ = self.creation(number, 1)
+        return Origin(created.workflow, created.arguments)
+
+    def jobs(self, number: int) -> list[Job]:
+        return [_decode_job(data) for _, data in self.store.scan(_JOBS + number.to_bytes(8))]
+
+    def has_key(self, number: int, key: str) -> bool:
+        return self.store.get(_KEYS + number.to_bytes(8), key.encode()) is not None
+
+    def busy(self, start: int) -> Iterator[int]:
+        return (int.from_bytes(key) for key, _ in self.store.scan(_BUSY, start.to_bytes(8)))
+
+    def alarms(self, clock: bytes) -> Iterator[tuple[float, int]]:
+        return (_ALARM_KEY.unpack(key) for key, _ in self.store.scan(clock))
+
+    def letters(self, start: int = 0) -> Iterator[tuple[int, Letter]]:
+        for key, data in self.store.scan(_MAIL, start.to_bytes(8)):
+            yield int.from_bytes(key), _decode_letter(data)
+
+    def last_letter(self) -> int:
+        return next((int.from_bytes(key) for key, _ in self.store.scan(_MAIL, reverse=True)), 0)
+
+
+class WritableCatalog(Catalog[Store]):
+    """Typed writes. They become durable with the store's next commit."""
+
+    def put_meta(self, meta: Meta) -> None:
+        self.store.put(_META, b"", _encode(meta))
+
+    def put_id(self, instance_id: str, number: int) -> None:
+        self.store.put(_IDS, instance_id.encode(), number.to_bytes(8))
+
+    def put_record(self, number: int, record: Record) -> None:
+        self.store.put(_RECORDS, number.to_bytes(8), _encode(record))
+
+    def put_origin(self, number: int, origin: Origin) -> None:
+        self.store.put(_ORIGINS, number.to_bytes(8), _encode(origin))
+
+    def append(self, number: int, run: int, index: int, entry: Entry) -> None:
+        self.store.append(_HISTORY_NAME.pack(_HISTORY, number, run), index, _encode(entry))
+
+    def drop_history(self, number: int, run: int) -> None:
+        self.store.drop(_HISTORY_NAME.pack(_HISTORY, number, run))
+
+    def put_job(self, number: int, job: Job) -> None:
+        job.is_stored = True
+        key = _JOB_KEY.pack(job.run, job.command.call)
+        self.store.put(_JOBS + number.to_bytes(8), key, _encode(job))
+
+    def delete_job(self, number: int, job: Job) -> None:
+        self.store.put(_JOBS + number.to_bytes(8), _JOB_KEY.pack(job.run, job.command.call), None)
+
+    def put_key(self, number: int, key: str) -> None:
+        self.store.put(_KEYS + number.to_bytes(8), key.encode(), b"")
+
+    def set_busy(self, number: int, busy: bool) -> None:
+        self.store.put(_BUSY, number.to_bytes(8), b"" if busy else None)
+
+    def move_alarm(self, clock: bytes, number: int, old: float | None, new: float | None) -> None:
+        if old is not None:
+            self.store.put(clock, _ALARM_KEY.pack(old, number), None)
+        if new is not None:
+            self.store.put(clock, _ALARM_KEY.pack(new, number), b"")
+
+    def put_letter(self, position: int, letter: Letter | None) -> None:
+        self.store.put(_MAIL, position.to_bytes(8), None if letter is None else _encode(letter))
+
+    def delete_instance(self, number: int, record: Record) -> None:
+        key = number.to_bytes(8)
+        self.store.put(_IDS, record.id.encode(), None)
+        self.store.put(_RECORDS, key, None)
+        self.store.put(_ORIGINS, key, None)
+        self.store.drop(_KEYS + key)
+        self.store.drop(_JOBS + key)
+        self.set_busy(number, False)
+        self.move_alarm(ELAPSED, number, record.due, None)
+        self.move_alarm(WALL, number, record.due_wall, None)
+        for run in range(record.oldest_run, record.run + 1):
+            self.drop_history(number, run)

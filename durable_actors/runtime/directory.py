@@ -1,0 +1,94 @@
+"""The instance actors that are in memory: loading, creating and evicting them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+
+from durable_actors.model.events import Created
+from durable_actors.runtime import activities, calls, lifecycle, views
+from durable_actors.runtime.instance import Instance, Rules
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.records import Record
+from durable_actors.runtime.turn import Turn
+
+#: Busy instances are told something soon, so evicting them only causes replays.
+BUSY_FACTOR = 100
+#: A parent with this many open children counts as busy.
+MANY_CHILDREN = 16
+
+
+class Directory:
+    def __init__(self, turn: Turn, rules: Rules, last_number: int) -> None:
+        self.turn = turn
+        self.last_number = last_number
+        self.live: dict[int, Instance] = {}
+        #: Actors with something to do, and all that were touched in this turn.
+        self.ready: deque[Instance] = deque()
+        self.touched: dict[int, Instance] = {}
+        self._rules = rules
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    def get(self, number: int) -> Instance | None:
+        """The actor of an instance, which will be run in this turn."""
+        instance = self.live.get(number) or self._load(number)
+        if instance is None or instance.is_purged:
+            return None
+        if not instance.is_ready:
+            instance.is_ready = True
+            self.ready.append(instance)
+            self.touched[number] = instance
+        return instance
+
+    def find(self, instance_id: str) -> Instance | None:
+        number = self.turn.catalog.number_of(instance_id)
+        return None if number is None else self.get(number)
+
+    def create(self, record: Record, created: Created) -> Instance:
+        self.last_number = number = self.last_number + 1
+        instance = self.live[number] = Instance(self.turn, self._rules, number, record)
+        self.turn.catalog.put_id(record.id, number)
+        lifecycle.open_run(instance, created)
+        self.get(number)
+        return instance
+
+    def _load(self, number: int) -> Instance | None:
+        catalog = self.turn.catalog
+        record = catalog.record(number)
+        if record is None:
+            return None
+        instance = Instance(self.turn, self._rules, number, record)
+        if record.status.is_open:
+            ledger = instance.ledger = Ledger.of(catalog.history(number, record.run))
+            lifecycle.arm(instance, ledger)
+            calls.restore(instance, ledger)
+        if record.busy:
+            activities.restore(instance, views.jobs_of(catalog, number, record, instance.ledger))
+        self.live[number] = instance
+        return instance
+
+    def tidy(self) -> None:
+        """After a commit: let go of what is closed, and of what exceeds the cache."""
+        live, idle, size = self.live, self._idle, self.turn.settings.cache_size
+        for number, instance in self.touched.items():
+            if idle:
+                idle.pop(number, None)
+            ledger = instance.ledger
+            if instance.jobs or (ledger is not None and ledger.children >= MANY_CHILDREN):
+                # The newest go first: in a cycle over too many, the oldest are needed next.
+                if len(live) - len(idle) > size * BUSY_FACTOR:
+                    live.pop(number).drop_machine()
+            elif ledger is None:
+                del live[number]
+            else:
+                idle[number] = None
+        self.touched = {}
+        while len(idle) > size:
+            live.pop(idle.popitem(last=False)[0]).drop_machine()
+
+    def evict(self, numbers: list[int]) -> None:
+        """Forget actors whatever their state. The store has all that was committed."""
+        for number in numbers:
+            self._idle.pop(number, None)
+            self.live.pop(number).drop_machine()
+        self.touched = {}
+        self.ready.clear()

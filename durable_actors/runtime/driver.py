@@ -1,0 +1,121 @@
+"""Runs the loop on a thread, and on a new one if workflow code gets that one stuck."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+from random import Random
+from typing import Any
+
+from durable_actors.model.errors import Refused, StoreDamaged
+from durable_actors.model.ports import Clock, Reply, Transport
+from durable_actors.model.requests import Rejected, Request
+from durable_actors.model.settings import Settings
+from durable_actors.runtime.guard import Guard, Superseded
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.loop import Loop
+from durable_actors.store.store import Store
+from durable_actors.workflow.machine import Machine
+from durable_actors.workflow.registry import Registry
+from durable_actors.workflow.run import CURRENT, Halt
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class Driver:
+    def __init__(
+        self,
+        store: Store,
+        transport: Transport,
+        clock: Clock,
+        registry: Registry,
+        settings: Settings,
+    ) -> None:
+        self._transport = transport
+        self._step_limit = settings.step_limit
+        self._guard: Guard[Instance | Machine] = Guard(settings.step_limit, self._take_over)
+        self.loop = Loop(store, transport, clock, registry, settings, self._guard, Random())
+        self._pid = os.getpid()
+        self._stopping = False
+        self._stopped = threading.Event()
+        #: Once the loop has ended, the answer to every request.
+        self._farewell: Rejected | None = None
+        self._dismissing = threading.Lock()
+
+    def start(self) -> None:
+        self._guard.start()
+        self._spawn()
+
+    def submit(self, request: Request[Any], reply: Reply) -> None:
+        """Safe from any thread. `reply` is called on the loop's."""
+        self.check_caller()
+        self.loop.requests.append((request, reply))
+        if self._farewell is None:
+            self._transport.wake()
+        else:
+            self._dismiss(self._farewell)
+
+    def check_caller(self) -> None:
+        if os.getpid() != self._pid:
+            raise Refused(
+                "an engine cannot be used after fork; open it in the process that uses it"
+            )
+        if CURRENT.get(None) is not None:
+            raise Refused("a workflow cannot call the engine; use its context, or an activity")
+
+    def stop(self) -> None:
+        """Commit what has arrived, then end the loop."""
+        self._stopping = True
+        self._transport.wake()
+        self._stopped.wait()
+        self._guard.close()
+
+    def _spawn(self) -> None:
+        threading.Thread(target=self._serve, name="durable-actors-engine", daemon=True).start()
+
+    def _serve(self) -> None:
+        self._guard.watched = threading.get_ident()
+        # Both mean that another thread has the loop now. This one must touch nothing.
+        with contextlib.suppress(Superseded, Halt):
+            try:
+                self._run()
+            except Exception as error:
+                log.critical("the engine has stopped after an unexpected error", exc_info=True)
+                kind = "StoreDamaged" if isinstance(error, StoreDamaged) else "Unreachable"
+                self._dismiss(Rejected(kind, f"the engine has stopped: {error!r}"))
+            self._stopped.set()
+
+    def _run(self) -> None:
+        loop, is_last = self.loop, False
+        while True:
+            loop.step()  # first, because a new thread starts in the middle of a turn
+            if loop.commit():
+                loop.act()
+            if is_last:
+                break
+            self._transport.wait(0 if self._stopping else loop.time_to_wait())
+            is_last = self._stopping
+            loop.drain()
+        self._dismiss(Rejected("Unreachable", "the engine was closed before it could answer"))
+        self._farewell = Rejected("Refused", "the engine is closed")
+        loop.directory.evict(list(loop.directory.live))
+        loop.step()
+
+    def _dismiss(self, rejected: Rejected) -> None:
+        with self._dismissing:
+            self._farewell = rejected
+            self.loop.dismiss(rejected)
+
+    def _take_over(self, subject: Instance | Machine, line: str) -> None:
+        if isinstance(subject, Instance):
+            if subject.machine is not None:
+                # The stuck thread is still inside it, so it cannot even be unwound.
+                subject.machine.run.disabled, subject.machine = True, None
+            subject.block(
+                f"the workflow ran for {self._step_limit:g} s (step_limit) at {line} without "
+                "awaiting; move that work into an activity",
+                is_slow=True,
+            )
+        self._spawn()

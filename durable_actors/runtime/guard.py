@@ -1,0 +1,136 @@
+"""The slow-step guard.
+
+Workflow code runs on the loop's thread, so a step that never ends would stop every instance.
+A thread cannot be stopped from outside, so the guard gives it up instead: it *claims* the
+step, and has a new thread take over the loop. Exactly one of the guard and the stepping thread
+gets the claim. If the old thread ever comes back, it finds the claim gone and exits without
+touching anything.
+
+For that to be safe, the loop keeps no state in local variables while workflow code runs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+from types import CodeType
+from typing import Any, Generic, TypeVar
+
+from durable_actors.workflow import lines
+from durable_actors.workflow.run import Halt
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+WARN_AFTER = 1.0
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class Superseded(BaseException):
+    """Ends a thread that was given up."""
+
+
+class Guard(Generic[S]):
+    def __init__(self, limit: float | None, take_over: Callable[[S, str], None]) -> None:
+        """`take_over` gets the subject of the stuck step, and the line that it is stuck at."""
+        self._limit = limit
+        self._take_over = take_over
+        self._tick = min(WARN_AFTER, limit or WARN_AFTER) / 4
+        self._count = 0
+        #: The running step, by count. Removing it, which is atomic, is the claim.
+        self._steps: dict[int, tuple[S, float]] = {}
+        self._claiming = threading.Lock()
+        self._is_parked = False
+        self._stirred = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._watch, name="durable-actors-guard", daemon=True
+        )
+        #: The thread that runs the steps.
+        self.watched = 0
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._stirred.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def run(self, subject: S, step: Callable[..., T], *arguments: Any) -> T:
+        self._count = count = self._count + 1
+        self._steps[count] = (subject, monotonic())
+        if self._is_parked:
+            self._is_parked = False
+            self._stirred.set()
+        try:
+            return step(*arguments)
+        finally:
+            if self._steps.pop(count, None) is None:
+                with self._claiming:  # stay until the guard is done with this thread's id
+                    raise Superseded
+
+    def _watch(self) -> None:
+        seen, warned, ran_for = 0, 0, 0.0
+        while not self._closed:
+            self._stirred.wait(self._tick)
+            self._stirred.clear()
+            count = self._count
+            step = self._steps.get(count)
+            # Ticks are counted, not seconds, so that a frozen process is not a slow step.
+            ran_for = ran_for + self._tick if count == seen else 0.0
+            if step is not None:
+                if warned != count and monotonic() - step[1] > WARN_AFTER:
+                    warned = count
+                    log.warning(
+                        "%s has run for over %g s at %s without awaiting; every instance waits "
+                        "for it, so move that work into an activity",
+                        *(step[0], WARN_AFTER, self._line()),
+                    )
+                if self._limit and ran_for + self._tick >= self._limit:
+                    self._claim_at(count, step[1] + self._limit)
+            elif count == seen:
+                self._park(count)
+            seen = count
+
+    def _park(self, count: int) -> None:
+        """Sleep until the next step, so that an idle engine uses no CPU."""
+        self._is_parked = True
+        if self._count == count and not self._closed:
+            self._stirred.wait()
+
+    def _line(self) -> str:
+        return lines.of_stack(sys._current_frames().get(self.watched))
+
+    def _claim_at(self, count: int, due: float) -> None:
+        import ctypes
+
+        self._stirred.wait(due - monotonic())
+        line = self._line()
+        with self._claiming:
+            if monotonic() < due or (step := self._steps.pop(count, None)) is None:
+                return
+            # Ends a busy loop at once, and a blocking call when it returns.
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self.watched), ctypes.py_object(Halt)
+            )
+        self._take_over(step[0], line)
+
+
+def fingerprint(fn: Any) -> bytes:
+    """Changes when a function or anything else in its file does."""
+    digest = hashlib.blake2b(digest_size=16)
+    while fn is not None:
+        if isinstance(code := getattr(fn, "__code__", None), CodeType):
+            digest.update(repr((code.co_code, code.co_names, code.co_firstlineno)).encode())
+            if (source := Path(code.co_filename)).is_file():
+                digest.update(source.read_bytes())
+        fn = getattr(fn, "__wrapped__", None)
+    return digest.digest()

@@ -1,0 +1,103 @@
+"""Turns a stored history into the events that clients are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from durable_actors.model import events
+from durable_actors.model.errors import NotFound
+from durable_actors.model.info import HistoryEvent
+from durable_actors.model.requests import HistoryPage, ReadHistory
+from durable_actors.runtime import views
+from durable_actors.runtime.catalog import Catalog
+
+_PAGE_EVENTS = 2_000
+_PAGE_BYTES = 4 * 1024 * 1024
+
+Fields = dict[str, Any]
+
+
+def _timer(event: events.TimerStarted) -> Fields:
+    until = f"until {views.moment(event.seconds).isoformat()}"
+    return {"detail": until if event.wall else f"for {event.seconds:g} s"}
+
+
+def _closed(event: events.Closed) -> Fields:
+    value = {"completed": "packed_value", "continued": "packed_arguments"}.get(event.ending)
+    return {"kind": event.ending, "detail": event.reason, **({value: event.value} if value else {})}
+
+
+def _arguments(event: Any) -> Fields:
+    return {"packed_arguments": event.arguments}
+
+
+def _value(event: Any) -> Fields:
+    return {"packed_value": event.value}
+
+
+def _nothing(event: object) -> Fields:
+    return {}
+
+
+#: Each event's kind, and its fields besides `name`, `call`, `line` and `failure`. The kinds that
+#: begin with "call_" get their subject and name from the client, which has seen the command.
+_SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
+    events.Created: ("created", lambda event: {"name": event.workflow, **_arguments(event)}),
+    events.Started: ("started", _nothing),
+    events.CallCompleted: ("call_completed", _value),
+    events.CallFailed: ("call_failed", lambda event: {"detail": f"attempt {event.attempts}"}),
+    events.CallCancelled: ("call_cancelled", _nothing),
+    events.TimerFired: ("timer_fired", _nothing),
+    events.SignalReceived: ("signal_received", _value),
+    events.CancelRequested: ("cancel_requested", lambda event: {"detail": event.cause}),
+    events.ActivityScheduled: ("activity_scheduled", _arguments),
+    events.ChildScheduled: (
+        "child_scheduled",
+        lambda event: {"detail": event.id, **_arguments(event)},
+    ),
+    events.TimerStarted: ("timer_started", _timer),
+    events.ReceiveStarted: ("receive_started", _nothing),
+    events.SignalSent: ("send_scheduled", lambda event: {"detail": event.target, **_value(event)}),
+    events.ValueRecorded: ("value_recorded", _value),
+    events.CancelCall: ("call_cancel_requested", _nothing),
+    events.SignalTaken: ("signal_taken", _nothing),
+    events.SignalSetAside: ("signal_set_aside", lambda event: {"detail": event.reason}),
+    events.Closed: ("", _closed),
+}
+
+
+def read(catalog: Catalog[Any], request: ReadHistory) -> HistoryPage:
+    run = _run_number(catalog, request)
+    shown: list[HistoryEvent] = []
+    size = 0
+    for index, entry in enumerate(catalog.history(request.number, run, request.start)):
+        if len(shown) >= _PAGE_EVENTS or size >= _PAGE_BYTES:
+            return HistoryPage(shown, run, request.start + index)
+        time = views.moment(entry.wall)
+        for event in entry.events:
+            if type(event) in _SHOWN:
+                kind, particulars = _SHOWN[type(event)]
+                fields = {name: getattr(event, name) for name in _COMMON if hasattr(event, name)}
+                item = HistoryEvent(time=time, **{"kind": kind, **fields, **particulars(event)})
+                shown.append(item)
+                size += len(item.packed_value or item.packed_arguments or b"")
+    return HistoryPage(shown, run, None)
+
+
+_COMMON = ("name", "call", "line", "failure")
+
+
+def _run_number(catalog: Catalog[Any], request: ReadHistory) -> int:
+    record, wanted = views.record_of(catalog, request.number), request.run
+    if wanted is None:
+        return record.run
+    if isinstance(wanted, str):
+        numbers = {run.run_id: run.number for run in views.runs(catalog, request.number)}
+        wanted = numbers.get(wanted, 0)
+    if not record.oldest_run <= wanted <= record.run:
+        raise NotFound(
+            f"instance {record.id!r} has no run {request.run!r}; it has the histories of runs "
+            f"{record.oldest_run} to {record.run}"
+        )
+    return wanted

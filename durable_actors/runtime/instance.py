@@ -1,0 +1,265 @@
+"""The instance actor: one workflow instance, with its control queue.
+
+It is a Pykka actor without a thread. The loop calls `run`, which works until nothing is left,
+and then `flush`, which turns what happened into writes. What each message and command *means*
+is not here but in the parts that `Rules` lists.
+
+Workflow code runs in two places only, `_replay` and `_step`. Both leave the actor in a state
+from which another thread can call `block` and `run`, as the slow-step guard requires.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import pykka
+
+from durable_actors.model import events
+from durable_actors.model.events import Entry, Event, Held, Input, Released
+from durable_actors.model.info import Status
+from durable_actors.model.requests import Outcome
+from durable_actors.runtime.catalog import ELAPSED, WALL
+from durable_actors.runtime.deadlines import Deadlines
+from durable_actors.runtime.guard import fingerprint
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.messages import Unblocked
+from durable_actors.runtime.records import Job, Record
+from durable_actors.runtime.turn import Turn
+from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.replay import replay
+
+log = logging.getLogger("durable_actors.engine")
+
+_NEVER_STOPPED = threading.Event()
+
+
+class Rules(NamedTuple):
+    messages: dict[type, Callable[[Instance, Any], None]]
+    commands: dict[type, Callable[[Instance, Any], None]]
+    #: Whether a message can be handled without replaying the workflow first.
+    needs_no_code: Callable[[Any], bool]
+
+
+class ControlQueue(deque[Any]):
+    __slots__ = ()
+    put = deque.append
+    get = deque.popleft
+
+    def empty(self) -> bool:
+        return not self
+
+
+class Instance(pykka.Actor):
+    actor_inbox: ControlQueue
+
+    def __init__(self, turn: Turn, rules: Rules, number: int, record: Record) -> None:
+        # Pykka's own `__init__` draws a UUID and makes an Event, which costs more than a step.
+        self.actor_urn = f"urn:durable-actors:{number}"
+        self.actor_inbox = self._create_actor_inbox()
+        self.actor_stopped = _NEVER_STOPPED
+        self._actor_ref = pykka.ActorRef(self)
+        self.tell = self._actor_ref.tell
+        self.turn = turn
+        self.number = number
+        self.record = record
+        #: The record has changed, or with `is_purged` is gone.
+        self.is_dirty = self.is_purged = False
+        #: The current run's accounts. A closed instance has none.
+        self.ledger: Ledger | None = None
+        self.machine: Machine | None = None
+        #: Activities that have not ended, by run and call.
+        self.jobs: dict[tuple[int, int], Job] = {}
+        self.deadlines = Deadlines()
+        #: This engine's code was tried and cannot go on.
+        self.is_blocked = False
+        self.is_ready = False
+        self._rules = rules
+        self._unwritten: list[Event] = []
+        #: An input that is recorded and that the workflow has not yet answered.
+        self._fresh: Input | None = None
+
+    @staticmethod
+    def _create_actor_inbox() -> ControlQueue:
+        return ControlQueue()
+
+    @staticmethod
+    def _create_future() -> pykka.Future[Any]:
+        return pykka.ThreadingFuture()
+
+    def _start_actor_loop(self) -> None:
+        """Nothing to start: the engine's loop calls `run`."""
+
+    def __str__(self) -> str:
+        return f"instance {self.record.id!r}"
+
+    def on_receive(self, message: Any) -> None:
+        self._rules.messages[type(message)](self, message)
+
+    def run(self) -> None:
+        """Work through held inputs, then deadlines in due order, then the control queue."""
+        inbox, deadlines = self.actor_inbox, self.deadlines
+        while True:
+            ledger = self.ledger
+            if ledger is not None and not self.is_blocked:
+                if self.machine is None:
+                    if inbox and self._rules.needs_no_code(inbox[0].message):
+                        self.on_receive(inbox.popleft().message)
+                    elif inbox or self._wants_code():
+                        self._replay(ledger)
+                    else:
+                        return
+                    continue
+                if self._fresh is not None or ledger.held:
+                    self._step(self.machine, ledger)
+                    continue
+            if deadlines.active and (deadline := deadlines.overdue(self.turn.now)):
+                deadlines.clear(deadline)
+                self.on_receive(deadline)
+            elif inbox:
+                self.on_receive(inbox.popleft().message)
+            else:
+                return
+
+    def _wants_code(self) -> bool:
+        return bool(self._unwritten or self.is_dirty or self.deadlines.overdue(self.turn.now))
+
+    def write(self, event: Event) -> None:
+        """Add an event to the current run's history."""
+        assert self.ledger is not None
+        self._unwritten.append(event)
+        self.ledger.apply(event, self.turn.now.elapsed)
+
+    def offer(self, event: Input) -> None:
+        """Record an input for the workflow. A message may offer one at most."""
+        self.write(event)
+        if self.is_blocked:
+            self.write(Held())
+        else:
+            self._fresh = event
+
+    def block(self, reason: str, is_slow: bool = False) -> None:
+        """Stop running the workflow, and keep what comes for it."""
+        if self._fresh is not None:
+            self._fresh = None
+            self.write(Held())
+        self.drop_machine()
+        self.is_blocked = True
+        record = self.record
+        slow_code = self._fingerprint() if is_slow else None
+        if (record.status, record.reason, record.slow_code) != (Status.BLOCKED, reason, slow_code):
+            record.status, record.reason, record.slow_code = Status.BLOCKED, reason, slow_code
+            self.is_dirty = True
+            self.turn.after_commit(log.error, "%s is blocked: %s", str(self), reason)
+        outcome = Outcome(Status.BLOCKED, record.workflow, reason=reason)
+        self.turn.after_commit(self.turn.notify, self.number, outcome)
+
+    def unblock(self) -> None:
+        """Try the workflow again."""
+        self.is_blocked, self.is_dirty = False, True
+        self.record.slow_code = None
+
+    def drop_machine(self) -> None:
+        if self.machine is not None:
+            self.machine.run.disabled = True
+            if self.machine.run.live:
+                self.turn.spent.append(self.machine)
+            self.machine = None
+
+    def _fingerprint(self) -> bytes:
+        definition = self.turn.registry.workflows.get(self.record.workflow)
+        return fingerprint(definition.fn if definition else None)
+
+    def _replay(self, ledger: Ledger) -> None:
+        turn, record = self.turn, self.record
+        if record.slow_code is not None and record.slow_code == self._fingerprint():
+            self.is_blocked = True
+            return
+        try:
+            self.machine = machine = Machine(
+                turn.registry, record.id, ledger.created, turn.settings.max_value_size
+            )
+            if ledger.events > 1:
+                stored = turn.catalog.history(self.number, record.run) if ledger.entries else ()
+                history = chain(stored, [self._entry()])
+                replay(machine, history, partial(turn.guard.run, self, machine.step))
+        except Drift as drift:
+            self.block(str(drift))
+        else:
+            if record.status is Status.BLOCKED and not ledger.held:
+                self._mark_running()
+
+    def _step(self, machine: Machine, ledger: Ledger) -> None:
+        turn, event = self.turn, self._fresh
+        if ledger.events > turn.settings.max_events and not ledger.stopping:
+            self.block(
+                f"its run has over {turn.settings.max_events:,} events (max_events); raise that "
+                "setting, and use ctx.continue_as_new to keep histories short"
+            )
+            return
+        try:
+            outputs = turn.guard.run(self, machine.step, event or ledger.held[0], turn.now.wall)  # type: ignore[misc]
+        except Drift as drift:
+            self.block(str(drift))
+            return
+        if event is None:
+            self.write(Released())
+            if not ledger.held:
+                self._mark_running()
+        self._fresh = None
+        commands = self._rules.commands
+        for output in outputs:
+            commands[type(output)](self, output)
+
+    def _mark_running(self) -> None:
+        record = self.record
+        record.status, record.reason, record.slow_code = Status.RUNNING, "", None
+        self.is_dirty = True
+        self.on_receive(Unblocked())
+
+    def _entry(self) -> Entry:
+        now = self.turn.now
+        return Entry(events.VERSION, now.wall, now.elapsed, self._unwritten)
+
+    def flush_history(self) -> None:
+        if self._unwritten:
+            ledger = self.ledger
+            assert ledger is not None
+            self.turn.catalog.append(self.number, self.record.run, ledger.entries, self._entry())
+            ledger.entries += 1
+            self._unwritten = []
+
+    def flush(self) -> None:
+        """Write what has changed, so that a later engine knows when to wake this instance."""
+        if self.is_purged:
+            return
+        self.flush_history()
+        record, catalog = self.record, self.turn.catalog
+        busy = bool(self.jobs) or record.status is Status.BLOCKED
+        if busy != record.busy:
+            record.busy, self.is_dirty = busy, True
+            catalog.set_busy(self.number, busy)
+        if self.deadlines.active or record.due is not None or record.due_wall is not None:
+            now = self.turn.now
+            record.due = self._set_alarm(ELAPSED, record.due, now.elapsed)
+            record.due_wall = self._set_alarm(WALL, record.due_wall, now.wall)
+        if self.is_dirty:
+            self.is_dirty = False
+            catalog.put_record(self.number, record)
+
+    def _set_alarm(self, clock: bytes, old: float | None, now: float) -> float | None:
+        new = self.deadlines.earliest(wall=clock == WALL)
+        # An alarm that is too early costs one needless wake. Moving it would cost every step.
+        is_early = old is not None and old > now and (new is None or new >= old)
+        if new == old or (is_early and self.ledger is not None):
+            return old
+        self.is_dirty = True
+        self.turn.catalog.move_alarm(clock, self.number, old, new)
+        if new is not None:
+            self.turn.after_commit(self.turn.alarms[clock].add, new, self.number)
+        return new

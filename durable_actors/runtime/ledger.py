@@ -1,0 +1,177 @@
+"""What a history says about its run, worked out without the workflow's code.
+
+The same `apply` sees each event when it is recorded and when it is read back. So a blocked
+instance still keeps its accounts, and a reader can show what any instance waits for.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from durable_actors.model import events
+from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.events import Created, Entry, Event, Input, SignalReceived
+
+
+class Ledger:
+    __slots__ = (
+        "calls_done",
+        "cancel_requested",
+        "children",
+        "created",
+        "created_at",
+        "entries",
+        "events",
+        "held",
+        "last_input",
+        "muted",
+        "open",
+        "set_aside",
+        "signals",
+        "started_at",
+        "stopping",
+        "unread",
+    )
+
+    def __init__(self, created: Created, elapsed: float) -> None:
+        self.created = created
+        self.created_at = elapsed
+        self.started_at: float | None = None
+        self.entries = 0
+        self.events = 0
+        #: Commands that wait for an input, by call, each with its time on the engine clock.
+        self.open: dict[int, tuple[Any, float]] = {}
+        #: Receives that no branch is blocked on.
+        self.muted: set[int] = set()
+        self.children = 0
+        self.calls_done = 0
+        self.signals = 0
+        self.unread: dict[int, SignalReceived] = {}
+        self.set_aside: dict[int, tuple[SignalReceived, str]] = {}
+        self.last_input: Input | None = None
+        self.held: deque[Input] | tuple[()] = ()
+        #: Why the workflow was told to stop, and whether a user asked for that at any time.
+        self.stopping: Literal["cancel", "timeout"] | None = None
+        self.cancel_requested = False
+
+    @classmethod
+    def of(cls, history: Iterable[Entry]) -> Ledger:
+        ledger = None
+        for entry in history:
+            if ledger is None:
+                assert isinstance(entry.events[0], Created)
+                ledger = cls(entry.events[0], entry.elapsed)
+            for event in entry.events:
+                ledger.apply(event, entry.elapsed)
+            ledger.entries += 1
+        if ledger is None:
+            raise StoreDamaged("the history of an open instance is missing from the store")
+        return ledger
+
+    def apply(self, event: Event, elapsed: float) -> None:
+        self.events += 1
+        _RULES[type(event)](self, event, elapsed)
+
+    def unread_counts(self) -> dict[str, int]:
+        return dict(Counter(signal.name for signal in self.unread.values()))
+
+    def set_aside_counts(self) -> dict[str, int]:
+        return dict(Counter(signal.name for signal, _ in self.set_aside.values()))
+
+    def set_aside_notes(self) -> list[str]:
+        reasons = {signal.name: reason for signal, reason in self.set_aside.values()}
+        return [f"a signal was set aside: {reason}" for reason in reasons.values()]
+
+    def _ignore(self, event: Event, elapsed: float) -> None:
+        pass
+
+    def _start(self, event: events.Started, elapsed: float) -> None:
+        self.last_input, self.started_at = event, elapsed
+
+    def _open(self, event: events.Opening, elapsed: float) -> None:
+        self.open[event.call] = (event, elapsed)
+
+    def _open_child(self, event: events.ChildScheduled, elapsed: float) -> None:
+        self.open[event.call] = (event, elapsed)
+        self.children += 1
+
+    def _settle(self, event: events.Settlement, elapsed: float) -> None:
+        self.last_input = event
+        kind = type(self.open.pop(event.call)[0])
+        if kind is not events.SignalSent:
+            self.calls_done += 1
+        if kind is events.ChildScheduled:
+            self.children -= 1
+
+    def _fire(self, event: events.TimerFired, elapsed: float) -> None:
+        self.last_input = event
+        self._end_wait(event.call)
+
+    def _cancel_call(self, event: events.CancelCall, elapsed: float) -> None:
+        command, _ = self.open.get(event.call, (None, None))
+        if isinstance(command, events.TimerStarted | events.ReceiveStarted):
+            self._end_wait(event.call)
+
+    def _end_wait(self, call: int) -> None:
+        self.open.pop(call, None)
+        self.muted.discard(call)
+
+    def _receive(self, event: SignalReceived, elapsed: float) -> None:
+        self.last_input = event
+        self.signals += 1
+        self.unread[self.signals] = event
+
+    def _take(self, event: events.SignalTaken, elapsed: float) -> None:
+        del self.unread[event.signal]
+        self._end_wait(event.call)
+
+    def _set_aside(self, event: events.SignalSetAside, elapsed: float) -> None:
+        self.set_aside[event.signal] = (self.unread.pop(event.signal), event.reason)
+
+    def _listen(self, event: events.Listening, elapsed: float) -> None:
+        if event.active:
+            self.muted.discard(event.call)
+        elif event.call in self.open:
+            self.muted.add(event.call)
+
+    def _request_cancel(self, event: events.CancelRequested, elapsed: float) -> None:
+        self.last_input = event
+        self.stopping = self.stopping or event.cause
+        self.cancel_requested |= event.cause == "cancel"
+
+    def _hold(self, event: events.Held, elapsed: float) -> None:
+        assert self.last_input is not None
+        if not isinstance(self.held, deque):
+            self.held = deque()  # made late: an empty one takes 600 bytes
+        self.held.append(self.last_input)
+
+    def _release(self, event: events.Released, elapsed: float) -> None:
+        assert isinstance(self.held, deque)
+        self.held.popleft()
+
+
+_RULES: dict[type, Callable[[Ledger, Any, float], None]] = {
+    events.Created: Ledger._ignore,
+    events.Started: Ledger._start,
+    events.CallCompleted: Ledger._settle,
+    events.CallFailed: Ledger._settle,
+    events.CallCancelled: Ledger._settle,
+    events.TimerFired: Ledger._fire,
+    events.SignalReceived: Ledger._receive,
+    events.CancelRequested: Ledger._request_cancel,
+    events.ActivityScheduled: Ledger._open,
+    events.ChildScheduled: Ledger._open_child,
+    events.TimerStarted: Ledger._open,
+    events.ReceiveStarted: Ledger._open,
+    events.SignalSent: Ledger._open,
+    events.ValueRecorded: Ledger._ignore,
+    events.CancelCall: Ledger._cancel_call,
+    events.SignalTaken: Ledger._take,
+    events.SignalSetAside: Ledger._set_aside,
+    events.Closed: Ledger._ignore,
+    events.Listening: Ledger._listen,
+    events.Held: Ledger._hold,
+    events.Released: Ledger._release,
+}

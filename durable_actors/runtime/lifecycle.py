@@ -1,0 +1,260 @@
+"""How runs begin and end: start, timeouts, cancel, terminate, retry and continue-as-new."""
+
+from __future__ import annotations
+
+import logging
+
+from msgspec.structs import replace
+
+from durable_actors.model.errors import (
+    Refused,
+    TimedOut,
+    WorkflowCancelled,
+    WorkflowTerminated,
+)
+from durable_actors.model.events import (
+    CallCompleted,
+    CallFailed,
+    CancelRequested,
+    Closed,
+    Created,
+    Settlement,
+    Started,
+)
+from durable_actors.model.failure import Failure
+from durable_actors.model.info import Status
+from durable_actors.model.limits import printable
+from durable_actors.model.requests import Cancel, Purge, Resume, Terminate
+from durable_actors.runtime import calls, views
+from durable_actors.runtime.deadlines import MOMENT, Deadline
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.mail import Settle, StopChild
+from durable_actors.runtime.messages import Unblocked
+from durable_actors.runtime.records import Link
+
+_START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
+_MAX_NOTES = 50
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def open_run(instance: Instance, created: Created) -> None:
+    """Begin the history of a run. Its workflow starts after `created.delay`."""
+    record, elapsed = instance.record, instance.turn.now.elapsed
+    if created.deadline is None and created.options.total_timeout is not None:
+        created.deadline = elapsed + created.delay + created.options.total_timeout
+    record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
+    instance.ledger = Ledger(created, elapsed)
+    instance.write(created)
+    arm(instance, instance.ledger)
+
+
+def arm(instance: Instance, ledger: Ledger) -> None:
+    """Set the deadlines of the run as a whole."""
+    created, deadlines = ledger.created, instance.deadlines
+    timeout = created.deadline
+    if ledger.started_at is None:
+        deadlines.set(_START, ledger.created_at + created.delay)
+    elif created.options.timeout is not None:
+        timeout = min(ledger.started_at + created.options.timeout, timeout or float("inf"))
+    if timeout is not None and not ledger.stopping:
+        deadlines.set(_TIMEOUT, timeout)
+    if (until := instance.record.cleanup_until) is not None:
+        deadlines.set(_CLEANUP, instance.turn.now.elapsed_of_uptime(until))
+
+
+def on_start_due(instance: Instance, deadline: Deadline) -> None:
+    ledger = instance.ledger
+    assert ledger is not None
+    instance.offer(Started())
+    if ledger.created.options.timeout is not None:
+        arm(instance, ledger)
+
+
+def on_timeout(instance: Instance, deadline: Deadline) -> None:
+    _stop(instance, CancelRequested("timeout"))
+
+
+def on_cancel(instance: Instance, request: Cancel | StopChild) -> None:
+    if instance.ledger is not None and not instance.ledger.cancel_requested:
+        _stop(instance, CancelRequested("cancel"))
+
+
+def _stop(instance: Instance, event: CancelRequested) -> None:
+    ledger = instance.ledger
+    assert ledger is not None
+    instance.deadlines.clear(_TIMEOUT)
+    if ledger.started_at is None:
+        instance.write(event)
+        close(instance, Closed("cancelled"))
+        return
+    instance.offer(event)
+    if instance.is_blocked and ledger.events > instance.turn.settings.max_events:
+        instance.unblock()  # no limit stands in the way of a cancel
+    if instance.record.cleanup_until is None:
+        _time_cleanup(instance, ledger)
+
+
+def on_unblocked(instance: Instance, message: Unblocked) -> None:
+    """Cleanup could not run while the instance was blocked, so its time starts again."""
+    if instance.ledger is not None and instance.ledger.stopping:
+        _time_cleanup(instance, instance.ledger)
+
+
+def _time_cleanup(instance: Instance, ledger: Ledger) -> None:
+    if (limit := ledger.created.options.cleanup_timeout) is not None:
+        instance.record.cleanup_until = instance.turn.now.uptime + limit
+        instance.is_dirty = True
+        arm(instance, ledger)
+
+
+def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
+    if instance.is_blocked:
+        instance.record.cleanup_until, instance.is_dirty = None, True
+    else:
+        close(instance, Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",)))
+
+
+def on_terminate(instance: Instance, request: Terminate) -> None:
+    if instance.ledger is not None:
+        close(instance, Closed("terminated", reason=request.reason))
+
+
+def on_stop_child(instance: Instance, letter: StopChild) -> None:
+    # The id may belong to a stranger, if starting the child clashed with it.
+    if instance.record.parent != letter.parent:
+        return
+    if letter.terminate:
+        on_terminate(instance, Terminate(instance.number, "its parent closed"))
+    else:
+        on_cancel(instance, letter)
+
+
+def on_resume(instance: Instance, request: Resume) -> None:
+    if instance.record.status is Status.BLOCKED:
+        instance.unblock()
+
+
+def on_purge(instance: Instance, request: Purge) -> None:
+    check_purgeable(instance)
+    instance.turn.catalog.delete_instance(instance.number, instance.record)
+    instance.is_purged = True
+
+
+def check_purgeable(instance: Instance) -> None:
+    if instance.ledger is not None:
+        raise Refused(f"{instance} is {instance.record.status}; cancel or terminate it first")
+    if instance.jobs:
+        raise Refused(f"{instance} has abandoned activities that still run; wait for them")
+
+
+def close(instance: Instance, closed: Closed) -> None:
+    """End the current run, and either begin the next or end the instance."""
+    turn, record, ledger = instance.turn, instance.record, instance.ledger
+    assert ledger is not None
+    if ledger.stopping:
+        closed = _overrule(closed, ledger)
+    instance.write(closed)
+    instance.flush_history()
+    instance.drop_machine()
+    if ledger.open:
+        calls.release(instance, ledger, terminate=closed.ending == "terminated")
+    if instance.deadlines.active:
+        for deadline in (_START, _TIMEOUT, _CLEANUP):
+            instance.deadlines.clear(deadline)
+    for note in closed.notes:
+        turn.after_commit(log.warning, "%s: %s", str(instance), note)
+    if closed.notes:
+        record.notes = [*record.notes, *closed.notes][-_MAX_NOTES:]
+    record.status, record.reason, record.slow_code = Status.RUNNING, "", None
+    record.cleanup_until = None
+    instance.is_blocked, instance.is_dirty = False, True
+    if (successor := _successor(instance, ledger, closed)) is not None:
+        _hand_over(instance, ledger, successor)
+    else:
+        _end(instance, ledger, closed)
+
+
+def _overrule(closed: Closed, ledger: Ledger) -> Closed:
+    """A timeout always ends in failure, and a cancel wins over continue-as-new."""
+    if ledger.stopping == "timeout" and closed.ending != "terminated":
+        created = ledger.created
+        by_run = ledger.started_at is not None and created.options.timeout is not None
+        if by_run and created.deadline is not None:
+            by_run = (ledger.started_at or 0) + (created.options.timeout or 0) < created.deadline
+        name = "timeout" if by_run else "total_timeout"
+        limit = getattr(created.options, name)
+        length = "" if limit is None else f" of {limit:g} s"
+        failure = Failure.of(TimedOut(f"the workflow did not end within its {name}{length}"))
+        return Closed("failed", failure=failure.caused_by(closed.failure), notes=closed.notes)
+    return Closed("cancelled", notes=closed.notes) if closed.ending == "continued" else closed
+
+
+def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | None:
+    turn, created = instance.turn, ledger.created
+    if closed.ending == "continued":
+        pinned = created.pinned and closed.name == created.workflow
+        options = created.options if pinned else turn.registry.workflows[closed.name].options
+        run_id, deadline = turn.new_id(), created.deadline
+        return Created(closed.name, closed.value, run_id, MOMENT, options, pinned, 1, deadline)
+    retry = created.options.retry
+    if (
+        closed.failure is None
+        or retry is None
+        or ledger.cancel_requested
+        or not retry.allows(created.attempt, closed.failure)
+    ):
+        return None
+    delay = max(retry.delay(created.attempt, turn.random.random()), MOMENT)
+    if created.deadline is not None and turn.now.elapsed + delay >= created.deadline:
+        return None
+    news = printable(f"failed and is run again in {delay:.3g} s: {closed.failure}")
+    turn.after_commit(log.warning, "%s %s", str(instance), news)
+    return replace(created, run_id=turn.new_id(), delay=delay, attempt=created.attempt + 1)
+
+
+def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
+    catalog, record = instance.turn.catalog, instance.record
+    if record.run == 1:
+        catalog.put_origin(instance.number, catalog.origin(instance.number))
+    record.run += 1
+    # A failed attempt's history is evidence, so only continue-as-new trims.
+    if successor.attempt == 1:
+        while record.run - record.oldest_run >= instance.turn.settings.keep_runs:
+            catalog.drop_history(instance.number, record.oldest_run)
+            record.oldest_run += 1
+    open_run(instance, successor)
+    left = ledger.unread | {number: signal for number, (signal, _) in ledger.set_aside.items()}
+    for number in sorted(left):
+        instance.write(left[number])
+
+
+def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
+    turn, record = instance.turn, instance.record
+    instance.ledger = None
+    record.status, record.closed = Status(closed.ending), turn.now.wall
+    record.reason = str(closed.failure) if closed.failure else closed.reason
+    record.calls_done, record.attempts = ledger.calls_done, ledger.created.attempt
+    if ledger.unread or ledger.set_aside:
+        record.unread, record.set_aside = ledger.unread_counts(), ledger.set_aside_counts()
+        record.notes = [*record.notes, *ledger.set_aside_notes()]
+    turn.effects.append((turn.notify, instance.number, views.outcome(record, closed)))
+    if record.parent is not None:
+        news = _news_for_parent(instance, record.parent, closed)
+        turn.post(Settle(record.parent.number, record.parent.run, news))
+    elif closed.failure is not None:
+        turn.after_commit(log.warning, "%s failed: %s", str(instance), printable(record.reason))
+
+
+def _news_for_parent(instance: Instance, parent: Link, closed: Closed) -> Settlement:
+    if closed.ending == "completed":
+        return CallCompleted(parent.call, closed.value)
+    if closed.failure is not None:
+        return CallFailed(parent.call, closed.failure, instance.record.attempts)
+    if closed.ending == "terminated":
+        why = f": {closed.reason}" if closed.reason else ""
+        return CallFailed(
+            parent.call, Failure.of(WorkflowTerminated(f"{instance} was terminated{why}"))
+        )
+    return CallFailed(parent.call, Failure.of(WorkflowCancelled(f"{instance} was cancelled")))

@@ -1,0 +1,181 @@
+"""The engine's loop: drain, step, commit, act.
+
+A *turn* takes everything that has arrived, lets each addressed actor handle it, writes one
+synced commit, and only then sends tasks and answers. It never waits to fill a batch: under
+load, whatever arrives during one commit makes the next turn larger.
+
+This file has no thread and reads no real clock, so a test can drive it turn by turn.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from itertools import islice
+from random import Random
+from typing import Any
+
+from durable_actors.model.errors import StoreFull
+from durable_actors.model.ports import Clock, Reply, Report, Transport
+from durable_actors.model.requests import Rejected, Request
+from durable_actors.model.settings import Settings
+from durable_actors.runtime import routes
+from durable_actors.runtime.catalog import ELAPSED, WALL, Meta, WritableCatalog
+from durable_actors.runtime.clock import EngineClock
+from durable_actors.runtime.directory import Directory
+from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.turn import Turn
+from durable_actors.store.store import Store
+from durable_actors.workflow.registry import Registry
+
+#: The wall clock may be stepped at any time, so it is looked at this often.
+LONGEST_WAIT = 60.0
+#: How long work rests after a commit has failed.
+RETRY_COMMIT = 0.5
+RECOVER_PER_TURN = 1_000
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class Loop:
+    def __init__(
+        self,
+        store: Store,
+        transport: Transport,
+        clock: Clock,
+        registry: Registry,
+        settings: Settings,
+        guard: Guard[Any],
+        random: Random,
+    ) -> None:
+        self._store = store
+        self._transport = transport
+        catalog = WritableCatalog(store)
+        meta = catalog.meta()
+        self._clock = EngineClock(clock, meta.now if meta else None)
+        self.turn = Turn(catalog, transport, registry, settings, guard, random, self._clock.read())
+        self.directory = Directory(self.turn, routes.RULES, meta.last_number if meta else 0)
+        #: Any thread may append to this, and then wakes the transport.
+        self.requests: deque[tuple[Request[Any], Reply]] = deque()
+        # What the current turn has taken in, kept in case its commit fails.
+        self._replies: list[Reply] = []
+        self._reports: list[Report] = []
+        #: The number from which busy instances are still to be woken, or 0 when all are.
+        self._recover_from = 1
+        #: After a failed commit: when to try again, and the reports that wait for that.
+        self._resting_until = 0.0
+        self._reports_in_hand: list[Report] = []
+
+    def time_to_wait(self) -> float:
+        now, turn = self._clock.read(), self.turn
+        if self.requests or turn.spent:
+            return 0
+        if self._resting_until > now.uptime:
+            return self._resting_until - now.uptime
+        if self._recover_from or turn.has_stored_letters or self._store.wants_fold:
+            return 0
+        wait = LONGEST_WAIT
+        for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
+            if (due := turn.alarms[clock].earliest()) is not None:
+                wait = min(wait, due - time)
+        return max(wait, 0)
+
+    def drain(self) -> None:
+        """Put all that has arrived into control queues."""
+        turn, directory, requests = self.turn, self.directory, self.requests
+        reports = self._reports_in_hand + self._transport.receive()
+        arrived = len(requests)
+        now = self._clock.read()  # only now, so that nothing is recorded before it happened
+        is_resting = self._resting_until > now.uptime
+        turn.begin(now, take_letters=not is_resting)
+        self._reports, self._reports_in_hand = ([], reports) if is_resting else (reports, [])
+        if not is_resting:
+            for number in self._due():
+                routes.wake(directory, number)
+        for report in self._reports:
+            routes.route_report(directory, report)
+        for _ in range(arrived):
+            request, reply = requests.popleft()
+            self._replies.append(reply)
+            routes.route_request(directory, request, reply)
+
+    def _due(self) -> list[int]:
+        alarms, now = self.turn.alarms, self.turn.now
+        numbers = alarms[ELAPSED].pop_due(now.elapsed) + alarms[WALL].pop_due(now.wall)
+        if self._recover_from:
+            busy = list(islice(self.turn.catalog.busy(self._recover_from), RECOVER_PER_TURN))
+            self._recover_from = busy[-1] + 1 if len(busy) == RECOVER_PER_TURN else 0
+            numbers += busy
+        return numbers
+
+    def step(self) -> None:
+        """Run actors until all are idle. After a stuck step, a new thread calls this again."""
+        turn, directory, ready = self.turn, self.directory, self.directory.ready
+        while ready or turn.letters:
+            while turn.letters:
+                routes.route_letter(directory, turn.letters.popleft())
+            while ready:
+                ready[0].run()
+                ready.popleft().is_ready = False
+        while turn.spent:
+            machine = turn.spent.pop()
+            turn.guard.run(machine, machine.dispose)
+
+    def commit(self) -> bool:
+        for instance in self.directory.touched.values():
+            instance.flush()
+        if self._store.has_changes or self._clock.has_stepped:
+            self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
+            self._clock.has_stepped = False
+            try:
+                self._store.commit()
+            except StoreFull as error:
+                self._roll_back(error)
+                return False
+        return True
+
+    def act(self) -> None:
+        turn = self.turn
+        effects, answers = turn.effects, turn.answers
+        turn.effects, turn.answers, self._replies, self._reports = [], [], [], []
+        for effect in effects:
+            effect[0](*effect[1:])
+        is_resting = self._resting_until > turn.now.uptime
+        if not is_resting:
+            self._transport.flush()
+        for reply, answer in answers:
+            reply(answer)
+        self.directory.tidy()
+        if self._store.wants_fold and not is_resting:
+            try:
+                self._store.fold_slice()
+            except StoreFull as error:
+                self._rest(error)
+
+    def _roll_back(self, error: StoreFull) -> None:
+        """Put the live state back to what the store holds."""
+        self.directory.evict(list(self.directory.touched))
+        self.turn.reset()
+        self._reports_in_hand = self._reports + self._reports_in_hand
+        self._recover_from = 1
+        self._rest(error)
+        replies, self._replies, self._reports = self._replies, [], []
+        for reply in replies:
+            reply(routes.rejection(error))
+
+    def _rest(self, error: StoreFull) -> None:
+        uptime = self.turn.now.uptime
+        if not self._resting_until or uptime - self._resting_until > LONGEST_WAIT:
+            log.error("%s Work rests until there is room.", error)
+        self._resting_until = uptime + RETRY_COMMIT
+
+    def dismiss(self, rejected: Rejected) -> None:
+        """Answer every caller that still waits."""
+        waiting = [reply for replies in self.turn.waiters.values() for reply in replies.values()]
+        self.turn.waiters.clear()
+        waiting += self._replies
+        self._replies = []
+        while self.requests:
+            waiting.append(self.requests.popleft()[1])
+        for reply in waiting:
+            reply(rejected)

@@ -1,0 +1,36 @@
+"""What is told to instance actors, besides letters and deadlines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from durable_actors.model.ports import Reply, ReportKind
+from durable_actors.model.requests import Addressed
+
+
+class Ask(msgspec.Struct):
+    """A client's request, and where its answer goes."""
+
+    request: Addressed[Any]
+    reply: Reply
+
+
+class TaskReport(msgspec.Struct, gc=False):
+    """News from the transport of one attempt of an activity."""
+
+    kind: ReportKind
+    task_id: bytes
+    run: int
+    call: int
+    attempt: int
+    payload: bytes
+
+
+class Wake(msgspec.Struct):
+    """Asks for nothing. An instance that is told it loads, and does whatever is due."""
+
+
+class Unblocked(msgspec.Struct):
+    """The workflow has caught up with all that was held for it."""

@@ -1,0 +1,38 @@
+"""Requests that the store alone can answer, whether or not an engine runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from durable_actors.model import requests
+from durable_actors.model.errors import Refused
+from durable_actors.runtime import history, views
+from durable_actors.runtime.catalog import Catalog
+from durable_actors.runtime.clock import Now
+
+#: An engine answers these without the instance's actor. It asks the actor for the other
+#: reads, so that their answers reflect its own code.
+READS = frozenset(
+    {requests.Lookup, requests.ListInstances, requests.ReadHistory, requests.ListRuns}
+)
+
+
+def answer(
+    catalog: Catalog[Any], request: requests.Request[Any], now: Now, is_offered: views.IsOffered
+) -> object:
+    match request:
+        case requests.Lookup():
+            return views.lookup(catalog, request.id)
+        case requests.ListInstances():
+            return views.list_instances(catalog, request, now, is_offered)
+        case requests.ReadHistory():
+            return history.read(catalog, request)
+        case requests.ListRuns():
+            return views.runs(catalog, request.number)
+        case requests.Describe():
+            record = views.record_of(catalog, request.number)
+            return views.describe_stored(catalog, request.number, record, now, is_offered)
+        case requests.AwaitOutcome() | requests.PeekOutcome():
+            record = views.record_of(catalog, request.number)
+            return views.stored_outcome(catalog, request.number, record)
+    raise Refused(f"{type(request).__name__} needs a running engine")

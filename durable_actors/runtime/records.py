@@ -1,0 +1,85 @@
+"""What is stored beside the histories."""
+
+from __future__ import annotations
+
+import msgspec
+
+from durable_actors.model.events import ActivityScheduled
+from durable_actors.model.failure import Failure
+from durable_actors.model.info import Status
+
+
+class Link(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One call of one run of one instance."""
+
+    number: int
+    run: int
+    call: int
+
+
+class Record(msgspec.Struct, array_like=True, omit_defaults=True):
+    """An instance. It is rewritten when one of these changes, which a step seldom does."""
+
+    id: str
+    workflow: str
+    run_id: str
+    created: float
+    #: The request that started it, so that the same one is not taken for a clash.
+    request_id: bytes = b""
+    status: Status = Status.RUNNING
+    run: int = 1
+    #: The oldest run whose history is kept.
+    oldest_run: int = 1
+    #: An engine must look at it on opening: it has activities to hand out, or is blocked.
+    busy: bool = False
+    closed: float | None = None
+    calls_done: int = 0
+    attempts: int = 1
+    #: Its alarms on the engine clock and the wall clock. Either may be early, never late.
+    due: float | None = None
+    due_wall: float | None = None
+    parent: Link | None = None
+    parent_id: str | None = None
+    reason: str = ""
+    #: The fingerprint of the code that was too slow, if that is why it is blocked.
+    slow_code: bytes | None = None
+    #: The uptime at which cleanup after a cancel is cut short.
+    cleanup_until: float | None = None
+    #: Signals left at the close, by name.
+    unread: dict[str, int] = {}
+    set_aside: dict[str, int] = {}
+    notes: list[str] = []
+
+
+class Origin(msgspec.Struct, array_like=True):
+    """What an instance was started with. It outlives the first run's history."""
+
+    workflow: str
+    arguments: bytes
+
+
+class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """An activity call that has not ended, and the state of its attempts.
+
+    It is state, not history, so a week of retries adds no event. The usual job, which
+    succeeds at once, is never stored: its history says all there is to say.
+    """
+
+    run: int
+    run_id: str
+    command: ActivityScheduled
+    #: When it was scheduled, on the engine clock.
+    since: float
+    attempt: int = 1
+    #: When it may next be queued, on the engine clock.
+    not_before: float | None = None
+    #: The uptime at which its `queue_timeout` runs out.
+    queue_until: float | None = None
+    #: A recorded delivery is under way, so it is lost if the engine dies now.
+    is_out: bool = False
+    losses: int = 0
+    failure: Failure | None = None
+    checkpoint: bytes | None = None
+    #: It was asked to stop, so it is not tried again.
+    is_cancelling: bool = False
+    is_stored: bool = False

@@ -1,0 +1,74 @@
+"""Signals from clients and from other instances."""
+
+from __future__ import annotations
+
+from durable_actors.model.errors import DurableError, InstanceClosed, Refused
+from durable_actors.model.events import (
+    CallCompleted,
+    CallFailed,
+    SignalReceived,
+    SignalSent,
+    SignalTaken,
+)
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import check_size
+from durable_actors.model.requests import Send
+from durable_actors.model.values import ANY
+from durable_actors.runtime import timers
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.mail import Deliver, Settle
+from durable_actors.runtime.records import Link
+from durable_actors.runtime.turn import Turn
+
+
+def on_send(instance: Instance, request: Send) -> None:
+    catalog = instance.turn.catalog
+    if request.key is not None and catalog.has_key(instance.number, request.key):
+        return
+    accept(instance, request.signal)
+    if request.key is not None:
+        catalog.put_key(instance.number, request.key)
+
+
+def accept(instance: Instance, signal: SignalReceived) -> None:
+    ledger, settings = instance.ledger, instance.turn.settings
+    if ledger is None:
+        raise InstanceClosed(f"{instance} is {instance.record.status}, so it takes no signals")
+    check_size(signal.value, settings.max_value_size, f"the value of signal {signal.name!r}")
+    if len(ledger.unread) + len(ledger.set_aside) >= settings.max_unread_signals:
+        raise Refused(
+            f"{instance} has {settings.max_unread_signals:,} unread signals "
+            "(max_unread_signals); send again once it has taken some"
+        )
+    if ledger.events >= settings.max_events:
+        raise Refused(f"the run of {instance} has {settings.max_events:,} events (max_events)")
+    instance.offer(signal)
+
+
+def take(instance: Instance, command: SignalTaken) -> None:
+    instance.write(command)
+    timers.disarm(instance, command.call)
+
+
+def send(instance: Instance, command: SignalSent) -> None:
+    instance.write(command)
+    sender = Link(instance.number, instance.record.run, command.call)
+    signal = SignalReceived(command.name, command.value, command.headers)
+    instance.turn.post(Deliver(sender, command.target, signal))
+
+
+def on_deliver(instance: Instance, letter: Deliver) -> None:
+    sender = letter.sender
+    try:
+        accept(instance, letter.signal)
+    except DurableError as error:
+        refuse(instance.turn, sender, error)
+    else:
+        delivered = CallCompleted(sender.call, ANY.pack(None))
+        instance.turn.post(Settle(sender.number, sender.run, delivered))
+
+
+def refuse(turn: Turn, caller: Link, error: DurableError) -> None:
+    """Have `error` raised in the workflow that made a call."""
+    failed = CallFailed(caller.call, Failure.of(error), refused=True)
+    turn.post(Settle(caller.number, caller.run, failed))

@@ -1,0 +1,105 @@
+"""Starting instances, for clients and for parents."""
+
+from __future__ import annotations
+
+from durable_actors.model.errors import AlreadyExists, NotFound
+from durable_actors.model.events import Created
+from durable_actors.model.limits import check_size
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import NewInstance, Purge, Send, Start
+from durable_actors.runtime import lifecycle, signals
+from durable_actors.runtime.directory import Directory
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.mail import StartChild
+from durable_actors.runtime.messages import Ask
+from durable_actors.runtime.records import Origin, Record
+
+
+def on_start(directory: Directory, request: Start, reply: Reply) -> None:
+    turn = directory.turn
+    # Everything is checked before anything is changed.
+    found = [_check(directory, request, new) for new in request.instances]
+    if request.signal is not None:
+        what = f"the value of signal {request.signal.name!r}"
+        check_size(request.signal.value, turn.settings.max_value_size, what)
+    numbers: list[int] = []
+    for new, instance in zip(request.instances, found, strict=True):
+        if instance is not None and _is_replaced(instance, request):
+            lifecycle.on_purge(instance, Purge(instance.number))
+            instance = None
+        if instance is None:
+            options = turn.registry.workflows[new.workflow].options
+            created = Created(new.workflow, new.arguments, turn.new_id(), request.delay, options)
+            record = Record(new.id, new.workflow, created.run_id, turn.now.wall, request.request_id)
+            instance = directory.create(record, created)
+            if request.signal is not None:
+                instance.write(request.signal)
+        elif request.signal is not None and instance.record.request_id != request.request_id:
+            # A signal comes with one instance only, so the answer to this is the whole answer.
+            send = Send(instance.number, request.signal)
+            instance.tell(Ask(send, lambda refusal: reply(refusal or numbers)))
+            numbers.append(instance.number)
+            return
+        numbers.append(instance.number)
+    turn.answers.append((reply, numbers))
+
+
+def _check(directory: Directory, request: Start, new: NewInstance) -> Instance | None:
+    """Raise if `new` cannot be started. Otherwise return the instance that has its id."""
+    turn = directory.turn
+    definition = turn.registry.workflows.get(new.workflow)
+    if definition is None:
+        raise NotFound(turn.registry.missing_workflow(new.workflow))
+    if len(new.arguments) > turn.settings.max_value_size:
+        check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
+    definition.parameters.unpack(new.arguments)
+    instance = directory.find(new.id)
+    if instance is None or instance.record.request_id == request.request_id:
+        return instance
+    if request.if_exists == "fail":
+        raise AlreadyExists(f"{instance} exists already")
+    if request.if_exists == "same":
+        origin = _origin(instance)
+        if origin.workflow != new.workflow:
+            difference = f"workflow {origin.workflow!r}"
+        elif not definition.parameters.same(origin.arguments, new.arguments):
+            difference = "other arguments"
+        else:
+            return instance
+        raise AlreadyExists(f"{instance} exists already, with {difference}; choose another id")
+    if _is_replaced(instance, request):
+        lifecycle.check_purgeable(instance)
+    return instance
+
+
+def _is_replaced(instance: Instance, request: Start) -> bool:
+    return (
+        request.if_exists == "replace"
+        and instance.ledger is None
+        and instance.record.request_id != request.request_id
+    )
+
+
+def _origin(instance: Instance) -> Origin:
+    if instance.ledger is not None and instance.record.run == 1:
+        return Origin(instance.ledger.created.workflow, instance.ledger.created.arguments)
+    return instance.turn.catalog.origin(instance.number)
+
+
+def on_start_child(directory: Directory, letter: StartChild) -> None:
+    turn, command = directory.turn, letter.command
+    if turn.catalog.number_of(command.id) is not None:
+        clash = AlreadyExists(f"the child's id {command.id!r} belongs to another instance")
+        signals.refuse(turn, letter.parent, clash)
+        return
+    created = Created(
+        command.name,
+        command.arguments,
+        turn.new_id(),
+        options=command.options,
+        pinned=command.pinned,
+        headers=command.headers,
+    )
+    record = Record(command.id, command.name, created.run_id, turn.now.wall)
+    record.parent, record.parent_id = letter.parent, letter.parent_id
+    directory.create(record, created)

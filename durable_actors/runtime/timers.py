@@ -1,0 +1,39 @@
+"""Sleeps, and the deadlines of receives."""
+
+from __future__ import annotations
+
+from durable_actors.model.events import ReceiveStarted, TimerFired, TimerStarted
+from durable_actors.runtime.deadlines import MOMENT, Deadline
+from durable_actors.runtime.instance import Instance
+
+
+def start(instance: Instance, command: TimerStarted | ReceiveStarted) -> None:
+    instance.write(command)
+    now = instance.turn.now
+    if isinstance(command, TimerStarted) and command.wall and command.seconds <= now.wall:
+        instance.deadlines.set(_deadline(command.call), now.elapsed + MOMENT)
+    else:
+        arm(instance, command, now.elapsed)
+
+
+def arm(instance: Instance, command: TimerStarted | ReceiveStarted, since: float) -> None:
+    if isinstance(command, TimerStarted) and command.wall:
+        instance.deadlines.set(_deadline(command.call), command.seconds, wall=True)
+    elif (length := length_of(command)) is not None:
+        instance.deadlines.set(_deadline(command.call), since + max(length, MOMENT))
+
+
+def length_of(command: TimerStarted | ReceiveStarted) -> float | None:
+    return command.seconds if isinstance(command, TimerStarted) else command.timeout
+
+
+def disarm(instance: Instance, call: int) -> None:
+    instance.deadlines.clear(_deadline(call))
+
+
+def on_deadline(instance: Instance, deadline: Deadline) -> None:
+    instance.offer(TimerFired(deadline.call))
+
+
+def _deadline(call: int) -> Deadline:
+    return Deadline("timer", call=call)

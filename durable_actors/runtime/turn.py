@@ -1,0 +1,114 @@
+"""What instance actors share: the parts handed in, and the output of the current turn.
+
+Nothing that happens in a turn is visible outside before its commit. Writes go to the catalog,
+where they wait for the commit, and everything else is queued here as an *effect*.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from random import Random
+from typing import Any
+
+from durable_actors.model import ids
+from durable_actors.model.ports import Reply, Transport
+from durable_actors.model.settings import Settings
+from durable_actors.runtime.alarms import Alarms
+from durable_actors.runtime.catalog import ELAPSED, WALL, WritableCatalog
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.mail import Letter
+from durable_actors.workflow.machine import Machine
+from durable_actors.workflow.registry import Registry
+
+#: Letters handled in one turn. Two instances that signal each other for ever must not hold
+#: the commit up, so the rest are stored, and handled in later turns.
+LETTERS_PER_TURN = 2_000
+
+
+class Turn:
+    def __init__(
+        self,
+        catalog: WritableCatalog,
+        transport: Transport,
+        registry: Registry,
+        settings: Settings,
+        guard: Guard[Any],
+        random: Random,
+        now: Now,
+    ) -> None:
+        self.catalog = catalog
+        self.transport = transport
+        self.registry = registry
+        self.settings = settings
+        self.guard = guard
+        self.random = random
+        #: Time stands still during a turn.
+        self.now = now
+        self.alarms = {clock: Alarms(partial(catalog.alarms, clock)) for clock in (ELAPSED, WALL)}
+        #: Calls to make after the commit: the function, then its arguments.
+        self.effects: list[tuple[Any, ...]] = []
+        self.answers: list[tuple[Reply, object]] = []
+        #: Callers that wait for an instance's outcome, by its number and their ticket.
+        self.waiters: dict[int, dict[bytes, Reply]] = {}
+        #: Machines that are finished with. Unwinding one runs workflow code.
+        self.spent: list[Machine] = []
+        self.letters: deque[Letter] = deque()
+        self._letter_budget = 0
+        self._last_stored_letter = 0
+        #: Activity names that were checked for having a worker.
+        self.seen_activities: set[str] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all that was not committed."""
+        self.effects, self.answers = [], []
+        self.letters.clear()
+        self._last_stored_letter = self.catalog.last_letter()
+        for alarms in self.alarms.values():
+            alarms.forget()
+
+    def begin(self, now: Now, take_letters: bool) -> None:
+        self.now = now
+        self._letter_budget = 0 if self._last_stored_letter else LETTERS_PER_TURN
+        if self._last_stored_letter and take_letters:
+            for position, letter in list(islice(self.catalog.letters(), LETTERS_PER_TURN)):
+                self.catalog.put_letter(position, None)
+                self.letters.append(letter)
+                if position == self._last_stored_letter:
+                    self._last_stored_letter = 0
+
+    @property
+    def has_stored_letters(self) -> bool:
+        return self._last_stored_letter > 0
+
+    def post(self, letter: Letter) -> None:
+        """Send a letter. Letters arrive exactly once, in the order in which they were posted."""
+        if self._letter_budget:
+            self._letter_budget -= 1
+            self.letters.append(letter)
+        else:
+            self._last_stored_letter += 1
+            self.catalog.put_letter(self._last_stored_letter, letter)
+
+    def after_commit(self, effect: Callable[..., object], *arguments: object) -> None:
+        self.effects.append((effect, *arguments))
+
+    def new_id(self) -> str:
+        return ids.new_id(self.now.wall, self.random.getrandbits(80))
+
+    def add_waiter(self, number: int, ticket: bytes, reply: Reply) -> None:
+        self.waiters.setdefault(number, {})[ticket] = reply
+
+    def remove_waiter(self, number: int, ticket: bytes) -> None:
+        if (waiters := self.waiters.get(number)) is not None:
+            waiters.pop(ticket, None)
+            if not waiters:
+                del self.waiters[number]
+
+    def notify(self, number: int, outcome: object) -> None:
+        for reply in self.waiters.pop(number, {}).values():
+            reply(outcome)

@@ -1,0 +1,170 @@
+"""Turns what is stored into what clients are shown. Nothing here writes or runs workflow code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from durable_actors.model import events
+from durable_actors.model.errors import NotFound, StoreDamaged
+from durable_actors.model.events import Closed
+from durable_actors.model.info import Info, RunInfo, Wait
+from durable_actors.model.requests import InfoPage, ListInstances, Outcome
+from durable_actors.runtime.catalog import Catalog
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.records import Job, Record
+
+#: Whether some worker offers an activity.
+IsOffered = Callable[[str], bool]
+
+_PAGE = 200
+#: A filter that matches little must not hold the engine up, so a page may come back short.
+_PAGE_SCAN = 5_000
+
+
+def moment(wall: float) -> datetime:
+    return datetime.fromtimestamp(min(max(wall, 0), 2.5e11), UTC)
+
+
+def record_of(catalog: Catalog[Any], number: int) -> Record:
+    if (record := catalog.record(number)) is None:
+        raise purged()
+    return record
+
+
+def purged() -> NotFound:
+    return NotFound("the instance has been purged or replaced")
+
+
+def lookup(catalog: Catalog[Any], instance_id: str) -> int:
+    if (number := catalog.number_of(instance_id)) is None:
+        raise NotFound(f"there is no instance {instance_id!r}")
+    return number
+
+
+def outcome(record: Record, closed: Closed) -> Outcome:
+    return Outcome(
+        record.status, record.workflow, closed.value, closed.failure, record.reason, record.attempts
+    )
+
+
+def stored_outcome(catalog: Catalog[Any], number: int, record: Record) -> Outcome:
+    if record.status.is_open:
+        return Outcome(record.status, record.workflow, reason=record.reason)
+    if (closing := catalog.closing(number, record.run)) is None:
+        raise StoreDamaged(f"the end of instance {record.id!r} is missing from the store")
+    return outcome(record, closing[0])
+
+
+def jobs_of(catalog: Catalog[Any], number: int, record: Record, ledger: Ledger | None) -> list[Job]:
+    """The stored jobs of an instance, and those that only its history tells of."""
+    jobs = {(job.run, job.command.call): job for job in catalog.jobs(number)}
+    for call, (command, since) in ledger.open.items() if ledger else ():
+        if isinstance(command, events.ActivityScheduled) and (record.run, call) not in jobs:
+            jobs[record.run, call] = Job(record.run, record.run_id, command, since)
+    return [jobs[key] for key in sorted(jobs)]
+
+
+def describe(
+    record: Record, ledger: Ledger | None, jobs: Iterable[Job], now: Now, is_offered: IsOffered
+) -> Info:
+    waits = [_job_wait(job, now, is_offered) for job in jobs]
+    if ledger is not None:
+        waits += _waits(ledger, now)
+    return Info(
+        id=record.id,
+        workflow=record.workflow,
+        status=record.status,
+        reason=record.reason,
+        run=record.run,
+        run_id=record.run_id,
+        created=moment(record.created),
+        closed=None if record.closed is None else moment(record.closed),
+        parent_id=record.parent_id,
+        waiting_on=waits,
+        unread_signals=ledger.unread_counts() if ledger else dict(record.unread),
+        set_aside_signals=ledger.set_aside_counts() if ledger else dict(record.set_aside),
+        notes=record.notes + (ledger.set_aside_notes() if ledger else []),
+        calls_done=ledger.calls_done if ledger else record.calls_done,
+    )
+
+
+def describe_stored(
+    catalog: Catalog[Any], number: int, record: Record, now: Now, is_offered: IsOffered
+) -> Info:
+    ledger = Ledger.of(catalog.history(number, record.run)) if record.status.is_open else None
+    jobs = jobs_of(catalog, number, record, ledger) if record.busy else []
+    return describe(record, ledger, jobs, now, is_offered)
+
+
+def list_instances(
+    catalog: Catalog[Any], request: ListInstances, now: Now, is_offered: IsOffered
+) -> InfoPage:
+    infos, seen, number = [], 0, 0
+    for number, record in islice(catalog.records(request.start), _PAGE_SCAN):
+        seen += 1
+        if (
+            (request.statuses is None or record.status in request.statuses)
+            and request.workflow in (None, record.workflow)
+            and (request.since is None or record.created >= request.since)
+            and (request.until is None or record.created < request.until)
+        ):
+            infos.append(describe_stored(catalog, number, record, now, is_offered))
+            if len(infos) == _PAGE:
+                break
+    return InfoPage(infos, number - 1 if len(infos) == _PAGE or seen == _PAGE_SCAN else None)
+
+
+def runs(catalog: Catalog[Any], number: int) -> list[RunInfo]:
+    record, found = record_of(catalog, number), []
+    for run in range(record.oldest_run, record.run + 1):
+        created, wall = catalog.creation(number, run)
+        closing = catalog.closing(number, run)
+        closed, ending = (moment(closing[1]), closing[0].ending) if closing else (None, None)
+        found.append(
+            RunInfo(
+                run, created.run_id, created.workflow, created.attempt, moment(wall), closed, ending
+            )
+        )
+    return found
+
+
+def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
+    command, limit = job.command, job.command.options.total_timeout
+    if job.is_cancelling:
+        detail = "it was asked to stop"
+    elif not is_offered(command.name):
+        detail = "no worker offers this activity"
+    else:
+        detail = f"it was lost {job.losses} times" if job.losses > 1 else ""
+    return Wait(
+        "activity",
+        command.name,
+        command.line,
+        None if limit is None else moment(now.wall_of(job.since + limit)),
+        detail,
+        job.attempt,
+        None if job.not_before is None else moment(now.wall_of(job.not_before)),
+        job.failure,
+    )
+
+
+def _waits(ledger: Ledger, now: Now) -> Iterator[Wait]:
+    if ledger.started_at is None:
+        due = moment(now.wall_of(ledger.created_at + ledger.created.delay))
+        yield Wait("start", ledger.created.workflow, "", due, attempt=ledger.created.attempt)
+    for call, (command, since) in ledger.open.items():
+        if isinstance(command, events.TimerStarted):
+            wall = command.seconds if command.wall else now.wall_of(since + command.seconds)
+            yield Wait("timer", "sleep", command.line, moment(wall))
+        elif isinstance(command, events.ReceiveStarted) and call not in ledger.muted:
+            limit = command.timeout
+            deadline = None if limit is None else moment(now.wall_of(since + limit))
+            yield Wait("signal", command.name, command.line, deadline)
+        elif isinstance(command, events.ChildScheduled):
+            yield Wait("child", command.name, command.line, detail=f"instance {command.id!r}")
+        elif isinstance(command, events.SignalSent):
+            yield Wait("send", command.name, command.line, detail=f"to {command.target!r}")
