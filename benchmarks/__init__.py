@@ -1,0 +1,1 @@
+"""Benchmarks. Run `python -m benchmarks`; `docs/performance.md` has the method."""

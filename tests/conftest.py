@@ -1,0 +1,37 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.audit")
+
+from durable_actors import Engine  # noqa: E402
+from durable_actors.runtime.loop import Loop  # noqa: E402
+from tests.audit import audited  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def replay_equals_live(request, monkeypatch):
+    mismatches = []
+    if not request.node.get_closest_marker("no_audit"):
+        monkeypatch.setattr(Loop, "act", audited(mismatches.append))
+    yield
+    assert not mismatches, mismatches[0]
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def open_engine(store, replay_equals_live):
+    """Opens an engine on the test's store. Calling it again is a restart."""
+    engines = []
+
+    def open_engine(*code, **settings):
+        while engines:
+            engines.pop().close(grace=0)
+        engines.append(Engine(store, code, **settings))
+        return engines[0]
+
+    yield open_engine
+    while engines:
+        engines.pop().close(grace=0)
