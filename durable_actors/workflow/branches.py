@@ -14,16 +14,11 @@ from durable_actors.workflow.combinators import Gather, discard
 from durable_actors.workflow.mailbox import Mailbox
 from durable_actors.workflow.operations import Invocation
 from durable_actors.workflow.registry import Registry
-from durable_actors.workflow.run import Halt, Run
+from durable_actors.workflow.run import ASYNCIO_ADVICE, Halt, Run
 from durable_actors.workflow.tasks import Cause, Shield, Task
 
 Body = Coroutine[Any, Any, Any] | Generator[Any, Any, Any]
 BODIES = (CoroutineType, GeneratorType)
-
-ASYNCIO_ADVICE = (
-    "a workflow may await only calls, tasks and its own coroutines; "
-    "use ctx.sleep, ctx.gather or ctx.spawn, or move this into an activity"
-)
 
 
 class Continue(BaseException):
@@ -112,7 +107,7 @@ class Branch(Task[Any]):
         task, self._woken_by = self._woken_by, None
         error: BaseException | None = None
         if task is None and self._pending:
-            error, self._pending = self._pending, None
+            error = self._take_pending()
         while True:
             try:
                 if task is None:
@@ -129,8 +124,8 @@ class Branch(Task[Any]):
                 raise Halt
             task = error = None
             if self._pending and not self._depth:
-                error, self._pending = self._pending, None
-                discard(thing)
+                error = self._take_pending()
+                self._forsake(thing)
                 continue
             try:
                 task = self._starter.start(thing)
@@ -145,18 +140,28 @@ class Branch(Task[Any]):
                 task._waiters.append(self)
                 return None
 
+    def _take_pending(self) -> Cancelled | None:
+        error, self._pending, self._is_owed_cancel = self._pending, None, False
+        return error
+
+    def _forsake(self, thing: object) -> None:
+        """Give up what the branch was waiting for, or was about to, when it was cancelled."""
+        if not isinstance(thing, Task):
+            discard(thing)
+        elif self._was_cancelled and thing._origin is self and not thing._at:
+            thing._cancel()
+
     def _end(self, value: Any, error: BaseException | None) -> None:
         run = self._run
         if run.disabled:
             raise Halt
-        if isinstance(error, RuntimeError) and _came_from_asyncio(error):
-            run.halt(f"asyncio was used at {lines.of_error(error)}: {ASYNCIO_ADVICE}")
+        run.check_error(error)
         del run.live[self]
         if isinstance(error, Continue):
             if run.successor is None:
                 run.successor = error.call
-            error = TaskCancelled(f"{self!r} continued as a new run")
-        elif self._origin is not None and (
+            return  # unsettled, or its waiters would take this for a failure and compensate
+        if self._origin is not None and (
             isinstance(error, Cancelled) or (error is None and self._was_cancelled)
         ):
             error = TaskCancelled(f"{self!r} was cancelled")
@@ -174,8 +179,7 @@ class Branch(Task[Any]):
         self._was_cancelled = True
         awaited = None if self._depth else self._blocked_on
         self._interrupt("cancel")
-        if awaited is not None and awaited._origin is self and not awaited._at:
-            awaited._cancel()
+        self._forsake(awaited)
 
     def _interrupt(self, cause: Cause) -> None:
         self._pending = Cancelled(cause)
@@ -202,18 +206,10 @@ class Branch(Task[Any]):
 
     def _dispose(self) -> None:
         """Unwind the body of a disabled run. Its `finally` blocks run, to no effect."""
+        for frame in lines.frames_of(self._body):
+            discard(list(frame.f_locals.values()), depth=2)  # coroutines kept for later
         for _ in range(100):  # code that swallows every exception is left to the collector
             try:
-                self._body.close()
-            except RuntimeError:
-                continue  # it yielded while it was being closed
+                discard(self._body.throw(Halt()))  # a generator may yield as it unwinds
             except BaseException:
                 return
-            return
-
-
-def _came_from_asyncio(error: BaseException) -> bool:
-    traceback = error.__traceback__
-    while traceback and traceback.tb_next:
-        traceback = traceback.tb_next
-    return traceback is not None and lines.package_of(traceback.tb_frame) == "asyncio"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
@@ -30,7 +31,9 @@ class Call(Generic[T_co]):
         self.file = file
         self.line = line
         self.used = False
-        self._run = CURRENT.get(None)
+        self._run = run = CURRENT.get(None)
+        if run is not None and (handled := sys.exception()) is not None:
+            run.check_error(handled)
 
     @property
     def name(self) -> str:

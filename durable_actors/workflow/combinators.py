@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from inspect import CORO_CREATED, getcoroutinestate
+from types import CoroutineType
 from typing import Any
 
 from durable_actors.model.errors import TaskCancelled
@@ -13,24 +15,26 @@ from durable_actors.workflow.run import Run
 from durable_actors.workflow.tasks import Cause, Task
 
 
-def discard(thing: object) -> None:
+def discard(thing: object, depth: int = 4) -> None:
     """Drop something that will never start, without a warning that it never did."""
     if isinstance(thing, Call):
         thing.used = True
-    elif isinstance(thing, list | tuple):
+    elif isinstance(thing, list | tuple) and depth:  # a list may hold itself
         for item in thing:
-            discard(item)
-    elif getattr(thing, "cr_frame", None) and not getattr(thing, "cr_suspended", True):
-        thing.close()  # type: ignore[attr-defined]
+            discard(item, depth - 1)
+    elif isinstance(thing, CoroutineType) and getcoroutinestate(thing) == CORO_CREATED:
+        thing.close()
 
 
 class _Combination(Task[Any]):
     """Passes on to the receives among its parts whether a branch is blocked on it."""
 
-    def __init__(self, run: Run, line: str, things: Sequence[object]) -> None:
+    def __init__(self, run: Run, line: str) -> None:
         super().__init__(run, line)
         self._watchers = 0
-        self._listening = [part for part in things if isinstance(part, Task) and part._signals]
+
+    def _listen(self, parts: Sequence[Task[Any] | None]) -> None:
+        self._listening = [part for part in parts if part is not None and part._signals]
         self._signals = frozenset().union(*(part._signals for part in self._listening))
 
     def _watch(self, change: int) -> None:
@@ -55,7 +59,7 @@ class Gather(_Combination):
         limit: int | None = None,
         return_exceptions: bool = False,
     ) -> None:
-        super().__init__(run, line, things)
+        super().__init__(run, line)
         self._start = start
         self._limit = limit
         self._return_exceptions = return_exceptions
@@ -72,6 +76,7 @@ class Gather(_Combination):
         if limit:
             run.live[self] = None
         self._advance()
+        self._listen(self._parts)  # only now is a nested list a task
 
     def _adopt(self, index: int, part: Task[Any]) -> None:
         self._parts[index] = part
@@ -145,7 +150,8 @@ class Gather(_Combination):
 
 class Race(_Combination):
     def __init__(self, run: Run, line: str, mailbox: Mailbox, parts: Sequence[Task[Any]]) -> None:
-        super().__init__(run, line, parts)
+        super().__init__(run, line)
+        self._listen(parts)
         self._mailbox = mailbox
         self._parts = parts
         self._first: Task[Any] | None = None

@@ -149,7 +149,11 @@ class Context:
         """
         self._check_things(things, "ctx.gather")
         if limit is not None:
-            check_count(limit, "the limit of ctx.gather", 1)
+            try:
+                check_count(limit, "the limit of ctx.gather", 1)
+            except BadValue:
+                discard(things)
+                raise
         start = self._starter.start
         return Gather(self._run, lines.of_caller(), things, start, limit, return_exceptions)
 

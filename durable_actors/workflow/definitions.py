@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from types import MethodType
 from typing import (
     Any,
     ClassVar,
@@ -103,7 +104,7 @@ class Activity(_Callable[P, T_co]):
     is_unbound = False
 
     def __set_name__(self, owner: type, attribute: str) -> None:
-        if self._fn is None or inspect.ismethod(self._fn) or not _is_defined_in(self._fn, owner):
+        if isinstance(self._fn, MethodType | staticmethod) or not _is_defined_in(self._fn, owner):
             return
         self.is_unbound, self._skip = True, 1
         inherited = (vars(base).get(attribute) for base in owner.__mro__[1:])

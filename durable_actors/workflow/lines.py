@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from traceback import walk_stack, walk_tb
 from types import FrameType
@@ -37,15 +37,23 @@ def of_error(error: BaseException) -> str:
 
 def of_suspended(coroutine: Any) -> str:
     """The line at which a coroutine or generator waits."""
-    frames = []
+    return _first_of_user(reversed([(frame, frame.f_lineno) for frame in frames_of(coroutine)]))
+
+
+def frames_of(coroutine: Any) -> Iterator[FrameType]:
+    """The frames of a suspended coroutine or generator, outermost first."""
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        frames.append((frame, frame.f_lineno))
+        yield frame
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
-    return _first_of_user(reversed(frames))
 
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def package_that_raised(error: BaseException) -> str | None:
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return package_of(frames[-1]) if frames else None
 
 
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> str:

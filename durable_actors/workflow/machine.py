@@ -30,14 +30,14 @@ from durable_actors.model.events import (
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size, printable
 from durable_actors.workflow import lines
-from durable_actors.workflow.branches import ASYNCIO_ADVICE, BODIES, Branch, Starter
+from durable_actors.workflow.branches import BODIES, Branch, Starter
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.definitions import Flow
 from durable_actors.workflow.operations import Invocation
 from durable_actors.workflow.registry import Registry
-from durable_actors.workflow.run import CURRENT, Halt, Run
-from durable_actors.workflow.tasks import Task
+from durable_actors.workflow.run import ASYNCIO_ADVICE, CURRENT, Halt, Run
+from durable_actors.workflow.tasks import Cause, Task
 
 MAX_NOTES = 20
 
@@ -69,7 +69,7 @@ class Machine:
         self._arguments = created.arguments
         self._starter = Starter(self.run, registry)
         self._root: Branch | None = None
-        self._cancelled = False
+        self._cancelled: Cause | None = None
         # Each run has its own context variables, so none leak between instances.
         self._variables = Variables()
         self._variables.run(CURRENT.set, self.run)
@@ -121,13 +121,19 @@ class Machine:
             self._cancel(event)
         elif (task := run.pending.pop(event.call, None)) is not None and not task._at:
             task._on_input(event)
-        ready = run.ready
-        while ready:
+        ready, mailbox = run.ready, self._starter.mailbox
+        while True:
+            if mailbox._verdicts:
+                mailbox.flush()
+            if not ready:
+                break
             ready.popleft()._resume()
+            if run.latecomers:
+                self._doom_latecomers()
         if run.successor is not None or (self._root is not None and self._root._at):
             self._close()
-        elif self._starter.mailbox._changed:
-            self._starter.mailbox.report()
+        elif mailbox._changed:
+            mailbox.report()
 
     def _start(self) -> None:
         try:
@@ -143,9 +149,15 @@ class Machine:
 
     def _cancel(self, event: CancelRequested) -> None:
         if not self._cancelled:
-            self._cancelled = True
+            self._cancelled = event.cause
             for task in [*self.run.pending.values(), *self.run.live]:
+                task._is_owed_cancel = True
                 task._doom(event.cause)
+
+    def _doom_latecomers(self) -> None:
+        tasks, self.run.latecomers = self.run.latecomers, []
+        for task in tasks:
+            task._doom(self._cancelled)
 
     def _close(self) -> None:
         run, root = self.run, self._root
@@ -155,6 +167,7 @@ class Machine:
             closed = Closed("continued", run.successor.arguments, name=run.successor.name)
         elif isinstance(error, Cancelled) or (self._cancelled and isinstance(error, TaskCancelled)):
             if self._cancelled and any(isinstance(task, Branch) for task in run.live):
+                self._starter.mailbox.report()
                 return  # other branches are still cleaning up
             closed = Closed("cancelled")
         elif error is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -9,6 +10,12 @@ from typing import Any, NoReturn, Protocol
 
 from durable_actors.model.errors import Refused
 from durable_actors.model.events import Output, SignalSetAside, ValueRecorded
+from durable_actors.workflow import lines
+
+ASYNCIO_ADVICE = (
+    "a workflow may await only calls, tasks and its own coroutines; "
+    "use ctx.sleep, ctx.gather or ctx.spawn, or move this into an activity"
+)
 
 
 class Halt(BaseException):
@@ -57,6 +64,8 @@ class Run:
         self.pending: dict[int, Any] = {}
         #: Failed tasks whose error nobody has looked at.
         self.unseen: dict[Any, None] = {}
+        #: Tasks that were started after a cancel, by a branch that had not yet heard of it.
+        self.latecomers: list[Any] = []
         #: The call that a branch continued with, as a new run.
         self.successor: Any = None
 
@@ -68,6 +77,16 @@ class Run:
             raise Refused(f"{self.guest} cannot use the workflow's context")
         if CURRENT.get(None) is not self:
             raise Refused("a context can be used only by its own workflow, on its own thread")
+        self.check_error(sys.exception())
+
+    def check_error(self, error: BaseException | None) -> None:
+        """Block the instance if `error` is asyncio refusing to work here.
+
+        Some of asyncio, such as `asyncio.run`, raises without touching the loop. So whatever
+        could begin a compensation first looks at the exception that is being handled.
+        """
+        if isinstance(error, RuntimeError) and lines.package_that_raised(error) == "asyncio":
+            self.halt(f"asyncio was used at {lines.of_error(error)}: {ASYNCIO_ADVICE}")
 
     def next_call(self) -> int:
         self.calls += 1

@@ -34,6 +34,7 @@ class Task(Generic[T_co]):
     __slots__ = (
         "_at",
         "_error",
+        "_is_owed_cancel",
         "_line",
         "_lost_race",
         "_origin",
@@ -59,6 +60,10 @@ class Task(Generic[T_co]):
         self._lost_race = False
         self._origin = origin = run.branch
         self._shield: Shield | None = None if origin is None else origin._shield
+        #: The run is cancelled, and this task, or the branch that made it, has yet to hear.
+        self._is_owed_cancel: bool = origin is not None and origin._is_owed_cancel
+        if self._is_owed_cancel:
+            run.latecomers.append(self)
 
     def done(self) -> bool:
         return self._at > 0
