@@ -65,8 +65,10 @@ class AsyncHandle(Generic[T_co]):
     ) -> None:
         await self._asker.ask(operations.send(self._target, signal, value, key))
 
-    async def history(self, run: RunInfo | int | str | None = None) -> AsyncIterator[HistoryEvent]:
-        reading = operations.HistoryReading(self._target, run)
+    def history(self, run: RunInfo | int | str | None = None) -> AsyncIterator[HistoryEvent]:
+        return self._events(operations.HistoryReading(self._target, run))
+
+    async def _events(self, reading: operations.HistoryReading) -> AsyncIterator[HistoryEvent]:
         while reading.request is not None:
             for event in reading.take(await self._asker.ask(reading.request)):
                 yield event

@@ -64,7 +64,9 @@ class Handle(Generic[T_co]):
 
     def history(self, run: RunInfo | int | str | None = None) -> Iterator[HistoryEvent]:
         """The events of the current run, or of one given by its number or id."""
-        reading = operations.HistoryReading(self._target, run)
+        return self._events(operations.HistoryReading(self._target, run))
+
+    def _events(self, reading: operations.HistoryReading) -> Iterator[HistoryEvent]:
         while reading.request is not None:
             yield from reading.take(self._asker.ask(reading.request))
 

@@ -27,6 +27,7 @@ from durable_actors.model.options import choice
 from durable_actors.model.requests import NewInstance, Outcome, Rejected
 from durable_actors.model.values import ANY
 from durable_actors.workflow.calls import Call
+from durable_actors.workflow.combinators import discard
 from durable_actors.workflow.definitions import Definition, Signal
 from durable_actors.workflow.registry import Registry
 
@@ -66,9 +67,7 @@ class Starting:
         delay: object = None,
         signal: SignalAndValue | None = None,
     ) -> None:
-        for _, call in calls:
-            if isinstance(call, Call):
-                call.used = True
+        discard([call for _, call in calls])  # an error here is enough, without a warning too
         self._definitions = [_workflow_of(call) for _, call in calls]
         self.request = requests.Start(
             ticket(),
@@ -87,6 +86,7 @@ class Starting:
             calls.used = True
             raise TypeError("start_many takes a list of calls, or {id: call}; use start for one")
         if isinstance(calls, Mapping):
+            discard(list(calls.values()))
             return cls([(check_name(key, "the id"), call) for key, call in calls.items()])
         return cls([(None, call) for call in calls])
 
