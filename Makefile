@@ -1,0 +1,44 @@
+# Each target sets up what it needs. `make test PYTHON=python3.13` picks the interpreter, and
+# `ARGS=...` goes to pytest or to the benchmarks.
+
+ifndef PYTHON
+PYTHON := $(shell sh scripts/find-python)
+endif
+VERSION := $(shell "$(PYTHON)" -c 'import sys; v = sys.version_info; v >= (3, 11) and print("%d.%d" % v[:2])' 2>/dev/null)
+ifeq ($(VERSION),)
+$(error Python 3.11 or newer is needed; name one with PYTHON=/path/to/python)
+endif
+
+VENV := .venv-$(VERSION)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+.PHONY: test lint pytest demo bench
+.NOTPARALLEL:
+
+test: lint pytest
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pytest: $(VENV)/dev-installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+bench: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/installed: setup.cfg pyproject.toml
+	"$(PYTHON)" -m venv $(VENV)
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/dev-installed: setup.cfg pyproject.toml
+	"$(PYTHON)" -m venv $(VENV)
+	$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/installed
