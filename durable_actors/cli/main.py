@@ -1,0 +1,58 @@
+"""The entry point: the list of commands, and the one place where errors become exit codes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from itertools import takewhile
+from typing import NoReturn
+
+import click
+
+from durable_actors.cli import exits, interrupts
+from durable_actors.cli.history import history
+from durable_actors.cli.listing import list_instances
+from durable_actors.cli.output import Output, say, say_lines
+from durable_actors.cli.run import run
+from durable_actors.cli.show import show
+
+
+@click.group(commands=[run, list_instances, show, history])
+@click.version_option(package_name="durable-actors", message="%(prog)s %(version)s")
+def commands() -> None:
+    """Run durable workflows, and look into their store."""
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    # Known before parsing, so that a mistake in the command line is reported as JSON too.
+    output = Output(as_json="--json" in takewhile("--".__ne__, arguments))
+    interrupts.install()
+    try:
+        code = _invoke(arguments or ["--help"], output)
+        output.flush()
+    except BrokenPipeError:
+        # Python flushes the streams once more as it exits, and would complain then.
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        code = exits.Code.CLOSED_PIPE
+    sys.exit(code)
+
+
+def _invoke(arguments: list[str], output: Output) -> int:
+    try:
+        with commands.make_context("durable-actors", arguments, obj=output) as context:
+            commands.invoke(context)
+    except click.exceptions.Exit as finished:
+        return finished.exit_code
+    except BrokenPipeError:
+        raise
+    except exits.EXPECTED as error:
+        report = exits.report(error)
+        if report.frames:
+            say_lines(report.frames)
+        say(report.message if isinstance(error, exits.Interrupted) else f"Error: {report.message}")
+        if output.as_json:
+            output.document(output.subject | {"error": report.document})
+        return report.code
+    return 0

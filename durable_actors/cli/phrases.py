@@ -1,0 +1,47 @@
+"""Times, values and waits, in words."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from durable_actors.cli import documents
+from durable_actors.model.info import Wait
+
+_BRIEF = 120
+
+
+def moment(when: datetime) -> str:
+    return when.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def value(data: object) -> str:
+    return documents.encode(data, ascii_only=False)
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
+
+
+def subject(wait: Wait) -> str:
+    return "a timer" if wait.kind == "timer" else f"{wait.kind} {wait.name!r}"
+
+
+def wait(wait: Wait) -> str:
+    parts = [subject(wait) + (f" at {wait.line}" if wait.line else "")]
+    if wait.deadline:
+        parts.append(f"until {moment(wait.deadline)}")
+    if wait.next_attempt:
+        parts.append(f"attempt {wait.attempt} is due at {moment(wait.next_attempt)}")
+    if wait.last_failure:
+        parts.append(f"last failure {brief(str(wait.last_failure))}")
+    if wait.detail:
+        parts.append(wait.detail)
+    return ", ".join(parts)
+
+
+def waits(waiting_on: list[Wait]) -> str:
+    """All of an instance's waits in a few words."""
+    if not waiting_on:
+        return ""
+    more = len(waiting_on) - 1
+    return subject(waiting_on[0]) + (f" and {more:,} more" if more else "")

@@ -1,0 +1,77 @@
+"""Waits for an instance, and meanwhile tells the user how it is getting on."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from durable_actors.cli import phrases
+from durable_actors.cli.output import say
+from durable_actors.client.blocking import Handle
+from durable_actors.model.info import Info
+from durable_actors.model.limits import printable
+
+T = TypeVar("T")
+
+_INTERVAL = 0.25
+#: Describing a wide fan-out is work for the engine. It gets this many times as long for its own.
+_RESTRAINT = 50
+_MAX_ANNOUNCED = 100
+
+
+class Progress:
+    """Make it before APP is loaded, so that no file of the user's can stand in for Rich."""
+
+    def __init__(self) -> None:
+        self._announced: set[tuple[str, str, str]] = set()
+        is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._display = _display() if is_terminal else contextlib.nullcontext(lambda text: None)
+
+    def result(self, handle: Handle[T]) -> T:
+        with self._display as show:
+            interval = _INTERVAL
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return handle.result(timeout=interval)
+                began = time.monotonic()
+                info = handle.info()
+                interval = min(max(_INTERVAL, (time.monotonic() - began) * _RESTRAINT), 10)
+                self._announce(info)
+                waits = phrases.waits(info.waiting_on)
+                done = f"{info.workflow}: {info.calls_done:,} calls done"
+                show(f"{done}, waiting for {waits}" if waits else done)
+
+    def _announce(self, info: Info) -> None:
+        """Say once for each source line why nothing seems to happen."""
+        for wait in info.waiting_on:
+            is_idle = wait.kind in ("start", "timer", "signal") or wait.next_attempt is not None
+            key = (wait.kind, wait.name, wait.line)
+            if is_idle and key not in self._announced and len(self._announced) < _MAX_ANNOUNCED:
+                self._announced.add(key)
+                say(f"Waiting for {phrases.wait(wait)}")
+
+
+def _display() -> contextlib.AbstractContextManager[Callable[[str], None]]:
+    # Importing Rich takes longer than most commands do.
+    from rich import progress
+    from rich.console import Console
+
+    @contextlib.contextmanager
+    def running() -> Iterator[Callable[[str], None]]:
+        with progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, markup=False, emoji=False, highlight=False),
+            auto_refresh=False,
+            transient=True,
+            # Rich would send it to stderr even when it is meant for a pipe.
+            redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
+        ) as display:
+            task = display.add_task("", total=None)
+            yield lambda text: display.update(task, description=printable(text), refresh=True)
+
+    return running()

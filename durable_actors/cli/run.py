@@ -1,0 +1,124 @@
+"""`run`: open an engine, and see one instance through to its end."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from durable_actors.cli import phrases
+from durable_actors.cli.app import App
+from durable_actors.cli.arguments import TakesArguments, call_of
+from durable_actors.cli.exits import Interrupted
+from durable_actors.cli.options import store_command
+from durable_actors.cli.output import Output, say, show_logs
+from durable_actors.cli.progress import Progress
+from durable_actors.client.blocking import Handle
+from durable_actors.engine import Engine
+from durable_actors.model.errors import DurableError, NotFound
+from durable_actors.model.info import Info
+from durable_actors.model.limits import check_name, check_size
+from durable_actors.model.settings import Settings
+from durable_actors.model.values import ANY
+from durable_actors.reader import Reader
+from durable_actors.store.folder import is_store
+from durable_actors.workflow.calls import Call
+
+
+@store_command(cls=TakesArguments)
+@click.argument("app_name", metavar="APP")
+@click.argument("workflow")
+@click.argument("words", metavar="[ARG]...", nargs=-1)
+@click.option("--id", "instance_id", metavar="ID", help="The instance to start or resume.")
+def run(
+    output: Output,
+    store: str,
+    app_name: str,
+    workflow: str,
+    words: tuple[str, ...],
+    instance_id: str | None,
+) -> None:
+    """Start or resume a workflow, and print its result.
+
+    APP is a module name or a .py file. Each ARG is VALUE or NAME=VALUE, and is converted by the
+    workflow's annotation. Without --id, an unfinished instance with the same arguments resumes.
+    """
+    output.reserve_stdout()
+    progress = Progress()
+    # Opening an engine creates the store, so all input is checked first.
+    if instance_id is not None:
+        check_name(instance_id, "the id")
+    app = App.load(app_name)
+    call = call_of(app.workflow(workflow), words)
+    limit = Settings.checked(app.settings).max_value_size
+    check_size(call.arguments, limit, f"the call of {call.definition}")
+    show_logs()
+
+    earlier = _earlier(store, call, instance_id)
+    instance_id = earlier.id if earlier else instance_id
+    handle = None
+    try:
+        with Engine(store, app.code, **app.settings) as engine:
+            handle = engine.start(call, instance_id)
+            output.subject = {"id": handle.id, "workflow": workflow}
+            result = _wait(output, progress, handle, earlier)
+            _answer(output, app, handle, result)
+    except Interrupted as stop:
+        if handle is None:
+            raise
+        # The instance may have ended during the grace, and then there is nothing to resume.
+        with Reader(store) as reader:
+            info = reader.get(handle.id).info()
+        output.subject["status"] = info.status
+        raise Interrupted(stop.signal, _parting(info)) from None
+
+
+def _wait(output: Output, progress: Progress, handle: Handle[Any], earlier: Info | None) -> object:
+    try:
+        say(_opening(handle.id, earlier))
+        return progress.result(handle)
+    except Interrupted:
+        say("Stopping once running activities finish. Ctrl-C stops at once, and that is safe too.")
+        raise
+    except DurableError:
+        with contextlib.suppress(DurableError):
+            output.subject["status"] = handle.info().status
+        raise
+
+
+def _earlier(store: str, call: Call[Any], instance_id: str | None) -> Info | None:
+    """Ask before the engine opens: it may finish the instance before we could look."""
+    if not store or not is_store(Path(store).expanduser()):
+        return None
+    with Reader(store) as reader, contextlib.suppress(NotFound):
+        if found := instance_id or reader.unfinished(call):
+            return reader.get(found).info()
+    return None
+
+
+def _opening(instance_id: str, earlier: Info | None) -> str:
+    if earlier is None:
+        return f"Started {instance_id!r}. If it is stopped, the same command resumes it."
+    if earlier.status.is_open:
+        return f"Resuming {instance_id!r}; calls already done: {earlier.calls_done:,}."
+    return f"Instance {instance_id!r} has already ended ({earlier.status}), and is not run again."
+
+
+def _parting(info: Info) -> str:
+    if info.status.is_open:
+        return f"Stopped. Run the same command again to resume {info.id!r}."
+    return f"Stopped. Instance {info.id!r} ended first ({info.status}); `show` prints how."
+
+
+def _answer(output: Output, app: App, handle: Handle[Any], result: object) -> None:
+    info = handle.info()
+    # As the store holds it, so that `run` and `show` agree on how a user's class looks.
+    if definition := app.registry.workflows.get(info.workflow):
+        result = ANY.unpack(definition.result.pack(result, definition.result_label))
+    if output.as_json:
+        output.document(output.subject | {"status": info.status, "result": result})
+    elif result is not None:
+        output.lines(result if isinstance(result, str) else phrases.value(result))
+    output.flush()
