@@ -1,0 +1,93 @@
+"""What `mypy --strict` makes of a user's code. It must complain of the marked lines alone."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+PROGRAM = """
+from durable_actors import Context, Engine, Retry, Signal, activity, workflow
+
+approved = Signal("approved", str)
+
+@activity(retry=Retry(attempts=5), timeout=600)
+def flash(device: str, version: str) -> None: ...
+
+@workflow
+async def rollout(ctx: Context, devices: list[str], version: str) -> str:
+    await flash(devices[0], version)
+    approver = await ctx.receive(approved, timeout=24 * 3600)
+    await ctx.gather(*(flash(d, version) for d in devices[1:]), limit=20)
+    return approver
+
+with Engine("state", [rollout, flash]) as engine:
+    handle = engine.start(rollout(["a", "b"], "2.0"), id="fw-2.0")
+    handle.send(approved, "ops")
+    print(handle.result())
+
+from abc import ABC, abstractmethod
+from typing import assert_type
+from durable_actors import Flow
+
+assert_type(handle.result(), str)
+
+class Payments(ABC):
+    @activity(timeout=5)
+    @abstractmethod
+    def charge(self, cents: int) -> bool: ...
+
+class Bank(Payments):
+    @activity
+    def charge(self, cents: int) -> bool:
+        return True
+
+@activity
+async def fetch(url: str) -> bytes:
+    return b""
+
+@workflow
+def generator(ctx: Context, url: str) -> Flow[int]:
+    body = yield from fetch(url)
+    assert_type(body, bytes)
+    return len(body)
+
+@workflow(timeout=60)
+def plain(ctx: Context) -> float:
+    return 1.0
+
+@workflow
+async def checkout(ctx: Context) -> None:
+    assert_type(await Payments.charge(5), bool)
+    assert_type(await ctx.receive(approved), str)
+    assert_type(await ctx.gather(fetch("a"), fetch("b")), list[bytes])
+    assert_type(await generator("a"), int)
+    await flash("a", 2)  # rejected
+    await flash("a")  # rejected
+    await Payments.charge("5")  # rejected
+    await ctx.send("other", approved, 1)  # rejected
+
+Engine("state", [checkout, Bank()])
+assert_type(engine.start(generator("a")).result(), int)
+assert_type(engine.start(plain()).result(), float)
+engine.start(rollout("a", "2.0"))  # rejected
+handle.send(approved, 1)  # rejected
+"""
+
+
+@pytest.mark.timeout(240)
+def test_mypy_infers_results_and_rejects_only_the_mistakes(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    # Silent imports are how mypy treats an installed package.
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"]
+    env = os.environ | {"MYPYPATH": os.pathsep.join(map(str, [ROOT, ROOT / "broker"]))}
+    env.pop("PYTHONPATH", None)
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    errors = {int(line) for line in re.findall(r"^program\.py:(\d+): error", done.stdout, re.M)}
+    lines = enumerate(PROGRAM.splitlines(), 1)
+    marked = {number for number, line in lines if line.endswith("# rejected")}
+    assert errors == marked, done.stdout + done.stderr
