@@ -9,7 +9,7 @@ so a late or repeated result goes nowhere.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from typing import Literal
 
 from durable_broker import protocol
@@ -50,26 +50,26 @@ class Dispatcher:
         self.peers: dict[bytes, Peer] = {}
         self.reports: list[Report] = []
         self._tasks: dict[bytes, Task] = {}
-        self._lines: dict[str, deque[Task]] = {}
+        self._lines: dict[str, OrderedDict[bytes, Task]] = {}
 
     def put(self, task_id: bytes, name: str, payload: bytes, watched: bool = False) -> None:
         task = self._tasks[task_id] = Task(task_id, name, payload, watched)
         line = self._lines.get(name)
         if line is None:
-            line = self._lines[name] = deque()
-        line.append(task)
+            line = self._lines[name] = OrderedDict()
+        line[task_id] = task
 
     def cancel(self, task_id: bytes) -> None:
-        task = self._tasks.get(task_id)
-        if task is not None and task.holder is not None:
-            task.holder.outbox.append((protocol.CANCEL, task_id))
+        """Ask a task's holder to stop. One that has no holder yet is reported as returned."""
+        if (task := self._tasks.get(task_id)) is not None:
+            if task.is_queued:
+                self.reports.append(("returned", task_id, b""))
+            self._withdraw(task)
 
     def remove(self, task_id: bytes) -> None:
         task = self._tasks.pop(task_id, None)
         if task is not None:
-            task.is_queued, task.payload = False, b""
-            if task.holder is not None:
-                task.holder.outbox.append((protocol.CANCEL, task_id))
+            self._withdraw(task)
 
     def state(self, task_id: bytes) -> Literal["queued", "out"] | None:
         task = self._tasks.get(task_id)
@@ -120,15 +120,21 @@ class Dispatcher:
             room = 1 + room // 16
         line, lane, before = self._lines[name], peer.lanes[name], len(peer.held)
         while line and len(peer.held) < before + room:
-            task = line.popleft()
-            if task.is_queued:
-                task.is_queued, task.holder, task.lane = False, peer, lane
-                peer.held[task.id] = task
-                peer.outbox.append((protocol.TASK, task.id, name, task.payload))
-                if task.watched:
-                    self.reports.append(("taken", task.id, b""))
+            _, task = line.popitem(last=False)
+            task.is_queued, task.holder, task.lane = False, peer, lane
+            peer.held[task.id] = task
+            peer.outbox.append((protocol.TASK, task.id, name, task.payload))
+            if task.watched:
+                self.reports.append(("taken", task.id, b""))
         peer.used[lane] = peer.used.get(lane, 0) + len(peer.held) - before
         return True
+
+    def _withdraw(self, task: Task) -> None:
+        if task.is_queued:
+            task.is_queued = False
+            del self._lines[task.name][task.id]
+        elif task.holder is not None:
+            task.holder.outbox.append((protocol.CANCEL, task.id))
 
     def _release(self, peer: Peer, task_id: bytes, kind: ReportKind, payload: bytes) -> None:
         task = peer.held.pop(task_id, None)
