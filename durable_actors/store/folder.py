@@ -105,16 +105,23 @@ class Lock:
         _held.add(self)
 
     def release(self) -> None:
+        if not self._file.closed:
+            # Closing is not enough while a child that is just starting has a copy.
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+            self._file.close()
+
+    def disown(self) -> None:
+        """Close this process's copy, and leave the lock to the parent."""
         self._file.close()
 
 
 _held: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
-def _release_in_child() -> None:
+def _disown_in_child() -> None:
     # The lock lasts until every copy of its descriptor is closed.
     for lock in list(_held):
-        lock.release()
+        lock.disown()
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+os.register_at_fork(after_in_child=_disown_in_child)
