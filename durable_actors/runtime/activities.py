@@ -75,7 +75,8 @@ def restore(instance: Instance, jobs: list[Job]) -> None:
 def cancel(instance: Instance, call: int) -> None:
     job = instance.jobs[instance.record.run, call]
     transport, task = instance.turn.transport, task_id(instance.number, job)
-    if transport.state(task) == "out":
+    # The transport still has a task that was lost in this turn, but no report will follow.
+    if job.not_before is None and transport.state(task) == "out":
         job.is_cancelling = True
         _save(instance, job)
         instance.turn.after_commit(transport.cancel, task)
@@ -132,6 +133,9 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
         return
     if deadline.kind == "total":
         problem = f"did not succeed within its total_timeout of {options.total_timeout:g} s"
+    elif instance.turn.now.is_before_uptime(job.queue_until):
+        _arm_queue(instance, job)
+        return
     elif instance.turn.transport.state(task_id(instance.number, job)) != "out":
         problem = f"found no worker within its queue_timeout of {options.queue_timeout:g} s"
     else:
@@ -150,12 +154,17 @@ def _enqueue(instance: Instance, job: Job) -> None:
         order.attempt, order.checkpoint = job.attempt, job.checkpoint
         order.last_attempt = options.retry is None or options.retry.is_last(job.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
+        if options.total_timeout is not None:
+            # The engine's deadline comes first. This one makes the worker free the thread.
+            left = max(job.since + options.total_timeout - turn.now.elapsed, MOMENT)
+            order.timeout = min(left, order.timeout or left)
         if options.queue_timeout is not None:
             watched = True
             if job.queue_until is None:
                 job.queue_until = turn.now.uptime + options.queue_timeout
                 _save(instance, job)
-            _arm_queue(instance, job)
+            # Not in this turn, in which a task that was given back still looks taken.
+            _arm_queue(instance, job, earliest=turn.now.elapsed + MOMENT)
     task = task_id(instance.number, job)
     turn.effects.append((turn.transport.put, task, command.name, tasks.encode(order), watched))
     if command.name not in turn.seen_activities:
@@ -166,7 +175,9 @@ def _check_offered(turn: Turn, name: str) -> None:
     if len(turn.seen_activities) > 10_000:
         turn.seen_activities.clear()
     turn.seen_activities.add(name)
-    if not turn.transport.is_offered(name):
+    # The engine's own worker leaves just before the last turn, and that is no news.
+    is_ours = turn.settings.threads and name in turn.registry.activities
+    if not is_ours and not turn.transport.is_offered(name):
         log.warning("no worker offers activity %r, so its calls wait; register it with one", name)
 
 
@@ -240,10 +251,10 @@ def _arm_total(instance: Instance, job: Job) -> None:
         instance.deadlines.set(_deadline("total", job), job.since + limit)
 
 
-def _arm_queue(instance: Instance, job: Job) -> None:
+def _arm_queue(instance: Instance, job: Job, earliest: float = 0.0) -> None:
     if job.queue_until is not None:
         due = instance.turn.now.elapsed_of_uptime(job.queue_until)
-        instance.deadlines.set(_deadline("queue", job), due)
+        instance.deadlines.set(_deadline("queue", job), max(due, earliest))
 
 
 def _deadline(kind: str, job: Job) -> Deadline:

@@ -18,6 +18,7 @@ from durable_actors.model.ports import Clock
 
 #: A smaller disagreement between the two clocks is drift, not a step.
 _STEP = 2.0
+_ROUNDING = 1e-3
 _TICKS = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -42,6 +43,10 @@ class Now(msgspec.Struct, array_like=True, gc=False):
 
     def elapsed_of_uptime(self, uptime: float) -> float:
         return self.elapsed + uptime - self.uptime
+
+    def is_before_uptime(self, uptime: float | None) -> bool:
+        """A deadline in uptime fires early if downtime is credited after it was set."""
+        return uptime is not None and uptime - self.uptime > _ROUNDING
 
 
 class EngineClock:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import threading
@@ -77,31 +76,32 @@ class Driver:
 
     def _serve(self) -> None:
         self._guard.watched = threading.get_ident()
-        # Both mean that another thread has the loop now. This one must touch nothing.
-        with contextlib.suppress(Superseded, Halt):
-            try:
-                self._run()
-            except Exception as error:
-                log.critical("the engine has stopped after an unexpected error", exc_info=True)
-                kind = "StoreDamaged" if isinstance(error, StoreDamaged) else "Unreachable"
-                self._dismiss(Rejected(kind, f"the engine has stopped: {error!r}"))
-            self._stopped.set()
+        try:
+            self._run()
+        except (Superseded, Halt):
+            return  # another thread has the loop now, so this one must touch nothing
+        except BaseException as error:
+            log.critical("the engine has stopped after an unexpected error", exc_info=True)
+            kind = "StoreDamaged" if isinstance(error, StoreDamaged) else "Unreachable"
+            self._dismiss(Rejected(kind, f"the engine has stopped: {error!r}"))
+        self._stopped.set()
 
     def _run(self) -> None:
         loop, is_last = self.loop, False
         while True:
             loop.step()  # first, because a new thread starts in the middle of a turn
-            if loop.commit():
+            if loop.commit(is_last):
                 loop.act()
             if is_last:
                 break
             self._transport.wait(0 if self._stopping else loop.time_to_wait())
             is_last = self._stopping
             loop.drain()
-        self._dismiss(Rejected("Unreachable", "the engine was closed before it could answer"))
-        self._farewell = Rejected("Refused", "the engine is closed")
         loop.directory.evict(list(loop.directory.live))
         loop.step()
+        # Last, because from here on callers empty the requests, and no turn may follow.
+        self._dismiss(Rejected("Unreachable", "the engine was closed before it could answer"))
+        self._farewell = Rejected("Refused", "the engine is closed")
 
     def _dismiss(self, rejected: Rejected) -> None:
         with self._dismissing:

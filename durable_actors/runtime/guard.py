@@ -11,6 +11,7 @@ For that to be safe, the loop keeps no state in local variables while workflow c
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import sys
@@ -103,7 +104,7 @@ class Guard(Generic[S]):
     def _park(self, count: int) -> None:
         """Sleep until the next step, so that an idle engine uses no CPU."""
         self._is_parked = True
-        if self._count == count and not self._closed:
+        if self._count == count and not self._steps and not self._closed:
             self._stirred.wait()
 
     def _line(self) -> str:
@@ -117,11 +118,13 @@ class Guard(Generic[S]):
         with self._claiming:
             if monotonic() < due or (step := self._steps.pop(count, None)) is None:
                 return
+            stuck = self.watched
+            # First, or the workflow could catch `Halt` and go on with a context that works.
+            self._take_over(step[0], line)
             # Ends a busy loop at once, and a blocking call when it returns.
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self.watched), ctypes.py_object(Halt)
+                ctypes.c_ulong(stuck), ctypes.py_object(Halt)
             )
-        self._take_over(step[0], line)
 
 
 def fingerprint(fn: Any) -> bytes:
@@ -130,7 +133,7 @@ def fingerprint(fn: Any) -> bytes:
     while fn is not None:
         if isinstance(code := getattr(fn, "__code__", None), CodeType):
             digest.update(repr((code.co_code, code.co_names, code.co_firstlineno)).encode())
-            if (source := Path(code.co_filename)).is_file():
-                digest.update(source.read_bytes())
+            with contextlib.suppress(OSError):
+                digest.update(Path(code.co_filename).read_bytes())
         fn = getattr(fn, "__wrapped__", None)
     return digest.digest()

@@ -22,7 +22,9 @@ import pykka
 
 from durable_actors.model import events
 from durable_actors.model.events import Entry, Event, Held, Input, Released
+from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
+from durable_actors.model.limits import printable
 from durable_actors.model.requests import Outcome
 from durable_actors.runtime.catalog import ELAPSED, WALL
 from durable_actors.runtime.deadlines import Deadlines
@@ -53,6 +55,13 @@ class ControlQueue(deque[Any]):
 
     def empty(self) -> bool:
         return not self
+
+
+def _reason(error: Exception) -> str:
+    """Why an instance is blocked. No error of one workflow may stop the others."""
+    if isinstance(error, Drift):
+        return str(error)
+    return printable(f"its workflow could not be run: {Failure.of(error)}")
 
 
 class Instance(pykka.Actor):
@@ -188,8 +197,8 @@ class Instance(pykka.Actor):
                 stored = turn.catalog.history(self.number, record.run) if ledger.entries else ()
                 history = chain(stored, [self._entry()])
                 replay(machine, history, partial(turn.guard.run, self, machine.step))
-        except Drift as drift:
-            self.block(str(drift))
+        except Exception as error:
+            self.block(_reason(error))
         else:
             if record.status is Status.BLOCKED and not ledger.held:
                 self._mark_running()
@@ -204,8 +213,8 @@ class Instance(pykka.Actor):
             return
         try:
             outputs = turn.guard.run(self, machine.step, event or ledger.held[0], turn.now.wall)  # type: ignore[misc]
-        except Drift as drift:
-            self.block(str(drift))
+        except Exception as error:
+            self.block(_reason(error))
             return
         if event is None:
             self.write(Released())

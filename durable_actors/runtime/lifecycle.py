@@ -110,8 +110,11 @@ def _time_cleanup(instance: Instance, ledger: Ledger) -> None:
 
 
 def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
+    assert instance.ledger is not None
     if instance.is_blocked:
         instance.record.cleanup_until, instance.is_dirty = None, True
+    elif instance.turn.now.is_before_uptime(instance.record.cleanup_until):
+        arm(instance, instance.ledger)
     else:
         close(instance, Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",)))
 

@@ -58,7 +58,7 @@ class Loop:
         #: Any thread may append to this, and then wakes the transport.
         self.requests: deque[tuple[Request[Any], Reply]] = deque()
         # What the current turn has taken in, kept in case its commit fails.
-        self._replies: list[Reply] = []
+        self._asked: list[tuple[Request[Any], Reply]] = []
         self._reports: list[Report] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
@@ -95,9 +95,8 @@ class Loop:
         for report in self._reports:
             routes.route_report(directory, report)
         for _ in range(arrived):
-            request, reply = requests.popleft()
-            self._replies.append(reply)
-            routes.route_request(directory, request, reply)
+            self._asked.append(asked := requests.popleft())
+            routes.route_request(directory, *asked)
 
     def _due(self) -> list[int]:
         alarms, now = self.turn.alarms, self.turn.now
@@ -121,23 +120,24 @@ class Loop:
             machine = turn.spent.pop()
             turn.guard.run(machine, machine.dispose)
 
-    def commit(self) -> bool:
+    def commit(self, is_last: bool = False) -> bool:
+        """The last commit stores the time even if nothing changed, so that uptime counts."""
         for instance in self.directory.touched.values():
             instance.flush()
-        if self._store.has_changes or self._clock.has_stepped:
+        if self._store.has_changes or self._clock.has_stepped or is_last:
             self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
-            self._clock.has_stepped = False
             try:
                 self._store.commit()
             except StoreFull as error:
                 self._roll_back(error)
                 return False
+            self._clock.has_stepped = False
         return True
 
     def act(self) -> None:
         turn = self.turn
         effects, answers = turn.effects, turn.answers
-        turn.effects, turn.answers, self._replies, self._reports = [], [], [], []
+        turn.effects, turn.answers, self._asked, self._reports = [], [], [], []
         for effect in effects:
             effect[0](*effect[1:])
         is_resting = self._resting_until > turn.now.uptime
@@ -159,9 +159,9 @@ class Loop:
         self._reports_in_hand = self._reports + self._reports_in_hand
         self._recover_from = 1
         self._rest(error)
-        replies, self._replies, self._reports = self._replies, [], []
-        for reply in replies:
-            reply(routes.rejection(error))
+        for request, reply in self._asked:
+            routes.answer_without_commit(self.turn, request, reply, error)
+        self._asked, self._reports = [], []
 
     def _rest(self, error: StoreFull) -> None:
         uptime = self.turn.now.uptime
@@ -173,8 +173,8 @@ class Loop:
         """Answer every caller that still waits."""
         waiting = [reply for replies in self.turn.waiters.values() for reply in replies.values()]
         self.turn.waiters.clear()
-        waiting += self._replies
-        self._replies = []
+        waiting += [reply for _, reply in self._asked]
+        self._asked = []
         while self.requests:
             waiting.append(self.requests.popleft()[1])
         for reply in waiting:

@@ -15,6 +15,7 @@ from durable_actors.runtime.clock import Now
 READS = frozenset(
     {requests.Lookup, requests.ListInstances, requests.ReadHistory, requests.ListRuns}
 )
+ACTOR_READS = frozenset({requests.Describe, requests.AwaitOutcome, requests.PeekOutcome})
 
 
 def answer(

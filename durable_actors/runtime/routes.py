@@ -25,6 +25,7 @@ from durable_actors.runtime.deadlines import Deadline
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance, Rules
 from durable_actors.runtime.messages import Ask, TaskReport, Unblocked, Wake
+from durable_actors.runtime.turn import Turn
 
 
 def rejection(error: DurableError) -> Rejected:
@@ -46,6 +47,26 @@ def route_request(directory: Directory, request: Request[Any], reply: Reply) -> 
             instance.tell(Ask(request, reply))
     except DurableError as error:
         turn.answers.append((reply, rejection(error)))
+
+
+def answer_without_commit(
+    turn: Turn, request: Request[Any], reply: Reply, error: DurableError
+) -> None:
+    """After a failed commit: refuse a write, and answer a read from what the store holds."""
+    if type(request) not in reads.READS | reads.ACTOR_READS:
+        reply(rejection(error))
+        return
+    if isinstance(request, requests.PeekOutcome):
+        turn.remove_waiter(request.number, request.ticket)
+    try:
+        answer = reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered)
+    except DurableError as refusal:
+        answer = rejection(refusal)
+    is_running = isinstance(answer, Outcome) and answer.status is Status.RUNNING
+    if is_running and isinstance(request, requests.AwaitOutcome):
+        turn.add_waiter(request.number, request.ticket, reply)
+    else:
+        reply(answer)
 
 
 def route_report(directory: Directory, report: Report) -> None:

@@ -1,0 +1,133 @@
+import threading
+import time
+
+import pytest
+
+from durable_actors import Blocked, Context, activity, workflow
+from durable_actors.runtime import guard
+from tests.waiting import kinds, until
+
+pytestmark = pytest.mark.no_audit
+
+LIMIT = 0.3
+
+
+@activity
+def mark() -> None: ...
+
+
+@workflow
+async def quick(ctx: Context) -> str:
+    await mark()
+    return "fine"
+
+
+class Snag:
+    """Holds up the step that passes it, while `is_set`."""
+
+    def __init__(self):
+        self.is_set, self.threads, self._freed = True, [], threading.Event()
+
+    def spin(self):
+        self.threads.append(threading.current_thread())
+        while self.is_set:
+            pass
+
+    def block(self):
+        self.threads.append(threading.current_thread())
+        if self.is_set:
+            self._freed.wait()
+
+    def free(self):
+        self.is_set = False
+        self._freed.set()
+
+
+@pytest.fixture
+def snag():
+    snag = Snag()
+    yield snag
+    snag.free()
+
+
+@pytest.mark.parametrize("how", ["spin", "block"])
+def test_a_stuck_step_is_blocked_until_resumed_and_others_go_on(open_engine, snag, how):
+    @workflow
+    async def stuck(ctx: Context) -> int:
+        try:
+            getattr(snag, how)()
+        finally:
+            await mark()
+        return await ctx.receive("n")
+
+    engine = open_engine(stuck, quick, mark, step_limit=LIMIT)
+    handle, other = engine.start_many([stuck(), quick()])
+    assert other.result() == "fine"
+    with pytest.raises(Blocked, match=r"test_slow_steps.py:\d+ .* into an activity"):
+        handle.result()
+    snag.free()
+    until(lambda: not snag.threads[0].is_alive())
+    handle.send("n", 7)
+    handle = open_engine(stuck, quick, mark, step_limit=LIMIT).get(handle.id)
+    assert (handle.info().status, len(snag.threads)) == ("blocked", 1)
+    assert "activity_scheduled" not in kinds(handle)
+    handle.resume()
+    assert handle.result() == 7
+
+
+def test_changed_code_is_tried_without_a_resume(open_engine):
+    @workflow(name="flow")
+    def slow(ctx: Context) -> str:
+        time.sleep(3 * LIMIT)
+
+    @workflow(name="flow")
+    def mended(ctx: Context) -> str:
+        return "mended"
+
+    assert open_engine(slow, step_limit=LIMIT).start(slow(), id="a").info().status == "blocked"
+    assert open_engine(mended).get("a").result() == "mended"
+
+
+def test_a_step_that_is_stuck_in_replay_loses_no_signal(open_engine, snag):
+    @workflow
+    async def stuck(ctx: Context) -> int:
+        snag.block()
+        return await ctx.receive("n")
+
+    snag.is_set = False
+    open_engine(stuck).start(stuck(), id="a")
+    snag.is_set = True
+    handle = open_engine(stuck, step_limit=LIMIT).get("a")
+    handle.send("n", 7)
+    assert handle.info().status == "blocked"
+    snag.free()
+    handle.resume()
+    assert handle.result() == 7
+
+
+@pytest.mark.parametrize("cache_size", [0, 10], ids=["eviction", "close"])
+def test_a_stuck_finally_block_holds_up_neither_others_nor_the_close(open_engine, snag, cache_size):
+    @workflow
+    async def clingy(ctx: Context) -> None:
+        try:
+            await ctx.receive("never")
+        finally:
+            snag.block()
+
+    engine = open_engine(clingy, quick, mark, step_limit=LIMIT, cache_size=cache_size)
+    engine.start(clingy())
+    assert engine.start(quick()).result() == "fine"
+    engine.close()
+    assert len(snag.threads) == 1
+
+
+def test_a_slow_step_is_logged_with_its_line(open_engine, caplog, monkeypatch):
+    monkeypatch.setattr(guard, "WARN_AFTER", 0.05)
+
+    @workflow
+    def slow(ctx: Context) -> None:
+        while "without awaiting" not in caplog.text:
+            time.sleep(0.005)
+
+    open_engine(slow).start(slow(), id="a").result()
+    assert "instance 'a' has run for over 0.05 s at test_slow_steps.py:" in caplog.text

@@ -1,0 +1,141 @@
+from datetime import timedelta
+
+import pytest
+
+from durable_actors import Context, TimedOut, activity, workflow
+from durable_actors.store.store import Store
+from tests.waiting import waiting_on
+
+HOUR = 3600
+YEAR = 365 * 24 * HOUR
+
+
+@workflow
+async def nap(ctx: Context) -> bool:
+    before = ctx.now()
+    await ctx.sleep(HOUR)
+    return ctx.now() >= before
+
+
+@workflow
+async def appointment(ctx: Context) -> None:
+    await ctx.sleep_until(ctx.now() + timedelta(hours=1))
+
+
+@workflow
+async def unserved(ctx: Context) -> None:
+    await ctx.call(activity.named("absent")(), queue_timeout=HOUR)
+
+
+@workflow(cleanup_timeout=HOUR)
+async def untidy(ctx: Context) -> None:
+    try:
+        await ctx.receive("never")
+    finally:
+        await ctx.receive("never")
+
+
+CODE = (nap, appointment, unserved, untidy)
+
+
+def ends_after(handle, clock, seconds):
+    clock.advance(seconds - 60)
+    assert handle.info().status == "running"
+    clock.advance(120)
+    return handle.info().status != "running"
+
+
+@pytest.mark.parametrize("step", [YEAR, -YEAR])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_wall_clock_step_neither_advances_nor_delays_a_sleep(open_engine, clock, step, restart):
+    handle = open_engine(*CODE).start(nap())
+    clock.step_wall(step)
+    if restart:
+        handle = open_engine(*CODE).get(handle.id)
+    assert ends_after(handle, clock, HOUR)
+    assert handle.result() is True
+
+
+@pytest.mark.parametrize("step", [HOUR / 2, -HOUR])
+def test_sleep_until_follows_the_wall_clock(open_engine, clock, step):
+    handle = open_engine(*CODE).start(appointment())
+    clock.step_wall(step)
+    assert ends_after(handle, clock, HOUR - step)
+
+
+@pytest.mark.parametrize(("downtime", "left"), [(HOUR / 4, HOUR * 3 / 4), (-YEAR, HOUR)])
+def test_downtime_is_the_wall_clock_difference_floored_at_zero(open_engine, clock, downtime, left):
+    engine = open_engine(*CODE)
+    engine.start(nap(), id="a")
+    engine.close()
+    clock.step_wall(downtime)
+    assert ends_after(open_engine(*CODE).get("a"), clock, left)
+
+
+@pytest.mark.parametrize("boots", [1, 2])
+def test_after_a_boot_in_the_past_the_first_correction_credits_the_downtime(
+    open_engine, clock, boots
+):
+    engine = open_engine(*CODE)
+    engine.start(nap(), id="a")
+    engine.close()
+    clock.step_wall(-YEAR)
+    for _ in range(boots):
+        handle = open_engine(*CODE).get("a")
+    for correction in (YEAR + HOUR / 2, YEAR):
+        clock.step_wall(correction)
+        handle.info()
+    assert ends_after(handle, clock, HOUR / 2)
+
+
+@pytest.mark.parametrize("flow", [unserved, untidy])
+@pytest.mark.parametrize("error_at_boot", [0, -YEAR])
+def test_queue_and_cleanup_timeouts_leave_downtime_out(open_engine, clock, flow, error_at_boot):
+    engine = open_engine(*CODE)
+    handle = engine.start(flow(), id="a")
+    if flow is untidy:
+        handle.cancel()
+    clock.advance(HOUR / 2)
+    engine.close()
+    clock.step_wall(10 * HOUR + error_at_boot)
+    handle = open_engine(*CODE).get("a")
+    handle.info()
+    clock.step_wall(-error_at_boot)
+    assert ends_after(handle, clock, HOUR / 2)
+
+
+def test_overdue_timers_apply_in_due_order_before_a_later_signal(open_engine, clock):
+    @workflow
+    async def watch(ctx: Context) -> list[str]:
+        seen = []
+
+        async def note(name, task):
+            try:
+                await task
+            except TimedOut:
+                name += " timed out"
+            seen.append(name)
+
+        await ctx.gather(
+            note("third", ctx.receive("late", timeout=300)),
+            note("first", ctx.sleep(100)),
+            note("second", ctx.sleep_until(ctx.now() + timedelta(seconds=200))),
+            note("signal", ctx.receive("late")),
+        )
+        return seen
+
+    engine = open_engine(watch)
+    waiting_on(engine.start(watch(), id="a"), "timer")
+    engine.close()
+    clock.step_wall(HOUR)
+    handle = open_engine(watch).start(watch(), id="a", signal=("late", None))
+    assert handle.result() == ["first", "second", "third timed out", "signal"]
+
+
+def test_an_idle_engine_writes_only_after_a_wall_clock_step(open_engine, clock, monkeypatch):
+    handle, commits, commit = open_engine(*CODE).start(nap()), [], Store.commit
+    monkeypatch.setattr(Store, "commit", lambda store: commits.append(commit(store)))
+    for move, expected in [(clock.advance, 0), (clock.step_wall, 1), (clock.advance, 1)]:
+        move(100)
+        handle.info()
+        assert len(commits) == expected

@@ -1,0 +1,169 @@
+"""Races between reports, requests and deadlines, staged one turn at a time."""
+
+from random import Random
+
+import pytest
+
+from durable_actors import Context, Retry, activity, workflow
+from durable_actors.client import operations
+from durable_actors.model import requests, tasks
+from durable_actors.model.failure import Failure
+from durable_actors.model.settings import Settings
+from durable_actors.model.values import ANY
+from durable_actors.runtime import alarms
+from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.loop import Loop
+from durable_actors.store.store import Store
+from durable_actors.workflow.machine import Machine
+from durable_actors.workflow.registry import Registry
+from durable_broker.dispatcher import Dispatcher
+from durable_broker.protocol import DONE, OFFER, RETURN, TASK
+
+
+@activity(retry=Retry(attempts=2, first_delay=1, jitter=0))
+def work() -> str: ...
+
+
+@workflow
+async def job(ctx: Context, queue_timeout: float | None = None) -> str:
+    task = ctx.call(work(), queue_timeout=queue_timeout)
+    try:
+        return await task
+    finally:
+        with ctx.shield():
+            await ctx.gather(task, return_exceptions=True)
+
+
+@workflow
+async def nap(ctx: Context, seconds: int) -> None:
+    await ctx.sleep(seconds)
+
+
+class Stage(Dispatcher):
+    """A loop's transport, whose one worker is played by the test."""
+
+    def __init__(self, store, clock):
+        super().__init__()
+        self.clock, self.delivered = clock, []
+        registry, guard = Registry([job, nap]), Guard(None, print)
+        self.loop = Loop(store, self, clock, registry, Settings(), guard, Random(0))
+        self.offer(1)
+
+    def receive(self):
+        reports, self.reports = self.reports, []
+        return reports
+
+    def flush(self):
+        self.assign()
+        peer = self.peers[b"worker"]
+        self.delivered += [item for item in peer.outbox if item[0] == TASK]
+        peer.outbox.clear()
+
+    def offer(self, credit):
+        self.say(OFFER, {"work": "lane"}, {"lane": credit})
+
+    def say(self, *item):
+        self.handle(b"worker", [item])
+
+    def turns(self, count=3, after=0.001):
+        for _ in range(count):
+            self.clock.advance(after)
+            self.loop.drain()
+            self.loop.step()
+            assert self.loop.commit()
+            self.loop.act()
+
+    def ask(self, request):
+        answers = []
+        self.loop.requests.append((request, answers.append))
+        self.turns(1)
+        return operations.accepted(answers[0])
+
+    def start(self, call):
+        return self.ask(operations.Starting([(None, call)]).request)[0]
+
+    def info(self, number):
+        return self.ask(requests.Describe(number))
+
+    @property
+    def task(self):
+        return self.delivered[-1][1]
+
+
+@pytest.fixture
+def stage(store, clock):
+    opened = Store(store)
+    stage = Stage(opened, clock)
+    yield stage
+    stage.loop.directory.evict(list(stage.loop.directory.live))
+    stage.loop.step()
+    opened.close()
+
+
+def test_a_late_or_repeated_result_is_dropped(stage):
+    number = stage.start(job())
+    first = stage.task
+    stage.say(DONE, first, tasks.encode(Failure.of(OSError("no"))))
+    stage.turns(after=1)
+    for task, text in [(first, "late"), (stage.task, "right"), (stage.task, "repeated")]:
+        stage.reports.append(("done", task, tasks.encode(ANY.pack(text))))
+    outcome = stage.ask(requests.PeekOutcome(number, b""))
+    assert ANY.unpack(outcome.value) == "right"
+
+
+def test_a_resent_start_is_not_a_clash(stage):
+    request = operations.Starting([("a", nap(5))], "fail").request
+    assert stage.ask(request) == stage.ask(request)
+
+
+@pytest.mark.parametrize("ending", [(RETURN,), (DONE, None)], ids=["returned", "lost"])
+def test_a_task_that_comes_back_in_the_turn_of_its_cancel_is_not_sent_again(stage, ending):
+    number = stage.start(job())
+    stage.say(ending[0], stage.task, *ending[1:])
+    stage.ask(requests.Cancel(number))
+    stage.turns()
+    assert (stage.info(number).status, len(stage.delivered)) == ("cancelled", 1)
+
+
+def test_a_task_that_is_given_back_after_its_queue_timeout_still_times_out(stage):
+    number = stage.start(job(10))
+    stage.turns(after=5)
+    assert stage.info(number).status == "running"
+    stage.offer(0)
+    stage.say(RETURN, stage.task)
+    stage.turns()
+    assert "queue_timeout" in stage.info(number).reason
+
+
+def test_losses_spend_no_attempt_and_back_off_from_the_fifth_to_five_minutes(stage):
+    number = stage.start(job())
+    for loss in range(1, 20):
+        stage.say(DONE, stage.task, None)
+        stage.turns()
+        assert len(stage.delivered) == (loss + 1 if loss < 5 else loss)
+        stage.turns(1, after=300)
+        assert len(stage.delivered) == loss + 1
+    assert {tasks.decode_order(item[3]).attempt for item in stage.delivered} == {1}
+    assert "lost 19 times" in stage.info(number).waiting_on[0].detail
+
+
+def test_alarms_of_many_pages_fire_on_time_in_a_loop_that_never_waits(stage, monkeypatch):
+    monkeypatch.setattr(alarms, "PAGE", 3)
+    lengths = [100 * (1 + n % 4) for n in range(20)]
+    for length in lengths:
+        stage.start(nap(length))
+    for passed in (100, 200, 300, 400):
+        stage.clock.advance(100)
+        stage.turns(5)
+        infos = stage.ask(requests.ListInstances()).infos[::-1]
+        assert [info.status == "completed" for info in infos] == [n <= passed for n in lengths]
+
+
+def test_an_unexpected_error_in_a_step_blocks_only_that_instance(stage, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Machine, "step", lambda *arguments: 1 / 0)
+        number = stage.start(nap(1))
+    assert "ZeroDivisionError" in stage.info(number).reason
+    stage.ask(requests.Resume(number))
+    stage.turns(after=1)
+    assert stage.info(number).status == "completed"
