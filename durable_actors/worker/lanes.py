@@ -15,6 +15,8 @@ from typing import Any
 from durable_actors.workflow.definitions import Activity
 
 LONG, SHORT, ASYNC = "long", "short", "async"
+#: Begins on a thread and ends on the loop, so it is of no use while every thread is busy.
+WRAPPED = "wrapped"
 
 PREFETCH = 1_000
 ASYNC_AT_ONCE = 10_000
@@ -44,7 +46,7 @@ class Lanes:
         else:
             score = _LONG_SCORE if seconds > _VERY_SLOW else min(score + _PENALTY, _LONG_SCORE)
         self._scores[name] = score
-        if score in (0, _LONG_SCORE) and self.by_name[name] != ASYNC:
+        if score in (0, _LONG_SCORE) and self.by_name[name] != WRAPPED:
             self.move(name, LONG if score else SHORT)
 
     def move(self, name: str, lane: str) -> None:

@@ -19,7 +19,7 @@ class LoopRunner:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Job, Context]] = deque()
-        self._is_scheduled = False
+        self._is_scheduled = self._is_closed = False
         self._tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
     def submit(self, job: Job, variables: Context) -> None:
@@ -32,6 +32,8 @@ class LoopRunner:
     def call_soon(self, callback: Callable[[], object]) -> None:
         with self._lock:
             if self._loop is None:
+                if self._is_closed:
+                    return
                 self._loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(
                     target=_serve, args=[self._loop], name="durable-actors-async", daemon=True
@@ -42,6 +44,8 @@ class LoopRunner:
             self._loop.call_soon_threadsafe(callback)
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
         if self._thread is not None and self._loop is not None:
             self.call_soon(self._loop.stop)
             self._thread.join(1)

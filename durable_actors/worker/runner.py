@@ -100,7 +100,8 @@ class Runner:
     def on_idle(self) -> float | None:
         now = monotonic()
         for task_id in self._deadlines.pop_due(now):
-            if (attempt := self._held.get(task_id)) is not None:
+            # One that has not started has inherited this entry from an earlier delivery.
+            if (attempt := self._held.get(task_id)) is not None and attempt.started:
                 self._check(attempt, now)
         if self._closing_at is not None:
             self._wind_down(self._closing_at - now)
@@ -133,6 +134,7 @@ class Runner:
         self._credits = {
             lanes.LONG: 0 if stalled else self._pool.size,
             lanes.SHORT: 0 if stalled else lanes.PREFETCH,
+            lanes.WRAPPED: 0 if stalled else lanes.ASYNC_AT_ONCE,
             lanes.ASYNC: 0 if self._closing_at else lanes.ASYNC_AT_ONCE,
         }
         self._consumer.offer(self._lanes.by_name, self._credits)
@@ -142,7 +144,7 @@ class Runner:
         self._consumer.give_back(attempt.task_id)
 
     def _wind_down(self, time_left: float) -> None:
-        if self._credits[lanes.ASYNC]:
+        if any(self._credits.values()):
             self._offer(stalled=True)
         for attempt in self._pool.take_back():
             self._give_back(attempt)
@@ -155,7 +157,8 @@ class Runner:
 
     def _check(self, attempt: Attempt, now: float) -> None:
         if attempt.sent + CHECKPOINT_INTERVAL <= now:
-            self._send_checkpoint(attempt)
+            with self._ending:  # or the attempt's outcome could overtake its last checkpoint
+                self._send_checkpoint(attempt)
         order = attempt.order
         if order.timeout and attempt.started + order.timeout <= now:
             problem = f"ran for longer than its timeout of {order.timeout:g} s"
@@ -177,7 +180,7 @@ class Runner:
             result = self._begin(attempt)
             self._last_progress = now = monotonic()
             if hasattr(result, "__await__") and inspect.isawaitable(result):
-                self._lanes.move(activity.name, lanes.ASYNC)
+                self._lanes.move(activity.name, lanes.WRAPPED)
                 self._consumer.wake()
                 self._loop.submit(partial(self._run_async, attempt, result), copy_context())
                 return
@@ -194,13 +197,14 @@ class Runner:
         assert task is not None
         attempt.interrupt = partial(self._loop.call_soon, task.cancel)
         try:
-            if result is not None and attempt.cancelled:
+            if result is None:
+                result = self._begin(attempt)
+            elif attempt.cancelled:
                 task.cancel()
-            ending: tasks.Ending = self._pack(attempt, await (result or self._begin(attempt)))
+            ending: tasks.Ending = self._pack(attempt, await result)
         except BaseException as error:
-            if task.cancelling() and not attempt.cancelled:
-                # The application is shutting its loop down. That is a loss, not a failure.
-                self._finish(attempt, None)
+            if _is_shutdown(error, task, attempt):
+                self._finish(attempt, None)  # a loss, not a failure
                 raise
             ending = Failure.of(error)
         self._finish(attempt, ending)
@@ -249,6 +253,16 @@ class Runner:
 
     def _send_checkpoint(self, attempt: Attempt) -> None:
         if attempt.is_unsent:
-            attempt.is_unsent, attempt.sent = False, monotonic()
+            attempt.sent, attempt.is_unsent = monotonic(), False
             assert attempt.checkpoint is not None
             self._consumer.note(attempt.task_id, attempt.checkpoint)
+
+
+def _is_shutdown(error: BaseException, task: asyncio.Task[Any], attempt: Attempt) -> bool:
+    """Whether `error` means that the application is taking its loop down."""
+    if isinstance(error, KeyboardInterrupt):
+        return threading.current_thread() is threading.main_thread()
+    if isinstance(error, asyncio.CancelledError):
+        # Only for this error: a TaskGroup whose child failed may leave `cancelling` raised.
+        return task.cancelling() > 0 and not attempt.cancelled
+    return task.get_loop().is_closed()
