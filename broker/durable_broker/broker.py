@@ -1,58 +1,284 @@
-"""The broker: a dispatcher behind a ZeroMQ socket, driven by its owner's thread."""
+"""The broker: a dispatcher and a request service behind ZeroMQ sockets.
+
+It has no thread. Its owner calls `wait`, `receive` and `flush` in a loop, and between `receive`
+and `flush` makes safe whatever the reports say. Nothing that a peer sends can raise here.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
 import zmq
 
-from durable_broker import protocol
-from durable_broker.dispatcher import Dispatcher, Report
-from durable_broker.waiting import Waiter
+from durable_broker import addresses, protocol
+from durable_broker.addresses import Context, Socket
+from durable_broker.complaints import Complaints
+from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Service
+from durable_broker.dispatcher import LEASE, Dispatcher, Report
+from durable_broker.errors import BrokerError, Malformed
+from durable_broker.gate import Gate
+from durable_broker.greetings import Hello
+from durable_broker.keys import Holder, Keyring
+from durable_broker.protocol import Decoder, Item
+from durable_broker.waiting import Waiter, has_input
 
-_SNDMORE = int(zmq.SNDMORE)
+#: The role of keys that may take tasks. They may do nothing else.
+WORKER = "worker"
+MAX_OPEN_REQUESTS = 100_000
+#: Frames that ZeroMQ queues for, and from, each peer.
+_QUEUED_FRAMES = 32
+#: One `receive` stops after about this much, so that a flood cannot keep it for ever.
+_RECEIVE_BYTES = 8 * 1024 * 1024
+#: A peer that takes nothing for this many leases is dropped.
+_STALL_LEASES = 6
+_RETRY_SEND = 0.002
 
 
 class Broker(Dispatcher):
-    """Call `wait`, `receive` and `flush` in a loop, from one thread at a time."""
-
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str) -> None:
-        super().__init__()
-        self._socket = context.socket(zmq.ROUTER)
-        self._socket.linger = 0
-        self._socket.router_mandatory = True
-        self._socket.hwm = 0  # credits are the bound
-        self._socket.bind(address)
-        self._waiter = Waiter(self._socket)
+    def __init__(
+        self,
+        context: Context,
+        lease: float = LEASE,
+        max_item: int = protocol.MAX_ITEM_BYTES,
+        about: dict[str, Any] | None = None,
+    ) -> None:
+        """`about` is passed on to each peer that connects."""
+        super().__init__(lease)
+        self.service: Service | None = None
+        self.complain = Complaints()
+        self._context = context
+        self._max_item = max_item
+        self._about = about or {}
+        self._waiter = Waiter()
         self.wake = self._waiter.wake
+        #: Each socket's scheme, and its connections by routing id.
+        self._sockets: dict[Socket, tuple[str, dict[bytes, Connection]]] = {}
+        self._ready: list[Socket] = []
+        self._gate: Gate | None = None
+        self._holders: dict[str, Holder] = {}
+        self._consumers: dict[Any, Connection] = {}
+        self._unsent: dict[Connection, None] = {}
+        self._remote = 0
+        self._last_probe = monotonic()
+        self._cleanup = contextlib.ExitStack()
+
+    def bind(self, address: str, keyring: Keyring | None = None) -> str:
+        """Listen on an inproc, ipc or tcp address, and return it with its real port.
+
+        TCP needs a keyring. A second bind of an ipc path steals it, so hold a lock first.
+        """
+        scheme = address.partition("://")[0]
+        if scheme not in ("inproc", "ipc"):
+            scheme, address = "tcp", addresses.tcp(address).replace("localhost", "127.0.0.1")
+            if keyring is None:
+                raise BrokerError("TCP is always encrypted, so it needs a keyring")
+            self._gate = self._gate or Gate(self._context, keyring, self.complain)
+            self._secret = self._gate.secret
+        socket = self._context.socket(zmq.ROUTER)
+        socket.linger, socket.router_mandatory = 0, True
+        socket.hwm = 0 if scheme == "inproc" else _QUEUED_FRAMES
+        socket.maxmsgsize, socket.ipv6 = protocol.MAX_FRAME_BYTES, "[" in address
+        addresses.keep_alive(socket, self.lease)
+        if self._gate is not None and scheme == "tcp":
+            self._gate.protect(socket)
+        try:
+            socket.bind(self._cleanup.enter_context(addresses.endpoint(address)))
+            if scheme == "ipc":
+                os.chmod(address.removeprefix("ipc://"), 0o600)
+                self._cleanup.callback(_unlink, address.removeprefix("ipc://"))
+        except (zmq.ZMQError, OSError) as error:
+            socket.close()
+            raise BrokerError(
+                f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
+            ) from None
+        self._sockets[socket] = scheme, {}
+        self._waiter.watch([*self._sockets, *([self._gate.socket] if self._gate else [])])
+        return socket.get_string(zmq.LAST_ENDPOINT) if scheme == "tcp" else address
 
     def wait(self, timeout: float) -> None:
-        self._waiter.wait(0 if self.reports else timeout)
+        """Send replies, then block until something arrives, `wake` is called or time is up."""
+        if self._unsent:
+            self._send()
+        if self.reports:
+            timeout = 0
+        elif self._unsent:
+            stalled_for = min(connection.stalled_for for connection in self._unsent)
+            timeout = min(timeout, _RETRY_SEND if stalled_for <= self.lease / 10 else 0.1)
+        if self._remote or len(self.peers) > len(self._consumers):
+            timeout = min(timeout, self._last_probe + self.lease / 20 - monotonic())
+        if (opens_in := self.time_to_wait()) is not None:
+            timeout = min(timeout, max(opens_in, 0.001))
+        self._ready = self._waiter.wait(timeout)
 
     def receive(self) -> list[Report]:
-        """What has become of tasks since the last call."""
-        while self._waiter.has_input():
-            address, frame = self._socket.recv(), self._socket.recv()
-            self.handle(address, protocol.decode(frame))
-        reports, self.reports = self.reports, []
+        """Take in what `wait` found, and return what has become of tasks since the last call."""
+        if self._gate is not None:
+            self._check_keys(self._gate)
+        for socket in self._ready:
+            if socket in self._sockets:
+                self._read(socket)
+            elif self._gate is not None:
+                self._gate.answer()
+        self._ready = []
+        if (passed := monotonic() - self._last_probe) >= self.lease / 20:
+            # Time in which we did not listen is not held against a peer.
+            self._probe(min(passed, self.lease / 10))
+        reports, self.reports, self.must_wait = self.reports, [], False
         return reports
 
     def flush(self) -> None:
-        """Hand out queued tasks. Watched ones leave with the flush after their report."""
-        self._send()
+        """Hand out queued tasks. Call it only once the last reports have been acted on."""
+        if not self.must_wait:
+            self._post_outboxes()
         self.assign()
-        if not any(kind == "taken" for kind, _, _ in self.reports):
+        if not self.must_wait:
+            self._post_outboxes()
+        if self._unsent:
             self._send()
 
     def close(self) -> None:
+        self._send()
         self._waiter.close()
-        self._socket.close()
+        for socket, (scheme, connections) in self._sockets.items():
+            socket.close(linger=200 if connections and scheme != "inproc" else 0)
+        if self._gate is not None:
+            self._gate.socket.close()
+        self._cleanup.close()
+
+    def _post_outboxes(self) -> None:
+        for peer, connection in self._consumers.items():
+            if peer.outbox:
+                connection.post(peer.outbox)
+                peer.outbox = []
 
     def _send(self) -> None:
-        for address, peer in list(self.peers.items()):
-            if peer.outbox:
-                items, peer.outbox = peer.outbox, []
-                try:
-                    self._socket.send(address, _SNDMORE)
-                    self._socket.send(protocol.encode(items))
-                except zmq.ZMQError:
-                    self.reports = self.receive()  # it has gone, but may have sent results first
-                    self.lose(address)
+        for connection in list(self._unsent):
+            if not connection.send():
+                self._read(connection.socket)  # it has gone, but may have sent results first
+                self._drop(connection)
+            elif connection.backlog_items > MAX_BACKLOG_ITEMS:
+                self._expel(connection, "it does not read what it is sent")
+
+    def _probe(self, passed: float) -> None:
+        """ZeroMQ tells that a peer is gone only when something is sent to it."""
+        self._last_probe = monotonic()
+        for connection in self._connections():
+            if connection in self._unsent:
+                connection.stalled_for += passed
+                if connection.stalled_for > self.lease * _STALL_LEASES:
+                    self._expel(connection, "it does not read what it is sent")
+            elif connection.decoder is not None:
+                connection.post([(protocol.PROBE,)])
+        self.pass_time(passed)
+
+    def _connections(self) -> list[Connection]:
+        return [each for _, known in self._sockets.values() for each in known.values()]
+
+    def _check_keys(self, gate: Gate) -> None:
+        holders = gate.holders()
+        if holders is not self._holders:
+            self._holders = holders
+            for connection in self._connections():
+                if connection.holder and holders.get(connection.holder.public) != connection.holder:
+                    self._expel(connection, "its key was revoked")
+
+    def _read(self, socket: Socket) -> None:
+        scheme, connections = self._sockets[socket]
+        budget = _RECEIVE_BYTES
+        while budget > 0 and has_input(socket):
+            address, frame = socket.recv(), socket.recv(copy=False)
+            budget -= len(frame) + 1024
+            connection = connections.get(address)
+            holder = self._holders.get(str(frame.get("User-Id"))) if scheme == "tcp" else None
+            if connection is not None and connection.holder != holder:
+                # A peer picks its own routing id, and this one was another's.
+                self._drop(connection)
+                connection = None
+            if connection is None:
+                decoder = None if scheme == "inproc" else Decoder(self._max_item)
+                connection = Connection(socket, address, decoder, holder, self._unsent)
+                connections[address] = connection
+                self._remote += decoder is not None
+                if scheme == "tcp":
+                    connection.remember_source(frame)
+            try:
+                if frame.more:
+                    while socket.recv(copy=False).more:
+                        pass
+                    raise Malformed("a message has more than one frame")
+                if scheme == "tcp" and holder is None:
+                    raise Malformed("its key was revoked")
+                read = connection.decoder.read if connection.decoder else protocol.read_trusted
+                self._handle(connection, read(frame.bytes))
+            except Malformed as error:
+                self._expel(connection, str(error))
+
+    def _handle(self, connection: Connection, items: Sequence[Item]) -> None:
+        if items and not connection.is_greeted:
+            if items[0][0] != protocol.HELLO:
+                raise Malformed("it did not begin with a hello")
+            self._greet(connection, Hello.read(items[0][1]))
+            items = items[1:]
+        if (peer := connection.peer) is not None:
+            self.handle(peer, items)
+            if self.peers.get((peer.key, peer.id)) is not peer:
+                self._drop(connection)
+            return
+        for item in items:
+            if item[0] == protocol.BYE:
+                return self._drop(connection)
+            if item[0] != protocol.REQUEST or self.service is None:
+                raise Malformed(f"it may not send an item of kind {item[0]}")
+            if connection.is_congested or connection.open_requests >= MAX_OPEN_REQUESTS:
+                connection.post([(protocol.AGAIN, item[1])])
+            else:
+                connection.open_requests += 1
+                self.service.on_request(connection, item[1], item[2])
+
+    def _greet(self, connection: Connection, hello: Hello) -> None:
+        role, revoked = connection.role, list[bytes]()
+        if role is not None and hello.consumer != (role == WORKER):
+            wish = "take tasks" if hello.consumer else "make requests"
+            raise Malformed(f"its key has the role {role!r}, which may not {wish}")
+        if hello.consumer:
+            key = connection.holder.name if connection.holder else ""
+            if (earlier := self._consumers.get(self.peers.get((key, hello.id)))) is not None:
+                self._drop(earlier)
+            connection.peer, revoked = self.join(hello, key, is_local=connection.decoder is None)
+            self._consumers[connection.peer] = connection
+        connection.is_greeted = True
+        welcome = {"epoch": self.epoch, "revoked": revoked, "max_item": self._max_item}
+        connection.post(
+            [(protocol.WELCOME, {**welcome, "lease": self.lease, "about": self._about})]
+        )
+
+    def _expel(self, connection: Connection, reason: str) -> None:
+        self.complain(f"refused {connection}: {reason}")
+        peer, is_known = connection.peer, connection.is_greeted
+        self._drop(connection)
+        if peer is not None:
+            self.lose(peer)
+        connection.refuse(reason)
+        if is_known or connection.holder is None:
+            connection.cut()
+
+    def _drop(self, connection: Connection) -> None:
+        if connection.is_closed:
+            return
+        connection.close()
+        del self._sockets[connection.socket][1][connection.address]
+        self._remote -= connection.decoder is not None
+        if connection.peer is not None:
+            del self._consumers[connection.peer]
+            self.disconnect(connection.peer)
+        elif connection.is_greeted and self.service is not None:
+            self.service.on_gone(connection)
+
+
+def _unlink(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

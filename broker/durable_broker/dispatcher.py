@@ -1,85 +1,173 @@
-"""Who gets which task. There is no I/O here: items come in, and items and reports go out.
+"""Who holds which task. There is no I/O here: items come in, and items and reports go out.
 
 A consumer *offers* task names. It puts each name in a *lane* and gives each lane *credits*:
-how many of its tasks it will hold at once. A task goes to the consumer with most credit left.
+how many of its tasks it will hold at once.
 
 A task is known from `put` until `remove`. Only its holder can report on it, and only once,
-so a late or repeated result goes nowhere.
+so a late or repeated result goes nowhere. The holder keeps its result until `remove`, which the
+owner calls once the result is safe.
+
+A consumer that reconnects says what it holds. If it is back in time, or if the broker is a new
+one, those *claims* stand. The broker stores nothing, so it gives its owner a *memo* to keep for
+the next one: which consumers to wait for, and how much of each rate is used.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from typing import Literal
+import hmac
+import os
+from collections.abc import Callable, Hashable, Sequence
+from hashlib import blake2b
+from time import monotonic
+from typing import Any, Literal
+
+import msgpack
 
 from durable_broker import protocol
+from durable_broker.assigner import Assigner
+from durable_broker.errors import Malformed
+from durable_broker.greetings import Hello, Offer
+from durable_broker.peers import Peer
 from durable_broker.protocol import Item
+from durable_broker.queues import Route, Task
+from durable_broker.rates import Window
 
-ReportKind = Literal["done", "note", "lost", "returned", "taken"]
-Report = tuple[ReportKind, bytes, bytes]
+ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "memo"]
+Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload
 
-
-class Task:
-    __slots__ = ("holder", "id", "is_queued", "lane", "name", "payload", "watched")
-
-    def __init__(self, task_id: bytes, name: str, payload: bytes, watched: bool) -> None:
-        self.id = task_id
-        self.name = name
-        self.payload = payload
-        self.watched = watched
-        self.is_queued = True
-        self.holder: Peer | None = None
-        self.lane = ""
-
-
-class Peer:
-    def __init__(self) -> None:
-        self.lanes: dict[str, str] = {}
-        self.credits: dict[str, int] = {}
-        self.used: dict[str, int] = {}
-        self.held: dict[bytes, Task] = {}
-        self.outbox: list[Item] = []
-
-    def room(self, name: str) -> int:
-        lane = self.lanes.get(name)
-        return 0 if lane is None else self.credits.get(lane, 0) - self.used.get(lane, 0)
+#: A consumer that dies or freezes loses its tasks within this many seconds.
+LEASE = 10.0
+#: The share of a lease that a consumer whose connection broke has to come back.
+GRACE = 0.2
 
 
 class Dispatcher:
-    def __init__(self) -> None:
-        self.peers: dict[bytes, Peer] = {}
+    def __init__(self, lease: float = LEASE, secret: bytes = b"") -> None:
+        self.lease = lease
+        self.epoch = os.urandom(8)
+        self.peers: dict[tuple[str, str], Peer] = {}
         self.reports: list[Report] = []
+        #: A report must be acted on before what is in the outboxes may leave.
+        self.must_wait = False
+        self._secret = secret
+        self._clock: Callable[[], float] = monotonic
         self._tasks: dict[bytes, Task] = {}
-        self._lines: dict[str, OrderedDict[bytes, Task]] = {}
+        self._assigner = Assigner(self.peers)
+        #: Tasks that an expected consumer may be running.
+        self._withheld: list[tuple[Task, Route, Hashable]] = []
 
-    def put(self, task_id: bytes, name: str, payload: bytes, watched: bool = False) -> None:
-        task = self._tasks[task_id] = Task(task_id, name, payload, watched)
-        line = self._lines.get(name)
-        if line is None:
-            line = self._lines[name] = OrderedDict()
-        line[task_id] = task
+    # For the owner.
+
+    def restore(self, memo: bytes | None, clock: Callable[[], float]) -> None:
+        """Take over from the previous broker. `clock` must run on from the one that it had."""
+        self._clock = clock
+        consumers, windows = msgpack.unpackb(memo) if memo else ((), {})
+        for key, peer_id, names in consumers:
+            peer = self.peers[key, peer_id] = Peer(key, peer_id)
+            peer.offer = Offer(dict.fromkeys(names, ""), {})
+            peer.is_expected, peer.patience = True, self.lease
+        self._assigner.windows = {name: Window(batches) for name, batches in windows.items()}
+
+    def put(
+        self,
+        task_id: bytes,
+        route: Route,
+        payload: bytes,
+        group: Hashable = None,
+        watched: bool = False,
+        recovered: bool = False,
+    ) -> None:
+        """Queue a task, unless it is known already.
+
+        A `watched` one is reported as "taken" before it is sent. A `recovered` one is from before
+        a restart, so it first waits for the consumers that may still be running it.
+        """
+        task = Task(task_id, route.name, payload, watched)
+        if self._tasks.setdefault(task_id, task) is not task:
+            return
+        if recovered and self._assigner.is_expected(route.name):
+            self._withheld.append((task, route, group))
+        else:
+            self._assigner.push(task, route, group)
 
     def cancel(self, task_id: bytes) -> None:
-        """Ask a task's holder to stop. One that has no holder yet is reported as returned."""
-        if (task := self._tasks.get(task_id)) is not None:
-            if task.is_queued:
-                self.reports.append(("returned", task_id, b""))
-            self._withdraw(task)
+        """Ask a task's holder to stop. Its report still follows, even if it has none yet."""
+        task = self._tasks.get(task_id)
+        if task is not None and task.is_queued:
+            task.is_queued = False
+            self.reports.append(("returned", task_id, b""))
+        elif task is not None and task.holder is not None:
+            self._cancel(task)
 
     def remove(self, task_id: bytes) -> None:
+        """Forget a task. Its holder is asked to stop, or told that its result is safe."""
         task = self._tasks.pop(task_id, None)
         if task is not None:
-            self._withdraw(task)
+            task.is_queued, task.payload = False, b""
+            if task.holder is not None:
+                self._cancel(task)
+            elif task.reporter is not None:
+                task.reporter.outbox.append((protocol.ACK, task_id))
 
     def state(self, task_id: bytes) -> Literal["queued", "out"] | None:
         task = self._tasks.get(task_id)
         return None if task is None else "queued" if task.is_queued else "out"
 
-    def is_offered(self, name: str) -> bool:
-        return any(name in peer.lanes for peer in self.peers.values())
+    def is_offered(self, name: str, queue: str = "default") -> bool:
+        return any(peer.serves(name, queue) for peer in self.peers.values())
 
-    def handle(self, address: bytes, items: tuple[Item, ...]) -> None:
-        peer = self.peers.get(address) or self.peers.setdefault(address, Peer())
+    def drain(self, peer: Peer) -> None:
+        """Give a consumer no more tasks, and ask it to leave once it has finished those it has."""
+        peer.is_draining = True
+        peer.outbox.append((protocol.DRAIN,))
+
+    def assign(self) -> None:
+        """Move queued tasks to the outboxes of consumers with credit."""
+        assigner = self._assigner
+        if not assigner.lines:
+            return
+        for peer, tasks in assigner.assign(self._clock):
+            outbox, key = peer.outbox, peer.key
+            for task in tasks:
+                token = self._token(key, task.id) if key else b""
+                outbox.append((protocol.TASK, task.id, task.name, token, task.payload))
+                if task.watched:
+                    self.reports.append(("taken", task.id, b""))
+                    self.must_wait = True
+        if assigner.windows_changed:
+            assigner.windows_changed = False
+            self._report_memo()
+
+    def time_to_wait(self) -> float | None:
+        """How soon a rate will let a queued task go, if one is held back."""
+        opens_at = self._assigner.opens_at
+        return None if opens_at is None else opens_at - self._clock()
+
+    # For whoever has the connections.
+
+    def join(self, hello: Hello, key: str = "", is_local: bool = False) -> tuple[Peer, list[bytes]]:
+        """Take in a consumer that has connected. Also returns the claims that do not stand."""
+        peer = self.peers.get((key, hello.id))
+        has_lapsed = peer is None and hello.epoch == self.epoch
+        is_successor = hello.epoch != self.epoch and (peer is None or peer.is_expected)
+        if peer is None:
+            peer = self.peers[key, hello.id] = Peer(key, hello.id, is_local)
+        peer.about, peer.patience, peer.is_expected, peer.outbox = hello.about, None, False, []
+        peer.offer = peer.offer._replace(credits={})
+        claims = {claim[0]: claim for claim in hello.holding}
+        for task_id in peer.held.keys() - claims.keys():  # it was lost on the way there
+            self._release(peer, task_id, "returned", b"")
+        revoked = [
+            task_id
+            for task_id, claim in claims.items()
+            if has_lapsed or not self._claim(peer, is_successor, *claim)
+        ]
+        if peer.is_draining:
+            self.drain(peer)
+        self._stop_withholding()
+        return peer, revoked
+
+    def handle(self, peer: Peer, items: Sequence[Item]) -> None:
         for item in items:
             kind = item[0]
             if kind == protocol.DONE:
@@ -87,59 +175,99 @@ class Dispatcher:
             elif kind == protocol.RETURN:
                 self._release(peer, item[1], "returned", b"")
             elif kind == protocol.NOTE:
-                if item[1] in peer.held and item[1] in self._tasks:
+                task = peer.held.get(item[1])
+                if task is not None and self._tasks.get(item[1]) is task:
                     self.reports.append(("note", item[1], item[2]))
             elif kind == protocol.OFFER:
-                peer.lanes, peer.credits = item[1], item[2]
+                before, peer.offer = peer.offer, Offer.read(item[1])
+                if not peer.is_local and before.lanes.keys() != peer.offer.lanes.keys():
+                    self._report_memo()
             elif kind == protocol.BYE:
-                self.lose(address)
+                return self.lose(peer)
+            else:
+                raise Malformed(f"a consumer may not send an item of kind {kind}")
 
-    def lose(self, address: bytes) -> None:
-        if (peer := self.peers.pop(address, None)) is not None:
+    def disconnect(self, peer: Peer) -> None:
+        """A consumer's connection has broken. Its tasks are kept for it a little longer."""
+        peer.patience = self.lease * GRACE
+
+    def pass_time(self, seconds: float) -> None:
+        """Count time in which an absent consumer could have come back."""
+        for peer in list(self.peers.values()):
+            if peer.patience is not None:
+                peer.patience -= seconds
+                if peer.patience <= 0:
+                    self.lose(peer)
+
+    def lose(self, peer: Peer) -> None:
+        if self.peers.get((peer.key, peer.id)) is peer:
+            del self.peers[peer.key, peer.id]
             for task_id in list(peer.held):
                 self._release(peer, task_id, "lost", b"")
+            if not peer.is_local:
+                self._stop_withholding()
+                self._report_memo()
 
-    def assign(self) -> None:
-        """Move queued tasks to the outboxes of consumers with credit."""
-        moved = True
-        while moved and self._lines:
-            moved = False
-            for name in list(self._lines):
-                if self._assign_some(name):
-                    moved = True
-                    # To the back, so that names which share a lane take turns.
-                    self._lines[name] = self._lines.pop(name)
-                if not self._lines[name]:
-                    del self._lines[name]
-
-    def _assign_some(self, name: str) -> bool:
-        peer = max(self.peers.values(), key=lambda peer: peer.room(name), default=None)
-        if peer is None or (room := peer.room(name)) <= 0:
+    def _claim(
+        self, peer: Peer, is_successor: bool, task_id: bytes, name: str, token: bytes
+    ) -> bool:
+        if (task := peer.held.get(task_id)) is not None:
+            if task.is_cancelled:
+                self._cancel(task)
+            return True
+        task = self._tasks.get(task_id)
+        if task is not None and not task.is_queued:
+            return task.reporter is peer  # its result is on the way to being safe
+        # Only from a broker before this one can it have a task that we did not give it.
+        expected = self._token(peer.key, task_id) if peer.key else b""
+        if not is_successor or not hmac.compare_digest(token, expected):
             return False
-        if len(self.peers) > 1 or len(self._lines) > 1:
-            room = 1 + room // 16
-        line, lane, before = self._lines[name], peer.lanes[name], len(peer.held)
-        while line and len(peer.held) < before + room:
-            _, task = line.popitem(last=False)
-            task.is_queued, task.holder, task.lane = False, peer, lane
-            peer.held[task.id] = task
-            peer.outbox.append((protocol.TASK, task.id, name, task.payload))
-            if task.watched:
-                self.reports.append(("taken", task.id, b""))
-        peer.used[lane] = peer.used.get(lane, 0) + len(peer.held) - before
+        task = self._tasks.setdefault(task_id, Task(task_id, name, b"", False))
+        self._assigner.hand(peer, [task], peer.offer.lanes.get(name) or protocol.PROMPT_LANE)
+        self.reports.append(("claimed", task_id, b""))
         return True
 
-    def _withdraw(self, task: Task) -> None:
-        if task.is_queued:
-            task.is_queued = False
-            del self._lines[task.name][task.id]
-        elif task.holder is not None:
-            task.holder.outbox.append((protocol.CANCEL, task.id))
+    def _token(self, key: str, task_id: bytes) -> bytes:
+        """Proves to a later broker that this task was given to the holder of this key."""
+        return blake2b(task_id, key=self._secret, digest_size=12, salt=_salt(key)).digest()
+
+    def _cancel(self, task: Task) -> None:
+        task.is_cancelled = True
+        task.holder.outbox.append((protocol.CANCEL, task.id))
 
     def _release(self, peer: Peer, task_id: bytes, kind: ReportKind, payload: bytes) -> None:
-        task = peer.held.pop(task_id, None)
+        task, known = peer.held.pop(task_id, None), self._tasks.get(task_id)
         if task is not None:
             peer.used[task.lane] -= 1
+            self._assigner.running[task.name] -= 1
             task.holder = None
-            if self._tasks.get(task_id) is task:
+            if known is task:
                 self.reports.append((kind, task_id, payload))
+                if kind == "done" and not peer.is_local:
+                    task.reporter = peer
+                return
+        if kind == "done" and not peer.is_local and (known is None or known.reporter is not peer):
+            peer.outbox.append((protocol.ACK, task_id))
+
+    def _stop_withholding(self) -> None:
+        withheld, self._withheld = self._withheld, []
+        for entry in withheld:
+            if self._assigner.is_expected(entry[1].name):
+                self._withheld.append(entry)
+            else:
+                self._assigner.push(*entry)
+
+    def _report_memo(self) -> None:
+        consumers: list[Any] = [
+            (peer.key, peer.id, list(peer.offer.lanes))
+            for peer in self.peers.values()
+            if not peer.is_local
+        ]
+        windows = {name: list(window.batches) for name, window in self._assigner.windows.items()}
+        self.reports = [report for report in self.reports if report[0] != "memo"]
+        self.reports.append(("memo", b"", msgpack.packb((consumers, windows))))
+        self.must_wait = True
+
+
+def _salt(key: str) -> bytes:
+    return blake2b(key.encode(), digest_size=16).digest()

@@ -1,35 +1,162 @@
-"""The wire format: each ZeroMQ frame is the msgpack array `[VERSION, [item, ...]]`."""
+"""The wire format, as `broker/README.md` specifies it.
+
+Each ZeroMQ frame is the msgpack array `[VERSION, [item, ...]]`, and each item is
+`[kind, *fields]`. Frames are small, so that a slow link still shows signs of life. An item
+that does not fit in one is sent as a series of `PART`s.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgpack
 
+from durable_broker.errors import Malformed
+
 VERSION = 1
 
-#: An item is `[kind, *fields]`.
 Item = tuple[Any, ...]
 
-# From a consumer.
-OFFER = 1  # {name: lane}, {lane: credits}
-DONE = 2  # task id, payload or nil for a task that is given up
-NOTE = 3  # task id, payload
-RETURN = 4  # task id
-BYE = 5
-
+# Both ways.
+PART = 0  # bytes, is the last
+# From a peer.
+HELLO = 1  # {id, consumer, epoch, holding, about}
+OFFER = 2  # {lanes, credits, queues, limits}
+DONE = 3  # task id, result or nil
+NOTE = 4  # task id, payload
+RETURN = 5  # task id
+REQUEST = 6  # ticket, payload
+BYE = 7
 # From the broker.
-TASK = 20  # task id, name, payload
-CANCEL = 21  # task id
+WELCOME = 20  # {epoch, revoked, max_item, about}
+REFUSED = 21  # reason
+TASK = 22  # task id, name, token, payload
+CANCEL = 23  # task id
+ACK = 24  # task id
+DRAIN = 25
+REPLY = 26  # ticket, payload
+AGAIN = 27  # ticket
+PROBE = 28
+
+FRAME_BYTES = 256 * 1024
+#: What ZeroMQ lets through. A larger frame ends the connection.
+MAX_FRAME_BYTES = 2 * FRAME_BYTES
+MAX_ITEM_BYTES = 64 * 1024 * 1024
+#: The most entries in any array or map, and so the most tasks that one consumer can hold.
+MAX_ENTRIES = 50_000
+
+#: Tasks of this lane are fetched ahead of need. One with a rate takes `PROMPT_LANE` instead,
+#: since its limit is on when it starts.
+AHEAD_LANE, PROMPT_LANE = "short", "long"
+
+_FIELDS: dict[int, list[tuple[type, ...]]] = {
+    PART: [(bytes, bool)],
+    HELLO: [(dict,)],
+    OFFER: [(dict,)],
+    DONE: [(bytes, bytes), (bytes, type(None))],
+    NOTE: [(bytes, bytes)],
+    RETURN: [(bytes,)],
+    REQUEST: [(int, bytes)],
+    BYE: [()],
+    WELCOME: [(dict,)],
+    REFUSED: [(str,)],
+    TASK: [(bytes, str, bytes, bytes)],
+    CANCEL: [(bytes,)],
+    ACK: [(bytes,)],
+    DRAIN: [()],
+    REPLY: [(int, bytes)],
+    AGAIN: [(int,)],
+    PROBE: [()],
+}
+_SHAPES = {kind: {(int, *fields) for fields in shapes} for kind, shapes in _FIELDS.items()}
 
 
-def encode(items: list[Item]) -> bytes:
-    frame: bytes = msgpack.packb((VERSION, items))
-    return frame
+class OtherVersion(Malformed):
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it speaks protocol version {version}, and this side speaks {VERSION}")
+        self.version = version
 
 
-def decode(frame: bytes) -> tuple[Item, ...]:
-    version, items = msgpack.unpackb(frame, use_list=False)
-    if version != VERSION:
-        raise ValueError(f"the peer speaks protocol {version}, and we speak {VERSION}")
-    return tuple(items)
+def frame(items: Sequence[Item]) -> bytes:
+    data: bytes = msgpack.packb((VERSION, items))
+    return data
+
+
+def frames(items: Sequence[Item]) -> Iterator[bytes]:
+    """Pack items into frames of bounded size. They are encoded only as they are asked for."""
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        last = item[-1]
+        # Payloads come last. Whatever else an item holds is small, unless it is a map.
+        length = 600 + len(last) if type(last) is bytes else 600
+        if type(last) is dict:
+            length = len(msgpack.packb(item))
+        if batch and size + length > FRAME_BYTES:
+            yield frame(batch)
+            batch, size = [], 0
+        if length <= FRAME_BYTES:
+            batch.append(item)
+            size += length
+            continue
+        whole = memoryview(msgpack.packb(item))
+        for start in range(0, len(whole), FRAME_BYTES):
+            end = start + FRAME_BYTES
+            yield frame([(PART, whole[start:end], end >= len(whole))])
+    if batch:
+        yield frame(batch)
+
+
+def read_trusted(data: bytes) -> Sequence[Item]:
+    """The items of a frame that `frame` made in this same process."""
+    items: Sequence[Item] = msgpack.unpackb(data, use_list=False)[1]
+    return items
+
+
+class Decoder:
+    """Reads the frames of one connection. It raises only `Malformed`."""
+
+    def __init__(self, max_item: int | None) -> None:
+        self._max_item = max_item
+        self._parts = bytearray()
+
+    def read(self, data: bytes) -> list[Item]:
+        message = _unpack(data)
+        if type(message) is not tuple or not message or type(message[0]) is not int:
+            raise Malformed("a frame does not begin with a protocol version")
+        if message[0] != VERSION:
+            raise OtherVersion(message[0])
+        if len(message) != 2 or type(message[1]) is not tuple:
+            raise Malformed("a frame does not hold a list of items")
+        items = []
+        for item in message[1]:
+            if _checked(item)[0] != PART:
+                items.append(item)
+                continue
+            self._parts += item[1]
+            if self._max_item is not None and len(self._parts) > self._max_item:
+                raise Malformed(f"an item is over the limit of {self._max_item:,} bytes")
+            if item[2]:
+                whole, self._parts = _checked(_unpack(self._parts)), bytearray()
+                if whole[0] == PART:
+                    raise Malformed("a part holds another part")
+                items.append(whole)
+        return items
+
+
+def _unpack(data: bytes | bytearray) -> Any:
+    # The bounds keep a few bytes that claim a huge array from reserving room for it.
+    most = min(len(data), MAX_ENTRIES)
+    try:
+        return msgpack.unpackb(data, use_list=False, max_array_len=most, max_map_len=most)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise Malformed(f"a frame is not valid msgpack ({type(error).__name__})") from None
+
+
+def _checked(item: Any) -> Item:
+    if type(item) is not tuple or not item or type(item[0]) is not int or item[0] not in _SHAPES:
+        raise Malformed("an item is of no known kind")
+    if tuple(map(type, item)) not in _SHAPES[item[0]]:
+        raise Malformed(f"an item of kind {item[0]} has the wrong fields")
+    return item

@@ -1,0 +1,110 @@
+"""Which queued task goes next, and to whom.
+
+Higher priorities go first. Lines of equal priority take turns, as groups do within a line. A
+task goes to the consumer with most credit left, if its name's limits allow.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from durable_broker.greetings import Limits
+from durable_broker.peers import Peer
+from durable_broker.queues import Line, Route, Task
+from durable_broker.rates import Window
+
+
+class Assigner:
+    def __init__(self, peers: Mapping[Any, Peer]) -> None:
+        self._peers = peers
+        self.lines: dict[Route, Line] = {}
+        #: How many tasks of each name consumers hold.
+        self.running: Counter[str] = Counter()
+        self.windows: dict[str, Window] = {}
+        self.windows_changed = False
+        #: When a rate next lets a queued task go.
+        self.opens_at: float | None = None
+
+    def push(self, task: Task, route: Route, group: Hashable) -> None:
+        line = self.lines.get(route)
+        if line is None:
+            line = self.lines[route] = Line()
+        line.push(task, group)
+
+    def is_expected(self, name: str) -> bool:
+        """Whether a consumer of the previous broker may be running tasks of this name."""
+        return any(peer.is_expected and name in peer.offer.lanes for peer in self._peers.values())
+
+    def assign(self, clock: Callable[[], float]) -> Iterator[tuple[Peer, list[Task]]]:
+        self.opens_at = None
+        levels: dict[int, list[Route]] = {}
+        for route in self.lines:
+            levels.setdefault(route.priority, []).append(route)
+        for _, routes in sorted(levels.items(), reverse=True):
+            is_shared = len(routes) > 1 or len(self._peers) > 1
+            while routes:
+                served = []
+                for route in routes:
+                    if given := self._serve(route, is_shared, clock):
+                        yield given
+                        if route in self.lines:
+                            served.append(route)
+                routes = served
+
+    def hand(self, peer: Peer, tasks: list[Task], lane: str) -> None:
+        """Make `peer` the holder of tasks of one name."""
+        held = peer.held
+        for task in tasks:
+            task.is_queued, task.holder, task.lane = False, peer, lane
+            held[task.id] = task
+        peer.used[lane] = peer.used.get(lane, 0) + len(tasks)
+        self.running[tasks[0].name] += len(tasks)
+
+    def _serve(
+        self, route: Route, is_shared: bool, clock: Callable[[], float]
+    ) -> tuple[Peer, list[Task]] | None:
+        at_once, rate = self._limits(route)
+        peer, room = None, 0
+        for candidate in self._peers.values():
+            if (free := candidate.room(route, rate is not None)) > room:
+                peer, room = candidate, free
+        if peer is None:
+            return None
+        if is_shared:
+            room = 1 + min(room, self.lines[route].size) // 16
+        if at_once is not None:
+            room = (
+                0 if self.is_expected(route.name) else min(room, at_once - self.running[route.name])
+            )
+        if rate is not None and room > 0:
+            window = self.windows.setdefault(route.name, Window())
+            if (room := min(room, window.room(rate[0], clock()))) <= 0:
+                self.opens_at = min(window.opens_at, self.opens_at or window.opens_at)
+        if room <= 0:
+            return None
+        line = self.lines.pop(route)
+        tasks: list[Task] = []
+        while len(tasks) < room and (task := line.pop()) is not None:
+            tasks.append(task)
+        if line.turns:
+            self.lines[route] = line  # now the last in turn
+        if not tasks:
+            return None
+        self.hand(peer, tasks, peer.lane(route.name, rate is not None))
+        if rate is not None:
+            self.windows[route.name].add(len(tasks), rate[1], clock())
+            self.windows_changed = True
+        return peer, tasks
+
+    def _limits(self, route: Route) -> Limits:
+        """The strictest of the limits that the task and the consumers give for its name."""
+        at_once, rate = route.concurrency, route.rate
+        for peer in self._peers.values():
+            if (theirs := peer.offer.limits.get(route.name)) is not None:
+                if theirs[0] is not None:
+                    at_once = min(theirs[0], at_once or theirs[0])
+                if theirs[1] is not None:
+                    rate = min(theirs[1], rate or theirs[1], key=lambda rate: rate[0] / rate[1])
+        return at_once, rate

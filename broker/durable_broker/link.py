@@ -1,0 +1,207 @@
+"""A peer's connection to a broker, made anew whenever it breaks.
+
+Each connection has a new socket, so nothing that was queued for the old one can turn up on it.
+What must survive a break is the business of the `Session`, which has no I/O of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import struct
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any, Protocol
+
+import zmq
+
+from durable_broker import addresses, protocol
+from durable_broker.addresses import Context, Socket
+from durable_broker.dispatcher import LEASE
+from durable_broker.errors import BrokerError, Malformed, Rejected
+from durable_broker.keys import Key
+from durable_broker.protocol import Decoder, Item
+from durable_broker.waiting import Waiter, has_input
+
+_FIRST_RETRY, _LAST_RETRY = 0.02, 0.5
+#: A handshake can also be cut short by a broker that dies, so once is no proof of a wrong key.
+_BAD_HANDSHAKES = 3
+_FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+
+log = logging.getLogger("durable_broker")
+
+
+class Session(Protocol):
+    def hello(self) -> dict[str, Any]: ...
+
+    def on_welcome(self, welcome: dict[str, Any]) -> None: ...
+
+    def on_items(self, items: Sequence[Item]) -> None: ...
+
+    def on_break(self) -> None: ...
+
+    def on_idle(self) -> float | None:
+        """Called after each batch. Returns how soon to be called again at the latest."""
+
+    def take_outbox(self) -> list[Item]:
+        """What to send now. It is called while there is no connection too."""
+
+
+class Link:
+    """One thread calls `run`. Any may call `wake` and `stop`."""
+
+    def __init__(self, context: Context, address: str, key: Key | None = None) -> None:
+        self.is_local = address.startswith("inproc://")
+        if not address.startswith(("inproc://", "ipc://")):
+            address = addresses.tcp(address)
+            if key is None:
+                raise BrokerError(f"{address} is encrypted, so it needs a key file")
+        self.address = address
+        self.is_connected = False
+        self._context = context
+        self._key = key if address.startswith("tcp://") else None
+        self._lease = LEASE
+        self._waiter = Waiter()
+        self.wake = self._waiter.wake
+        self._stopping = False
+        self._socket: Socket | None = None
+        self._monitor: Socket | None = None
+        self._decoder = Decoder(None)
+        self._cleanup = contextlib.ExitStack()
+        #: When to begin the next attempt to connect, or to give up the current one.
+        self._due = 0.0
+        self._retry = _FIRST_RETRY
+        self._bad_handshakes = 0
+        self._was_reached = self._has_shaken = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+
+    def open(self, session: Session) -> None:
+        """Begin to connect now. In one process, the broker knows the session on return."""
+        self._due = math.inf if self.is_local else monotonic() + 1.5 * self._lease
+        self._was_reached = self._has_shaken = False
+        try:
+            endpoint = self._cleanup.enter_context(addresses.endpoint(self.address))
+            socket = self._socket = self._new_socket()
+            socket.connect(endpoint)
+        except (OSError, zmq.ZMQError):
+            return self._break(session)
+        self._waiter.watch([socket, *([self._monitor] if self._monitor else [])])
+        if self.is_local:
+            self._send([(protocol.HELLO, session.hello())])
+            self._send(session.take_outbox())
+
+    def run(self, session: Session) -> None:
+        """Serve `session` until `stop`. Raises `Rejected` if the broker will not have it."""
+        timeout: float | None = 0
+        try:
+            while not self._stopping:
+                if not self.is_connected:
+                    left = self._due - monotonic()
+                    timeout = left if timeout is None else min(timeout, left)
+                ready = self._waiter.wait(timeout)
+                if ready:
+                    self._read(session)
+                if self._monitor in ready:
+                    self._read_events(session)
+                if not self.is_connected and monotonic() >= self._due:
+                    self._break(session) if self._socket else self.open(session)
+                timeout = session.on_idle()
+                self._send(session.take_outbox())
+        finally:
+            if self.is_connected or self.is_local:
+                self._send([*session.take_outbox(), (protocol.BYE,)])
+            self._close_socket(linger=500 if self.is_connected else 0)
+            self._waiter.close()
+
+    def _new_socket(self) -> Socket:
+        socket = self._context.socket(zmq.DEALER)
+        socket.hwm, socket.linger = 0, 0  # credits, or the callers, are the bound
+        if not self.is_local:
+            socket.ipv6, socket.maxmsgsize = "[" in self.address, protocol.MAX_FRAME_BYTES
+            socket.connect_timeout = int(self._lease * 300)
+            addresses.keep_alive(socket, self._lease)
+            self._monitor = socket.get_monitor_socket(
+                addr=f"inproc://monitor-{id(self)}-{monotonic()}"
+            )
+        if self._key is not None:
+            socket.curve_serverkey = self._key.server.encode()
+            socket.curve_publickey = self._key.public.encode()
+            socket.curve_secretkey = self._key.secret.encode()
+        return socket
+
+    def _send(self, items: list[Item]) -> None:
+        if items and self._socket is not None:
+            with contextlib.suppress(zmq.Again):  # it has just broken, as the monitor will tell
+                for frame in [protocol.frame(items)] if self.is_local else protocol.frames(items):
+                    self._socket.send(frame, _DONTWAIT)
+
+    def _read(self, session: Session) -> None:
+        while self._socket is not None and has_input(self._socket):
+            frame = self._socket.recv()
+            try:
+                items = protocol.read_trusted(frame) if self.is_local else self._decoder.read(frame)
+            except Malformed as error:
+                raise Rejected(
+                    f"the broker at {self.address} is not one of ours: {error}"
+                ) from None
+            if items and items[0][0] == protocol.REFUSED:
+                if not self.is_connected:
+                    raise Rejected(f"{self.address} refused this peer: {items[0][1]}")
+                log.warning("%s dropped this peer: %r", self.address, items[0][1])
+                return self._break(session)
+            if items and items[0][0] == protocol.WELCOME:
+                self._welcome(session, items[0][1])
+                items = items[1:]
+            session.on_items(items)
+
+    def _welcome(self, session: Session, welcome: dict[str, Any]) -> None:
+        self.is_connected, self._retry = True, _FIRST_RETRY
+        self._lease = welcome.get("lease", LEASE)
+        session.on_welcome(welcome)
+
+    def _read_events(self, session: Session) -> None:
+        while self._monitor is not None and has_input(self._monitor):
+            (event,) = struct.unpack_from("=h", self._monitor.recv_multipart()[0])
+            if event == zmq.EVENT_CONNECTED:
+                self._was_reached = True
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._bad_handshakes, self._has_shaken = 0, True
+                self._send([(protocol.HELLO, session.hello())])
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
+            elif event & (_FAILED_HANDSHAKE | _ENDED):
+                if self._key and self._was_reached and not self._has_shaken:
+                    self._bad_handshakes += 1
+                if self._bad_handshakes >= _BAD_HANDSHAKES:
+                    raise Rejected(
+                        f"{self.address} does not answer to {self._key}: the key file is for "
+                        "another broker, or something else listens there"
+                    )
+                self._read(session)
+                self._break(session)
+
+    def _break(self, session: Session) -> None:
+        was_connected = self.is_connected
+        self._close_socket(linger=0)
+        self._due, self._retry = monotonic() + self._retry, min(2 * self._retry, _LAST_RETRY)
+        if was_connected:
+            session.on_break()
+
+    def _close_socket(self, linger: int) -> None:
+        self._waiter.watch([])
+        if self._socket is not None:
+            if self._monitor is not None:
+                self._socket.monitor(None, 0)
+                self._monitor.close(0)
+            self._socket.close(linger)
+        self._socket = self._monitor = None
+        self.is_connected, self._decoder = False, Decoder(None)
+        self._cleanup.close()
+
+
+_DONTWAIT = int(zmq.DONTWAIT)
