@@ -2,6 +2,7 @@
 
 from durable_actors.client.awaiting import AsyncHandle
 from durable_actors.client.blocking import Handle
+from durable_actors.client.remote import AsyncClient, Client
 from durable_actors.engine import AsyncEngine, Engine
 from durable_actors.model.errors import (
     ActivityFailed,
@@ -26,9 +27,11 @@ from durable_actors.model.errors import (
     WorkflowTerminated,
 )
 from durable_actors.model.failure import Failure
-from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status, Wait
+from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status, Wait, WorkerInfo
 from durable_actors.model.options import Retry
 from durable_actors.worker.attempt import ActivityContext, current_activity
+from durable_actors.worker.remote import AsyncWorker, Worker
+from durable_actors.worker.runner import WorkerStatus
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.definitions import Activity, Flow, Signal, Workflow, activity, workflow
@@ -39,13 +42,16 @@ __all__ = [
     "ActivityContext",
     "ActivityFailed",
     "AlreadyExists",
+    "AsyncClient",
     "AsyncEngine",
     "AsyncHandle",
+    "AsyncWorker",
     "BadValue",
     "Blocked",
     "Call",
     "Cancelled",
     "ChildFailed",
+    "Client",
     "Context",
     "DurableError",
     "Engine",
@@ -70,6 +76,9 @@ __all__ = [
     "TimedOut",
     "Unreachable",
     "Wait",
+    "Worker",
+    "WorkerInfo",
+    "WorkerStatus",
     "Workflow",
     "WorkflowCancelled",
     "WorkflowFailed",

@@ -5,16 +5,20 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Self, Unpack
 
 import zmq
 
+from durable_actors import links, service
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.model.errors import Refused
 from durable_actors.model.limits import Duration, seconds
 from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.runtime.clock import SystemClock
@@ -22,11 +26,36 @@ from durable_actors.runtime.driver import Driver
 from durable_actors.store.store import Store
 from durable_actors.worker.runner import Runner
 from durable_actors.workflow.registry import Registry
-from durable_broker import Broker, Consumer
+from durable_broker import Broker, BrokerError, Keyring, Link, addresses, protocol
 
 StorePath = str | os.PathLike[str]
 
 _INPROC = "inproc://tasks"
+
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def _new_broker(context: zmq.Context[zmq.Socket[bytes]], settings: Settings) -> Broker:
+    size = settings.max_value_size
+    max_item = max(protocol.MAX_ITEM_BYTES, 4 * size)
+    return Broker(context, settings.lease, max_item, about={"max_value_size": size})
+
+
+def _listen(broker: Broker, store: Path, listen: str | None) -> str | None:
+    """Bind the engine's sockets, and return its TCP address if it has one."""
+    broker.bind(_INPROC)
+    try:
+        broker.bind(links.socket_of(store))
+    except BrokerError as error:
+        # Some file systems, such as FAT, cannot hold a socket. The engine is of use without.
+        log.warning("other processes cannot reach this engine through its store: %s", error)
+    try:
+        return (
+            broker.bind(addresses.tcp(listen), Keyring(store / links.KEYRING)) if listen else None
+        )
+    except BrokerError as error:
+        raise Refused(str(error)) from None
 
 
 class _Parts:
@@ -40,6 +69,8 @@ class _Parts:
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
         self.registry, settings = Registry(code), Settings.checked(given)
+        if settings.listen is not None:
+            links.check_tcp(settings.listen)
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._runner: Runner | None = None
@@ -47,12 +78,14 @@ class _Parts:
             store = undo.enter_context(contextlib.closing(Store(path)))
             context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
             undo.callback(context.term)
-            broker = undo.enter_context(contextlib.closing(Broker(context, _INPROC)))
+            broker = undo.enter_context(contextlib.closing(_new_broker(context, settings)))
+            self.address = _listen(broker, store.path, settings.listen)
             self.driver = Driver(store, broker, SystemClock(), self.registry, settings)
+            broker.service = service.Service(broker, self.driver.enqueue)
+            self.driver.loop.turn.services = service.worker_requests(broker)
             if settings.threads:
-                consumer = Consumer(context, _INPROC)
-                size = settings.max_value_size
-                self._runner = Runner(consumer, self.registry, settings.threads, size, loop)
+                self._runner = Runner(Link(context, _INPROC), self.registry, settings.threads)
+                self._runner.start(loop)
             self.driver.start()
             undo.callback(self.driver.stop)
             self._undo = undo.pop_all()
@@ -91,6 +124,15 @@ class Engine(Instances):
     ) -> None:
         self._parts = _Parts(path, code, settings, None)
         self._asker = Asker(self._parts.driver, self._parts.registry)
+
+    @property
+    def address(self) -> str | None:
+        """Where the engine listens on TCP, with its real port, if `listen` is set."""
+        return self._parts.address
+
+    def run(self) -> None:
+        """Block until the engine is closed. Raises if an error has stopped it."""
+        self._parts.driver.ended.result()
 
     def close(self, grace: Duration = 10) -> None:
         """Give running activities `grace` to finish, then stop. The rest run again later."""
@@ -131,6 +173,13 @@ class AsyncEngine(AsyncInstances):
     @property
     def _asker(self) -> AsyncAsker:  # type: ignore[override]
         return (self._opened or self._open())[1]
+
+    @property
+    def address(self) -> str | None:
+        return self._open()[0].address
+
+    async def run(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._open()[0].driver.ended))
 
     async def close(self, grace: Duration = 10) -> None:
         """Give running activities `grace` to finish, then stop. The rest run again later."""

@@ -30,7 +30,7 @@ class Reader(Instances):
         self._asker = Asker(self, Registry())
 
     def submit(self, request: Request[Any], reply: Reply) -> None:
-        reply(reads.answer(self._catalog, request, self._now, is_offered=lambda name: True))
+        reply(reads.answer(self._catalog, request, self._now, is_offered=lambda name, queue: True))
 
     def unfinished(self, call: Call[Any]) -> str | None:
         """The id of the newest open instance that a client started with this same call."""

@@ -11,7 +11,7 @@ from durable_actors.client import operations
 from durable_actors.client.connection import AsyncAsker
 from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Target
 from durable_actors.model import requests
-from durable_actors.model.info import HistoryEvent, Info, RunInfo
+from durable_actors.model.info import HistoryEvent, Info, RunInfo, WorkerInfo
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.requests import IfExists
 from durable_actors.workflow.calls import Call
@@ -38,16 +38,15 @@ class AsyncHandle(Generic[T_co]):
 
     async def result(self, timeout: Duration | None = None) -> T_co:
         limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
+        wait = requests.AwaitOutcome(self._number, ticket)
+        peek = requests.PeekOutcome(self._number, ticket)
         try:
-            outcome = await self._asker.ask(requests.AwaitOutcome(self._number, ticket), limit)
-        except TimeoutError:
-            outcome = await self._asker.ask(requests.PeekOutcome(self._number, ticket))
+            outcome = await self._asker.ask_within(wait, limit)
         except asyncio.CancelledError:
             # Or the engine would keep this wait for as long as the instance lives.
-            self._asker.connection.submit(
-                requests.PeekOutcome(self._number, ticket), lambda _: None
-            )
+            self._asker.connection.submit(peek, lambda answer: None)
             raise
+        outcome = outcome or await self._asker.ask_within(peek, operations.LAST_LOOK)
         result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
         return result
 
@@ -122,6 +121,12 @@ class AsyncInstances:
         until: datetime | None = None,
     ) -> AsyncIterator[Info]:
         return self._pages(operations.list_instances(status, workflow, since, until))
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await self._asker.ask(requests.ListWorkers())
+
+    async def drain(self, id: str | None = None, *, build: str | None = None) -> list[WorkerInfo]:
+        return await self._asker.ask(operations.drain_workers(id, build))
 
     async def _pages(self, request: requests.ListInstances) -> AsyncIterator[Info]:
         while True:

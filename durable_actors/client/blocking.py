@@ -10,7 +10,7 @@ from durable_actors.client import operations
 from durable_actors.client.connection import Asker
 from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Target
 from durable_actors.model import requests
-from durable_actors.model.info import HistoryEvent, Info, RunInfo
+from durable_actors.model.info import HistoryEvent, Info, RunInfo, WorkerInfo
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.requests import IfExists
 from durable_actors.workflow.calls import Call
@@ -42,10 +42,15 @@ class Handle(Generic[T_co]):
         `TimeoutError` if this wait runs out, which does not affect the instance.
         """
         limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
+        wait = requests.AwaitOutcome(self._number, ticket)
+        peek = requests.PeekOutcome(self._number, ticket)
         try:
-            outcome = self._asker.ask(requests.AwaitOutcome(self._number, ticket), limit)
-        except TimeoutError:
-            outcome = self._asker.ask(requests.PeekOutcome(self._number, ticket))
+            outcome = self._asker.ask_within(wait, limit)
+        except KeyboardInterrupt:
+            # Or the engine would keep this wait for as long as the instance lives.
+            self._asker.connection.submit(peek, lambda answer: None)
+            raise
+        outcome = outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
         result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
         return result
 
@@ -131,6 +136,14 @@ class Instances:
     ) -> Iterator[Info]:
         """Instances, newest first. `since` and `until` bound the time of their creation."""
         return self._pages(operations.list_instances(status, workflow, since, until))
+
+    def workers(self) -> list[WorkerInfo]:
+        """The workers that the engine knows, its own among them."""
+        return self._asker.ask(requests.ListWorkers())
+
+    def drain(self, id: str | None = None, *, build: str | None = None) -> list[WorkerInfo]:
+        """Have one worker, or all of one build, finish their tasks and leave."""
+        return self._asker.ask(operations.drain_workers(id, build))
 
     def _pages(self, request: requests.ListInstances) -> Iterator[Info]:
         while True:

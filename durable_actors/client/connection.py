@@ -27,8 +27,11 @@ class Asker:
         self.connection = connection
         self.registry = registry
 
-    def ask(self, request: Request[A], timeout: float | None = None) -> A:
-        """Raises `TimeoutError` if no answer has come in time."""
+    def ask(self, request: Request[A]) -> A:
+        answer: Any = self.ask_within(request, None)
+        return answer  # type: ignore[no-any-return]
+
+    def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
         answers: list[Any] = []
         answered = threading.Lock()
         answered.acquire()
@@ -40,7 +43,7 @@ class Asker:
 
         self.connection.submit(request, reply)
         if not answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9)):
-            raise TimeoutError
+            return None
         result: A = accepted(answers[0])
         return result
 
@@ -51,15 +54,20 @@ class AsyncAsker:
         self.registry = registry
         self._mailboxes: dict[asyncio.AbstractEventLoop, _Mailbox] = {}
 
-    async def ask(self, request: Request[A], timeout: float | None = None) -> A:
+    async def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
+        try:
+            return await asyncio.wait_for(self.ask(request), timeout)
+        except TimeoutError:
+            return None
+
+    async def ask(self, request: Request[A]) -> A:
         loop = asyncio.get_running_loop()
         if (mailbox := self._mailboxes.get(loop)) is None:
             mailbox = _Mailbox(loop)
             self._mailboxes = {loop: mailbox}
         future: asyncio.Future[Any] = loop.create_future()
         self.connection.submit(request, partial(mailbox.put, future))
-        answer = await (future if timeout is None else asyncio.wait_for(future, timeout))
-        result: A = accepted(answer)
+        result: A = accepted(await future)
         return result
 
 

@@ -35,7 +35,8 @@ Calls = Iterable[Call[Any]] | Mapping[str, Call[Any]]
 Statuses = Status | str | Iterable[Status | str] | None
 SignalAndValue = tuple[Signal[Any] | str, Any]
 
-_MAX_REASON = 2_000
+#: After a wait has run out, how long the engine gets to say whether it was only just too short.
+LAST_LOOK = 2.0
 
 
 class Target(NamedTuple):
@@ -70,7 +71,6 @@ class Starting:
         discard([call for _, call in calls])  # an error here is enough, without a warning too
         self._definitions = [_workflow_of(call) for _, call in calls]
         self.request = requests.Start(
-            ticket(),
             [NewInstance(_id(given), call.name, call.arguments) for given, call in calls],
             cast(Any, choice(if_exists, "if_exists", ("same", "fail", "attach", "replace"))),
             optional_seconds(delay, "the delay") or 0.0,
@@ -128,8 +128,15 @@ def send(
 
 
 def terminate(target: Target, reason: str) -> requests.Terminate:
-    text = str(reason)[:_MAX_REASON].encode(errors="backslashreplace").decode()
-    return requests.Terminate(target.number, text)
+    text = str(reason).encode(errors="backslashreplace").decode()
+    return requests.Terminate(target.number, text[: requests.MAX_REASON])
+
+
+def drain_workers(worker_id: str | None, build: str | None) -> requests.DrainWorkers:
+    if (worker_id is None) == (build is None):
+        raise BadValue("give either a worker's id or a build label to drain")
+    check_name(build if worker_id is None else worker_id, "the worker or build to drain")
+    return requests.DrainWorkers(worker_id, build)
 
 
 def list_instances(
@@ -189,7 +196,11 @@ class HistoryReading:
                 yield replace(event, kind=kind, name=command.name)
 
 
-def result_of(target: Target, outcome: Outcome, registry: Registry, waited: float | None) -> Any:
+def result_of(
+    target: Target, outcome: Outcome | None, registry: Registry, waited: float | None
+) -> Any:
+    if outcome is None:
+        raise TimeoutError(f"the engine told nothing of instance {target.id!r} in {waited:g} s")
     if outcome.status is Status.COMPLETED:
         definition = target.definition
         if definition is None or definition.is_named or definition.name != outcome.workflow:

@@ -81,6 +81,24 @@ class RunInfo(msgspec.Struct, frozen=True):
     ending: str | None
 
 
+class WorkerInfo(msgspec.Struct, frozen=True):
+    """A worker that an engine knows."""
+
+    id: str
+    build: str
+    #: The name of its key, if it came over TCP.
+    key: str | None
+    #: One that is "away" has lost its connection, and its tasks are kept for it for now.
+    state: Literal["ready", "draining", "away"]
+    #: It is the engine's own.
+    embedded: bool
+    activities: list[str]
+    #: None is every queue.
+    queues: list[str] | None
+    #: How many it holds.
+    tasks: int
+
+
 class HistoryEvent(msgspec.Struct, frozen=True):
     """One event of a history. `call` ties an outcome to the command that caused it."""
 

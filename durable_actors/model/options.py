@@ -96,6 +96,15 @@ class SharedOptions(TypedDict, total=False):
 class ActivityOptions(SharedOptions, total=False):
     queue_timeout: Duration | None
     heartbeat_timeout: Duration | None
+    queue: str
+    priority: int
+
+
+class ActivityLimits(ActivityOptions, total=False):
+    """These two hold for an activity across all workers, so only its decorator takes them."""
+
+    concurrency: int | None
+    rate: tuple[int, Duration] | None
 
 
 class WorkflowOptions(SharedOptions, total=False):
@@ -115,6 +124,10 @@ class Options(msgspec.Struct, omit_defaults=True, frozen=True):
     cleanup_timeout: float | None = None
     on_parent_close: OnParentClose | None = None  # None: not given, which means "cancel"
     id: str | None = None
+    queue: str = "default"
+    priority: int = 0
+    concurrency: int | None = None
+    rate: tuple[int, float] | None = None
 
     def overlaid(self, given: Mapping[str, Any], allowed: frozenset[str], owner: str) -> Options:
         """These options with those that a user gave for `owner`, once checked."""
@@ -124,7 +137,8 @@ class Options(msgspec.Struct, omit_defaults=True, frozen=True):
                 known = ", ".join(sorted(allowed))
                 raise TypeError(f"{owner} has no option {name!r} here; its options are {known}")
             what = f"the {name} of {owner}"
-            changes[name] = None if value is None else _CHECKS[name](value, what)
+            unset = getattr(NO_OPTIONS, name)
+            changes[name] = unset if value is None else _CHECKS[name](value, what)
         if changes.get("on_parent_close") == "terminate" and "cleanup_timeout" not in allowed:
             raise BadValue(f"{owner} cannot be terminated; use on_parent_close='cancel'")
         return msgspec.structs.replace(self, **changes)
@@ -152,6 +166,20 @@ def _timeout(duration: object, what: str) -> float:
     return length
 
 
+def _priority(priority: object, what: str) -> int:
+    if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) >= 2**31:
+        raise BadValue(f"{what} must be a whole number, not {priority!r}")
+    return int(priority)
+
+
+def _rate(rate: object, what: str) -> tuple[int, float]:
+    if not isinstance(rate, tuple | list) or len(rate) != 2:
+        raise BadValue(f"{what} must be a count and a period, such as (100, 60)")
+    return check_count(rate[0], f"the count in {what}", 1), _timeout(
+        rate[1], f"the period in {what}"
+    )
+
+
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "retry": _policy,
     "timeout": _timeout,
@@ -161,4 +189,8 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "cleanup_timeout": seconds,
     "on_parent_close": lambda value, what: choice(value, what, ("cancel", "abandon", "terminate")),
     "id": check_name,
+    "queue": check_name,
+    "priority": _priority,
+    "concurrency": lambda count, what: check_count(count, what, 1),
+    "rate": _rate,
 }

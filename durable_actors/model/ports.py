@@ -9,8 +9,9 @@ from typing import Any, Literal, Protocol
 Reply = Callable[[Any], None]
 
 #: What became of a task: it ended, its worker sent a checkpoint, its worker was lost, it was
-#: given back unstarted, or (for a watched task) it is about to go to a worker.
-ReportKind = Literal["done", "note", "lost", "returned", "taken"]
+#: given back unstarted, it is about to go to a worker (if it is watched), or a worker still has
+#: it from an earlier engine. A "memo" is not about a task: it is to be stored for `restore`.
+ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "memo"]
 Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload
 
 
@@ -33,8 +34,17 @@ class Transport(Protocol):
 
     def receive(self) -> list[Report]: ...
 
-    def put(self, task_id: bytes, name: str, payload: bytes, watched: bool) -> None:
-        """Queue a task. A watched one is reported as "taken" one flush before it is sent."""
+    def restore(self, memo: bytes | None, clock: Callable[[], float]) -> None:
+        """Take over from the previous engine's transport."""
+
+    def put(
+        self, task_id: bytes, route: Any, payload: bytes, group: int, watched: bool, recovered: bool
+    ) -> None:
+        """Queue a task. Groups take turns.
+
+        A watched one is reported as "taken" one flush before it is sent. A recovered one first
+        waits for the workers of the previous engine, which may be running it.
+        """
 
     def cancel(self, task_id: bytes) -> None:
         """Ask the task's worker to stop. Its report still follows."""
@@ -44,7 +54,7 @@ class Transport(Protocol):
 
     def state(self, task_id: bytes) -> Literal["queued", "out"] | None: ...
 
-    def is_offered(self, name: str) -> bool: ...
+    def is_offered(self, name: str, queue: str) -> bool: ...
 
     def flush(self) -> None:
         """Hand queued tasks to workers, and send all that waits to be sent."""

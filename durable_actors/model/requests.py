@@ -6,17 +6,27 @@ a handle cannot reach a later instance with the same id.
 
 from __future__ import annotations
 
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
+from durable_actors.model.errors import DurableError
 from durable_actors.model.events import SignalReceived
 from durable_actors.model.failure import Failure
-from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status
+from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status, WorkerInfo
+from durable_actors.model.limits import MAX_SECONDS
 
 A_co = TypeVar("A_co", covariant=True)
 
 IfExists = Literal["same", "fail", "attach", "replace"]
+
+#: For how many seconds after it was first sent a request that changes something may be resent.
+REPEATABLE_FOR = 600.0
+MAX_REASON = 2_000
+
+# These bounds are checked when a request from another process is decoded.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Ticket = Annotated[bytes, msgspec.Meta(max_length=32)]
 
 
 class _Answer(msgspec.Struct, array_like=True, gc=False):
@@ -53,6 +63,10 @@ class Rejected(_Answer):
     message: str
 
 
+def rejection(error: DurableError) -> Rejected:
+    return Rejected(type(error).__name__, str(error))
+
+
 class Request(msgspec.Struct, Generic[A_co], array_like=True, tag=True):
     """A request whose answer has the type `A_co`."""
 
@@ -66,11 +80,9 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
 class Start(Request[list[int]]):
     """Start all of `instances` or none. The answer is their numbers."""
 
-    #: Made by the client, so that a resent request is known as the same one.
-    request_id: bytes
     instances: list[NewInstance]
     if_exists: IfExists = "same"
-    delay: float = 0.0
+    delay: Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)] = 0.0
     signal: SignalReceived | None = None
 
 
@@ -84,23 +96,32 @@ class ListInstances(Request[InfoPage]):
     since: float | None = None
     until: float | None = None
     #: The highest instance number to look at.
-    start: int | None = None
+    start: Count | None = None
+
+
+class ListWorkers(Request[list[WorkerInfo]]):
+    pass
+
+
+class DrainWorkers(Request[list[WorkerInfo]]):
+    id: str | None = None
+    build: str | None = None
 
 
 class Addressed(Request[A_co]):
-    number: int
+    number: Count
 
 
 class AwaitOutcome(Addressed[Outcome]):
     """Answered once the instance is closed or blocked."""
 
-    ticket: bytes
+    ticket: Ticket
 
 
 class PeekOutcome(Addressed[Outcome]):
-    """Answered at once. It also ends the wait that has this ticket."""
+    """Answered at once. The wait that has this ticket gets the same answer."""
 
-    ticket: bytes
+    ticket: Ticket
 
 
 class Describe(Addressed[Info]):
@@ -110,7 +131,7 @@ class Describe(Addressed[Info]):
 class ReadHistory(Addressed[HistoryPage]):
     #: A run's number or id; None is the current run.
     run: int | str | None = None
-    start: int = 0
+    start: Count = 0
 
 
 class ListRuns(Addressed[list[RunInfo]]):
@@ -131,8 +152,21 @@ class Resume(Addressed[None]):
 
 
 class Terminate(Addressed[None]):
-    reason: str = ""
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)] = ""
 
 
 class Purge(Addressed[None]):
     pass
+
+
+#: Requests that change nothing, which a key with the role "reader" may make.
+READS = (
+    Lookup,
+    ListInstances,
+    ListWorkers,
+    AwaitOutcome,
+    PeekOutcome,
+    Describe,
+    ReadHistory,
+    ListRuns,
+)

@@ -6,7 +6,14 @@ from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.limits import MAX_VALUE_BYTES, Duration, check_count, optional_seconds
+from durable_actors.model.limits import (
+    MAX_VALUE_BYTES,
+    Duration,
+    check_count,
+    check_name,
+    optional_seconds,
+    seconds,
+)
 
 
 class GivenSettings(TypedDict, total=False):
@@ -17,6 +24,8 @@ class GivenSettings(TypedDict, total=False):
     max_value_size: int
     max_unread_signals: int
     max_events: int
+    listen: str | None
+    lease: Duration
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,10 @@ class Settings:
     max_value_size: int = MAX_VALUE_BYTES
     max_unread_signals: int = 100_000
     max_events: int = 1_000_000
+    #: A TCP address at which to serve workers and clients that have a key.
+    listen: str | None = None
+    #: The tasks of a worker that dies, freezes or is cut off move within this long.
+    lease: float = 10.0
 
     @classmethod
     def checked(cls, given: GivenSettings) -> Settings:
@@ -42,10 +55,16 @@ class Settings:
                 raise TypeError(f"there is no setting {name!r}; there are {', '.join(known)}")
             if name == "step_limit":
                 values[name] = optional_seconds(value, name)
+            elif name == "listen":
+                values[name] = None if value is None else check_name(value, name)
+            elif name == "lease":
+                values[name] = seconds(value, name)
             else:
                 values[name] = check_count(value, name, 0 if name in _MAY_BE_ZERO else 1)
         if values.get("step_limit") == 0:
             raise BadValue("step_limit is zero, so no step could meet it; use None for no limit")
+        if not 0.1 <= values.get("lease", cls.lease) <= 3600:
+            raise BadValue("lease must be from 0.1 s to an hour")
         return cls(**values)
 
 

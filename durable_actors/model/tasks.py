@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
+from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Headers
-from durable_actors.model.failure import Failure
+from durable_actors.model.failure import MAX_CHAIN, Failure
 
 
 class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -28,4 +29,28 @@ Ending = bytes | Failure
 
 encode = msgspec.msgpack.Encoder().encode
 decode_order = msgspec.msgpack.Decoder(Order).decode
-decode_ending = msgspec.msgpack.Decoder(Ending).decode
+_decode_ending = msgspec.msgpack.Decoder(Ending).decode
+
+#: Far more than `Failure.of` makes.
+_MAX_FAILURE_BYTES = 1024 * 1024
+
+
+def decode_ending(payload: bytes, max_value_size: int) -> Ending:
+    """What a worker sent. Anything that we could not store becomes a failure."""
+    try:
+        ending: Ending = _decode_ending(payload)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return Failure.of(BadValue("the worker's result cannot be read"))
+    if isinstance(ending, bytes):
+        if len(ending) <= max_value_size:
+            return ending
+    elif len(payload) <= _MAX_FAILURE_BYTES and _length(ending) <= MAX_CHAIN:
+        return ending
+    return Failure.of(BadValue("the worker's result is over the limit (max_value_size)"))
+
+
+def _length(failure: Failure | None) -> int:
+    length = 0
+    while failure is not None:
+        length, failure = length + 1, failure.cause
+    return length

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import struct
+from typing import Any
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import TimedOut
@@ -25,12 +26,14 @@ from durable_actors.model.events import (
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import printable
 from durable_actors.model.options import NO_OPTIONS
+from durable_actors.runtime import views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.mail import Settle
 from durable_actors.runtime.messages import TaskReport
 from durable_actors.runtime.records import Job
 from durable_actors.runtime.turn import Turn
+from durable_broker import Route
 
 #: Instance number, run, call, attempt.
 TASK_ID = struct.Struct(">QQII")
@@ -101,14 +104,17 @@ def on_report(instance: Instance, report: TaskReport) -> None:
     if job is None or job.attempt != report.attempt:
         turn.effects.append((turn.transport.remove, report.task_id))
     elif report.kind == "done":
-        ending = tasks.decode_ending(report.payload)
+        ending = tasks.decode_ending(report.payload, turn.settings.max_value_size)
         if isinstance(ending, bytes):
             _end(instance, job, CallCompleted(report.call, ending))
         else:
             _fail(instance, job, ending)
     elif report.kind == "note":
-        job.checkpoint = report.payload
-        _save(instance, job)
+        if len(report.payload) <= turn.settings.max_value_size:
+            job.checkpoint = report.payload
+            _save(instance, job)
+    elif report.kind == "claimed":
+        _reclaim(instance, job)
     elif report.kind == "taken":
         job.is_out = True
         _save(instance, job)
@@ -166,19 +172,34 @@ def _enqueue(instance: Instance, job: Job) -> None:
             # Not in this turn, in which a task that was given back still looks taken.
             _arm_queue(instance, job, earliest=turn.now.elapsed + MOMENT)
     task = task_id(instance.number, job)
-    turn.effects.append((turn.transport.put, task, command.name, tasks.encode(order), watched))
-    if command.name not in turn.seen_activities:
-        _check_offered(turn, command.name)
+    key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
+    route = turn.routes.get(key) or _new_route(turn, key, command)
+    payload = tasks.encode(order)
+    turn.effects.append(
+        (turn.transport.put, task, route, payload, instance.number, watched, job.losses > 0)
+    )
 
 
-def _check_offered(turn: Turn, name: str) -> None:
-    if len(turn.seen_activities) > 10_000:
-        turn.seen_activities.clear()
-    turn.seen_activities.add(name)
+def _routing(command: ActivityScheduled) -> tuple[Any, ...]:
+    options = command.options
+    return options.queue, options.priority, options.concurrency, options.rate
+
+
+def _new_route(turn: Turn, key: object, command: ActivityScheduled) -> Route:
+    if len(turn.routes) > 10_000:
+        turn.routes.clear()
+    route = Route(command.name, *_routing(command))
     # The engine's own worker leaves just before the last turn, and that is no news.
-    is_ours = turn.settings.threads and name in turn.registry.activities
-    if not is_ours and not turn.transport.is_offered(name):
-        log.warning("no worker offers activity %r, so its calls wait; register it with one", name)
+    is_ours = turn.settings.threads and route.name in turn.registry.activities
+    if not (
+        is_ours
+        or turn.transport.is_offered(route.name, route.queue)
+        or any(known[:2] == route[:2] for known in turn.routes.values())
+    ):
+        where = views.on_queue(route.queue)
+        log.warning("no worker offers activity %r%s yet, so its calls wait", route.name, where)
+    turn.routes[key] = route
+    return route
 
 
 def _fail(instance: Instance, job: Job, failure: Failure) -> None:
@@ -207,6 +228,15 @@ def _lose(instance: Instance, job: Job) -> None:
         delay *= 1 - instance.turn.random.random() / 2
         _log(instance, job, f"was lost {job.losses} times, so it waits {delay:.3g} s")
     _wait(instance, job, delay)
+
+
+def _reclaim(instance: Instance, job: Job) -> None:
+    """A worker has run the task all through the restart, so it was not lost after all."""
+    job.is_out, job.not_before, job.losses = True, None, max(job.losses - 1, 0)
+    instance.deadlines.clear(_deadline("retry", job))
+    _save(instance, job)
+    if job.is_cancelling:
+        instance.turn.after_commit(instance.turn.transport.cancel, task_id(instance.number, job))
 
 
 def _wait(instance: Instance, job: Job, delay: float) -> None:

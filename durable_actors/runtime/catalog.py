@@ -23,6 +23,9 @@ ELAPSED, WALL = b"e", b"w"
 #: Each of these is followed by an instance's number.
 _JOBS, _KEYS, _HISTORY = b"j", b"k", b"h"
 
+#: Followed by a generation.
+_RECEIPTS = b"q"
+
 _HISTORY_NAME = struct.Struct(">cQQ")
 _JOB_KEY = struct.Struct(">QQ")
 # Doubles that are not negative sort as their big-endian bytes do.
@@ -43,6 +46,10 @@ _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_letter = msgspec.msgpack.Decoder(Letter).decode
 
 
+def _receipts(generation: int) -> bytes:
+    return _RECEIPTS + generation.to_bytes(8, signed=True)
+
+
 class Catalog(Generic[V]):
     """Typed reads."""
 
@@ -52,6 +59,13 @@ class Catalog(Generic[V]):
     def meta(self) -> Meta | None:
         data = self.store.get(_META, b"")
         return None if data is None else _decode_meta(data)
+
+    def memo(self) -> bytes | None:
+        return self.store.get(_META, b"memo")
+
+    def receipt(self, generation: int, request_id: bytes) -> bytes | None:
+        found = self.store.get(_receipts(generation), request_id)
+        return found or self.store.get(_receipts(generation - 1), request_id)
 
     def number_of(self, instance_id: str) -> int | None:
         data = self.store.get(_IDS, instance_id.encode())
@@ -114,6 +128,18 @@ class WritableCatalog(Catalog[Store]):
 
     def put_meta(self, meta: Meta) -> None:
         self.store.put(_META, b"", _encode(meta))
+
+    def put_memo(self, memo: bytes) -> None:
+        self.store.put(_META, b"memo", memo)
+
+    def put_receipt(self, generation: int, request_id: bytes, answer: bytes) -> None:
+        stored = self.store.get(_META, b"receipts")
+        latest = generation if stored is None else int.from_bytes(stored)
+        if stored is None or latest != generation:
+            self.store.put(_META, b"receipts", generation.to_bytes(8))
+            for old in range(latest - 1, min(latest + 1, generation - 1)):
+                self.store.drop(_receipts(old))
+        self.store.put(_receipts(generation), request_id, answer)
 
     def put_id(self, instance_id: str, number: int) -> None:
         self.store.put(_IDS, instance_id.encode(), number.to_bytes(8))

@@ -64,6 +64,9 @@ class EngineClock:
         #: The wall clock has jumped since a reading was last stored.
         self.has_stepped = self._floor is not None
 
+    def elapsed(self) -> float:
+        return self.read().elapsed
+
     def read(self) -> Now:
         wall, ticks = self._clock.wall(), self._clock.ticks()
         if abs(wall - ticks - self._wall) > _STEP:

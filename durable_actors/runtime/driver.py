@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from concurrent.futures import Future
 from random import Random
 from typing import Any
 
-from durable_actors.model.errors import Refused, StoreDamaged
+from durable_actors.model.errors import Refused, StoreDamaged, Unreachable
 from durable_actors.model.ports import Clock, Reply, Transport
-from durable_actors.model.requests import Rejected, Request
+from durable_actors.model.requests import Rejected, Request, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.guard import Guard, Superseded
 from durable_actors.runtime.instance import Instance
@@ -18,7 +19,7 @@ from durable_actors.runtime.loop import Loop
 from durable_actors.store.store import Store
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
-from durable_actors.workflow.run import CURRENT, Halt
+from durable_actors.workflow.run import Halt, refuse_in_workflow
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -38,7 +39,8 @@ class Driver:
         self.loop = Loop(store, transport, clock, registry, settings, self._guard, Random())
         self._pid = os.getpid()
         self._stopping = False
-        self._stopped = threading.Event()
+        #: Done when the loop has ended, with the error that ended it, if any.
+        self.ended: Future[None] = Future()
         #: Once the loop has ended, the answer to every request.
         self._farewell: Rejected | None = None
         self._dismissing = threading.Lock()
@@ -50,25 +52,28 @@ class Driver:
     def submit(self, request: Request[Any], reply: Reply) -> None:
         """Safe from any thread. `reply` is called on the loop's."""
         self.check_caller()
-        self.loop.requests.append((request, reply))
+        self.loop.requests.append((request, reply, None))
         if self._farewell is None:
             self._transport.wake()
         else:
             self._dismiss(self._farewell)
+
+    def enqueue(self, request: Request[Any], reply: Reply, request_id: bytes | None) -> None:
+        """Take a request that came through the transport, on the loop's thread."""
+        self.loop.requests.append((request, reply, request_id))
 
     def check_caller(self) -> None:
         if os.getpid() != self._pid:
             raise Refused(
                 "an engine cannot be used after fork; open it in the process that uses it"
             )
-        if CURRENT.get(None) is not None:
-            raise Refused("a workflow cannot call the engine; use its context, or an activity")
+        refuse_in_workflow()
 
     def stop(self) -> None:
         """Commit what has arrived, then end the loop."""
         self._stopping = True
         self._transport.wake()
-        self._stopped.wait()
+        self.ended.exception()
         self._guard.close()
 
     def _spawn(self) -> None:
@@ -82,9 +87,13 @@ class Driver:
             return  # another thread has the loop now, so this one must touch nothing
         except BaseException as error:
             log.critical("the engine has stopped after an unexpected error", exc_info=True)
-            kind = "StoreDamaged" if isinstance(error, StoreDamaged) else "Unreachable"
-            self._dismiss(Rejected(kind, f"the engine has stopped: {error!r}"))
-        self._stopped.set()
+            kind = StoreDamaged if isinstance(error, StoreDamaged) else Unreachable
+            failure = kind(f"the engine has stopped: {error!r}")
+            failure.__cause__ = error
+            self._dismiss(rejection(failure))
+            self.ended.set_exception(failure)
+        else:
+            self.ended.set_result(None)
 
     def _run(self) -> None:
         loop, is_last = self.loop, False

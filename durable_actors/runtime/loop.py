@@ -24,6 +24,7 @@ from durable_actors.runtime.catalog import ELAPSED, WALL, Meta, WritableCatalog
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.receipts import Receipts
 from durable_actors.runtime.turn import Turn
 from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
@@ -55,8 +56,11 @@ class Loop:
         self._clock = EngineClock(clock, meta.now if meta else None)
         self.turn = Turn(catalog, transport, registry, settings, guard, random, self._clock.read())
         self.directory = Directory(self.turn, routes.RULES, meta.last_number if meta else 0)
-        #: Any thread may append to this, and then wakes the transport.
-        self.requests: deque[tuple[Request[Any], Reply]] = deque()
+        transport.restore(catalog.memo(), self._clock.elapsed)
+        #: Requests, each with its id if it may be a repeat. Any thread may append to this, and
+        #: then wakes the transport.
+        self.requests: deque[tuple[Request[Any], Reply, bytes | None]] = deque()
+        self._receipts = Receipts(self.turn)
         # What the current turn has taken in, kept in case its commit fails.
         self._asked: list[tuple[Request[Any], Reply]] = []
         self._reports: list[Report] = []
@@ -95,8 +99,12 @@ class Loop:
         for report in self._reports:
             routes.route_report(directory, report)
         for _ in range(arrived):
-            self._asked.append(asked := requests.popleft())
-            routes.route_request(directory, *asked)
+            request, reply, request_id = requests.popleft()
+            self._asked.append((request, reply))
+            if request_id is None:
+                routes.route_request(directory, request, reply)
+            elif (receipt := self._receipts.admit(request_id, request, reply)) is not None:
+                routes.route_request(directory, request, receipt)
 
     def _due(self) -> list[int]:
         alarms, now = self.turn.alarms, self.turn.now
@@ -124,6 +132,7 @@ class Loop:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
         for instance in self.directory.touched.values():
             instance.flush()
+        self._receipts.write()
         if self._store.has_changes or self._clock.has_stepped or is_last:
             self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
             try:

@@ -15,6 +15,8 @@ class Ask(msgspec.Struct):
 
     request: Addressed[Any]
     reply: Reply
+    #: The answer, if the request succeeds and has none of its own.
+    success: object = None
 
 
 class TaskReport(msgspec.Struct, gc=False):

@@ -24,8 +24,6 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     workflow: str
     run_id: str
     created: float
-    #: The request that started it, so that the same one is not taken for a clash.
-    request_id: bytes = b""
     status: Status = Status.RUNNING
     run: int = 1
     #: The oldest run whose history is kept.

@@ -9,7 +9,7 @@ from durable_actors.model import events, requests
 from durable_actors.model.errors import DurableError, NotFound
 from durable_actors.model.info import Info, Status
 from durable_actors.model.ports import Reply, Report
-from durable_actors.model.requests import Outcome, Rejected, Request
+from durable_actors.model.requests import Outcome, Request, rejection
 from durable_actors.runtime import (
     activities,
     calls,
@@ -28,15 +28,13 @@ from durable_actors.runtime.messages import Ask, TaskReport, Unblocked, Wake
 from durable_actors.runtime.turn import Turn
 
 
-def rejection(error: DurableError) -> Rejected:
-    return Rejected(type(error).__name__, str(error))
-
-
 def route_request(directory: Directory, request: Request[Any], reply: Reply) -> None:
     turn = directory.turn
     try:
         if isinstance(request, requests.Start):
             starts.on_start(directory, request, reply)
+        elif type(request) in turn.services:
+            turn.answers.append((reply, turn.services[type(request)](request)))
         elif type(request) in reads.READS:
             answer = reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered)
             turn.answers.append((reply, answer))
@@ -56,12 +54,12 @@ def answer_without_commit(
     if type(request) not in reads.READS | reads.ACTOR_READS:
         reply(rejection(error))
         return
-    if isinstance(request, requests.PeekOutcome):
-        turn.remove_waiter(request.number, request.ticket)
     try:
         answer = reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered)
     except DurableError as refusal:
         answer = rejection(refusal)
+    if isinstance(request, requests.PeekOutcome):
+        turn.remove_waiter(request.number, request.ticket, answer)
     is_running = isinstance(answer, Outcome) and answer.status is Status.RUNNING
     if is_running and isinstance(request, requests.AwaitOutcome):
         turn.add_waiter(request.number, request.ticket, reply)
@@ -71,7 +69,12 @@ def answer_without_commit(
 
 def route_report(directory: Directory, report: Report) -> None:
     kind, task_id, payload = report
-    number, run, call, attempt = activities.TASK_ID.unpack(task_id)
+    if kind == "memo":
+        directory.turn.catalog.put_memo(payload)
+        return
+    # A worker that claims a task can send any id. No instance has the number 0.
+    fits = len(task_id) == activities.TASK_ID.size
+    number, run, call, attempt = activities.TASK_ID.unpack(task_id) if fits else (0, 0, 0, 0)
     if (instance := directory.get(number)) is not None:
         instance.tell(TaskReport(kind, task_id, run, call, attempt, payload))
     else:
@@ -111,13 +114,15 @@ def _on_ask(instance: Instance, ask: Ask) -> None:
         answer = _REQUESTS[type(request)](instance, request)
     except DurableError as error:
         answer = rejection(error)
-    turn.answers.append((ask.reply, answer))
+    turn.answers.append((ask.reply, ask.success if answer is None else answer))
 
 
 def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> Outcome:
     turn = instance.turn
-    turn.effects.append((turn.remove_waiter, instance.number, request.ticket))
-    return views.stored_outcome(turn.catalog, instance.number, instance.record)
+    outcome = views.stored_outcome(turn.catalog, instance.number, instance.record)
+    if isinstance(request, requests.PeekOutcome):
+        turn.after_commit(turn.remove_waiter, instance.number, request.ticket, outcome)
+    return outcome
 
 
 def _describe(instance: Instance, request: requests.Describe) -> Info:

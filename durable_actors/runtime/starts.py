@@ -30,15 +30,14 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
         if instance is None:
             options = turn.registry.workflows[new.workflow].options
             created = Created(new.workflow, new.arguments, turn.new_id(), request.delay, options)
-            record = Record(new.id, new.workflow, created.run_id, turn.now.wall, request.request_id)
+            record = Record(new.id, new.workflow, created.run_id, turn.now.wall)
             instance = directory.create(record, created)
             if request.signal is not None:
                 instance.write(request.signal)
-        elif request.signal is not None and instance.record.request_id != request.request_id:
+        elif request.signal is not None:
             # A signal comes with one instance only, so the answer to this is the whole answer.
             send = Send(instance.number, request.signal)
-            instance.tell(Ask(send, lambda refusal: reply(refusal or numbers)))
-            numbers.append(instance.number)
+            instance.tell(Ask(send, reply, success=[instance.number]))
             return
         numbers.append(instance.number)
     turn.answers.append((reply, numbers))
@@ -54,8 +53,8 @@ def _check(directory: Directory, request: Start, new: NewInstance) -> Instance |
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     definition.parameters.unpack(new.arguments)
     instance = directory.find(new.id)
-    if instance is None or instance.record.request_id == request.request_id:
-        return instance
+    if instance is None:
+        return None
     if request.if_exists == "fail":
         raise AlreadyExists(f"{instance} exists already")
     if request.if_exists == "same":
@@ -73,11 +72,7 @@ def _check(directory: Directory, request: Start, new: NewInstance) -> Instance |
 
 
 def _is_replaced(instance: Instance, request: Start) -> bool:
-    return (
-        request.if_exists == "replace"
-        and instance.ledger is None
-        and instance.record.request_id != request.request_id
-    )
+    return request.if_exists == "replace" and instance.ledger is None
 
 
 def _origin(instance: Instance) -> Origin:

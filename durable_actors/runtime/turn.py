@@ -23,6 +23,7 @@ from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.mail import Letter
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
+from durable_broker import Route
 
 #: Letters handled in one turn. Two instances that signal each other for ever must not hold
 #: the commit up, so the rest are stored, and handled in later turns.
@@ -59,8 +60,10 @@ class Turn:
         self.letters: deque[Letter] = deque()
         self._letter_budget = 0
         self._last_stored_letter = 0
-        #: Activity names that were checked for having a worker.
-        self.seen_activities: set[str] = set()
+        #: Where calls go, by activity name and options. A new one is checked for a worker.
+        self.routes: dict[object, Route] = {}
+        #: Requests that whoever wires the engine answers, by type.
+        self.services: dict[type, Callable[[Any], object]] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -103,9 +106,10 @@ class Turn:
     def add_waiter(self, number: int, ticket: bytes, reply: Reply) -> None:
         self.waiters.setdefault(number, {})[ticket] = reply
 
-    def remove_waiter(self, number: int, ticket: bytes) -> None:
+    def remove_waiter(self, number: int, ticket: bytes, outcome: object) -> None:
         if (waiters := self.waiters.get(number)) is not None:
-            waiters.pop(ticket, None)
+            if (reply := waiters.pop(ticket, None)) is not None:
+                reply(outcome)
             if not waiters:
                 del self.waiters[number]
 

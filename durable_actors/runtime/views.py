@@ -17,8 +17,8 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.records import Job, Record
 
-#: Whether some worker offers an activity.
-IsOffered = Callable[[str], bool]
+#: Whether some worker offers an activity on a queue.
+IsOffered = Callable[[str, str], bool]
 
 _PAGE = 200
 #: A filter that matches little must not hold the engine up, so a page may come back short.
@@ -132,12 +132,16 @@ def runs(catalog: Catalog[Any], number: int) -> list[RunInfo]:
     return found
 
 
+def on_queue(queue: str) -> str:
+    return "" if queue == "default" else f" on the queue {queue!r}"
+
+
 def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
     command, limit = job.command, job.command.options.total_timeout
     if job.is_cancelling:
         detail = "it was asked to stop"
-    elif not is_offered(command.name):
-        detail = "no worker offers this activity"
+    elif not is_offered(command.name, queue := command.options.queue):
+        detail = f"no worker offers this activity{on_queue(queue)}"
     else:
         detail = f"it was lost {job.losses} times" if job.losses > 1 else ""
     return Wait(

@@ -12,24 +12,30 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import logging
+import math
+import os
+import socket
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextvars import Context, copy_context
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from durable_actors.model import tasks
-from durable_actors.model.errors import TaskCancelled, TimedOut
+from durable_actors.model.errors import Refused, TaskCancelled, TimedOut
 from durable_actors.model.failure import Failure
-from durable_actors.model.limits import check_size
+from durable_actors.model.limits import MAX_VALUE_BYTES, check_size, printable
 from durable_actors.worker import lanes
 from durable_actors.worker.attempt import CURRENT, Attempt
 from durable_actors.worker.deadlines import Deadlines
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
 from durable_actors.workflow.registry import Registry
-from durable_broker import Consumer
+from durable_broker import BrokerError, Consumer, Link, Offer
 
 #: Each stored checkpoint is a synced write, so they are spaced by at least this much.
 CHECKPOINT_INTERVAL = 0.1
@@ -37,50 +43,133 @@ CHECKPOINT_INTERVAL = 0.1
 STALL = 0.1
 
 
+log = logging.getLogger("durable_actors.worker")
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: str
+    #: It is connected and takes tasks.
+    ready: bool
+    #: It has not stopped. One that waits for its engine is alive and not ready.
+    alive: bool
+    connected: bool
+    draining: bool
+    #: How many tasks it holds.
+    tasks: int
+    #: Why it stopped, if it was not asked to.
+    error: str | None
+
+
 class Runner:
     def __init__(
         self,
-        consumer: Consumer,
+        link: Link,
         registry: Registry,
         threads: int,
-        max_value_size: int,
-        loop: asyncio.AbstractEventLoop | None = None,
+        queues: tuple[str, ...] | None = None,
+        build: str = "",
+        release: Callable[[], None] | None = None,
     ) -> None:
-        self._consumer = consumer
+        """`release` is called once the link has stopped."""
+        self.id = f"{printable(socket.gethostname())[:64]}-{os.getpid()}-{os.urandom(3).hex()}"
+        self._link = link
+        self._release = release
+        self._consumer = Consumer(self, link.wake, self.id, {"build": build}, link.is_local)
         self._activities = registry.activities
-        self._max_value_size = max_value_size
+        self._queues = queues
+        self._limits = {
+            name: (activity.options.concurrency, activity.options.rate)
+            for name, activity in self._activities.items()
+            if activity.options.concurrency or activity.options.rate
+        }
+        self._max_value_size = MAX_VALUE_BYTES
         self._lanes = lanes.Lanes(self._activities)
         self._async = {name for name, lane in self._lanes.by_name.items() if lane == lanes.ASYNC}
         self._pool = Pool(threads, lambda attempt: Context().run(self._run, attempt))
-        self._loop = LoopRunner(loop)
+        self._loop = LoopRunner(None)
         self._held: dict[bytes, Attempt] = {}
         self._ending = threading.Lock()
         self._deadlines = Deadlines(self._held.__contains__)
         self._last_progress = monotonic()
         self._credits: dict[str, int] = {}
-        #: When running attempts are given up, once `close` was called.
+        #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
-        self._offer(stalled=False)
-        consumer.flush()  # so that the broker knows of us before it hands anything out
+        self.ended: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._serve, name="durable-actors-worker", daemon=True
         )
+
+    @property
+    def is_started(self) -> bool:
+        return self._thread.ident is not None
+
+    def start(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop = LoopRunner(loop)
+        self._offer(stalled=False)
+        self._link.open(self._consumer)
         self._thread.start()
 
-    def close(self, grace: float) -> None:
+    def stop(self, grace: float) -> None:
         """Take no more, give running attempts `grace` seconds, and release the rest as lost."""
-        self._closing_at = min(monotonic() + grace, self._closing_at or float("inf"))
-        self._consumer.wake()
+        self._closing_at = min(monotonic() + grace, self._closing_at or math.inf)
+        self._link.wake()
+
+    def close(self, grace: float) -> None:
+        self.stop(grace)
+        self.ended.exception()  # unlike `join`, this wait is safe to interrupt and repeat
         self._thread.join()
+
+    def status(self) -> WorkerStatus:
+        alive, draining = not self.ended.done(), self._closing_at is not None
+        connected = self._link.is_connected
+        error = None if alive else self.ended.exception()
+        return WorkerStatus(
+            self.id,
+            ready=connected and not draining,
+            alive=alive,
+            connected=connected,
+            draining=draining and alive,
+            tasks=len(self._held),
+            error=None if error is None else str(error),
+        )
 
     # On the thread that talks to the broker.
 
     def _serve(self) -> None:
+        failure: Exception | None = None
         try:
-            self._consumer.run(self)
-        finally:
-            self._pool.close()
-            self._loop.close()
+            self._link.run(self._consumer)
+        except BrokerError as error:
+            failure = Refused(str(error))
+            log.error("the worker has stopped: %s", printable(str(error)))
+        except Exception as error:
+            failure = error
+            log.critical("the worker has stopped after an unexpected error", exc_info=True)
+        list(self._pool.take_back())
+        for task_id in list(self._held):
+            self.on_revoke(task_id)
+        self._pool.close()
+        self._loop.close()
+        if self._release is not None:
+            self._release()
+        self.ended.set_result(None) if failure is None else self.ended.set_exception(failure)
+
+    def on_welcome(self, about: dict[str, Any]) -> None:
+        self._max_value_size = about.get("max_value_size", MAX_VALUE_BYTES)
+        if not self._link.is_local:
+            log.info("worker %s is connected to %s", self.id, printable(self._link.address))
+
+    def on_revoke(self, task_id: bytes) -> None:
+        with self._ending:
+            attempt = self._held.pop(task_id, None)
+        if attempt is not None:
+            self._pool.replace(attempt)
+            attempt.cancel()
+
+    def on_drain(self) -> None:
+        log.info("worker %s was asked to drain, and leaves once its tasks are done", self.id)
+        self.stop(math.inf)
 
     def on_task(self, task_id: bytes, name: str, payload: bytes) -> None:
         if self._closing_at is not None:
@@ -137,11 +226,12 @@ class Runner:
             lanes.WRAPPED: 0 if stalled else lanes.ASYNC_AT_ONCE,
             lanes.ASYNC: 0 if self._closing_at else lanes.ASYNC_AT_ONCE,
         }
-        self._consumer.offer(self._lanes.by_name, self._credits)
+        self._consumer.offer(Offer(self._lanes.by_name, self._credits, self._queues, self._limits))
 
     def _give_back(self, attempt: Attempt) -> None:
-        del self._held[attempt.task_id]
-        self._consumer.give_back(attempt.task_id)
+        if self._held.get(attempt.task_id) is attempt:
+            del self._held[attempt.task_id]
+            self._consumer.give_back(attempt.task_id)
 
     def _wind_down(self, time_left: float) -> None:
         if any(self._credits.values()):
@@ -152,8 +242,8 @@ class Runner:
             for attempt in list(self._held.values()):
                 self._finish(attempt, None)
                 attempt.cancel()
-        if not self._held:
-            self._consumer.stop()
+        if not self._held and (time_left <= 0 or not self._consumer.has_unsafe_results):
+            self._link.stop()
 
     def _check(self, attempt: Attempt, now: float) -> None:
         if attempt.sent + CHECKPOINT_INTERVAL <= now:
@@ -181,7 +271,7 @@ class Runner:
             self._last_progress = now = monotonic()
             if hasattr(result, "__await__") and inspect.isawaitable(result):
                 self._lanes.move(activity.name, lanes.WRAPPED)
-                self._consumer.wake()
+                self._link.wake()
                 self._loop.submit(partial(self._run_async, attempt, result), copy_context())
                 return
             self._lanes.observe(activity.name, now - attempt.started)
@@ -236,20 +326,20 @@ class Runner:
                 payload = None if ending is None else tasks.encode(ending)
                 self._consumer.finish(attempt.task_id, payload)
                 del self._held[attempt.task_id]
-        self._consumer.wake()
+        self._link.wake()
 
     def _watch(self, attempt: Attempt) -> None:
         order = attempt.order
         limits = ((attempt.started, order.timeout), (attempt.heard, order.heartbeat_timeout))
         attempt.due = min((since + limit for since, limit in limits if limit), default=float("inf"))
         if attempt.due < float("inf") and self._deadlines.add(attempt.due, attempt.task_id):
-            self._consumer.wake()
+            self._link.wake()
 
     def _on_checkpoint(self, attempt: Attempt) -> None:
         if not attempt.is_unsent:
             attempt.is_unsent = True
             if self._deadlines.add(attempt.sent + CHECKPOINT_INTERVAL, attempt.task_id):
-                self._consumer.wake()
+                self._link.wake()
 
     def _send_checkpoint(self, attempt: Attempt) -> None:
         if attempt.is_unsent:

@@ -22,7 +22,12 @@ from typing import (
 )
 
 from durable_actors.model.limits import check_name
-from durable_actors.model.options import NO_OPTIONS, ActivityOptions, WorkflowOptions
+from durable_actors.model.options import (
+    NO_OPTIONS,
+    ActivityLimits,
+    ActivityOptions,
+    WorkflowOptions,
+)
 from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape, shape_of
 from durable_actors.workflow.calls import Call
 
@@ -99,7 +104,8 @@ class Activity(_Callable[P, T_co]):
     """A function that may do anything. It runs at least once, on a worker."""
 
     kind = "activity"
-    decorator_options = call_options = frozenset(ActivityOptions.__annotations__)
+    decorator_options = frozenset(ActivityLimits.__annotations__)
+    call_options = frozenset(ActivityOptions.__annotations__)
     #: A method that has no object yet: workflows can call it, and workers cannot run it.
     is_unbound = False
 
@@ -112,7 +118,9 @@ class Activity(_Callable[P, T_co]):
         if not self._name_given:
             self.name = interface.name if interface else f"{owner.__name__}.{attribute}"
         if interface:
-            self.options = interface.options.overlaid(self._given, self.call_options, str(self))
+            self.options = interface.options.overlaid(
+                self._given, self.decorator_options, str(self)
+            )
 
     def __get__(
         self: Activity[Concatenate[Any, Q], T_co], target: object, owner: type | None = None
@@ -199,15 +207,15 @@ class _ActivityDecorator:
         /,
         *,
         name: str | None = None,
-        **options: Unpack[ActivityOptions],
+        **options: Unpack[ActivityLimits],
     ) -> Activity[P, T]: ...
     @overload
     def __call__(
-        self, fn: Callable[P, T], /, *, name: str | None = None, **options: Unpack[ActivityOptions]
+        self, fn: Callable[P, T], /, *, name: str | None = None, **options: Unpack[ActivityLimits]
     ) -> Activity[P, T]: ...
     @overload
     def __call__(
-        self, *, name: str | None = None, **options: Unpack[ActivityOptions]
+        self, *, name: str | None = None, **options: Unpack[ActivityLimits]
     ) -> _MakesActivity: ...
     def __call__(self, *fn: Any, name: str | None = None, **options: Any) -> Any:
         if not fn:

@@ -105,3 +105,8 @@ class Run:
 
 #: The run whose code is executing.
 CURRENT: ContextVar[Run] = ContextVar("run")
+
+
+def refuse_in_workflow() -> None:
+    if CURRENT.get(None) is not None:
+        raise Refused("a workflow cannot call the engine; use its context, or an activity")

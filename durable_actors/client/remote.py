@@ -1,0 +1,144 @@
+"""Clients of an engine in another process."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any, Self
+
+from durable_actors.client.awaiting import AsyncInstances
+from durable_actors.client.blocking import Instances
+from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.links import Place, open_link
+from durable_actors.model import requests, wire
+from durable_actors.model.errors import Refused
+from durable_actors.model.limits import Duration, optional_seconds
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Rejected, Request
+from durable_actors.workflow.registry import Registry
+from durable_actors.workflow.run import refuse_in_workflow
+from durable_broker import BrokerError, NoAnswer, Requester
+
+log = logging.getLogger("durable_actors.client")
+
+
+class _Remote:
+    """A connection that is kept up by a thread of its own."""
+
+    def __init__(self, place: Place, key_file: Place | None, timeout: Duration | None) -> None:
+        patience = optional_seconds(timeout, "the client's timeout")
+        self._link, self._release = open_link(place, key_file)
+        self._requester = Requester(self._link.wake, f"the engine at {place}", patience)
+        self._pid = os.getpid()
+        #: Once the link has ended, why.
+        self._ending: BrokerError | None = None
+        self._failing = threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="durable-actors-client", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request[Any], reply: Reply) -> None:
+        self._check_caller()
+
+        def on_answer(answer: bytes | BrokerError) -> None:
+            if isinstance(answer, bytes):
+                reply(wire.decode_answer(request, answer))
+            else:
+                kind = "Unreachable" if isinstance(answer, NoAnswer) else "Refused"
+                reply(Rejected(kind, str(answer)))
+
+        if wire.is_read(request):
+            self._requester.ask(wire.encode_request(request, None), on_answer)
+        else:
+            payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES))
+            self._requester.ask(payload, on_answer, requests.REPEATABLE_FOR)
+        if self._ending is not None:
+            self._end(self._ending)
+
+    def close(self) -> None:
+        self._check_caller()
+        self._link.stop()
+        self._thread.join()
+
+    def _check_caller(self) -> None:
+        if os.getpid() != self._pid:
+            raise Refused("a client cannot be used after fork; make it in the process that uses it")
+        refuse_in_workflow()
+
+    def _run(self) -> None:
+        try:
+            self._link.run(self._requester)
+            self._end(NoAnswer("the client was closed before the engine answered"))
+            self._ending = BrokerError("the client is closed")
+        except BrokerError as error:
+            self._end(error)
+        except Exception as error:
+            log.exception("the client has stopped after an unexpected error")
+            self._end(NoAnswer(f"the client has stopped: {error!r}"))
+        finally:
+            self._release()
+
+    def _end(self, error: BrokerError) -> None:
+        with self._failing:
+            self._ending = error
+            self._requester.fail_all(error)
+
+
+class Client(Instances):
+    """Talks to an engine in another process, with the same methods as an `Engine`.
+
+    `place` is the store's folder, or `tcp://HOST:PORT` with a `key_file`. A client may be made
+    before the engine starts, and rides out its restart. A call raises `Unreachable` once there
+    has been no connection for `timeout`. Results that `get` leads to are typed by `code`.
+
+    >>> with Client("state") as client:
+    ...     client.get("fw-2.0").send(approved, "ops")
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        key_file: Place | None = None,
+        *,
+        timeout: Duration | None = 30,
+        code: Iterable[object] = (),
+    ) -> None:
+        registry = Registry(code)
+        self._remote = _Remote(place, key_file, timeout)
+        self._asker = Asker(self._remote, registry)
+
+    def close(self) -> None:
+        self._remote.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncClient(AsyncInstances):
+    """A `Client` whose methods are awaited."""
+
+    def __init__(
+        self,
+        place: Place,
+        key_file: Place | None = None,
+        *,
+        timeout: Duration | None = 30,
+        code: Iterable[object] = (),
+    ) -> None:
+        registry = Registry(code)
+        self._remote = _Remote(place, key_file, timeout)
+        self._asker = AsyncAsker(self._remote, registry)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._remote.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

@@ -1,0 +1,92 @@
+"""Requests and answers as bytes, for clients in other processes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from durable_actors.model import requests
+from durable_actors.model.errors import BadValue
+from durable_actors.model.events import Headers
+from durable_actors.model.limits import check_name
+from durable_actors.model.requests import Rejected, Request
+
+RECEIPT_BYTES = 12
+
+
+def _kinds(base: Any) -> Iterator[Any]:
+    for kind in base.__subclasses__():
+        yield from _kinds(kind) if kind.__subclasses__() else [kind]
+
+
+class _Envelope(msgspec.Struct, array_like=True, omit_defaults=True):
+    request: msgspec.Raw
+    #: Made by the client for a request that changes something, so that a repeat is known.
+    receipt: bytes | None = None
+    headers: Headers = None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
+_decode_request: Callable[[msgspec.Raw], Any] = msgspec.msgpack.Decoder(
+    functools.reduce(operator.or_, _kinds(Request))
+).decode
+_decode_rejected = msgspec.msgpack.Decoder(Rejected).decode
+
+
+def encode_request(request: Request[Any], receipt: bytes | None) -> bytes:
+    return _encode(_Envelope(msgspec.Raw(_encode(request)), receipt))
+
+
+def decode_request(data: bytes) -> tuple[Request[Any], bytes | None]:
+    """Raises only `BadValue`."""
+    try:
+        envelope = _decode_envelope(data)
+        request: Request[Any] = _decode_request(envelope.request)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise BadValue(f"the engine cannot read the request: {str(error)[:200]}") from None
+    if envelope.receipt is not None and len(envelope.receipt) != RECEIPT_BYTES:
+        raise BadValue(f"the request's id must have {RECEIPT_BYTES} bytes")
+    _check(request)
+    return request, envelope.receipt
+
+
+def _check(request: Request[Any]) -> None:
+    """What a client of ours has checked already, and what types alone cannot say."""
+    signal = getattr(request, "signal", None)
+    names = [getattr(request, field, None) for field in ("id", "key", "name")]
+    if isinstance(request, requests.Start):
+        ids = {new.id for new in request.instances}
+        if len(ids) < len(request.instances) or (signal is not None and len(ids) != 1):
+            raise BadValue("a start needs distinct ids, and exactly one if it has a signal")
+        names += ids
+    for name in [*names, signal.name if signal else None]:
+        if name is not None:
+            check_name(name, "a name in the request")
+
+
+def encode_answer(answer: object) -> bytes:
+    return (b"!" if isinstance(answer, Rejected) else b"=") + _encode(answer)
+
+
+def decode_answer(request: Request[Any], data: bytes) -> object:
+    decode = _decode_rejected if data.startswith(b"!") else _answer_decoder(type(request))
+    try:
+        return decode(memoryview(data)[1:])
+    except msgspec.MsgspecError as error:
+        return Rejected("Unreachable", f"the engine's answer cannot be read: {error}")
+
+
+@functools.cache
+def _answer_decoder(kind: Any) -> Callable[[memoryview], Any]:
+    (answer,) = typing.get_args(kind.__orig_bases__[0])
+    return msgspec.msgpack.Decoder(answer).decode
+
+
+def is_read(request: Request[Any]) -> bool:
+    return isinstance(request, requests.READS)

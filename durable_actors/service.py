@@ -1,0 +1,97 @@
+"""Serves clients in other processes: reads their requests, checks their roles, and answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from durable_actors.model import requests, wire
+from durable_actors.model.errors import DurableError, NotFound, Refused
+from durable_actors.model.info import WorkerInfo
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Request, rejection
+from durable_broker import Broker, Connection, Peer
+
+ROLES = ("worker", "operator", "reader")
+
+Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
+
+
+class Service:
+    """All of this runs on the loop's thread."""
+
+    def __init__(self, broker: Broker, enqueue: Enqueue) -> None:
+        self._broker = broker
+        self._enqueue = enqueue
+        #: The outcomes that each caller waits for, by the caller's ticket.
+        self._waits: dict[Connection, dict[int, requests.AwaitOutcome]] = {}
+
+    def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
+        reply = partial(self._answer, caller, ticket)
+        try:
+            request, receipt = wire.decode_request(payload)
+            if caller.role not in (None, "operator") and not (
+                caller.role == "reader" and wire.is_read(request)
+            ):
+                what = type(request).__name__
+                raise Refused(f"a key with the role {caller.role!r} may not do this ({what})")
+        except DurableError as error:
+            self._broker.complain(f"refused a request of {caller}: {error}")
+            reply(rejection(error))
+            return
+        if isinstance(request, requests.AwaitOutcome | requests.PeekOutcome):
+            # Or the end of a broken connection would end the same wait on its successor.
+            request.ticket += caller.address
+        if isinstance(request, requests.AwaitOutcome):
+            self._waits.setdefault(caller, {})[ticket] = request
+        self._enqueue(request, reply, None if wire.is_read(request) else receipt)
+
+    def on_gone(self, caller: Connection) -> None:
+        for wait in self._waits.pop(caller, {}).values():
+            self._enqueue(requests.PeekOutcome(wait.number, wait.ticket), lambda answer: None, None)
+
+    def _answer(self, caller: Connection, ticket: int, answer: object) -> None:
+        if (waits := self._waits.get(caller)) is not None:
+            waits.pop(ticket, None)
+        # A closing engine says nothing, so that the client asks its successor.
+        if not (isinstance(answer, requests.Rejected) and answer.error == "Unreachable"):
+            caller.reply(ticket, wire.encode_answer(answer))
+
+
+def worker_requests(broker: Broker) -> dict[type, Callable[[Any], object]]:
+    """The requests that are about the broker's consumers, and how each is answered."""
+    return {
+        requests.ListWorkers: lambda request: [_describe(peer) for peer in broker.peers.values()],
+        requests.DrainWorkers: partial(_drain, broker),
+    }
+
+
+def _drain(broker: Broker, request: requests.DrainWorkers) -> list[WorkerInfo]:
+    found = [
+        peer
+        for peer in broker.peers.values()
+        if not peer.is_local
+        and request.id in (None, peer.id)
+        and request.build in (None, peer.about.get("build"))
+    ]
+    if not found:
+        wanted = f"the id {request.id!r}" if request.id else f"the build {request.build!r}"
+        raise NotFound(f"no worker in another process has {wanted}")
+    for peer in found:
+        broker.drain(peer)
+    return [_describe(peer) for peer in found]
+
+
+def _describe(peer: Peer) -> WorkerInfo:
+    queues = peer.offer.queues
+    return WorkerInfo(
+        id=peer.id,
+        build=peer.about.get("build", ""),
+        key=peer.key or None,
+        state="away" if peer.patience is not None else "draining" if peer.is_draining else "ready",
+        embedded=peer.is_local,
+        activities=sorted(peer.offer.lanes),
+        queues=None if queues is None else list(queues),
+        tasks=len(peer.held),
+    )

@@ -1,0 +1,139 @@
+"""Workers for an engine in another process."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from typing import Self, TypedDict, Unpack
+
+from durable_actors.links import Place, open_link
+from durable_actors.model.errors import BadValue, Refused
+from durable_actors.model.limits import Duration, check_count, check_name, seconds
+from durable_actors.model.settings import Settings
+from durable_actors.worker.runner import Runner, WorkerStatus
+from durable_actors.workflow.registry import Registry
+
+
+class WorkerSettings(TypedDict, total=False):
+    #: The queues to serve. None, the default, is all of them.
+    queues: Iterable[str] | None
+    threads: int
+    key_file: Place | None
+    #: A label for this version of the code, by which its workers can be drained together.
+    build: str | None
+
+
+class _Parts:
+    """A worker's runner. It is checked when it is made, and takes tasks from `start` on."""
+
+    def __init__(
+        self,
+        place: Place,
+        code: Iterable[object],
+        *,
+        queues: Iterable[str] | None = None,
+        threads: int = Settings.threads,
+        key_file: Place | None = None,
+        build: str | None = None,
+    ) -> None:
+        registry = Registry(code)
+        if not registry.activities:
+            raise BadValue("the worker's code holds no activity, so it would have nothing to do")
+        names = None
+        if queues is not None:
+            given = [queues] if isinstance(queues, str) else queues
+            if not (names := tuple(check_name(queue, "a queue's name") for queue in given)):
+                raise BadValue("queues is empty; name some, or give None for every queue")
+        check_count(threads, "threads", 1)
+        label = "" if build is None else check_name(build, "the build label")
+        link, release = open_link(place, key_file)
+        self.runner = Runner(link, registry, threads, names, label, release)
+        self._pid = os.getpid()
+        self._starting = threading.Lock()
+
+    def start(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        with self._starting:
+            if not self.runner.is_started:
+                self.runner.start(loop)
+                atexit.register(self._close_at_exit)
+
+    def close(self, grace: Duration) -> None:
+        if os.getpid() != self._pid:
+            raise Refused("a worker cannot be used after fork; make it in the process that uses it")
+        time = seconds(grace, "grace")
+        self.runner.stop(time)
+        self.start(None)  # one that never started still has a link to close
+        self.runner.close(time)
+        atexit.unregister(self._close_at_exit)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close(0)
+
+
+class Worker:
+    """Runs activities for the engine at `place`, from the moment that it is made.
+
+    `place` is the store's folder, or `tcp://HOST:PORT` with a `key_file`. A worker may start
+    before the engine, and keeps running its tasks while the engine restarts.
+
+    >>> with Worker("state", [flash], queues=["lab"]) as worker:
+    ...     worker.run()
+    """
+
+    def __init__(
+        self, place: Place, code: Iterable[object], **settings: Unpack[WorkerSettings]
+    ) -> None:
+        self._parts = _Parts(place, code, **settings)
+        self._parts.start(None)
+
+    def run(self) -> None:
+        """Block until the worker is closed or drained. Raises `Refused` if the engine is."""
+        self._parts.runner.ended.result()
+
+    def status(self) -> WorkerStatus:
+        """Readiness and liveness, without I/O."""
+        return self._parts.runner.status()
+
+    def close(self, grace: Duration = 10) -> None:
+        """Take no more tasks, and give running ones `grace`. The rest go to other workers."""
+        self._parts.close(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncWorker:
+    """A `Worker` whose async activities run on the caller's loop."""
+
+    def __init__(
+        self, place: Place, code: Iterable[object], **settings: Unpack[WorkerSettings]
+    ) -> None:
+        self._parts = _Parts(place, code, **settings)
+        # One that is made outside a loop, as a module's global is, starts at its first use.
+        with contextlib.suppress(RuntimeError):
+            self._parts.start(asyncio.get_running_loop())
+
+    async def run(self) -> None:
+        self._parts.start(asyncio.get_running_loop())
+        await asyncio.shield(asyncio.wrap_future(self._parts.runner.ended))
+
+    def status(self) -> WorkerStatus:
+        return self._parts.runner.status()
+
+    async def close(self, grace: Duration = 10) -> None:
+        await asyncio.to_thread(self._parts.close, grace)
+
+    async def __aenter__(self) -> Self:
+        self._parts.start(asyncio.get_running_loop())
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
