@@ -79,9 +79,10 @@ class Assigner:
                 0 if self.is_expected(route.name) else min(room, at_once - self.running[route.name])
             )
         if rate is not None and room > 0:
-            window = self.windows.setdefault(route.name, Window())
-            if (room := min(room, window.room(rate[0], clock()))) <= 0:
-                self.opens_at = min(window.opens_at, self.opens_at or window.opens_at)
+            window, now = self.windows.setdefault(route.name, Window()), clock()
+            if (room := min(room, window.room(*rate, now))) <= 0:
+                opens_at = window.opens_at(rate[1], now)
+                self.opens_at = min(opens_at, self.opens_at or opens_at)
         if room <= 0:
             return None
         line = self.lines.pop(route)

@@ -20,6 +20,7 @@ from durable_broker.complaints import Complaints
 from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Service
 from durable_broker.dispatcher import LEASE, Dispatcher, Report
 from durable_broker.errors import BrokerError, Malformed
+from durable_broker.expelled import Expelled
 from durable_broker.gate import Gate
 from durable_broker.greetings import Hello
 from durable_broker.keys import Holder, Keyring
@@ -29,7 +30,7 @@ from durable_broker.waiting import Waiter, has_input
 #: The role of keys that may take tasks. They may do nothing else.
 WORKER = "worker"
 MAX_OPEN_REQUESTS = 100_000
-#: Frames that ZeroMQ queues for, and from, each peer.
+#: Frames that ZeroMQ queues for each peer.
 _QUEUED_FRAMES = 32
 #: One `receive` stops after about this much, so that a flood cannot keep it for ever.
 _RECEIVE_BYTES = 8 * 1024 * 1024
@@ -62,6 +63,7 @@ class Broker(Dispatcher):
         self._holders: dict[str, Holder] = {}
         self._consumers: dict[Any, Connection] = {}
         self._unsent: dict[Connection, None] = {}
+        self._expelled = Expelled()
         self._remote = 0
         self._last_probe = monotonic()
         self._cleanup = contextlib.ExitStack()
@@ -80,7 +82,9 @@ class Broker(Dispatcher):
             self._secret = self._gate.secret
         socket = self._context.socket(zmq.ROUTER)
         socket.linger, socket.router_mandatory = 0, True
-        socket.hwm = 0 if scheme == "inproc" else _QUEUED_FRAMES
+        socket.sndhwm = 0 if scheme == "inproc" else _QUEUED_FRAMES
+        # libzmq 4.3 aborts the process if it pings a peer that hung up while its queue was full.
+        socket.rcvhwm = 0
         socket.maxmsgsize, socket.ipv6 = protocol.MAX_FRAME_BYTES, "[" in address
         addresses.keep_alive(socket, self.lease)
         if self._gate is not None and scheme == "tcp":
@@ -108,7 +112,7 @@ class Broker(Dispatcher):
         elif self._unsent:
             stalled_for = min(connection.stalled_for for connection in self._unsent)
             timeout = min(timeout, _RETRY_SEND if stalled_for <= self.lease / 10 else 0.1)
-        if self._remote or len(self.peers) > len(self._consumers):
+        if self._remote or self._expelled or len(self.peers) > len(self._consumers):
             timeout = min(timeout, self._last_probe + self.lease / 20 - monotonic())
         if (opens_in := self.time_to_wait()) is not None:
             timeout = min(timeout, max(opens_in, 0.001))
@@ -123,6 +127,7 @@ class Broker(Dispatcher):
                 self._read(socket)
             elif self._gate is not None:
                 self._gate.answer()
+                self._check_keys(self._gate)  # it may have let in a key that is new to us
         self._ready = []
         if (passed := monotonic() - self._last_probe) >= self.lease / 20:
             # Time in which we did not listen is not held against a peer.
@@ -158,8 +163,8 @@ class Broker(Dispatcher):
     def _send(self) -> None:
         for connection in list(self._unsent):
             if not connection.send():
-                self._read(connection.socket)  # it has gone, but may have sent results first
-                self._drop(connection)
+                if self._read(connection.socket):  # it has gone, but may have sent results first
+                    self._drop(connection)
             elif connection.backlog_items > MAX_BACKLOG_ITEMS:
                 self._expel(connection, "it does not read what it is sent")
 
@@ -173,6 +178,7 @@ class Broker(Dispatcher):
                     self._expel(connection, "it does not read what it is sent")
             elif connection.decoder is not None:
                 connection.post([(protocol.PROBE,)])
+        self._expelled.sweep()
         self.pass_time(passed)
 
     def _connections(self) -> list[Connection]:
@@ -186,13 +192,19 @@ class Broker(Dispatcher):
                 if connection.holder and holders.get(connection.holder.public) != connection.holder:
                     self._expel(connection, "its key was revoked")
 
-    def _read(self, socket: Socket) -> None:
+    def _read(self, socket: Socket) -> bool:
+        """Returns whether all that had arrived was read."""
         scheme, connections = self._sockets[socket]
         budget = _RECEIVE_BYTES
         while budget > 0 and has_input(socket):
             address, frame = socket.recv(), socket.recv(copy=False)
             budget -= len(frame) + 1024
+            is_multipart = frame.more
+            while is_multipart and socket.recv(copy=False).more:
+                pass
             connection = connections.get(address)
+            if connection is None and self._expelled.swallows(socket, address):
+                continue
             holder = self._holders.get(str(frame.get("User-Id"))) if scheme == "tcp" else None
             if connection is not None and connection.holder != holder:
                 # A peer picks its own routing id, and this one was another's.
@@ -203,12 +215,10 @@ class Broker(Dispatcher):
                 connection = Connection(socket, address, decoder, holder, self._unsent)
                 connections[address] = connection
                 self._remote += decoder is not None
-                if scheme == "tcp":
+                if decoder is not None:
                     connection.remember_source(frame)
             try:
-                if frame.more:
-                    while socket.recv(copy=False).more:
-                        pass
+                if is_multipart:
                     raise Malformed("a message has more than one frame")
                 if scheme == "tcp" and holder is None:
                     raise Malformed("its key was revoked")
@@ -216,6 +226,7 @@ class Broker(Dispatcher):
                 self._handle(connection, read(frame.bytes))
             except Malformed as error:
                 self._expel(connection, str(error))
+        return budget > 0
 
     def _handle(self, connection: Connection, items: Sequence[Item]) -> None:
         if items and not connection.is_greeted:
@@ -248,6 +259,7 @@ class Broker(Dispatcher):
             key = connection.holder.name if connection.holder else ""
             if (earlier := self._consumers.get(self.peers.get((key, hello.id)))) is not None:
                 self._drop(earlier)
+                self._expelled.add(earlier)  # some of its frames may be yet to come
             connection.peer, revoked = self.join(hello, key, is_local=connection.decoder is None)
             self._consumers[connection.peer] = connection
         connection.is_greeted = True
@@ -258,13 +270,11 @@ class Broker(Dispatcher):
 
     def _expel(self, connection: Connection, reason: str) -> None:
         self.complain(f"refused {connection}: {reason}")
-        peer, is_known = connection.peer, connection.is_greeted
         self._drop(connection)
-        if peer is not None:
-            self.lose(peer)
+        if connection.peer is not None:
+            self.lose(connection.peer)
         connection.refuse(reason)
-        if is_known or connection.holder is None:
-            connection.cut()
+        self._expelled.add(connection)
 
     def _drop(self, connection: Connection) -> None:
         if connection.is_closed:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket as sockets
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import zmq
 
@@ -61,7 +62,7 @@ class Connection:
         self._new_bytes = 0
         self._backlog_bytes = 0
         self.backlog_items = 0
-        self._system_socket: tuple[int, Any] | None = None
+        self._system_socket: tuple[int, int] | None = None
 
     def __str__(self) -> str:
         return f"the peer with key {self.holder.name!r}" if self.holder else "a local peer"
@@ -118,25 +119,36 @@ class Connection:
             self.socket.send(protocol.frame([(protocol.REFUSED, reason)]), _LAST_PART)
 
     def remember_source(self, frame: zmq.Frame) -> None:
-        """Note the system's socket behind a TCP connection, which ZeroMQ has no way to close."""
-        descriptor = int(frame.get(zmq.SRCFD))
-        with contextlib.suppress(OSError, LookupError), _borrow(descriptor) as copy:
-            if copy.getsockname()[1] == int(self.socket.last_endpoint.rpartition(b":")[2]):  # type: ignore[union-attr,arg-type]
-                self._system_socket = descriptor, (copy.getsockname(), copy.getpeername())
+        """Note the system's socket behind the connection, which ZeroMQ has no way to close."""
+        endpoint = self.socket.get_string(zmq.LAST_ENDPOINT)
+        with contextlib.suppress(OSError, zmq.ZMQError):
+            descriptor = int(frame.get(zmq.SRCFD))
+            with _borrow(descriptor) as copy:
+                name = copy.getsockname()
+                if endpoint.endswith(f":{name[1]}" if type(name) is tuple else f"://{name}"):
+                    self._system_socket = descriptor, os.fstat(copy.fileno()).st_ino
 
     def cut(self) -> None:
         if self._system_socket is not None:
-            descriptor, ends = self._system_socket
+            (descriptor, inode), self._system_socket = self._system_socket, None
             with contextlib.suppress(OSError), _borrow(descriptor) as copy:
                 # The number may belong to another socket by now.
-                if (copy.getsockname(), copy.getpeername()) == ends:
+                if os.fstat(copy.fileno()).st_ino == inode:
                     copy.shutdown(sockets.SHUT_RDWR)
 
     def close(self) -> None:
         self.is_closed = True
         self._unsent.pop(self, None)
         self._items, self._batches, self._next_frame = [], deque(), None
+        self.backlog_items = 0
+        if self.decoder is not None:
+            self.decoder.discard()
 
 
 def _borrow(descriptor: int) -> sockets.socket:
-    return sockets.fromfd(descriptor, sockets.AF_INET6, sockets.SOCK_STREAM)
+    copy = os.dup(descriptor)
+    try:
+        return sockets.socket(fileno=copy)
+    except OSError:
+        os.close(copy)
+        raise

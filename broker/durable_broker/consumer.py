@@ -64,7 +64,8 @@ class Consumer:
         self.on_idle = handler.on_idle
 
     def offer(self, offer: Offer) -> None:
-        self._post((protocol.OFFER, offer._replace(lanes=dict(offer.lanes))._asdict()))
+        copy = offer._replace(lanes=dict(offer.lanes), credits=dict(offer.credits))
+        self._post((protocol.OFFER, copy._asdict()))
 
     def finish(self, task_id: bytes, payload: bytes | None) -> None:
         """Queue a task's result, or with None give it up as lost. Wake the link afterwards."""
@@ -105,10 +106,10 @@ class Consumer:
             self.take_outbox()  # drops what is about revoked tasks, before their ids can return
         given_up = self._claimed - self._held.keys() - set(welcome["revoked"])
         self._again = [
-            *self._offer,
             *((protocol.RETURN, task_id) for task_id in given_up),
             *self._notes.values(),
             *self._results.values(),
+            *self._offer,  # last, so that no task comes before all is said of an earlier one
         ]
         self._is_connected = True
 

@@ -26,8 +26,8 @@ import msgpack
 from durable_broker import protocol
 from durable_broker.assigner import Assigner
 from durable_broker.errors import Malformed
-from durable_broker.greetings import Hello, Offer
-from durable_broker.peers import Peer
+from durable_broker.greetings import MAX_TEXT, Hello, Offer
+from durable_broker.peers import UNKNOWN_LANE, Peer
 from durable_broker.protocol import Item
 from durable_broker.queues import Route, Task
 from durable_broker.rates import Window
@@ -55,6 +55,8 @@ class Dispatcher:
         self._assigner = Assigner(self.peers)
         #: Tasks that an expected consumer may be running.
         self._withheld: list[tuple[Task, Route, Hashable]] = []
+        #: Ids that were removed and are still held, each with the task that waits to reuse it.
+        self._stopping: dict[bytes, tuple[Task, Route, Hashable] | None] = {}
 
     # For the owner.
 
@@ -85,7 +87,9 @@ class Dispatcher:
         task = Task(task_id, route.name, payload, watched)
         if self._tasks.setdefault(task_id, task) is not task:
             return
-        if recovered and self._assigner.is_expected(route.name):
+        if task_id in self._stopping:  # or a report on the old task would pass for the new one's
+            self._stopping[task_id] = task, route, group
+        elif recovered and self._assigner.is_expected(route.name):
             self._withheld.append((task, route, group))
         else:
             self._assigner.push(task, route, group)
@@ -105,6 +109,7 @@ class Dispatcher:
         if task is not None:
             task.is_queued, task.payload = False, b""
             if task.holder is not None:
+                self._stopping[task_id] = None
                 self._cancel(task)
             elif task.reporter is not None:
                 task.reporter.outbox.append((protocol.ACK, task_id))
@@ -129,7 +134,7 @@ class Dispatcher:
         for peer, tasks in assigner.assign(self._clock):
             outbox, key = peer.outbox, peer.key
             for task in tasks:
-                token = self._token(key, task.id) if key else b""
+                token = self._token(key, task.id, task.name) if key else b""
                 outbox.append((protocol.TASK, task.id, task.name, token, task.payload))
                 if task.watched:
                     self.reports.append(("taken", task.id, b""))
@@ -140,7 +145,8 @@ class Dispatcher:
 
     def time_to_wait(self) -> float | None:
         """How soon a rate will let a queued task go, if one is held back."""
-        opens_at = self._assigner.opens_at
+        # Said once for each `assign`, or an owner that has stopped assigning would spin.
+        opens_at, self._assigner.opens_at = self._assigner.opens_at, None
         return None if opens_at is None else opens_at - self._clock()
 
     # For whoever has the connections.
@@ -179,7 +185,8 @@ class Dispatcher:
                 if task is not None and self._tasks.get(item[1]) is task:
                     self.reports.append(("note", item[1], item[2]))
             elif kind == protocol.OFFER:
-                before, peer.offer = peer.offer, Offer.read(item[1])
+                before = peer.offer
+                peer.take_offer(Offer.read(item[1]))
                 if not peer.is_local and before.lanes.keys() != peer.offer.lanes.keys():
                     self._report_memo()
             elif kind == protocol.BYE:
@@ -218,18 +225,21 @@ class Dispatcher:
         task = self._tasks.get(task_id)
         if task is not None and not task.is_queued:
             return task.reporter is peer  # its result is on the way to being safe
+        if task_id in self._stopping:
+            return False
         # Only from a broker before this one can it have a task that we did not give it.
-        expected = self._token(peer.key, task_id) if peer.key else b""
+        expected = self._token(peer.key, task_id, name) if peer.key else b""
         if not is_successor or not hmac.compare_digest(token, expected):
             return False
         task = self._tasks.setdefault(task_id, Task(task_id, name, b"", False))
-        self._assigner.hand(peer, [task], peer.offer.lanes.get(name) or protocol.PROMPT_LANE)
+        self._assigner.hand(peer, [task], UNKNOWN_LANE)
         self.reports.append(("claimed", task_id, b""))
         return True
 
-    def _token(self, key: str, task_id: bytes) -> bytes:
+    def _token(self, key: str, task_id: bytes, name: str) -> bytes:
         """Proves to a later broker that this task was given to the holder of this key."""
-        return blake2b(task_id, key=self._secret, digest_size=12, salt=_salt(key)).digest()
+        facts = msgpack.packb((key, task_id, name))
+        return blake2b(facts, key=self._secret, digest_size=12).digest()
 
     def _cancel(self, task: Task) -> None:
         task.is_cancelled = True
@@ -246,6 +256,10 @@ class Dispatcher:
                 if kind == "done" and not peer.is_local:
                     task.reporter = peer
                 return
+            if (successor := self._stopping.pop(task_id)) is not None:
+                self._assigner.push(*successor)
+        if len(task_id) > MAX_TEXT:  # an acknowledgement would keep it in memory
+            raise Malformed(f"a task id is over the limit of {MAX_TEXT} bytes")
         if kind == "done" and not peer.is_local and (known is None or known.reporter is not peer):
             peer.outbox.append((protocol.ACK, task_id))
 
@@ -267,7 +281,3 @@ class Dispatcher:
         self.reports = [report for report in self.reports if report[0] != "memo"]
         self.reports.append(("memo", b"", msgpack.packb((consumers, windows))))
         self.must_wait = True
-
-
-def _salt(key: str) -> bytes:
-    return blake2b(key.encode(), digest_size=16).digest()

@@ -101,9 +101,11 @@ class Keyring:
             return self._holders
         stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
         if stamp != self._stamp:
-            self._stamp, self._holders = stamp, {}  # a damaged file lets nobody in
-            for name, key in self._read()["keys"].items():
-                self._holders[key["public"]] = Holder(name, key["role"], key["public"])
+            self._holders = {
+                key["public"]: Holder(name, key["role"], key["public"])
+                for name, key in self._read()["keys"].items()
+            }
+            self._stamp = stamp  # only now, as a failure to read may pass
         return self._holders
 
     def _read(self) -> dict[str, Any]:

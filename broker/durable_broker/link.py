@@ -21,7 +21,7 @@ from durable_broker.addresses import Context, Socket
 from durable_broker.dispatcher import LEASE
 from durable_broker.errors import BrokerError, Malformed, Rejected
 from durable_broker.keys import Key
-from durable_broker.protocol import Decoder, Item
+from durable_broker.protocol import Decoder, Item, OtherVersion
 from durable_broker.waiting import Waiter, has_input
 
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5
@@ -74,6 +74,7 @@ class Link:
         self._due = 0.0
         self._retry = _FIRST_RETRY
         self._bad_handshakes = 0
+        self._is_key_proven = False
         self._was_reached = self._has_shaken = False
 
     def stop(self) -> None:
@@ -145,14 +146,22 @@ class Link:
             frame = self._socket.recv()
             try:
                 items = protocol.read_trusted(frame) if self.is_local else self._decoder.read(frame)
+            except OtherVersion as error:
+                raise Rejected(
+                    f"the broker at {self.address} speaks protocol version {error.version}, and "
+                    f"this peer speaks {protocol.VERSION}; run the same release on both"
+                ) from None
             except Malformed as error:
                 raise Rejected(
                     f"the broker at {self.address} is not one of ours: {error}"
                 ) from None
+            if not self.is_connected:  # a probe may come while a long hello is on its way
+                items = [item for item in items if item[0] != protocol.PROBE]
             if items and items[0][0] == protocol.REFUSED:
                 if not self.is_connected:
                     raise Rejected(f"{self.address} refused this peer: {items[0][1]}")
                 log.warning("%s dropped this peer: %r", self.address, items[0][1])
+                self._retry = _LAST_RETRY  # it may well be dropped again
                 return self._break(session)
             if items and items[0][0] == protocol.WELCOME:
                 self._welcome(session, items[0][1])
@@ -170,20 +179,28 @@ class Link:
             if event == zmq.EVENT_CONNECTED:
                 self._was_reached = True
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._bad_handshakes, self._has_shaken = 0, True
+                self._bad_handshakes, self._has_shaken, self._is_key_proven = 0, True, True
                 self._send([(protocol.HELLO, session.hello())])
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
             elif event & (_FAILED_HANDSHAKE | _ENDED):
                 if self._key and self._was_reached and not self._has_shaken:
-                    self._bad_handshakes += 1
-                if self._bad_handshakes >= _BAD_HANDSHAKES:
-                    raise Rejected(
-                        f"{self.address} does not answer to {self._key}: the key file is for "
-                        "another broker, or something else listens there"
-                    )
+                    self._count_bad_handshake()
                 self._read(session)
-                self._break(session)
+                if self._socket is not None:
+                    self._break(session)
+
+    def _count_bad_handshake(self) -> None:
+        self._bad_handshakes += 1
+        if self._bad_handshakes == _BAD_HANDSHAKES:
+            problem = (
+                f"{self.address} does not answer to {self._key}: the key file is for "
+                "another broker, or something else listens there"
+            )
+            if not self._is_key_proven:
+                raise Rejected(problem)
+            # A proxy or tunnel looks just like this while the broker behind it restarts.
+            log.warning("%s; still trying, as the key has worked before", problem)
 
     def _break(self, session: Session) -> None:
         was_connected = self.is_connected

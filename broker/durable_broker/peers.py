@@ -7,6 +7,9 @@ from durable_broker.greetings import Offer
 from durable_broker.protocol import Item
 from durable_broker.queues import Route, Task
 
+#: The lane of a claimed task until its holder's offer arrives.
+UNKNOWN_LANE = ""
+
 
 class Peer:
     def __init__(self, key: str, id: str, is_local: bool = False) -> None:
@@ -25,6 +28,15 @@ class Peer:
         self.patience: float | None = None
         #: It was connected to the previous broker, and we cannot know what it holds.
         self.is_expected = False
+
+    def take_offer(self, offer: Offer) -> None:
+        self.offer = offer
+        if self.used.pop(UNKNOWN_LANE, 0):
+            for task in self.held.values():
+                if task.lane == UNKNOWN_LANE:
+                    task.lane = offer.lanes.get(task.name, UNKNOWN_LANE)
+                    self.used[task.lane] = self.used.get(task.lane, 0) + 1
+        self.used = {lane: count for lane, count in self.used.items() if count}
 
     def serves(self, name: str, queue: str) -> bool:
         offer = self.offer

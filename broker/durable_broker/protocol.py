@@ -7,7 +7,7 @@ that does not fit in one is sent as a series of `PART`s.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import msgpack
@@ -45,6 +45,7 @@ MAX_FRAME_BYTES = 2 * FRAME_BYTES
 MAX_ITEM_BYTES = 64 * 1024 * 1024
 #: The most entries in any array or map, and so the most tasks that one consumer can hold.
 MAX_ENTRIES = 50_000
+_MAX_VALUES = 10 * MAX_ENTRIES
 
 #: Tasks of this lane are fetched ahead of need. One with a rate takes `PROMPT_LANE` instead,
 #: since its limit is on when it starts.
@@ -138,18 +139,35 @@ class Decoder:
             if self._max_item is not None and len(self._parts) > self._max_item:
                 raise Malformed(f"an item is over the limit of {self._max_item:,} bytes")
             if item[2]:
-                whole, self._parts = _checked(_unpack(self._parts)), bytearray()
+                whole, self._parts = _checked(_unpack_large(self._parts)), bytearray()
                 if whole[0] == PART:
                     raise Malformed("a part holds another part")
                 items.append(whole)
         return items
 
+    def discard(self) -> None:
+        """Let go of an item that will never be complete."""
+        self._parts = bytearray()
 
-def _unpack(data: bytes | bytearray) -> Any:
+
+def _unpack_large(data: bytearray) -> Any:
+    """A byte can decode to a map of 64, so a large item must be mostly payload."""
+    left = _MAX_VALUES
+
+    def count(container: Sized) -> Sized:
+        nonlocal left
+        if (left := left - len(container)) < 0:
+            raise Malformed(f"an item holds more than {_MAX_VALUES:,} values")
+        return container
+
+    return _unpack(data, list_hook=count, object_hook=count)
+
+
+def _unpack(data: bytes | bytearray, **hooks: Any) -> Any:
     # The bounds keep a few bytes that claim a huge array from reserving room for it.
     most = min(len(data), MAX_ENTRIES)
     try:
-        return msgpack.unpackb(data, use_list=False, max_array_len=most, max_map_len=most)
+        return msgpack.unpackb(data, use_list=False, max_array_len=most, max_map_len=most, **hooks)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise Malformed(f"a frame is not valid msgpack ({type(error).__name__})") from None
 

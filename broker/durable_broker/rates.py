@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 
 #: Starts that are this close, as a share of the period, are remembered together and as if all
@@ -13,12 +12,11 @@ _GRAIN = 1 / 32
 class Window:
     def __init__(self, batches: Iterable[Iterable[float]] = ()) -> None:
         #: For each batch of starts: when it was opened, when it stops counting, and its size.
-        self.batches = deque(list(batch) for batch in batches)
+        self.batches = [list(batch) for batch in batches]
 
-    def room(self, count: int, now: float) -> int:
-        while self.batches and self.batches[0][1] <= now:
-            self.batches.popleft()
-        return count - int(sum(batch[2] for batch in self.batches))
+    def room(self, count: int, period: float, now: float) -> int:
+        self.batches = [batch for batch in self.batches if batch[1] > now]
+        return count - int(sum(batch[2] for batch in self.batches if _end(batch, period) > now))
 
     def add(self, started: int, period: float, now: float) -> None:
         if self.batches and now - self.batches[-1][0] < period * _GRAIN:
@@ -26,6 +24,10 @@ class Window:
         else:
             self.batches.append([now, now + period, started])
 
-    @property
-    def opens_at(self) -> float:
-        return self.batches[0][1]
+    def opens_at(self, period: float, now: float) -> float:
+        return min(end for batch in self.batches if (end := _end(batch, period)) > now)
+
+
+def _end(batch: list[float], period: float) -> float:
+    """When a batch stops counting. A period that was since shortened applies to it too."""
+    return min(batch[1], batch[0] + period * (1 + _GRAIN))
