@@ -284,7 +284,7 @@ def test_current_activity_is_refused_outside_one():
 
 
 def held(engine):
-    return len(engine._parts._runner._held)
+    return len(engine._parts._runner._executor.held)
 
 
 def test_long_tasks_are_not_prefetched(open_engine, gate):

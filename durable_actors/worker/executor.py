@@ -1,0 +1,209 @@
+"""Runs each attempt to its ending.
+
+`def` activities run on a pool of worker actors, and `async def` ones on an event loop. An attempt
+ends once: whoever takes it out of `held` (its own thread, a timeout or a shutdown) speaks for it,
+and later outcomes are dropped.
+
+`timeout` and `heartbeat_timeout` are kept here, where the real start is known. They die with
+the worker, so a lost attempt is never counted as a failed one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from contextvars import Context, copy_context
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from durable_actors.model import tasks
+from durable_actors.model.errors import TaskCancelled, TimedOut
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import MAX_VALUE_BYTES, check_size
+from durable_actors.worker import lanes
+from durable_actors.worker.attempt import CURRENT, Attempt
+from durable_actors.worker.deadlines import Deadlines
+from durable_actors.worker.loop import LoopRunner
+from durable_actors.worker.pool import Pool
+from durable_broker import Consumer
+
+#: Each stored checkpoint is a synced write, so they are spaced by at least this much.
+CHECKPOINT_INTERVAL = 0.1
+
+
+class Executor:
+    def __init__(
+        self, consumer: Consumer, wake: Callable[[], None], intake: lanes.Lanes, threads: int
+    ) -> None:
+        self._consumer = consumer
+        self._wake = wake
+        self._lanes = intake
+        self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
+        self.pool = Pool(threads, lambda attempt: Context().run(self._run, attempt))
+        self.loop = LoopRunner(None)
+        self.held: dict[bytes, Attempt] = {}
+        self.max_value_size = MAX_VALUE_BYTES
+        #: When a thread last came free.
+        self.last_progress = monotonic()
+        self._ending = threading.Lock()
+        self._deadlines = Deadlines(self.held.__contains__)
+
+    # On the thread that talks to the broker.
+
+    def submit(self, attempt: Attempt) -> None:
+        self.held[attempt.task_id] = attempt
+        if attempt.activity.name in self._async:
+            self.loop.submit(partial(self._run_async, attempt), Context())
+        else:
+            self.pool.submit(attempt)
+
+    def give_back(self, attempt: Attempt) -> None:
+        """Return an attempt that was taken back from the pool."""
+        if self.held.get(attempt.task_id) is attempt:
+            del self.held[attempt.task_id]
+            self._consumer.give_back(attempt.task_id)
+
+    def revoke(self, task_id: bytes) -> None:
+        """Stop an attempt that is no longer ours, and say nothing of it."""
+        with self._ending:
+            attempt = self.held.pop(task_id, None)
+        if attempt is not None:
+            self.pool.replace(attempt)
+            attempt.cancel()
+
+    def give_up(self) -> None:
+        """Stop every attempt, and report it as lost."""
+        for attempt in list(self.held.values()):
+            self._finish(attempt, None)
+            attempt.cancel()
+
+    def close(self) -> None:
+        list(self.pool.take_back())
+        for task_id in list(self.held):
+            self.revoke(task_id)
+        self.pool.close()
+        self.loop.close()
+
+    def next_deadline(self) -> float | None:
+        return self._deadlines.earliest()
+
+    def check_deadlines(self, now: float) -> None:
+        for task_id in self._deadlines.pop_due(now):
+            # One that has not started has inherited this entry from an earlier delivery.
+            if (attempt := self.held.get(task_id)) is not None and attempt.started:
+                self._check(attempt, now)
+
+    def _check(self, attempt: Attempt, now: float) -> None:
+        if attempt.sent + CHECKPOINT_INTERVAL <= now:
+            with self._ending:  # or the attempt's outcome could overtake its last checkpoint
+                self._send_checkpoint(attempt)
+        order = attempt.order
+        if order.timeout and attempt.started + order.timeout <= now:
+            problem = f"ran for longer than its timeout of {order.timeout:g} s"
+        elif order.heartbeat_timeout and attempt.heard + order.heartbeat_timeout <= now:
+            problem = f"was silent for its heartbeat_timeout of {order.heartbeat_timeout:g} s"
+        else:
+            if attempt.due <= now:
+                self._watch(attempt)
+            return
+        self._finish(attempt, Failure.of(TimedOut(f"the attempt {problem}")))
+        self.pool.replace(attempt)
+        attempt.cancel()
+
+    # On the threads that run activities.
+
+    def _run(self, attempt: Attempt) -> None:
+        activity = attempt.activity
+        try:
+            result = self._begin(attempt)
+            self.last_progress = now = monotonic()
+            if hasattr(result, "__await__") and inspect.isawaitable(result):
+                self._lanes.move(activity.name, lanes.WRAPPED)
+                self._wake()
+                self.loop.submit(partial(self._run_async, attempt, result), copy_context())
+                return
+            self._lanes.observe(activity.name, now - attempt.started)
+            ending: tasks.Ending = self._pack(attempt, result)
+        except BaseException as error:  # even SystemExit, which would stop every Pykka actor
+            self.last_progress = now = monotonic()
+            self._lanes.observe(activity.name, now - attempt.started)
+            ending = Failure.of(error)
+        self._finish(attempt, ending)
+
+    async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        attempt.interrupt = partial(self.loop.call_soon, task.cancel)
+        try:
+            if result is None:
+                result = self._begin(attempt)
+            elif attempt.cancelled:
+                task.cancel()
+            ending: tasks.Ending = self._pack(attempt, await result)
+        except BaseException as error:
+            if _is_shutdown(error, task, attempt):
+                self._finish(attempt, None)  # a loss, not a failure
+                raise
+            ending = Failure.of(error)
+        self._finish(attempt, ending)
+
+    def _begin(self, attempt: Attempt) -> Any:
+        attempt.started = attempt.heard = monotonic()
+        if attempt.cancelled:
+            raise TaskCancelled("the activity was cancelled before it started")
+        order, activity = attempt.order, attempt.activity
+        if order.timeout or order.heartbeat_timeout:
+            self._watch(attempt)
+        CURRENT.set((attempt, self._on_checkpoint, self.max_value_size))
+        args, kwargs = activity.parameters.unpack(order.arguments)
+        return activity.fn(*args, **kwargs)
+
+    def _pack(self, attempt: Attempt, result: object) -> bytes:
+        what = attempt.activity.result_label
+        return check_size(attempt.activity.result.pack(result, what), self.max_value_size, what)
+
+    # On any thread.
+
+    def _finish(self, attempt: Attempt, ending: tasks.Ending | None) -> None:
+        """Report how an attempt ended, or with None that it is lost."""
+        # The outcome is queued before the attempt leaves `held`, or a shutdown could miss it.
+        with self._ending:
+            if self.held.get(attempt.task_id) is attempt:
+                if attempt.is_unsent:
+                    self._send_checkpoint(attempt)
+                payload = None if ending is None else tasks.encode(ending)
+                self._consumer.finish(attempt.task_id, payload)
+                del self.held[attempt.task_id]
+        self._wake()
+
+    def _watch(self, attempt: Attempt) -> None:
+        order = attempt.order
+        limits = ((attempt.started, order.timeout), (attempt.heard, order.heartbeat_timeout))
+        attempt.due = min((since + limit for since, limit in limits if limit), default=float("inf"))
+        if attempt.due < float("inf") and self._deadlines.add(attempt.due, attempt.task_id):
+            self._wake()
+
+    def _on_checkpoint(self, attempt: Attempt) -> None:
+        if not attempt.is_unsent:
+            attempt.is_unsent = True
+            if self._deadlines.add(attempt.sent + CHECKPOINT_INTERVAL, attempt.task_id):
+                self._wake()
+
+    def _send_checkpoint(self, attempt: Attempt) -> None:
+        if attempt.is_unsent:
+            attempt.sent, attempt.is_unsent = monotonic(), False
+            assert attempt.checkpoint is not None
+            self._consumer.note(attempt.task_id, attempt.checkpoint)
+
+
+def _is_shutdown(error: BaseException, task: asyncio.Task[Any], attempt: Attempt) -> bool:
+    """Whether `error` means that the application is taking its loop down."""
+    if isinstance(error, KeyboardInterrupt):
+        return threading.current_thread() is threading.main_thread()
+    if isinstance(error, asyncio.CancelledError):
+        # Only for this error: a TaskGroup whose child failed may leave `cancelling` raised.
+        return task.cancelling() > 0 and not attempt.cancelled
+    return task.get_loop().is_closed()
