@@ -100,10 +100,12 @@ class Loop:
             routes.route_report(directory, report)
         for _ in range(arrived):
             request, reply, request_id = requests.popleft()
+            if request_id is not None and self._receipts.recall(request_id, request, reply):
+                continue
             self._asked.append((request, reply))
             if request_id is None:
                 routes.route_request(directory, request, reply)
-            elif (receipt := self._receipts.admit(request_id, request, reply)) is not None:
+            elif (receipt := self._receipts.admit(request_id, reply)) is not None:
                 routes.route_request(directory, request, receipt)
 
     def _due(self) -> list[int]:

@@ -37,16 +37,20 @@ class Receipts:
     def _generation(self) -> int:
         return int(self._turn.now.uptime // (2 * REPEATABLE_FOR))
 
-    def admit(self, request_id: bytes, request: Request[Any], reply: Reply) -> Reply | None:
-        """The reply to carry a new request out with. A repeat is answered, and gives None."""
+    def recall(self, request_id: bytes, request: Request[Any], reply: Reply) -> bool:
+        """Answer a request that an earlier commit carried out, whatever becomes of the next."""
+        stored = self._turn.catalog.receipt(self._generation, request_id)
+        if stored is not None:
+            reply(wire.decode_answer(request, stored))
+        return stored is not None
+
+    def admit(self, request_id: bytes, reply: Reply) -> Reply | None:
+        """The reply to carry a request out with, or None if this turn does so already."""
         if (receipt := self._open.get(request_id)) is not None:
             receipt.replies.append(reply)
-        elif (stored := self._turn.catalog.receipt(self._generation, request_id)) is not None:
-            self._turn.answers.append((reply, wire.decode_answer(request, stored)))
-        else:
-            receipt = self._open[request_id] = _Receipt(request_id, reply)
-            return receipt
-        return None
+            return None
+        receipt = self._open[request_id] = _Receipt(request_id, reply)
+        return receipt
 
     def write(self) -> None:
         """Add this turn's answers to its commit."""

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from durable_actors import Context, Retry, activity, workflow
+from durable_actors import AlreadyExists, Context, Retry, StoreFull, activity, workflow
 from durable_actors.client import operations
 from durable_actors.model import requests, tasks
 from durable_actors.model.failure import Failure
@@ -17,6 +17,7 @@ from durable_actors.store.store import Store
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
 from durable_broker.dispatcher import Dispatcher
+from durable_broker.greetings import Hello, Offer
 from durable_broker.protocol import DONE, OFFER, RETURN, TASK
 
 
@@ -47,6 +48,7 @@ class Stage(Dispatcher):
         self.clock, self.delivered = clock, []
         registry, guard = Registry([job, nap]), Guard(None, print)
         self.loop = Loop(store, self, clock, registry, Settings(), guard, Random(0))
+        self.worker, _ = self.join(Hello("worker", True, b"", (), {}), is_local=True)
         self.offer(1)
 
     def receive(self):
@@ -55,15 +57,14 @@ class Stage(Dispatcher):
 
     def flush(self):
         self.assign()
-        peer = self.peers[b"worker"]
-        self.delivered += [item for item in peer.outbox if item[0] == TASK]
-        peer.outbox.clear()
+        self.delivered += [item for item in self.worker.outbox if item[0] == TASK]
+        self.worker.outbox.clear()
 
     def offer(self, credit):
-        self.say(OFFER, {"work": "lane"}, {"lane": credit})
+        self.say(OFFER, Offer({"work": "lane"}, {"lane": credit})._asdict())
 
     def say(self, *item):
-        self.handle(b"worker", [item])
+        self.handle(self.worker, [item])
 
     def turns(self, count=3, after=0.001):
         for _ in range(count):
@@ -73,9 +74,9 @@ class Stage(Dispatcher):
             assert self.loop.commit()
             self.loop.act()
 
-    def ask(self, request):
+    def ask(self, request, receipt=None):
         answers = []
-        self.loop.requests.append((request, answers.append))
+        self.loop.requests.append((request, answers.append, receipt))
         self.turns(1)
         return operations.accepted(answers[0])
 
@@ -113,7 +114,41 @@ def test_a_late_or_repeated_result_is_dropped(stage):
 
 def test_a_resent_start_is_not_a_clash(stage):
     request = operations.Starting([("a", nap(5))], "fail").request
-    assert stage.ask(request) == stage.ask(request)
+    assert stage.ask(request, b"first") == stage.ask(request, b"first")
+    with pytest.raises(AlreadyExists):
+        stage.ask(request, b"second")
+
+
+def test_a_repeat_in_the_turn_of_its_original_shares_its_answer(stage):
+    request, answers = operations.Starting([("a", nap(5))], "fail").request, []
+    stage.loop.requests.append((request, answers.append, b"first"))
+    assert [stage.ask(request, b"first")] == answers
+
+
+def test_a_receipt_outlasts_the_time_for_resending_and_then_goes(stage):
+    request = operations.Starting([("a", nap(5))], "fail").request
+    for age in range(5):
+        stage.turns(1, after=requests.REPEATABLE_FOR - 1)
+        stage.ask(requests.Cancel(stage.start(nap(5))), bytes([age]))
+        if age < 3:
+            assert stage.ask(request, b"first") == [2]
+    with pytest.raises(AlreadyExists):
+        stage.ask(request, b"first")
+
+
+def test_a_full_store_does_not_deny_a_request_that_it_carried_out_before(stage, monkeypatch):
+    def full(store):
+        store.rollback()
+        raise StoreFull("full")
+
+    old, new = (operations.Starting([(name, nap(5))]).request for name in "ab")
+    numbers, answers = stage.ask(old, b"old"), []
+    stage.loop.requests += [(old, answers.append, b"old"), (new, answers.append, b"new")]
+    monkeypatch.setattr(Store, "commit", full)
+    stage.loop.drain()
+    stage.loop.step()
+    assert not stage.loop.commit()
+    assert answers == [numbers, requests.Rejected("StoreFull", "full")]
 
 
 @pytest.mark.parametrize("ending", [(RETURN,), (DONE, None)], ids=["returned", "lost"])
@@ -143,7 +178,7 @@ def test_losses_spend_no_attempt_and_back_off_from_the_fifth_to_five_minutes(sta
         assert len(stage.delivered) == (loss + 1 if loss < 5 else loss)
         stage.turns(1, after=300)
         assert len(stage.delivered) == loss + 1
-    assert {tasks.decode_order(item[3]).attempt for item in stage.delivered} == {1}
+    assert {tasks.decode_order(item[4]).attempt for item in stage.delivered} == {1}
     assert "lost 19 times" in stage.info(number).waiting_on[0].detail
 
 
