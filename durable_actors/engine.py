@@ -78,9 +78,12 @@ class _Parts:
             store = undo.enter_context(contextlib.closing(Store(path)))
             context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
             undo.callback(context.term)
-            broker = undo.enter_context(contextlib.closing(_new_broker(context, settings)))
+            sockets = undo.enter_context(contextlib.ExitStack())
+            broker = sockets.enter_context(contextlib.closing(_new_broker(context, settings)))
             self.address = _listen(broker, store.path, settings.listen)
-            self.driver = Driver(store, broker, SystemClock(), self.registry, settings)
+            self.driver = Driver(
+                store, broker, SystemClock(), self.registry, settings, sockets.close
+            )
             broker.service = service.Service(broker, self.driver.enqueue)
             self.driver.loop.turn.services = service.worker_requests(broker)
             if settings.threads:
@@ -132,6 +135,7 @@ class Engine(Instances):
 
     def run(self) -> None:
         """Block until the engine is closed. Raises if an error has stopped it."""
+        self._parts.driver.check_caller()
         self._parts.driver.ended.result()
 
     def close(self, grace: Duration = 10) -> None:
@@ -179,7 +183,9 @@ class AsyncEngine(AsyncInstances):
         return self._open()[0].address
 
     async def run(self) -> None:
-        await asyncio.shield(asyncio.wrap_future(self._open()[0].driver.ended))
+        driver = self._open()[0].driver
+        driver.check_caller()
+        await asyncio.shield(asyncio.wrap_future(driver.ended))
 
     async def close(self, grace: Duration = 10) -> None:
         """Give running activities `grace` to finish, then stop. The rest run again later."""

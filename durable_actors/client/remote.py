@@ -55,7 +55,8 @@ class _Remote:
             payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES))
             self._requester.ask(payload, on_answer, requests.REPEATABLE_FOR)
         if self._ending is not None:
-            self._end(self._ending)
+            with self._failing:
+                self._requester.fail_all(self._ending)
 
     def close(self) -> None:
         self._check_caller()
@@ -70,8 +71,9 @@ class _Remote:
     def _run(self) -> None:
         try:
             self._link.run(self._requester)
-            self._end(NoAnswer("the client was closed before the engine answered"))
-            self._ending = BrokerError("the client is closed")
+            with self._failing:
+                self._end(NoAnswer("the client was closed before the engine answered"))
+                self._ending = BrokerError("the client is closed")
         except BrokerError as error:
             self._end(error)
         except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from random import Random
 from typing import Any
@@ -32,7 +33,10 @@ class Driver:
         clock: Clock,
         registry: Registry,
         settings: Settings,
+        hang_up: Callable[[], None],
     ) -> None:
+        """`hang_up` closes the transport if an error ends the loop, so that no peer waits on."""
+        self._hang_up = hang_up
         self._transport = transport
         self._step_limit = settings.step_limit
         self._guard: Guard[Instance | Machine] = Guard(settings.step_limit, self._take_over)
@@ -90,8 +94,11 @@ class Driver:
             kind = StoreDamaged if isinstance(error, StoreDamaged) else Unreachable
             failure = kind(f"the engine has stopped: {error!r}")
             failure.__cause__ = error
-            self._dismiss(rejection(failure))
-            self.ended.set_exception(failure)
+            try:
+                self._dismiss(rejection(failure))
+                self._hang_up()
+            finally:
+                self.ended.set_exception(failure)
         else:
             self.ended.set_result(None)
 

@@ -51,9 +51,15 @@ class _Parts:
         check_count(threads, "threads", 1)
         label = "" if build is None else check_name(build, "the build label")
         link, release = open_link(place, key_file)
-        self.runner = Runner(link, registry, threads, names, label, release)
+        self._runner = Runner(link, registry, threads, names, label, release)
         self._pid = os.getpid()
         self._starting = threading.Lock()
+
+    @property
+    def runner(self) -> Runner:
+        if os.getpid() != self._pid:
+            raise Refused("a worker cannot be used after fork; make it in the process that uses it")
+        return self._runner
 
     def start(self, loop: asyncio.AbstractEventLoop | None) -> None:
         with self._starting:
@@ -62,8 +68,6 @@ class _Parts:
                 atexit.register(self._close_at_exit)
 
     def close(self, grace: Duration) -> None:
-        if os.getpid() != self._pid:
-            raise Refused("a worker cannot be used after fork; make it in the process that uses it")
         time = seconds(grace, "grace")
         self.runner.stop(time)
         self.start(None)  # one that never started still has a link to close
