@@ -24,8 +24,8 @@ class Service:
     def __init__(self, broker: Broker, enqueue: Enqueue) -> None:
         self._broker = broker
         self._enqueue = enqueue
-        #: The outcomes that each caller waits for, by the caller's ticket.
-        self._waits: dict[Connection, dict[int, requests.AwaitOutcome]] = {}
+        #: The outcomes that each caller waits for: the instance's number and the wait's ticket.
+        self._waits: dict[Connection, set[tuple[int, bytes]]] = {}
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
@@ -44,16 +44,22 @@ class Service:
             # Or the end of a broken connection would end the same wait on its successor.
             request.ticket += caller.address
         if isinstance(request, requests.AwaitOutcome):
-            self._waits.setdefault(caller, {})[ticket] = request
+            wait = request.number, request.ticket
+            self._waits.setdefault(caller, set()).add(wait)
+            reply = partial(self._end_wait, caller, ticket, wait)
         self._enqueue(request, reply, None if wire.is_read(request) else receipt)
 
     def on_gone(self, caller: Connection) -> None:
-        for wait in self._waits.pop(caller, {}).values():
-            self._enqueue(requests.PeekOutcome(wait.number, wait.ticket), lambda answer: None, None)
+        for wait in self._waits.pop(caller, ()):
+            self._enqueue(requests.PeekOutcome(*wait), lambda answer: None, None)
+
+    def _end_wait(
+        self, caller: Connection, ticket: int, wait: tuple[int, bytes], answer: object
+    ) -> None:
+        self._waits.get(caller, set()).discard(wait)
+        self._answer(caller, ticket, answer)
 
     def _answer(self, caller: Connection, ticket: int, answer: object) -> None:
-        if (waits := self._waits.get(caller)) is not None:
-            waits.pop(ticket, None)
         # A closing engine says nothing, so that the client asks its successor.
         if not (isinstance(answer, requests.Rejected) and answer.error == "Unreachable"):
             caller.reply(ticket, wire.encode_answer(answer))

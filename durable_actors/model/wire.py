@@ -64,7 +64,9 @@ def _check(request: Request[Any]) -> None:
         ids = {new.id for new in request.instances}
         if len(ids) < len(request.instances) or (signal is not None and len(ids) != 1):
             raise BadValue("a start needs distinct ids, and exactly one if it has a signal")
-        names += ids
+        names += ids | {new.workflow for new in request.instances}
+    if isinstance(request, requests.DrainWorkers) and request.id is request.build is None:
+        raise BadValue("a drain needs a worker's id or a build label")
     for name in [*names, signal.name if signal else None]:
         if name is not None:
             check_name(name, "a name in the request")
