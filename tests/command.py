@@ -36,6 +36,11 @@ class Shell:
     def json(self, *words, code=0):
         return json.loads(self(*words, "--json", code=code).stdout, parse_constant=not_json)
 
+    def serve(self, *words):
+        """Start `serve`. Returns its process and the last word of its ready line."""
+        process = self.start("serve", *words)
+        return process, read_until(process.stderr, "Ready").split()[-1]
+
     def close(self):
         for process in self.processes:
             with process:

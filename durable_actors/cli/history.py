@@ -8,18 +8,18 @@ import click
 
 from durable_actors.cli import phrases
 from durable_actors.cli.lookup import find
-from durable_actors.cli.options import store_command
+from durable_actors.cli.options import engine_command
 from durable_actors.cli.output import Output
+from durable_actors.cli.place import Place
 from durable_actors.model.info import HistoryEvent
-from durable_actors.reader import Reader
 
 
-@store_command()
+@engine_command()
 @click.argument("instance_id", metavar="ID")
 @click.option("--run", type=int, metavar="N", help="An earlier run, counted from 1.")
-def history(output: Output, store: str, instance_id: str, run: int | None) -> None:
+def history(output: Output, place: Place, instance_id: str, run: int | None) -> None:
     """Print an instance's events, oldest first."""
-    with Reader(store) as reader:
+    with place.reader() as reader:
         events = find(reader, instance_id).history(run)
         if output.as_json:
             output.document(list(events))

@@ -5,8 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import threading
+from collections.abc import Callable
+from concurrent import futures
 
 from durable_actors.cli.exits import Interrupted
+
+STOPPING = "Stopping once running activities finish. Ctrl-C stops at once, and that is safe too."
 
 
 def install() -> None:
@@ -14,11 +19,36 @@ def install() -> None:
         signal.signal(number, _unwind)
 
 
+def wait_for(blocking: Callable[[], None]) -> None:
+    """Call `blocking`, and stay open to signals meanwhile.
+
+    A signal that another thread takes, as may happen after SIGCONT, does not wake the main one.
+    """
+    ended: futures.Future[None] = futures.Future()
+
+    def call() -> None:
+        try:
+            blocking()
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=call, name="durable-actors-wait", daemon=True).start()
+    while not ended.done():
+        futures.wait([ended], timeout=0.5)
+    ended.result()
+
+
 def _unwind(number: int, frame: object) -> None:
-    signal.signal(signal.SIGINT, _exit_now)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is under a supervisor
+        signal.signal(signal.SIGINT, _exit_now)
     # Supervisors may signal both the process and its group, which is still one request.
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    signal.signal(signal.SIGTERM, _ignore)
     raise Interrupted(number)
+
+
+def _ignore(number: int, frame: object) -> None:
+    """Unlike SIG_IGN, programs that an activity starts do not inherit this."""
 
 
 def _exit_now(number: int, frame: object) -> None:
@@ -32,6 +62,7 @@ def _restore_in_child() -> None:
     # An activity's process pool relies on SIGTERM to end its processes.
     if signal.getsignal(signal.SIGINT) in (_unwind, _exit_now):
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGTERM) in (_unwind, _ignore):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

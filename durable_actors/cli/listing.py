@@ -8,13 +8,13 @@ from itertools import islice
 import click
 
 from durable_actors.cli import phrases
-from durable_actors.cli.options import store_command
+from durable_actors.cli.options import engine_command
 from durable_actors.cli.output import Output, say
+from durable_actors.cli.place import Place
 from durable_actors.model.info import Info, Status
-from durable_actors.reader import Reader
 
 
-@store_command("list")
+@engine_command("list")
 @click.option(
     "--status",
     type=click.Choice([status.value for status in Status], case_sensitive=False),
@@ -26,10 +26,10 @@ from durable_actors.reader import Reader
     "--limit", type=click.IntRange(0, sys.maxsize), metavar="N", help="Only the newest N."
 )
 def list_instances(
-    output: Output, store: str, status: tuple[str, ...], workflow: str | None, limit: int | None
+    output: Output, place: Place, status: tuple[str, ...], workflow: str | None, limit: int | None
 ) -> None:
     """List instances, newest first."""
-    with Reader(store) as reader:
+    with place.reader() as reader:
         infos = islice(reader.instances(status or None, workflow), limit)
         if output.as_json:
             output.document(list(infos))

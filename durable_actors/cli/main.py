@@ -11,13 +11,17 @@ import click
 
 from durable_actors.cli import exits, interrupts
 from durable_actors.cli.history import history
+from durable_actors.cli.keys import key
 from durable_actors.cli.listing import list_instances
 from durable_actors.cli.output import Output, say, say_lines
 from durable_actors.cli.run import run
+from durable_actors.cli.serve import serve
 from durable_actors.cli.show import show
+from durable_actors.cli.worker import worker
+from durable_actors.cli.workers import workers
 
 
-@click.group(commands=[run, list_instances, show, history])
+@click.group(commands=[run, list_instances, show, history, serve, worker, workers, key])
 @click.version_option(package_name="durable-actors", message="%(prog)s %(version)s")
 def commands() -> None:
     """Run durable workflows, and look into their store."""

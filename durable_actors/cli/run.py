@@ -1,24 +1,33 @@
-"""`run`: open an engine, and see one instance through to its end."""
+"""`run`: see one instance through to its end, on the running engine or on one of its own."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
-from durable_actors.cli import phrases
+from durable_actors.cli import interrupts, phrases
 from durable_actors.cli.app import App
 from durable_actors.cli.arguments import TakesArguments, call_of
 from durable_actors.cli.exits import Interrupted
-from durable_actors.cli.options import store_command
+from durable_actors.cli.options import engine_command
 from durable_actors.cli.output import Output, say, show_logs
+from durable_actors.cli.place import LOCAL_PATIENCE, Place
 from durable_actors.cli.progress import Progress
-from durable_actors.client.blocking import Handle
+from durable_actors.client.blocking import Handle, Instances
+from durable_actors.client.remote import Client
 from durable_actors.engine import Engine
-from durable_actors.model.errors import DurableError, NotFound
-from durable_actors.model.info import Info
+from durable_actors.model.errors import (
+    AlreadyExists,
+    DurableError,
+    NotFound,
+    StoreLocked,
+    Unreachable,
+)
+from durable_actors.model.info import Info, Status
 from durable_actors.model.limits import check_name, check_size
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY
@@ -27,14 +36,14 @@ from durable_actors.store.folder import is_store
 from durable_actors.workflow.calls import Call
 
 
-@store_command(cls=TakesArguments)
+@engine_command(cls=TakesArguments)
 @click.argument("app_name", metavar="APP")
 @click.argument("workflow")
 @click.argument("words", metavar="[ARG]...", nargs=-1)
 @click.option("--id", "instance_id", metavar="ID", help="The instance to start or resume.")
 def run(
     output: Output,
-    store: str,
+    place: Place,
     app_name: str,
     workflow: str,
     words: tuple[str, ...],
@@ -56,31 +65,64 @@ def run(
     check_size(call.arguments, limit, f"the call of {call.definition}")
     show_logs()
 
-    earlier = _earlier(store, call, instance_id)
+    earlier = None if place.address else _earlier(place.store, call, instance_id)
     instance_id = earlier.id if earlier else instance_id
-    handle = None
+    engine = handle = None
     try:
-        with Engine(store, app.code, **app.settings) as engine:
-            handle = engine.start(call, instance_id)
-            output.subject = {"id": handle.id, "workflow": workflow}
-            result = _wait(output, progress, handle, earlier)
-            _answer(output, app, handle, result)
+        while True:
+            with _reach(place, app) as engine:
+                if place.address and (earlier := _earlier_on(engine, call, instance_id)):
+                    instance_id = earlier.id
+                handle = engine.start(call, instance_id)
+                output.subject = {"id": handle.id, "workflow": workflow}
+                try:
+                    result = _wait(output, progress, engine, handle, earlier)
+                    return _answer(output, app, handle, result)
+                except Unreachable:
+                    if place.address or isinstance(engine, Engine):
+                        raise
+            # It may have been another `run`, which leaves when its own instance ends.
+            say("The engine has gone, so this command opens the store.")
+            instance_id, earlier = handle.id, _earlier(place.store, call, handle.id)
     except Interrupted as stop:
         if handle is None:
             raise
+        if isinstance(engine, Client):
+            parting = f"Stopped waiting. Instance {handle.id!r} is left to the running engine."
+            raise Interrupted(stop.signal, parting) from None
         # The instance may have ended during the grace, and then there is nothing to resume.
-        with Reader(store) as reader:
+        with Reader(place.store) as reader:
             info = reader.get(handle.id).info()
         output.subject["status"] = info.status
         raise Interrupted(stop.signal, _parting(info)) from None
 
 
-def _wait(output: Output, progress: Progress, handle: Handle[Any], earlier: Info | None) -> object:
+def _reach(place: Place, app: App) -> Client | Engine:
+    """The running engine if there is one, and else our own."""
+    deadline = time.monotonic() + LOCAL_PATIENCE
+    while (client := place.running()) is None:
+        try:
+            return Engine(place.store, app.code, **app.settings)
+        except StoreLocked:
+            # One that is just opening or closing has the lock and no socket.
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
+    say(f"Using the running engine at {place}, with the code that it has loaded.")
+    return client
+
+
+def _wait(
+    output: Output, progress: Progress, engine: Instances, handle: Handle[Any], earlier: Info | None
+) -> object:
     try:
         say(_opening(handle.id, earlier))
         return progress.result(handle)
     except Interrupted:
-        say("Stopping once running activities finish. Ctrl-C stops at once, and that is safe too.")
+        if isinstance(engine, Engine):
+            say(interrupts.STOPPING)
+        raise
+    except Unreachable:
         raise
     except DurableError:
         with contextlib.suppress(DurableError):
@@ -95,6 +137,21 @@ def _earlier(store: str, call: Call[Any], instance_id: str | None) -> Info | Non
     with Reader(store) as reader, contextlib.suppress(NotFound):
         if found := instance_id or reader.unfinished(call):
             return reader.get(found).info()
+    return None
+
+
+def _earlier_on(engine: Instances, call: Call[Any], instance_id: str | None) -> Info | None:
+    """The same, where the store is out of reach."""
+    if instance_id is not None:
+        with contextlib.suppress(NotFound):
+            return engine.get(instance_id).info()
+        return None
+    for info in engine.instances([status for status in Status if status.is_open], call.name):
+        if info.parent_id is None:
+            # Starting under a taken id changes nothing, and has the engine compare arguments.
+            with contextlib.suppress(AlreadyExists):
+                engine.start(call, info.id)
+                return info
     return None
 
 

@@ -9,22 +9,22 @@ from msgspec.structs import asdict
 
 from durable_actors.cli import phrases
 from durable_actors.cli.lookup import find
-from durable_actors.cli.options import store_command
+from durable_actors.cli.options import engine_command
 from durable_actors.cli.output import Output
+from durable_actors.cli.place import Place
 from durable_actors.model.errors import WorkflowFailed
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Info, Status
-from durable_actors.reader import Reader
 
 _MAX_WAITS = 20
 
 
-@store_command()
+@engine_command()
 @click.argument("instance_id", metavar="ID")
-def show(output: Output, store: str, instance_id: str) -> None:
+def show(output: Output, place: Place, instance_id: str) -> None:
     """Show what an instance waits for, or how it ended."""
     result = failure = None
-    with Reader(store) as reader:
+    with place.reader() as reader:
         handle = find(reader, instance_id)
         info = handle.info()
         if info.status in (Status.COMPLETED, Status.FAILED):

@@ -101,10 +101,11 @@ def test_an_id_is_run_once_and_only_with_its_own_arguments(cli):
     assert notes(cli) == ["a"]
 
 
-def test_a_busy_store_can_be_read_but_not_run_twice(cli):
+def test_a_busy_store_is_read_and_run_through_its_engine(cli):
     process = holding(cli, "a", "--id", "x")
     assert cli.json("show", "x")["waiting_on"][0]["name"] == "hold"
-    assert f"process {process.pid}" in cli("run", "app", "echo", "a", code=5).stderr
+    assert f"process {process.pid}" in cli("serve", "app", code=5).stderr
+    assert cli("run", "app", "echo", "a").stdout == "a 0\n"
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
