@@ -167,7 +167,7 @@ def _enqueue(instance: Instance, job: Job) -> None:
         if options.queue_timeout is not None:
             watched = True
             if job.queue_until is None:
-                job.queue_until = turn.now.uptime + options.queue_timeout
+                job.queue_until = _queued_from(turn, job) + options.queue_timeout
                 _save(instance, job)
             # Not in this turn, in which a task that was given back still looks taken.
             _arm_queue(instance, job, earliest=turn.now.elapsed + MOMENT)
@@ -178,6 +178,14 @@ def _enqueue(instance: Instance, job: Job) -> None:
     turn.effects.append(
         (turn.transport.put, task, route, payload, instance.number, watched, job.losses > 0)
     )
+
+
+def _queued_from(turn: Turn, job: Job) -> float:
+    """A task that a worker may have run all through a restart is not yet waiting for one."""
+    command = job.command
+    if job.losses and turn.transport.is_offered(command.name, command.options.queue):
+        return max(turn.now.uptime, turn.claims_until)
+    return turn.now.uptime
 
 
 def _routing(command: ActivityScheduled) -> tuple[Any, ...]:

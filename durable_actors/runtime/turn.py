@@ -49,6 +49,8 @@ class Turn:
         self.random = random
         #: Time stands still during a turn.
         self.now = now
+        #: The uptime until which workers of the previous engine may come back with their tasks.
+        self.claims_until = now.uptime + settings.lease
         self.alarms = {clock: Alarms(partial(catalog.alarms, clock)) for clock in (ELAPSED, WALL)}
         #: Calls to make after the commit: the function, then its arguments.
         self.effects: list[tuple[Any, ...]] = []

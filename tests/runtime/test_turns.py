@@ -170,6 +170,19 @@ def test_a_task_that_is_given_back_after_its_queue_timeout_still_times_out(stage
     assert "queue_timeout" in stage.info(number).reason
 
 
+def test_a_queue_timeout_leaves_a_worker_its_time_to_come_back_after_a_restart(stage):
+    number = stage.start(job(2))
+    stage.turns()
+    stage.loop.directory.evict([number])
+    stage.loop.step()
+    reopened = Stage(stage.loop._store, stage.clock)
+    reopened.offer(0)
+    reopened.turns(after=2)
+    assert reopened.info(number).status == "running"
+    reopened.turns(after=3)
+    assert "queue_timeout" in reopened.info(number).reason
+
+
 def test_losses_spend_no_attempt_and_back_off_from_the_fifth_to_five_minutes(stage):
     number = stage.start(job())
     for loss in range(1, 20):
