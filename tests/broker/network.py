@@ -110,6 +110,7 @@ class Network:
 
     def socket(self, kind):
         self._sockets.append(self.context.socket(kind))
+        self._sockets[-1].linger = 0  # a failed handshake reads it, long before `close`
         return self._sockets[-1]
 
     def raw(self, scheme="ipc", key=None, **options):
