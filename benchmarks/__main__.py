@@ -9,11 +9,13 @@ from collections import defaultdict
 
 #: Each workload, and the subjects that have it.
 WORKLOADS = {
-    "chain": ("engine", "floor"),
+    "chain": ("engine", "floor", "scaling"),
     "latency": ("engine", "floor"),
     "fanout": ("engine", "floor"),
     "long": ("engine", "floor"),
     "sleepers": ("engine",),
+    "cpu": ("scaling",),
+    "waiting": ("scaling",),
     "footprint": ("engine",),
 }
 

@@ -73,14 +73,20 @@ def timed(engine, call, expected):
     return took
 
 
+def run_chains(engine, flow, n):
+    began = time.perf_counter()
+    handles = engine.start_many([flow(i, 10) for i in range(n)])
+    results = [handle.result() for handle in handles]
+    took = time.perf_counter() - began
+    measures.check(results, [i + 10 for i in range(n)])
+    return took
+
+
 def chain(n=1000):
     with warm_engine() as engine:
-        written, began = measures.bytes_written(), time.perf_counter()
-        handles = engine.start_many([sequence(i, 10) for i in range(n)])
-        results = [handle.result() for handle in handles]
-        took = time.perf_counter() - began
+        written = measures.bytes_written()
+        took = run_chains(engine, sequence, n)
         written = measures.bytes_written() - written
-    measures.check(results, [i + 10 for i in range(n)])
     return {"activities/s": n * 10 / took, "bytes/activity": written / (n * 10)}
 
 

@@ -105,9 +105,11 @@ class Broker(Dispatcher):
 
     def wait(self, timeout: float) -> None:
         """Send replies, then block until something arrives, `wake` is called or time is up."""
+        connections = self._remote
         if self._unsent:
             self._send()
-        if self.reports:
+        # Finding a peer gone reads its socket, which may have given the owner requests.
+        if self.reports or self._remote != connections:
             timeout = 0
         elif self._unsent:
             stalled_for = min(connection.stalled_for for connection in self._unsent)

@@ -7,10 +7,10 @@ repeats harmless.
 from __future__ import annotations
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 from durable_broker import protocol
@@ -21,6 +21,11 @@ from durable_broker.protocol import Item
 Callback = Callable[[bytes | BrokerError], None]
 
 _AGAIN_AFTER = 0.1
+
+
+def _now() -> float:
+    """Counts a suspend too, or a request could be repeated after the service has forgotten it."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 @dataclass(slots=True)
@@ -46,13 +51,13 @@ class Requester:
         self._unsent: list[int] = []
         self._put_off: list[int] = []
         self._again_at = 0.0
-        self._down_since: float | None = monotonic()
+        self._down_since: float | None = _now()
         self._max_item = 0
 
     def ask(self, payload: bytes, callback: Callback, repeatable_for: float = float("inf")) -> None:
         """Safe from any thread."""
         ticket = next(self._tickets)
-        self._inbox.append((ticket, _Request(payload, callback, monotonic(), repeatable_for)))
+        self._inbox.append((ticket, _Request(payload, callback, _now(), repeatable_for)))
         self._wake()
 
     def fail_all(self, error: BrokerError) -> None:
@@ -77,15 +82,15 @@ class Requester:
                 request.callback(item[2])
             elif item[0] == protocol.AGAIN:
                 if not self._put_off:
-                    self._again_at = monotonic() + _AGAIN_AFTER
+                    self._again_at = _now() + _AGAIN_AFTER
                 self._put_off.append(item[1])
 
     def on_break(self) -> None:
-        self._down_since = monotonic()
+        self._down_since = _now()
 
     def on_idle(self) -> float | None:
         self._take_inbox()
-        now = monotonic()
+        now = _now()
         if self._down_since is None:
             if self._put_off and self._again_at <= now:
                 self._unsent, self._put_off = self._put_off + self._unsent, []
@@ -100,7 +105,7 @@ class Requester:
 
     def take_outbox(self) -> list[Item]:
         items: list[Item] = []
-        now = monotonic()
+        now = _now()
         for ticket in self._unsent if self._down_since is None else ():
             if (request := self._open.get(ticket)) is None:
                 continue
