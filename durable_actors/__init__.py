@@ -15,6 +15,7 @@ from durable_actors.model.errors import (
     InstanceClosed,
     NonRetryable,
     NotFound,
+    QueryFailed,
     Refused,
     StoreDamaged,
     StoreFull,
@@ -22,20 +23,33 @@ from durable_actors.model.errors import (
     TaskCancelled,
     TimedOut,
     Unreachable,
+    UpdateFailed,
+    UpdateRejected,
     WorkflowCancelled,
     WorkflowFailed,
     WorkflowTerminated,
 )
 from durable_actors.model.failure import Failure
-from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status, Wait, WorkerInfo
+from durable_actors.model.info import (
+    Firing,
+    HistoryEvent,
+    Info,
+    RunInfo,
+    ScheduleInfo,
+    Status,
+    Wait,
+    WorkerInfo,
+)
 from durable_actors.model.options import Retry
 from durable_actors.worker.attempt import ActivityContext, current_activity
 from durable_actors.worker.remote import AsyncWorker, Worker
 from durable_actors.worker.runner import WorkerStatus
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.context import Context
-from durable_actors.workflow.definitions import Activity, Flow, Signal, Workflow, activity, workflow
+from durable_actors.workflow.definitions import Activity, Flow, Workflow, activity, workflow
+from durable_actors.workflow.names import Query, Signal, Update
 from durable_actors.workflow.tasks import Task
+from durable_actors.workflow.undos import Undo
 
 __all__ = [
     "Activity",
@@ -56,6 +70,7 @@ __all__ = [
     "DurableError",
     "Engine",
     "Failure",
+    "Firing",
     "Flow",
     "Handle",
     "HistoryEvent",
@@ -63,9 +78,12 @@ __all__ = [
     "InstanceClosed",
     "NonRetryable",
     "NotFound",
+    "Query",
+    "QueryFailed",
     "Refused",
     "Retry",
     "RunInfo",
+    "ScheduleInfo",
     "Signal",
     "Status",
     "StoreDamaged",
@@ -74,7 +92,11 @@ __all__ = [
     "Task",
     "TaskCancelled",
     "TimedOut",
+    "Undo",
     "Unreachable",
+    "Update",
+    "UpdateFailed",
+    "UpdateRejected",
     "Wait",
     "Worker",
     "WorkerInfo",

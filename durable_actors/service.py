@@ -40,14 +40,14 @@ class Service:
             self._broker.complain(f"refused a request of {caller}: {error}")
             reply(rejection(error))
             return
-        if isinstance(request, requests.AwaitOutcome | requests.PeekOutcome):
+        if isinstance(request, requests.Waiting | requests.PeekOutcome):
             # Or the end of a broken connection would end the same wait on its successor.
             request.ticket += caller.address
-        if isinstance(request, requests.AwaitOutcome):
+        if isinstance(request, requests.Waiting):
             wait = request.number, request.ticket
             self._waits.setdefault(caller, set()).add(wait)
             reply = partial(self._end_wait, caller, ticket, wait)
-        self._enqueue(request, reply, None if wire.is_read(request) else receipt)
+        self._enqueue(request, reply, receipt if wire.needs_receipt(request) else None)
 
     def on_gone(self, caller: Connection) -> None:
         for wait in self._waits.pop(caller, ()):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Generic, TypeVar, overload
 
-from durable_actors.client import operations
+from durable_actors.client import operations, pages
+from durable_actors.client.asking import Asking
 from durable_actors.client.connection import AsyncAsker
-from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Target
+from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
+from durable_actors.client.schedules import AsyncSchedules
 from durable_actors.model import requests
 from durable_actors.model.info import HistoryEvent, Info, RunInfo, WorkerInfo
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.requests import IfExists
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.definitions import Definition, Signal
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.names import Query, Signal, Update
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -40,12 +42,7 @@ class AsyncHandle(Generic[T_co]):
         limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
         wait = requests.AwaitOutcome(self._number, ticket)
         peek = requests.PeekOutcome(self._number, ticket)
-        try:
-            outcome = await self._asker.ask_within(wait, limit)
-        except asyncio.CancelledError:
-            # Or the engine would keep this wait for as long as the instance lives.
-            self._asker.connection.submit(peek, lambda answer: None)
-            raise
+        outcome = await self._asker.wait(wait, limit)
         outcome = outcome or await self._asker.ask_within(peek, operations.LAST_LOOK)
         result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
         return result
@@ -65,12 +62,72 @@ class AsyncHandle(Generic[T_co]):
         await self._asker.ask(operations.send(self._target, signal, value, key))
 
     def history(self, run: RunInfo | int | str | None = None) -> AsyncIterator[HistoryEvent]:
-        return self._events(operations.HistoryReading(self._target, run))
+        return self._events(pages.HistoryReading(self._target, run))
 
-    async def _events(self, reading: operations.HistoryReading) -> AsyncIterator[HistoryEvent]:
+    async def _events(self, reading: pages.HistoryReading) -> AsyncIterator[HistoryEvent]:
         while reading.request is not None:
             for event in reading.take(await self._asker.ask(reading.request)):
                 yield event
+
+    async def export(self, run: RunInfo | int | str | None = None) -> bytes:
+        exporting = pages.Exporting(self._target, run)
+        while exporting.request is not None:
+            exporting.take(await self._asker.ask(exporting.request))
+        return exporting.export.encode()
+
+    def stream(self, name: str, start: int = 0) -> AsyncIterator[Any]:
+        return self._values(pages.Following(self._target, name, start))
+
+    async def _values(self, following: pages.Following) -> AsyncIterator[Any]:
+        while following.request is not None:
+            for value in following.take(await self._asker.wait(following.request, None)):
+                yield value
+
+    @overload
+    async def query(self, name: Query[T], *args: object) -> T: ...
+    @overload
+    async def query(self, name: str, *args: object) -> Any: ...
+    async def query(self, name: Query[Any] | str, *args: object) -> Any:
+        return await self._ask(Asking.query(self._target, name, args), None)
+
+    @overload
+    async def update(
+        self,
+        name: Update[T],
+        *args: object,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    async def update(
+        self, name: str, *args: object, key: str | None = None, timeout: Duration | None = None
+    ) -> Any: ...
+    async def update(
+        self,
+        name: Update[Any] | str,
+        *args: object,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        return await self._ask(Asking.update(self._target, name, args, key), timeout)
+
+    async def update_result(
+        self, key: str, name: Update[Any] | None = None, timeout: Duration | None = None
+    ) -> Any:
+        return await self._ask(Asking.update_result(self._target, key, name), timeout)
+
+    async def _ask(self, asking: Asking, timeout: Duration | None) -> Any:
+        limit = optional_seconds(timeout, "the timeout")
+        return asking.result(await self._asker.wait(asking.request, limit))
+
+    async def pause(self) -> None:
+        await self._asker.ask(requests.Pause(self._number))
+
+    async def redrive(self) -> None:
+        await self._asker.ask(requests.Redrive(self._number))
+
+    async def retry_now(self) -> int:
+        return await self._asker.ask(requests.RetryNow(self._number))
 
     async def runs(self) -> list[RunInfo]:
         return await self._asker.ask(requests.ListRuns(self._number))
@@ -99,10 +156,11 @@ class AsyncInstances:
         id: str | None = None,
         if_exists: IfExists = "same",
         delay: Duration | None = None,
-        *,
+        tags: Tags | None = None,
+        memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
     ) -> AsyncHandle[T]:
-        return (await self._start(Starting([(id, call)], if_exists, delay, signal)))[0]
+        return (await self._start(Starting([(id, call)], if_exists, delay, signal, tags, memo)))[0]
 
     async def start_many(
         self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]
@@ -116,11 +174,22 @@ class AsyncInstances:
         self,
         status: Statuses = None,
         workflow: Definition | str | None = None,
-        *,
+        tags: Tags | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> AsyncIterator[Info]:
-        return self._pages(operations.list_instances(status, workflow, since, until))
+        return self._pages(operations.list_instances(status, workflow, tags, since, until))
+
+    @property
+    def schedules(self) -> AsyncSchedules:
+        return AsyncSchedules(self._asker)
+
+    async def retry_now(self) -> int:
+        tally, count = requests.Tally(0, 0), 0
+        while tally.next is not None:
+            tally = await self._asker.ask(requests.RetryAll(tally.next))
+            count += tally.count
+        return count
 
     async def workers(self) -> list[WorkerInfo]:
         return await self._asker.ask(requests.ListWorkers())

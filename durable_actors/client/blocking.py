@@ -6,15 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, Generic, TypeVar, overload
 
-from durable_actors.client import operations
+from durable_actors.client import operations, pages
+from durable_actors.client.asking import Asking
 from durable_actors.client.connection import Asker
-from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Target
+from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
+from durable_actors.client.schedules import Schedules
 from durable_actors.model import requests
 from durable_actors.model.info import HistoryEvent, Info, RunInfo, WorkerInfo
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.requests import IfExists
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.definitions import Definition, Signal
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.names import Query, Signal, Update
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -44,12 +47,7 @@ class Handle(Generic[T_co]):
         limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
         wait = requests.AwaitOutcome(self._number, ticket)
         peek = requests.PeekOutcome(self._number, ticket)
-        try:
-            outcome = self._asker.ask_within(wait, limit)
-        except KeyboardInterrupt:
-            # Or the engine would keep this wait for as long as the instance lives.
-            self._asker.connection.submit(peek, lambda answer: None)
-            raise
+        outcome = self._asker.wait(wait, limit)
         outcome = outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
         result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
         return result
@@ -69,11 +67,81 @@ class Handle(Generic[T_co]):
 
     def history(self, run: RunInfo | int | str | None = None) -> Iterator[HistoryEvent]:
         """The events of the current run, or of one given by its number or id."""
-        return self._events(operations.HistoryReading(self._target, run))
+        return self._events(pages.HistoryReading(self._target, run))
 
-    def _events(self, reading: operations.HistoryReading) -> Iterator[HistoryEvent]:
+    def _events(self, reading: pages.HistoryReading) -> Iterator[HistoryEvent]:
         while reading.request is not None:
             yield from reading.take(self._asker.ask(reading.request))
+
+    def export(self, run: RunInfo | int | str | None = None) -> bytes:
+        """The history of a run, with all its values, as JSON for `testing.replay`."""
+        exporting = pages.Exporting(self._target, run)
+        while exporting.request is not None:
+            exporting.take(self._asker.ask(exporting.request))
+        return exporting.export.encode()
+
+    def stream(self, name: str, start: int = 0) -> Iterator[Any]:
+        """What the workflow publishes, from the offset `start` on, until the instance ends."""
+        return self._values(pages.Following(self._target, name, start))
+
+    def _values(self, following: pages.Following) -> Iterator[Any]:
+        while following.request is not None:
+            yield from following.take(self._asker.wait(following.request, None))
+
+    @overload
+    def query(self, name: Query[T], *args: object) -> T: ...
+    @overload
+    def query(self, name: str, *args: object) -> Any: ...
+    def query(self, name: Query[Any] | str, *args: object) -> Any:
+        """Ask the workflow, open or closed, without changing it. Raises `QueryFailed`."""
+        return self._ask(Asking.query(self._target, name, args), None)
+
+    @overload
+    def update(
+        self,
+        name: Update[T],
+        *args: object,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    def update(
+        self, name: str, *args: object, key: str | None = None, timeout: Duration | None = None
+    ) -> Any: ...
+    def update(
+        self,
+        name: Update[Any] | str,
+        *args: object,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Run an update's handler and return its result. A repeated `key` gives the same again.
+
+        Raises `UpdateRejected`, `UpdateFailed`, or `InstanceClosed` if the run closes first.
+        """
+        return self._ask(Asking.update(self._target, name, args, key), timeout)
+
+    def update_result(
+        self, key: str, name: Update[Any] | None = None, timeout: Duration | None = None
+    ) -> Any:
+        """Wait for the outcome of the update that had this key. `name` gives it its type."""
+        return self._ask(Asking.update_result(self._target, key, name), timeout)
+
+    def _ask(self, asking: Asking, timeout: Duration | None) -> Any:
+        limit = optional_seconds(timeout, "the timeout")
+        return asking.result(self._asker.wait(asking.request, limit))
+
+    def pause(self) -> None:
+        """Run no more of its code and start no more attempts. What comes for it is kept."""
+        self._asker.ask(requests.Pause(self._number))
+
+    def redrive(self) -> None:
+        """Run a failed instance again from its failed call, with the same keys."""
+        self._asker.ask(requests.Redrive(self._number))
+
+    def retry_now(self) -> int:
+        """End the back-off of its waiting retries, and count them."""
+        return self._asker.ask(requests.RetryNow(self._number))
 
     def runs(self) -> list[RunInfo]:
         """The runs whose histories are kept, oldest first."""
@@ -84,7 +152,7 @@ class Handle(Generic[T_co]):
         self._asker.ask(requests.Cancel(self._number))
 
     def resume(self) -> None:
-        """Try a blocked instance again."""
+        """End a pause, or try a blocked instance again."""
         self._asker.ask(requests.Resume(self._number))
 
     def terminate(self, reason: str = "") -> None:
@@ -107,7 +175,8 @@ class Instances:
         id: str | None = None,
         if_exists: IfExists = "same",
         delay: Duration | None = None,
-        *,
+        tags: Tags | None = None,
+        memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
     ) -> Handle[T]:
         """Start a workflow, and return once that is durable.
@@ -116,7 +185,7 @@ class Instances:
         `"fail"` raises `AlreadyExists`, `"attach"` gives its handle, and `"replace"` replaces
         it if it is closed. `signal=(signal, value)` is sent in the same commit.
         """
-        return self._start(Starting([(id, call)], if_exists, delay, signal))[0]
+        return self._start(Starting([(id, call)], if_exists, delay, signal, tags, memo))[0]
 
     def start_many(self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]) -> list[Handle[T]]:
         """Start all of these in one commit, or none. With `{id: call}` it is safe to repeat."""
@@ -130,12 +199,24 @@ class Instances:
         self,
         status: Statuses = None,
         workflow: Definition | str | None = None,
-        *,
+        tags: Tags | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> Iterator[Info]:
         """Instances, newest first. `since` and `until` bound the time of their creation."""
-        return self._pages(operations.list_instances(status, workflow, since, until))
+        return self._pages(operations.list_instances(status, workflow, tags, since, until))
+
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self._asker)
+
+    def retry_now(self) -> int:
+        """End the back-off of every waiting retry, as when an uplink is back, and count them."""
+        tally, count = requests.Tally(0, 0), 0
+        while tally.next is not None:
+            tally = self._asker.ask(requests.RetryAll(tally.next))
+            count += tally.count
+        return count
 
     def workers(self) -> list[WorkerInfo]:
         """The workers that the engine knows, its own among them."""

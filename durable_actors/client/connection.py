@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from durable_actors.client.operations import accepted
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import Request
+from durable_actors.model.requests import PeekOutcome, Request, Waiting
 from durable_actors.workflow.registry import Registry
 
 A = TypeVar("A")
@@ -47,6 +47,22 @@ class Asker:
         result: A = accepted(answers[0])
         return result
 
+    def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
+        """Ask, and if no answer comes in time, have the engine forget the request."""
+        try:
+            answer = self.ask_within(request, timeout)
+        except KeyboardInterrupt:
+            _forget(self.connection, request)
+            raise
+        if answer is None:
+            _forget(self.connection, request)
+        return answer
+
+
+def _forget(connection: Connection, request: Waiting[Any]) -> None:
+    # Or the engine would keep the wait for as long as the instance lives.
+    connection.submit(PeekOutcome(request.number, request.ticket), lambda answer: None)
+
 
 class AsyncAsker:
     def __init__(self, connection: Connection, registry: Registry) -> None:
@@ -59,6 +75,16 @@ class AsyncAsker:
             return await asyncio.wait_for(self.ask(request), timeout)
         except TimeoutError:
             return None
+
+    async def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
+        try:
+            answer = await self.ask_within(request, timeout)
+        except asyncio.CancelledError:
+            _forget(self.connection, request)
+            raise
+        if answer is None:
+            _forget(self.connection, request)
+        return answer
 
     async def ask(self, request: Request[A]) -> A:
         loop = asyncio.get_running_loop()

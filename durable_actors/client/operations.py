@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, cast
 
-from msgspec.structs import replace
-
-from durable_actors.model import ids, requests
+from durable_actors.model import ids, labels, requests
 from durable_actors.model.errors import (
     BY_NAME,
     BadValue,
@@ -21,18 +19,20 @@ from durable_actors.model.errors import (
     WorkflowTerminated,
 )
 from durable_actors.model.events import SignalReceived
-from durable_actors.model.info import HistoryEvent, Status
-from durable_actors.model.limits import check_count, check_name, optional_seconds
+from durable_actors.model.info import Status
+from durable_actors.model.limits import check_name, optional_seconds
 from durable_actors.model.options import choice
 from durable_actors.model.requests import NewInstance, Outcome, Rejected
 from durable_actors.model.values import ANY
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import discard
-from durable_actors.workflow.definitions import Definition, Signal
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.names import Signal
 from durable_actors.workflow.registry import Registry
 
 Calls = Iterable[Call[Any]] | Mapping[str, Call[Any]]
 Statuses = Status | str | Iterable[Status | str] | None
+Tags = Mapping[str, labels.Tag | None]
 SignalAndValue = tuple[Signal[Any] | str, Any]
 
 #: After a wait has run out, how long the engine gets to say whether it was only just too short.
@@ -67,14 +67,22 @@ class Starting:
         if_exists: str = "same",
         delay: object = None,
         signal: SignalAndValue | None = None,
+        tags: Tags | None = None,
+        memo: Mapping[str, object] | None = None,
     ) -> None:
         discard([call for _, call in calls])  # an error here is enough, without a warning too
-        self._definitions = [_workflow_of(call) for _, call in calls]
+        self._definitions = [workflow_of(call) for _, call in calls]
         self.request = requests.Start(
-            [NewInstance(_id(given), call.name, call.arguments) for given, call in calls],
+            [
+                NewInstance(_id(given), call.name, call.arguments, call.definition.version)
+                for given, call in calls
+            ],
             cast(Any, choice(if_exists, "if_exists", ("same", "fail", "attach", "replace"))),
             optional_seconds(delay, "the delay") or 0.0,
         )
+        if tags or memo:
+            self.request.tags = labels.check_tags(tags or {})
+            self.request.memo = labels.pack_memo(memo or {})
         if signal is not None:
             if not isinstance(signal, tuple) or len(signal) != 2:
                 raise BadValue("signal= takes a pair: the signal and its value")
@@ -95,11 +103,12 @@ class Starting:
         return map(Target, names, numbers, self._definitions)
 
 
-def _workflow_of(call: object) -> Definition:
+def workflow_of(call: object) -> Definition:
     if isinstance(call, Definition):
         raise TypeError(f"{call} must be called with its arguments, as in start({call.name}(...))")
     if not isinstance(call, Call):
         raise TypeError(f"only a call of a @workflow can be started, not a {type(call).__name__}")
+    call.used = True
     if call.definition.kind != "workflow":
         raise TypeError(f"{call.definition} cannot be started; await it in a workflow")
     return call.definition
@@ -142,10 +151,15 @@ def drain_workers(worker_id: str | None, build: str | None) -> requests.DrainWor
 def list_instances(
     status: Statuses,
     workflow: Definition | str | None,
+    tags: Tags | None,
     since: datetime | None,
     until: datetime | None,
 ) -> requests.ListInstances:
-    request = requests.ListInstances(since=_wall(since, "since"), until=_wall(until, "until"))
+    request = requests.ListInstances(tags=labels.check_tags(tags or {}))
+    if None in request.tags.values():
+        raise BadValue("instances cannot be found by a tag that they lack")
+    request.since = None if since is None else wall(since, "since")
+    request.until = None if until is None else wall(until, "until")
     if status is not None:
         words = [status] if isinstance(status, str) else status
         choices = tuple(known.value for known in Status)
@@ -156,44 +170,10 @@ def list_instances(
     return request
 
 
-def _wall(moment: datetime | None, what: str) -> float | None:
-    if moment is None:
-        return None
+def wall(moment: datetime, what: str) -> float:
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
         raise BadValue(f"{what} must be a datetime with a time zone")
     return moment.timestamp()
-
-
-class HistoryReading:
-    """Pages through a history, and names each outcome after the command that it settles."""
-
-    def __init__(self, target: Target, run: object) -> None:
-        wanted = getattr(run, "number", run)
-        if isinstance(wanted, str):
-            wanted = check_name(wanted, "the run's id")
-        elif wanted is not None:
-            wanted = check_count(wanted, "the run's number", 1)
-        self.request: requests.ReadHistory | None = requests.ReadHistory(target.number, wanted)
-        self._number = target.number
-        self._open: dict[int, HistoryEvent] = {}
-
-    def take(self, page: requests.HistoryPage) -> Iterator[HistoryEvent]:
-        more = page.next is not None
-        self.request = (
-            requests.ReadHistory(self._number, page.run, page.next or 0) if more else None
-        )
-        for event in page.events:
-            if event.call is None:
-                yield event
-            elif event.kind.endswith(("_scheduled", "_started")):
-                self._open[event.call] = HistoryEvent(event.kind, event.time, event.name)
-                yield event
-            elif (command := self._open.get(event.call)) is None:
-                yield event
-            else:
-                subject = command.kind.partition("_")[0]
-                kind = event.kind.replace("call_", f"{subject}_", 1)
-                yield replace(event, kind=kind, name=command.name)
 
 
 def result_of(
@@ -203,8 +183,10 @@ def result_of(
         raise TimeoutError(f"the engine told nothing of instance {target.id!r} in {waited:g} s")
     if outcome.status is Status.COMPLETED:
         definition = target.definition
-        if definition is None or definition.is_named or definition.name != outcome.workflow:
-            definition = registry.workflows.get(outcome.workflow)
+        ran = (outcome.workflow, outcome.version)
+        if definition is None or (definition.name, definition.version) != ran:
+            known = registry.workflow(*ran)
+            definition = known or (definition if definition and definition.name == ran[0] else None)
         return (ANY if definition is None else definition.result).unpack(
             outcome.value, "the result"
         )

@@ -49,7 +49,7 @@ class _Remote:
                 kind = "Unreachable" if isinstance(answer, NoAnswer) else "Refused"
                 reply(Rejected(kind, str(answer)))
 
-        if wire.is_read(request):
+        if wire.is_read(request) or getattr(request, "is_kept", False):
             self._requester.ask(wire.encode_request(request, None), on_answer)
         else:
             payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES))

@@ -110,6 +110,18 @@ class WorkflowFailed(Failed):
     """The instance ended with an exception."""
 
 
+class QueryFailed(Failed):
+    """A query's handler raised."""
+
+
+class UpdateFailed(Failed):
+    """An update was accepted, and its handler raised."""
+
+
+class UpdateRejected(Failed, Refused):
+    """An update's validator raised, so nothing was changed."""
+
+
 #: Errors that travel by name in replies and histories. A stored name is looked up
 #: here and never imported.
 BY_NAME: dict[str, type[DurableError]] = {
@@ -117,6 +129,7 @@ BY_NAME: dict[str, type[DurableError]] = {
     for error in (
         AlreadyExists,
         BadValue,
+        Blocked,
         InstanceClosed,
         NotFound,
         Refused,

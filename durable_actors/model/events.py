@@ -17,6 +17,7 @@ from typing import Literal
 import msgspec
 
 from durable_actors.model.failure import Failure
+from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
 
 VERSION = 1
@@ -43,6 +44,8 @@ class Created(_Event, tag=0):
     #: When `total_timeout` ends, on the engine clock.
     deadline: float | None = None
     headers: Headers = None
+    #: Of the workflow. 0 is the latest that the engine has.
+    version: int = 1
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -87,6 +90,15 @@ class CancelRequested(_Event, tag=7):
     cause: Literal["cancel", "timeout"]
 
 
+class UpdateAccepted(_Event, tag=8):
+    key: str
+    name: str
+    arguments: bytes
+    #: The key is the user's, so the outcome is kept for as long as the instance.
+    is_kept: bool = False
+    headers: Headers = None
+
+
 # Commands. `line` is the source line that issued one, as "file.py:12".
 
 
@@ -108,6 +120,7 @@ class ChildScheduled(_Event, tag=21):
     options: Options = NO_OPTIONS
     pinned: bool = False
     headers: Headers = None
+    version: int = 1
 
 
 class TimerStarted(_Event, tag=22):
@@ -149,6 +162,8 @@ class CancelCall(_Event, tag=26):
 
 
 class SignalTaken(_Event, tag=27):
+    """`call` is 0 when a handler took it."""
+
     call: int
     line: str
     name: str
@@ -173,6 +188,32 @@ class Closed(_Event, tag=29):
     #: The workflow of the next run, when the ending is "continued".
     name: str = ""
     notes: tuple[str, ...] = ()
+    version: int = 1
+    #: The calls whose failure ended the run.
+    failed_calls: tuple[int, ...] = ()
+    #: The engine chose this ending, not the workflow.
+    is_imposed: bool = False
+
+
+class WaitStarted(_Event, tag=30):
+    """`wait_until`."""
+
+    call: int
+    line: str
+    timeout: float | None = None
+
+
+class WaitEnded(_Event, tag=31):
+    call: int
+    line: str
+
+
+class UpdateCompleted(_Event, tag=32):
+    key: str
+    name: str
+    line: str
+    value: bytes = b""
+    failure: Failure | None = None
 
 
 # Marks. Replay does not compare them.
@@ -193,15 +234,64 @@ class Released(_Event, tag=42):
     pass
 
 
+class PatchMarked(_Event, tag=43):
+    name: str
+    line: str
+    is_deprecated: bool = False
+
+
+class Redriven(_Event, tag=44):
+    """The run's timeouts, and the deadlines of these calls, count from here."""
+
+    calls: tuple[int, ...]
+
+
+# Notices come out of a step like commands, but are stored beside the history.
+
+
+class ProgressSet(_Event):
+    value: bytes
+
+
+class TagsSet(_Event):
+    tags: dict[str, Tag | None]
+
+
+class MemoSet(_Event):
+    memo: dict[str, bytes]
+
+
+class Published(_Event):
+    stream: str
+    value: bytes
+
+
+class Noted(_Event):
+    text: str
+
+
 Settlement = CallCompleted | CallFailed | CallCancelled
-Input = Started | Settlement | TimerFired | SignalReceived | CancelRequested
-#: Commands that stay open until an input settles them.
-Opening = ActivityScheduled | ChildScheduled | TimerStarted | ReceiveStarted | SignalSent
-Command = Opening | ValueRecorded | CancelCall | SignalTaken | SignalSetAside | Closed
-Output = Command | Listening
-Event = Created | Input | Output | Held | Released
+Input = Started | Settlement | TimerFired | SignalReceived | CancelRequested | UpdateAccepted
+#: Commands that may have a timer.
+Timed = TimerStarted | ReceiveStarted | WaitStarted
+#: Commands that stay open until they are settled.
+Opening = ActivityScheduled | ChildScheduled | Timed | SignalSent
+Command = (
+    Opening
+    | ValueRecorded
+    | CancelCall
+    | SignalTaken
+    | SignalSetAside
+    | WaitEnded
+    | UpdateCompleted
+    | Closed
+)
+Notice = ProgressSet | TagsSet | MemoSet | Published | Noted
+Output = Command | Listening | PatchMarked | Notice
+Event = Created | Input | Command | Listening | PatchMarked | Held | Released | Redriven
 
 INPUTS = frozenset(Input.__args__)
+COMMANDS = frozenset(Command.__args__)
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):

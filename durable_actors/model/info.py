@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from durable_actors.model.failure import Failure
+from durable_actors.model.labels import Tag
 from durable_actors.model.values import ANY, UNTYPED
 
 
@@ -32,7 +33,7 @@ _OPEN = frozenset({Status.RUNNING, Status.PAUSED, Status.BLOCKED})
 class Wait(msgspec.Struct, frozen=True):
     """One thing that an instance waits for."""
 
-    kind: Literal["start", "activity", "child", "timer", "signal", "send"]
+    kind: Literal["start", "activity", "child", "timer", "signal", "send", "condition"]
     name: str
     #: The source line that began the wait, as "file.py:12".
     line: str
@@ -66,6 +67,50 @@ class Info(msgspec.Struct, frozen=True):
     notes: list[str]
     #: How many activities and children of the current run have ended.
     calls_done: int
+    version: int
+    #: Also true while it is blocked as well.
+    is_paused: bool
+    tags: dict[str, Tag]
+    packed_memo: dict[str, bytes]
+    packed_progress: bytes | None
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        return {name: ANY.unpack(value) for name, value in self.packed_memo.items()}
+
+    @property
+    def progress(self) -> Any:
+        """What the workflow last gave to `ctx.set_progress`, or None."""
+        return None if self.packed_progress is None else ANY.unpack(self.packed_progress)
+
+
+Overlap = Literal["skip", "queue", "allow", "cancel"]
+CatchUp = Literal["latest", "all", "none"]
+
+
+class Firing(msgspec.Struct, frozen=True):
+    """What a schedule did about one of its times."""
+
+    nominal: datetime
+    time: datetime
+    outcome: Literal["started", "queued", "skipped"]
+    instance_id: str | None
+
+
+class ScheduleInfo(msgspec.Struct, frozen=True):
+    id: str
+    workflow: str
+    cron: str | None
+    every: float | None
+    tz: str
+    overlap: Overlap
+    catch_up: CatchUp
+    paused: bool
+    next: datetime | None
+    running: int
+    queued: int
+    #: Oldest first.
+    recent: list[Firing]
 
 
 class RunInfo(msgspec.Struct, frozen=True):

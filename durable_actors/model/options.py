@@ -111,6 +111,10 @@ class WorkflowOptions(SharedOptions, total=False):
     cleanup_timeout: Duration | None
 
 
+class VersionedOptions(WorkflowOptions, total=False):
+    version: int
+
+
 class CallOptions(ActivityOptions, WorkflowOptions, total=False):
     id: str
 

@@ -11,10 +11,22 @@ from typing import Annotated, Generic, Literal, TypeVar
 import msgspec
 
 from durable_actors.model.errors import DurableError
-from durable_actors.model.events import SignalReceived
+from durable_actors.model.events import Entry, SignalReceived
 from durable_actors.model.failure import Failure
-from durable_actors.model.info import HistoryEvent, Info, RunInfo, Status, WorkerInfo
+from durable_actors.model.info import (
+    CatchUp,
+    Firing,
+    HistoryEvent,
+    Info,
+    Overlap,
+    RunInfo,
+    ScheduleInfo,
+    Status,
+    WorkerInfo,
+)
+from durable_actors.model.labels import Tag
 from durable_actors.model.limits import MAX_SECONDS
+from durable_actors.model.timetable import Timetable
 
 A_co = TypeVar("A_co", covariant=True)
 
@@ -26,6 +38,7 @@ MAX_REASON = 2_000
 
 # These bounds are checked when a request from another process is decoded.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Wall = Annotated[float, msgspec.Meta(ge=0, le=2.6e11)]
 Ticket = Annotated[bytes, msgspec.Meta(max_length=32)]
 
 
@@ -42,6 +55,33 @@ class Outcome(_Answer):
     failure: Failure | None = None
     reason: str = ""
     attempts: int = 1
+    version: int = 1
+
+
+class Verdict(_Answer):
+    """How a query or update ended."""
+
+    value: bytes = b""
+    failure: Failure | None = None
+    ending: Literal["handled", "rejected", "cut off"] = "handled"
+
+
+class StreamPage(_Answer):
+    values: list[bytes]
+    is_last: bool
+
+
+class EntryPage(_Answer):
+    entries: list[Entry]
+    run: int
+    next: int | None
+
+
+class Tally(_Answer):
+    """How many things one page of a bulk request dealt with, and where the next page starts."""
+
+    count: int
+    next: int | None
 
 
 class InfoPage(_Answer):
@@ -75,6 +115,8 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
     id: str
     workflow: str
     arguments: bytes
+    #: 0 is the latest.
+    version: Count = 0
 
 
 class Start(Request[list[int]]):
@@ -84,6 +126,8 @@ class Start(Request[list[int]]):
     if_exists: IfExists = "same"
     delay: Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)] = 0.0
     signal: SignalReceived | None = None
+    tags: dict[str, Tag | None] = {}
+    memo: dict[str, bytes] = {}
 
 
 class Lookup(Request[int]):
@@ -97,6 +141,46 @@ class ListInstances(Request[InfoPage]):
     until: float | None = None
     #: The highest instance number to look at.
     start: Count | None = None
+    tags: dict[str, Tag | None] = {}
+
+
+class RetryAll(Request[Tally]):
+    start: Count = 0
+
+
+class CreateSchedule(Request[None]):
+    id: str
+    workflow: str
+    arguments: bytes
+    timetable: Timetable
+    overlap: Overlap
+    catch_up: CatchUp
+    replace: bool
+
+
+class ListSchedules(Request[list[ScheduleInfo]]):
+    pass
+
+
+class PauseSchedule(Request[None]):
+    id: str
+    is_paused: bool
+
+
+class TriggerSchedule(Request[Firing]):
+    id: str
+    overlap: Overlap | None
+
+
+class BackfillSchedule(Request[int]):
+    id: str
+    start: Wall
+    end: Wall
+    overlap: Overlap | None
+
+
+class DeleteSchedule(Request[None]):
+    id: str
 
 
 class ListWorkers(Request[list[WorkerInfo]]):
@@ -112,10 +196,40 @@ class Addressed(Request[A_co]):
     number: Count
 
 
-class AwaitOutcome(Addressed[Outcome]):
-    """Answered once the instance is closed or blocked."""
+class Waiting(Addressed[A_co]):
+    """A request whose answer may be long in coming."""
 
     ticket: Ticket
+
+
+class AwaitOutcome(Waiting[Outcome]):
+    """Answered once the instance is closed or blocked."""
+
+
+class AskQuery(Waiting[Verdict]):
+    name: str
+    arguments: bytes
+
+
+class AskUpdate(Waiting[Verdict]):
+    """Its key makes it safe to repeat."""
+
+    name: str
+    arguments: bytes
+    key: str
+    #: The key is the user's, not one that the client made up.
+    is_kept: bool
+
+
+class AwaitUpdate(Waiting[Verdict]):
+    key: str
+
+
+class ReadStream(Waiting[StreamPage]):
+    """Answered once there is a value at `start`, or there never will be."""
+
+    name: str
+    start: Count
 
 
 class PeekOutcome(Addressed[Outcome]):
@@ -134,6 +248,11 @@ class ReadHistory(Addressed[HistoryPage]):
     start: Count = 0
 
 
+class ReadEntries(Addressed[EntryPage]):
+    run: int | str | None = None
+    start: Count = 0
+
+
 class ListRuns(Addressed[list[RunInfo]]):
     pass
 
@@ -144,6 +263,18 @@ class Send(Addressed[None]):
 
 
 class Cancel(Addressed[None]):
+    pass
+
+
+class Pause(Addressed[None]):
+    pass
+
+
+class Redrive(Addressed[None]):
+    pass
+
+
+class RetryNow(Addressed[int]):
     pass
 
 
@@ -169,4 +300,9 @@ READS = (
     Describe,
     ReadHistory,
     ListRuns,
+    ReadEntries,
+    ListSchedules,
+    AskQuery,
+    AwaitUpdate,
+    ReadStream,
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from durable_actors.model import requests
+from durable_actors.model import labels, requests
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Headers
 from durable_actors.model.limits import check_name
@@ -64,9 +64,11 @@ def _check(request: Request[Any]) -> None:
         ids = {new.id for new in request.instances}
         if len(ids) < len(request.instances) or (signal is not None and len(ids) != 1):
             raise BadValue("a start needs distinct ids, and exactly one if it has a signal")
-        names += ids | {new.workflow for new in request.instances}
+        names += [*ids, *request.memo, *(new.workflow for new in request.instances)]
+        labels.check_label(labels.memo_size(request.memo), "the memo")
     if isinstance(request, requests.DrainWorkers) and request.id is request.build is None:
         raise BadValue("a drain needs a worker's id or a build label")
+    labels.check_tags(getattr(request, "tags", {}))
     for name in [*names, signal.name if signal else None]:
         if name is not None:
             check_name(name, "a name in the request")
@@ -92,3 +94,8 @@ def _answer_decoder(kind: Any) -> Callable[[memoryview], Any]:
 
 def is_read(request: Request[Any]) -> bool:
     return isinstance(request, requests.READS)
+
+
+def needs_receipt(request: Request[Any]) -> bool:
+    """Whether a repeat would do harm without one."""
+    return not is_read(request) and not isinstance(request, requests.AskUpdate)

@@ -87,6 +87,31 @@ def cancel(instance: Instance, call: int) -> None:
         _end_later(instance, job, CallCancelled(call))
 
 
+def suspend(instance: Instance) -> None:
+    """Take the tasks of a paused instance out of their queues. Those that run go on."""
+    turn = instance.turn
+    for job in instance.jobs.values():
+        task = task_id(instance.number, job)
+        if job.not_before is None and turn.transport.state(task) != "out":
+            turn.after_commit(turn.transport.remove, task)
+            _wait(instance, job, 0)
+
+
+def proceed(instance: Instance) -> None:
+    for job in instance.jobs.values():
+        if job.not_before is not None:
+            instance.deadlines.set(_deadline("retry", job), job.not_before)
+
+
+def hasten(instance: Instance) -> int:
+    """End every back-off, and count them."""
+    now = instance.turn.now.elapsed
+    waiting = [job for job in instance.jobs.values() if (job.not_before or 0) > now + MOMENT]
+    for job in waiting:
+        _wait(instance, job, 0)
+    return len(waiting)
+
+
 def release(instance: Instance, call: int) -> None:
     """Deal with a call whose run has closed."""
     job = instance.jobs.get((instance.record.run, call))
@@ -133,9 +158,10 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
     job = instance.jobs[deadline.run, deadline.call]
     options = job.command.options
     if deadline.kind == "retry":
-        job.not_before = None
-        _save(instance, job)
-        _enqueue(instance, job)
+        if not instance.record.is_paused:  # or it waits for `proceed`
+            job.not_before = None
+            _save(instance, job)
+            _enqueue(instance, job)
         return
     if deadline.kind == "total":
         problem = f"did not succeed within its total_timeout of {options.total_timeout:g} s"
@@ -152,6 +178,8 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
 
 
 def _enqueue(instance: Instance, job: Job) -> None:
+    if instance.record.is_paused:
+        return _wait(instance, job, 0)
     turn, command = instance.turn, job.command
     order = tasks.Order(instance.record.id, job.run_id, command.call, command.arguments)
     watched = job.losses > 0

@@ -6,8 +6,7 @@ from durable_actors.model.events import (
     ActivityScheduled,
     CancelCall,
     ChildScheduled,
-    ReceiveStarted,
-    TimerStarted,
+    Timed,
 )
 from durable_actors.runtime import activities, timers
 from durable_actors.runtime.instance import Instance
@@ -31,7 +30,7 @@ def cancel(instance: Instance, event: CancelCall) -> None:
     assert instance.ledger is not None
     command, _ = instance.ledger.open.get(event.call, (None, None))
     instance.write(event)
-    if isinstance(command, TimerStarted | ReceiveStarted):
+    if isinstance(command, Timed):
         timers.disarm(instance, event.call)
     elif isinstance(command, ActivityScheduled | ChildScheduled) and (
         event.explicit or command.options.on_parent_close != "abandon"
@@ -44,7 +43,7 @@ def cancel(instance: Instance, event: CancelCall) -> None:
 
 def restore(instance: Instance, ledger: Ledger) -> None:
     for command, since in ledger.open.values():
-        if isinstance(command, TimerStarted | ReceiveStarted):
+        if isinstance(command, Timed):
             timers.arm(instance, command, since)
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from functools import lru_cache
+from hashlib import blake2b
 from typing import Generic, TypeVar
 
 import msgspec
 
 from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.model.requests import REPEATABLE_FOR, Verdict
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.mail import Letter
-from durable_actors.runtime.records import Job, Origin, Record
+from durable_actors.runtime.records import Job, Origin, Record, Schedule, Term
 from durable_actors.store.store import Store
 from durable_actors.store.view import View
 
@@ -25,6 +29,13 @@ _JOBS, _KEYS, _HISTORY = b"j", b"k", b"h"
 
 #: Followed by a generation.
 _RECEIPTS = b"q"
+_VERDICTS, _STREAMS = b"u", b"s"  # each followed by an instance's number
+_PROGRESS, _SCHEDULES, _SCHEDULE_IDS = b"g", b"c", b"d"
+#: Followed by the digest of a term.
+_INDEX = b"x"
+#: For each block of instance numbers, the earliest and latest time of creation.
+_BLOCKS, _BLOCK = b"t", 1024
+_SPAN = struct.Struct(">dd")
 
 _HISTORY_NAME = struct.Struct(">cQQ")
 _JOB_KEY = struct.Struct(">QQ")
@@ -44,6 +55,21 @@ _decode_origin = msgspec.msgpack.Decoder(Origin).decode
 _decode_entry = msgspec.msgpack.Decoder(Entry).decode
 _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_letter = msgspec.msgpack.Decoder(Letter).decode
+_decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
+_decode_verdict = msgspec.msgpack.Decoder(Verdict).decode
+
+
+def _digest(*words: object) -> bytes:
+    return blake2b(_encode(words), digest_size=16).digest()
+
+
+@lru_cache(maxsize=1024)
+def _index(term: Term) -> bytes:
+    return _INDEX + _digest(*term)
+
+
+def _generation(now: Now) -> int:
+    return int(now.uptime // (2 * REPEATABLE_FOR))
 
 
 def _receipts(generation: int) -> bytes:
@@ -63,7 +89,8 @@ class Catalog(Generic[V]):
     def memo(self) -> bytes | None:
         return self.store.get(_META, b"memo")
 
-    def receipt(self, generation: int, request_id: bytes) -> bytes | None:
+    def receipt(self, now: Now, request_id: bytes) -> bytes | None:
+        generation = _generation(now)
         found = self.store.get(_receipts(generation), request_id)
         return found or self.store.get(_receipts(generation - 1), request_id)
 
@@ -109,6 +136,48 @@ class Catalog(Generic[V]):
     def has_key(self, number: int, key: str) -> bool:
         return self.store.get(_KEYS + number.to_bytes(8), key.encode()) is not None
 
+    def verdict(self, number: int, key: str, is_kept: bool, now: Now) -> Verdict | None:
+        if is_kept:
+            data = self.store.get(_VERDICTS + number.to_bytes(8), key.encode())
+        else:
+            data = self.receipt(now, _digest(number, key))
+        return None if data is None else _decode_verdict(data)
+
+    def progress(self, number: int) -> bytes | None:
+        return self.store.get(_PROGRESS, number.to_bytes(8))
+
+    def stream(self, number: int, name: str, start: int) -> Iterator[bytes]:
+        table, prefix = _STREAMS + number.to_bytes(8), _digest(name)
+        for offset in itertools.count(start):
+            if (value := self.store.get(table, prefix + offset.to_bytes(8))) is None:
+                return
+            yield value
+
+    def indexed(self, term: Term, start: int) -> Iterator[int]:
+        """The instances that have a term, from the number `start` down."""
+        rows = self.store.scan(_index(term), start.to_bytes(8), reverse=True)
+        return (int.from_bytes(key) for key, _ in rows)
+
+    def numbers_created(self, since: float | None, until: float | None) -> tuple[int, int]:
+        """The lowest and highest number that an instance created in this span can have."""
+        blocks = []
+        for key, span in self.store.scan(_BLOCKS):
+            earliest, latest = _SPAN.unpack(span)
+            if (since is None or latest >= since) and (until is None or earliest < until):
+                blocks.append(int.from_bytes(key))
+        return (blocks[0] * _BLOCK, (blocks[-1] + 1) * _BLOCK - 1) if blocks else (1, 0)
+
+    def schedule(self, number: int) -> Schedule | None:
+        data = self.store.get(_SCHEDULES, number.to_bytes(8))
+        return None if data is None else _decode_schedule(data)
+
+    def schedule_named(self, schedule_id: str) -> Schedule | None:
+        data = self.store.get(_SCHEDULE_IDS, schedule_id.encode())
+        return None if data is None else self.schedule(int.from_bytes(data))
+
+    def schedules(self) -> list[Schedule]:
+        return [_decode_schedule(data) for _, data in self.store.scan(_SCHEDULES)]
+
     def busy(self, start: int) -> Iterator[int]:
         return (int.from_bytes(key) for key, _ in self.store.scan(_BUSY, start.to_bytes(8)))
 
@@ -132,7 +201,8 @@ class WritableCatalog(Catalog[Store]):
     def put_memo(self, memo: bytes) -> None:
         self.store.put(_META, b"memo", memo)
 
-    def put_receipt(self, generation: int, request_id: bytes, answer: bytes) -> None:
+    def put_receipt(self, now: Now, request_id: bytes, answer: bytes) -> None:
+        generation = _generation(now)
         stored = self.store.get(_META, b"receipts")
         latest = generation if stored is None else int.from_bytes(stored)
         if stored is None or latest != generation:
@@ -167,6 +237,41 @@ class WritableCatalog(Catalog[Store]):
     def put_key(self, number: int, key: str) -> None:
         self.store.put(_KEYS + number.to_bytes(8), key.encode(), b"")
 
+    def put_verdict(self, number: int, key: str, is_kept: bool, now: Now, verdict: Verdict) -> None:
+        if is_kept:
+            self.store.put(_VERDICTS + number.to_bytes(8), key.encode(), _encode(verdict))
+        else:
+            self.put_receipt(now, _digest(number, key), _encode(verdict))
+
+    def put_progress(self, number: int, value: bytes) -> None:
+        self.store.put(_PROGRESS, number.to_bytes(8), value)
+
+    def publish(self, number: int, name: str, value: bytes) -> None:
+        table, prefix = _STREAMS + number.to_bytes(8), _digest(name)
+        length = int.from_bytes(self.store.get(table, prefix) or b"")
+        self.store.put(table, prefix + length.to_bytes(8), value)
+        self.store.put(table, prefix, (length + 1).to_bytes(8))
+
+    def reindex(self, number: int, old: Set[Term], new: Set[Term]) -> None:
+        key = number.to_bytes(8)
+        for term in old ^ new:
+            self.store.put(_index(term), key, b"" if term in new else None)
+
+    def note_created(self, first: int, last: int, wall: float) -> None:
+        for block in range(first // _BLOCK, last // _BLOCK + 1):
+            known = self.store.get(_BLOCKS, block.to_bytes(8))
+            times = [wall, *(_SPAN.unpack(known) if known else ())]
+            self.store.put(_BLOCKS, block.to_bytes(8), _SPAN.pack(min(times), max(times)))
+
+    def put_schedule(self, schedule: Schedule) -> None:
+        self.store.put(_SCHEDULE_IDS, schedule.id.encode(), schedule.number.to_bytes(8))
+        self.store.put(_SCHEDULES, schedule.number.to_bytes(8), _encode(schedule))
+
+    def delete_schedule(self, schedule: Schedule) -> None:
+        self.store.put(_SCHEDULE_IDS, schedule.id.encode(), None)
+        self.store.put(_SCHEDULES, schedule.number.to_bytes(8), None)
+        self.move_alarm(WALL, schedule.number, schedule.due, None)
+
     def set_busy(self, number: int, busy: bool) -> None:
         self.store.put(_BUSY, number.to_bytes(8), b"" if busy else None)
 
@@ -184,8 +289,9 @@ class WritableCatalog(Catalog[Store]):
         self.store.put(_IDS, record.id.encode(), None)
         self.store.put(_RECORDS, key, None)
         self.store.put(_ORIGINS, key, None)
-        self.store.drop(_KEYS + key)
-        self.store.drop(_JOBS + key)
+        self.store.put(_PROGRESS, key, None)
+        for table in (_KEYS, _JOBS, _VERDICTS, _STREAMS):
+            self.store.drop(table + key)
         self.set_busy(number, False)
         self.move_alarm(ELAPSED, number, record.due, None)
         self.move_alarm(WALL, number, record.due_wall, None)

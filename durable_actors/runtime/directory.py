@@ -20,7 +20,7 @@ MANY_CHILDREN = 16
 class Directory:
     def __init__(self, turn: Turn, rules: Rules, last_number: int) -> None:
         self.turn = turn
-        self.last_number = last_number
+        self.last_number = self._last_noted = last_number
         self.live: dict[int, Instance] = {}
         #: Actors with something to do, and all that were touched in this turn.
         self.ready: deque[Instance] = deque()
@@ -43,8 +43,12 @@ class Directory:
         number = self.turn.catalog.number_of(instance_id)
         return None if number is None else self.get(number)
 
+    def new_number(self) -> int:
+        self.last_number += 1
+        return self.last_number
+
     def create(self, record: Record, created: Created) -> Instance:
-        self.last_number = number = self.last_number + 1
+        number = self.new_number()
         instance = self.live[number] = Instance(self.turn, self._rules, number, record)
         self.turn.catalog.put_id(record.id, number)
         lifecycle.open_run(instance, created)
@@ -57,6 +61,7 @@ class Directory:
         if record is None:
             return None
         instance = Instance(self.turn, self._rules, number, record)
+        instance.terms = record.terms()
         if record.status.is_open:
             ledger = instance.ledger = Ledger.of(catalog.history(number, record.run))
             lifecycle.arm(instance, ledger)
@@ -65,6 +70,14 @@ class Directory:
             activities.restore(instance, views.jobs_of(catalog, number, record, instance.ledger))
         self.live[number] = instance
         return instance
+
+    def flush(self) -> None:
+        """Before a commit: turn all that has happened into writes."""
+        for instance in self.touched.values():
+            instance.flush()
+        if self.last_number > self._last_noted:
+            first, self._last_noted = self._last_noted + 1, self.last_number
+            self.turn.catalog.note_created(first, self.last_number, self.turn.now.wall)
 
     def tidy(self) -> None:
         """After a commit: let go of what is closed, and of what exceeds the cache."""

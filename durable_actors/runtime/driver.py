@@ -15,10 +15,8 @@ from durable_actors.model.ports import Clock, Reply, Transport
 from durable_actors.model.requests import Rejected, Request, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.guard import Guard, Superseded
-from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.loop import Loop
 from durable_actors.store.store import Store
-from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import Halt, refuse_in_workflow
 
@@ -38,8 +36,7 @@ class Driver:
         """`hang_up` closes the transport if an error ends the loop, so that no peer waits on."""
         self._hang_up = hang_up
         self._transport = transport
-        self._step_limit = settings.step_limit
-        self._guard: Guard[Instance | Machine] = Guard(settings.step_limit, self._take_over)
+        self._guard = Guard(settings.step_limit, self._spawn)
         self.loop = Loop(store, transport, clock, registry, settings, self._guard, Random())
         self._pid = os.getpid()
         self._stopping = False
@@ -123,15 +120,3 @@ class Driver:
         with self._dismissing:
             self._farewell = rejected
             self.loop.dismiss(rejected)
-
-    def _take_over(self, subject: Instance | Machine, line: str) -> None:
-        if isinstance(subject, Instance):
-            if subject.machine is not None:
-                # The stuck thread is still inside it, so it cannot even be unwound.
-                subject.machine.run.disabled, subject.machine = True, None
-            subject.block(
-                f"the workflow ran for {self._step_limit:g} s (step_limit) at {line} without "
-                "awaiting; move that work into an activity",
-                is_slow=True,
-            )
-        self._spawn()

@@ -20,12 +20,11 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 from types import CodeType
-from typing import Any, Generic, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from durable_actors.workflow import lines
 from durable_actors.workflow.run import Halt
 
-S = TypeVar("S")
 T = TypeVar("T")
 
 WARN_AFTER = 1.0
@@ -37,15 +36,22 @@ class Superseded(BaseException):
     """Ends a thread that was given up."""
 
 
-class Guard(Generic[S]):
-    def __init__(self, limit: float | None, take_over: Callable[[S, str], None]) -> None:
-        """`take_over` gets the subject of the stuck step, and the line that it is stuck at."""
+class Subject(Protocol):
+    """Whom a step is run for."""
+
+    def give_up(self, line: str) -> None:
+        """The step is stuck at `line`. Disable its context, and leave the loop fit to go on."""
+
+
+class Guard:
+    def __init__(self, limit: float | None, take_over: Callable[[], None]) -> None:
+        """`take_over` starts a new thread on the loop."""
         self._limit = limit
         self._take_over = take_over
         self._tick = min(WARN_AFTER, limit or WARN_AFTER) / 4
         self._count = 0
         #: The running step, by count. Removing it, which is atomic, is the claim.
-        self._steps: dict[int, tuple[S, float]] = {}
+        self._steps: dict[int, tuple[Subject, float]] = {}
         self._claiming = threading.Lock()
         self._is_parked = False
         self._stirred = threading.Event()
@@ -65,7 +71,7 @@ class Guard(Generic[S]):
         if self._thread.is_alive():
             self._thread.join()
 
-    def run(self, subject: S, step: Callable[..., T], *arguments: Any) -> T:
+    def run(self, subject: Subject, step: Callable[..., T], *arguments: Any) -> T:
         self._count = count = self._count + 1
         self._steps[count] = (subject, monotonic())
         if self._is_parked:
@@ -120,7 +126,8 @@ class Guard(Generic[S]):
                 return
             stuck = self.watched
             # First, or the workflow could catch `Halt` and go on with a context that works.
-            self._take_over(step[0], line)
+            step[0].give_up(line)
+            self._take_over()
             # Ends a busy loop at once, and a blocking call when it returns.
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(stuck), ctypes.py_object(Halt)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from durable_actors.model import events
 from durable_actors.model.errors import NotFound
 from durable_actors.model.info import HistoryEvent
-from durable_actors.model.requests import HistoryPage, ReadHistory
+from durable_actors.model.requests import EntryPage, HistoryPage, ReadEntries, ReadHistory
 from durable_actors.runtime import views
 from durable_actors.runtime.catalog import Catalog
 
@@ -63,6 +65,18 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
     events.CancelCall: ("call_cancel_requested", _nothing),
     events.SignalTaken: ("signal_taken", _nothing),
     events.SignalSetAside: ("signal_set_aside", lambda event: {"detail": event.reason}),
+    events.WaitStarted: ("condition_started", _nothing),
+    events.WaitEnded: ("condition_met", _nothing),
+    events.UpdateAccepted: (
+        "update_accepted",
+        lambda event: {"detail": event.key, **_arguments(event)},
+    ),
+    events.UpdateCompleted: (
+        "update_completed",
+        lambda event: {"detail": event.key, "packed_value": event.value or None},
+    ),
+    events.PatchMarked: ("patch_marked", _nothing),
+    events.Redriven: ("redriven", _nothing),
     events.Closed: ("", _closed),
 }
 
@@ -85,10 +99,22 @@ def read(catalog: Catalog[Any], request: ReadHistory) -> HistoryPage:
     return HistoryPage(shown, run, None)
 
 
+def read_entries(catalog: Catalog[Any], request: ReadEntries) -> EntryPage:
+    run = _run_number(catalog, request)
+    entries: list[events.Entry] = []
+    size = 0
+    for entry in catalog.history(request.number, run, request.start):
+        if size >= _PAGE_BYTES:
+            return EntryPage(entries, run, request.start + len(entries))
+        entries.append(entry)
+        size += len(msgspec.msgpack.encode(entry))
+    return EntryPage(entries, run, None)
+
+
 _COMMON = ("name", "call", "line", "failure")
 
 
-def _run_number(catalog: Catalog[Any], request: ReadHistory) -> int:
+def _run_number(catalog: Catalog[Any], request: ReadHistory | ReadEntries) -> int:
     record, wanted = views.record_of(catalog, request.number), request.run
     if wanted is None:
         return record.run

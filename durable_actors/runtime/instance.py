@@ -13,7 +13,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -25,13 +25,14 @@ from durable_actors.model.events import Entry, Event, Held, Input, Released
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
+from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Outcome
 from durable_actors.runtime.catalog import ELAPSED, WALL
 from durable_actors.runtime.deadlines import Deadlines
 from durable_actors.runtime.guard import fingerprint
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.messages import Unblocked
-from durable_actors.runtime.records import Job, Record
+from durable_actors.runtime.records import Job, Record, Term
 from durable_actors.runtime.turn import Turn
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replay
@@ -42,7 +43,7 @@ _NEVER_STOPPED = threading.Event()
 
 
 class Rules(NamedTuple):
-    messages: dict[type, Callable[[Instance, Any], None]]
+    messages: dict[type, Callable[[Instance, Any], object]]
     commands: dict[type, Callable[[Instance, Any], None]]
     #: Whether a message can be handled without replaying the workflow first.
     needs_no_code: Callable[[Any], bool]
@@ -88,6 +89,10 @@ class Instance(pykka.Actor):
         #: This engine's code was tried and cannot go on.
         self.is_blocked = False
         self.is_ready = False
+        #: What the store's indexes have for it.
+        self.terms: Set[Term] = frozenset()
+        #: Where the answer goes to the request that is being handled.
+        self.caller: Reply
         self._rules = rules
         self._unwritten: list[Event] = []
         #: An input that is recorded and that the workflow has not yet answered.
@@ -124,7 +129,7 @@ class Instance(pykka.Actor):
                     else:
                         return
                     continue
-                if self._fresh is not None or ledger.held:
+                if self._fresh is not None or (ledger.held and not self.record.is_paused):
                     self._step(self.machine, ledger)
                     continue
             if deadlines.active and (deadline := deadlines.overdue(self.turn.now)):
@@ -134,6 +139,10 @@ class Instance(pykka.Actor):
                 self.on_receive(inbox.popleft().message)
             else:
                 return
+
+    @property
+    def is_held(self) -> bool:
+        return self.is_blocked or self.record.is_paused
 
     def _wants_code(self) -> bool:
         return bool(self._unwritten or self.is_dirty or self.deadlines.overdue(self.turn.now))
@@ -147,7 +156,7 @@ class Instance(pykka.Actor):
     def offer(self, event: Input) -> None:
         """Record an input for the workflow. A message may offer one at most."""
         self.write(event)
-        if self.is_blocked:
+        if self.is_blocked or self.record.is_paused:
             self.write(Held())
         else:
             self._fresh = event
@@ -166,7 +175,17 @@ class Instance(pykka.Actor):
             self.is_dirty = True
             self.turn.after_commit(log.error, "%s is blocked: %s", str(self), reason)
         outcome = Outcome(Status.BLOCKED, record.workflow, reason=reason)
-        self.turn.after_commit(self.turn.notify, self.number, outcome)
+        self.turn.after_commit(self.turn.waits.notify, self.number, outcome)
+
+    def give_up(self, line: str) -> None:
+        if self.machine is not None:
+            # The stuck thread is still inside it, so it cannot even be unwound.
+            self.machine.run.disabled, self.machine = True, None
+        self.block(
+            f"the workflow ran for {self.turn.settings.step_limit:g} s (step_limit) at {line} "
+            "without awaiting; move that work into an activity",
+            is_slow=True,
+        )
 
     def unblock(self) -> None:
         """Try the workflow again."""
@@ -181,7 +200,7 @@ class Instance(pykka.Actor):
             self.machine = None
 
     def _fingerprint(self) -> bytes:
-        definition = self.turn.registry.workflows.get(self.record.workflow)
+        definition = self.turn.registry.workflow(self.record.workflow, self.record.version)
         return fingerprint(definition.fn if definition else None)
 
     def _replay(self, ledger: Ledger) -> None:
@@ -200,8 +219,8 @@ class Instance(pykka.Actor):
         except Exception as error:
             self.block(_reason(error))
         else:
-            if record.status is Status.BLOCKED and not ledger.held:
-                self._mark_running()
+            if record.status is Status.BLOCKED and (record.is_paused or not ledger.held):
+                self.mark_running()
 
     def _step(self, machine: Machine, ledger: Ledger) -> None:
         turn, event = self.turn, self._fresh
@@ -218,16 +237,17 @@ class Instance(pykka.Actor):
             return
         if event is None:
             self.write(Released())
-            if not ledger.held:
-                self._mark_running()
+            if not ledger.held and self.record.status is Status.BLOCKED:
+                self.mark_running()
         self._fresh = None
         commands = self._rules.commands
         for output in outputs:
             commands[type(output)](self, output)
 
-    def _mark_running(self) -> None:
+    def mark_running(self) -> None:
         record = self.record
-        record.status, record.reason, record.slow_code = Status.RUNNING, "", None
+        record.status = Status.PAUSED if record.is_paused else Status.RUNNING
+        record.reason, record.slow_code = "", None
         self.is_dirty = True
         self.on_receive(Unblocked())
 
@@ -249,7 +269,10 @@ class Instance(pykka.Actor):
             return
         self.flush_history()
         record, catalog = self.record, self.turn.catalog
-        busy = bool(self.jobs) or record.status is Status.BLOCKED
+        ledger = self.ledger
+        busy = bool(self.jobs) or (
+            ledger is not None and (record.status is Status.BLOCKED or ledger.waits_to_retry)
+        )
         if busy != record.busy:
             record.busy, self.is_dirty = busy, True
             catalog.set_busy(self.number, busy)
@@ -260,6 +283,8 @@ class Instance(pykka.Actor):
         if self.is_dirty:
             self.is_dirty = False
             catalog.put_record(self.number, record)
+            catalog.reindex(self.number, self.terms, terms := record.terms())
+            self.terms = terms
 
     def _set_alarm(self, clock: bytes, old: float | None, now: float) -> float | None:
         new = self.deadlines.earliest(wall=clock == WALL)

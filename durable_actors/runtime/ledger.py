@@ -22,6 +22,7 @@ class Ledger:
         "children",
         "created",
         "created_at",
+        "deadline",
         "entries",
         "events",
         "held",
@@ -33,6 +34,7 @@ class Ledger:
         "started_at",
         "stopping",
         "unread",
+        "updates",
     )
 
     def __init__(self, created: Created, elapsed: float) -> None:
@@ -50,6 +52,10 @@ class Ledger:
         self.signals = 0
         self.unread: dict[int, SignalReceived] = {}
         self.set_aside: dict[int, tuple[SignalReceived, str]] = {}
+        #: Updates whose handlers have not ended, by key.
+        self.updates: dict[str, events.UpdateAccepted] = {}
+        #: When `total_timeout` ends.
+        self.deadline = created.deadline
         self.last_input: Input | None = None
         self.held: deque[Input] | tuple[()] = ()
         #: Why the workflow was told to stop, and whether a user asked for that at any time.
@@ -73,6 +79,10 @@ class Ledger:
     def apply(self, event: Event, elapsed: float) -> None:
         self.events += 1
         _RULES[type(event)](self, event, elapsed)
+
+    @property
+    def waits_to_retry(self) -> bool:
+        return self.started_at is None and self.created.attempt > 1
 
     def unread_counts(self) -> dict[str, int]:
         return dict(Counter(signal.name for signal in self.unread.values()))
@@ -111,7 +121,7 @@ class Ledger:
 
     def _cancel_call(self, event: events.CancelCall, elapsed: float) -> None:
         command, _ = self.open.get(event.call, (None, None))
-        if isinstance(command, events.TimerStarted | events.ReceiveStarted):
+        if isinstance(command, events.Timed):
             self._end_wait(event.call)
 
     def _end_wait(self, call: int) -> None:
@@ -129,6 +139,24 @@ class Ledger:
 
     def _set_aside(self, event: events.SignalSetAside, elapsed: float) -> None:
         self.set_aside[event.signal] = (self.unread.pop(event.signal), event.reason)
+
+    def _end_condition(self, event: events.WaitEnded, elapsed: float) -> None:
+        self._end_wait(event.call)
+
+    def _accept_update(self, event: events.UpdateAccepted, elapsed: float) -> None:
+        self.last_input = self.updates[event.key] = event
+
+    def _complete_update(self, event: events.UpdateCompleted, elapsed: float) -> None:
+        del self.updates[event.key]
+
+    def _redrive(self, event: events.Redriven, elapsed: float) -> None:
+        if self.started_at is not None:
+            self.started_at = elapsed
+        if (total := self.created.options.total_timeout) is not None:
+            self.deadline = elapsed + total
+        for call, (command, _) in self.open.items():
+            if call in event.calls or isinstance(command, events.ActivityScheduled):
+                self.open[call] = (command, elapsed)
 
     def _listen(self, event: events.Listening, elapsed: float) -> None:
         if event.active:
@@ -172,6 +200,12 @@ _RULES: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.SignalSetAside: Ledger._set_aside,
     events.Closed: Ledger._ignore,
     events.Listening: Ledger._listen,
+    events.WaitStarted: Ledger._open,
+    events.WaitEnded: Ledger._end_condition,
+    events.UpdateAccepted: Ledger._accept_update,
+    events.UpdateCompleted: Ledger._complete_update,
+    events.PatchMarked: Ledger._ignore,
+    events.Redriven: Ledger._redrive,
     events.Held: Ledger._hold,
     events.Released: Ledger._release,
 }

@@ -24,17 +24,16 @@ from durable_actors.model.events import (
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
-from durable_actors.model.requests import Cancel, Purge, Resume, Terminate
-from durable_actors.runtime import calls, views
+from durable_actors.model.requests import Cancel, Purge, Terminate
+from durable_actors.runtime import activities, calls, notices, questions, views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.ledger import Ledger
-from durable_actors.runtime.mail import Settle, StopChild
+from durable_actors.runtime.mail import ScheduledRunEnded, Settle, StopChild, StopScheduled
 from durable_actors.runtime.messages import Unblocked
 from durable_actors.runtime.records import Link
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
-_MAX_NOTES = 50
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -45,6 +44,7 @@ def open_run(instance: Instance, created: Created) -> None:
     if created.deadline is None and created.options.total_timeout is not None:
         created.deadline = elapsed + created.delay + created.options.total_timeout
     record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
+    record.version = created.version
     instance.ledger = Ledger(created, elapsed)
     instance.write(created)
     arm(instance, instance.ledger)
@@ -53,7 +53,7 @@ def open_run(instance: Instance, created: Created) -> None:
 def arm(instance: Instance, ledger: Ledger) -> None:
     """Set the deadlines of the run as a whole."""
     created, deadlines = ledger.created, instance.deadlines
-    timeout = created.deadline
+    timeout = ledger.deadline
     if ledger.started_at is None:
         deadlines.set(_START, ledger.created_at + created.delay)
     elif created.options.timeout is not None:
@@ -70,13 +70,23 @@ def on_start_due(instance: Instance, deadline: Deadline) -> None:
     instance.offer(Started())
     if ledger.created.options.timeout is not None:
         arm(instance, ledger)
+    if instance.record.run > 1:
+        instance.turn.after_commit(instance.turn.waits.stir, instance.number, questions.NEXT_RUN)
+
+
+def hasten(instance: Instance) -> int:
+    """End the back-off before a run, and count it."""
+    if instance.ledger is None or not instance.ledger.waits_to_retry:
+        return 0
+    instance.deadlines.set(_START, instance.turn.now.elapsed)
+    return 1
 
 
 def on_timeout(instance: Instance, deadline: Deadline) -> None:
     _stop(instance, CancelRequested("timeout"))
 
 
-def on_cancel(instance: Instance, request: Cancel | StopChild) -> None:
+def on_cancel(instance: Instance, request: Cancel | StopChild | StopScheduled) -> None:
     if instance.ledger is not None and not instance.ledger.cancel_requested:
         _stop(instance, CancelRequested("cancel"))
 
@@ -87,7 +97,7 @@ def _stop(instance: Instance, event: CancelRequested) -> None:
     instance.deadlines.clear(_TIMEOUT)
     if ledger.started_at is None:
         instance.write(event)
-        close(instance, Closed("cancelled"))
+        close(instance, Closed("cancelled", is_imposed=True))
         return
     instance.offer(event)
     if instance.is_blocked and ledger.events > instance.turn.settings.max_events:
@@ -111,17 +121,22 @@ def _time_cleanup(instance: Instance, ledger: Ledger) -> None:
 
 def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     assert instance.ledger is not None
-    if instance.is_blocked:
+    if instance.is_held:
         instance.record.cleanup_until, instance.is_dirty = None, True
     elif instance.turn.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.ledger)
     else:
-        close(instance, Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",)))
+        close(
+            instance,
+            Closed(
+                "cancelled", notes=("cleanup was cut short by cleanup_timeout",), is_imposed=True
+            ),
+        )
 
 
 def on_terminate(instance: Instance, request: Terminate) -> None:
     if instance.ledger is not None:
-        close(instance, Closed("terminated", reason=request.reason))
+        close(instance, Closed("terminated", reason=request.reason, is_imposed=True))
 
 
 def on_stop_child(instance: Instance, letter: StopChild) -> None:
@@ -134,14 +149,10 @@ def on_stop_child(instance: Instance, letter: StopChild) -> None:
         on_cancel(instance, letter)
 
 
-def on_resume(instance: Instance, request: Resume) -> None:
-    if instance.record.status is Status.BLOCKED:
-        instance.unblock()
-
-
 def on_purge(instance: Instance, request: Purge) -> None:
     check_purgeable(instance)
     instance.turn.catalog.delete_instance(instance.number, instance.record)
+    instance.turn.catalog.reindex(instance.number, instance.terms, set())
     instance.is_purged = True
 
 
@@ -154,7 +165,7 @@ def check_purgeable(instance: Instance) -> None:
 
 def close(instance: Instance, closed: Closed) -> None:
     """End the current run, and either begin the next or end the instance."""
-    turn, record, ledger = instance.turn, instance.record, instance.ledger
+    record, ledger = instance.record, instance.ledger
     assert ledger is not None
     if ledger.stopping:
         closed = _overrule(closed, ledger)
@@ -167,10 +178,11 @@ def close(instance: Instance, closed: Closed) -> None:
         for deadline in (_START, _TIMEOUT, _CLEANUP):
             instance.deadlines.clear(deadline)
     for note in closed.notes:
-        turn.after_commit(log.warning, "%s: %s", str(instance), note)
-    if closed.notes:
-        record.notes = [*record.notes, *closed.notes][-_MAX_NOTES:]
-    record.status, record.reason, record.slow_code = Status.RUNNING, "", None
+        notices.note(instance, note)
+    if ledger.updates:
+        questions.cut_off(instance, ledger)
+    record.status = Status.PAUSED if record.is_paused else Status.RUNNING
+    record.reason, record.slow_code = "", None
     record.cleanup_until = None
     instance.is_blocked, instance.is_dirty = False, True
     if (successor := _successor(instance, ledger, closed)) is not None:
@@ -184,23 +196,29 @@ def _overrule(closed: Closed, ledger: Ledger) -> Closed:
     if ledger.stopping == "timeout" and closed.ending != "terminated":
         created = ledger.created
         by_run = ledger.started_at is not None and created.options.timeout is not None
-        if by_run and created.deadline is not None:
-            by_run = (ledger.started_at or 0) + (created.options.timeout or 0) < created.deadline
+        if by_run and ledger.deadline is not None:
+            by_run = (ledger.started_at or 0) + (created.options.timeout or 0) < ledger.deadline
         name = "timeout" if by_run else "total_timeout"
         limit = getattr(created.options, name)
         length = "" if limit is None else f" of {limit:g} s"
         failure = Failure.of(TimedOut(f"the workflow did not end within its {name}{length}"))
-        return Closed("failed", failure=failure.caused_by(closed.failure), notes=closed.notes)
-    return Closed("cancelled", notes=closed.notes) if closed.ending == "continued" else closed
+        failure = failure.caused_by(closed.failure)
+        return Closed("failed", failure=failure, notes=closed.notes, is_imposed=True)
+    if closed.ending == "continued":
+        return Closed("cancelled", notes=closed.notes, is_imposed=True)
+    return closed
 
 
 def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | None:
     turn, created = instance.turn, ledger.created
     if closed.ending == "continued":
         pinned = created.pinned and closed.name == created.workflow
-        options = created.options if pinned else turn.registry.workflows[closed.name].options
-        run_id, deadline = turn.new_id(), created.deadline
-        return Created(closed.name, closed.value, run_id, MOMENT, options, pinned, 1, deadline)
+        definition = turn.registry.workflow(closed.name, closed.version)
+        assert definition is not None, "the machine has checked"
+        options = created.options if pinned else definition.options
+        successor = Created(closed.name, closed.value, turn.new_id(), MOMENT, options, pinned)
+        successor.deadline, successor.version = ledger.deadline, definition.version
+        return successor
     retry = created.options.retry
     if (
         closed.failure is None
@@ -210,11 +228,14 @@ def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | 
     ):
         return None
     delay = max(retry.delay(created.attempt, turn.random.random()), MOMENT)
-    if created.deadline is not None and turn.now.elapsed + delay >= created.deadline:
+    if ledger.deadline is not None and turn.now.elapsed + delay >= ledger.deadline:
         return None
     news = printable(f"failed and is run again in {delay:.3g} s: {closed.failure}")
     turn.after_commit(log.warning, "%s %s", str(instance), news)
-    return replace(created, run_id=turn.new_id(), delay=delay, attempt=created.attempt + 1)
+    attempt = created.attempt + 1
+    return replace(
+        created, run_id=turn.new_id(), delay=delay, attempt=attempt, deadline=ledger.deadline
+    )
 
 
 def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
@@ -236,18 +257,30 @@ def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
 def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
     turn, record = instance.turn, instance.record
     instance.ledger = None
+    if record.is_paused:
+        record.is_paused = False
+        activities.proceed(instance)
     record.status, record.closed = Status(closed.ending), turn.now.wall
     record.reason = str(closed.failure) if closed.failure else closed.reason
     record.calls_done, record.attempts = ledger.calls_done, ledger.created.attempt
     if ledger.unread or ledger.set_aside:
         record.unread, record.set_aside = ledger.unread_counts(), ledger.set_aside_counts()
         record.notes = [*record.notes, *ledger.set_aside_notes()]
-    turn.effects.append((turn.notify, instance.number, views.outcome(record, closed)))
+    turn.effects.append((turn.waits.notify, instance.number, views.outcome(record, closed)))
+    if record.schedule is not None:
+        turn.post(ScheduledRunEnded(record.schedule, instance.number))
     if record.parent is not None:
-        news = _news_for_parent(instance, record.parent, closed)
-        turn.post(Settle(record.parent.number, record.parent.run, news))
+        tell_parent(instance, closed)
     elif closed.failure is not None:
         turn.after_commit(log.warning, "%s failed: %s", str(instance), printable(record.reason))
+
+
+def tell_parent(instance: Instance, closed: Closed) -> None:
+    parent = instance.record.parent
+    assert parent is not None
+    instance.turn.post(
+        Settle(parent.number, parent.run, _news_for_parent(instance, parent, closed))
+    )
 
 
 def _news_for_parent(instance: Instance, parent: Link, closed: Closed) -> Settlement:

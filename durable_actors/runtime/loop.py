@@ -10,7 +10,6 @@ This file has no thread and reads no real clock, so a test can drive it turn by 
 from __future__ import annotations
 
 import logging
-from collections import deque
 from itertools import islice
 from random import Random
 from typing import Any
@@ -38,6 +37,14 @@ RECOVER_PER_TURN = 1_000
 log = logging.getLogger("durable_actors.engine")
 
 
+class _Unwinding:
+    def __str__(self) -> str:
+        return "a `finally` block of a workflow that is leaving memory"
+
+    def give_up(self, line: str) -> None:
+        """Nobody waits for it."""
+
+
 class Loop:
     def __init__(
         self,
@@ -46,7 +53,7 @@ class Loop:
         clock: Clock,
         registry: Registry,
         settings: Settings,
-        guard: Guard[Any],
+        guard: Guard,
         random: Random,
     ) -> None:
         self._store = store
@@ -57,9 +64,7 @@ class Loop:
         self.turn = Turn(catalog, transport, registry, settings, guard, random, self._clock.read())
         self.directory = Directory(self.turn, routes.RULES, meta.last_number if meta else 0)
         transport.restore(catalog.memo(), self._clock.elapsed)
-        #: Requests, each with its id if it may be a repeat. Any thread may append to this, and
-        #: then wakes the transport.
-        self.requests: deque[tuple[Request[Any], Reply, bytes | None]] = deque()
+        self.requests = self.turn.requests
         self._receipts = Receipts(self.turn)
         # What the current turn has taken in, kept in case its commit fails.
         self._asked: list[tuple[Request[Any], Reply]] = []
@@ -128,12 +133,11 @@ class Loop:
                 ready.popleft().is_ready = False
         while turn.spent:
             machine = turn.spent.pop()
-            turn.guard.run(machine, machine.dispose)
+            turn.guard.run(_Unwinding(), machine.dispose)
 
     def commit(self, is_last: bool = False) -> bool:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
-        for instance in self.directory.touched.values():
-            instance.flush()
+        self.directory.flush()
         self._receipts.write()
         if self._store.has_changes or self._clock.has_stepped or is_last:
             self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
@@ -182,9 +186,7 @@ class Loop:
 
     def dismiss(self, rejected: Rejected) -> None:
         """Answer every caller that still waits."""
-        waiting = [reply for replies in self.turn.waiters.values() for reply in replies.values()]
-        self.turn.waiters.clear()
-        waiting += [reply for _, reply in self._asked]
+        waiting = self.turn.waits.take_all() + [reply for _, reply in self._asked]
         self._asked = []
         while self.requests:
             waiting.append(self.requests.popleft()[1])

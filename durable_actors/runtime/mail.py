@@ -38,4 +38,22 @@ class Settle(_Letter, tag=3):
     event: Settlement
 
 
-Letter = StartChild | StopChild | Deliver | Settle
+class Rejoin(_Letter, tag=4):
+    """From a parent that was redriven, to a child that its new run waits for."""
+
+    parent: Link
+    parent_id: str
+    command: ChildScheduled
+    is_redriven: bool
+
+
+class StopScheduled(_Letter, tag=5):
+    number: int
+
+
+class ScheduledRunEnded(_Letter, tag=6):
+    schedule: int
+    number: int
+
+
+Letter = StartChild | StopChild | Deliver | Settle | Rejoin | StopScheduled | ScheduledRunEnded

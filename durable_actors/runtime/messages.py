@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from durable_actors.model.ports import Reply, ReportKind
-from durable_actors.model.requests import Addressed
+from durable_actors.model.requests import Addressed, Tally
 
 
 class Ask(msgspec.Struct):
@@ -36,3 +36,9 @@ class Wake(msgspec.Struct):
 
 class Unblocked(msgspec.Struct):
     """The workflow has caught up with all that was held for it."""
+
+
+class Hasten(msgspec.Struct):
+    """Part of retrying everything now."""
+
+    tally: Tally

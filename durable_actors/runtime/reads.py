@@ -6,14 +6,22 @@ from typing import Any
 
 from durable_actors.model import requests
 from durable_actors.model.errors import Refused
-from durable_actors.runtime import history, views
+from durable_actors.runtime import history, listing, notices, views
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import Now
 
 #: An engine answers these without the instance's actor. It asks the actor for the other
 #: reads, so that their answers reflect its own code.
 READS = frozenset(
-    {requests.Lookup, requests.ListInstances, requests.ReadHistory, requests.ListRuns}
+    {
+        requests.Lookup,
+        requests.ListInstances,
+        requests.ReadHistory,
+        requests.ListRuns,
+        requests.ReadEntries,
+        requests.ListSchedules,
+        requests.ReadStream,
+    }
 )
 ACTOR_READS = frozenset({requests.Describe, requests.AwaitOutcome, requests.PeekOutcome})
 
@@ -25,9 +33,17 @@ def answer(
         case requests.Lookup():
             return views.lookup(catalog, request.id)
         case requests.ListInstances():
-            return views.list_instances(catalog, request, now, is_offered)
+            return listing.page(catalog, request, now, is_offered)
         case requests.ReadHistory():
             return history.read(catalog, request)
+        case requests.ReadEntries():
+            return history.read_entries(catalog, request)
+        case requests.ListSchedules():
+            return sorted(
+                map(views.describe_schedule, catalog.schedules()), key=lambda info: info.id
+            )
+        case requests.ReadStream():
+            return notices.read_stream(catalog, views.record_of(catalog, request.number), request)
         case requests.ListRuns():
             return views.runs(catalog, request.number)
         case requests.Describe():

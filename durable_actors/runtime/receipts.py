@@ -12,7 +12,7 @@ from typing import Any
 
 from durable_actors.model import wire
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import REPEATABLE_FOR, Rejected, Request
+from durable_actors.model.requests import Rejected, Request
 from durable_actors.runtime.turn import Turn
 
 
@@ -33,13 +33,9 @@ class Receipts:
         self._turn = turn
         self._open: dict[bytes, _Receipt] = {}
 
-    @property
-    def _generation(self) -> int:
-        return int(self._turn.now.uptime // (2 * REPEATABLE_FOR))
-
     def recall(self, request_id: bytes, request: Request[Any], reply: Reply) -> bool:
         """Answer a request that an earlier commit carried out, whatever becomes of the next."""
-        stored = self._turn.catalog.receipt(self._generation, request_id)
+        stored = self._turn.catalog.receipt(self._turn.now, request_id)
         if stored is not None:
             reply(wire.decode_answer(request, stored))
         return stored is not None
@@ -59,4 +55,4 @@ class Receipts:
             for reply, answer in self._turn.answers:
                 if isinstance(reply, _Receipt) and not isinstance(answer, Rejected):
                     stored = wire.encode_answer(answer)
-                    self._turn.catalog.put_receipt(self._generation, reply.request_id, stored)
+                    self._turn.catalog.put_receipt(self._turn.now, reply.request_id, stored)

@@ -6,7 +6,12 @@ import msgspec
 
 from durable_actors.model.events import ActivityScheduled
 from durable_actors.model.failure import Failure
-from durable_actors.model.info import Status
+from durable_actors.model.info import CatchUp, Firing, Overlap, Status
+from durable_actors.model.labels import Tag
+from durable_actors.model.timetable import Timetable
+
+#: The name of an index: its kind, and up to two words.
+Term = tuple[str, str, str]
 
 
 class Link(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -47,6 +52,39 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     unread: dict[str, int] = {}
     set_aside: dict[str, int] = {}
     notes: list[str] = []
+    version: int = 1
+    is_paused: bool = False
+    tags: dict[str, Tag] = {}
+    memo: dict[str, bytes] = {}
+    #: The number of the schedule that started it.
+    schedule: int | None = None
+
+    def terms(self) -> set[Term]:
+        """What it can be found by."""
+        terms = {("status", self.status.value, ""), ("workflow", self.workflow, "")}
+        if self.tags:
+            terms.update(("tag", name, str(value)) for name, value in self.tags.items())
+        return terms
+
+
+class Schedule(msgspec.Struct, array_like=True):
+    number: int
+    id: str
+    workflow: str
+    arguments: bytes
+    timetable: Timetable
+    overlap: Overlap
+    catch_up: CatchUp
+    #: When it was created.
+    anchor: float
+    #: Every nominal time up to this one has been dealt with.
+    last: float
+    is_paused: bool = False
+    due: float | None = None
+    #: The numbers of its open instances, and the nominal times that wait for those to close.
+    running: list[int] = []
+    queued: list[float] = []
+    recent: list[Firing] = []
 
 
 class Origin(msgspec.Struct, array_like=True):

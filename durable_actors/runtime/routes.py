@@ -15,29 +15,38 @@ from durable_actors.runtime import (
     calls,
     lifecycle,
     mail,
+    notices,
+    questions,
     reads,
+    redrive,
+    schedules,
     signals,
     starts,
+    steering,
     timers,
     views,
 )
 from durable_actors.runtime.deadlines import Deadline
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance, Rules
-from durable_actors.runtime.messages import Ask, TaskReport, Unblocked, Wake
+from durable_actors.runtime.messages import Ask, Hasten, TaskReport, Unblocked, Wake
 from durable_actors.runtime.turn import Turn
+from durable_actors.runtime.waits import Later
 
 
 def route_request(directory: Directory, request: Request[Any], reply: Reply) -> None:
     turn = directory.turn
     try:
-        if isinstance(request, requests.Start):
-            starts.on_start(directory, request, reply)
-        elif type(request) in turn.services:
-            turn.answers.append((reply, turn.services[type(request)](request)))
-        elif type(request) in reads.READS:
+        kind = type(request)
+        if kind in _SELF_ANSWERING:
+            _SELF_ANSWERING[kind](directory, request, reply)
+        elif kind in turn.services:
+            turn.answers.append((reply, turn.services[kind](request)))
+        elif kind in schedules.REQUESTS:
+            turn.answers.append((reply, schedules.REQUESTS[kind](directory, request)))
+        elif kind in reads.READS:
             answer = reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered)
-            turn.answers.append((reply, answer))
+            _answer(turn, request, reply, _or_later(request, answer))
         else:
             assert isinstance(request, requests.Addressed)
             if (instance := directory.get(request.number)) is None:
@@ -59,12 +68,28 @@ def answer_without_commit(
     except DurableError as refusal:
         answer = rejection(refusal)
     if isinstance(request, requests.PeekOutcome):
-        turn.remove_waiter(request.number, request.ticket, answer)
-    is_running = isinstance(answer, Outcome) and answer.status is Status.RUNNING
-    if is_running and isinstance(request, requests.AwaitOutcome):
-        turn.add_waiter(request.number, request.ticket, reply)
+        turn.waits.end(request.number, request.ticket, answer)
+    answer = _or_later(request, answer)
+    if isinstance(answer, Later) and isinstance(request, requests.Waiting):
+        turn.waits.add(request, reply, answer.topic)
     else:
         reply(answer)
+
+
+def _or_later(request: Request[Any], answer: object) -> object:
+    """What the store says now, unless the caller waits for more than that."""
+    if isinstance(request, requests.AwaitOutcome) and isinstance(answer, Outcome):
+        return Later() if answer.status in (Status.RUNNING, Status.PAUSED) else answer
+    if isinstance(request, requests.ReadStream) and answer == requests.StreamPage([], False):
+        return Later(("stream", request.name))
+    return answer
+
+
+def _answer(turn: Turn, request: Request[Any], reply: Reply, answer: object) -> None:
+    if type(answer) is Later:
+        turn.effects.append((turn.waits.add, request, reply, answer.topic))
+    else:
+        turn.answers.append((reply, answer))
 
 
 def route_report(directory: Directory, report: Report) -> None:
@@ -82,10 +107,11 @@ def route_report(directory: Directory, report: Report) -> None:
 
 
 def route_letter(directory: Directory, letter: mail.Letter) -> None:
-    if isinstance(letter, mail.StartChild):
-        starts.on_start_child(directory, letter)
-        return
-    if isinstance(letter, mail.Settle):
+    if isinstance(letter, mail.StartChild | mail.Rejoin):
+        return starts.on_start_child(directory, letter)
+    if isinstance(letter, mail.ScheduledRunEnded):
+        return schedules.on_run_ended(directory, letter)
+    if isinstance(letter, mail.Settle | mail.StopScheduled):
         instance = directory.get(letter.number)
     else:
         instance = directory.find(letter.target if isinstance(letter, mail.Deliver) else letter.id)
@@ -99,36 +125,33 @@ def route_letter(directory: Directory, letter: mail.Letter) -> None:
 def wake(directory: Directory, number: int) -> None:
     if (instance := directory.get(number)) is not None:
         instance.tell(Wake())
+    else:
+        schedules.wake(directory, number)
 
 
 def _on_ask(instance: Instance, ask: Ask) -> None:
-    turn, request = instance.turn, ask.request
+    instance.caller = ask.reply
     try:
         if instance.is_purged:
             raise views.purged()
-        if isinstance(request, requests.AwaitOutcome) and (
-            instance.ledger is not None and instance.record.status is not Status.BLOCKED
-        ):
-            turn.effects.append((turn.add_waiter, instance.number, request.ticket, ask.reply))
-            return
-        answer = _REQUESTS[type(request)](instance, request)
+        answer = _REQUESTS[type(ask.request)](instance, ask.request)
     except DurableError as error:
         answer = rejection(error)
-    turn.answers.append((ask.reply, ask.success if answer is None else answer))
+    _answer(instance.turn, ask.request, ask.reply, ask.success if answer is None else answer)
 
 
-def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> Outcome:
+def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> object:
     turn = instance.turn
     outcome = views.stored_outcome(turn.catalog, instance.number, instance.record)
     if isinstance(request, requests.PeekOutcome):
-        turn.after_commit(turn.remove_waiter, instance.number, request.ticket, outcome)
-    return outcome
+        turn.after_commit(turn.waits.end, instance.number, request.ticket, outcome)
+    return _or_later(request, outcome)
 
 
 def _describe(instance: Instance, request: requests.Describe) -> Info:
     turn, jobs = instance.turn, instance.jobs.values()
-    offered = turn.transport.is_offered
-    return views.describe(instance.record, instance.ledger, jobs, turn.now, offered)
+    progress, offered = turn.catalog.progress(instance.number), turn.transport.is_offered
+    return views.describe(instance.record, instance.ledger, jobs, progress, turn.now, offered)
 
 
 def _needs_no_code(message: object) -> bool:
@@ -137,13 +160,25 @@ def _needs_no_code(message: object) -> bool:
     return isinstance(message, mail.StopChild) and message.terminate
 
 
+#: Requests that are about many instances, and queue their own answers.
+_SELF_ANSWERING: dict[type, Callable[[Directory, Any, Reply], None]] = {
+    requests.Start: starts.on_start,
+    requests.RetryAll: steering.on_retry_all,
+}
+
 _REQUESTS: dict[type, Callable[[Instance, Any], object]] = {
     requests.AwaitOutcome: _outcome,
     requests.PeekOutcome: _outcome,
     requests.Describe: _describe,
     requests.Send: signals.on_send,
     requests.Cancel: lifecycle.on_cancel,
-    requests.Resume: lifecycle.on_resume,
+    requests.AskQuery: questions.on_query,
+    requests.AskUpdate: questions.on_update,
+    requests.AwaitUpdate: questions.on_await_update,
+    requests.Pause: steering.on_pause,
+    requests.Resume: steering.on_resume,
+    requests.RetryNow: steering.on_retry_now,
+    requests.Redrive: redrive.on_redrive,
     requests.Terminate: lifecycle.on_terminate,
     requests.Purge: lifecycle.on_purge,
 }
@@ -165,6 +200,9 @@ RULES = Rules(
         TaskReport: activities.on_report,
         Unblocked: lifecycle.on_unblocked,
         Wake: lambda instance, message: None,
+        Hasten: steering.on_retry_now,
+        mail.Rejoin: redrive.on_rejoin,
+        mail.StopScheduled: lifecycle.on_cancel,
         mail.Deliver: signals.on_deliver,
         mail.Settle: calls.on_settle,
         mail.StopChild: lifecycle.on_stop_child,
@@ -175,7 +213,16 @@ RULES = Rules(
         events.TimerStarted: timers.start,
         events.ReceiveStarted: timers.start,
         events.SignalSent: signals.send,
-        events.SignalTaken: signals.take,
+        events.SignalTaken: timers.end,
+        events.WaitStarted: timers.start,
+        events.WaitEnded: timers.end,
+        events.UpdateCompleted: questions.complete,
+        events.ProgressSet: notices.set_progress,
+        events.TagsSet: notices.set_tags,
+        events.MemoSet: notices.set_memo,
+        events.Published: notices.publish,
+        events.Noted: notices.on_noted,
+        events.PatchMarked: Instance.write,
         events.CancelCall: calls.cancel,
         events.Closed: lifecycle.close,
         events.ValueRecorded: Instance.write,

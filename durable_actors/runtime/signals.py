@@ -8,13 +8,11 @@ from durable_actors.model.events import (
     CallFailed,
     SignalReceived,
     SignalSent,
-    SignalTaken,
 )
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import Send
 from durable_actors.model.values import ANY
-from durable_actors.runtime import timers
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.mail import Deliver, Settle
 from durable_actors.runtime.records import Link
@@ -45,16 +43,14 @@ def accept(instance: Instance, signal: SignalReceived) -> None:
     instance.offer(signal)
 
 
-def take(instance: Instance, command: SignalTaken) -> None:
-    instance.write(command)
-    timers.disarm(instance, command.call)
-
-
 def send(instance: Instance, command: SignalSent) -> None:
     instance.write(command)
     sender = Link(instance.number, instance.record.run, command.call)
-    signal = SignalReceived(command.name, command.value, command.headers)
-    instance.turn.post(Deliver(sender, command.target, signal))
+    instance.turn.post(Deliver(sender, command.target, signal_of(command)))
+
+
+def signal_of(command: SignalSent) -> SignalReceived:
+    return SignalReceived(command.name, command.value, command.headers)
 
 
 def on_deliver(instance: Instance, letter: Deliver) -> None:

@@ -7,12 +7,14 @@ from durable_actors.model.events import Created
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import NewInstance, Purge, Send, Start
-from durable_actors.runtime import lifecycle, signals
+from durable_actors.runtime import lifecycle, notices, signals
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance
-from durable_actors.runtime.mail import StartChild
+from durable_actors.runtime.mail import Rejoin, StartChild
 from durable_actors.runtime.messages import Ask
 from durable_actors.runtime.records import Origin, Record
+from durable_actors.runtime.turn import Turn
+from durable_actors.workflow.definitions import Definition
 
 
 def on_start(directory: Directory, request: Start, reply: Reply) -> None:
@@ -28,9 +30,15 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
             lifecycle.on_purge(instance, Purge(instance.number))
             instance = None
         if instance is None:
-            options = turn.registry.workflows[new.workflow].options
-            created = Created(new.workflow, new.arguments, turn.new_id(), request.delay, options)
+            known = turn.registry.workflow(new.workflow, new.version)
+            assert known is not None
+            created = Created(
+                new.workflow, new.arguments, turn.new_id(), request.delay, known.options
+            )
+            created.version = known.version
             record = Record(new.id, new.workflow, created.run_id, turn.now.wall)
+            if request.tags or request.memo:
+                record.tags, record.memo = notices.present(request.tags), request.memo
             instance = directory.create(record, created)
             if request.signal is not None:
                 instance.write(request.signal)
@@ -43,15 +51,20 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
     turn.answers.append((reply, numbers))
 
 
-def _check(directory: Directory, request: Start, new: NewInstance) -> Instance | None:
-    """Raise if `new` cannot be started. Otherwise return the instance that has its id."""
-    turn = directory.turn
-    definition = turn.registry.workflows.get(new.workflow)
+def check_call(turn: Turn, new: NewInstance) -> Definition:
+    """Raise unless the engine can run this call."""
+    definition = turn.registry.workflow(new.workflow, new.version)
     if definition is None:
-        raise NotFound(turn.registry.missing_workflow(new.workflow))
+        raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     definition.parameters.unpack(new.arguments)
+    return definition
+
+
+def _check(directory: Directory, request: Start, new: NewInstance) -> Instance | None:
+    """Raise if `new` cannot be started. Otherwise return the instance that has its id."""
+    definition = check_call(directory.turn, new)
     instance = directory.find(new.id)
     if instance is None:
         return None
@@ -81,12 +94,16 @@ def _origin(instance: Instance) -> Origin:
     return instance.turn.catalog.origin(instance.number)
 
 
-def on_start_child(directory: Directory, letter: StartChild) -> None:
+def on_start_child(directory: Directory, letter: StartChild | Rejoin) -> None:
     turn, command = directory.turn, letter.command
-    if turn.catalog.number_of(command.id) is not None:
+    if (instance := directory.find(command.id)) is not None:
+        link, ours = instance.record.parent, (letter.parent.number, letter.parent.call)
+        if isinstance(letter, Rejoin) and link and (link.number, link.call) == ours:
+            return instance.tell(letter)
         clash = AlreadyExists(f"the child's id {command.id!r} belongs to another instance")
         signals.refuse(turn, letter.parent, clash)
         return
+    known = turn.registry.workflow(command.name, command.version)
     created = Created(
         command.name,
         command.arguments,
@@ -94,6 +111,7 @@ def on_start_child(directory: Directory, letter: StartChild) -> None:
         options=command.options,
         pinned=command.pinned,
         headers=command.headers,
+        version=known.version if known else command.version,
     )
     record = Record(command.id, command.name, created.run_id, turn.now.wall)
     record.parent, record.parent_id = letter.parent, letter.parent_id

@@ -21,6 +21,7 @@ from durable_actors.runtime.catalog import ELAPSED, WALL, WritableCatalog
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.mail import Letter
+from durable_actors.runtime.waits import Asked, Waits
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
 from durable_broker import Route
@@ -37,7 +38,7 @@ class Turn:
         transport: Transport,
         registry: Registry,
         settings: Settings,
-        guard: Guard[Any],
+        guard: Guard,
         random: Random,
         now: Now,
     ) -> None:
@@ -55,8 +56,9 @@ class Turn:
         #: Calls to make after the commit: the function, then its arguments.
         self.effects: list[tuple[Any, ...]] = []
         self.answers: list[tuple[Reply, object]] = []
-        #: Callers that wait for an instance's outcome, by its number and their ticket.
-        self.waiters: dict[int, dict[bytes, Reply]] = {}
+        #: Any thread may append to this, and then wakes the transport.
+        self.requests: deque[Asked] = deque()
+        self.waits = Waits(self.requests)
         #: Machines that are finished with. Unwinding one runs workflow code.
         self.spent: list[Machine] = []
         self.letters: deque[Letter] = deque()
@@ -104,17 +106,3 @@ class Turn:
 
     def new_id(self) -> str:
         return ids.new_id(self.now.wall, self.random.getrandbits(80))
-
-    def add_waiter(self, number: int, ticket: bytes, reply: Reply) -> None:
-        self.waiters.setdefault(number, {})[ticket] = reply
-
-    def remove_waiter(self, number: int, ticket: bytes, outcome: object) -> None:
-        if (waiters := self.waiters.get(number)) is not None:
-            if (reply := waiters.pop(ticket, None)) is not None:
-                reply(outcome)
-            if not waiters:
-                del self.waiters[number]
-
-    def notify(self, number: int, outcome: object) -> None:
-        for reply in self.waiters.pop(number, {}).values():
-            reply(outcome)

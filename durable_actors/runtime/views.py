@@ -4,25 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Any
 
 from durable_actors.model import events
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
-from durable_actors.model.info import Info, RunInfo, Wait
-from durable_actors.model.requests import InfoPage, ListInstances, Outcome
+from durable_actors.model.info import Info, RunInfo, ScheduleInfo, Wait
+from durable_actors.model.requests import Outcome
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.ledger import Ledger
-from durable_actors.runtime.records import Job, Record
+from durable_actors.runtime.records import Job, Record, Schedule
 
 #: Whether some worker offers an activity on a queue.
 IsOffered = Callable[[str, str], bool]
-
-_PAGE = 200
-#: A filter that matches little must not hold the engine up, so a page may come back short.
-_PAGE_SCAN = 5_000
 
 
 def moment(wall: float) -> datetime:
@@ -47,7 +42,13 @@ def lookup(catalog: Catalog[Any], instance_id: str) -> int:
 
 def outcome(record: Record, closed: Closed) -> Outcome:
     return Outcome(
-        record.status, record.workflow, closed.value, closed.failure, record.reason, record.attempts
+        record.status,
+        record.workflow,
+        closed.value,
+        closed.failure,
+        record.reason,
+        record.attempts,
+        record.version,
     )
 
 
@@ -69,7 +70,12 @@ def jobs_of(catalog: Catalog[Any], number: int, record: Record, ledger: Ledger |
 
 
 def describe(
-    record: Record, ledger: Ledger | None, jobs: Iterable[Job], now: Now, is_offered: IsOffered
+    record: Record,
+    ledger: Ledger | None,
+    jobs: Iterable[Job],
+    progress: bytes | None,
+    now: Now,
+    is_offered: IsOffered,
 ) -> Info:
     waits = [_job_wait(job, now, is_offered) for job in jobs]
     if ledger is not None:
@@ -89,6 +95,11 @@ def describe(
         set_aside_signals=ledger.set_aside_counts() if ledger else dict(record.set_aside),
         notes=record.notes + (ledger.set_aside_notes() if ledger else []),
         calls_done=ledger.calls_done if ledger else record.calls_done,
+        version=record.version,
+        is_paused=record.is_paused,
+        tags=dict(record.tags),
+        packed_memo=dict(record.memo),
+        packed_progress=progress,
     )
 
 
@@ -97,25 +108,25 @@ def describe_stored(
 ) -> Info:
     ledger = Ledger.of(catalog.history(number, record.run)) if record.status.is_open else None
     jobs = jobs_of(catalog, number, record, ledger) if record.busy else []
-    return describe(record, ledger, jobs, now, is_offered)
+    return describe(record, ledger, jobs, catalog.progress(number), now, is_offered)
 
 
-def list_instances(
-    catalog: Catalog[Any], request: ListInstances, now: Now, is_offered: IsOffered
-) -> InfoPage:
-    infos, seen, number = [], 0, 0
-    for number, record in islice(catalog.records(request.start), _PAGE_SCAN):
-        seen += 1
-        if (
-            (request.statuses is None or record.status in request.statuses)
-            and request.workflow in (None, record.workflow)
-            and (request.since is None or record.created >= request.since)
-            and (request.until is None or record.created < request.until)
-        ):
-            infos.append(describe_stored(catalog, number, record, now, is_offered))
-            if len(infos) == _PAGE:
-                break
-    return InfoPage(infos, number - 1 if len(infos) == _PAGE or seen == _PAGE_SCAN else None)
+def describe_schedule(schedule: Schedule) -> ScheduleInfo:
+    timetable = schedule.timetable
+    return ScheduleInfo(
+        id=schedule.id,
+        workflow=schedule.workflow,
+        cron=timetable.cron,
+        every=timetable.every,
+        tz=timetable.zone,
+        overlap=schedule.overlap,
+        catch_up=schedule.catch_up,
+        paused=schedule.is_paused,
+        next=None if schedule.due is None else moment(schedule.due),
+        running=len(schedule.running),
+        queued=len(schedule.queued),
+        recent=schedule.recent,
+    )
 
 
 def runs(catalog: Catalog[Any], number: int) -> list[RunInfo]:
@@ -164,10 +175,16 @@ def _waits(ledger: Ledger, now: Now) -> Iterator[Wait]:
         if isinstance(command, events.TimerStarted):
             wall = command.seconds if command.wall else now.wall_of(since + command.seconds)
             yield Wait("timer", "sleep", command.line, moment(wall))
-        elif isinstance(command, events.ReceiveStarted) and call not in ledger.muted:
+        elif (
+            isinstance(command, events.ReceiveStarted | events.WaitStarted)
+            and call not in ledger.muted
+        ):
             limit = command.timeout
             deadline = None if limit is None else moment(now.wall_of(since + limit))
-            yield Wait("signal", command.name, command.line, deadline)
+            if isinstance(command, events.ReceiveStarted):
+                yield Wait("signal", command.name, command.line, deadline)
+            else:
+                yield Wait("condition", "wait_until", command.line, deadline)
         elif isinstance(command, events.ChildScheduled):
             yield Wait("child", command.name, command.line, detail=f"instance {command.id!r}")
         elif isinstance(command, events.SignalSent):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Coroutine, Generator, Iterator, Mapping
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping
 from types import CoroutineType, GeneratorType
 from typing import Any
 
 from durable_actors.model.errors import Cancelled, TaskCancelled
+from durable_actors.model.options import Options
 from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import Gather, discard
@@ -40,6 +42,8 @@ class Starter:
         if type(thing) is Call:
             return self.call(thing)
         if isinstance(thing, Task) and thing._run is self.run:
+            if thing._lost_race:
+                thing._rejoin()
             return thing
         if isinstance(thing, BODIES):
             return Branch(self, lines.of_suspended(thing), thing)
@@ -50,24 +54,28 @@ class Starter:
 
     def call(self, call: Call[Any], given: Mapping[str, Any] | None = None) -> Task[Any]:
         call.used = True
+        return Invocation(self.run, call, self.options_of(call, given), bool(given))
+
+    def options_of(self, call: Call[Any], given: Mapping[str, Any] | None) -> Options:
         definition = call.definition
         if definition.kind == "workflow":
-            options = self.workflow_of(call).options
+            options: Options = self.workflow_of(call).options
         elif definition._fn is None:
             options = self.registry.activities.get(definition.name, definition).options
         else:
             options = definition.options
         if given:
             options = options.overlaid(given, definition.call_options, str(definition))
-        return Invocation(self.run, call, options, bool(given))
+        return options
 
     def workflow_of(self, call: Call[Any]) -> Any:
         """The registered definition for a call that would begin a run."""
-        known = self.registry.workflows.get(call.name)
+        known = self.registry.workflow(call.name, call.definition.version)
         if known is None and not self.run.past:
             # Raising here would let a slip in a deployment set off compensation.
             line = lines.line(call.file, call.line)
-            self.run.halt(f"at {line}, {self.registry.missing_workflow(call.name)}")
+            missing = self.registry.missing_workflow(call.name, call.definition.version)
+            self.run.halt(f"at {line}, {missing}")
         return known or call.definition
 
     def _line(self) -> str:
@@ -213,3 +221,12 @@ class Branch(Task[Any]):
                 discard(self._body.throw(Halt()))  # a generator may yield as it unwinds
             except BaseException:
                 return
+
+
+@types.coroutine
+def call_plain(fn: Callable[[], Any]) -> Generator[Any, Any, Any]:
+    """The body of any function. A plain one may be a wrapper that returns the real body."""
+    result = fn()
+    if isinstance(result, BODIES):
+        return (yield from result)  # type: ignore[misc]
+    return (yield result) if isinstance(result, Call | Task) else result

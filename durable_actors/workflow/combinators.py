@@ -11,6 +11,7 @@ from typing import Any
 from durable_actors.model.errors import TaskCancelled
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.mailbox import Mailbox
+from durable_actors.workflow.operations import blame, failed_calls
 from durable_actors.workflow.run import Run
 from durable_actors.workflow.tasks import Cause, Task
 
@@ -84,6 +85,8 @@ class Gather(_Combination):
             self._count(part)
         else:
             self._open += 1
+            if part._lost_race:
+                part._rejoin()
             part._waiters.append(self)
 
     def _count(self, part: Task[Any]) -> None:
@@ -121,6 +124,7 @@ class Gather(_Combination):
         failures = [error for error in errors if error is not None]
         if failures and not self._return_exceptions:
             first = next((error for error in failures if error is not cut_short), cut_short)
+            blame(first, [call for error in failures for call in failed_calls(error)])
             self._settle(error=first, at=self._latest)
         else:
             values = [

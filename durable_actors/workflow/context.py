@@ -10,8 +10,8 @@ from functools import cached_property
 from random import Random
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
 
-from durable_actors.model import ids
-from durable_actors.model.errors import BadValue
+from durable_actors.model import events, ids, labels
+from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.limits import (
     Duration,
     check_count,
@@ -22,14 +22,19 @@ from durable_actors.model.limits import (
 )
 from durable_actors.model.logs import Log
 from durable_actors.model.options import CallOptions
-from durable_actors.workflow import lines
+from durable_actors.model.values import ANY
+from durable_actors.workflow import lines, patches
 from durable_actors.workflow.branches import BODIES, Branch, Continue, Starter
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import Gather, Race, discard
-from durable_actors.workflow.definitions import Flow, Signal
+from durable_actors.workflow.conditions import Condition
+from durable_actors.workflow.definitions import Flow
+from durable_actors.workflow.handlers import Handlers
 from durable_actors.workflow.mailbox import Receive
+from durable_actors.workflow.names import Query, Signal, Update
 from durable_actors.workflow.operations import Record, Send, Timer
 from durable_actors.workflow.tasks import Task
+from durable_actors.workflow.undos import Undo
 
 T = TypeVar("T")
 
@@ -44,7 +49,6 @@ class Context:
         self._starter = starter
         self._run = starter.run
         self._uuids = 0
-        self._random: Random | None = None
 
     @property
     def instance_id(self) -> str:
@@ -73,9 +77,9 @@ class Context:
     def random(self) -> Random:
         """Random numbers that are seeded by the run. They are not fit for secrets."""
         self._run.check()
-        if self._random is None:
-            self._random = Random(ids.derive(self.run_id, "random", 0))
-        return self._random
+        if self._run.random is None:
+            self._run.random = Random(ids.derive(self.run_id, "random", 0))
+        return self._run.random
 
     def uuid(self) -> uuid.UUID:
         self._run.check()
@@ -165,6 +169,80 @@ class Context:
         parts = [self._starter.start(thing) for thing in things]
         return Race(self._run, lines.of_caller(), self._starter.mailbox, parts)
 
+    def wait_until(
+        self, predicate: Callable[[], object], timeout: Duration | None = None
+    ) -> Task[None]:
+        """Done once `predicate()` is true. Raises `TimedOut` if that takes too long."""
+        self._run.check()
+        limit = optional_seconds(timeout, "the timeout of ctx.wait_until")
+        return Condition(self._run, lines.of_caller(), predicate, limit)
+
+    @overload
+    def on_signal(
+        self, signal: Signal[T], fn: Callable[[T], object] | Callable[[], object]
+    ) -> None: ...
+    @overload
+    def on_signal(self, signal: str, fn: Callable[..., object]) -> None: ...
+    def on_signal(self, signal: Signal[Any] | str, fn: Callable[..., object]) -> None:
+        """Run `fn` as a branch for each such signal that no `receive` is blocked on."""
+        self._run.check()
+        Handlers.of(self._starter).on_signal(Signal.of(signal), fn, lines.of_caller())
+
+    def on_query(self, query: Query[T] | str, fn: Callable[..., T]) -> None:
+        """Answer a query with `fn`, which must not await or change anything."""
+        self._run.check()
+        Handlers.of(self._starter).on_question(Query.of(query), fn, lines.of_caller())
+
+    def on_update(
+        self,
+        update: Update[T] | str,
+        fn: Callable[..., Thing[T] | T],
+        validate: Callable[..., object] | None = None,
+    ) -> None:
+        """Run `fn` as a branch for each such update, unless `validate` raises on its arguments."""
+        self._run.check()
+        Handlers.of(self._starter).on_question(Update.of(update), fn, lines.of_caller(), validate)
+
+    def undo(self, call: Call[Any], **options: Unpack[CallOptions]) -> Undo:
+        """Have `call` made if the run fails, is cancelled or times out. Do this before the step."""
+        self._check(call, (Call,), "ctx.undo takes a call of an activity or workflow")
+        return Undo(self._starter, call, options)
+
+    def patched(self, name: str) -> bool:
+        """False only in a run that came past here before the code had this patch."""
+        self._run.check()
+        return patches.decide(self._run, check_name(name, "the patch's name"), lines.of_caller())
+
+    def deprecate_patch(self, name: str) -> None:
+        """Stands where `patched` stood, once no run needs the old code."""
+        self._run.check()
+        patches.decide(self._run, check_name(name, "the patch's name"), lines.of_caller(), True)
+
+    def set_progress(self, value: object) -> None:
+        """Show `value` as `info().progress`."""
+        self._run.check()
+        data = ANY.pack(value, "the progress")
+        labels.check_label(len(data), "the progress")
+        self._run.outputs.append(events.ProgressSet(data))
+
+    def set_tags(self, /, **tags: labels.Tag | None) -> None:
+        """Add or change tags, by which `instances()` finds this instance. None removes one."""
+        self._run.check()
+        self._run.outputs.append(events.TagsSet(labels.check_tags(tags)))
+
+    def set_memo(self, /, **memo: object) -> None:
+        """Add to `info().memo`."""
+        self._run.check()
+        self._run.outputs.append(events.MemoSet(labels.pack_memo(memo)))
+
+    def publish(self, stream: str, value: object) -> None:
+        """Add a value to a stream that clients follow with `handle.stream`."""
+        self._run.check()
+        name = check_name(stream, "the stream's name")
+        what = f"the value for stream {name!r}"
+        data = check_size(ANY.pack(value, what), self._run.max_value_size, what)
+        self._run.outputs.append(events.Published(name, data))
+
     def shield(self) -> AbstractContextManager[None]:
         """Hold a cancellation back until the `with` block ends."""
         self._run.check()
@@ -178,6 +256,8 @@ class Context:
         if call.definition.kind != "workflow":
             raise TypeError(f"ctx.continue_as_new takes a call of a workflow, not {call!r}")
         check_size(call.arguments, self._run.max_value_size, f"the call of {call.definition}")
+        if self._run.undos:
+            raise Refused("undos cannot carry over to a new run; discard them before continuing")
         self._starter.workflow_of(call)
         raise Continue(call)
 

@@ -1,4 +1,4 @@
-"""`@activity`, `@workflow` and `Signal`."""
+"""`@activity` and `@workflow`."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from typing import (
     Generic,
     ParamSpec,
     Protocol,
-    Self,
     TypeVar,
     Unpack,
     overload,
 )
 
-from durable_actors.model.limits import check_name
+from durable_actors.model.limits import check_count, check_name
 from durable_actors.model.options import (
     NO_OPTIONS,
     ActivityLimits,
     ActivityOptions,
+    VersionedOptions,
     WorkflowOptions,
 )
-from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape, shape_of
+from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape
 from durable_actors.workflow.calls import Call
 
 P = ParamSpec("P")
@@ -47,6 +47,8 @@ class Definition:
     #: The options that the decorator takes, and those that `ctx.call` takes.
     decorator_options: ClassVar[frozenset[str]]
     call_options: ClassVar[frozenset[str]]
+    #: Of a workflow. One that was made by name has 0, which means the latest.
+    version = 0
 
     def __init__(
         self, fn: Callable[..., Any] | None, name: str | None, given: Mapping[str, Any]
@@ -144,9 +146,12 @@ class Workflow(_Callable[P, T_co]):
     def __init__(
         self, fn: Callable[..., Any] | None, name: str | None, given: Mapping[str, Any]
     ) -> None:
-        super().__init__(fn, name, given)
+        options = dict(given)
+        version = options.pop("version", 1)
+        super().__init__(fn, name, options)
         if fn is None:
             return
+        self.version = check_count(version, f"the version of {self}", 1)
         if inspect.isasyncgenfunction(fn):
             raise TypeError(f"{self} mixes `async def` and `yield`; use one or the other")
         try:
@@ -242,7 +247,7 @@ class _WorkflowDecorator:
         /,
         *,
         name: str | None = None,
-        **options: Unpack[WorkflowOptions],
+        **options: Unpack[VersionedOptions],
     ) -> Workflow[P, T]: ...
     @overload
     def __call__(
@@ -251,11 +256,11 @@ class _WorkflowDecorator:
         /,
         *,
         name: str | None = None,
-        **options: Unpack[WorkflowOptions],
+        **options: Unpack[VersionedOptions],
     ) -> Workflow[P, T]: ...
     @overload
     def __call__(
-        self, *, name: str | None = None, **options: Unpack[WorkflowOptions]
+        self, *, name: str | None = None, **options: Unpack[VersionedOptions]
     ) -> _MakesWorkflow: ...
     def __call__(self, *fn: Any, name: str | None = None, **options: Any) -> Any:
         if not fn:
@@ -269,26 +274,3 @@ class _WorkflowDecorator:
 
 activity = _ActivityDecorator()
 workflow = _WorkflowDecorator()
-
-
-class Signal(Generic[T]):
-    """The name and value type of a message from outside.
-
-    >>> approved = Signal("approved", str)
-    """
-
-    @overload
-    def __init__(self, name: str, type: type[T]) -> None: ...
-    @overload
-    def __init__(self: Signal[Any], name: str, type: object = ...) -> None: ...
-    def __init__(self, name: str, type: object = Any) -> None:
-        self.name = check_name(name, "the signal's name")
-        self.type = type
-        self.shape = shape_of(type)
-
-    @classmethod
-    def of(cls, signal: Self | str) -> Signal[Any]:
-        return signal if isinstance(signal, Signal) else Signal(signal)
-
-    def __repr__(self) -> str:
-        return f"signal {self.name!r}"

@@ -11,35 +11,31 @@ its host keeps the input, and tries again with a new machine.
 from __future__ import annotations
 
 import sys
-import types
 from asyncio import events as asyncio_events
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import Context as Variables
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
+from durable_actors.model.errors import BadValue
 from durable_actors.model.events import (
     CancelRequested,
-    Closed,
     Created,
     Input,
     Output,
     SignalReceived,
     Started,
+    UpdateAccepted,
 )
 from durable_actors.model.failure import Failure
-from durable_actors.model.limits import check_size, printable
-from durable_actors.workflow import lines
-from durable_actors.workflow.branches import BODIES, Branch, Starter
-from durable_actors.workflow.calls import Call
+from durable_actors.workflow import conditions, lines
+from durable_actors.workflow.branches import Branch, Starter, call_plain
+from durable_actors.workflow.closing import Closing
 from durable_actors.workflow.context import Context
-from durable_actors.workflow.definitions import Flow
-from durable_actors.workflow.operations import Invocation
+from durable_actors.workflow.handlers import Handlers
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import ASYNCIO_ADVICE, CURRENT, Halt, Run
-from durable_actors.workflow.tasks import Cause, Task
 
-MAX_NOTES = 20
+T = TypeVar("T")
 
 
 class Drift(Exception):
@@ -61,15 +57,15 @@ class Machine:
     def __init__(
         self, registry: Registry, instance_id: str, created: Created, max_value_size: int
     ) -> None:
-        definition = registry.workflows.get(created.workflow)
+        definition = registry.workflow(created.workflow, created.version)
         if definition is None:
-            raise Drift(registry.missing_workflow(created.workflow))
+            raise Drift(registry.missing_workflow(created.workflow, created.version))
         self.definition = definition
         self.run = Run(instance_id, created.run_id, max_value_size)
         self._arguments = created.arguments
         self._starter = Starter(self.run, registry)
         self._root: Branch | None = None
-        self._cancelled: Cause | None = None
+        self._closing: Closing | None = None
         # Each run has its own context variables, so none leak between instances.
         self._variables = Variables()
         self._variables.run(CURRENT.set, self.run)
@@ -83,6 +79,19 @@ class Machine:
             raise Drift(run.fault)
         outputs, run.outputs = run.outputs, []
         return outputs
+
+    def query(self, name: str, arguments: bytes) -> bytes | Failure:
+        """The packed answer, or how the handler failed. An unknown name raises `NotFound`."""
+        return self._aside(lambda handlers: handlers.query(name, arguments))
+
+    def validate(self, name: str, arguments: bytes) -> Failure | None:
+        """Why an update is to be rejected, or None. An unknown name raises `NotFound`."""
+        return self._aside(lambda handlers: handlers.validate(name, arguments))
+
+    @property
+    def is_closing(self) -> bool:
+        """The workflow has ended, and the run only waits for handlers, cleanup or undos."""
+        return self._closing is not None
 
     def dispose(self) -> None:
         """Unwind what is suspended. `finally` blocks run, so this is workflow code too."""
@@ -100,13 +109,19 @@ class Machine:
         code = getattr(self.definition.fn, "__code__", None)
         return lines.line(code.co_filename, code.co_firstlineno) if code else lines.UNKNOWN
 
-    def _confine(self, action: Callable[[Any], None], argument: object) -> None:
+    def _aside(self, action: Callable[[Handlers], T]) -> T:
+        answer: T = self._confine(action, Handlers.of(self._starter))
+        if self.run.disabled:
+            raise Drift(self.run.fault)
+        return answer
+
+    def _confine(self, action: Callable[[Any], Any], argument: object) -> Any:
         outer = asyncio_events._get_running_loop()
         asyncio_events._set_running_loop(_TRAP)
         try:
-            self._variables.run(action, argument)
+            return self._variables.run(action, argument)
         except Halt:
-            pass
+            return None
         finally:
             asyncio_events._set_running_loop(outer)
 
@@ -118,21 +133,28 @@ class Machine:
         elif kind is Started:
             self._start()
         elif kind is CancelRequested:
-            self._cancel(event)
+            run.cancel(event.cause)
+        elif kind is UpdateAccepted:
+            Handlers.of(self._starter).start_update(event)
         elif (task := run.pending.pop(event.call, None)) is not None and not task._at:
             task._on_input(event)
-        ready, mailbox = run.ready, self._starter.mailbox
-        while True:
+        ready, mailbox, root = run.ready, self._starter.mailbox, self._root
+        while root is not None:
             if mailbox._verdicts:
                 mailbox.flush()
-            if not ready:
+            if ready:
+                ready.popleft()._resume()
+                if run.latecomers:
+                    self._doom_latecomers()
+            elif run.conditions and conditions.wake_one(run):
+                continue
+            elif root._at or run.successor is not None:
+                self._closing = self._closing or Closing(self._starter, self.definition, root)
+                if not self._closing.advance():
+                    break
+            elif run.handlers is None or not run.handlers.deliver_one():
                 break
-            ready.popleft()._resume()
-            if run.latecomers:
-                self._doom_latecomers()
-        if run.successor is not None or (self._root is not None and self._root._at):
-            self._close()
-        elif mailbox._changed:
+        if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
 
     def _start(self) -> None:
@@ -144,71 +166,10 @@ class Machine:
         if self.definition.is_suspendable:
             body = fn(context, *args, **kwargs)
         else:
-            body = _call_plain(lambda: fn(context, *args, **kwargs))
+            body = call_plain(lambda: fn(context, *args, **kwargs))
         self._root = Branch(self._starter, "its start", body)
-
-    def _cancel(self, event: CancelRequested) -> None:
-        if not self._cancelled:
-            self._cancelled = event.cause
-            for task in [*self.run.pending.values(), *self.run.live]:
-                task._is_owed_cancel = True
-                task._doom(event.cause)
 
     def _doom_latecomers(self) -> None:
         tasks, self.run.latecomers = self.run.latecomers, []
         for task in tasks:
-            task._doom(self._cancelled)
-
-    def _close(self) -> None:
-        run, root = self.run, self._root
-        assert root is not None
-        error = root._see_error()
-        if run.successor is not None:
-            closed = Closed("continued", run.successor.arguments, name=run.successor.name)
-        elif isinstance(error, Cancelled) or (self._cancelled and isinstance(error, TaskCancelled)):
-            if self._cancelled and any(isinstance(task, Branch) for task in run.live):
-                self._starter.mailbox.report()
-                return  # other branches are still cleaning up
-            closed = Closed("cancelled")
-        elif error is not None:
-            closed = Closed("failed", failure=Failure.of(error))
-        else:
-            closed = self._completion(root._value)
-        if run.unseen or run.pending:
-            notes = list(self._loose_ends())
-            if len(notes) > MAX_NOTES:
-                notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
-            closed.notes = tuple(notes)
-        run.outputs.append(closed)
-
-    def _completion(self, value: object) -> Closed:
-        what = self.definition.result_label
-        try:
-            data = self.definition.result.pack(value, what)
-            return Closed("completed", check_size(data, self.run.max_value_size, what))
-        except BadValue as error:
-            return Closed("failed", failure=Failure.of(error))
-
-    def _loose_ends(self) -> Iterator[str]:
-        for task in self.run.unseen:
-            failure = Failure.of(task._error)
-            yield printable(f"nobody awaited {task!r}, which raised {failure}")
-        for task in self.run.pending.values():
-            if (
-                isinstance(task, Invocation)
-                and not (task.done() or task._told or task._options.on_parent_close)
-                and not any(waiter._lost_race for waiter in task._and_waiters())
-            ):
-                yield (
-                    f"{task!r} was cancelled because the run closed first; "
-                    "await it, or give it on_parent_close="
-                )
-
-
-@types.coroutine
-def _call_plain(fn: Callable[[], Any]) -> Flow[Any]:
-    """The body of a plain function, which may be a wrapper that returns the real one."""
-    result = fn()
-    if isinstance(result, BODIES):
-        return (yield from result)  # type: ignore[misc]
-    return (yield result) if isinstance(result, Call | Task) else result
+            task._doom(self.run.cancelled)

@@ -10,6 +10,7 @@ When a branch blocks, `Mailbox.flush` plays signals and verdicts in the order of
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 from durable_actors.model.errors import BadValue, TimedOut
@@ -20,7 +21,8 @@ from durable_actors.model.events import (
     SignalSetAside,
     SignalTaken,
 )
-from durable_actors.workflow.definitions import Signal
+from durable_actors.model.values import Shape
+from durable_actors.workflow.names import Signal
 from durable_actors.workflow.operations import Operation
 from durable_actors.workflow.run import Run
 
@@ -77,8 +79,7 @@ class Mailbox:
 
     def flush(self) -> None:
         while self._listeners or self._verdicts:
-            heard = (name for name in self._listeners if name in self._letters)
-            name = min(heard, key=lambda name: self._letters[name][0].tick, default=None)
+            name = self.oldest(self._listeners)
             ripe = (
                 task
                 for task, tick in self._verdicts.items()
@@ -90,12 +91,35 @@ class Mailbox:
             ):
                 task._decide()
             elif name is not None:
-                letter = self._letters[name].popleft()
-                if not self._letters[name]:
-                    del self._letters[name]
-                next(iter(self._listeners[name]))._offer(letter)
+                next(iter(self._listeners[name]))._take()
             else:
                 return
+
+    def oldest(self, names: Iterable[str]) -> str | None:
+        """Which of these names has the oldest unread signal."""
+        heard = (name for name in names if name in self._letters)
+        return min(heard, key=self.tick_of, default=None)
+
+    def tick_of(self, name: str) -> int:
+        return self._letters[name][0].tick
+
+    def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
+        """The value of the oldest signal of a name, or nothing if that is set aside."""
+        run, letter = self._run, self._letters[name].popleft()
+        if not self._letters[name]:
+            del self._letters[name]
+        if run.past and letter.number in run.past.set_aside:
+            run.outputs.append(run.past.set_aside[letter.number])
+            return []
+        try:
+            value = shape.unpack(letter.value, f"the value of signal {name!r}")
+        except BadValue as error:
+            if run.past:
+                run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
+            run.outputs.append(SignalSetAside(call, line, name, letter.number, str(error)))
+            return []
+        run.outputs.append(SignalTaken(call, line, name, letter.number))
+        return [value]
 
     def report(self) -> None:
         """Mark in the history which receives are now waited for."""
@@ -139,25 +163,14 @@ class Receive(Operation):
         self._mailbox.rule(self, self._expired_at)
 
     def _decide(self) -> None:
-        self._settle(error=TimedOut(f"{self!r} timed out"), at=self._expired_at)
+        self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")), at=self._expired_at)
 
-    def _offer(self, letter: _Letter) -> None:
-        run, name = self._run, self._signal.name
-        if run.past and letter.number in run.past.set_aside:
-            run.outputs.append(run.past.set_aside[letter.number])
-            return
-        try:
-            value = self._signal.shape.unpack(letter.value, f"the value of {self._signal}")
-        except BadValue as error:
-            if run.past:
-                run.halt(f"a signal that was accepted at {self._line} no longer fits: {error}")
-            run.outputs.append(
-                SignalSetAside(self._call, self._line, name, letter.number, str(error))
-            )
-        else:
-            run.outputs.append(SignalTaken(self._call, self._line, name, letter.number))
-            run.pending.pop(self._call, None)
-            self._settle(value, at=letter.tick)
+    def _take(self) -> None:
+        name = self._signal.name
+        tick = self._mailbox.tick_of(name)
+        for value in self._mailbox.take(name, self._signal.shape, self._call, self._line):
+            self._run.pending.pop(self._call, None)
+            self._settle(value, at=tick)
 
     def _settle(self, value: Any = None, error: BaseException | None = None, at: int = 0) -> None:
         self._mailbox.listen(self, False)

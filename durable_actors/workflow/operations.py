@@ -26,13 +26,13 @@ from durable_actors.model.events import (
     TimerStarted,
     ValueRecorded,
 )
-from durable_actors.model.failure import Failure
+from durable_actors.model.failure import MAX_CHAIN, Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
 from durable_actors.model.values import ANY, Shape, result_shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.definitions import Signal
+from durable_actors.workflow.names import Signal
 from durable_actors.workflow.run import Run
 from durable_actors.workflow.tasks import Cause, Task
 
@@ -58,6 +58,10 @@ class Operation(Task[Any]):
     def _cancel(self) -> None:
         self._run.outputs.append(CancelCall(self._call, self._line))
         super()._cancel()
+
+    def _blamed(self, error: Exception) -> Exception:
+        blame(error, [self._call])
+        return error
 
     def _unpack(self, shape: Shape, data: bytes) -> Any:
         try:
@@ -85,9 +89,9 @@ class Invocation(Operation):
             )
         else:
             child = options.id or ids.child_id(run.run_id, self._call)
-            run.outputs.append(
-                ChildScheduled(self._call, line, definition.name, arguments, child, options, pinned)
-            )
+            command = ChildScheduled(self._call, line, call.name, arguments, child, options, pinned)
+            command.version = definition.version
+            run.outputs.append(command)
 
     def _label(self) -> str:
         return str(self._definition)
@@ -100,12 +104,13 @@ class Invocation(Operation):
         ):
             Task._cancel(self)
         elif event.refused:
-            self._settle(error=_refusal(event.failure))
+            self._settle(error=self._blamed(_refusal(event.failure)))
         else:
             kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
-            self._settle(error=kind(self._label(), event.failure, event.attempts))
+            self._settle(error=self._blamed(kind(self._label(), event.failure, event.attempts)))
 
     def _agrees(self, recorded: ActivityScheduled | ChildScheduled) -> bool:
+        self._options = recorded.options  # they are what the engine goes by
         return self._definition.parameters.same(recorded.arguments, self._arguments)
 
     def _interrupt(self, cause: Cause) -> None:
@@ -137,7 +142,8 @@ class Send(Operation):
         return f"the send of {self._signal} to {self._command.target!r}"
 
     def _on_input(self, event: CallCompleted | CallFailed) -> None:
-        self._settle(error=_refusal(event.failure) if isinstance(event, CallFailed) else None)
+        refusal = self._blamed(_refusal(event.failure)) if isinstance(event, CallFailed) else None
+        self._settle(error=refusal)
 
     def _agrees(self, recorded: SignalSent) -> bool:
         ours = self._command
@@ -171,13 +177,11 @@ class Record(Operation):
 
     def _evaluate(self, fn: Callable[[], Any], shape: Shape) -> ValueRecorded:
         run, what = self._run, f"the result of {self!r}"
-        run.guest = "a function given to ctx.record"
         try:
-            value = check_size(shape.pack(fn(), what), run.max_value_size, what)
+            with run.hosting("a function given to ctx.record"):
+                value = check_size(shape.pack(fn(), what), run.max_value_size, what)
         except Exception as error:
             return ValueRecorded(self._call, self._line, ANY.pack(None), Failure.of(error))
-        finally:
-            run.guest = None
         return ValueRecorded(self._call, self._line, value)
 
     def _label(self) -> str:
@@ -186,3 +190,19 @@ class Record(Operation):
 
 def _refusal(failure: Failure) -> Exception:
     return BY_NAME.get(failure.type, Refused)(failure.message)
+
+
+def blame(error: BaseException, calls: list[int]) -> None:
+    """Note which calls an error stands for, so that a redrive knows where to begin."""
+    vars(error)["_calls"] = calls
+
+
+def failed_calls(error: BaseException | None) -> tuple[int, ...]:
+    """The calls behind an error, or behind the one that it was raised from."""
+    for _ in range(MAX_CHAIN):
+        if error is None:
+            break
+        if calls := vars(error).get("_calls"):
+            return tuple(sorted(set(calls)))
+        error = error.__cause__ or error.__context__
+    return ()

@@ -13,7 +13,9 @@ from durable_actors.workflow.definitions import Activity, Definition, Workflow
 
 class Registry:
     def __init__(self, code: Iterable[object] = ()) -> None:
+        #: The latest version of each.
         self.workflows: dict[str, Workflow[..., Any]] = {}
+        self._versions: dict[tuple[str, int], Workflow[..., Any]] = {}
         self.activities: dict[str, Activity[..., Any]] = {}
         for thing in code if isinstance(code, Iterable) and not isinstance(code, str) else [code]:
             for definition in _definitions(thing):
@@ -24,13 +26,26 @@ class Registry:
             raise BadValue(f"{definition} was made by name; register the function itself")
         if isinstance(definition, Activity) and definition.is_unbound:
             raise BadValue(f"{definition} is a method; register an object of its class")
-        table: dict[str, Any] = self.workflows if definition.kind == "workflow" else self.activities
-        known = table.setdefault(definition.name, definition)
+        name = definition.name
+        if isinstance(definition, Workflow):
+            known: Definition = self._versions.setdefault((name, definition.version), definition)
+            if definition.version >= self.workflows.get(name, definition).version:
+                self.workflows[name] = definition
+        else:
+            assert isinstance(definition, Activity)
+            known = self.activities.setdefault(name, definition)
         if known.fn != definition.fn:
-            raise BadValue(f"{definition} is registered twice; give one of them another name=")
+            other = "name= or version=" if definition.version else "name="
+            raise BadValue(f"{definition} is registered twice; give one of them another {other}")
 
-    def missing_workflow(self, name: str) -> str:
+    def workflow(self, name: str, version: int) -> Workflow[..., Any] | None:
+        """Version 0 is the latest."""
+        return self._versions.get((name, version)) if version else self.workflows.get(name)
+
+    def missing_workflow(self, name: str, version: int = 0) -> str:
         """Say that a workflow is unknown, and what to do."""
+        if name in self.workflows:
+            return f"workflow {name!r} is not registered in version {version}; add that to the code"
         close = get_close_matches(name, self.workflows, 1)
         hint = f"did you mean {close[0]!r}?" if close else "add it to the engine's code"
         return f"workflow {name!r} is not registered; {hint}"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NoReturn
 
 from durable_actors.model import events
 from durable_actors.model.events import Entry, Input, Output
 from durable_actors.model.limits import printable
+from durable_actors.model.values import same
 from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.steps import Step, Steps
 
 _ADVICE = (
     "Restore the code that this instance began with. If the code has not changed, it is not "
@@ -27,74 +28,77 @@ _VERBS: dict[type, str] = {
     events.CancelCall: "cancels the call",
     events.SignalTaken: "takes signal",
     events.SignalSetAside: "sets aside signal",
+    events.WaitStarted: "waits for a condition",
+    events.WaitEnded: "finds true the condition",
+    events.UpdateCompleted: "completes update",
 }
 
 
-class _Step:
-    """An input and what the history says came of it. It is the machine's `Past` meanwhile."""
+class _Past:
+    """The decisions that the history has shown so far."""
 
-    __slots__ = ("commands", "event", "set_aside", "values", "wall")
-
-    def __init__(self, event: Input, wall: float) -> None:
-        self.event = event
-        self.wall = wall
-        self.commands: list[Any] = []
+    def __init__(self) -> None:
         self.values: dict[int, events.ValueRecorded] = {}
         self.set_aside: dict[int, events.SignalSetAside] = {}
+        self.markers: dict[str, events.PatchMarked] = {}
 
-    def add(self, command: Any) -> None:
-        self.commands.append(command)
-        if type(command) is events.ValueRecorded:
-            self.values[command.call] = command
-        elif type(command) is events.SignalSetAside:
-            self.set_aside[command.signal] = command
+    def learn(self, step: Step) -> None:
+        if self.values:
+            self.values.clear()
+        for event in step.events:
+            kind = type(event)
+            if kind is events.ValueRecorded:
+                self.values[event.call] = event
+            elif kind is events.SignalSetAside:
+                self.set_aside[event.signal] = event
+            elif kind is events.PatchMarked:
+                self.markers[event.name] = event
 
 
 def replay(
     machine: Machine,
     history: Iterable[Entry],
     apply: Callable[[Input, float], list[Output]] | None = None,
+    compare_result: bool = False,
 ) -> None:
     """Bring a new machine up to date, or raise `Drift`. Held inputs are left to the host.
 
-    `apply` stands in for `machine.step`, for a host that wants to watch each step.
+    `apply` stands in for `machine.step`, for a host that wants to watch each step. With
+    `compare_result`, a run that has closed must also end with the same value.
     """
-    apply = apply or machine.step
-    for step in _steps(history):
-        machine.run.past = step
+    apply, run = apply or machine.step, machine.run
+    run.past = past = _Past()
+    for step in Steps(history):
+        past.learn(step)
         outputs = apply(step.event, step.wall)
-        if outputs != step.commands:
-            issued = (output for output in outputs if type(output) is not events.Listening)
-            for ours, recorded in zip_longest(issued, step.commands):
-                if difference := _compare(machine, ours, recorded):
-                    machine.run.disabled = True
-                    raise Drift(printable(f"{difference}. {_ADVICE}"))
-    machine.run.past = None
+        if outputs != step.events:
+            for ours, recorded in _pairs(outputs, step.events):
+                if difference := _compare(machine, ours, recorded, compare_result):
+                    _drift(machine, f"{difference}. {_ADVICE}")
+    for name, marker in past.markers.items():
+        if not marker.is_deprecated and not run.patches.get(name):
+            _drift(
+                machine,
+                f"the history has the patch {name!r} from {marker.line}, and the code no longer "
+                "names it there. Restore it, or put ctx.deprecate_patch in its place",
+            )
+    run.past = None
 
 
-def _steps(history: Iterable[Entry]) -> Iterator[_Step]:
-    held: deque[Input] = deque()
-    step: _Step | None = None
-    event: Any
-    for entry in history:
-        for event in entry.events:
-            kind = type(event)
-            if kind in events.INPUTS or kind is events.Released:
-                if step is not None:
-                    yield step
-                step = _Step(held.popleft() if kind is events.Released else event, entry.wall)
-            elif step is None or kind is events.Listening:
-                continue
-            elif kind is events.Held:
-                held.append(step.event)
-                step = None
-            else:
-                step.add(event)
-    if step is not None:
-        yield step
+def _drift(machine: Machine, reason: str) -> NoReturn:
+    machine.run.disabled = True
+    raise Drift(printable(reason))
 
 
-def _compare(machine: Machine, ours: Any, recorded: Any) -> str | None:
+def _pairs(issued: list[Any], recorded: list[Any]) -> Iterator[tuple[Any, Any]]:
+    ignored = events.Closed if recorded and getattr(recorded[-1], "is_imposed", False) else None
+    kinds = events.COMMANDS - {ignored}
+    return zip_longest(
+        *([each for each in side if type(each) in kinds] for side in (issued, recorded))
+    )
+
+
+def _compare(machine: Machine, ours: Any, recorded: Any, compare_result: bool) -> str | None:
     if recorded is None:
         return f"the code now {_describe(machine, ours)}, and the history does not"
     was = _describe(machine, recorded)
@@ -106,11 +110,23 @@ def _compare(machine: Machine, ours: Any, recorded: Any) -> str | None:
         task = machine.run.pending.get(ours.call)
         if task is not None and not task._agrees(recorded):
             return f"the code now {_describe(machine, ours)} with other arguments than it did"
+    if (
+        compare_result
+        and isinstance(ours, events.Closed)
+        and not _ends_alike(machine, ours, recorded)
+    ):
+        return f"the code now {_describe(machine, ours)} with another value than it did"
     return None
 
 
+def _ends_alike(machine: Machine, ours: events.Closed, recorded: events.Closed) -> bool:
+    if ours.ending == "continued":
+        return bool(machine.run.successor.definition.parameters.same(ours.value, recorded.value))
+    return same(machine.definition.result, ours.value, recorded.value)
+
+
 def _identity(command: Any) -> tuple[object, ...]:
-    fields = ("call", "name", "signal", "ending")
+    fields = ("call", "name", "signal", "key", "ending")
     return type(command), *(getattr(command, field, None) for field in fields)
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn, Protocol
+from random import Random
+from typing import Any, Literal, NoReturn, Protocol
 
 from durable_actors.model.errors import Refused
-from durable_actors.model.events import Output, SignalSetAside, ValueRecorded
+from durable_actors.model.events import Output, PatchMarked, SignalSetAside, ValueRecorded
 from durable_actors.workflow import lines
 
 ASYNCIO_ADVICE = (
@@ -25,13 +27,12 @@ class Halt(BaseException):
 class Past(Protocol):
     """Decisions that a history holds and that replay must not make again."""
 
-    @property
-    def values(self) -> Mapping[int, ValueRecorded]:
-        """By call."""
-
-    @property
-    def set_aside(self) -> Mapping[int, SignalSetAside]:
-        """By signal number."""
+    #: By call.
+    values: dict[int, ValueRecorded]
+    #: By signal number.
+    set_aside: dict[int, SignalSetAside]
+    #: Those so far, by name.
+    markers: dict[str, PatchMarked]
 
 
 class Runnable(Protocol):
@@ -68,6 +69,31 @@ class Run:
         self.latecomers: list[Any] = []
         #: The call that a branch continued with, as a new run.
         self.successor: Any = None
+        #: Why its tasks were told to stop, and whether that was only to run its undos.
+        self.cancelled: Literal["cancel", "timeout"] | None = None
+        self.is_failing = False
+        self.conditions: dict[Any, None] = {}
+        self.undos: dict[Any, None] = {}
+        self.patches: dict[str, bool] = {}
+        #: These two are made when the workflow first needs them.
+        self.handlers: Any = None
+        self.random: Random | None = None
+
+    def cancel(self, cause: Literal["cancel", "timeout"]) -> None:
+        if not self.cancelled:
+            self.cancelled = cause
+            for task in [*self.pending.values(), *self.live]:
+                task._is_owed_cancel = True
+                task._doom(cause)
+
+    @contextmanager
+    def hosting(self, guest: str) -> Iterator[None]:
+        """Run a function of the user's that may look at the run and not move it."""
+        self.guest = guest
+        try:
+            yield
+        finally:
+            self.guest = None
 
     def check(self) -> None:
         """Raise unless workflow code may use its context now."""
@@ -87,10 +113,6 @@ class Run:
         """
         if isinstance(error, RuntimeError) and lines.package_that_raised(error) == "asyncio":
             self.halt(f"asyncio was used at {lines.of_error(error)}: {ASYNCIO_ADVICE}")
-
-    def next_call(self) -> int:
-        self.calls += 1
-        return self.calls
 
     def next_tick(self) -> int:
         self.tick += 1

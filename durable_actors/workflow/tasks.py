@@ -124,6 +124,9 @@ class Task(Generic[T_co]):
     def _watch(self, change: int) -> None:
         """Count the branches that are blocked on this task. Only called if it has `_signals`."""
 
+    def _rejoin(self) -> None:
+        """Hear that this task, which has lost a race, is waited for again."""
+
     def _interrupt(self, cause: Cause) -> None:
         """Take part in the cancellation of the whole run."""
 

@@ -1,0 +1,141 @@
+"""Queries and updates. A query, and an update that is rejected, write nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from durable_actors.model.errors import Blocked, InstanceClosed, NotFound, Refused
+from durable_actors.model.events import UpdateAccepted, UpdateCompleted
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import check_size
+from durable_actors.model.requests import (
+    AskQuery,
+    AskUpdate,
+    AwaitUpdate,
+    Rejected,
+    Verdict,
+)
+from durable_actors.runtime.deadlines import MOMENT
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.waits import Later
+from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.replay import replay
+
+#: The topic of requests that wait for the next run to start.
+NEXT_RUN = "run"
+
+
+class _Inquiry:
+    """Runs workflow code for one caller. If that gets stuck, only the caller is told."""
+
+    def __init__(self, instance: Instance, machine: Machine) -> None:
+        self._instance = instance
+        self._machine = machine
+
+    def __str__(self) -> str:
+        return f"a query or validator of {self._instance}"
+
+    def run(self, step: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return self._instance.turn.guard.run(self, step, *arguments)
+        except Drift as drift:
+            if self._machine is self._instance.machine:
+                self._instance.drop_machine()
+            raise Blocked(f"{self} cannot run: {drift}") from None
+
+    def give_up(self, line: str) -> None:
+        instance = self._instance
+        self._machine.run.disabled, instance.machine = True, None
+        stuck = Rejected("Refused", f"{self} ran for longer than step_limit at {line}")
+        instance.turn.answers.append((instance.caller, stuck))
+
+
+def on_query(instance: Instance, request: AskQuery) -> Verdict | Later:
+    if instance.ledger is None:
+        machine = _replay_closed(instance)
+    elif _is_between_runs(instance, instance.ledger):
+        return Later(NEXT_RUN)
+    else:
+        machine = _live_machine(instance)
+    answer = _Inquiry(instance, machine).run(machine.query, request.name, request.arguments)
+    return Verdict(failure=answer) if isinstance(answer, Failure) else Verdict(answer)
+
+
+def _replay_closed(instance: Instance) -> Machine:
+    turn, record = instance.turn, instance.record
+    created, _ = turn.catalog.creation(instance.number, record.run)
+    try:
+        machine = Machine(turn.registry, record.id, created, turn.settings.max_value_size)
+        turn.spent.append(machine)
+        history = turn.catalog.history(instance.number, record.run)
+        replay(machine, history, partial(_Inquiry(instance, machine).run, machine.step))
+    except Drift as drift:
+        raise Blocked(f"{instance} cannot be replayed to answer a query: {drift}") from None
+    return machine
+
+
+def _is_between_runs(instance: Instance, ledger: Ledger) -> bool:
+    if ledger.started_at is None and ledger.created.delay > MOMENT:
+        raise Refused(f"{instance} has not started its run yet")
+    return ledger.started_at is None and not instance.is_held
+
+
+def _live_machine(instance: Instance) -> Machine:
+    if instance.machine is None:
+        raise Blocked(f"{instance} is blocked: {instance.record.reason}")
+    return instance.machine
+
+
+def on_update(instance: Instance, request: AskUpdate) -> Verdict | Later:
+    turn, ledger = instance.turn, instance.ledger
+    if (known := _outcome(instance, request.key, request.is_kept)) is not None:
+        return known
+    if ledger is None:
+        raise InstanceClosed(f"{instance} is {instance.record.status}, so it takes no updates")
+    if instance.record.is_paused:
+        raise Refused(f"{instance} is paused, so it takes no updates; resume it first")
+    if ledger.events >= turn.settings.max_events:
+        raise Refused(f"the run of {instance} has {ledger.events:,} events (max_events)")
+    check_size(request.arguments, turn.settings.max_value_size, f"update {request.name!r}")
+    if _is_between_runs(instance, ledger) or (machine := _live_machine(instance)).is_closing:
+        return Later(NEXT_RUN)
+    failure = _Inquiry(instance, machine).run(machine.validate, request.name, request.arguments)
+    if failure is not None:
+        return Verdict(failure=failure, ending="rejected")
+    instance.offer(UpdateAccepted(request.key, request.name, request.arguments, request.is_kept))
+    return Later(("update", request.key))
+
+
+def on_await_update(instance: Instance, request: AwaitUpdate) -> Verdict | Later:
+    if (known := _outcome(instance, request.key, is_kept=True)) is None:
+        raise NotFound(f"{instance} has accepted no update with the key {request.key!r}")
+    return known
+
+
+def _outcome(instance: Instance, key: str, is_kept: bool) -> Verdict | Later | None:
+    if instance.ledger is not None and key in instance.ledger.updates:
+        _live_machine(instance)
+        return Later(("update", key))
+    return instance.turn.catalog.verdict(instance.number, key, is_kept, instance.turn.now)
+
+
+def complete(instance: Instance, command: UpdateCompleted) -> None:
+    assert instance.ledger is not None
+    accepted = instance.ledger.updates[command.key]
+    instance.write(command)
+    _settle(instance, accepted, Verdict(command.value, command.failure))
+
+
+def cut_off(instance: Instance, ledger: Ledger) -> None:
+    """Answer the updates that are under way when their run closes."""
+    for accepted in ledger.updates.values():
+        _settle(instance, accepted, Verdict(ending="cut off"))
+
+
+def _settle(instance: Instance, accepted: UpdateAccepted, verdict: Verdict) -> None:
+    turn = instance.turn
+    turn.catalog.put_verdict(instance.number, accepted.key, accepted.is_kept, turn.now, verdict)
+    turn.after_commit(turn.waits.stir, instance.number, ("update", accepted.key))

@@ -1,0 +1,226 @@
+"""Schedules: starting a workflow at nominal times on the wall clock.
+
+A schedule has a number from the same series as instances, and an alarm like theirs. `last` only
+ever rises, and an instance's id names its nominal time, so no time fires twice.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from itertools import islice, takewhile
+from typing import Any
+
+from durable_actors.model import requests
+from durable_actors.model.errors import AlreadyExists, BadValue, NotFound, Refused
+from durable_actors.model.events import Created
+from durable_actors.model.info import Firing, Overlap
+from durable_actors.model.limits import MAX_NAME_BYTES
+from durable_actors.model.options import NO_OPTIONS
+from durable_actors.model.requests import NewInstance
+from durable_actors.runtime import starts, views
+from durable_actors.runtime.catalog import WALL
+from durable_actors.runtime.directory import Directory
+from durable_actors.runtime.mail import ScheduledRunEnded, StopScheduled
+from durable_actors.runtime.records import Record, Schedule
+
+MAX_QUEUED = 1_000
+RECENT = 20
+#: With `catch_up="none"`, a firing that is later than this was missed. The loop may take a minute
+#: to notice a step of the clock.
+ON_TIME = 90.0
+#: What an instance's id adds to its schedule's.
+_SUFFIX_BYTES = len("@2000-01-01T00:00:00.000000Z")
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def create(directory: Directory, request: requests.CreateSchedule) -> None:
+    turn = directory.turn
+    if len(request.id.encode()) > MAX_NAME_BYTES - _SUFFIX_BYTES:
+        raise BadValue(f"a schedule's id has at most {MAX_NAME_BYTES - _SUFFIX_BYTES} bytes")
+    definition = starts.check_call(
+        turn, NewInstance(request.id, request.workflow, request.arguments)
+    )
+    plan = (request.timetable.checked(turn.now.wall), request.overlap, request.catch_up)
+    schedule = turn.catalog.schedule_named(request.id)
+    if schedule is None:
+        now = round(turn.now.wall, 3)
+        schedule = Schedule(directory.new_number(), request.id, "", b"", *plan, now, now)
+    elif (
+        (schedule.timetable, schedule.overlap, schedule.catch_up) == plan
+        and schedule.workflow == request.workflow
+        and definition.parameters.same(schedule.arguments, request.arguments)
+    ):
+        return
+    elif not request.replace:
+        raise AlreadyExists(
+            f"schedule {request.id!r} exists already and differs; pass replace=True to change it"
+        )
+    elif schedule.timetable != plan[0]:
+        schedule.last = max(schedule.last, turn.now.wall)
+    schedule.workflow, schedule.arguments = request.workflow, request.arguments
+    schedule.timetable, schedule.overlap, schedule.catch_up = plan
+    _advance(directory, schedule)
+
+
+def set_paused(directory: Directory, request: requests.PauseSchedule) -> None:
+    schedule = _find(directory, request.id)
+    if schedule.is_paused and not request.is_paused:
+        schedule.last = max(schedule.last, directory.turn.now.wall)  # a pause is not caught up
+    schedule.is_paused = request.is_paused
+    _advance(directory, schedule)
+
+
+def trigger(directory: Directory, request: requests.TriggerSchedule) -> Firing:
+    schedule, nominal = _find(directory, request.id), directory.turn.now.wall
+    while _has_fired(directory, schedule, nominal):
+        nominal += 1e-6
+    _fire(directory, schedule, nominal, request.overlap or schedule.overlap)
+    firing = schedule.recent[-1]
+    _advance(directory, schedule)
+    return firing
+
+
+def backfill(directory: Directory, request: requests.BackfillSchedule) -> int:
+    schedule = _find(directory, request.id)
+    times = schedule.timetable.after(request.start - 1e-6, schedule.anchor)
+    nominals = list(islice(takewhile(lambda time: time < request.end, times), MAX_QUEUED + 1))
+    if len(nominals) + len(schedule.queued) > MAX_QUEUED:
+        raise Refused(f"a schedule queues at most {MAX_QUEUED:,} firings; backfill a shorter span")
+    nominals = [time for time in nominals if not _has_fired(directory, schedule, time)]
+    for nominal in nominals:
+        _fire(directory, schedule, nominal, request.overlap or _keeping_all(schedule.overlap))
+    _advance(directory, schedule)
+    return len(nominals)
+
+
+def delete(directory: Directory, request: requests.DeleteSchedule) -> None:
+    directory.turn.catalog.delete_schedule(_find(directory, request.id))
+
+
+def wake(directory: Directory, number: int) -> None:
+    if (schedule := directory.turn.catalog.schedule(number)) is not None:
+        _advance(directory, schedule)
+
+
+def on_run_ended(directory: Directory, letter: ScheduledRunEnded) -> None:
+    schedule = directory.turn.catalog.schedule(letter.schedule)
+    if schedule is not None and letter.number in schedule.running:
+        schedule.running.remove(letter.number)
+        _advance(directory, schedule)
+
+
+def _find(directory: Directory, schedule_id: str) -> Schedule:
+    if (schedule := directory.turn.catalog.schedule_named(schedule_id)) is None:
+        raise NotFound(f"there is no schedule {schedule_id!r}")
+    return schedule
+
+
+def _advance(directory: Directory, schedule: Schedule) -> None:
+    """Start what waits its turn, fire what is due, set the alarm, and store the schedule."""
+    turn, due = directory.turn, None
+    while schedule.queued and not schedule.running:
+        _start(directory, schedule, schedule.queued.pop(0))
+    try:
+        if not schedule.is_paused:
+            due = _catch_up(directory, schedule)
+    except BadValue as error:
+        schedule.is_paused = True
+        turn.after_commit(log.error, "schedule %r is paused: %s", schedule.id, error)
+    if due != schedule.due:
+        turn.catalog.move_alarm(WALL, schedule.number, schedule.due, due)
+        schedule.due = due
+    if due is not None:
+        turn.after_commit(turn.alarms[WALL].add, due, schedule.number)
+    turn.catalog.put_schedule(schedule)
+
+
+def _catch_up(directory: Directory, schedule: Schedule) -> float | None:
+    """Fire what is due, and return when to look again."""
+    now, timetable = directory.turn.now.wall, schedule.timetable
+    if schedule.catch_up == "all":
+        room = MAX_QUEUED - len(schedule.queued) - len(schedule.running)
+        times = takewhile(lambda time: time <= now, timetable.after(schedule.last, schedule.anchor))
+        nominals = list(islice(times, max(room, 0)))
+        for nominal in nominals:
+            was_missed = len(nominals) > 1 or now - nominal > ON_TIME
+            overlap = _keeping_all(schedule.overlap) if was_missed else schedule.overlap
+            _fire(directory, schedule, nominal, overlap)
+            schedule.last = nominal
+        if room <= 0:
+            return None  # the end of a run brings us back
+    elif (latest := timetable.latest(schedule.last, now, schedule.anchor)) is not None:
+        if schedule.catch_up == "latest" or now - latest <= ON_TIME:
+            _fire(directory, schedule, latest, schedule.overlap)
+        schedule.last = latest
+    return next(timetable.after(schedule.last, schedule.anchor), None)
+
+
+def _keeping_all(overlap: Overlap) -> Overlap:
+    """Whoever asks for many past firings wants them run, not skipped or cancelled."""
+    return "allow" if overlap == "allow" else "queue"
+
+
+def _fire(directory: Directory, schedule: Schedule, nominal: float, overlap: Overlap) -> None:
+    if overlap == "allow" or not (schedule.running or schedule.queued):
+        _start(directory, schedule, nominal)
+    elif overlap == "skip" or (overlap == "queue" and len(schedule.queued) >= MAX_QUEUED):
+        _remember(directory, schedule, nominal, "skipped")
+    else:
+        if overlap == "cancel":
+            for earlier in schedule.queued:
+                _remember(directory, schedule, earlier, "skipped")
+            schedule.queued.clear()
+            for number in schedule.running:
+                directory.turn.post(StopScheduled(number))
+        schedule.queued.append(nominal)
+        _remember(directory, schedule, nominal, "queued")
+
+
+def _start(directory: Directory, schedule: Schedule, nominal: float) -> None:
+    turn, instance_id = directory.turn, _instance_id(schedule, nominal)
+    if turn.catalog.number_of(instance_id) is not None:
+        return _remember(directory, schedule, nominal, "skipped")
+    # Without its workflow, the instance is blocked until an engine has it.
+    known = turn.registry.workflows.get(schedule.workflow)
+    options, version = (known.options, known.version) if known else (NO_OPTIONS, 0)
+    created = Created(schedule.workflow, schedule.arguments, turn.new_id(), 0.0, options)
+    created.version = version
+    record = Record(instance_id, schedule.workflow, created.run_id, turn.now.wall)
+    record.schedule = schedule.number
+    record.tags = {"schedule": schedule.id, "scheduled_for": views.moment(nominal).isoformat()}
+    schedule.running.append(directory.create(record, created).number)
+    _remember(directory, schedule, nominal, "started", instance_id)
+
+
+def _remember(
+    directory: Directory,
+    schedule: Schedule,
+    nominal: float,
+    outcome: Any,
+    instance_id: str | None = None,
+) -> None:
+    firing = Firing(
+        views.moment(nominal), views.moment(directory.turn.now.wall), outcome, instance_id
+    )
+    others = [known for known in schedule.recent if known.nominal != firing.nominal]
+    schedule.recent = [*others, firing][-RECENT:]
+
+
+def _has_fired(directory: Directory, schedule: Schedule, nominal: float) -> bool:
+    known = directory.turn.catalog.number_of(_instance_id(schedule, nominal))
+    return known is not None or nominal in schedule.queued
+
+
+def _instance_id(schedule: Schedule, nominal: float) -> str:
+    return f"{schedule.id}@{views.moment(nominal).isoformat().replace('+00:00', 'Z')}"
+
+
+REQUESTS: dict[type, Callable[[Directory, Any], object]] = {
+    requests.CreateSchedule: create,
+    requests.PauseSchedule: set_paused,
+    requests.TriggerSchedule: trigger,
+    requests.BackfillSchedule: backfill,
+    requests.DeleteSchedule: delete,
+}

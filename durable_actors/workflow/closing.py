@@ -1,0 +1,106 @@
+"""How a run gets from the end of its workflow function to its `Closed` command.
+
+One that returns or continues waits for running handlers. One that is cancelled waits for its
+branches to clean up. One that does not complete, and has undos, first cancels all that is under
+way, waits for that to stop, and runs the undos.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
+from durable_actors.model.events import Closed
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import check_size, printable
+from durable_actors.workflow.branches import Branch, Starter
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.operations import Invocation, failed_calls
+from durable_actors.workflow.tasks import Shield
+from durable_actors.workflow.undos import undo_all
+
+MAX_NOTES = 20
+
+
+class Closing:
+    def __init__(self, starter: Starter, definition: Definition, root: Branch) -> None:
+        self._starter = starter
+        self._run = starter.run
+        self.closed = self._verdict(definition, root)
+        self.is_over = False
+        self._undoing: Branch | None = None
+
+    def _verdict(self, definition: Definition, root: Branch) -> Closed:
+        run, error = self._run, root._see_error()
+        if (call := run.successor) is not None:
+            return Closed(
+                "continued", call.arguments, name=call.name, version=call.definition.version
+            )
+        if error is None:
+            what = definition.result_label
+            try:
+                data = definition.result.pack(root._value, what)
+                return Closed("completed", check_size(data, run.max_value_size, what))
+            except BadValue as unfit:
+                error = unfit
+        if isinstance(error, Cancelled) or (run.cancelled and isinstance(error, TaskCancelled)):
+            return Closed("cancelled")
+        return Closed("failed", failure=Failure.of(error), failed_calls=failed_calls(error))
+
+    def advance(self) -> bool:
+        """Close if nothing is left to wait for. Returns whether a branch may have to run first."""
+        run, ending = self._run, self.closed.ending
+        went_wrong = ending in ("failed", "cancelled") or run.cancelled == "timeout"
+        if went_wrong and (run.undos or self._undoing):
+            if not run.cancelled:
+                run.is_failing = True
+                run.cancel("cancel")
+                return True
+            if self._has_branches() or (self._undoing is None and self._has_calls()):
+                return False
+            if self._undoing is None:
+                run.branch = None
+                self._undoing = Branch(self._starter, "its undos", undo_all(self._starter))
+                self._undoing._shield = Shield(None)
+                return True
+        elif ending == "cancelled":
+            if run.cancelled and self._has_branches():
+                return False
+        elif ending != "failed" and run.handlers is not None and run.handlers.running:
+            return False
+        self._close()
+        return False
+
+    def _has_branches(self) -> bool:
+        return any(isinstance(task, Branch) for task in self._run.live)
+
+    def _has_calls(self) -> bool:
+        return any(
+            isinstance(task, Invocation) and task._options.on_parent_close != "abandon"
+            for task in self._run.pending.values()
+        )
+
+    def _close(self) -> None:
+        run = self._run
+        if run.unseen or run.pending:
+            notes = list(self._loose_ends())
+            if len(notes) > MAX_NOTES:
+                notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
+            self.closed.notes = tuple(notes)
+        self.is_over = True
+        run.outputs.append(self.closed)
+
+    def _loose_ends(self) -> Iterator[str]:
+        for task in self._run.unseen:
+            failure = Failure.of(task._error)
+            yield printable(f"nobody awaited {task!r}, which raised {failure}")
+        for task in self._run.pending.values():
+            if (
+                isinstance(task, Invocation)
+                and not (task.done() or task._told or task._options.on_parent_close)
+                and not any(waiter._lost_race for waiter in task._and_waiters())
+            ):
+                yield (
+                    f"{task!r} was cancelled because the run closed first; "
+                    "await it, or give it on_parent_close="
+                )

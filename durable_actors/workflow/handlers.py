@@ -1,0 +1,202 @@
+"""Handlers of signals, queries and updates.
+
+Signal and update handlers run as branches. A handler gets a signal only when every other branch
+is blocked, so signals that had queued up are seen one by one, just as if each came alone.
+Queries and validators run in place, and must leave the run as they found it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from durable_actors.model.errors import BadValue, NotFound, Refused, TaskCancelled
+from durable_actors.model.events import Noted, UpdateAccepted, UpdateCompleted
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import check_size, printable
+from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape, shape_of
+from durable_actors.workflow.branches import Branch, Starter, call_plain
+from durable_actors.workflow.combinators import discard
+from durable_actors.workflow.names import Question, Signal
+
+
+class _Listener(NamedTuple):
+    fn: Callable[..., Any]
+    line: str
+    shape: Shape
+    takes_value: bool
+
+
+class _Answerer(NamedTuple):
+    fn: Callable[..., Any]
+    line: str
+    name: Question[Any]
+    parameters: Parameters
+    result: Shape
+    validate: Callable[..., object] | None
+
+    def unpack(self, data: bytes) -> Sequence[Any]:
+        if shapes := self.name.argument_shapes:
+            plain, _ = UNTYPED.unpack(data)
+            if len(plain) != len(shapes):
+                raise BadValue(f"{self.name} takes {len(shapes)} arguments, not {len(plain)}")
+            what = f"an argument of {self.name}"
+            return [shape.unpack(ANY.pack(a), what) for shape, a in zip(shapes, plain, strict=True)]
+        return self.parameters.unpack(data)[0]
+
+
+class _HandlerBranch(Branch):
+    _reports_failure = False
+
+    def __init__(
+        self,
+        handlers: Handlers,
+        line: str,
+        fn: Callable[[], Any],
+        on_end: Callable[[Any, BaseException | None], None],
+    ) -> None:
+        handlers.run.branch = None  # it inherits no shield from whatever ran last
+        super().__init__(handlers.starter, line, call_plain(fn))
+        self._origin = self
+        self._on_end = on_end
+        self._running = handlers.running
+        self._running.add(self)
+
+    def _end(self, value: Any, error: BaseException | None) -> None:
+        self._running.discard(self)
+        super()._end(value, error)
+        if self._at:
+            self._on_end(self._value, self._error)
+
+
+class Handlers:
+    def __init__(self, starter: Starter) -> None:
+        self.starter = starter
+        self.run = starter.run
+        self.running: set[Branch] = set()
+        self._signals: dict[str, _Listener] = {}
+        self._answerers: dict[str, dict[str, _Answerer]] = {"query": {}, "update": {}}
+
+    @classmethod
+    def of(cls, starter: Starter) -> Handlers:
+        handlers: Handlers = starter.run.handlers or cls(starter)
+        starter.run.handlers = handlers
+        return handlers
+
+    def on_signal(self, signal: Signal[Any], fn: Callable[..., Any], line: str) -> None:
+        parameters = Parameters(_callable(fn, signal), signal.name)
+        first = next(iter(parameters.signature.parameters), None)
+        shape = signal.shape
+        if signal.type is Any and first is not None:
+            shape = shape_of(parameters.annotation(first))
+        self._signals[signal.name] = _Listener(fn, line, shape, first is not None)
+
+    def on_question(
+        self,
+        name: Question[Any],
+        fn: Callable[..., Any],
+        line: str,
+        validate: Callable[..., object] | None = None,
+    ) -> None:
+        in_place = fn if name.kind == "query" else validate
+        if in_place is not None and inspect.iscoroutinefunction(_callable(in_place, name)):
+            raise TypeError(f"queries and validators cannot await, so {name} needs a plain `def`")
+        result = result_shape(_callable(fn, name), flow=True) if name.type is Any else name.shape
+        answerer = _Answerer(fn, line, name, Parameters(fn, name.name), result, validate)
+        self._answerers[name.kind][name.name] = answerer
+
+    def deliver_one(self) -> bool:
+        """Start the handler of the oldest signal that has one, if there is such a signal."""
+        mailbox = self.starter.mailbox
+        name = mailbox.oldest(self._signals)
+        if name is None:
+            return False
+        fn, line, shape, takes_value = self._signals[name]
+        for value in mailbox.take(name, shape, 0, line):
+            arguments = [value] if takes_value else []
+
+            def on_end(value: object, error: BaseException | None) -> None:
+                if error is not None and not isinstance(error, TaskCancelled):
+                    news = f"the handler of signal {name!r} at {line} raised {Failure.of(error)}"
+                    self.run.outputs.append(Noted(printable(news)))
+
+            _HandlerBranch(self, line, lambda: fn(*arguments), on_end)  # noqa: B023
+        return True
+
+    def start_update(self, event: UpdateAccepted) -> None:
+        run = self.run
+        try:
+            handler = self._find("update", event.name)
+            arguments = handler.unpack(event.arguments)
+        except (NotFound, BadValue) as error:
+            run.halt(f"an update that was accepted no longer fits the code: {error}")
+
+        def on_end(value: object, error: BaseException | None) -> None:
+            if isinstance(error, TaskCancelled) and run.is_failing:
+                return  # the run is on its way out, and its close answers the caller
+            done = UpdateCompleted(event.key, event.name, handler.line)
+            try:
+                if error is None:
+                    done.value = self._pack(handler, value)
+            except BadValue as unfit:
+                error = unfit
+            done.failure = None if error is None else Failure.of(error)
+            run.outputs.append(done)
+
+        _HandlerBranch(self, handler.line, lambda: handler.fn(*arguments), on_end)
+
+    def query(self, name: str, data: bytes) -> bytes | Failure:
+        """The packed answer, or how the query failed. Raises if it cannot even be asked."""
+        handler = self._find("query", name)
+        arguments = handler.unpack(data)
+        try:
+            with self._aside("a query"):
+                answer = handler.fn(*arguments)
+            discard(answer, depth=0)
+            return self._pack(handler, answer)
+        except BaseException as error:
+            return Failure.of(error)
+
+    def validate(self, name: str, data: bytes) -> Failure | None:
+        """Why an update is rejected, or None. Raises if it cannot even be asked."""
+        handler = self._find("update", name)
+        arguments = handler.unpack(data)
+        try:
+            with self._aside("a validator"):
+                if handler.validate is not None and handler.validate(*arguments) is False:
+                    raise Refused("its validator returned False")
+        except BaseException as error:
+            return Failure.of(error)
+        return None
+
+    @contextmanager
+    def _aside(self, guest: str) -> Iterator[None]:
+        random = self.run.random
+        state = random.getstate() if random else None  # the code may have kept `ctx.random`
+        try:
+            with self.run.hosting(guest):
+                yield
+        finally:
+            if random and state:
+                random.setstate(state)
+
+    def _find(self, kind: str, name: str) -> _Answerer:
+        known = self._answerers[kind]
+        if name not in known:
+            names = ", ".join(map(repr, sorted(known))) or "none so far"
+            subject = f"instance {self.run.instance_id!r}"
+            raise NotFound(f"{subject} has no {kind} {name!r}; it has {names}")
+        return known[name]
+
+    def _pack(self, handler: _Answerer, value: object) -> bytes:
+        what = f"the result of {handler.name}"
+        return check_size(handler.result.pack(value, what), self.run.max_value_size, what)
+
+
+def _callable(fn: Any, name: object) -> Any:
+    if not callable(fn):
+        discard(fn)
+        raise TypeError(f"the handler of {name} must be a function, not {type(fn).__name__}")
+    return fn
