@@ -30,6 +30,13 @@ def _tag(name: str, value: object) -> Tag | None:
     raise BadValue(f"the value of tag {name!r} must be a str, a bool or a number that fits 64 bits")
 
 
+def tag_text(value: Tag | None) -> str:
+    """Tags are compared in this spelling, so that a command line can name any of them."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def pack_memo(memo: Mapping[str, object]) -> dict[str, bytes]:
     if not isinstance(memo, Mapping):
         raise BadValue("a memo must be a dict of names and values")

@@ -12,6 +12,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from durable_actors.model.info import Status
+from durable_actors.model.labels import tag_text
 from durable_actors.model.requests import InfoPage, ListInstances
 from durable_actors.runtime import views
 from durable_actors.runtime.catalog import Catalog
@@ -37,7 +38,7 @@ def matching(
 ) -> tuple[list[tuple[int, Record]], int | None]:
     """Some of the instances that match, and the number to go on from, or None at the end."""
     found: list[tuple[int, Record]] = []
-    for seen, (number, record) in enumerate(islice(_candidates(catalog, request), _PAGE_SCAN), 1):
+    for seen, (number, record) in enumerate(islice(candidates(catalog, request), _PAGE_SCAN), 1):
         if _matches(record, request):
             found.append((number, record))
         if len(found) == most or seen == _PAGE_SCAN:
@@ -52,13 +53,14 @@ def _matches(record: Record, request: ListInstances) -> bool:
         and (request.since is None or record.created >= request.since)
         and (request.until is None or record.created < request.until)
         and all(
-            name in record.tags and str(record.tags[name]) == str(value)
+            name in record.tags and tag_text(record.tags[name]) == tag_text(value)
             for name, value in request.tags.items()
         )
     )
 
 
-def _candidates(catalog: Catalog[Any], request: ListInstances) -> Iterator[tuple[int, Record]]:
+def candidates(catalog: Catalog[Any], request: ListInstances) -> Iterator[tuple[int, Record]]:
+    """All that match and, unless the request is by status alone, maybe others."""
     low, high = 0, 2**62 if request.start is None else request.start
     if request.since is not None or request.until is not None:
         low, top = catalog.numbers_created(request.since, request.until)
@@ -66,7 +68,7 @@ def _candidates(catalog: Catalog[Any], request: ListInstances) -> Iterator[tuple
     statuses = set(request.statuses) if request.statuses is not None else None
     if request.tags:
         name, value = next(iter(request.tags.items()))
-        terms = [("tag", name, str(value))]
+        terms = [("tag", name, tag_text(value))]
     elif statuses is not None and (request.workflow is None or Status.COMPLETED not in statuses):
         terms = [("status", status.value, "") for status in statuses]
     elif request.workflow is not None:

@@ -7,7 +7,7 @@ import msgspec
 from durable_actors.model.events import ActivityScheduled
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import CatchUp, Firing, Overlap, Status
-from durable_actors.model.labels import Tag
+from durable_actors.model.labels import Tag, tag_text
 from durable_actors.model.timetable import Timetable
 
 #: The name of an index: its kind, and up to two words.
@@ -63,7 +63,7 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
         """What it can be found by."""
         terms = {("status", self.status.value, ""), ("workflow", self.workflow, "")}
         if self.tags:
-            terms.update(("tag", name, str(value)) for name, value in self.tags.items())
+            terms.update(("tag", name, tag_text(value)) for name, value in self.tags.items())
         return terms
 
 
@@ -85,6 +85,8 @@ class Schedule(msgspec.Struct, array_like=True):
     running: list[int] = []
     queued: list[float] = []
     recent: list[Firing] = []
+    #: A few spans, in order, that cover every nominal time that has fired by the clock.
+    spent: list[tuple[float, float]] = []
 
 
 class Origin(msgspec.Struct, array_like=True):
