@@ -41,7 +41,10 @@ def _create(
     operations.workflow_of(call)
     if not isinstance(cron, str | None):
         raise BadValue(f"cron must be a str such as '0 3 * * *', not {type(cron).__name__}")
-    timetable = Timetable(cron, optional_seconds(every, "every"), str(tz))
+    if cron is not None:
+        cron = check_name(" ".join(cron.split()), "the cron expression")
+    zone = check_name(str(tz).strip(), "the time zone")
+    timetable = Timetable(cron, optional_seconds(every, "every"), zone)
     catching_up: Any = choice(catch_up, "catch_up", ("latest", "all", "none"))
     return requests.CreateSchedule(
         _id(schedule_id),
@@ -105,7 +108,7 @@ class Schedules:
     def backfill(
         self, id: str, start: datetime, end: datetime, overlap: Overlap | None = None
     ) -> int:
-        """Fire the times from `start` up to `end` that have no instance, and count them."""
+        """Fire the past times from `start` up to `end` that have no instance, and count them."""
         return self._asker.ask(_backfill(id, start, end, overlap))
 
     def delete(self, id: str) -> None:

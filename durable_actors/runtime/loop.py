@@ -18,7 +18,7 @@ from durable_actors.model.errors import StoreFull
 from durable_actors.model.ports import Clock, Reply, Report, Transport
 from durable_actors.model.requests import Rejected, Request
 from durable_actors.model.settings import Settings
-from durable_actors.runtime import routes
+from durable_actors.runtime import routes, schedules
 from durable_actors.runtime.catalog import ELAPSED, WALL, Meta, WritableCatalog
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.directory import Directory
@@ -116,6 +116,8 @@ class Loop:
     def _due(self) -> list[int]:
         alarms, now = self.turn.alarms, self.turn.now
         numbers = alarms[ELAPSED].pop_due(now.elapsed) + alarms[WALL].pop_due(now.wall)
+        if self._recover_from == 1 or self._clock.has_stepped:
+            numbers += schedules.ahead_of_clock(self.turn)
         if self._recover_from:
             busy = list(islice(self.turn.catalog.busy(self._recover_from), RECOVER_PER_TURN))
             self._recover_from = busy[-1] + 1 if len(busy) == RECOVER_PER_TURN else 0

@@ -1,14 +1,16 @@
 """Schedules: starting a workflow at nominal times on the wall clock.
 
-A schedule has a number from the same series as instances, and an alarm like theirs. `last` only
-ever rises, and an instance's id names its nominal time, so no time fires twice.
+A schedule has a number from the same series as instances, and an alarm like theirs. `last` follows
+the clock, backwards too, so that a clock that was years ahead does not silence the schedule. No
+time fires twice, because `spent` covers all that have fired.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from itertools import islice, takewhile
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 from durable_actors.model import requests
@@ -20,12 +22,15 @@ from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.requests import NewInstance
 from durable_actors.runtime import starts, views
 from durable_actors.runtime.catalog import WALL
+from durable_actors.runtime.clock import Now
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.mail import ScheduledRunEnded, StopScheduled
 from durable_actors.runtime.records import Record, Schedule
+from durable_actors.runtime.turn import Turn
 
 MAX_QUEUED = 1_000
 RECENT = 20
+MAX_SPANS = 8
 #: With `catch_up="none"`, a firing that is later than this was missed. The loop may take a minute
 #: to notice a step of the clock.
 ON_TIME = 90.0
@@ -47,6 +52,7 @@ def create(directory: Directory, request: requests.CreateSchedule) -> None:
     if schedule is None:
         now = round(turn.now.wall, 3)
         schedule = Schedule(directory.new_number(), request.id, "", b"", *plan, now, now)
+        schedule.spent = [(now, now)]
     elif (
         (schedule.timetable, schedule.overlap, schedule.catch_up) == plan
         and schedule.workflow == request.workflow
@@ -84,8 +90,11 @@ def trigger(directory: Directory, request: requests.TriggerSchedule) -> Firing:
 
 def backfill(directory: Directory, request: requests.BackfillSchedule) -> int:
     schedule = _find(directory, request.id)
+    end = min(request.end, directory.turn.now.wall)
+    if request.start >= end:
+        return 0
     times = schedule.timetable.after(request.start - 1e-6, schedule.anchor)
-    nominals = list(islice(takewhile(lambda time: time < request.end, times), MAX_QUEUED + 1))
+    nominals = list(islice(takewhile(lambda time: time < end, times), MAX_QUEUED + 1))
     if len(nominals) + len(schedule.queued) > MAX_QUEUED:
         raise Refused(f"a schedule queues at most {MAX_QUEUED:,} firings; backfill a shorter span")
     nominals = [time for time in nominals if not _has_fired(directory, schedule, time)]
@@ -104,6 +113,19 @@ def wake(directory: Directory, number: int) -> None:
         _advance(directory, schedule)
 
 
+def ahead_of_clock(turn: Turn) -> list[int]:
+    """The schedules to wake because the wall clock has gone back."""
+    return [each.number for each in turn.catalog.schedules() if _is_ahead(each, turn.now)]
+
+
+def _is_ahead(schedule: Schedule, now: Now) -> bool:
+    if now.wall >= schedule.anchor:
+        return now.wall < schedule.last
+    # A time before its creation is not believed after a boot, as the clock may have no battery,
+    # nor if a correction would then catch up on everything since.
+    return now.wall < schedule.last and now.floor is None and schedule.catch_up != "all"
+
+
 def on_run_ended(directory: Directory, letter: ScheduledRunEnded) -> None:
     schedule = directory.turn.catalog.schedule(letter.schedule)
     if schedule is not None and letter.number in schedule.running:
@@ -120,6 +142,8 @@ def _find(directory: Directory, schedule_id: str) -> Schedule:
 def _advance(directory: Directory, schedule: Schedule) -> None:
     """Start what waits its turn, fire what is due, set the alarm, and store the schedule."""
     turn, due = directory.turn, None
+    if _is_ahead(schedule, turn.now):
+        schedule.last = turn.now.wall
     while schedule.queued and not schedule.running:
         _start(directory, schedule, schedule.queued.pop(0))
     try:
@@ -131,8 +155,8 @@ def _advance(directory: Directory, schedule: Schedule) -> None:
     if due != schedule.due:
         turn.catalog.move_alarm(WALL, schedule.number, schedule.due, due)
         schedule.due = due
-    if due is not None:
-        turn.after_commit(turn.alarms[WALL].add, due, schedule.number)
+        if due is not None:
+            turn.after_commit(turn.alarms[WALL].add, due, schedule.number)
     turn.catalog.put_schedule(schedule)
 
 
@@ -141,20 +165,46 @@ def _catch_up(directory: Directory, schedule: Schedule) -> float | None:
     now, timetable = directory.turn.now.wall, schedule.timetable
     if schedule.catch_up == "all":
         room = MAX_QUEUED - len(schedule.queued) - len(schedule.running)
-        times = takewhile(lambda time: time <= now, timetable.after(schedule.last, schedule.anchor))
+        times = takewhile(lambda time: time <= now, _unspent(schedule))
         nominals = list(islice(times, max(room, 0)))
         for nominal in nominals:
             was_missed = len(nominals) > 1 or now - nominal > ON_TIME
             overlap = _keeping_all(schedule.overlap) if was_missed else schedule.overlap
             _fire(directory, schedule, nominal, overlap)
+            _spend(schedule, nominal, now)
             schedule.last = nominal
         if room <= 0:
             return None  # the end of a run brings us back
     elif (latest := timetable.latest(schedule.last, now, schedule.anchor)) is not None:
-        if schedule.catch_up == "latest" or now - latest <= ON_TIME:
+        is_wanted = schedule.catch_up == "latest" or now - latest <= ON_TIME
+        if is_wanted and _spent_until(schedule, latest) is None:
             _fire(directory, schedule, latest, schedule.overlap)
+            _spend(schedule, latest, now)
         schedule.last = latest
-    return next(timetable.after(schedule.last, schedule.anchor), None)
+    return next(_unspent(schedule), None)
+
+
+def _unspent(schedule: Schedule) -> Iterator[float]:
+    """The nominal times after `last` that have yet to fire."""
+    times = schedule.timetable.after(schedule.last, schedule.anchor)
+    while (nominal := next(times, None)) is not None:
+        if (end := _spent_until(schedule, nominal)) is None:
+            yield nominal
+        else:
+            times = schedule.timetable.after(end, schedule.anchor)
+
+
+def _spent_until(schedule: Schedule, nominal: float) -> float | None:
+    return next((end for start, end in schedule.spent if start <= nominal <= end), None)
+
+
+def _spend(schedule: Schedule, nominal: float, now: float) -> None:
+    """Joining spans gives up the times between them, so join the closest two that are past."""
+    spans = schedule.spent = sorted([*schedule.spent, (nominal, nominal)])
+    if len(spans) > MAX_SPANS:
+        gaps = [b[0] - a[1] if b[0] <= now else math.inf for a, b in pairwise(spans)]
+        index = gaps.index(min(gaps))
+        spans[index : index + 2] = [(spans[index][0], spans[index + 1][1])]
 
 
 def _keeping_all(overlap: Overlap) -> Overlap:
