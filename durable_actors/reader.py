@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any, Self
 
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker
+from durable_actors.model.events import Entry
+from durable_actors.model.info import Status
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import Request
-from durable_actors.runtime import reads
+from durable_actors.model.requests import ListInstances, Request
+from durable_actors.runtime import listing, reads
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import EngineClock, SystemClock
+from durable_actors.runtime.records import Record
 from durable_actors.store.store import Snapshot
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.registry import Registry
@@ -34,13 +38,21 @@ class Reader(Instances):
 
     def unfinished(self, call: Call[Any]) -> str | None:
         """The id of the newest open instance that a client started with this same call."""
-        for number, record in self._catalog.records():
-            if record.status.is_open and record.parent is None:
+        for number, record in self._open():
+            if record.parent is None:
                 origin = self._catalog.origin(number)
                 same = call.definition.parameters.same
                 if origin.workflow == call.name and same(origin.arguments, call.arguments):
                     return record.id
         return None
+
+    def open_runs(self) -> Iterator[tuple[Record, list[Entry]]]:
+        """Each open instance, newest first, with the history of its current run."""
+        for number, record in self._open():
+            yield record, list(self._catalog.history(number, record.run))
+
+    def _open(self) -> Iterator[tuple[int, Record]]:
+        return listing.candidates(self._catalog, ListInstances([s for s in Status if s.is_open]))
 
     def close(self) -> None:
         self._catalog.store.close()

@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 
 from durable_actors.model.failure import Failure
-from durable_actors.model.info import HistoryEvent
 
 #: Just under the 4,300 digits beyond which Python neither writes nor reads a decimal integer.
 _MAX_INT_BITS = 14_000
@@ -42,7 +41,7 @@ def _plain(value: object) -> Any:
         case timedelta():
             return value.total_seconds()
         case msgspec.Struct():
-            return {name: _plain(getattr(value, name)) for name in _fields(value)}
+            return {name: _plain(item) for name, item in fields(value).items()}
     return str(value)
 
 
@@ -59,9 +58,9 @@ def _mapping(value: dict[object, object]) -> object:
     return named if len(named) == len(pairs) else pairs
 
 
-def _fields(record: msgspec.Struct) -> list[str]:
+def fields(record: msgspec.Struct) -> dict[str, object]:
+    """What a record shows. A packed field has a property that unpacks it."""
+    names = [name.removeprefix("packed_") for name in record.__struct_fields__]
     if isinstance(record, Failure):
-        return ["type", "message", "traceback", "data", "cause"]
-    if isinstance(record, HistoryEvent):
-        return [name.removeprefix("packed_") for name in record.__struct_fields__]
-    return list(record.__struct_fields__)
+        names = ["type", "message", "traceback", "data", "cause"]
+    return {name: getattr(record, name) for name in names}

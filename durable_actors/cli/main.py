@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from durable_actors.cli import exits, interrupts
+from durable_actors.cli.check import check
 from durable_actors.cli.history import history
 from durable_actors.cli.keys import key
 from durable_actors.cli.listing import list_instances
@@ -21,7 +22,7 @@ from durable_actors.cli.worker import worker
 from durable_actors.cli.workers import workers
 
 
-@click.group(commands=[run, list_instances, show, history, serve, worker, workers, key])
+@click.group(commands=[run, list_instances, show, history, check, serve, worker, workers, key])
 @click.version_option(package_name="durable-actors", message="%(prog)s %(version)s")
 def commands() -> None:
     """Run durable workflows, and look into their store."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 
 from durable_actors.cli import documents
-from durable_actors.model.info import Wait
+from durable_actors.model.info import Info, Status, Wait
 
 _BRIEF = 120
 
@@ -18,12 +18,25 @@ def value(data: object) -> str:
     return documents.encode(data, ascii_only=False)
 
 
+def text(data: object) -> str:
+    return data if isinstance(data, str) else value(data)
+
+
+def status(info: Info) -> str:
+    is_both = info.is_paused and info.status is not Status.PAUSED
+    return f"{info.status} and paused" if is_both else info.status
+
+
+def progress(info: Info) -> str:
+    return "" if info.progress is None else brief(text(info.progress))
+
+
 def brief(text: str) -> str:
     return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
 
 
 def subject(wait: Wait) -> str:
-    return "a timer" if wait.kind == "timer" else f"{wait.kind} {wait.name!r}"
+    return f"a {wait.kind}" if wait.kind in ("timer", "condition") else f"{wait.kind} {wait.name!r}"
 
 
 def wait(wait: Wait) -> str:

@@ -20,6 +20,7 @@ _INTERVAL = 0.25
 #: Describing a wide fan-out is work for the engine. It gets this many times as long for its own.
 _RESTRAINT = 50
 _MAX_ANNOUNCED = 100
+_IDLE = ("start", "timer", "signal", "condition")
 
 
 class Progress:
@@ -27,6 +28,7 @@ class Progress:
 
     def __init__(self) -> None:
         self._announced: set[tuple[str, str, str]] = set()
+        self._was_paused = False
         is_terminal = sys.stderr is not None and sys.stderr.isatty()
         self._display = _display() if is_terminal else contextlib.nullcontext(lambda text: None)
 
@@ -41,13 +43,17 @@ class Progress:
                 interval = min(max(_INTERVAL, (time.monotonic() - began) * _RESTRAINT), 10)
                 self._announce(info)
                 waits = phrases.waits(info.waiting_on)
-                done = f"{info.workflow}: {info.calls_done:,} calls done"
-                show(f"{done}, waiting for {waits}" if waits else done)
+                done = phrases.progress(info) or f"{info.calls_done:,} calls done"
+                state = "paused" if info.is_paused else waits and f"waiting for {waits}"
+                show(f"{info.workflow}: {done}" + (f", {state}" if state else ""))
 
     def _announce(self, info: Info) -> None:
         """Say once for each source line why nothing seems to happen."""
+        if info.is_paused and not self._was_paused:
+            say(f"Instance {info.id!r} is paused, and goes on once it is resumed.")
+        self._was_paused = info.is_paused
         for wait in info.waiting_on:
-            is_idle = wait.kind in ("start", "timer", "signal") or wait.next_attempt is not None
+            is_idle = wait.kind in _IDLE or wait.next_attempt is not None
             key = (wait.kind, wait.name, wait.line)
             if is_idle and key not in self._announced and len(self._announced) < _MAX_ANNOUNCED:
                 self._announced.add(key)

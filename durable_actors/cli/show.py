@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import click
-from msgspec.structs import asdict
 
-from durable_actors.cli import phrases
+from durable_actors.cli import documents, phrases
 from durable_actors.cli.lookup import find
 from durable_actors.cli.options import engine_command
 from durable_actors.cli.output import Output
@@ -33,7 +32,7 @@ def show(output: Output, place: Place, instance_id: str) -> None:
             except WorkflowFailed as error:
                 failure = error.failure
     if output.as_json:
-        output.document(asdict(info) | {"result": result, "failure": failure})
+        output.document(documents.fields(info) | {"result": result, "failure": failure})
         return
     for label, text in _facts(info, result):
         output.line(f"{label:<13}{text}")
@@ -43,7 +42,8 @@ def show(output: Output, place: Place, instance_id: str) -> None:
 def _facts(info: Info, result: object) -> Iterator[tuple[str, str]]:
     yield "Instance", info.id
     yield "Workflow", info.workflow
-    yield "Status", info.status
+    yield "Version", str(info.version)
+    yield "Status", phrases.status(info)
     if info.reason:
         yield "Reason", info.reason
     if info.parent_id:
@@ -53,6 +53,11 @@ def _facts(info: Info, result: object) -> Iterator[tuple[str, str]]:
     if info.closed:
         yield "Closed", phrases.moment(info.closed)
     yield "Calls done", f"{info.calls_done:,}"
+    if info.progress is not None:
+        yield "Progress", phrases.text(info.progress)
+    for label, named in (("Tag", info.tags), ("Memo", info.memo)):
+        for name, value in named.items():
+            yield label, f"{name}={phrases.text(value)}"
     for wait in info.waiting_on[:_MAX_WAITS]:
         yield "Waiting for", phrases.wait(wait)
     if (more := len(info.waiting_on) - _MAX_WAITS) > 0:

@@ -43,6 +43,11 @@ APP = """
         await note("[/bold]")
         await ctx.receive("[/red]approved")
 
+    @workflow
+    async def staged(ctx):
+        ctx.set_progress("[/b]3 of 7")
+        await ctx.wait_until(lambda: False)
+
     @dataclass
     class Point:
         x: int

@@ -69,6 +69,35 @@ def test_show_tells_the_wait_and_the_unread_signals(cli, engine):
     assert "1 of signal 'aproved'" in shown
 
 
+def test_progress_tags_memo_version_and_pause_are_shown(cli, open_engine):
+    @workflow(version=2)
+    async def staged(ctx):
+        ctx.set_progress({"done": 3})
+        await ctx.wait_until(lambda: False)
+
+    engine = open_engine(staged)
+    engine.start(staged(), "other", tags={"ring": 1})
+    tags = {"ring": 1, "urgent": True, "query": "a=b"}
+    engine.start(staged(), "wanted", tags=tags, memo={"key": b"\xff"}).pause()
+    [listed] = cli.json("list", "--tag", "ring=1", "--tag", "urgent=true", "--tag", "query=a=b")
+    engine.close()
+    assert cli.json("show", "wanted") == listed | {"result": None, "failure": None}
+    assert not [name for name in listed if name.startswith("packed_")]
+    facts = [listed[name] for name in ("progress", "tags", "memo", "version", "is_paused")]
+    assert facts == [{"done": 3}, tags, {"key": "/w=="}, 2, True]
+    shown = " ".join(cli("show", "wanted").stdout.split())
+    for fact in (
+        "Version 2",
+        "Status paused",
+        'Progress {"done": 3}',
+        "Tag urgent=true",
+        "Memo key=",
+    ):
+        assert fact in shown
+    assert '{"done": 3}; a condition' in cli("list").stdout
+    assert "is not NAME=VALUE" in cli("list", "--tag", "ring", code=2).stderr
+
+
 def test_every_storable_value_is_printable(cli, engine):
     expected = [printed for _, printed in AWKWARD]
     assert cli.json("show", "awkward")["result"] == expected

@@ -148,15 +148,22 @@ def test_it_says_what_it_waits_for_and_changed_code_blocks(cli):
     assert cli.json("run", "changed", "waits", code=7)["status"] == "blocked"
 
 
-def test_a_terminal_shows_progress(cli, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("waits", b"1 calls done, waiting for signal '[/red]approved'"),
+        ("staged", b"staged: [/b]3 of 7, waiting for a condition"),
+    ],
+)
+def test_a_terminal_shows_progress(cli, monkeypatch, name, line):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as terminal:
-        process = cli.start("run", "app", "waits", stderr=theirs)
+        process = cli.start("run", "app", name, stderr=theirs)
         os.close(theirs)
         screen = b""
-        while b"1 calls done, waiting for signal '[/red]approved'" not in screen:
+        while line not in screen:
             screen += terminal.read(4096)
         process.terminate()
         with contextlib.suppress(OSError):  # how Linux says that the other end has closed

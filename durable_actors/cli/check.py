@@ -1,0 +1,137 @@
+"""`check`: which open instances new code would block. It reads a snapshot, and writes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from functools import partial
+
+import click
+
+from durable_actors.cli.app import App
+from durable_actors.cli.exits import Code
+from durable_actors.cli.options import store_command
+from durable_actors.cli.output import Output
+from durable_actors.cli.place import existing_store
+from durable_actors.model.errors import BadValue
+from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.model.failure import Failure
+from durable_actors.model.settings import Settings
+from durable_actors.reader import Reader
+from durable_actors.runtime.guard import Guard, Superseded
+from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.replay import replay
+from durable_actors.workflow.run import Halt
+from durable_actors.workflow.steps import Steps
+
+#: For an app that has turned `step_limit` off, since this command must end all the same.
+_STEP_LIMIT = 10.0
+
+
+@store_command()
+@click.argument("app_name", metavar="APP")
+def check(output: Output, store: str, app_name: str) -> None:
+    """Replay every open instance against APP, and name those that it would block.
+
+    It runs no activity and writes nothing, so the store's engine may go on running.
+    """
+    output.reserve_stdout()
+    folder = existing_store(store)
+    app = App.load(app_name)
+    settings = Settings.checked(app.settings)
+    guard = Guard(settings.step_limit or _STEP_LIMIT, take_over=lambda: None)
+    checked, blocked = 0, []
+    with Reader(folder) as reader, contextlib.closing(guard):
+        guard.start()
+        for record, history in reader.open_runs():
+            checked += 1
+            if reason := _Trial(app, settings, guard, record.id, history).verdict():
+                names = ("id", "workflow", "version", "status")
+                blocked.append({name: getattr(record, name) for name in names} | {"reason": reason})
+                if not output.as_json:
+                    output.line(f"Instance {record.id!r} would block: {reason}")
+    if output.as_json:
+        output.document({"checked": checked, "blocked": blocked})
+    else:
+        output.line(f"Open instances checked: {checked:,}. Would block: {len(blocked):,}.")
+    if blocked:
+        raise click.exceptions.Exit(Code.BLOCKED)
+
+
+class _Trial:
+    """Replays one run, on a thread that can be given up."""
+
+    def __init__(
+        self, app: App, settings: Settings, guard: Guard, instance_id: str, history: list[Entry]
+    ) -> None:
+        self._app = app
+        self._settings = settings
+        self._guard = guard
+        self._id = instance_id
+        self._history = history
+        self._machine: Machine | None = None
+        self._reason = ""
+        self._is_unwinding = False
+        self._ended = threading.Event()
+
+    def __str__(self) -> str:
+        return f"instance {self._id!r}"
+
+    def verdict(self) -> str:
+        """Why the instance would block, or nothing."""
+        threading.Thread(target=self._serve, name="durable-actors-check", daemon=True).start()
+        self._ended.wait()
+        return self._reason
+
+    def give_up(self, line: str) -> None:
+        assert self._machine is not None
+        self._machine.run.disabled = True
+        if not self._is_unwinding:
+            limit = self._settings.step_limit or _STEP_LIMIT
+            self._reason = (
+                f"the workflow ran for {limit:g} s (step_limit) at {line} without awaiting; "
+                "move that work into an activity"
+            )
+        self._ended.set()
+
+    def _serve(self) -> None:
+        self._guard.watched = threading.get_ident()
+        try:
+            self._reason = self._attempt()
+            self._is_unwinding = True
+            if self._machine is not None:
+                self._guard.run(self, self._machine.dispose)
+        except (Superseded, Halt):
+            pass  # `give_up` has answered
+        finally:
+            self._ended.set()
+
+    def _attempt(self) -> str:
+        try:
+            self._replay()
+        except Drift as drift:
+            return str(drift)
+        except Exception as error:
+            return f"its workflow could not be run: {Failure.of(error)}"
+        return ""
+
+    def _replay(self) -> None:
+        created = self._history[0].events[0]
+        assert isinstance(created, Created)
+        size = self._settings.max_value_size
+        machine = self._machine = Machine(self._app.registry, self._id, created, size)
+        try:
+            # A run that waits to start has no step that would find this.
+            machine.definition.parameters.unpack(created.arguments)
+        except BadValue as error:
+            raise Drift(f"the stored arguments no longer fit {machine.where()}: {error}") from None
+        step = partial(self._guard.run, self, machine.step)
+        replay(machine, self._history, step)
+        # What blocked an instance is often its answer to an input that it still holds.
+        steps = Steps(self._history)
+        for _ in steps:
+            pass
+        for event in steps.held:
+            if any(isinstance(output, Closed) for output in step(event, time.time())):
+                break
