@@ -19,6 +19,10 @@ def test_hello_greets_and_ends_by_itself(tmp_path):
     assert output_of("hello.py", tmp_path) == "Hello, Ada!\n"
 
 
+def test_the_rollout_upgrades_its_fleet(tmp_path):
+    assert output_of("rollout.py", tmp_path) == "Approved by ops; upgraded 5 of 5 devices.\n"
+
+
 @pytest.mark.timeout(240)
 def test_the_demo_survives_its_kill_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
