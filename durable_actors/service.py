@@ -12,6 +12,7 @@ from durable_actors.model.info import WorkerInfo
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request, rejection
 from durable_broker import Broker, Connection, Peer
+from durable_broker.dispatcher import Dispatcher
 
 ROLES = ("worker", "operator", "reader")
 
@@ -65,7 +66,7 @@ class Service:
             caller.reply(ticket, wire.encode_answer(answer))
 
 
-def worker_requests(broker: Broker) -> dict[type, Callable[[Any], object]]:
+def worker_requests(broker: Dispatcher) -> dict[type, Callable[[Any], object]]:
     """The requests that are about the broker's consumers, and how each is answered."""
     return {
         requests.ListWorkers: lambda request: [_describe(peer) for peer in broker.peers.values()],
@@ -73,7 +74,7 @@ def worker_requests(broker: Broker) -> dict[type, Callable[[Any], object]]:
     }
 
 
-def _drain(broker: Broker, request: requests.DrainWorkers) -> list[WorkerInfo]:
+def _drain(broker: Dispatcher, request: requests.DrainWorkers) -> list[WorkerInfo]:
     found = [
         peer
         for peer in broker.peers.values()

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 from durable_actors.model import tasks
@@ -103,10 +104,11 @@ def proceed(instance: Instance) -> None:
             instance.deadlines.set(_deadline("retry", job), job.not_before)
 
 
-def hasten(instance: Instance) -> int:
-    """End every back-off, and count them."""
+def hasten(instance: Instance, jobs: Iterable[Job] | None = None) -> int:
+    """End the back-off of these jobs, or of all, and count them."""
     now = instance.turn.now.elapsed
-    waiting = [job for job in instance.jobs.values() if (job.not_before or 0) > now + MOMENT]
+    jobs = instance.jobs.values() if jobs is None else jobs
+    waiting = [job for job in jobs if (job.not_before or 0) > now + MOMENT]
     for job in waiting:
         _wait(instance, job, 0)
     return len(waiting)

@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from durable_actors.model import ids
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import Refused, TimedOut
+from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log
 from durable_actors.model.tasks import Order
@@ -46,6 +47,31 @@ class Attempt:
         self.is_unsent = False
         #: Stops an attempt that runs on an event loop.
         self.interrupt: Callable[[], object] | None = None
+
+    def call(self, on_checkpoint: Callable[[Attempt], None], max_value_size: int) -> Any:
+        """Call the activity's function. Each attempt needs context variables of its own."""
+        CURRENT.set((self, on_checkpoint, max_value_size))
+        args, kwargs = self.activity.parameters.unpack(self.order.arguments)
+        return self.activity.fn(*args, **kwargs)
+
+    def pack(self, result: object, max_value_size: int) -> bytes:
+        what = self.activity.result_label
+        return check_size(self.activity.result.pack(result, what), max_value_size, what)
+
+    def deadline(self) -> float:
+        """When a timeout runs out, unless a heartbeat comes first."""
+        limits = ((self.started, self.order.timeout), (self.heard, self.order.heartbeat_timeout))
+        return min((since + limit for since, limit in limits if limit), default=float("inf"))
+
+    def overrun(self, now: float) -> Failure | None:
+        order = self.order
+        if order.timeout and self.started + order.timeout <= now:
+            problem = f"ran for longer than its timeout of {order.timeout:g} s"
+        elif order.heartbeat_timeout and self.heard + order.heartbeat_timeout <= now:
+            problem = f"was silent for its heartbeat_timeout of {order.heartbeat_timeout:g} s"
+        else:
+            return None
+        return Failure.of(TimedOut(f"the attempt {problem}"))
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -20,11 +20,11 @@ from time import monotonic
 from typing import Any
 
 from durable_actors.model import tasks
-from durable_actors.model.errors import TaskCancelled, TimedOut
+from durable_actors.model.errors import TaskCancelled
 from durable_actors.model.failure import Failure
-from durable_actors.model.limits import MAX_VALUE_BYTES, check_size
+from durable_actors.model.limits import MAX_VALUE_BYTES
 from durable_actors.worker import lanes
-from durable_actors.worker.attempt import CURRENT, Attempt
+from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.deadlines import Deadlines
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
@@ -100,16 +100,11 @@ class Executor:
         if attempt.sent + CHECKPOINT_INTERVAL <= now:
             with self._ending:  # or the attempt's outcome could overtake its last checkpoint
                 self._send_checkpoint(attempt)
-        order = attempt.order
-        if order.timeout and attempt.started + order.timeout <= now:
-            problem = f"ran for longer than its timeout of {order.timeout:g} s"
-        elif order.heartbeat_timeout and attempt.heard + order.heartbeat_timeout <= now:
-            problem = f"was silent for its heartbeat_timeout of {order.heartbeat_timeout:g} s"
-        else:
+        if (failure := attempt.overrun(now)) is None:
             if attempt.due <= now:
                 self._watch(attempt)
             return
-        self._finish(attempt, Failure.of(TimedOut(f"the attempt {problem}")))
+        self._finish(attempt, failure)
         self.pool.replace(attempt)
         attempt.cancel()
 
@@ -126,7 +121,7 @@ class Executor:
                 self.loop.submit(partial(self._run_async, attempt, result), copy_context())
                 return
             self._lanes.observe(activity.name, now - attempt.started)
-            ending: tasks.Ending = self._pack(attempt, result)
+            ending: tasks.Ending = attempt.pack(result, self.max_value_size)
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
             self.last_progress = now = monotonic()
             self._lanes.observe(activity.name, now - attempt.started)
@@ -142,7 +137,7 @@ class Executor:
                 result = self._begin(attempt)
             elif attempt.cancelled:
                 task.cancel()
-            ending: tasks.Ending = self._pack(attempt, await result)
+            ending: tasks.Ending = attempt.pack(await result, self.max_value_size)
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure
@@ -154,16 +149,10 @@ class Executor:
         attempt.started = attempt.heard = monotonic()
         if attempt.cancelled:
             raise TaskCancelled("the activity was cancelled before it started")
-        order, activity = attempt.order, attempt.activity
+        order = attempt.order
         if order.timeout or order.heartbeat_timeout:
             self._watch(attempt)
-        CURRENT.set((attempt, self._on_checkpoint, self.max_value_size))
-        args, kwargs = activity.parameters.unpack(order.arguments)
-        return activity.fn(*args, **kwargs)
-
-    def _pack(self, attempt: Attempt, result: object) -> bytes:
-        what = attempt.activity.result_label
-        return check_size(attempt.activity.result.pack(result, what), self.max_value_size, what)
+        return attempt.call(self._on_checkpoint, self.max_value_size)
 
     # On any thread.
 
@@ -180,9 +169,7 @@ class Executor:
         self._wake()
 
     def _watch(self, attempt: Attempt) -> None:
-        order = attempt.order
-        limits = ((attempt.started, order.timeout), (attempt.heard, order.heartbeat_timeout))
-        attempt.due = min((since + limit for since, limit in limits if limit), default=float("inf"))
+        attempt.due = attempt.deadline()
         if attempt.due < float("inf") and self._deadlines.add(attempt.due, attempt.task_id):
             self._wake()
 
