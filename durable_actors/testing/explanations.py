@@ -1,0 +1,77 @@
+"""What the test kit tells of instances when something has gone wrong."""
+
+from __future__ import annotations
+
+import reprlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+
+from durable_actors.client.blocking import Instances
+from durable_actors.model.events import ChildScheduled
+from durable_actors.model.info import HistoryEvent, Wait
+from durable_actors.runtime import views
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.turn import Turn
+
+MAX_WAITS = 10
+MAX_INSTANCES = 20
+MAX_EVENTS = 200
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+
+
+def waits(turn: Turn, number: int) -> str:
+    """What an instance waits for, and what its children do."""
+    return "; ".join(islice(_waits(turn, number), MAX_WAITS))
+
+
+def _waits(turn: Turn, number: int) -> Iterator[str]:
+    catalog = turn.catalog
+    record = views.record_of(catalog, number)
+    info = views.describe_stored(catalog, number, record, turn.now, turn.transport.is_offered)
+    subject = f"instance {info.id!r} of {info.workflow}"
+    if info.status != "running" or not info.waiting_on:
+        yield f"{subject} is {info.status}" + (f": {info.reason}" if info.reason else "")
+        return
+    for wait in info.waiting_on:
+        yield f"{subject} waits for {_wait(turn, wait)}"
+    ledger = Ledger.of(catalog.history(number, record.run))
+    for command, _ in ledger.open.values():
+        if isinstance(command, ChildScheduled) and (child := catalog.number_of(command.id)):
+            yield from _waits(turn, child)
+
+
+def _wait(turn: Turn, wait: Wait) -> str:
+    text = f"{wait.kind} {wait.name!r}" + (f" at {wait.line}" if wait.line else "")
+    if wait.kind == "activity" and wait.name not in turn.registry.activities:
+        return f"{text}, which is neither in the code nor mocked"
+    if wait.last_failure is not None:
+        return f"{text}, whose last attempt raised {wait.last_failure}"
+    return f"{text} ({wait.detail})" if wait.detail else text
+
+
+def histories(engine: Instances) -> Iterator[str]:
+    """The lines that show the current run of each instance, oldest first."""
+    infos = list(engine.instances())[::-1]
+    for info in infos[:MAX_INSTANCES]:
+        yield f"History of instance {info.id!r} ({info.status}, run {info.run}):"
+        events = deque(enumerate(engine.get(info.id).history()), MAX_EVENTS)
+        if skipped := events[0][0]:
+            yield f"  ({skipped:,} earlier events)"
+        yield from (f"  {_event(event)}" for _, event in events)
+    if len(infos) > MAX_INSTANCES:
+        yield f"({len(infos) - MAX_INSTANCES:,} more instances)"
+
+
+def _event(event: HistoryEvent) -> str:
+    words = [f"{event.time:%Y-%m-%d %H:%M:%S}", f"{event.call or '':>3}", event.kind, event.name]
+    if (arguments := event.arguments) is not None:
+        keywords = (f"{name}={_brief.repr(value)}" for name, value in arguments[1].items())
+        words[-1] += f"({', '.join([*map(_brief.repr, arguments[0]), *keywords])})"
+    if event.failure is not None:
+        words.append(str(event.failure))
+    elif event.packed_value is not None:
+        words.append(f"-> {_brief.repr(event.value)}")
+    return " ".join(filter(None, [*words, event.detail, event.line]))

@@ -1,0 +1,119 @@
+"""Replays histories: an exported one against new code, and live ones against their own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from durable_actors.model.errors import BadValue, Blocked
+from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.model.exports import Export
+from durable_actors.model.info import Status
+from durable_actors.runtime.instance import Instance
+from durable_actors.testing.errors import Nondeterministic
+from durable_actors.workflow import replay as replaying
+from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.registry import Registry
+
+#: An instance is replayed after each of this many steps, and then whenever their count doubles.
+EVERY_UNTIL = 100
+#: The limit that the exporting engine had is not known, and its values have passed it.
+_ANY_SIZE = 2**62
+
+
+def replay(
+    exported: bytes | str | os.PathLike[str], code: Iterable[object], compare_result: bool = False
+) -> None:
+    """Raise `Blocked`, with the reason and line, unless `code` can continue this history.
+
+    `exported` is what `handle.export()` returned, its text, or the path of a file that holds it.
+    No activity runs. With `compare_result`, a closed run must also return what it did.
+    """
+    if isinstance(exported, os.PathLike) or (isinstance(exported, str) and not _is_json(exported)):
+        exported = Path(exported).read_bytes()
+    if not isinstance(exported, bytes | str):
+        kind = type(exported).__name__
+        raise BadValue(f"replay takes what handle.export() returns, or a path, not a {kind}")
+    export = Export.decode(exported)
+    if reason := _drift(Registry(code), export.id, export.entries, _ANY_SIZE, compare_result):
+        raise Blocked(f"instance {export.id!r} would be blocked: {reason}")
+
+
+def _is_json(text: str) -> bool:
+    return text.lstrip()[:1] in ("{", "[", "")
+
+
+def _drift(
+    registry: Registry, instance_id: str, history: list[Entry], size: int, compare_result: bool
+) -> str | None:
+    created, machine = history[0].events[0], None
+    assert isinstance(created, Created)
+    try:
+        machine = Machine(registry, instance_id, created, size)
+        replaying.replay(machine, history, compare_result=compare_result)
+    except Drift as drift:
+        return str(drift)
+    finally:
+        if machine is not None:
+            machine.dispose()
+    return None
+
+
+@dataclass
+class _Progress:
+    run: int = 1
+    #: How many entries that run has, or None once the instance is closed.
+    entries: int | None = 0
+    steps: int = 0
+    next_check: int = 1
+    has_drifted: bool = False
+
+
+class Checker:
+    """Replays instances as they go, so that a test finds what otherwise only a restart would."""
+
+    def __init__(self) -> None:
+        self._progress: dict[int, _Progress] = {}
+        self._found: list[str] = []
+
+    def check(self, instance: Instance) -> bool:
+        """Look at an instance after a commit. Returns whether its history grew."""
+        record, ledger = instance.record, instance.ledger
+        progress = self._progress.setdefault(instance.number, _Progress())
+        entries = None if ledger is None else ledger.entries
+        if instance.is_purged or (progress.run, progress.entries) == (record.run, entries):
+            return False
+        runs = list(range(max(progress.run, record.oldest_run), record.run))
+        progress.run, progress.entries = record.run, entries
+        progress.steps += 1
+        is_due = progress.steps >= progress.next_check
+        if is_due:
+            progress.next_check += 1 if progress.steps < EVERY_UNTIL else progress.steps
+        if (is_due or ledger is None) and record.status is not Status.BLOCKED:
+            runs.append(record.run)
+        for run in runs:
+            progress.has_drifted = progress.has_drifted or self._has_drifted(instance, run)
+        return True
+
+    def raise_findings(self) -> None:
+        if self._found:
+            found, self._found = self._found, []
+            raise Nondeterministic(found[0])
+
+    def _has_drifted(self, instance: Instance, run: int) -> bool:
+        turn = instance.turn
+        history = list(turn.catalog.history(instance.number, run))
+        last = history[-1].events[-1]
+        if isinstance(last, Closed) and last.is_imposed:
+            return False  # it may have been blocked, by code that was changed on purpose
+        size = turn.settings.max_value_size
+        if reason := _drift(turn.registry, instance.record.id, history, size, compare_result=True):
+            # The code cannot have changed, so the machine's advice on that would mislead.
+            fact = reason.partition(". Restore ")[0]
+            self._found.append(
+                f"{instance} is not deterministic: on replay, {fact}. Use ctx.now(), ctx.random, "
+                "ctx.uuid() or ctx.record, and keep no state outside the workflow"
+            )
+        return reason is not None

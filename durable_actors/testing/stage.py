@@ -1,0 +1,100 @@
+"""The real loop on a real store, turned by hand. It knows nothing of mocks or faults."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+
+from durable_actors import service
+from durable_actors.model.ports import Clock, Report
+from durable_actors.model.settings import Settings
+from durable_actors.runtime.catalog import ELAPSED, WALL
+from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.loop import LONGEST_WAIT, Loop
+from durable_actors.store.store import Store
+from durable_actors.workflow.registry import Registry
+from durable_broker import Peer
+from durable_broker.dispatcher import Dispatcher
+from durable_broker.protocol import Item
+
+
+class Queues(Dispatcher):
+    """The broker without its sockets. What it would send waits in `sent`."""
+
+    def __init__(self, lease: float) -> None:
+        super().__init__(lease)
+        self.sent: dict[Peer, list[Item]] = {}
+
+    def wait(self, timeout: float) -> None:
+        """Whoever turns the loop moves the clock instead."""
+
+    def wake(self) -> None:
+        """Nothing ever sleeps."""
+
+    def receive(self) -> list[Report]:
+        reports, self.reports, self.must_wait = self.reports, [], False
+        return reports
+
+    def flush(self) -> None:
+        self._send()
+        self.assign()
+        self._send()
+
+    def _send(self) -> None:
+        if not self.must_wait:
+            for peer in self.peers.values():
+                if peer.outbox:
+                    self.sent.setdefault(peer, []).extend(peer.outbox)
+                    peer.outbox = []
+
+
+class Stage:
+    """One life of an engine, from opening its store to its crash."""
+
+    def __init__(
+        self, path: Path, clock: Clock, registry: Registry, settings: Settings, random: Random
+    ) -> None:
+        self._clock = clock
+        self.store = Store(path)
+        self.queues = Queues(settings.lease)
+        guard = Guard(None, lambda: None)  # never started: a debugger may hold a step up
+        self.loop = Loop(self.store, self.queues, clock, registry, settings, guard, random)
+        self.loop.turn.services = service.worker_requests(self.queues)
+        self._turned_at = clock.ticks()
+        self._rate_opens_in = math.inf
+
+    def turn(self, before_commit: Callable[[], None], after_commit: Callable[[], None]) -> None:
+        """Drain, step, commit, act. Both callbacks find the turn's actors in `touched`."""
+        loop, self._turned_at = self.loop, self._clock.ticks()
+        loop.drain()
+        loop.step()
+        before_commit()
+        if loop.commit():
+            after_commit()
+            loop.act()
+        opens_in = self.queues.time_to_wait()
+        self._rate_opens_in = math.inf if opens_in is None else opens_in
+
+    def time_to_wait(self) -> float:
+        """How long until a turn has something to do, which may be for ever."""
+        if self.queues.reports:
+            return 0
+        turn, waits = self.loop.turn, [self._rate_opens_in]
+        # The loop's own answer is capped, and a year of empty minutes would take too long.
+        for clock, time in ((ELAPSED, turn.now.elapsed), (WALL, turn.now.wall)):
+            if (due := turn.alarms[clock].earliest()) is not None:
+                waits.append(due - time)
+        wait = max(min(waits) - (self._clock.ticks() - self._turned_at), 0)
+        capped = self.loop.time_to_wait()
+        return min(wait, capped) if capped < LONGEST_WAIT else wait
+
+    def crash(self) -> None:
+        """Stop without another commit or answer."""
+        try:
+            self.loop.directory.evict(list(self.loop.directory.live))
+            self.loop.turn.letters.clear()
+            self.loop.step()  # unwinds the workflows, which the collector would do noisily
+        finally:
+            self.store.close()
