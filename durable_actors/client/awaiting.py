@@ -111,6 +111,14 @@ class AsyncHandle(Generic[T_co]):
     ) -> Any:
         return await self._ask(Asking.update(self._target, name, args, key), timeout)
 
+    @overload
+    async def update_result(
+        self, key: str, name: Update[T], timeout: Duration | None = None
+    ) -> T: ...
+    @overload
+    async def update_result(
+        self, key: str, name: None = None, timeout: Duration | None = None
+    ) -> Any: ...
     async def update_result(
         self, key: str, name: Update[Any] | None = None, timeout: Duration | None = None
     ) -> Any:

@@ -121,6 +121,12 @@ class Handle(Generic[T_co]):
         """
         return self._ask(Asking.update(self._target, name, args, key), timeout)
 
+    @overload
+    def update_result(self, key: str, name: Update[T], timeout: Duration | None = None) -> T: ...
+    @overload
+    def update_result(
+        self, key: str, name: None = None, timeout: Duration | None = None
+    ) -> Any: ...
     def update_result(
         self, key: str, name: Update[Any] | None = None, timeout: Duration | None = None
     ) -> Any:

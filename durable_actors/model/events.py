@@ -246,6 +246,10 @@ class Redriven(_Event, tag=44):
     calls: tuple[int, ...]
 
 
+class Undoing(_Event, tag=45):
+    """The run's undos begin here."""
+
+
 # Notices come out of a step like commands, but are stored beside the history.
 
 
@@ -287,8 +291,8 @@ Command = (
     | Closed
 )
 Notice = ProgressSet | TagsSet | MemoSet | Published | Noted
-Output = Command | Listening | PatchMarked | Notice
-Event = Created | Input | Command | Listening | PatchMarked | Held | Released | Redriven
+Output = Command | Listening | PatchMarked | Undoing | Notice
+Event = Created | Input | Command | Listening | PatchMarked | Undoing | Held | Released | Redriven
 
 INPUTS = frozenset(Input.__args__)
 COMMANDS = frozenset(Command.__args__)

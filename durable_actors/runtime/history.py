@@ -76,6 +76,7 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
         lambda event: {"detail": event.key, "packed_value": event.value or None},
     ),
     events.PatchMarked: ("patch_marked", _nothing),
+    events.Undoing: ("undoing", _nothing),
     events.Redriven: ("redriven", _nothing),
     events.Closed: ("", _closed),
 }

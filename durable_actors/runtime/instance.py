@@ -58,7 +58,7 @@ class ControlQueue(deque[Any]):
         return not self
 
 
-def _reason(error: Exception) -> str:
+def block_reason(error: Exception) -> str:
     """Why an instance is blocked. No error of one workflow may stop the others."""
     if isinstance(error, Drift):
         return str(error)
@@ -217,7 +217,7 @@ class Instance(pykka.Actor):
                 history = chain(stored, [self._entry()])
                 replay(machine, history, partial(turn.guard.run, self, machine.step))
         except Exception as error:
-            self.block(_reason(error))
+            self.block(block_reason(error))
         else:
             if record.status is Status.BLOCKED and (record.is_paused or not ledger.held):
                 self.mark_running()
@@ -233,7 +233,7 @@ class Instance(pykka.Actor):
         try:
             outputs = turn.guard.run(self, machine.step, event or ledger.held[0], turn.now.wall)  # type: ignore[misc]
         except Exception as error:
-            self.block(_reason(error))
+            self.block(block_reason(error))
             return
         if event is None:
             self.write(Released())

@@ -205,6 +205,7 @@ _RULES: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.UpdateAccepted: Ledger._accept_update,
     events.UpdateCompleted: Ledger._complete_update,
     events.PatchMarked: Ledger._ignore,
+    events.Undoing: Ledger._ignore,
     events.Redriven: Ledger._redrive,
     events.Held: Ledger._hold,
     events.Released: Ledger._release,

@@ -70,7 +70,7 @@ def on_start_due(instance: Instance, deadline: Deadline) -> None:
     instance.offer(Started())
     if ledger.created.options.timeout is not None:
         arm(instance, ledger)
-    if instance.record.run > 1:
+    if ledger.created.delay:
         instance.turn.after_commit(instance.turn.waits.stir, instance.number, questions.NEXT_RUN)
 
 
@@ -193,7 +193,9 @@ def close(instance: Instance, closed: Closed) -> None:
 
 def _overrule(closed: Closed, ledger: Ledger) -> Closed:
     """A timeout always ends in failure, and a cancel wins over continue-as-new."""
-    if ledger.stopping == "timeout" and closed.ending != "terminated":
+    # A run that ends on an input from before a timeout that is still held has ended in time.
+    is_late = ledger.stopping == "timeout" and CancelRequested("timeout") not in ledger.held
+    if is_late and closed.ending != "terminated":
         created = ledger.created
         by_run = ledger.started_at is not None and created.options.timeout is not None
         if by_run and ledger.deadline is not None:
@@ -204,7 +206,7 @@ def _overrule(closed: Closed, ledger: Ledger) -> Closed:
         failure = Failure.of(TimedOut(f"the workflow did not end within its {name}{length}"))
         failure = failure.caused_by(closed.failure)
         return Closed("failed", failure=failure, notes=closed.notes, is_imposed=True)
-    if closed.ending == "continued":
+    if closed.ending == "continued" and ledger.cancel_requested:
         return Closed("cancelled", notes=closed.notes, is_imposed=True)
     return closed
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from durable_actors.model.errors import Blocked, InstanceClosed, NotFound, Refused
+from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFound, Refused
 from durable_actors.model.events import UpdateAccepted, UpdateCompleted
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size
@@ -18,10 +18,11 @@ from durable_actors.model.requests import (
     Verdict,
 )
 from durable_actors.runtime.deadlines import MOMENT
-from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.instance import Instance, block_reason
 from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.turn import Turn
 from durable_actors.runtime.waits import Later
-from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.replay import replay
 
 #: The topic of requests that wait for the next run to start.
@@ -41,14 +42,16 @@ class _Inquiry:
     def run(self, step: Callable[..., Any], *arguments: object) -> Any:
         try:
             return self._instance.turn.guard.run(self, step, *arguments)
-        except Drift as drift:
-            if self._machine is self._instance.machine:
-                self._instance.drop_machine()
-            raise Blocked(f"{self} cannot run: {drift}") from None
+        except (NotFound, BadValue):
+            raise
+        except Exception as error:
+            self._instance.drop_machine()
+            raise Blocked(f"{self} cannot run: {block_reason(error)}") from None
 
     def give_up(self, line: str) -> None:
         instance = self._instance
-        self._machine.run.disabled, instance.machine = True, None
+        self._machine.disown_thread()
+        instance.drop_machine()
         stuck = Rejected("Refused", f"{self} ran for longer than step_limit at {line}")
         instance.turn.answers.append((instance.caller, stuck))
 
@@ -72,8 +75,11 @@ def _replay_closed(instance: Instance) -> Machine:
         turn.spent.append(machine)
         history = turn.catalog.history(instance.number, record.run)
         replay(machine, history, partial(_Inquiry(instance, machine).run, machine.step))
-    except Drift as drift:
-        raise Blocked(f"{instance} cannot be replayed to answer a query: {drift}") from None
+    except Blocked:
+        raise
+    except Exception as error:
+        reason = block_reason(error)
+        raise Blocked(f"{instance} cannot be replayed to answer a query: {reason}") from None
     return machine
 
 
@@ -120,6 +126,14 @@ def _outcome(instance: Instance, key: str, is_kept: bool) -> Verdict | Later | N
         _live_machine(instance)
         return Later(("update", key))
     return instance.turn.catalog.verdict(instance.number, key, is_kept, instance.turn.now)
+
+
+def stored_verdict(turn: Turn, request: object) -> Verdict | None:
+    """How the update that a request asks about has ended, if the store knows."""
+    if not isinstance(request, AskUpdate | AwaitUpdate):
+        return None
+    is_kept = isinstance(request, AwaitUpdate) or request.is_kept
+    return turn.catalog.verdict(request.number, request.key, is_kept, turn.now)
 
 
 def complete(instance: Instance, command: UpdateCompleted) -> None:

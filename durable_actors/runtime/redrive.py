@@ -3,17 +3,19 @@
 A redrive is a new run with the old run's id, so keys and child ids stay the same. Its history is
 a copy of the old one up to the failure. The inputs that came from there on, less the failures, are
 held in it, so today's code answers them afresh. The calls that failed are then simply open again.
+So are those that the failure cancelled: such a child is redriven from its cancel.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeGuard
 
 from msgspec.structs import replace
 
 from durable_actors.model import events
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.info import Status
 from durable_actors.model.requests import Redrive
@@ -27,6 +29,7 @@ from durable_actors.runtime.records import Link, Record
 from durable_actors.workflow.steps import Step, Steps
 
 _OUTWARD = (events.ActivityScheduled, events.ChildScheduled, events.SignalSent)
+_REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
 
 
 class _Plan(NamedTuple):
@@ -34,6 +37,8 @@ class _Plan(NamedTuple):
     kept: list[Step]
     held: list[events.Input]
     failed: frozenset[int]
+    #: Calls that the workflow had cancelled before the failure.
+    stopped: frozenset[int]
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
@@ -63,39 +68,60 @@ def _plan(catalog: Catalog[Any], number: int, record: Record) -> _Plan:
     steps, closed = list(reading), history[-1].events[-1]
     assert isinstance(closed, Closed)
     failed = frozenset(closed.failed_calls)
-    blamed = (index for index, step in enumerate(steps) if _is_failure(step.event, failed))
+
+    def is_failure(event: events.Input) -> bool:
+        if isinstance(event, events.CancelRequested):
+            return event.cause == "timeout" or closed.ending == "cancelled"
+        return isinstance(event, events.CallFailed | events.TimerFired) and event.call in failed
+
+    blamed = (index for index, step in enumerate(steps) if is_failure(step.event))
     cut = next(blamed, max(len(steps) - 1, 0))
-    for step in steps[cut:]:
-        for command in step.events:
-            if isinstance(command, _OUTWARD):
-                raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
-    for command in _commands(steps[:cut]):
-        if isinstance(command, events.ChildScheduled) and command.call in failed:
-            child = catalog.number_of(command.id)
-            known = None if child is None else catalog.record(child)
-            if child and known and known.status is Status.FAILED and _is_child(known, number):
-                _plan(catalog, child, known)
-    opened = {
-        command.call for command in _commands(steps[:cut]) if isinstance(command, events.Opening)
-    }
+    kept, dropped = steps[:cut], steps[cut:]
+    if any(isinstance(event, events.Undoing) for event in _commands(steps)):
+        raise Refused(f"{subject}: its undos have run; start a new instance")
+    for command in _commands(dropped):
+        if isinstance(command, _OUTWARD):
+            raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
+    opened = {each.call: each for each in _commands(kept) if isinstance(each, events.Opening)}
+    for call in failed:
+        if isinstance(command := opened.get(call), events.ChildScheduled):
+            _check_child(catalog, number, command.id)
+    stopped = frozenset(
+        each.call
+        for each in _commands(kept)
+        if isinstance(each, events.CancelCall) and _stops(each, opened.get(each.call))
+    )
     held: list[events.Input] = [
         event
-        for event in [*(step.event for step in steps[cut:]), *reading.held]
-        if not _is_failure(event, failed)
-        and not isinstance(event, events.CallCancelled)
+        for event in [*(step.event for step in dropped), *reading.held]
+        if not is_failure(event)
         and (not hasattr(event, "call") or event.call in opened)
+        and not (_is_cancellation(event) and event.call not in stopped)
     ]
-    return _Plan(history[0], steps[:cut], held, failed)
+    return _Plan(history[0], kept, held, failed, stopped)
+
+
+def _check_child(catalog: Catalog[Any], parent: int, child_id: str) -> None:
+    number = catalog.number_of(child_id)
+    record = None if number is None else catalog.record(number)
+    if number and record and record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
+        _plan(catalog, number, record)
 
 
 def _commands(steps: list[Step]) -> Iterator[Any]:
     return (event for step in steps for event in step.events)
 
 
-def _is_failure(event: events.Input, failed: frozenset[int]) -> bool:
-    if isinstance(event, events.CancelRequested):
-        return event.cause == "timeout"
-    return isinstance(event, events.CallFailed | events.TimerFired) and event.call in failed
+def _stops(cancel: events.CancelCall, command: object) -> bool:
+    return isinstance(command, events.ActivityScheduled | events.ChildScheduled) and (
+        cancel.explicit or command.options.on_parent_close != "abandon"
+    )
+
+
+def _is_cancellation(event: events.Input) -> TypeGuard[events.CallCancelled | events.CallFailed]:
+    return isinstance(event, events.CallCancelled) or (
+        isinstance(event, events.CallFailed) and event.failure.type == WorkflowCancelled.__name__
+    )
 
 
 def _is_child(record: Record, parent: int) -> bool:
@@ -121,19 +147,26 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     record.unread, record.set_aside, instance.is_dirty = {}, {}, True
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for event in plan.held:
-        instance.write(event)
-        instance.write(events.Held())
+        _hold(instance, event)
+    for call in sorted(plan.stopped & ledger.open.keys()):
+        if isinstance(ledger.open[call][0], events.ActivityScheduled):
+            _hold(instance, events.CallCancelled(call))
     lifecycle.arm(instance, ledger)
     calls.restore(instance, ledger)
     activities.restore(instance, views.jobs_of(turn.catalog, number, record, ledger))
     for call, (command, _) in ledger.open.items():
         link = Link(number, record.run, call)
         if isinstance(command, events.ChildScheduled):
-            turn.post(Rejoin(link, record.id, command, is_redriven=call in plan.failed))
+            turn.post(Rejoin(link, record.id, command, is_redriven=call not in plan.stopped))
         elif isinstance(command, events.SignalSent) and call in plan.failed:
             turn.post(Deliver(link, command.target, signals.signal_of(command)))
         elif isinstance(command, events.SignalSent):  # it went out when the run closed
             turn.post(Settle(number, record.run, events.CallCompleted(call, ANY.pack(None))))
+
+
+def _hold(instance: Instance, event: events.Input) -> None:
+    instance.write(event)
+    instance.write(events.Held())
 
 
 def on_rejoin(instance: Instance, letter: Rejoin) -> None:
@@ -142,11 +175,9 @@ def on_rejoin(instance: Instance, letter: Rejoin) -> None:
     record.parent, instance.is_dirty = letter.parent, True
     if instance.ledger is not None:
         return
-    if letter.is_redriven and record.status is Status.FAILED:
-        try:
+    if letter.is_redriven and record.status in _REDRIVEN_WITH_PARENT:
+        with suppress(Refused):  # then its ending stands
             return _carry_out(instance, _plan(turn.catalog, instance.number, record))
-        except Refused as refusal:
-            return signals.refuse(turn, letter.parent, refusal)
     closing = turn.catalog.closing(instance.number, record.run)
     assert closing is not None
     lifecycle.tell_parent(instance, closing[0])

@@ -61,7 +61,7 @@ def answer_without_commit(
 ) -> None:
     """After a failed commit: refuse a write, and answer a read from what the store holds."""
     if type(request) not in reads.READS | reads.ACTOR_READS:
-        reply(rejection(error))
+        reply(questions.stored_verdict(turn, request) or rejection(error))
         return
     try:
         answer = reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered)
@@ -223,6 +223,7 @@ RULES = Rules(
         events.Published: notices.publish,
         events.Noted: notices.on_noted,
         events.PatchMarked: Instance.write,
+        events.Undoing: Instance.write,
         events.CancelCall: calls.cancel,
         events.Closed: lifecycle.close,
         events.ValueRecorded: Instance.write,

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
-from durable_actors.model.events import Closed
+from durable_actors.model.events import Closed, Undoing
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size, printable
 from durable_actors.workflow.branches import Branch, Starter
@@ -50,8 +50,10 @@ class Closing:
     def advance(self) -> bool:
         """Close if nothing is left to wait for. Returns whether a branch may have to run first."""
         run, ending = self._run, self.closed.ending
-        went_wrong = ending in ("failed", "cancelled") or run.cancelled == "timeout"
-        if went_wrong and (run.undos or self._undoing):
+        # A timeout overrules any ending, and a cancel overrules continue-as-new.
+        is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
+        went_wrong = is_overruled or ending in ("failed", "cancelled")
+        if went_wrong and (run.undos or self._undoing is not None):
             if not run.cancelled:
                 run.is_failing = True
                 run.cancel("cancel")
@@ -59,6 +61,7 @@ class Closing:
             if self._has_branches() or (self._undoing is None and self._has_calls()):
                 return False
             if self._undoing is None:
+                run.outputs.append(Undoing())
                 run.branch = None
                 self._undoing = Branch(self._starter, "its undos", undo_all(self._starter))
                 self._undoing._shield = Shield(None)
@@ -82,6 +85,8 @@ class Closing:
 
     def _close(self) -> None:
         run = self._run
+        if self.closed.ending == "continued":
+            self._starter.workflow_of(run.successor)  # it may have gone while handlers ran
         if run.unseen or run.pending:
             notes = list(self._loose_ends())
             if len(notes) > MAX_NOTES:

@@ -9,7 +9,7 @@ from typing import Any
 from durable_actors.model.errors import TimedOut
 from durable_actors.model.events import Listening, WaitEnded, WaitStarted
 from durable_actors.workflow.operations import Operation
-from durable_actors.workflow.run import Run
+from durable_actors.workflow.run import Halt, Run
 
 
 class Condition(Operation):
@@ -36,7 +36,9 @@ class Condition(Operation):
             with run.hosting("a predicate"):
                 if not self._predicate():
                     return False
-        except Exception as raised:
+        except BaseException as raised:  # even SystemExit belongs to the waiter, not the engine
+            if run.disabled:
+                raise Halt from None
             error = raised
         run.outputs.append(WaitEnded(self._call, self._line))
         del run.pending[self._call]

@@ -101,7 +101,7 @@ class Handlers:
         validate: Callable[..., object] | None = None,
     ) -> None:
         in_place = fn if name.kind == "query" else validate
-        if in_place is not None and inspect.iscoroutinefunction(_callable(in_place, name)):
+        if in_place is not None and _can_suspend(_callable(in_place, name)):
             raise TypeError(f"queries and validators cannot await, so {name} needs a plain `def`")
         result = result_shape(_callable(fn, name), flow=True) if name.type is Any else name.shape
         answerer = _Answerer(fn, line, name, Parameters(fn, name.name), result, validate)
@@ -134,7 +134,7 @@ class Handlers:
             run.halt(f"an update that was accepted no longer fits the code: {error}")
 
         def on_end(value: object, error: BaseException | None) -> None:
-            if isinstance(error, TaskCancelled) and run.is_failing:
+            if isinstance(error, TaskCancelled) and (run.is_failing or run.cancelled == "timeout"):
                 return  # the run is on its way out, and its close answers the caller
             done = UpdateCompleted(event.key, event.name, handler.line)
             try:
@@ -193,6 +193,10 @@ class Handlers:
     def _pack(self, handler: _Answerer, value: object) -> bytes:
         what = f"the result of {handler.name}"
         return check_size(handler.result.pack(value, what), self.run.max_value_size, what)
+
+
+def _can_suspend(fn: object) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn)
 
 
 def _callable(fn: Any, name: object) -> Any:

@@ -99,6 +99,11 @@ class Machine:
         for task in list(self.run.live):
             self._confine(type(task)._dispose, task)
 
+    def disown_thread(self) -> None:
+        """Disable the run, and let another thread dispose of it while one is stuck inside."""
+        self.run.disabled = True
+        self._variables = self._variables.copy()  # only one thread at a time can enter them
+
     def where(self) -> str:
         """The line at which the workflow's main body waits or ended."""
         root = self._root

@@ -194,7 +194,7 @@ def _refusal(failure: Failure) -> Exception:
 
 def blame(error: BaseException, calls: list[int]) -> None:
     """Note which calls an error stands for, so that a redrive knows where to begin."""
-    vars(error)["_calls"] = calls
+    vars(error)["_durable_calls"] = calls
 
 
 def failed_calls(error: BaseException | None) -> tuple[int, ...]:
@@ -202,7 +202,7 @@ def failed_calls(error: BaseException | None) -> tuple[int, ...]:
     for _ in range(MAX_CHAIN):
         if error is None:
             break
-        if calls := vars(error).get("_calls"):
+        if calls := vars(error).get("_durable_calls"):
             return tuple(sorted(set(calls)))
         error = error.__cause__ or error.__context__
     return ()

@@ -7,7 +7,7 @@ from typing import Any
 
 from durable_actors.model.events import Noted
 from durable_actors.model.failure import Failure
-from durable_actors.model.limits import printable
+from durable_actors.model.limits import check_size, printable
 from durable_actors.workflow import lines
 from durable_actors.workflow.branches import Starter
 from durable_actors.workflow.calls import Call
@@ -19,7 +19,9 @@ class Undo:
 
     def __init__(self, starter: Starter, call: Call[Any], options: Mapping[str, Any]) -> None:
         call.used = True
-        starter.options_of(call, options)  # so that a mistake shows now, not in the emergency
+        # So that a mistake shows now, not in the emergency.
+        starter.options_of(call, options)
+        check_size(call.arguments, starter.run.max_value_size, f"the call of {call.definition}")
         self._run = starter.run
         self._call = call
         self._options = options
