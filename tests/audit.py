@@ -19,6 +19,11 @@ def machine_state(machine):
         "pending": {call: (repr(task), task._at) for call, task in run.pending.items()},
         "live": [repr(task) for task in run.live],
         "unseen": [repr(task) for task in run.unseen],
+        "conditions": [repr(task) for task in run.conditions],
+        "undos": [(undo._call.name, undo._call.line) for undo in run.undos],
+        "patches": run.patches,
+        "ending": (run.cancelled, run.is_failing, machine.is_closing),
+        "random": run.random and run.random.getstate(),
         "letters": mailbox._letters,
         "listeners": {name: list(map(repr, who)) for name, who in mailbox._listeners.items()},
     }

@@ -76,6 +76,31 @@ assert_type(engine.start(generator("a")).result(), int)
 assert_type(engine.start(plain()).result(), float)
 engine.start(rollout("a", "2.0"))  # rejected
 handle.send(approved, 1)  # rejected
+
+from durable_actors import Query, Update
+
+total = Query("total", int)
+add = Update("add", int, args=[int])
+
+@workflow
+async def counter(ctx: Context) -> None:
+    async def slowly(amount: int) -> int:
+        return amount
+
+    def wrongly(amount: int) -> str:
+        return ""
+
+    ctx.on_query(total, lambda: 1)
+    ctx.on_update(add, slowly)
+    ctx.on_update(add, lambda amount: 1, validate=lambda amount: amount > 0)
+    ctx.on_signal(approved, wrongly)  # rejected
+    ctx.on_query(total, wrongly)  # rejected
+    ctx.on_update(add, wrongly)  # rejected
+
+assert_type(handle.query(total), int)
+assert_type(handle.update(add, 1, key="k"), int)
+assert_type(handle.update_result("k", add), int)
+handle.query(add)  # rejected
 """
 
 

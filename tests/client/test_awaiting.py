@@ -14,6 +14,8 @@ from durable_actors import (
     WorkflowTerminated,
     workflow,
 )
+from tests.client.test_talking import Item, add, basket, contents
+from tests.workflow.scene import echo
 
 
 @workflow
@@ -66,5 +68,22 @@ def test_a_wait_that_times_out_or_is_cancelled_leaves_the_instance_alone(store):
             await handle.send("go", 1)
             assert await kept == 1
             assert dropped.cancelled()
+
+    asyncio.run(main())
+
+
+def test_an_async_handle_talks_to_an_instance(store):
+    async def main():
+        async with AsyncEngine(store, [basket, echo]) as engine:
+            handle = await engine.start(basket())
+            assert await handle.update(add, Item("tea"), key="k") == 1
+            assert await handle.update_result("k") == 1
+            await handle.pause()
+            await handle.send("pay")
+            assert await handle.query(contents) == [Item("tea")]
+            assert await handle.retry_now() == await engine.retry_now() == 0
+            await handle.resume()
+            assert [name async for name in handle.stream("added")] == ["tea"]
+            assert handle.id.encode() in await handle.export()
 
     asyncio.run(main())

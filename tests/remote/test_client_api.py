@@ -3,6 +3,7 @@
 import pytest
 
 from tests.client.test_blocking import *  # noqa: F403
+from tests.client.test_talking import *  # noqa: F403
 
 
 @pytest.fixture(params=["ipc", "tcp"])

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.runtime.conftest import clock  # noqa: F401
 from tests.workflow.scene import Gates, echo, fail
 
 

@@ -14,8 +14,9 @@ from durable_actors.workflow.replay import replay
 from tests.audit import machine_state
 from tests.workflow.scene import echo
 
-LEAVES = ["call", "sleep", "receive", "deadline", "record"]
-FORKS = ["gather", "limited", "race", "branch", "shield", "cleanup", "late", "cancel"]
+NOTHING = UNTYPED.pack((), {})
+LEAVES = ["call", "sleep", "receive", "deadline", "record", "condition", "undo", "patch"]
+FORKS = ["gather", "limited", "race", "branch", "shield", "cleanup", "late", "cancel", "listen"]
 
 
 def program(random, depth):
@@ -35,6 +36,15 @@ def begin(ctx, node, trace):
             return ctx.receive(parts, timeout=1 if kind == "deadline" else None)
         case "record":
             return ctx.record(lambda: Random().random())
+        case "condition":
+            goal = len(trace) + 2
+            return ctx.wait_until(lambda: len(trace) >= goal, timeout=1)
+        case "undo":
+            ctx.undo(echo(parts))
+            return ctx.call(echo(parts))
+        case "patch":
+            ctx.publish(parts, ctx.patched(parts))
+            return ctx.sleep(1)
         case "gather" | "race":
             return getattr(ctx, kind)(*(begin(ctx, part, trace) for part in parts))
         case "limited":
@@ -46,6 +56,9 @@ async def branch(ctx, kind, parts, trace):
     if kind == "shield":
         with ctx.shield():
             await follow(ctx, parts, trace)
+    elif kind == "listen":
+        ctx.on_signal("c", lambda: follow(ctx, parts[:1], trace))
+        await follow(ctx, parts[1:], trace)
     elif kind in ("late", "cancel"):
         task = begin(ctx, parts[0], trace)
         await follow(ctx, parts[1:], trace)
@@ -73,9 +86,18 @@ async def observe(ctx, task, trace):
         trace.append(repr(error))
 
 
+async def main(ctx, tree, trace):
+    chance = ctx.random
+    ctx.on_query("peek", chance.random)
+    ctx.on_update("poke", lambda: follow(ctx, [("call", "")], trace), validate=chance.random)
+    await follow(ctx, [tree], trace)
+    if chance.random() < 0.3:
+        raise ValueError
+
+
 def new_machine(tree, trace):
-    flow = workflow(lambda ctx: follow(ctx, [tree], trace), name="flow")
-    created = events.Created("flow", UNTYPED.pack((), {}), "run")
+    flow = workflow(lambda ctx: main(ctx, tree, trace), name="flow")
+    created = events.Created("flow", NOTHING, "run")
     return Machine(Registry([flow]), "it", created, 1000)
 
 
@@ -103,7 +125,13 @@ def play(random, machine):
                 due.append(command)
         chance = random.random()
         if chance < 0.03:
-            event = events.CancelRequested("cancel")
+            event = events.CancelRequested(random.choice(["cancel", "timeout"]))
+        elif chance < 0.1 and not machine.is_closing:
+            assert isinstance(machine.query("peek", NOTHING), bytes)
+            assert machine.validate("poke", NOTHING) is None
+            event = events.UpdateAccepted(str(step), "poke", NOTHING)
+        elif chance < 0.13:
+            event = events.SignalReceived("c", ANY.pack(step))
         elif chance < 0.5 or not due:
             event = events.SignalReceived(random.choice("ab"), ANY.pack(step))
         else:
@@ -128,7 +156,7 @@ def test_replay_agrees_with_the_live_run(first_seed):
         live.dispose()
         every = [event for entry in history for event in entry.events]
         taken = [event for event in every if isinstance(event, events.SignalTaken)]
-        for name in "ab":
+        for name in "abc":
             sent = (e for e in every if isinstance(e, events.SignalReceived))
             numbers = [number for number, e in enumerate(sent, 1) if e.name == name]
             got = [event.signal for event in taken if event.name == name]
