@@ -106,6 +106,8 @@ class Machine:
 
     def where(self) -> str:
         """The line at which the workflow's main body waits or ended."""
+        if (call := self.run.successor) is not None:
+            return lines.line(call.file, call.line)
         root = self._root
         if root is not None and root._error is not None:
             return lines.of_error(root._error)
