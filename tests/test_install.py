@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = [ROOT / "durable_actors", ROOT / "broker/durable_broker"]
+PLUGIN = "pytest_durable_actors"
 
 
 def run(*command, cwd):
@@ -53,7 +54,9 @@ def test_an_installed_copy_works_beside_an_applications_broker_module(tmp_path, 
 
     [installed] = env.glob("lib/*/site-packages")
     [names] = installed.glob("durable_actors-*.dist-info/top_level.txt")
-    assert names.read_text().split() == [package.name for package in PACKAGES]
+    assert names.read_text().split() == [*(package.name for package in PACKAGES), PLUGIN]
+    assert (installed / f"{PLUGIN}.py").exists()
+    assert f"durable_actors = {PLUGIN}" in names.with_name("entry_points.txt").read_text()
     for package in PACKAGES:
         assert sources(installed / package.name) == sources(package)
 
