@@ -1,13 +1,15 @@
 """Moves a layer from the journal into the sorted data, a slice at a time.
 
 Every write here can be repeated. If the process dies part-way, the journal still holds the
-whole layer, it hides whatever was written so far, and the next fold writes that again.
+whole layer, it hides whatever was written so far, and the next fold writes that again. Deletions
+come first, since in a full store they make the room for the rest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import lmdb
 import msgspec
@@ -16,62 +18,90 @@ from durable_actors.store.checksums import seal
 from durable_actors.store.layer import Layer
 
 #: A log is cut into chunks of about this size, so that it can be read piece by piece.
-_CHUNK_BYTES = 128 * 1024
+_CHUNK_BYTES = 32 * 1024
 _SLICE_WRITES = 1_000
 _SLICE_BYTES = 2 * 1024 * 1024
 
-Write = tuple[bytes, bytes | None]
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _Drop(NamedTuple):
+    name: bytes
+
+
+#: A key alone is a deletion.
+Write = _Drop | bytes | tuple[bytes, bytes]
 
 
 class Fold:
     def __init__(self, layer: Layer, last_record: int) -> None:
         self.layer = layer
         self.last_record = last_record
-        self._to_drop = sorted(layer.dropped)
-        self._writes = _writes(layer)
-        self._slice: list[Write] = []
+        self._writes = chain(_deletions(layer), _puts(layer))
+        #: Writes that are not yet committed, and how many of them the last slice did.
+        self._ahead: list[Write] = []
+        self._done = 0
+        self._most = _SLICE_WRITES
 
-    def write_slice(self, txn: lmdb.Transaction[bytes], data: Any, journal: Any) -> bool:
-        """Write the current slice, and return whether the fold is then complete."""
-        if self._to_drop:
-            cursor = txn.cursor(data)
-            for name in self._to_drop[:_SLICE_WRITES]:
-                cursor.set_range(name)
-                while cursor.key().startswith(name):
+    @property
+    def is_written(self) -> bool:
+        """Whether all that is left is to trim the journal."""
+        if not self._ahead:
+            size = 0
+            for write in self._writes:
+                self._ahead.append(write)
+                size += len(write[-1]) if isinstance(write, tuple) else 0
+                if size >= _SLICE_BYTES or len(self._ahead) >= _SLICE_WRITES:
+                    break
+        return not self._ahead
+
+    def write_slice(self, txn: lmdb.Transaction[bytes], data: Any) -> None:
+        cursor, puts = txn.cursor(data), []
+        self._done, budget = 0, self._most
+        for write in self._ahead:
+            if isinstance(write, bytes):
+                txn.delete(write, db=data)
+            elif isinstance(write, _Drop):
+                cursor.set_range(write.name)
+                while budget and cursor.key().startswith(write.name):
                     cursor.delete()
-            return False
-        if writes := self._slice or self._next_slice():
-            for key, value in writes:
-                if value is None:
-                    txn.delete(key, db=data)
-            txn.cursor(data).putmulti([write for write in writes if write[1] is not None])  # type: ignore[misc]
-            return False
-        # The journal is trimmed in one go: a part of it would hide newer data beneath.
-        cursor, last = txn.cursor(journal), self.last_record.to_bytes(8)
-        while cursor.first() and cursor.key() <= last:
-            cursor.delete()
-        return True
+                    budget -= 1
+                if not budget:
+                    break  # the next slice goes on with it
+            else:
+                puts.append(write)
+            self._done, budget = self._done + 1, budget - 1
+            if not budget:
+                break
+        cursor.putmulti(puts)
 
     def advance(self) -> None:
         """Move on, once the current slice is committed."""
-        del self._to_drop[:_SLICE_WRITES]
-        self._slice = []
+        del self._ahead[: self._done]
 
-    def _next_slice(self) -> list[Write]:
-        size = 0
-        for write in self._writes:
-            self._slice.append(write)
-            size += len(write[1] or b"")
-            if size >= _SLICE_BYTES or len(self._slice) >= _SLICE_WRITES:
-                break
-        return self._slice
+    def shrink(self) -> bool:
+        """Make slices smaller, since each needs free pages to copy those that it changes."""
+        was, self._most = self._most, max(self._most // 4, 1)
+        return was > 1
+
+    def trim(self, txn: lmdb.Transaction[bytes], journal: Any) -> None:
+        # In one go: a part of the journal would hide newer data beneath it.
+        cursor, last = txn.cursor(journal), self.last_record.to_bytes(8)
+        while cursor.first() and cursor.key() <= last:
+            cursor.delete()
 
 
-def _writes(layer: Layer) -> Iterator[Write]:
+def _deletions(layer: Layer) -> Iterator[Write]:
+    yield from map(_Drop, sorted(layer.dropped))
+    for name, rows in sorted(layer.rows.items()):
+        yield from sorted(name + key for key, value in rows.items() if value is None)
+
+
+def _puts(layer: Layer) -> Iterator[Write]:
     for name, rows in sorted(layer.rows.items()):
         for key in sorted(rows):
-            value = rows[key]
-            yield name + key, None if value is None else seal(name + key, value)
+            if (value := rows[key]) is not None:
+                yield name + key, seal(name + key, value)
     for name in sorted(layer.logs):
         stretch = layer.logs[name]
         start = size = 0
@@ -79,5 +109,5 @@ def _writes(layer: Layer) -> Iterator[Write]:
             size += len(entry)
             if size >= _CHUNK_BYTES or end == len(stretch.entries):
                 key = name + (stretch.first + start).to_bytes(8)
-                yield key, seal(key, msgspec.msgpack.encode(stretch.entries[start:end]))
+                yield key, seal(key, _encode(stretch.entries[start:end]))
                 start, size = end, 0

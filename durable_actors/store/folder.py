@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -15,10 +16,19 @@ from durable_actors.model.limits import printable
 FORMAT = 1
 
 DATA = "data.mdb"
+#: LMDB's table of readers.
+READERS = "lock.mdb"
+KEYRING = "keys.json"
 _LOCK = "engine.lock"
 #: Written last, so its presence says that the store was created whole.
 _MARKER = "format"
 _TITLE = "durable-actors store "
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):
+        raise Refused("the store's path is empty; give a folder")
+    return Path(path).expanduser().absolute()
 
 
 def is_store(folder: Path) -> bool:
@@ -101,10 +111,11 @@ class Lock:
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
         holder = f"process {os.getpid()} ({program or 'python'}) on {socket.gethostname()}"
         # Overwriting in place needs no new space, so it works on a full disk.
-        self._file.write(printable(holder).encode().ljust(500))
+        with contextlib.suppress(OSError):
+            self._file.write(printable(holder).encode().ljust(500))
         _held.add(self)
 
-    def release(self) -> None:
+    def close(self) -> None:
         if not self._file.closed:
             # Closing is not enough while a child that is just starting has a copy.
             fcntl.flock(self._file, fcntl.LOCK_UN)

@@ -41,3 +41,6 @@ class Layer(msgspec.Struct, array_like=True):
             known = logs.setdefault(name, stretch)
             if known is not stretch:
                 known.entries += stretch.entries
+
+
+decode_layer = msgspec.msgpack.Decoder(Layer).decode

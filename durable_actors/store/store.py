@@ -13,59 +13,61 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
 
 import lmdb
 import msgspec
 
-from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
-from durable_actors.store import folder
+from durable_actors.model.errors import StoreDamaged, StoreFull
+from durable_actors.store import folder, head, inspection
 from durable_actors.store.checksums import seal
 from durable_actors.store.fold import Fold
+from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
-from durable_actors.store.view import View, open_environment
-
-T = TypeVar("T")
+from durable_actors.store.space import Space, Urgency
+from durable_actors.store.view import DAMAGE, View, open_environment, opening
 
 FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
 FOLD_RECORDS = 20_000
+#: What a row may take in the sorted data besides its value, in pages that are half full.
+_ROW_BYTES = 120
 
 _encode = msgspec.msgpack.Encoder().encode
+
+Change = Callable[["lmdb.Transaction[bytes]"], object]
 
 
 class Store(View):
     """A store that is open for writing. It is created if the folder is new or empty."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _absolute(path)
-        with contextlib.ExitStack() as undo:
-            try:
-                folder.prepare(self.path)
-                self._lock = folder.Lock(self.path)
-                undo.callback(self._lock.release)
-                env = undo.enter_context(open_environment(self.path, readonly=False))
-                is_new = not folder.is_store(self.path)
-                super().__init__(env, env.open_db(b"data", create=is_new))
-                self._journal = env.open_db(b"journal", create=is_new)
-                if is_new:
-                    folder.mark_created(self.path)
-            except lmdb.NotFoundError:
-                raise StoreDamaged(f"the data in {self.path} is not a store's") from None
-            except (OSError, lmdb.Error) as error:
-                raise Refused(f"a store cannot be opened at {self.path}: {error}") from error
-            self._tail, self._last_record, self._tail_bytes = self._read_journal(self._journal)
+    def __init__(self, path: str | os.PathLike[str], max_size: int | None = None) -> None:
+        self.path = folder.absolute(path)
+        with opening(self.path), contextlib.ExitStack() as undo:
+            folder.prepare(self.path)
+            self._lock = folder.Lock(self.path)
+            undo.callback(self._lock.close)
+            if not folder.is_store(self.path):
+                create(self.path)
+            inspection.check_structure(self.path, inspection.check_file(self.path))
+            inspection.check_newest(self.path)
+            self.space = Space(self.path / folder.DATA, max_size)
+            super().__init__(undo.enter_context(open_environment(self.path, self.space.size)))
+            self._tail, self._tail_bytes = self._read_journal()
+            self._env.reader_check()
             undo.pop_all()
-        self._tail_start = self._last_record
         self._pending = Layer()
         self._fold: Fold | None = None
         self._layers = [self._pending, self._tail]
-        env.reader_check()
+        self._tail_start = self._head.folded
+        #: The room that folding the tail may take, and the same for the fold under way.
+        self._tail_need, self._fold_need = _need(self._tail, self._tail_bytes), 0
+        #: At most this much of the file is in use. It is measured only when it matters.
+        self._used = self.space.size
+        self._admitted = 0
 
     def close(self) -> None:
         self._env.close()
-        self._lock.release()
+        self._lock.close()
 
     def put(self, table: bytes, key: bytes, value: bytes | None) -> None:
         """Write a row, or with None delete it."""
@@ -91,20 +93,39 @@ class Store(View):
     def has_changes(self) -> bool:
         return bool(self._pending)
 
-    def commit(self) -> None:
+    def admit(self, size: int) -> None:
+        """Raise `StoreFull` unless new work of about this size fits in the next commit."""
+        self._make_room(self._admitted + 3 * size, Urgency.NEW_WORK)
+        self._admitted += 3 * size
+
+    def commit(self, urgency: Urgency = Urgency.PROGRESS) -> None:
         """Sync the writes since the last commit. If that fails, they are forgotten."""
         pending = self._pending
         self.rollback()
-        key = (self._last_record + 1).to_bytes(8)
+        key = (self._head.last + 1).to_bytes(8)
         record = seal(key, _encode(pending))
-        if not self._write(lambda txn: txn.put(key, record, append=True, db=self._journal)):
-            raise StoreDamaged(f"the journal in {self.path} has records that we did not write")
-        self._last_record += 1
+        need = _need(pending, len(record))
+        self._make_room(len(record) + need, urgency)
+
+        def append(txn: lmdb.Transaction[bytes]) -> None:
+            if not txn.put(key, record, append=True, db=self._journal):
+                raise StoreDamaged(f"the journal in {self.path} has records that we did not write")
+
+        try:
+            self._write(append, last=self._head.last + 1)
+        except StoreFull:
+            # Free pages can be too scattered for a large record, and a fold gathers some.
+            if not self._fold_all():
+                raise
+            self._write(append, last=self._head.last + 1)
+        self._used += 2 * len(record) + 4096
         self._tail_bytes += len(record)
+        self._tail_need += need
         self._tail.absorb(pending)
 
     def rollback(self) -> None:
         self._pending = self._layers[0] = Layer()
+        self._admitted = 0
 
     @property
     def wants_fold(self) -> bool:
@@ -112,62 +133,133 @@ class Store(View):
             self._fold is not None
             or self._tail_bytes >= FOLD_BYTES
             or len(self._tail.logs) >= FOLD_LOGS
-            or self._last_record - self._tail_start >= FOLD_RECORDS
+            or self._head.last - self._tail_start >= FOLD_RECORDS
+            or self._tail_need * 4 >= (self.space.max_size or 2**62)
         )
 
     def fold_slice(self) -> None:
         """Do a short piece of folding. Commits may come between two slices."""
         if self._fold is None:
             self._env.reader_check()  # a reader that was killed would pin every freed page
-            self._fold = Fold(self._tail, self._last_record)
-            self._tail, self._tail_bytes, self._tail_start = Layer(), 0, self._last_record
+            self._fold, self._fold_need = Fold(self._tail, self._head.last), self._tail_need
+            self._tail, self._tail_bytes, self._tail_need = Layer(), 0, 0
+            self._tail_start = self._head.last
             self._layers.insert(1, self._tail)
-        fold = self._fold
-        if self._write(lambda txn: fold.write_slice(txn, self._data, self._journal)):
-            self._fold = None
+        fold, self._used = self._fold, self.space.size
+        if fold.is_written:
+            self._write(lambda txn: fold.trim(txn, self._journal), folded=fold.last_record)
+            self._fold, self._fold_need = None, 0
             self._layers.pop()
-        fold.advance()
-
-    def _write(self, change: Callable[[lmdb.Transaction[bytes]], T]) -> T:
-        if self._txn is not None:
-            self._txn.abort()
-            self._txn = None
+            return
         try:
+            self._write(lambda txn: fold.write_slice(txn, self._data))
+        except StoreFull:
+            if not fold.shrink():
+                self._abandon(fold)
+                raise
+        else:
+            fold.advance()
+
+    def fold(self) -> None:
+        """Fold the whole journal now."""
+        while self._head.folded < self._head.last:
+            self.fold_slice()
+
+    def _abandon(self, fold: Fold) -> None:
+        """Begin again next time, when the deletions that have come since will go first."""
+        fold.layer.absorb(self._tail)
+        self._tail, self._tail_start = fold.layer, self._head.folded
+        self._tail_need, self._fold_need, self._fold = self._tail_need + self._fold_need, 0, None
+        self._layers[1:] = [self._tail]
+
+    def _fold_all(self) -> bool:
+        """Returns whether there was something to fold, and room to do it."""
+        if self._head.folded < self._head.last:
+            with contextlib.suppress(StoreFull):
+                self.fold()
+                return True
+        return False
+
+    def _make_room(self, size: int, urgency: Urgency) -> None:
+        if self._shortfall(size, urgency) <= 0:
+            return
+        self._measure()
+        while (short := self._shortfall(size, urgency)) > 0:
+            if not self._grow(short):
+                if not self._fold_all():
+                    break
+                self._measure()
+        # A purge is let in whenever it physically fits, since nothing else can make room.
+        if short > 0 and urgency is not Urgency.PURGING:
+            raise self._full(self.space.obstacle)
+
+    def _shortfall(self, size: int, urgency: Urgency) -> int:
+        # A store that is over a lowered `max_size` must still be able to stop its instances.
+        capacity = self.space.capacity if urgency > Urgency.STOPPING else self.space.size
+        wanted = self._used + self._tail_need + self._fold_need + size
+        return wanted + self.space.margin(urgency) - capacity
+
+    def _measure(self) -> None:
+        stats = [self._reader().stat(table) for table in (self._data, self._journal)]
+        kinds = ("branch_pages", "leaf_pages", "overflow_pages")
+        self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
+
+    def _grow(self, by: int) -> bool:
+        if has_grown := self.space.grow(by):
+            self._end_reading()
+            self._env.set_mapsize(self.space.size)
+        return has_grown
+
+    def _write(self, change: Change, **progress: int) -> None:
+        nudges = 0
+        while True:
             try:
-                with self._env.begin(write=True) as txn:
-                    return change(txn)
+                return self._transact(change, progress)
             except lmdb.MapFullError:
-                self._env.set_mapsize(2 * self._env.info()["map_size"])
-                return self._write(change)
-        except (lmdb.PanicError, lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
+                self._env.reader_check()
+                if self._grow(1):
+                    continue
+                if nudges == 2:
+                    raise self._full(self.space.obstacle) from None
+                # Freed pages can be used again only two transactions later.
+                nudges += 1
+                with contextlib.suppress(lmdb.MapFullError):
+                    self._transact(lambda txn: None, {})
+
+    def _transact(self, change: Change, progress: dict[str, int]) -> None:
+        self._end_reading()
+        serial, folded, last = self._head
+        new = Head(serial + 1, progress.get("folded", folded), progress.get("last", last))
+        try:
+            with self._env.begin(write=True) as txn:
+                change(txn)
+                txn.put(head.KEY, new.sealed())
+        except lmdb.MapFullError:
+            raise
+        except DAMAGE as error:
             raise StoreDamaged(f"the store at {self.path} cannot be written: {error}") from error
         except lmdb.Error as error:
-            raise StoreFull(
-                f"the store at {self.path} cannot be written ({error}); is its disk full?"
-            ) from error
+            raise self._full(f"its disk refused a write ({error})") from error
+        self._head = new
+
+    def _full(self, why: str) -> StoreFull:
+        return StoreFull(f"the store at {self.path} is full: {why}. Purge instances or make room.")
 
 
-class Snapshot(View):
-    """A store as of one moment. It takes no lock, so an engine in another process may run."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _absolute(path)
-        with contextlib.ExitStack() as undo:
-            try:
-                folder.require_store(self.path)
-                env = undo.enter_context(open_environment(self.path, readonly=True))
-                super().__init__(env, env.open_db(b"data", create=False))
-                journal = env.open_db(b"journal", create=False)
-            except (OSError, lmdb.Error) as error:
-                raise Refused(f"the store at {self.path} cannot be read: {error}") from error
-            self._layers = [self._read_journal(journal)[0]]
-            undo.pop_all()
-
-    def close(self) -> None:
-        self._env.close()
+def _need(layer: Layer, size: int) -> int:
+    """The most that folding a layer of `size` bytes adds to the sorted data."""
+    rows = sum(map(len, layer.rows.values())) + len(layer.logs)
+    return size + min(size, 2048 * rows) + _ROW_BYTES * rows
 
 
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path):
-        raise Refused("the store's path is empty; give a folder")
-    return Path(path).expanduser().absolute()
+def create(path: os.PathLike[str]) -> None:
+    """Make an empty store in a prepared folder, or finish one that a crash interrupted."""
+    path = folder.absolute(path)
+    data = path / folder.DATA
+    if data.exists() and data.stat().st_size <= 2 * os.sysconf("SC_PAGE_SIZE"):
+        data.unlink()  # it has no more than its headers, which may be torn
+    with open_environment(path, 1024 * 1024) as env, env.begin(write=True) as txn:
+        env.open_db(b"data", txn)
+        env.open_db(b"journal", txn)
+        txn.put(head.KEY, Head().sealed(), overwrite=False)
+    folder.mark_created(path)

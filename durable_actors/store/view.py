@@ -2,65 +2,105 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import heapq
-import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import lmdb
 import msgspec
 
-from durable_actors.model.errors import StoreDamaged
-from durable_actors.store.checksums import unseal
-from durable_actors.store.layer import Layer, Stretch
+from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
+from durable_actors.store import folder, head
+from durable_actors.store.checksums import damaged, has_sound_key, unseal
+from durable_actors.store.head import Head
+from durable_actors.store.inspection import ADVICE
+from durable_actors.store.layer import Layer, Stretch, decode_layer
+from durable_actors.store.space import allocate
 
-_decode_layer = msgspec.msgpack.Decoder(Layer).decode
 _decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
-def open_environment(folder: Path, readonly: bool) -> lmdb.Environment:
+DAMAGE = (
+    lmdb.BadTxnError,
+    lmdb.CorruptedError,
+    lmdb.CursorFullError,
+    lmdb.IncompatibleError,
+    lmdb.InvalidError,
+    lmdb.NotFoundError,
+    lmdb.PageNotFoundError,
+    lmdb.PanicError,
+    lmdb.VersionMismatchError,
+)
+
+
+def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.Environment:
+    readers = path / folder.READERS
+    if not readers.exists() or not readers.stat().st_size:
+        # LMDB would map it without blocks, which on a full disk is a SIGBUS.
+        allocate(readers, 8192)
+    return lmdb.open(
+        str(path),
+        map_size=map_size,
+        max_dbs=2,
+        mode=0o700,
+        readonly=readonly,
+        create=False,
+        readahead=False,
+        lib_version=0,
+    )
+
+
+@contextlib.contextmanager
+def opening(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in opening a store into one of our errors."""
     try:
-        return lmdb.open(
-            str(folder),
-            # A map costs address space only. It is doubled when it fills.
-            map_size=2**34 if sys.maxsize > 2**32 else 2**28,
-            max_dbs=2,
-            mode=0o700,
-            readonly=readonly,
-            create=False,
-            readahead=False,
-            lib_version=0,
-        )
-    except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.VersionMismatchError) as error:
-        raise StoreDamaged(f"the store at {folder} cannot be opened: {error}") from None
+        yield
+    except DAMAGE as error:
+        raise StoreDamaged(f"the data in {path} is damaged, or not a store's: {error}") from None
+    except (OSError, lmdb.Error) as error:
+        is_full = getattr(error, "errno", getattr(error, "code", 0)) in (errno.ENOSPC, errno.EDQUOT)
+        kind = StoreFull if is_full else Refused
+        raise kind(f"the store at {path} cannot be opened: {error}") from error
 
 
 class View:
     """Tables of rows, and logs of entries, each known by a name that is no other's prefix."""
 
-    def __init__(self, env: lmdb.Environment, data: Any) -> None:
+    def __init__(self, env: lmdb.Environment) -> None:
         self._env = env
-        self._data = data
+        self._data = env.open_db(b"data", create=False)
+        self._journal = env.open_db(b"journal", create=False)
+        self._main = env.open_db()
         self._layers: list[Layer] = []
-        self._txn: lmdb.Transaction[bytes] | None = None
+        self._txn: lmdb.Transaction[memoryview] | None = None
+        self._head = Head.read(self._reader().get(head.KEY, db=self._main))
 
-    def _reader(self) -> lmdb.Transaction[bytes]:
+    def _reader(self) -> lmdb.Transaction[memoryview]:
+        """What it returns points into the map, and must be copied before the next write."""
         if self._txn is None:
-            self._txn = self._env.begin(db=self._data)
+            self._txn = self._env.begin(db=self._data, buffers=True)
         return self._txn
 
-    def _read_journal(self, journal: Any) -> tuple[Layer, int, int]:
-        """The journal merged into one layer, its last record's number, and its size."""
-        tail, last, size = Layer(), 0, 0
-        for key, sealed in self._reader().cursor(journal):
-            if last and int.from_bytes(key) != last + 1:
-                raise StoreDamaged(f"the store's journal has a gap after record {last}")
-            tail.absorb(_decode_layer(unseal(key, sealed)))
-            last, size = int.from_bytes(key), size + len(sealed)
-        return tail, last, size
+    def _end_reading(self) -> None:
+        if self._txn is not None:
+            self._txn.abort()
+            self._txn = None
+
+    def _read_journal(self) -> tuple[Layer, int]:
+        """The journal merged into one layer, and its size."""
+        tail, number, size = Layer(), self._head.folded, 0
+        for key, sealed in self._reader().cursor(self._journal):
+            if key != (number + 1).to_bytes(8):
+                break
+            tail.absorb(decode_layer(unseal(key, sealed)))
+            number, size = number + 1, size + len(sealed)
+        if number != self._head.last:
+            raise StoreDamaged(f"commit {number + 1} is missing from the store's journal; {ADVICE}")
+        return tail, size
 
     def get(self, table: bytes, key: bytes) -> bytes | None:
         for layer in self._layers:
@@ -69,8 +109,12 @@ class View:
                 return rows[key]
             if table in layer.dropped:
                 return None
-        sealed = self._reader().get(table + key)
-        return None if sealed is None else unseal(table + key, sealed)
+        try:
+            cursor = self._reader().cursor()
+            found = _seek(cursor, table + key)
+            return unseal(found, cursor.value()) if found == table + key else None
+        except DAMAGE:
+            raise damaged(table + key) from None
 
     def scan(
         self, table: bytes, start: bytes | None = None, reverse: bool = False
@@ -135,16 +179,44 @@ class View:
     def _folded(
         self, name: bytes, start: bytes | None, reverse: bool
     ) -> Iterator[tuple[bytes, bytes]]:
-        cursor = self._reader().cursor()
-        if not reverse:
-            found = cursor.set_range(name + (start or b""))
-        elif not cursor.set_range(bound := name + (b"\xff" * 300 if start is None else start)):
-            found = cursor.last()
-        else:
-            found = cursor.key() == bound or cursor.prev()
-        while found and (key := cursor.key()).startswith(name):
-            yield key[len(name) :], unseal(key, cursor.value())
-            found = cursor.prev() if reverse else cursor.next()
+        bound = name + (start if start is not None else b"\xff" * 300 if reverse else b"")
+        try:
+            cursor = self._reader().cursor()
+            key = _seek(cursor, bound)
+            if reverse and key != bound:
+                key = _key_at(cursor, cursor.prev() if key else cursor.last())
+            while key.startswith(name):
+                yield key[len(name) :], unseal(key, cursor.value())
+                passed, key = key, _key_at(cursor, cursor.prev() if reverse else cursor.next())
+                if key and (key >= passed if reverse else key <= passed):
+                    raise damaged(key)
+        except DAMAGE:
+            raise damaged(bound) from None
+
+
+def _seek(cursor: lmdb.Cursor[memoryview], wanted: bytes) -> bytes:
+    """Go to the first key from `wanted` on, and return it, or nothing if there is none.
+
+    A row whose key is damaged would pass for one that is absent. But it is still in its place, so
+    it is one of the two between which the search ends.
+    """
+    key = _key_at(cursor, cursor.set_range(wanted))
+    if key != wanted:
+        before = _key_at(cursor, cursor.prev() if key else cursor.last())
+        if before >= wanted or b"" < key < wanted:
+            raise damaged(wanted)
+        if key:
+            cursor.next() if before else cursor.first()
+    return key
+
+
+def _key_at(cursor: lmdb.Cursor[memoryview], is_there: bool) -> bytes:
+    if not is_there:
+        return b""
+    key, sealed = cursor.item()
+    if not has_sound_key(key, sealed):
+        raise damaged(key)
+    return bytes(key)
 
 
 def _in_order(

@@ -9,7 +9,8 @@ import pytest
 from durable_actors import Context, StoreDamaged, StoreFull, activity, workflow
 from durable_actors.store import fold
 from durable_actors.store import store as store_module
-from durable_actors.store.store import Snapshot, Store
+from durable_actors.store.snapshot import Snapshot
+from durable_actors.store.store import Store
 
 TABLES = [b"a", b"c", b"z"]
 LOGS = [b"b1", b"b2", b"y1", b"\xff1"]
@@ -51,12 +52,12 @@ def change(store, model, random):
 def fail_before_the_commit(store, monkeypatch):
     write = store._write
 
-    def failing(change):
+    def failing(change, **progress):
         def change_and_fail(txn):
             change(txn)
             raise lmdb.Error("no space")
 
-        return write(change_and_fail)
+        return write(change_and_fail, **progress)
 
     monkeypatch.setattr(store, "_write", failing)
 
@@ -84,7 +85,8 @@ def test_a_store_agrees_with_a_model_through_folds_failures_and_reopening(store,
             elif random.random() < 0.1:
                 with monkeypatch.context() as patch, pytest.raises(StoreFull):
                     fail_before_the_commit(opened, patch)
-                    action()
+                    for _ in range(10):  # a fold tries smaller slices before it gives up
+                        action()
             else:
                 action()
                 committed = model
@@ -100,7 +102,7 @@ def test_a_flipped_bit_is_noticed(store):
     opened.close()
     data = store / "data.mdb"
     data.write_bytes(data.read_bytes().replace(b"precious", b"precioUs"))
-    with pytest.raises(StoreDamaged, match="checksum"):
+    with pytest.raises(StoreDamaged, match="damaged"):
         Store(store)
 
 

@@ -1,0 +1,98 @@
+"""Reads LMDB's file without LMDB, which trusts what it maps and can die of a signal.
+
+This is only as much of the format as it takes to check a file before it is opened, and to get
+rows out of one that is damaged. Fields have the machine's own size and byte order.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from struct import Struct
+from struct import error as StructError
+from typing import BinaryIO, NamedTuple
+
+from durable_actors.model.errors import StoreDamaged
+
+_MAGIC = 0xBEEFC0DE
+_PAGE = Struct("@NHHHH")  # number, padding, flags, end of the node offsets, start of the nodes
+_TREE = "IHHNNNNN"  # page size or padding, flags, depth, four counts, root
+_META = Struct(f"@IIPN{_TREE}{_TREE}NN")
+_TREE_RECORD = Struct(f"@{_TREE}")
+_NODE = Struct("@IHH")  # the value's size or a child's page, flags, the key's size
+_NUMBER, _OFFSET = Struct("@N"), Struct("@H")
+_BRANCH, _LEAF = 1, 2
+_BIG_VALUE = 1
+_NO_PAGE = 2 ** (8 * _NUMBER.size) - 1
+_PAGE_SIZES = [2**power for power in range(12, 16)]
+
+
+class Meta(NamedTuple):
+    page_size: int
+    root: int
+    last_page: int
+    transaction: int
+
+    @property
+    def size(self) -> int:
+        return (self.last_page + 1) * self.page_size
+
+
+class Pages:
+    def __init__(self, file: BinaryIO) -> None:
+        self._descriptor = file.fileno()
+        first = self._meta_at(0)
+        second = next((m for size in _PAGE_SIZES if (m := self._meta_at(size))), None)
+        #: Those of the last two transactions that can be read, newest first.
+        self.metas = sorted(filter(None, (first, second)), key=lambda meta: -meta.transaction)
+        self.size = os.fstat(self._descriptor).st_size
+        if not self.metas:
+            raise StoreDamaged(f"{file.name} is not an LMDB file, or its beginning is damaged")
+
+    def _meta_at(self, offset: int) -> Meta | None:
+        data = os.pread(self._descriptor, _META.size, offset + _PAGE.size)
+        if len(data) < _META.size:
+            return None
+        fields = _META.unpack(data)
+        meta = Meta(fields[4], *fields[-3:])
+        is_sound = fields[0] == _MAGIC and meta.page_size in _PAGE_SIZES
+        return meta if is_sound and offset in (0, meta.page_size) else None
+
+    def rows(
+        self, meta: Meta, root: int, on_loss: Callable[[str], None]
+    ) -> Iterator[tuple[bytes, bytes]]:
+        """Whatever can be reached in a tree. `on_loss` hears of each part that cannot."""
+        waiting, seen = [] if root == _NO_PAGE else [root], set[int]()
+        while waiting:
+            number = waiting.pop()
+            try:
+                page = self._read(number * meta.page_size, meta.page_size)
+                own, _, flags, end, start = _PAGE.unpack_from(page)
+                if own != number or number in seen or flags not in (_BRANCH, _LEAF) or end > start:
+                    raise ValueError
+                seen.add(number)
+                for (offset,) in _OFFSET.iter_unpack(page[_PAGE.size : end]):
+                    size, node_flags, key_size = _NODE.unpack_from(page, offset)
+                    if flags == _BRANCH:
+                        waiting.append(size | node_flags << 32)
+                        continue
+                    body = offset + _NODE.size + key_size
+                    key, value = page[offset + _NODE.size : body], page[body : body + size]
+                    if node_flags & _BIG_VALUE:
+                        where = _NUMBER.unpack_from(page, body)[0] * meta.page_size + _PAGE.size
+                        value = self._read(where, size)
+                    yield key, value
+            except (ValueError, StructError):
+                on_loss(f"page {number} of the file is damaged or cut off")
+
+    def _read(self, offset: int, size: int) -> bytes:
+        try:
+            return os.pread(self._descriptor, size, offset) if offset + size <= self.size else b""
+        except OSError:  # a bad block
+            return b""
+
+    @staticmethod
+    def root_of(tree_record: bytes) -> int | None:
+        return (
+            _TREE_RECORD.unpack(tree_record)[-1] if len(tree_record) == _TREE_RECORD.size else None
+        )

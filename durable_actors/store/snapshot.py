@@ -1,0 +1,45 @@
+"""Reading a store that an engine in another process may have open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from durable_actors.store import folder, inspection
+from durable_actors.store.view import View, open_environment, opening
+
+#: A reader's map must cover whatever the engine adds meanwhile. It costs only address space.
+_HEADROOM = 2**34 if sys.maxsize > 2**32 else 2**27
+
+
+class Snapshot(View):
+    """A store as of one moment. It takes no lock. While it is open, the file may have to grow."""
+
+    def __init__(self, path: str | os.PathLike[str], check_pages: bool = False) -> None:
+        """With `check_pages`, all pages are checked first, however large the store is."""
+        self.path = folder.absolute(path)
+        with opening(self.path), contextlib.ExitStack() as undo:
+            folder.require_store(self.path)
+            size = inspection.check_file(self.path)
+            env = undo.enter_context(open_environment(self.path, size + _HEADROOM, readonly=True))
+            with env.begin():  # reads no page, and keeps an engine from reusing any
+                inspection.check_newest(self.path)
+                inspection.check_structure(self.path, 0 if check_pages else size)
+            super().__init__(env)
+            self._layers = [self._read_journal()[0]]
+            undo.pop_all()
+
+    def copy_to(self, file: Path) -> None:
+        """Write the store as it is now to a new file, without its free pages."""
+        self._end_reading()
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            self._env.copyfd(descriptor, compact=True)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        self._env.close()
