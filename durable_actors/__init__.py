@@ -41,6 +41,7 @@ from durable_actors.model.info import (
     WorkerInfo,
 )
 from durable_actors.model.options import Retry
+from durable_actors.model.settings import Retention
 from durable_actors.worker.attempt import ActivityContext, current_activity
 from durable_actors.worker.remote import AsyncWorker, Worker
 from durable_actors.worker.runner import WorkerStatus
@@ -81,6 +82,7 @@ __all__ = [
     "Query",
     "QueryFailed",
     "Refused",
+    "Retention",
     "Retry",
     "RunInfo",
     "ScheduleInfo",

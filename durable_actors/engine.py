@@ -23,6 +23,7 @@ from durable_actors.model.limits import Duration, seconds
 from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.runtime.clock import SystemClock
 from durable_actors.runtime.driver import Driver
+from durable_actors.store import folder
 from durable_actors.store.store import Store
 from durable_actors.worker.runner import Runner
 from durable_actors.workflow.registry import Registry
@@ -52,7 +53,7 @@ def _listen(broker: Broker, store: Path, listen: str | None) -> str | None:
         log.warning("other processes cannot reach this engine through its store: %s", error)
     try:
         return (
-            broker.bind(addresses.tcp(listen), Keyring(store / links.KEYRING)) if listen else None
+            broker.bind(addresses.tcp(listen), Keyring(store / folder.KEYRING)) if listen else None
         )
     except BrokerError as error:
         raise Refused(str(error)) from None
@@ -75,7 +76,7 @@ class _Parts:
         self._closing = threading.Lock()
         self._runner: Runner | None = None
         with contextlib.ExitStack() as undo:
-            store = undo.enter_context(contextlib.closing(Store(path)))
+            store = undo.enter_context(contextlib.closing(Store(path, settings.max_size)))
             context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
             undo.callback(context.term)
             sockets = undo.enter_context(contextlib.ExitStack())

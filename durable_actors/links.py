@@ -16,7 +16,6 @@ from durable_broker import BrokerError, Key, Link, addresses
 Place = str | os.PathLike[str]
 
 SOCKET = "engine.sock"
-KEYRING = "keys.json"
 
 _HOST_AND_PORT = re.compile(r"[^/]+:\d+")
 

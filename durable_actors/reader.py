@@ -16,7 +16,7 @@ from durable_actors.runtime import listing, reads
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import EngineClock, SystemClock
 from durable_actors.runtime.records import Record
-from durable_actors.store.store import Snapshot
+from durable_actors.store.snapshot import Snapshot
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.registry import Registry
 

@@ -7,20 +7,20 @@ from collections.abc import Iterator
 
 import click
 
-from durable_actors import links
 from durable_actors.cli.exits import suggestion
 from durable_actors.cli.options import store_command
 from durable_actors.cli.output import Output, say
 from durable_actors.cli.place import existing_store
 from durable_actors.model.errors import NotFound, Refused
 from durable_actors.service import ROLES
+from durable_actors.store.folder import KEYRING
 from durable_broker import BrokerError, Keyring
 
 
 @contextlib.contextmanager
 def _keyring(store: str) -> Iterator[Keyring]:
     try:
-        yield Keyring(existing_store(store) / links.KEYRING)
+        yield Keyring(existing_store(store) / KEYRING)
     except BrokerError as error:
         raise Refused(str(error)) from None
 

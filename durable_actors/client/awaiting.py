@@ -199,6 +199,21 @@ class AsyncInstances:
             count += tally.count
         return count
 
+    async def purge(
+        self,
+        status: Statuses = None,
+        workflow: Definition | str | None = None,
+        tags: Tags | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> int:
+        matching, count = operations.list_instances(status, workflow, tags, since, until), 0
+        while True:
+            tally = await self._asker.ask(requests.PurgeMatching(matching))
+            count, matching.start = count + tally.count, tally.next
+            if tally.next is None:
+                return count
+
     async def workers(self) -> list[WorkerInfo]:
         return await self._asker.ask(requests.ListWorkers())
 

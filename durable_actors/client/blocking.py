@@ -224,6 +224,25 @@ class Instances:
             count += tally.count
         return count
 
+    def purge(
+        self,
+        status: Statuses = None,
+        workflow: Definition | str | None = None,
+        tags: Tags | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> int:
+        """Delete the closed instances that match, and count them.
+
+        Children of a run that is still open are left. Each instance goes whole or not at all.
+        """
+        matching, count = operations.list_instances(status, workflow, tags, since, until), 0
+        while True:
+            tally = self._asker.ask(requests.PurgeMatching(matching))
+            count, matching.start = count + tally.count, tally.next
+            if tally.next is None:
+                return count
+
     def workers(self) -> list[WorkerInfo]:
         """The workers that the engine knows, its own among them."""
         return self._asker.ask(requests.ListWorkers())

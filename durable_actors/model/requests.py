@@ -144,6 +144,10 @@ class ListInstances(Request[InfoPage]):
     tags: dict[str, Tag | None] = {}
 
 
+class PurgeMatching(Request[Tally]):
+    filter: ListInstances
+
+
 class RetryAll(Request[Tally]):
     start: Count = 0
 

@@ -15,6 +15,29 @@ from durable_actors.model.limits import (
     seconds,
 )
 
+MIN_STORE_BYTES = 2 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Retention:
+    """When closed instances are purged: at this `age`, and beyond the newest `count`.
+
+    Age counts only the time in which an engine ran.
+    """
+
+    age: Duration | None = None
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.seconds is None and self.count is None:
+            raise BadValue("a Retention needs an age, a count or both")
+        if self.count is not None:
+            check_count(self.count, "the retention's count", 0)
+
+    @property
+    def seconds(self) -> float | None:
+        return optional_seconds(self.age, "the retention's age")
+
 
 class GivenSettings(TypedDict, total=False):
     threads: int
@@ -26,6 +49,8 @@ class GivenSettings(TypedDict, total=False):
     max_events: int
     listen: str | None
     lease: Duration
+    max_size: int | None
+    retention: Retention | Duration | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +70,9 @@ class Settings:
     listen: str | None = None
     #: The tasks of a worker that dies, freezes or is cut off move within this long.
     lease: float = 10.0
+    #: The most bytes that the store's data file may take.
+    max_size: int | None = None
+    retention: Retention | None = None
 
     @classmethod
     def checked(cls, given: GivenSettings) -> Settings:
@@ -57,6 +85,11 @@ class Settings:
                 values[name] = optional_seconds(value, name)
             elif name == "listen":
                 values[name] = None if value is None else check_name(value, name)
+            elif name == "max_size":
+                values[name] = None if value is None else check_count(value, name, MIN_STORE_BYTES)
+            elif name == "retention":
+                is_age = not isinstance(value, Retention | None)
+                values[name] = Retention(seconds(value, name)) if is_age else value
             elif name == "lease":
                 values[name] = seconds(value, name)
             else:

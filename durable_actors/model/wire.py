@@ -58,6 +58,8 @@ def decode_request(data: bytes) -> tuple[Request[Any], bytes | None]:
 
 def _check(request: Request[Any]) -> None:
     """What a client of ours has checked already, and what types alone cannot say."""
+    if isinstance(request, requests.PurgeMatching):
+        request = request.filter
     signal = getattr(request, "signal", None)
     names = [getattr(request, field, None) for field in ("id", "key", "name")]
     if isinstance(request, requests.Start):

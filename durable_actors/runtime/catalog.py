@@ -35,6 +35,12 @@ _PROGRESS, _SCHEDULES, _SCHEDULE_IDS = b"g", b"c", b"d"
 _INDEX = b"x"
 #: For each block of instance numbers, the earliest and latest time of creation.
 _BLOCKS, _BLOCK = b"t", 1024
+#: Instances that retention may purge, oldest first; and by parent, those that it has passed over.
+_DONE, _SET_ASIDE = b"z", b"y"
+#: Tables that belong to one instance, or whose keys do.
+_OWNED_TABLES = (_JOBS, _KEYS, _VERDICTS, _STREAMS)
+_OWNED_ROWS = (_RECORDS, _ORIGINS, _PROGRESS)
+_DERIVED = (_IDS, _BUSY, ELAPSED, WALL, _INDEX, _BLOCKS, _DONE, _SET_ASIDE, _SCHEDULE_IDS)
 _SPAN = struct.Struct(">dd")
 
 _HISTORY_NAME = struct.Struct(">cQQ")
@@ -57,6 +63,17 @@ _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_letter = msgspec.msgpack.Decoder(Letter).decode
 _decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
 _decode_verdict = msgspec.msgpack.Decoder(Verdict).decode
+
+
+def is_derived(key: bytes) -> bool:
+    """Whether the row or table with this key can be rebuilt from the others."""
+    return key.startswith(_DERIVED)
+
+
+def owner_of(key: bytes) -> int | None:
+    """The number of the instance that a row belongs to."""
+    is_owned = key.startswith((*_OWNED_TABLES, *_OWNED_ROWS, _HISTORY))
+    return int.from_bytes(key[1:9]) if is_owned else None
 
 
 def _digest(*words: object) -> bytes:
@@ -178,6 +195,17 @@ class Catalog(Generic[V]):
     def schedules(self) -> list[Schedule]:
         return [_decode_schedule(data) for _, data in self.store.scan(_SCHEDULES)]
 
+    def done(self) -> Iterator[tuple[float, int]]:
+        return (_ALARM_KEY.unpack(key) for key, _ in self.store.scan(_DONE, bytes(1)))
+
+    def done_count(self) -> int:
+        return int.from_bytes(self.store.get(_DONE, b"") or b"")
+
+    def owners(self) -> set[int]:
+        """The numbers that have a record or a history. The journal must be folded."""
+        keys = itertools.chain(self.store.scan(_RECORDS), self.store.scan(_HISTORY))
+        return {int.from_bytes(key[:8]) for key, _ in keys}
+
     def busy(self, start: int) -> Iterator[int]:
         return (int.from_bytes(key) for key, _ in self.store.scan(_BUSY, start.to_bytes(8)))
 
@@ -272,6 +300,41 @@ class WritableCatalog(Catalog[Store]):
         self.store.put(_SCHEDULES, schedule.number.to_bytes(8), None)
         self.move_alarm(WALL, schedule.number, schedule.due, None)
 
+    def move_done(self, number: int, old: float | None, new: float | None) -> None:
+        # One that was set aside has no row to remove.
+        if old is not None and self.store.get(_DONE, _ALARM_KEY.pack(old, number)) is None:
+            old = None
+        self.move_alarm(_DONE, number, old, new)
+        count = self.done_count() + (new is not None) - (old is not None)
+        self.store.put(_DONE, b"", count.to_bytes(8))
+
+    def set_aside(self, parent: int, number: int, done_at: float) -> None:
+        self.move_done(number, done_at, None)
+        self.store.put(_SET_ASIDE + parent.to_bytes(8), _ALARM_KEY.pack(done_at, number), b"")
+
+    def requeue_children(self, parent: int) -> None:
+        table = _SET_ASIDE + parent.to_bytes(8)
+        if children := list(self.alarms(table)):
+            self.store.drop(table)
+        for done_at, number in children:
+            if (record := self.record(number)) is not None and record.done_at == done_at:
+                self.move_done(number, None, done_at)
+
+    def drop_jobs(self, number: int) -> None:
+        self.store.drop(_JOBS + number.to_bytes(8))
+
+    def drop_rows_of(self, number: int, runs: range | None = None) -> None:
+        """Delete what is an instance's own. Without `runs`, the journal must be folded."""
+        key = number.to_bytes(8)
+        for table in _OWNED_ROWS:
+            self.store.put(table, key, None)
+        for table in _OWNED_TABLES:
+            self.store.drop(table + key)
+        if runs is None:
+            self.store.drop(_HISTORY + key)
+        for run in runs or ():
+            self.drop_history(number, run)
+
     def set_busy(self, number: int, busy: bool) -> None:
         self.store.put(_BUSY, number.to_bytes(8), b"" if busy else None)
 
@@ -285,15 +348,9 @@ class WritableCatalog(Catalog[Store]):
         self.store.put(_MAIL, position.to_bytes(8), None if letter is None else _encode(letter))
 
     def delete_instance(self, number: int, record: Record) -> None:
-        key = number.to_bytes(8)
+        self.drop_rows_of(number, range(record.oldest_run, record.run + 1))
         self.store.put(_IDS, record.id.encode(), None)
-        self.store.put(_RECORDS, key, None)
-        self.store.put(_ORIGINS, key, None)
-        self.store.put(_PROGRESS, key, None)
-        for table in (_KEYS, _JOBS, _VERDICTS, _STREAMS):
-            self.store.drop(table + key)
         self.set_busy(number, False)
         self.move_alarm(ELAPSED, number, record.due, None)
         self.move_alarm(WALL, number, record.due_wall, None)
-        for run in range(record.oldest_run, record.run + 1):
-            self.drop_history(number, run)
+        self.move_done(number, record.done_at, None)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.runtime import activities, calls, lifecycle, views
+from durable_actors.runtime.damaged import DamagedInstance
 from durable_actors.runtime.instance import Instance, Rules
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.records import Record
@@ -63,7 +65,15 @@ class Directory:
         instance = Instance(self.turn, self._rules, number, record)
         instance.terms = record.terms()
         if record.status.is_open:
-            ledger = instance.ledger = Ledger.of(catalog.history(number, record.run))
+            try:
+                ledger = instance.ledger = Ledger.of(catalog.history(number, record.run))
+            except StoreDamaged as damage:
+                self.live[number] = damaged = DamagedInstance(
+                    self.turn, self._rules, number, record
+                )
+                damaged.terms = instance.terms
+                damaged.quarantine(damage)
+                return damaged
             lifecycle.arm(instance, ledger)
             calls.restore(instance, ledger)
         if record.busy:

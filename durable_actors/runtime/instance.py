@@ -33,7 +33,7 @@ from durable_actors.runtime.guard import fingerprint
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.messages import Unblocked
 from durable_actors.runtime.records import Job, Record, Term
-from durable_actors.runtime.turn import Turn
+from durable_actors.runtime.turn import SWEEP_INTERVAL, Turn
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replay
 
@@ -67,6 +67,7 @@ def block_reason(error: Exception) -> str:
 
 class Instance(pykka.Actor):
     actor_inbox: ControlQueue
+    is_damaged = False
 
     def __init__(self, turn: Turn, rules: Rules, number: int, record: Record) -> None:
         # Pykka's own `__init__` draws a UUID and makes an Event, which costs more than a step.
@@ -276,6 +277,12 @@ class Instance(pykka.Actor):
         if busy != record.busy:
             record.busy, self.is_dirty = busy, True
             catalog.set_busy(self.number, busy)
+        if (ledger is None and not busy) != (record.done_at is not None):
+            uptime = self.turn.now.uptime
+            done_at = uptime if record.done_at is None else None
+            catalog.move_done(self.number, record.done_at, done_at)
+            record.done_at, self.is_dirty = done_at, True
+            self.turn.plan_sweep(uptime + SWEEP_INTERVAL)
         if self.deadlines.active or record.due is not None or record.due_wall is not None:
             now = self.turn.now
             record.due = self._set_alarm(ELAPSED, record.due, now.elapsed)

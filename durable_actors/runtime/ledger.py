@@ -25,6 +25,7 @@ class Ledger:
         "deadline",
         "entries",
         "events",
+        "had_children",
         "held",
         "last_input",
         "muted",
@@ -48,6 +49,7 @@ class Ledger:
         #: Receives that no branch is blocked on.
         self.muted: set[int] = set()
         self.children = 0
+        self.had_children = False
         self.calls_done = 0
         self.signals = 0
         self.unread: dict[int, SignalReceived] = {}
@@ -106,6 +108,7 @@ class Ledger:
     def _open_child(self, event: events.ChildScheduled, elapsed: float) -> None:
         self.open[event.call] = (event, elapsed)
         self.children += 1
+        self.had_children = True
 
     def _settle(self, event: events.Settlement, elapsed: float) -> None:
         self.last_input = event

@@ -7,7 +7,6 @@ import logging
 from msgspec.structs import replace
 
 from durable_actors.model.errors import (
-    Refused,
     TimedOut,
     WorkflowCancelled,
     WorkflowTerminated,
@@ -24,7 +23,7 @@ from durable_actors.model.events import (
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
-from durable_actors.model.requests import Cancel, Purge, Terminate
+from durable_actors.model.requests import Cancel, Terminate
 from durable_actors.runtime import activities, calls, notices, questions, views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instance import Instance
@@ -149,20 +148,6 @@ def on_stop_child(instance: Instance, letter: StopChild) -> None:
         on_cancel(instance, letter)
 
 
-def on_purge(instance: Instance, request: Purge) -> None:
-    check_purgeable(instance)
-    instance.turn.catalog.delete_instance(instance.number, instance.record)
-    instance.turn.catalog.reindex(instance.number, instance.terms, set())
-    instance.is_purged = True
-
-
-def check_purgeable(instance: Instance) -> None:
-    if instance.ledger is not None:
-        raise Refused(f"{instance} is {instance.record.status}; cancel or terminate it first")
-    if instance.jobs:
-        raise Refused(f"{instance} has abandoned activities that still run; wait for them")
-
-
 def close(instance: Instance, closed: Closed) -> None:
     """End the current run, and either begin the next or end the instance."""
     record, ledger = instance.record, instance.ledger
@@ -179,6 +164,9 @@ def close(instance: Instance, closed: Closed) -> None:
             instance.deadlines.clear(deadline)
     for note in closed.notes:
         notices.note(instance, note)
+    if ledger.had_children:
+        instance.turn.catalog.requeue_children(instance.number)
+        instance.turn.plan_sweep(instance.turn.now.uptime)
     if ledger.updates:
         questions.cut_off(instance, ledger)
     record.status = Status.PAUSED if record.is_paused else Status.RUNNING
@@ -245,8 +233,9 @@ def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
     if record.run == 1:
         catalog.put_origin(instance.number, catalog.origin(instance.number))
     record.run += 1
-    # A failed attempt's history is evidence, so only continue-as-new trims.
-    if successor.attempt == 1:
+    # A failed attempt's history is evidence, and is kept unless there can be no end to them.
+    retry = successor.options.retry
+    if successor.attempt == 1 or (retry is not None and retry.attempts is None):
         while record.run - record.oldest_run >= instance.turn.settings.keep_runs:
             catalog.drop_history(instance.number, record.oldest_run)
             record.oldest_run += 1

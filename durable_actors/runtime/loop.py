@@ -9,20 +9,19 @@ This file has no thread and reads no real clock, so a test can drive it turn by 
 
 from __future__ import annotations
 
-import logging
 from itertools import islice
 from random import Random
-from typing import Any
 
 from durable_actors.model.errors import StoreFull
-from durable_actors.model.ports import Clock, Reply, Report, Transport
-from durable_actors.model.requests import Rejected, Request
+from durable_actors.model.ports import Clock, Transport
+from durable_actors.model.requests import Rejected
 from durable_actors.model.settings import Settings
-from durable_actors.runtime import routes, schedules
+from durable_actors.runtime import purging, routes, schedules
 from durable_actors.runtime.catalog import ELAPSED, WALL, Meta, WritableCatalog
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.intake import Intake
 from durable_actors.runtime.receipts import Receipts
 from durable_actors.runtime.turn import Turn
 from durable_actors.store.store import Store
@@ -30,11 +29,7 @@ from durable_actors.workflow.registry import Registry
 
 #: The wall clock may be stepped at any time, so it is looked at this often.
 LONGEST_WAIT = 60.0
-#: How long work rests after a commit has failed.
-RETRY_COMMIT = 0.5
 RECOVER_PER_TURN = 1_000
-
-log = logging.getLogger("durable_actors.engine")
 
 
 class _Unwinding:
@@ -66,24 +61,19 @@ class Loop:
         transport.restore(catalog.memo(), self._clock.elapsed)
         self.requests = self.turn.requests
         self._receipts = Receipts(self.turn)
-        # What the current turn has taken in, kept in case its commit fails.
-        self._asked: list[tuple[Request[Any], Reply]] = []
-        self._reports: list[Report] = []
+        self._intake = Intake(self.requests)
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
-        #: After a failed commit: when to try again, and the reports that wait for that.
-        self._resting_until = 0.0
-        self._reports_in_hand: list[Report] = []
 
     def time_to_wait(self) -> float:
         now, turn = self._clock.read(), self.turn
-        if self.requests or turn.spent:
+        if turn.spent:
             return 0
-        if self._resting_until > now.uptime:
-            return self._resting_until - now.uptime
+        wait = min(LONGEST_WAIT, turn.next_sweep - now.uptime)
+        if (rest := self._intake.time_to_wait(now.uptime)) is not None:
+            return max(min(wait, rest), 0)
         if self._recover_from or turn.has_stored_letters or self._store.wants_fold:
             return 0
-        wait = LONGEST_WAIT
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
             if (due := turn.alarms[clock].earliest()) is not None:
                 wait = min(wait, due - time)
@@ -91,25 +81,24 @@ class Loop:
 
     def drain(self) -> None:
         """Put all that has arrived into control queues."""
-        turn, directory, requests = self.turn, self.directory, self.requests
-        reports = self._reports_in_hand + self._transport.receive()
-        arrived = len(requests)
+        turn, directory, intake = self.turn, self.directory, self._intake
+        reports, arrived = self._transport.receive(), len(self.requests)
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
-        is_resting = self._resting_until > now.uptime
-        turn.begin(now, take_letters=not is_resting)
-        self._reports, self._reports_in_hand = ([], reports) if is_resting else (reports, [])
-        if not is_resting:
+        intake.take(reports, arrived, now.uptime)
+        turn.begin(now, take_letters=not intake.is_resting)
+        if turn.next_sweep <= now.uptime:
+            purging.request_sweep(turn)
+        if not intake.is_resting:
             for number in self._due():
                 routes.wake(directory, number)
-        for report in self._reports:
+        for report in intake.reports:
             routes.route_report(directory, report)
-        for _ in range(arrived):
-            request, reply, request_id = requests.popleft()
-            if request_id is not None and self._receipts.recall(request_id, request, reply):
-                continue
-            self._asked.append((request, reply))
+        for asked in list(intake.asked):
+            request, reply, request_id = asked
             if request_id is None:
                 routes.route_request(directory, request, reply)
+            elif self._receipts.recall(request_id, request, reply):
+                intake.asked.remove(asked)
             elif (receipt := self._receipts.admit(request_id, reply)) is not None:
                 routes.route_request(directory, request, receipt)
 
@@ -144,7 +133,7 @@ class Loop:
         if self._store.has_changes or self._clock.has_stepped or is_last:
             self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
             try:
-                self._store.commit()
+                self._store.commit(self._intake.urgency)
             except StoreFull as error:
                 self._roll_back(error)
                 return False
@@ -154,43 +143,30 @@ class Loop:
     def act(self) -> None:
         turn = self.turn
         effects, answers = turn.effects, turn.answers
-        turn.effects, turn.answers, self._asked, self._reports = [], [], [], []
+        turn.effects, turn.answers = [], []
+        self._intake.succeed()
         for effect in effects:
             effect[0](*effect[1:])
-        is_resting = self._resting_until > turn.now.uptime
-        if not is_resting:
+        if self._intake.may_dispatch:
             self._transport.flush()
         for reply, answer in answers:
             reply(answer)
         self.directory.tidy()
-        if self._store.wants_fold and not is_resting:
+        if self._store.wants_fold and not self._intake.is_resting:
             try:
                 self._store.fold_slice()
             except StoreFull as error:
-                self._rest(error)
+                self._intake.rest(error, turn.now.uptime)
 
     def _roll_back(self, error: StoreFull) -> None:
         """Put the live state back to what the store holds."""
         self.directory.evict(list(self.directory.touched))
         self.turn.reset()
-        self._reports_in_hand = self._reports + self._reports_in_hand
         self._recover_from = 1
-        self._rest(error)
-        for request, reply in self._asked:
+        for request, reply, _ in self._intake.fail(error, self.turn.now.uptime):
             routes.answer_without_commit(self.turn, request, reply, error)
-        self._asked, self._reports = [], []
-
-    def _rest(self, error: StoreFull) -> None:
-        uptime = self.turn.now.uptime
-        if not self._resting_until or uptime - self._resting_until > LONGEST_WAIT:
-            log.error("%s Work rests until there is room.", error)
-        self._resting_until = uptime + RETRY_COMMIT
 
     def dismiss(self, rejected: Rejected) -> None:
         """Answer every caller that still waits."""
-        waiting = self.turn.waits.take_all() + [reply for _, reply in self._asked]
-        self._asked = []
-        while self.requests:
-            waiting.append(self.requests.popleft()[1])
-        for reply in waiting:
+        for reply in [*self.turn.waits.take_all(), *(asked[1] for asked in self._intake.abandon())]:
             reply(rejected)

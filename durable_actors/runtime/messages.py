@@ -42,3 +42,13 @@ class Hasten(msgspec.Struct):
     """Part of retrying everything now."""
 
     tally: Tally
+
+
+class Prune(msgspec.Struct):
+    """Purge the instance if it is still closed, and count that."""
+
+    tally: Tally
+
+
+class Sweep(msgspec.Struct):
+    """The engine's own request to apply its retention."""

@@ -36,6 +36,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     #: An engine must look at it on opening: it has activities to hand out, or is blocked.
     busy: bool = False
     closed: float | None = None
+    #: The uptime at which it was closed with nothing left running. Retention counts from then.
+    done_at: float | None = None
     calls_done: int = 0
     attempts: int = 1
     #: Its alarms on the engine clock and the wall clock. Either may be early, never late.

@@ -103,8 +103,10 @@ def _plan(catalog: Catalog[Any], number: int, record: Record) -> _Plan:
 
 def _check_child(catalog: Catalog[Any], parent: int, child_id: str) -> None:
     number = catalog.number_of(child_id)
-    record = None if number is None else catalog.record(number)
-    if number and record and record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
+    if number is None or (record := catalog.record(number)) is None:
+        # Starting it anew would repeat its steps under new keys.
+        raise Refused(f"the failed child {child_id!r} has been purged, so it cannot be redriven")
+    if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
         _plan(catalog, number, record)
 
 

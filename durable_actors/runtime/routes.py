@@ -16,6 +16,7 @@ from durable_actors.runtime import (
     lifecycle,
     mail,
     notices,
+    purging,
     questions,
     reads,
     redrive,
@@ -29,7 +30,7 @@ from durable_actors.runtime import (
 from durable_actors.runtime.deadlines import Deadline
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance, Rules
-from durable_actors.runtime.messages import Ask, Hasten, TaskReport, Unblocked, Wake
+from durable_actors.runtime.messages import Ask, Hasten, Prune, Sweep, TaskReport, Unblocked, Wake
 from durable_actors.runtime.turn import Turn
 from durable_actors.runtime.waits import Later
 
@@ -163,6 +164,8 @@ def _needs_no_code(message: object) -> bool:
 #: Requests that are about many instances, and queue their own answers.
 _SELF_ANSWERING: dict[type, Callable[[Directory, Any, Reply], None]] = {
     requests.Start: starts.on_start,
+    requests.PurgeMatching: purging.on_purge_matching,
+    Sweep: purging.on_sweep,
     requests.RetryAll: steering.on_retry_all,
 }
 
@@ -180,7 +183,7 @@ _REQUESTS: dict[type, Callable[[Instance, Any], object]] = {
     requests.RetryNow: steering.on_retry_now,
     requests.Redrive: redrive.on_redrive,
     requests.Terminate: lifecycle.on_terminate,
-    requests.Purge: lifecycle.on_purge,
+    requests.Purge: purging.on_purge,
 }
 
 _DEADLINES: dict[str, Callable[[Instance, Deadline], None]] = {
@@ -200,6 +203,7 @@ RULES = Rules(
         TaskReport: activities.on_report,
         Unblocked: lifecycle.on_unblocked,
         Wake: lambda instance, message: None,
+        Prune: purging.on_prune,
         Hasten: steering.on_retry_now,
         mail.Rejoin: redrive.on_rejoin,
         mail.StopScheduled: lifecycle.on_cancel,

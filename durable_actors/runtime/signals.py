@@ -23,6 +23,8 @@ def on_send(instance: Instance, request: Send) -> None:
     catalog = instance.turn.catalog
     if request.key is not None and catalog.has_key(instance.number, request.key):
         return
+    if instance.ledger is not None:
+        catalog.store.admit(len(request.signal.value) + 100)
     accept(instance, request.signal)
     if request.key is not None:
         catalog.put_key(instance.number, request.key)

@@ -6,8 +6,8 @@ from durable_actors.model.errors import AlreadyExists, NotFound
 from durable_actors.model.events import Created
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import NewInstance, Purge, Send, Start
-from durable_actors.runtime import lifecycle, notices, signals
+from durable_actors.model.requests import NewInstance, Send, Start
+from durable_actors.runtime import notices, purging, signals
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.mail import Rejoin, StartChild
@@ -15,6 +15,9 @@ from durable_actors.runtime.messages import Ask
 from durable_actors.runtime.records import Origin, Record
 from durable_actors.runtime.turn import Turn
 from durable_actors.workflow.definitions import Definition
+
+#: About what an instance takes in the store once its first step is done.
+_NEW_INSTANCE_BYTES = 600
 
 
 def on_start(directory: Directory, request: Start, reply: Reply) -> None:
@@ -24,10 +27,17 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
     if request.signal is not None:
         what = f"the value of signal {request.signal.name!r}"
         check_size(request.signal.value, turn.settings.max_value_size, what)
+    size = sum(
+        _NEW_INSTANCE_BYTES + len(new.arguments)
+        for new, instance in zip(request.instances, found, strict=True)
+        if instance is None or _is_replaced(instance, request)
+    )
+    if size:
+        turn.catalog.store.admit(size + (len(request.signal.value) if request.signal else 0))
     numbers: list[int] = []
     for new, instance in zip(request.instances, found, strict=True):
         if instance is not None and _is_replaced(instance, request):
-            lifecycle.on_purge(instance, Purge(instance.number))
+            purging.on_purge(instance)
             instance = None
         if instance is None:
             known = turn.registry.workflow(new.workflow, new.version)
@@ -80,7 +90,7 @@ def _check(directory: Directory, request: Start, new: NewInstance) -> Instance |
             return instance
         raise AlreadyExists(f"{instance} exists already, with {difference}; choose another id")
     if _is_replaced(instance, request):
-        lifecycle.check_purgeable(instance)
+        purging.check_purgeable(instance)
     return instance
 
 

@@ -6,6 +6,7 @@ where they wait for the commit, and everything else is queued here as an *effect
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +30,8 @@ from durable_broker import Route
 #: Letters handled in one turn. Two instances that signal each other for ever must not hold
 #: the commit up, so the rest are stored, and handled in later turns.
 LETTERS_PER_TURN = 2_000
+#: Retention looks no more often than this, unless it is behind.
+SWEEP_INTERVAL = 0.2
 
 
 class Turn:
@@ -68,12 +71,15 @@ class Turn:
         self.routes: dict[object, Route] = {}
         #: Requests that whoever wires the engine answers, by type.
         self.services: dict[type, Callable[[Any], object]] = {}
+        #: The uptime at which retention next has something to look at.
+        self.next_sweep = math.inf
         self.reset()
 
     def reset(self) -> None:
         """Forget all that was not committed."""
         self.effects, self.answers = [], []
         self.letters.clear()
+        self.plan_sweep(self.now.uptime + SWEEP_INTERVAL)
         self._last_stored_letter = self.catalog.last_letter()
         for alarms in self.alarms.values():
             alarms.forget()
@@ -100,6 +106,10 @@ class Turn:
         else:
             self._last_stored_letter += 1
             self.catalog.put_letter(self._last_stored_letter, letter)
+
+    def plan_sweep(self, uptime: float) -> None:
+        if self.settings.retention is not None:
+            self.next_sweep = min(self.next_sweep, uptime)
 
     def after_commit(self, effect: Callable[..., object], *arguments: object) -> None:
         self.effects.append((effect, *arguments))

@@ -9,7 +9,7 @@ from typing import Any
 from durable_actors.model import events
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
-from durable_actors.model.info import Info, RunInfo, ScheduleInfo, Wait
+from durable_actors.model.info import Info, RunInfo, ScheduleInfo, Status, Wait
 from durable_actors.model.requests import Outcome
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import Now
@@ -103,10 +103,17 @@ def describe(
     )
 
 
+def unreadable(damage: StoreDamaged) -> str:
+    return f"its history cannot be read: {damage}"
+
+
 def describe_stored(
     catalog: Catalog[Any], number: int, record: Record, now: Now, is_offered: IsOffered
 ) -> Info:
-    ledger = Ledger.of(catalog.history(number, record.run)) if record.status.is_open else None
+    try:
+        ledger = Ledger.of(catalog.history(number, record.run)) if record.status.is_open else None
+    except StoreDamaged as damage:
+        ledger, record.status, record.reason = None, Status.BLOCKED, unreadable(damage)
     jobs = jobs_of(catalog, number, record, ledger) if record.busy else []
     return describe(record, ledger, jobs, catalog.progress(number), now, is_offered)
 

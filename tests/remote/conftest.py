@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from durable_actors import Client, Engine, Worker, links
+from durable_actors import Client, Engine, Worker
+from durable_actors.store.folder import KEYRING
 from durable_actors.store.store import Store
 from durable_broker import Keyring
 from tests.remote.cluster import Cluster
@@ -18,7 +19,7 @@ class Site:
         self.store, self.engine, self.place, self.listen = store, None, store, None
         self._cleanup, self._numbers = cleanup, itertools.count()
         Store(store).close()
-        self.keyring = Keyring(store / links.KEYRING)
+        self.keyring = Keyring(store / KEYRING)
         if scheme == "tcp":
             # Bound but not listening, this keeps the port ours while no engine has it.
             reserved = cleanup.enter_context(socket.socket())

@@ -6,7 +6,7 @@ from signal import SIGCONT, SIGSTOP
 
 import pytest
 
-from durable_actors import links
+from durable_actors.store.folder import KEYRING
 from durable_actors.store.store import Store
 from durable_broker import Keyring
 from tests.remote.network import ENGINE_IP, Network, Unavailable
@@ -30,7 +30,7 @@ def network():
 def worker_on(network, cluster):
     Store(cluster.store).close()
     key = cluster.folder / "key"
-    Keyring(cluster.store / links.KEYRING).add("lab", "worker", key)
+    Keyring(cluster.store / KEYRING).add("lab", "worker", key)
     return lambda host: cluster.worker(host, ADDRESS, key_file=str(key))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from durable_actors import StoreFull
 from durable_actors import engine as engine_module
-from durable_actors.runtime import loop
+from durable_actors.runtime import intake
 from durable_actors.runtime.clock import SystemClock
 from durable_actors.store.store import Store
 
@@ -60,11 +60,11 @@ class Disk:
 def disk(monkeypatch, open_engine):
     disk, write = Disk(), Store._write
 
-    def guarded_write(store, change):
+    def guarded_write(store, change, **progress):
         disk.before_write()
-        return write(store, change)
+        return write(store, change, **progress)
 
     monkeypatch.setattr(Store, "_write", guarded_write)
-    monkeypatch.setattr(loop, "RETRY_COMMIT", 0.005)
+    monkeypatch.setattr(intake, "RETRY_COMMIT", 0.005)
     yield disk
     disk.flowing.set()

@@ -134,7 +134,7 @@ def test_overdue_timers_apply_in_due_order_before_a_later_signal(open_engine, cl
 
 def test_an_idle_engine_writes_only_after_a_wall_clock_step(open_engine, clock, monkeypatch):
     handle, commits, commit = open_engine(*CODE).start(nap()), [], Store.commit
-    monkeypatch.setattr(Store, "commit", lambda store: commits.append(commit(store)))
+    monkeypatch.setattr(Store, "commit", lambda *given: commits.append(commit(*given)))
     for move, expected in [(clock.advance, 0), (clock.step_wall, 1), (clock.advance, 1)]:
         move(100)
         handle.info()

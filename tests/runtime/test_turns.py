@@ -137,7 +137,7 @@ def test_a_receipt_outlasts_the_time_for_resending_and_then_goes(stage):
 
 
 def test_a_full_store_does_not_deny_a_request_that_it_carried_out_before(stage, monkeypatch):
-    def full(store):
+    def full(store, urgency):
         store.rollback()
         raise StoreFull("full")
 

@@ -224,7 +224,7 @@ def test_a_full_store_still_tells_how_an_update_ended(start, monkeypatch):
     handle = start(desk())
     handle.update("laps", key="k")
 
-    def full(store, change):
+    def full(*arguments, **progress):
         raise StoreFull("the disk is full.")
 
     with monkeypatch.context() as patch:

@@ -1,0 +1,102 @@
+"""Deleting closed instances: one by request, many by a filter, and old ones by retention.
+
+An instance that is closed and has nothing left running joins a queue, in order of *uptime*, so
+that no wall clock, however wrong, can make it old. A child whose parent's run is still open, or
+could be redriven, steps out of the queue when its turn comes. It is put back when that run is gone.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import islice
+
+from durable_actors.model.errors import Refused
+from durable_actors.model.info import Status
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Purge, PurgeMatching, Tally
+from durable_actors.runtime import listing
+from durable_actors.runtime.directory import Directory
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.messages import Prune, Sweep
+from durable_actors.runtime.records import Record
+from durable_actors.runtime.turn import SWEEP_INTERVAL, Turn
+
+#: Instances deleted in one commit. It must fit in the room that a full store keeps for purges.
+PAGE = 100
+
+_OPEN = frozenset(status for status in Status if status.is_open)
+_REVIVABLE = _OPEN | {Status.FAILED}
+
+
+def on_purge(instance: Instance, request: Purge | None = None) -> None:
+    check_purgeable(instance)
+    catalog = instance.turn.catalog
+    catalog.requeue_children(instance.number)
+    catalog.delete_instance(instance.number, instance.record)
+    catalog.reindex(instance.number, instance.terms, set())
+    instance.is_purged = True
+    instance.turn.plan_sweep(instance.turn.now.uptime + SWEEP_INTERVAL)
+
+
+def check_purgeable(instance: Instance) -> None:
+    if instance.ledger is not None:
+        raise Refused(f"{instance} is {instance.record.status}; cancel or terminate it first")
+    if instance.jobs:
+        raise Refused(f"{instance} has abandoned activities that still run; wait for them")
+
+
+def on_prune(instance: Instance, message: Prune) -> None:
+    # Another message in this turn may have purged or redriven it.
+    if not instance.is_purged and instance.ledger is None and not instance.jobs:
+        on_purge(instance)
+        message.tally.count += 1
+
+
+def on_purge_matching(directory: Directory, request: PurgeMatching, reply: Reply) -> None:
+    turn = directory.turn
+    found, start = listing.matching(turn.catalog, request.filter, PAGE)
+    tally = Tally(0, start)  # the actors add to it before it is sent
+    for number, record in found:
+        if record.done_at is not None and not _is_needed(turn, record, _OPEN):
+            _prune(directory, number, tally)
+    turn.answers.append((reply, tally))
+
+
+def request_sweep(turn: Turn) -> None:
+    """It goes the way of a client's purge, so that it too works in a full store."""
+    turn.next_sweep = math.inf
+    turn.requests.append((Sweep(), lambda answer: None, None))  # type: ignore[arg-type]
+
+
+def on_sweep(directory: Directory, request: Sweep, reply: Reply) -> None:
+    turn = directory.turn
+    catalog, retention = turn.catalog, turn.settings.retention
+    assert retention is not None
+    excess = -math.inf if retention.count is None else catalog.done_count() - retention.count
+    age = math.inf if retention.seconds is None else retention.seconds
+    for index, (done_at, number) in enumerate(list(islice(catalog.done(), PAGE))):
+        if index >= excess and done_at + age > turn.now.uptime:
+            turn.after_commit(turn.plan_sweep, done_at + age)
+            return
+        record = catalog.record(number)
+        if (
+            record is not None
+            and record.parent is not None
+            and _is_needed(turn, record, _REVIVABLE)
+        ):
+            catalog.set_aside(record.parent.number, number, done_at)
+        else:
+            _prune(directory, number, Tally(0, None))
+    turn.after_commit(turn.plan_sweep, 0.0 if catalog.done_count() > PAGE else math.inf)
+
+
+def _is_needed(turn: Turn, record: Record, statuses: frozenset[Status]) -> bool:
+    """Whether the run that started it is its parent's current one, in one of these states."""
+    if record.parent is None or (parent := turn.catalog.record(record.parent.number)) is None:
+        return False
+    return parent.status in statuses and parent.run == record.parent.run
+
+
+def _prune(directory: Directory, number: int, tally: Tally) -> None:
+    if (instance := directory.get(number)) is not None:
+        instance.tell(Prune(tally))

@@ -1,0 +1,117 @@
+"""Checks that each instance in a store is whole, and rebuilds all that is derived from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.events import ChildScheduled
+from durable_actors.model.info import Status
+from durable_actors.runtime.catalog import ELAPSED, WALL, Catalog, Meta, WritableCatalog
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.records import Record
+
+_COMMIT_EVERY = 1_000
+_BEHIND = "it was paused when its store was salvaged, as {}; check it, then resume it"
+
+
+def flaw_of(catalog: Catalog[Any], number: int, record: Record) -> str | None:
+    """What is wrong with an instance's histories, if anything."""
+    try:
+        for run in range(record.oldest_run, record.run + 1):
+            Ledger.of(catalog.history(number, run))
+            is_open = run == record.run and record.status.is_open
+            if (catalog.closing(number, run) is None) != is_open:
+                return f"the history of its run {run} does not fit its status"
+    except StoreDamaged as damage:
+        return str(damage)
+    return None
+
+
+def flaws(catalog: Catalog[Any]) -> Iterator[tuple[str, str]]:
+    """The id and flaw of each instance that has one."""
+    for number, record in catalog.records():
+        if flaw := flaw_of(catalog, number, record):
+            yield record.id, flaw
+        elif catalog.number_of(record.id) != number:
+            yield record.id, "it cannot be found by its id"
+
+
+def rebuild(
+    catalog: WritableCatalog,
+    damaged: set[int],
+    is_incomplete: bool,
+    on_lost: Callable[[str, str], None],
+    on_paused: Callable[[str], None],
+) -> int:
+    """Make a store that has only sound rows fit to run. Returns how many instances it keeps.
+
+    `damaged` are instances that are known to have lost a row. With `is_incomplete`, any may have.
+    """
+    kept, latest = 0, Now(0.0, 0.0, 0.0)
+    owners = catalog.owners()
+    for count, number in enumerate(sorted(owners, reverse=True), 1):
+        record = catalog.record(number)
+        if record is None:
+            on_lost(f"number {number}", "its record is lost")
+            catalog.drop_rows_of(number)
+        elif (
+            flaw := "a part of it is damaged"
+            if number in damaged
+            else flaw_of(catalog, number, record)
+        ):
+            on_lost(record.id, flaw)
+            catalog.drop_rows_of(number)
+        elif catalog.number_of(record.id) is not None:  # its purge was lost, and its id is taken
+            catalog.drop_rows_of(number)
+        else:
+            kept += 1
+            if record.status.is_open:
+                history = list(catalog.history(number, record.run))
+                if history[-1].elapsed >= latest.elapsed:
+                    latest = Now(history[-1].wall, history[-1].elapsed, 0.0)
+                if doubt := _doubt(catalog, Ledger.of(history), is_incomplete):
+                    record.is_paused, record.status = True, Status.PAUSED
+                    record.notes = [*record.notes, _BEHIND.format(doubt)]
+                    on_paused(record.id)
+            _index(catalog, number, record)
+        if count % _COMMIT_EVERY == 0:
+            catalog.store.commit()
+            catalog.store.fold()
+    schedules = catalog.schedules()
+    for schedule in schedules:
+        records = ((number, catalog.record(number)) for number in schedule.running)
+        schedule.running = [
+            number for number, record in records if record and record.status.is_open
+        ]
+        schedule.due = None if schedule.is_paused else 0.0
+        catalog.move_alarm(WALL, schedule.number, None, schedule.due)
+        catalog.put_schedule(schedule)
+    meta = catalog.meta() or Meta(latest, 0)
+    numbers = chain(owners, (schedule.number for schedule in schedules), [meta.last_number])
+    catalog.put_meta(Meta(meta.now, max(numbers)))
+    catalog.store.commit()
+    return kept
+
+
+def _doubt(catalog: Catalog[Any], ledger: Ledger, is_incomplete: bool) -> str | None:
+    # Children have higher numbers, so those that are kept have their ids by now.
+    for command, _ in ledger.open.values():
+        if isinstance(command, ChildScheduled) and catalog.number_of(command.id) is None:
+            return f"its child {command.id!r} was lost"
+    return "its latest events may be lost" if is_incomplete else None
+
+
+def _index(catalog: WritableCatalog, number: int, record: Record) -> None:
+    catalog.put_record(number, record)
+    catalog.put_id(record.id, number)
+    catalog.reindex(number, set(), record.terms())
+    catalog.note_created(number, number, record.created)
+    catalog.move_alarm(ELAPSED, number, None, record.due)
+    catalog.move_alarm(WALL, number, None, record.due_wall)
+    catalog.move_done(number, None, record.done_at)
+    if record.busy:
+        catalog.set_busy(number, True)
