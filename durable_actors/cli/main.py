@@ -18,11 +18,16 @@ from durable_actors.cli.output import Output, say, say_lines
 from durable_actors.cli.run import run
 from durable_actors.cli.serve import serve
 from durable_actors.cli.show import show
+from durable_actors.cli.upkeep import backup, compact, salvage, verify
 from durable_actors.cli.worker import worker
 from durable_actors.cli.workers import workers
 
+_RUNNING = (run, serve, worker, workers, key)
+_READING = (list_instances, show, history, check)
+_UPKEEP = (verify, backup, compact, salvage)
 
-@click.group(commands=[run, list_instances, show, history, check, serve, worker, workers, key])
+
+@click.group(commands=[*_RUNNING, *_READING, *_UPKEEP])
 @click.version_option(package_name="durable-actors", message="%(prog)s %(version)s")
 def commands() -> None:
     """Run durable workflows, and look into their store."""
