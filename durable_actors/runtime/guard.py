@@ -82,6 +82,8 @@ class Guard:
         finally:
             if self._steps.pop(count, None) is None:
                 with self._claiming:  # stay until the guard is done with this thread's id
+                    # A `Halt` still on its way could strike after the thread's last handler.
+                    _raise_in(threading.get_ident(), None)
                     raise Superseded
 
     def _watch(self) -> None:
@@ -117,8 +119,6 @@ class Guard:
         return lines.of_stack(sys._current_frames().get(self.watched))
 
     def _claim_at(self, count: int, due: float) -> None:
-        import ctypes
-
         self._stirred.wait(due - monotonic())
         line = self._line()
         with self._claiming:
@@ -129,9 +129,15 @@ class Guard:
             step[0].give_up(line)
             self._take_over()
             # Ends a busy loop at once, and a blocking call when it returns.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(stuck), ctypes.py_object(Halt)
-            )
+            _raise_in(stuck, Halt)
+
+
+def _raise_in(thread: int, error: type[BaseException] | None) -> None:
+    """With None, withdraw an error that has not yet been raised."""
+    import ctypes
+
+    pointer = None if error is None else ctypes.py_object(error)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pointer)
 
 
 def fingerprint(fn: Any) -> bytes:

@@ -131,3 +131,19 @@ def test_a_slow_step_is_logged_with_its_line(open_engine, caplog, monkeypatch):
 
     open_engine(slow).start(slow(), id="a").result()
     assert "instance 'a' has run for over 0.05 s at test_slow_steps.py:" in caplog.text
+
+
+def test_a_thread_that_was_given_up_while_using_its_context_ends_quietly(open_engine, monkeypatch):
+    threads, unhandled = [], []
+    monkeypatch.setattr(threading, "excepthook", unhandled.append)
+
+    @workflow
+    async def restless(ctx: Context) -> None:
+        threads.append(threading.current_thread())
+        while True:
+            ctx.uuid()
+
+    with pytest.raises(Blocked, match="step_limit"):
+        open_engine(restless, step_limit=LIMIT).start(restless()).result()
+    threads[0].join()
+    assert not unhandled
