@@ -93,9 +93,13 @@ class Store(View):
     def has_changes(self) -> bool:
         return bool(self._pending)
 
-    def admit(self, size: int) -> None:
-        """Raise `StoreFull` unless new work of about this size fits in the next commit."""
-        self._make_room(self._admitted + 3 * size, Urgency.NEW_WORK)
+    def admit(self, size: int, spare: int = 0) -> None:
+        """Raise `StoreFull` unless new work of about this size fits in the next commit.
+
+        It must also leave `spare` bytes of `max_size`, which need not be allocated yet.
+        """
+        unallocated = (self.space.max_size or 2**62) - self.space.capacity
+        self._make_room(self._admitted + 3 * size + max(spare - unallocated, 0), Urgency.NEW_WORK)
         self._admitted += 3 * size
 
     def commit(self, urgency: Urgency = Urgency.PROGRESS) -> None:
@@ -129,9 +133,12 @@ class Store(View):
 
     @property
     def wants_fold(self) -> bool:
+        return self._fold is not None or self._is_tail_full
+
+    @property
+    def _is_tail_full(self) -> bool:
         return (
-            self._fold is not None
-            or self._tail_bytes >= FOLD_BYTES
+            self._tail_bytes >= FOLD_BYTES
             or len(self._tail.logs) >= FOLD_LOGS
             or self._head.last - self._tail_start >= FOLD_RECORDS
             or self._tail_need * 4 >= (self.space.max_size or 2**62)
@@ -139,6 +146,12 @@ class Store(View):
 
     def fold_slice(self) -> None:
         """Do a short piece of folding. Commits may come between two slices."""
+        self._fold_one_slice()
+        # Commits that bring more than a slice takes away would let the tail grow without bound.
+        while self._fold is not None and self._is_tail_full:
+            self._fold_one_slice()
+
+    def _fold_one_slice(self) -> None:
         if self._fold is None:
             self._env.reader_check()  # a reader that was killed would pin every freed page
             self._fold, self._fold_need = Fold(self._tail, self._head.last), self._tail_need
