@@ -220,6 +220,8 @@ class Instance(pykka.Actor):
         except Exception as error:
             self.block(block_reason(error))
         else:
+            # A call takes two events, so the run could never see the end of more.
+            machine.run.max_outputs = turn.settings.max_events // 2
             if record.status is Status.BLOCKED and (record.is_paused or not ledger.held):
                 self.mark_running()
 

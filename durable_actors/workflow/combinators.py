@@ -60,6 +60,9 @@ class Gather(_Combination):
         limit: int | None = None,
         return_exceptions: bool = False,
     ) -> None:
+        most = run.max_outputs
+        if len(things) > most and not limit and sum(type(each) is Call for each in things) > most:
+            run.overflow()
         super().__init__(run, line)
         self._start = start
         self._limit = limit

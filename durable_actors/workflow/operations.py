@@ -43,6 +43,8 @@ class Operation(Task[Any]):
     __slots__ = ("_call",)
 
     def __init__(self, run: Run, line: str) -> None:
+        if len(run.outputs) >= run.max_outputs:
+            run.overflow()
         Task.__init__(self, run, line)
         run.calls = self._call = run.calls + 1
         run.pending[self._call] = self

@@ -53,6 +53,8 @@ class Run:
         #: What is running in place of workflow code and so may not use the context.
         self.guest: str | None = None
         self.outputs: list[Output] = []
+        #: How many one step may give. A host lowers it once the history has been replayed.
+        self.max_outputs = sys.maxsize
         self.calls = 0
         #: Orders everything that settles, so that a race can tell what came first.
         self.tick = 0
@@ -103,7 +105,16 @@ class Run:
             raise Refused(f"{self.guest} cannot use the workflow's context")
         if CURRENT.get(None) is not self:
             raise Refused("a context can be used only by its own workflow, on its own thread")
+        if len(self.outputs) >= self.max_outputs:
+            self.overflow()
         self.check_error(sys.exception())
+
+    def overflow(self) -> NoReturn:
+        """Stop a step before it fills the memory: its host counts events only after it."""
+        self.halt(
+            f"the workflow issued over {self.max_outputs:,} commands (half of max_events) at "
+            f"{lines.of_stack(sys._getframe())} without awaiting; split the work among children"
+        )
 
     def check_error(self, error: BaseException | None) -> None:
         """Block the instance if `error` is asyncio refusing to work here.

@@ -1,3 +1,6 @@
+import contextlib
+import math
+
 import pytest
 
 from durable_actors import (
@@ -11,7 +14,11 @@ from durable_actors import (
     current_activity,
     workflow,
 )
-from tests.waiting import until
+from durable_actors.runtime import alarms
+from durable_actors.runtime.deadlines import Deadline, Deadlines
+from durable_actors.store import fold
+from durable_actors.store import store as store_module
+from tests.waiting import kinds, until, waiting_on
 
 
 @activity(retry=Retry(attempts=None))
@@ -84,3 +91,85 @@ def test_a_run_with_too_many_events_is_blocked_and_can_be_cancelled(open_engine,
         handle = open_engine(*CODE, max_events=20).get(handle.id)
     handle.cancel()
     until(lambda: handle.info().status == "cancelled")
+
+
+@pytest.mark.parametrize("how", ["call", "gather", "race", "publish"])
+def test_a_step_with_too_many_commands_is_stopped_part_way(open_engine, how):
+    @workflow
+    async def flood(ctx: Context) -> None:
+        if how in ("gather", "race"):
+            await getattr(ctx, how)(*(inflate(b"", 0, 0) for _ in range(51)))
+        while how == "call":
+            ctx.sleep(1)
+        while how == "publish":
+            ctx.publish("news", 0)
+
+    handle = open_engine(inflate, flood, max_events=100).start(flood())
+    with pytest.raises(Blocked, match=r"over 50 commands .*max_events.* test_limits.py:\d+"):
+        handle.result()
+    assert "activity_scheduled" not in kinds(handle)
+    handle.terminate()
+
+
+def test_a_step_that_was_too_large_runs_once_the_limit_is_raised_and_still_replays(open_engine):
+    @workflow
+    async def wide(ctx: Context) -> None:
+        naps = [ctx.sleep(3600) for _ in range(60)]
+        await ctx.race(ctx.receive("go"), *naps)
+
+    assert open_engine(wide, max_events=100).start(wide(), id="a").info().status == "blocked"
+    waiting_on(open_engine(wide, max_events=200).get("a"), "timer")
+    handle = open_engine(wide, max_events=100).get("a")
+    handle.send("go")
+    handle.result()
+
+
+def test_waiting_instances_beyond_the_cache_leave_memory(open_engine):
+    engine = open_engine(*CODE, cache_size=3)
+    handles = engine.start_many([deaf() for _ in range(50)])
+    until(lambda: len(engine._parts.driver.loop.directory.live) == 3)
+    for handle in handles:
+        handle.send("never")
+        handle.result()
+
+
+def test_callers_that_gave_up_leave_nothing_behind(open_engine):
+    engine = open_engine(*CODE)
+    handle = engine.start(deaf())
+    for _ in range(20):
+        with pytest.raises(TimeoutError):
+            handle.result(timeout=0)
+    until(lambda: not engine._parts.driver.loop.turn.waits.by_number)
+
+
+def test_only_a_few_pages_of_alarms_are_in_memory():
+    stored = []
+    clock = alarms.Alarms(lambda: iter(stored))
+    for number in range(30 * alarms.PAGE):
+        stored.append((float(number), number))
+        clock.add(*stored[-1])
+        assert clock.earliest() == 0
+        assert len(clock._heap) <= 10 * alarms.PAGE
+    assert len(clock.pop_due(math.inf)) == alarms.PAGE
+
+
+def test_deadlines_that_were_cleared_do_not_pile_up():
+    deadlines = Deadlines()
+    deadlines.set(Deadline("timeout"), 1)
+    for call in range(1000):
+        deadlines.set(Deadline("timer", call=call), 2)
+        deadlines.clear(Deadline("timer", call=call))
+    assert sum(map(len, deadlines._heaps)) < 50
+
+
+def test_the_journal_stays_bounded_when_commits_are_larger_than_fold_slices(store, monkeypatch):
+    monkeypatch.setattr(store_module, "FOLD_LOGS", 100)
+    monkeypatch.setattr(fold, "_SLICE_WRITES", 10)
+    with contextlib.closing(store_module.Store(store)) as log:
+        for commit in range(100):
+            for index in range(50):
+                log.append(b"%06d" % (commit * 50 + index), 0, b"entry")
+            log.commit()
+            if log.wants_fold:
+                log.fold_slice()
+            assert sum(len(layer.logs) for layer in log._layers) <= 600

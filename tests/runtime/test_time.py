@@ -1,10 +1,15 @@
-from datetime import timedelta
+import logging
+import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from durable_actors import Context, TimedOut, activity, workflow
+from durable_actors import Context, Retry, TimedOut, activity, current_activity, workflow
+from durable_actors.runtime import loop
 from durable_actors.store.store import Store
-from tests.waiting import waiting_on
+from durable_actors.testing import VirtualEngine
+from durable_broker import Broker
+from tests.waiting import until, waiting_on
 
 HOUR = 3600
 YEAR = 365 * 24 * HOUR
@@ -139,3 +144,94 @@ def test_an_idle_engine_writes_only_after_a_wall_clock_step(open_engine, clock, 
         move(100)
         handle.info()
         assert len(commits) == expected
+
+
+def test_an_idle_engine_looks_at_the_wall_clock_once_a_minute(open_engine, clock, monkeypatch):
+    sleeps, wait = [], Broker.wait
+
+    def noted_wait(broker, timeout):
+        sleeps.append(timeout)
+        wait(broker, timeout)
+
+    monkeypatch.setattr(Broker, "wait", noted_wait)
+    open_engine(*CODE, threads=0).start(appointment())
+    until(lambda: sleeps[-1:] == [60])
+    assert max(sleeps) == 60
+
+
+def test_a_wall_clock_step_is_noticed_without_a_request(open_engine, clock, monkeypatch):
+    monkeypatch.setattr(loop, "LONGEST_WAIT", 0.01)
+    ended = threading.Event()
+
+    @workflow
+    async def alarm(ctx: Context) -> None:
+        await ctx.sleep_until(ctx.now() + timedelta(hours=1))
+        ended.set()
+
+    open_engine(alarm).start(alarm())
+    clock.step_wall(2 * HOUR)
+    assert ended.wait(20)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_now_never_goes_back_in_a_run(open_engine, clock, restart):
+    @workflow
+    async def diary(ctx: Context) -> list[datetime]:
+        times = [ctx.now()]
+        for _ in range(3):
+            await ctx.receive("tick")
+            times.append(ctx.now())
+        return times
+
+    handle = open_engine(diary).start(diary())
+    for step in (YEAR, -2 * YEAR, 3 * YEAR):
+        clock.step_wall(step)
+        if restart:
+            handle = open_engine(diary).get(handle.id)
+        handle.send("tick")
+    first, *later = handle.result()
+    assert first.tzinfo == UTC
+    assert [round((time - first).total_seconds() / YEAR) for time in later] == [1, 1, 2]
+    assert later[0] == later[1]
+
+
+FOR_EVER = Retry(attempts=None, backoff=10, max_delay=2 * HOUR, jitter=0)
+
+
+@activity(retry=FOR_EVER)
+def upload() -> None:
+    current_activity().heartbeat("half")
+    raise ConnectionError
+
+
+@workflow
+async def retries_its_activity(ctx: Context) -> None:
+    await upload()
+
+
+@workflow(retry=FOR_EVER)
+async def retries_itself(ctx: Context) -> None:
+    raise ConnectionError
+
+
+def stored_rows_and_bytes(engine):
+    store = engine._director._stage.store
+    store.fold()
+    sizes = [len(key) + len(value) for key, value in store._reader().cursor()]
+    return len(sizes), sum(sizes)
+
+
+@pytest.mark.parametrize("flow", [retries_its_activity, retries_itself])
+def test_months_of_retries_neither_overflow_nor_grow_the_store(flow, caplog):
+    caplog.set_level(logging.ERROR, "durable_actors")
+    with VirtualEngine([upload, flow]) as engine:
+        handle = engine.start(flow())
+        engine.advance(timedelta(days=30))
+        rows, size = stored_rows_and_bytes(engine)
+        engine.restart()
+        engine.advance(timedelta(days=60))
+        [wait] = handle.info().waiting_on
+        assert timedelta(0) <= (wait.next_attempt or wait.deadline) - engine.now <= timedelta(hours=2)
+        attempts = handle.runs()[-1].number if flow is retries_itself else len(engine.calls(upload))
+        assert attempts >= 90 * 12
+        assert stored_rows_and_bytes(engine) == (rows, pytest.approx(size, abs=16))
