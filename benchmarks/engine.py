@@ -1,6 +1,5 @@
 """The workloads on Durable Actors: default settings, full sync, typed arguments, public API."""
 
-import asyncio
 import contextlib
 import tempfile
 import time
@@ -20,12 +19,6 @@ def add(x: int) -> int:
 @activity
 def stamp(x: int) -> int:
     stamps.append(time.perf_counter())
-    return x + 1
-
-
-@activity
-async def nap(x: int) -> int:
-    await asyncio.sleep(1)
     return x + 1
 
 
@@ -49,17 +42,12 @@ async def fan(ctx: Context, width: int) -> int:
     return sum(await ctx.gather(*(add(i) for i in range(width))))
 
 
-@workflow
-async def naps(ctx: Context, width: int) -> int:
-    return sum(await ctx.gather(*(nap(i) for i in range(width))))
-
-
-CODE = [add, stamp, nap, sequence, stamped, fan, naps]
+CODE = [add, stamp, sequence, stamped, fan]
 
 
 @contextlib.contextmanager
-def warm_engine():
-    with tempfile.TemporaryDirectory() as folder, Engine(folder, CODE) as engine:
+def warm_engine(*more):
+    with tempfile.TemporaryDirectory() as folder, Engine(folder, [*CODE, *more]) as engine:
         for handle in engine.start_many([sequence(i, 3) for i in range(20)]):
             handle.result()
         yield engine
@@ -107,11 +95,6 @@ def long(n=2000):
         "s": took,
         "last 200/first 200": (stamps[-1] - stamps[-200]) / (stamps[199] - stamps[0]),
     }
-
-
-def sleepers(n=5000):
-    with warm_engine() as engine:
-        return {"s": timed(engine, naps(n), n * (n + 1) // 2)}
 
 
 def footprint():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
 import logging
@@ -19,6 +18,7 @@ from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker, AsyncAsker
 from durable_actors.model.errors import Refused
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, seconds
 from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.runtime.clock import SystemClock

@@ -44,6 +44,7 @@ class Connection:
     ) -> None:
         self.socket = socket
         self.address = address
+        self._reply_to = address if decoder else address + protocol.INBOX
         #: None for a peer in this process, whose frames need no check.
         self.decoder = decoder
         #: Whose key it came with. A peer on a local socket has none, and may do anything.
@@ -104,7 +105,7 @@ class Connection:
                 self.backlog_items -= count
                 continue
             try:
-                self.socket.send(self.address, _FIRST_PART)
+                self.socket.send(self._reply_to, _FIRST_PART)
                 self.socket.send(self._next_frame, _LAST_PART)
             except zmq.ZMQError as error:
                 return error.errno == zmq.EAGAIN
@@ -115,7 +116,7 @@ class Connection:
     def refuse(self, reason: str) -> None:
         """Tell the peer why it is dropped, if it has room to hear."""
         with contextlib.suppress(zmq.ZMQError):
-            self.socket.send(self.address, _FIRST_PART)
+            self.socket.send(self._reply_to, _FIRST_PART)
             self.socket.send(protocol.frame([(protocol.REFUSED, reason)]), _LAST_PART)
 
     def remember_source(self, frame: zmq.Frame) -> None:

@@ -106,7 +106,7 @@ class Consumer:
             self.take_outbox()  # drops what is about revoked tasks, before their ids can return
         given_up = self._claimed - self._held.keys() - set(welcome["revoked"])
         self._again = [
-            *((protocol.RETURN, task_id) for task_id in given_up),
+            *((protocol.RETURN, task_id) for task_id in sorted(given_up)),
             *self._notes.values(),
             *self._results.values(),
             *self._offer,  # last, so that no task comes before all is said of an earlier one

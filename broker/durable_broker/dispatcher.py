@@ -161,7 +161,7 @@ class Dispatcher:
         peer.about, peer.patience, peer.is_expected, peer.outbox = hello.about, None, False, []
         peer.offer = peer.offer._replace(credits={})
         claims = {claim[0]: claim for claim in hello.holding}
-        for task_id in peer.held.keys() - claims.keys():  # it was lost on the way there
+        for task_id in sorted(peer.held.keys() - claims.keys()):  # it was lost on the way there
             self._release(peer, task_id, "returned", b"")
         revoked = [
             task_id

@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import struct
+import threading
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Protocol
@@ -50,7 +52,7 @@ class Session(Protocol):
 
 
 class Link:
-    """One thread calls `run`. Any may call `wake` and `stop`."""
+    """One thread calls `run`. Any may call `wake`, `flush` and `stop`."""
 
     def __init__(self, context: Context, address: str, key: Key | None = None) -> None:
         self.is_local = address.startswith("inproc://")
@@ -67,6 +69,11 @@ class Link:
         self.wake = self._waiter.wake
         self._stopping = False
         self._socket: Socket | None = None
+        #: In one process we send on a socket of its own, which is not being polled, so that any
+        #: thread can send without first waking the link's.
+        self._sender: Socket | None = None
+        self._sending = threading.Lock()
+        self._session: Session | None = None
         self._monitor: Socket | None = None
         self._decoder = Decoder(None)
         self._cleanup = contextlib.ExitStack()
@@ -81,6 +88,12 @@ class Link:
         self._stopping = True
         self.wake()
 
+    def flush(self) -> None:
+        """Like `wake`, but in one process the outbox is sent by the calling thread."""
+        if self._sender is None or self._session is None:
+            return self.wake()
+        self._flush(self._session)
+
     def open(self, session: Session) -> None:
         """Begin to connect now. In one process, the broker knows the session on return."""
         self._due = math.inf if self.is_local else monotonic() + 1.5 * self._lease
@@ -88,13 +101,19 @@ class Link:
         try:
             endpoint = self._cleanup.enter_context(addresses.endpoint(self.address))
             socket = self._socket = self._new_socket()
+            if self.is_local:
+                name, self._sender = os.urandom(8).hex().encode(), self._new_socket()
+                socket.routing_id, self._sender.routing_id = name + protocol.INBOX, name
             socket.connect(endpoint)
+            if self._sender is not None:
+                self._sender.connect(endpoint)
         except (OSError, zmq.ZMQError):
             return self._break(session)
         self._waiter.watch([socket, *([self._monitor] if self._monitor else [])])
         if self.is_local:
             self._send([(protocol.HELLO, session.hello())])
-            self._send(session.take_outbox())
+            self._session = session
+            self._flush(session)
 
     def run(self, session: Session) -> None:
         """Serve `session` until `stop`. Raises `Rejected` if the broker will not have it."""
@@ -112,11 +131,12 @@ class Link:
                 if not self.is_connected and monotonic() >= self._due:
                     self._break(session) if self._socket else self.open(session)
                 timeout = session.on_idle()
-                self._send(session.take_outbox())
+                self._flush(session)
         finally:
-            if self.is_connected or self.is_local:
-                self._send([*session.take_outbox(), (protocol.BYE,)])
-            self._close_socket(linger=500 if self.is_connected else 0)
+            with self._sending:
+                if self.is_connected or self.is_local:
+                    self._send([*session.take_outbox(), (protocol.BYE,)])
+                self._close_socket(linger=500 if self.is_connected else 0)
             self._waiter.close()
 
     def _new_socket(self) -> Socket:
@@ -135,10 +155,17 @@ class Link:
             socket.curve_secretkey = self._key.secret.encode()
         return socket
 
+    def _flush(self, session: Session) -> None:
+        with self._sending:
+            if items := session.take_outbox():
+                self._send(items)
+
     def _send(self, items: list[Item]) -> None:
-        if items and self._socket is not None:
+        if self._sender is not None:
+            self._sender.send(protocol.frame(items), _DONTWAIT)
+        elif self._socket is not None and not self.is_local:
             with contextlib.suppress(zmq.Again):  # it has just broken, as the monitor will tell
-                for frame in [protocol.frame(items)] if self.is_local else protocol.frames(items):
+                for frame in protocol.frames(items):
                     self._socket.send(frame, _DONTWAIT)
 
     def _read(self, session: Session) -> None:
@@ -216,7 +243,9 @@ class Link:
                 self._socket.monitor(None, 0)
                 self._monitor.close(0)
             self._socket.close(linger)
-        self._socket = self._monitor = None
+        if self._sender is not None:
+            self._sender.close(linger)
+        self._socket = self._sender = self._monitor = None
         self.is_connected, self._decoder = False, Decoder(None)
         self._cleanup.close()
 

@@ -39,6 +39,9 @@ REPLY = 26  # ticket, payload
 AGAIN = 27  # ticket
 PROBE = 28
 
+#: An inproc peer receives under the routing id that it sends with, followed by this.
+INBOX = b">"
+
 FRAME_BYTES = 256 * 1024
 #: What ZeroMQ lets through. A larger frame ends the connection.
 MAX_FRAME_BYTES = 2 * FRAME_BYTES

@@ -26,7 +26,10 @@ T_co = TypeVar("T_co", covariant=True)
 class Handle(Generic[T_co]):
     """One instance, across all its runs. It never reaches a later one with the same id."""
 
-    def __init__(self, asker: Asker, target: Target) -> None:
+    def __init__(
+        self, asker: Asker, target: Target, siblings: pages.Siblings | None = None, index: int = 0
+    ) -> None:
+        self._siblings, self._index = siblings, index
         self._asker = asker
         self._target = target
         self._number = target.number
@@ -44,13 +47,25 @@ class Handle(Generic[T_co]):
         Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowTerminated` or `Blocked`, or
         `TimeoutError` if this wait runs out, which does not affect the instance.
         """
-        limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
-        wait = requests.AwaitOutcome(self._number, ticket)
-        peek = requests.PeekOutcome(self._number, ticket)
-        outcome = self._asker.wait(wait, limit)
-        outcome = outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
+        limit = optional_seconds(timeout, "the timeout")
+        outcome = self._read_ahead(limit) or self._await_outcome(limit)
         result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
         return result
+
+    def _read_ahead(self, limit: float | None) -> requests.Outcome | None:
+        siblings, self._siblings = self._siblings, None
+        if siblings is None:
+            return None
+        if (outcome := siblings.pop(self._index)) is not None:
+            return outcome
+        siblings.take(self._index, self._asker.ask_within(siblings.request(self._index), limit))
+        return siblings.pop(self._index)
+
+    def _await_outcome(self, limit: float | None) -> requests.Outcome | None:
+        ticket = operations.ticket()
+        outcome = self._asker.wait(requests.AwaitOutcome(self._number, ticket), limit)
+        peek = requests.PeekOutcome(self._number, ticket)
+        return outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
 
     def info(self) -> Info:
         return self._asker.ask(requests.Describe(self._number))
@@ -167,6 +182,7 @@ class Handle(Generic[T_co]):
 
     def purge(self) -> None:
         """Delete a closed instance, and free its id."""
+        self._siblings = None
         self._asker.ask(requests.Purge(self._number))
 
 
@@ -261,4 +277,6 @@ class Instances:
 
     def _start(self, starting: Starting) -> list[Handle[Any]]:
         numbers = self._asker.ask(starting.request)
-        return [Handle(self._asker, target) for target in starting.targets(numbers)]
+        siblings = pages.Siblings(numbers) if len(numbers) > 1 else None
+        targets = enumerate(starting.targets(numbers))
+        return [Handle(self._asker, target, siblings, index) for index, target in targets]

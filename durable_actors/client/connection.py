@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import threading
 from collections import deque
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from durable_actors.client.operations import accepted
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import PeekOutcome, Request, Waiting
 from durable_actors.workflow.registry import Registry

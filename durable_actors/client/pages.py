@@ -79,3 +79,26 @@ class Following:
         start = self.request.start + len(page.values)
         self.request = None if page.is_last else replace(self.request, start=start, ticket=ticket())
         return map(ANY.unpack, page.values)
+
+
+class Siblings:
+    """Instances that were started together. Their results are most often read in turn.
+
+    A round trip for each would cost more than running them did, so one fetches those that follow
+    too. A completed instance's result never changes, and each is handed out from here only once.
+    """
+
+    _AHEAD = 500
+
+    def __init__(self, numbers: list[int]) -> None:
+        self._numbers = numbers
+        self._fetched: dict[int, requests.Outcome] = {}
+
+    def pop(self, index: int) -> requests.Outcome | None:
+        return self._fetched.pop(index, None)
+
+    def request(self, index: int) -> requests.ReadResults:
+        return requests.ReadResults(self._numbers[index : index + self._AHEAD])
+
+    def take(self, index: int, outcomes: list[requests.Outcome] | None) -> None:
+        self._fetched = dict(enumerate(outcomes or (), index))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import threading
@@ -15,6 +14,7 @@ from durable_actors.client.connection import Asker, AsyncAsker
 from durable_actors.links import Place, open_link
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import Refused
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Rejected, Request

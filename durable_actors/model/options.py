@@ -145,7 +145,8 @@ class Options(msgspec.Struct, omit_defaults=True, frozen=True):
             changes[name] = unset if value is None else _CHECKS[name](value, what)
         if changes.get("on_parent_close") == "terminate" and "cleanup_timeout" not in allowed:
             raise BadValue(f"{owner} cannot be terminated; use on_parent_close='cancel'")
-        return msgspec.structs.replace(self, **changes)
+        # The hot path knows a call without options by identity.
+        return msgspec.structs.replace(self, **changes) if changes else self
 
 
 NO_OPTIONS = Options()

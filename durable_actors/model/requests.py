@@ -134,6 +134,12 @@ class Lookup(Request[int]):
     id: str
 
 
+class ReadResults(Request[list[Outcome]]):
+    """The outcomes of these instances, as far as they have completed without a gap."""
+
+    numbers: Annotated[list[Count], msgspec.Meta(max_length=1_000)]
+
+
 class ListInstances(Request[InfoPage]):
     statuses: list[Status] | None = None
     workflow: str | None = None
@@ -297,6 +303,7 @@ class Purge(Addressed[None]):
 #: Requests that change nothing, which a key with the role "reader" may make.
 READS = (
     Lookup,
+    ReadResults,
     ListInstances,
     ListWorkers,
     AwaitOutcome,

@@ -16,9 +16,10 @@ from collections import deque
 from collections.abc import Callable, Set
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pykka
+from pykka._envelope import Envelope
 
 from durable_actors.model import events
 from durable_actors.model.events import Entry, Event, Held, Input, Released
@@ -30,7 +31,7 @@ from durable_actors.model.requests import Outcome
 from durable_actors.runtime.catalog import ELAPSED, WALL
 from durable_actors.runtime.deadlines import Deadlines
 from durable_actors.runtime.guard import fingerprint
-from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.ledger import BOOKINGS, Ledger
 from durable_actors.runtime.messages import Unblocked
 from durable_actors.runtime.records import Job, Record, Term
 from durable_actors.runtime.turn import SWEEP_INTERVAL, Turn
@@ -38,8 +39,6 @@ from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replay
 
 log = logging.getLogger("durable_actors.engine")
-
-_NEVER_STOPPED = threading.Event()
 
 
 class Rules(NamedTuple):
@@ -67,15 +66,13 @@ def block_reason(error: Exception) -> str:
 
 class Instance(pykka.Actor):
     actor_inbox: ControlQueue
+    actor_urn = "urn:durable-actors:instance"
+    actor_stopped = threading.Event()  # never set: the directory just lets go of an actor
     is_damaged = False
 
     def __init__(self, turn: Turn, rules: Rules, number: int, record: Record) -> None:
         # Pykka's own `__init__` draws a UUID and makes an Event, which costs more than a step.
-        self.actor_urn = f"urn:durable-actors:{number}"
-        self.actor_inbox = self._create_actor_inbox()
-        self.actor_stopped = _NEVER_STOPPED
-        self._actor_ref = pykka.ActorRef(self)
-        self.tell = self._actor_ref.tell
+        self.actor_inbox = ControlQueue()
         self.turn = turn
         self.number = number
         self.record = record
@@ -112,6 +109,14 @@ class Instance(pykka.Actor):
 
     def __str__(self) -> str:
         return f"instance {self.record.id!r}"
+
+    @property
+    def actor_ref(self) -> pykka.ActorRef[Self]:
+        return pykka.ActorRef(self)
+
+    def tell(self, message: object) -> None:
+        """As `actor_ref.tell`, without making the reference."""
+        self.actor_inbox.append(Envelope(message))
 
     def on_receive(self, message: Any) -> None:
         self._rules.messages[type(message)](self, message)
@@ -150,9 +155,11 @@ class Instance(pykka.Actor):
 
     def write(self, event: Event) -> None:
         """Add an event to the current run's history."""
-        assert self.ledger is not None
+        ledger = self.ledger
+        assert ledger is not None
         self._unwritten.append(event)
-        self.ledger.apply(event, self.turn.now.elapsed)
+        ledger.events += 1
+        BOOKINGS[type(event)](ledger, event, self.turn.now.elapsed)
 
     def offer(self, event: Input) -> None:
         """Record an input for the workflow. A message may offer one at most."""
@@ -195,8 +202,7 @@ class Instance(pykka.Actor):
 
     def drop_machine(self) -> None:
         if self.machine is not None:
-            self.machine.run.disabled = True
-            if self.machine.run.live:
+            if self.machine.retire():
                 self.turn.spent.append(self.machine)
             self.machine = None
 

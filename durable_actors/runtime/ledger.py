@@ -1,6 +1,6 @@
 """What a history says about its run, worked out without the workflow's code.
 
-The same `apply` sees each event when it is recorded and when it is read back. So a blocked
+Each event is booked in the same way when it is recorded and when it is read back. So a blocked
 instance still keeps its accounts, and a reader can show what any instance waits for.
 """
 
@@ -72,15 +72,12 @@ class Ledger:
                 assert isinstance(entry.events[0], Created)
                 ledger = cls(entry.events[0], entry.elapsed)
             for event in entry.events:
-                ledger.apply(event, entry.elapsed)
+                BOOKINGS[type(event)](ledger, event, entry.elapsed)
+            ledger.events += len(entry.events)
             ledger.entries += 1
         if ledger is None:
             raise StoreDamaged("the history of an open instance is missing from the store")
         return ledger
-
-    def apply(self, event: Event, elapsed: float) -> None:
-        self.events += 1
-        _RULES[type(event)](self, event, elapsed)
 
     @property
     def waits_to_retry(self) -> bool:
@@ -183,7 +180,8 @@ class Ledger:
         self.held.popleft()
 
 
-_RULES: dict[type, Callable[[Ledger, Any, float], None]] = {
+#: What each kind of event does to a ledger.
+BOOKINGS: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.Created: Ledger._ignore,
     events.Started: Ledger._start,
     events.CallCompleted: Ledger._settle,

@@ -15,6 +15,7 @@ from durable_actors.runtime.clock import Now
 READS = frozenset(
     {
         requests.Lookup,
+        requests.ReadResults,
         requests.ListInstances,
         requests.ReadHistory,
         requests.ListRuns,
@@ -32,6 +33,8 @@ def answer(
     match request:
         case requests.Lookup():
             return views.lookup(catalog, request.id)
+        case requests.ReadResults():
+            return views.results(catalog, request.numbers)
         case requests.ListInstances():
             return listing.page(catalog, request, now, is_offered)
         case requests.ReadHistory():

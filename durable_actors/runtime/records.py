@@ -60,10 +60,14 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     memo: dict[str, bytes] = {}
     #: The number of the schedule that started it.
     schedule: int | None = None
+    #: For a redrive, the sends that were open when it closed: those whose outcome is still in the
+    #: mail, each with the run that it is addressed to, and those that have been refused since.
+    sends_in_mail: dict[int, int] = {}
+    sends_refused: list[int] = []
 
     def terms(self) -> set[Term]:
         """What it can be found by."""
-        terms = {("status", self.status.value, ""), ("workflow", self.workflow, "")}
+        terms = {("status", str(self.status), ""), ("workflow", self.workflow, "")}
         if self.tags:
             terms.update(("tag", name, tag_text(value)) for name, value in self.tags.items())
         return terms

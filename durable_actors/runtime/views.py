@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -18,6 +19,9 @@ from durable_actors.runtime.records import Job, Record, Schedule
 
 #: Whether some worker offers an activity on a queue.
 IsOffered = Callable[[str, str], bool]
+
+
+_RESULTS_BYTES = 1024 * 1024
 
 
 def moment(wall: float) -> datetime:
@@ -58,6 +62,19 @@ def stored_outcome(catalog: Catalog[Any], number: int, record: Record) -> Outcom
     if (closing := catalog.closing(number, record.run)) is None:
         raise StoreDamaged(f"the end of instance {record.id!r} is missing from the store")
     return outcome(record, closing[0])
+
+
+def results(catalog: Catalog[Any], numbers: list[int]) -> list[Outcome]:
+    found: list[Outcome] = []
+    size = 0
+    with contextlib.suppress(StoreDamaged):  # it is reported to whoever asks for that one
+        for number in numbers:
+            record = catalog.record(number)
+            if record is None or record.status is not Status.COMPLETED or size > _RESULTS_BYTES:
+                break
+            found.append(stored_outcome(catalog, number, record))
+            size += len(found[-1].value)
+    return found
 
 
 def jobs_of(catalog: Catalog[Any], number: int, record: Record, ledger: Ledger | None) -> list[Job]:

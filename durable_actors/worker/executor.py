@@ -10,10 +10,9 @@ the worker, so a lost attempt is never counted as a failed one.
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
@@ -22,24 +21,23 @@ from typing import Any
 from durable_actors.model import tasks
 from durable_actors.model.errors import TaskCancelled
 from durable_actors.model.failure import Failure
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
 from durable_actors.worker import lanes
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.deadlines import Deadlines
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
-from durable_broker import Consumer
+from durable_broker import Consumer, Link
 
 #: Each stored checkpoint is a synced write, so they are spaced by at least this much.
 CHECKPOINT_INTERVAL = 0.1
 
 
 class Executor:
-    def __init__(
-        self, consumer: Consumer, wake: Callable[[], None], intake: lanes.Lanes, threads: int
-    ) -> None:
+    def __init__(self, consumer: Consumer, link: Link, intake: lanes.Lanes, threads: int) -> None:
         self._consumer = consumer
-        self._wake = wake
+        self._wake, self._flush = link.wake, link.flush
         self._lanes = intake
         self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
         self.pool = Pool(threads, lambda attempt: Context().run(self._run, attempt))
@@ -126,7 +124,8 @@ class Executor:
             self.last_progress = now = monotonic()
             self._lanes.observe(activity.name, now - attempt.started)
             ending = Failure.of(error)
-        self._finish(attempt, ending)
+        # While more tasks wait, their results are worth gathering into one batch.
+        self._finish(attempt, ending, at_once=not (self.pool.has_backlog or self._lanes.changed))
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
         task = asyncio.current_task()
@@ -156,7 +155,7 @@ class Executor:
 
     # On any thread.
 
-    def _finish(self, attempt: Attempt, ending: tasks.Ending | None) -> None:
+    def _finish(self, attempt: Attempt, ending: tasks.Ending | None, at_once: bool = False) -> None:
         """Report how an attempt ended, or with None that it is lost."""
         # The outcome is queued before the attempt leaves `held`, or a shutdown could miss it.
         with self._ending:
@@ -166,7 +165,7 @@ class Executor:
                 payload = None if ending is None else tasks.encode(ending)
                 self._consumer.finish(attempt.task_id, payload)
                 del self.held[attempt.task_id]
-        self._wake()
+        self._flush() if at_once else self._wake()
 
     def _watch(self, attempt: Attempt) -> None:
         attempt.due = attempt.deadline()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any
+
+from durable_actors.model.lazy import asyncio
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
 import os
@@ -12,6 +11,7 @@ from typing import Self, TypedDict, Unpack
 
 from durable_actors.links import Place, open_link
 from durable_actors.model.errors import BadValue, Refused
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, check_count, check_name, seconds
 from durable_actors.model.settings import Settings
 from durable_actors.worker.runner import Runner, WorkerStatus

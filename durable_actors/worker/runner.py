@@ -6,7 +6,6 @@ runs it to its ending.
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import math
 import os
@@ -20,6 +19,7 @@ from typing import Any
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import Refused
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES, printable
 from durable_actors.worker import lanes
 from durable_actors.worker.attempt import Attempt
@@ -30,6 +30,7 @@ from durable_broker import BrokerError, Consumer, Link, Offer
 
 #: If every thread is busy and none has finished for this long, unstarted tasks go back.
 STALL = 0.1
+_WIND_DOWN_LOOK = 0.005
 
 
 log = logging.getLogger("durable_actors.worker")
@@ -73,7 +74,7 @@ class Runner:
             if activity.options.concurrency or activity.options.rate
         }
         self._lanes = lanes.Lanes(self._activities)
-        self._executor = Executor(self._consumer, link.wake, self._lanes, threads)
+        self._executor = Executor(self._consumer, link, self._lanes, threads)
         self._pool = self._executor.pool
         self._credits: dict[str, int] = {}
         #: When running attempts are given up, once it was asked to stop.
@@ -165,9 +166,14 @@ class Runner:
         else:
             self._pool.grow()
             self._adjust_intake(now)
-        stall = now + STALL if self._pool.has_backlog or not self._credits[lanes.LONG] else None
-        times = [due for due in (self._executor.next_deadline(), self._closing_at, stall) if due]
-        return min(times) - now if times else None
+        # An attempt that ends may not wake this thread, so while that matters, it looks.
+        wait = math.inf
+        if self._closing_at is not None:
+            wait = _WIND_DOWN_LOOK
+        elif self._pool.has_backlog or not self._credits[lanes.LONG]:
+            wait = STALL
+        due = self._executor.next_deadline()
+        return wait if due is None else min(wait, due - now)
 
     def _adjust_intake(self, now: float) -> None:
         was_stalled = not self._credits[lanes.LONG]

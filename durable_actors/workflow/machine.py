@@ -11,7 +11,6 @@ its host keeps the input, and tries again with a new machine.
 from __future__ import annotations
 
 import sys
-from asyncio import events as asyncio_events
 from collections.abc import Callable
 from contextvars import Context as Variables
 from typing import Any, NoReturn, TypeVar
@@ -27,6 +26,7 @@ from durable_actors.model.events import (
     UpdateAccepted,
 )
 from durable_actors.model.failure import Failure
+from durable_actors.model.lazy import asyncio
 from durable_actors.workflow import conditions, lines
 from durable_actors.workflow.branches import Branch, Starter, call_plain
 from durable_actors.workflow.closing import Closing
@@ -54,6 +54,8 @@ _TRAP: Any = _LoopTrap()
 
 
 class Machine:
+    __slots__ = ("_arguments", "_closing", "_root", "_starter", "_variables", "definition", "run")
+
     def __init__(
         self, registry: Registry, instance_id: str, created: Created, max_value_size: int
     ) -> None:
@@ -99,6 +101,14 @@ class Machine:
         for task in list(self.run.live):
             self._confine(type(task)._dispose, task)
 
+    def retire(self) -> bool:
+        """Disable the run. Returns whether anything is suspended that `dispose` must unwind."""
+        run = self.run
+        run.disabled = True
+        if not run.live:
+            run.branch = None  # the last cycle, so that it is freed without the collector
+        return bool(run.live)
+
     def disown_thread(self) -> None:
         """Disable the run, and let another thread dispose of it while one is stuck inside."""
         self.run.disabled = True
@@ -123,14 +133,18 @@ class Machine:
         return answer
 
     def _confine(self, action: Callable[[Any], Any], argument: object) -> Any:
-        outer = asyncio_events._get_running_loop()
-        asyncio_events._set_running_loop(_TRAP)
+        # Until something has imported asyncio, there is no loop to hide and none to reach for.
+        set_loop = getattr(sys.modules.get("asyncio"), "_set_running_loop", None)
+        if set_loop is not None:
+            outer = asyncio._get_running_loop()
+            set_loop(_TRAP)
         try:
             return self._variables.run(action, argument)
         except Halt:
             return None
         finally:
-            asyncio_events._set_running_loop(outer)
+            if set_loop is not None:
+                set_loop(outer)
 
     def _step(self, event: Any) -> None:
         run = self.run
