@@ -89,7 +89,7 @@ class Assigner:
         tasks: list[Task] = []
         while len(tasks) < room and (task := line.pop()) is not None:
             tasks.append(task)
-        if line.turns:
+        if line.size:
             self.lines[route] = line  # now the last in turn
         if not tasks:
             return None

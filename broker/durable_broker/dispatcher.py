@@ -78,13 +78,15 @@ class Dispatcher:
         group: Hashable = None,
         watched: bool = False,
         recovered: bool = False,
+        follows: bool = False,
     ) -> None:
         """Queue a task, unless it is known already.
 
         A `watched` one is reported as "taken" before it is sent. A `recovered` one is from before
-        a restart, so it first waits for the consumers that may still be running it.
+        a restart, so it first waits for the consumers that may still be running it. One that
+        `follows` an earlier task of its group mostly goes ahead of groups that have yet to begin.
         """
-        task = Task(task_id, route.name, payload, watched)
+        task = Task(task_id, route.name, payload, watched, follows)
         if self._tasks.setdefault(task_id, task) is not task:
             return
         if task_id in self._stopping:  # or a report on the old task would pass for the new one's

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+#: How many groups that are carrying on may go in a row while others wait.
+_MOST_AHEAD = 31
+
 
 class Route(NamedTuple):
     """Where a task may go, and how soon. Tasks with equal routes share a line."""
@@ -21,6 +24,7 @@ class Route(NamedTuple):
 
 class Task:
     __slots__ = (
+        "follows",
         "holder",
         "id",
         "is_cancelled",
@@ -32,7 +36,10 @@ class Task:
         "watched",
     )
 
-    def __init__(self, task_id: bytes, name: str, payload: bytes, watched: bool) -> None:
+    def __init__(
+        self, task_id: bytes, name: str, payload: bytes, watched: bool, follows: bool = False
+    ) -> None:
+        self.follows = follows
         self.id = task_id
         self.name = name
         self.payload = payload
@@ -46,14 +53,20 @@ class Task:
 
 
 class Line:
-    """Groups take turns, so that one with a million tasks does not starve one with a few."""
+    """Groups take turns, so that one with a million tasks does not starve one with a few.
 
-    __slots__ = ("_groups", "_tidy_at", "size", "turns")
+    A group that is carrying on from an earlier task mostly goes ahead of the others. Otherwise a
+    backlog of groups would all advance in step, and all stay unfinished until the very end.
+    """
+
+    __slots__ = ("_express", "_groups", "_streak", "_tidy_at", "_turns", "size")
 
     def __init__(self) -> None:
         # A group's only task is kept bare, as a deque takes 600 bytes.
         self._groups: dict[Hashable, Task | deque[Task]] = {}
-        self.turns: deque[Hashable] = deque()
+        self._turns: deque[Hashable] = deque()
+        self._express: deque[Hashable] = deque()
+        self._streak = 0
         #: Counts tasks that were withdrawn, too, until they are met or tidied away.
         self.size = 0
         self._tidy_at = 10_000
@@ -62,7 +75,7 @@ class Line:
         self.size += 1
         waiting = self._groups.setdefault(group, task)
         if waiting is task:
-            self.turns.append(group)
+            (self._express if task.follows else self._turns).append(group)
         elif isinstance(waiting, deque):
             waiting.append(task)
         else:
@@ -71,10 +84,13 @@ class Line:
             self._tidy()
 
     def pop(self) -> Task | None:
-        groups, turns = self._groups, self.turns
-        while turns:
+        groups, turns = self._groups, self._turns
+        while groups:
             self.size -= 1
-            group = turns.popleft()
+            if self._express and (self._streak < _MOST_AHEAD or not turns):
+                group, self._streak = self._express.popleft(), self._streak + 1
+            else:
+                group, self._streak = turns.popleft(), 0
             waiting = groups[group]
             if isinstance(waiting, deque):
                 task = waiting.popleft()
@@ -91,8 +107,9 @@ class Line:
 
     def _tidy(self) -> None:
         """Drop withdrawn tasks, which would pile up in a line that nobody serves."""
-        groups, turns = self._groups, self.turns
-        self._groups, self.turns, self._tidy_at, self.size = {}, deque(), 2 * self.size, 0
+        groups, turns = self._groups, self._express + self._turns
+        self._groups, self._turns, self._express = {}, deque(), deque()
+        self._tidy_at, self.size = 2 * self.size, 0
         for group in turns:
             waiting = groups[group]
             for task in waiting if isinstance(waiting, deque) else (waiting,):

@@ -38,9 +38,16 @@ class Transport(Protocol):
         """Take over from the previous engine's transport."""
 
     def put(
-        self, task_id: bytes, route: Any, payload: bytes, group: int, watched: bool, recovered: bool
+        self,
+        task_id: bytes,
+        route: Any,
+        payload: bytes,
+        group: int,
+        watched: bool,
+        recovered: bool,
+        follows: bool,
     ) -> None:
-        """Queue a task. Groups take turns.
+        """Queue a task. Groups take turns, and one that `follows` earlier work mostly goes first.
 
         A watched one is reported as "taken" one flush before it is sent. A recovered one first
         waits for the workers of the previous engine, which may be running it.

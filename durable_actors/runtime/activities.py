@@ -204,9 +204,10 @@ def _enqueue(instance: Instance, job: Job) -> None:
     task = task_id(instance.number, job)
     key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
     route = turn.routes.get(key) or _new_route(turn, key, command)
-    payload = tasks.encode(order)
+    follows = instance.ledger is not None and instance.ledger.calls_done > 0
+    flags = watched, job.losses > 0, follows
     turn.effects.append(
-        (turn.transport.put, task, route, payload, instance.number, watched, job.losses > 0)
+        (turn.transport.put, task, route, tasks.encode(order), instance.number, *flags)
     )
 
 

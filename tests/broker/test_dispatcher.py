@@ -3,6 +3,7 @@ import pytest
 from durable_broker import Route
 from durable_broker.dispatcher import GRACE, LEASE, Dispatcher
 from durable_broker.protocol import ACK, BYE, DONE, NOTE, RETURN, TASK
+from durable_broker.queues import Line, Task
 from tests.broker.bench import Wired
 
 
@@ -309,3 +310,14 @@ def test_another_key_cannot_pass_for_a_consumer_by_taking_its_id(bench):
     w = holding(bench, key="k")
     bench.handle(bench.consumer("w", key="other").peer, [(DONE, b"a0", b"x")])
     assert (bench.settle(), list(w.peer.held)) == ([], [b"a0"])
+
+
+def test_groups_that_carry_on_go_ahead_without_starving_those_that_begin():
+    line = Line()
+    for group in range(200):
+        line.push(
+            Task(b"", "follows" if group >= 100 else "begins", b"", False, group >= 100), group
+        )
+    order = [line.pop().name for _ in range(200)]
+    assert order[:64] == (["follows"] * 31 + ["begins"]) * 2
+    assert line.pop() is None
