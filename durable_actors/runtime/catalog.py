@@ -41,6 +41,8 @@ _DONE, _SET_ASIDE = b"z", b"y"
 _OWNED_TABLES = (_JOBS, _KEYS, _VERDICTS, _STREAMS)
 _OWNED_ROWS = (_RECORDS, _ORIGINS, _PROGRESS)
 _DERIVED = (_IDS, _BUSY, ELAPSED, WALL, _INDEX, _BLOCKS, _DONE, _SET_ASIDE, _SCHEDULE_IDS)
+#: About what a cancel or a terminate adds to an instance, in pages that are half full.
+_STOPPING_BYTES = 400
 _SPAN = struct.Struct(">dd")
 
 _HISTORY_NAME = struct.Struct(">cQQ")
@@ -201,6 +203,9 @@ class Catalog(Generic[V]):
     def done_count(self) -> int:
         return int.from_bytes(self.store.get(_DONE, b"") or b"")
 
+    def instance_count(self) -> int:
+        return int.from_bytes(self.store.get(_META, b"instances") or b"")
+
     def owners(self) -> set[int]:
         """The numbers that have a record or a history. The journal must be folded."""
         keys = itertools.chain(self.store.scan(_RECORDS), self.store.scan(_HISTORY))
@@ -222,6 +227,15 @@ class Catalog(Generic[V]):
 
 class WritableCatalog(Catalog[Store]):
     """Typed writes. They become durable with the store's next commit."""
+
+    def admit(self, size: int) -> None:
+        """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
+        is_bounded = self.store.space.max_size is not None
+        still_open = self.instance_count() - self.done_count() if is_bounded else 0
+        self.store.admit(size, spare=still_open * _STOPPING_BYTES)
+
+    def count_instances(self, more: int) -> None:
+        self.store.put(_META, b"instances", max(self.instance_count() + more, 0).to_bytes(8))
 
     def put_meta(self, meta: Meta) -> None:
         self.store.put(_META, b"", _encode(meta))
@@ -350,6 +364,7 @@ class WritableCatalog(Catalog[Store]):
     def delete_instance(self, number: int, record: Record) -> None:
         self.drop_rows_of(number, range(record.oldest_run, record.run + 1))
         self.store.put(_IDS, record.id.encode(), None)
+        self.count_instances(-1)
         self.set_busy(number, False)
         self.move_alarm(ELAPSED, number, record.due, None)
         self.move_alarm(WALL, number, record.due_wall, None)

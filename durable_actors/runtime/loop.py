@@ -144,13 +144,13 @@ class Loop:
         turn = self.turn
         effects, answers = turn.effects, turn.answers
         turn.effects, turn.answers = [], []
-        self._intake.succeed()
         for effect in effects:
             effect[0](*effect[1:])
         if self._intake.may_dispatch:
             self._transport.flush()
         for reply, answer in answers:
             reply(answer)
+        self._intake.succeed()  # only now, or an error above would leave its callers waiting
         self.directory.tidy()
         if self._store.wants_fold and not self._intake.is_resting:
             try:

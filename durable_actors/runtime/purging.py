@@ -74,7 +74,8 @@ def on_sweep(directory: Directory, request: Sweep, reply: Reply) -> None:
     assert retention is not None
     excess = -math.inf if retention.count is None else catalog.done_count() - retention.count
     age = math.inf if retention.seconds is None else retention.seconds
-    for index, (done_at, number) in enumerate(list(islice(catalog.done(), PAGE))):
+    page = list(islice(catalog.done(), PAGE))
+    for index, (done_at, number) in enumerate(page):
         if index >= excess and done_at + age > turn.now.uptime:
             turn.after_commit(turn.plan_sweep, done_at + age)
             return
@@ -87,7 +88,7 @@ def on_sweep(directory: Directory, request: Sweep, reply: Reply) -> None:
             catalog.set_aside(record.parent.number, number, done_at)
         else:
             _prune(directory, number, Tally(0, None))
-    turn.after_commit(turn.plan_sweep, 0.0 if catalog.done_count() > PAGE else math.inf)
+    turn.after_commit(turn.plan_sweep, 0.0 if len(page) == PAGE else math.inf)
 
 
 def _is_needed(turn: Turn, record: Record, statuses: frozenset[Status]) -> bool:

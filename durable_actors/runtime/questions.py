@@ -111,7 +111,7 @@ def on_update(instance: Instance, request: AskUpdate) -> Verdict | Later:
     failure = _Inquiry(instance, machine).run(machine.validate, request.name, request.arguments)
     if failure is not None:
         return Verdict(failure=failure, ending="rejected")
-    turn.catalog.store.admit(len(request.arguments) + 200)
+    turn.catalog.admit(len(request.arguments) + 200)
     instance.offer(UpdateAccepted(request.key, request.name, request.arguments, request.is_kept))
     return Later(("update", request.key))
 

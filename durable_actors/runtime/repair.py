@@ -82,6 +82,8 @@ def rebuild(
             catalog.store.commit()
             catalog.store.fold()
     schedules = catalog.schedules()
+    if is_incomplete and not (owners or schedules):
+        raise StoreDamaged("no instance or schedule in the store can be reached; restore a backup")
     for schedule in schedules:
         records = ((number, catalog.record(number)) for number in schedule.running)
         schedule.running = [
@@ -93,6 +95,7 @@ def rebuild(
     meta = catalog.meta() or Meta(latest, 0)
     numbers = chain(owners, (schedule.number for schedule in schedules), [meta.last_number])
     catalog.put_meta(Meta(meta.now, max(numbers)))
+    catalog.count_instances(kept - catalog.instance_count())
     catalog.store.commit()
     return kept
 

@@ -24,7 +24,7 @@ def on_send(instance: Instance, request: Send) -> None:
     if request.key is not None and catalog.has_key(instance.number, request.key):
         return
     if instance.ledger is not None:
-        catalog.store.admit(len(request.signal.value) + 100)
+        catalog.admit(len(request.signal.value) + 100)
     accept(instance, request.signal)
     if request.key is not None:
         catalog.put_key(instance.number, request.key)

@@ -33,7 +33,7 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
         if instance is None or _is_replaced(instance, request)
     )
     if size:
-        turn.catalog.store.admit(size + (len(request.signal.value) if request.signal else 0))
+        turn.catalog.admit(size + (len(request.signal.value) if request.signal else 0))
     numbers: list[int] = []
     for new, instance in zip(request.instances, found, strict=True):
         if instance is not None and _is_replaced(instance, request):

@@ -18,7 +18,12 @@ def seal(key: bytes, value: bytes) -> bytes:
 
 
 def has_sound_key(key: Bytes, sealed: Bytes) -> bool:
-    return len(sealed) >= _SEAL.size and _SEAL.unpack_from(sealed)[0] == crc32(key)
+    """Either checksum vouches for it, so that damage to one does not spread to its neighbours."""
+    if len(sealed) < _SEAL.size:
+        return False
+    first, second = _SEAL.unpack_from(sealed)
+    of_key = crc32(key)
+    return bool(first == of_key or second == crc32(sealed[_SEAL.size :], of_key))
 
 
 def unseal(key: Bytes, sealed: Bytes) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -76,18 +77,20 @@ def backup(source: Path, destination: Path) -> None:
 
 def compact(path: Path) -> None:
     folder.require_store(path)
-    with contextlib.closing(Store(path)) as store:
-        store.fold()
     data, draft = path / folder.DATA, path / f"{folder.DATA}.new"
-    with contextlib.closing(folder.Lock(path)), _writing(draft):
+    old = data.stat()
+    # The engine's `max_size` is not known here, so the file may not grow at all.
+    with contextlib.closing(Store(path, old.st_size)) as store, _writing(draft):
+        inspection.check_structure(path, 0)
+        with contextlib.suppress(StoreFull):  # then the journal is copied as it is
+            store.fold()
         try:
-            with contextlib.closing(Snapshot(path, check_pages=True)) as snapshot:
-                snapshot.copy_to(draft)
-            owner = data.stat()
-            os.chown(draft, owner.st_uid, owner.st_gid)
-            # It counts the old file's transactions, for as long as any reader has it open.
-            (path / folder.READERS).unlink()
-            draft.replace(data)
+            store.copy_to(draft)
+            os.chown(draft, old.st_uid, old.st_gid)
+            with folder.pairing(path, fcntl.LOCK_EX):
+                # It counts the old file's transactions, for as long as any reader has it open.
+                (path / folder.READERS).unlink()
+                draft.replace(data)
         finally:
             draft.unlink(missing_ok=True)
         folder.sync(path)

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreLocked
@@ -90,6 +91,21 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def pairing(folder: Path, mode: int) -> Iterator[None]:
+    """Held to open the data and its table of readers (shared), or to replace them (exclusive).
+
+    A table that was set up for one data file would mislead an engine about the next.
+    """
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import sys
-from pathlib import Path
 
 from durable_actors.store import folder, inspection
 from durable_actors.store.view import View, open_environment, opening
@@ -22,24 +22,16 @@ class Snapshot(View):
         self.path = folder.absolute(path)
         with opening(self.path), contextlib.ExitStack() as undo:
             folder.require_store(self.path)
-            size = inspection.check_file(self.path)
-            env = undo.enter_context(open_environment(self.path, size + _HEADROOM, readonly=True))
+            with folder.pairing(self.path, fcntl.LOCK_SH):
+                size = inspection.check_file(self.path)
+                env = open_environment(self.path, size + _HEADROOM, readonly=True)
+            undo.enter_context(env)
             with env.begin():  # reads no page, and keeps an engine from reusing any
                 inspection.check_newest(self.path)
                 inspection.check_structure(self.path, 0 if check_pages else size)
             super().__init__(env)
             self._layers = [self._read_journal()[0]]
             undo.pop_all()
-
-    def copy_to(self, file: Path) -> None:
-        """Write the store as it is now to a new file, without its free pages."""
-        self._end_reading()
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        try:
-            self._env.copyfd(descriptor, compact=True)
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
     def close(self) -> None:
         self._env.close()

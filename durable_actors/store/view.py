@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import heapq
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
@@ -101,6 +102,16 @@ class View:
         if number != self._head.last:
             raise StoreDamaged(f"commit {number + 1} is missing from the store's journal; {ADVICE}")
         return tail, size
+
+    def copy_to(self, file: Path) -> None:
+        """Write what is committed now to a new file, without the free pages."""
+        self._end_reading()
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            self._env.copyfd(descriptor, compact=True)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
     def get(self, table: bytes, key: bytes) -> bytes | None:
         for layer in self._layers:
