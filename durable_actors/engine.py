@@ -100,7 +100,8 @@ class _Parts:
         time = seconds(grace, "grace")
         try:
             if self._runner is not None:
-                self._runner.close(time)
+                # An engine that has died takes no results, so there is nothing to wait for.
+                self._runner.close(0 if self.driver.ended.done() else time)
         finally:
             with self._closing:
                 if self._runner is not None:

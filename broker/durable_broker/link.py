@@ -162,7 +162,10 @@ class Link:
 
     def _send(self, items: list[Item]) -> None:
         if self._sender is not None:
-            self._sender.send(protocol.frame(items), _DONTWAIT)
+            try:  # noqa: SIM105
+                self._sender.send(protocol.frame(items), _DONTWAIT)
+            except zmq.Again:
+                pass  # the broker has closed
         elif self._socket is not None and not self.is_local:
             with contextlib.suppress(zmq.Again):  # it has just broken, as the monitor will tell
                 for frame in protocol.frames(items):
