@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from durable_actors.model.events import (
     ActivityScheduled,
+    CallFailed,
     CancelCall,
     ChildScheduled,
+    SignalSent,
     Timed,
 )
 from durable_actors.runtime import activities, timers
@@ -21,9 +23,26 @@ def start_child(instance: Instance, command: ChildScheduled) -> None:
 
 
 def on_settle(instance: Instance, letter: Settle) -> None:
-    ledger = instance.ledger
-    if ledger and letter.run == instance.record.run and letter.event.call in ledger.open:
+    ledger, record, call = instance.ledger, instance.record, letter.event.call
+    if record.sends_in_mail.get(call) == letter.run:
+        del record.sends_in_mail[call]
+        instance.is_dirty = True
+        if ledger is None and isinstance(letter.event, CallFailed):
+            record.sends_refused.append(call)
+    elif letter.run != record.run:
+        return
+    if ledger and call in ledger.open:
         instance.offer(letter.event)
+
+
+def remember_sends(instance: Instance, ledger: Ledger) -> None:
+    """A redrive will need the outcomes of the sends that are open now, at the close."""
+    record = instance.record
+    record.sends_in_mail = {
+        call: record.sends_in_mail.get(call, record.run)
+        for call, (command, _) in ledger.open.items()
+        if isinstance(command, SignalSent)
+    }
 
 
 def cancel(instance: Instance, event: CancelCall) -> None:

@@ -232,7 +232,7 @@ def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
     catalog, record = instance.turn.catalog, instance.record
     if record.run == 1:
         catalog.put_origin(instance.number, catalog.origin(instance.number))
-    record.run += 1
+    record.run, record.sends_in_mail = record.run + 1, {}
     # A failed attempt's history is evidence, and is kept unless there can be no end to them.
     retry = successor.options.retry
     if successor.attempt == 1 or (retry is not None and retry.attempts is None):
@@ -254,6 +254,8 @@ def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
     record.status, record.closed = Status(closed.ending), turn.now.wall
     record.reason = str(closed.failure) if closed.failure else closed.reason
     record.calls_done, record.attempts = ledger.calls_done, ledger.created.attempt
+    if closed.ending in ("failed", "cancelled"):
+        calls.remember_sends(instance, ledger)
     if ledger.unread or ledger.set_aside:
         record.unread, record.set_aside = ledger.unread_counts(), ledger.set_aside_counts()
         record.notes = [*record.notes, *ledger.set_aside_notes()]

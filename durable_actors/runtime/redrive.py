@@ -156,13 +156,14 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     lifecycle.arm(instance, ledger)
     calls.restore(instance, ledger)
     activities.restore(instance, views.jobs_of(turn.catalog, number, record, ledger))
+    undelivered, record.sends_refused = plan.failed.union(record.sends_refused), []
     for call, (command, _) in ledger.open.items():
         link = Link(number, record.run, call)
         if isinstance(command, events.ChildScheduled):
             turn.post(Rejoin(link, record.id, command, is_redriven=call not in plan.stopped))
-        elif isinstance(command, events.SignalSent) and call in plan.failed:
+        elif isinstance(command, events.SignalSent) and call in undelivered:
             turn.post(Deliver(link, command.target, signals.signal_of(command)))
-        elif isinstance(command, events.SignalSent):  # it went out when the run closed
+        elif isinstance(command, events.SignalSent) and call not in record.sends_in_mail:
             turn.post(Settle(number, record.run, events.CallCompleted(call, ANY.pack(None))))
 
 

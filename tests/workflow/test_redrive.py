@@ -1,6 +1,7 @@
 import pytest
 
-from durable_actors import Refused, activity, current_activity, workflow
+from durable_actors import Refused, WorkflowFailed, activity, current_activity, workflow
+from durable_actors.model.requests import Redrive, Resume
 from tests.workflow.scene import LONG, Gates, echo, fail, reaches, recorded
 
 
@@ -97,12 +98,51 @@ def test_an_activity_that_the_workflow_cancelled_does_not_run_again(start, gates
 
 def test_a_failed_send_is_made_again(start):
     sender = workflow(lambda ctx: ctx.send("other", "go", 1), name="sender")
-    receiver = workflow(lambda ctx: ctx.receive("go"), name="receiver")
     reaches(start(sender()), "failed")
     handle = start(sender(), receiver)
     other = start.engine.start(receiver(), id="other")
     handle.redrive()
     assert (handle.result(), other.result()) == (None, 1)
+
+
+@pytest.fixture
+def about_to_fail(start, clock):
+    """Once it is resumed, it sends to "other" and times out before it hears how that went."""
+
+    @workflow
+    async def sender(ctx):
+        end = ctx.receive("end", timeout=LONG)
+        await ctx.receive("begin")
+        sent = ctx.send("other", "go", 1)
+        await end
+        await sent
+
+    handle = start(sender(), receiver)
+    handle.pause()
+    handle.send("begin")
+    clock.advance(LONG + 1)
+    handle.send("end")
+    return handle
+
+
+@workflow
+async def receiver(ctx):
+    return await ctx.receive("go")
+
+
+def test_a_send_that_was_refused_after_the_failure_is_made_again(start, about_to_fail):
+    about_to_fail.resume()
+    reaches(about_to_fail, "failed")
+    other = start.engine.start(receiver(), id="other")
+    about_to_fail.redrive()
+    assert (about_to_fail.result(), other.result(timeout=5)) == (None, 1)
+
+
+def test_a_send_whose_refusal_is_still_on_its_way_is_not_called_delivered(start, about_to_fail):
+    in_one_turn = [(kind(1), lambda answer: None, None) for kind in (Resume, Redrive)]
+    start.engine._parts.driver.loop.requests.extend(in_one_turn)
+    with pytest.raises(WorkflowFailed, match="no instance 'other'"):
+        about_to_fail.result()
 
 
 @pytest.mark.parametrize("limit", ["timeout", "total_timeout", "receive"])
