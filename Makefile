@@ -1,5 +1,5 @@
 # Each target sets up what it needs. `make test PYTHON=python3.13` picks the interpreter, and
-# `ARGS=...` goes to pytest or to the benchmarks.
+# `ARGS=...` goes to pytest, the benchmarks or the simulator.
 
 ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python)
@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test lint pytest demo bench
+.PHONY: test lint pytest demo bench simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -32,6 +32,9 @@ demo: $(VENV)/installed
 
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+simulate: $(VENV)/dev-installed
+	$(BIN)/python -m tests.simulation --minutes 30 $(ARGS)
 
 $(VENV)/installed: setup.cfg pyproject.toml
 	"$(PYTHON)" -m venv $(VENV)

@@ -1,0 +1,185 @@
+"""A client and operator: a real `Requester`, asking for things at random."""
+
+import math
+from collections import Counter
+
+from durable_actors.client import operations
+from durable_actors.model import requests, wire
+from durable_actors.model.events import ReceiveStarted
+from durable_actors.model.info import Status
+from durable_actors.model.timetable import Timetable
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.workflow.names import Query, Update
+from durable_broker import Requester
+from tests.simulation import answers, programs
+from tests.simulation.network import Party
+from tests.simulation.workflows import CODE
+
+WISHES = {
+    "start": 5,
+    "send": 6,
+    "update": 3,
+    "query": 2,
+    "wait": 2,
+    "read": 1,
+    "cancel": 1,
+    "terminate": 0.5,
+    "pause": 1,
+    "resume": 1.5,
+    "redrive": 2,
+    "retry_now": 1,
+    "purge": 1,
+    "schedule": 0.7,
+}
+
+
+class Client(Party):
+    def __init__(self, world):
+        super().__init__(world, Requester(lambda: None, "the engine", None))
+        #: Every request, by its ticket less one.
+        self.asked = []
+        self.unanswered = set()
+        self._heard = Counter()
+        self._keyed = []
+        self._is_stirred = False
+
+    def next_due(self):
+        return min(super().next_due(), 0 if self._is_stirred else math.inf)
+
+    def poll(self):
+        self._is_stirred = False
+        super().poll()
+
+    def ask(self, request):
+        world = self.world
+        world.events["request"] += 1
+        self.asked.append(request)
+        self.unanswered.add(ticket := len(self.asked))
+        self._is_stirred = True
+        world.note("ask", ticket, request)
+        world.oracle.on_request(request)
+        is_harmless = wire.is_read(request) or getattr(request, "is_kept", False)
+        receipt = None if is_harmless else world.random.randbytes(wire.RECEIPT_BYTES)
+        self.session.ask(
+            wire.encode_request(request, receipt),
+            lambda answer: self.unanswered.remove(ticket),
+            math.inf if is_harmless else requests.REPEATABLE_FOR,
+        )
+
+    def on_request_heard(self, ticket):
+        self._heard[ticket] += 1
+        self.world.faults["repeated request"] += self._heard[ticket] > 1
+
+    def on_answer_sent(self, ticket, payload):
+        request = self.asked[ticket - 1]
+        answer = wire.decode_answer(request, payload)
+        self.world.note("answer", ticket, answer)
+        answers.check(self.world.oracle, request, answer)
+
+    def wish(self, kind):
+        """Ask for something, mostly of an instance that it could apply to."""
+        random, records = self.world.random, self.world.oracle.records
+        if kind in ("start", "schedule") or not records:
+            return self.ask(self._schedule() if kind == "schedule" else self._start())
+        apt = [number for number, record in records.items() if _is_apt(kind, record)]
+        number = random.choice(apt if apt and random.random() < 0.9 else list(records))
+        self.ask(self._about(kind, number, random.randbytes(8)))
+
+    def unstick(self):
+        """Do what only an operator can for things to end."""
+        oracle = self.world.oracle
+        for schedule in oracle.catalog.schedules():
+            self.ask(requests.DeleteSchedule(schedule.id))
+        for number, record in oracle.records.items():
+            if record.is_paused:
+                self.ask(requests.Resume(number))
+            elif record.status.is_open:
+                ledger = Ledger.of(oracle.catalog.history(number, record.run))
+                for command, _ in ledger.open.values():
+                    if isinstance(command, ReceiveStarted) and command.timeout is None:
+                        self.ask(requests.Send(number, self._signal(command.name)))
+                        if len(ledger.unread) >= self.world.settings.max_unread_signals:
+                            self.ask(requests.Terminate(number, "its mailbox is full"))
+
+    def _token(self):
+        return f"t{self.world.random.getrandbits(48):x}"
+
+    def _signal(self, name=None):
+        name = name or self.world.random.choice(programs.SIGNALS)
+        return operations.pack_signal(name, self._token())
+
+    def _call(self, depth):
+        random = self.world.random
+        call = CODE[random.choice(programs.WORKFLOWS)](programs.draw(random, depth))
+        call.used = True
+        return call.name, call.arguments
+
+    def _start(self):
+        random = self.world.random
+        if random.random() < 0.4:
+            ids, if_exists = [self._token() for _ in range(random.choice([1, 1, 2]))], "fail"
+        else:
+            ids = [random.choice(programs.IDS)]
+            if_exists = random.choice(["same", "attach", "replace", "replace"])
+        request = requests.Start([requests.NewInstance(id, *self._call(2)) for id in ids])
+        request.if_exists, request.delay = if_exists, random.choice([0.0, 0.0, 0.0, 2.0])
+        if len(ids) == 1 and random.random() < 0.3:
+            request.signal = self._signal()
+        return request
+
+    def _schedule(self):
+        random = self.world.random
+        choice, now = random.choice, self.world.clock.wall()
+        if self.world.oracle.catalog.schedules() and random.random() < 0.8:
+            return choice(
+                [
+                    requests.PauseSchedule("s", choice([True, False])),
+                    requests.TriggerSchedule("s", None),
+                    requests.BackfillSchedule("s", now - 60, now, None),
+                    requests.DeleteSchedule("s"),
+                ]
+            )
+        timetable = choice([Timetable(None, 20.0, "UTC"), Timetable("* * * * *", None, "UTC")])
+        overlap = choice(["skip", "queue", "allow", "cancel"])
+        catch_up = choice(["latest", "all", "none"])
+        return requests.CreateSchedule("s", *self._call(0), timetable, overlap, catch_up, True)
+
+    def _about(self, kind, number, ticket):
+        random = self.world.random
+        choice = random.choice
+        match kind:
+            case "send":
+                if self._keyed and random.random() < 0.2:
+                    return choice(self._keyed)
+                request = requests.Send(number, self._signal(), choice([None, self._token()]))
+                self._keyed += [request] if request.key else []
+                return request
+            case "update":
+                key = self._token()
+                arguments = Update.of("update").pack((key, random.random() < 0.9))
+                is_kept = choice([True, False])
+                return requests.AskUpdate(number, ticket, "update", arguments, key, is_kept)
+            case "query":
+                return requests.AskQuery(number, ticket, "seen", Query.of("seen").pack(()))
+            case "wait":
+                stream = requests.ReadStream(number, ticket, "out", choice([0, 1]))
+                return choice([requests.AwaitOutcome(number, ticket), stream])
+            case "read":
+                reads = [requests.Describe, requests.ReadHistory, requests.ListRuns]
+                return choice([*(read(number) for read in reads), requests.ListInstances()])
+            case "retry_now":
+                return choice([requests.RetryNow(number), requests.RetryAll()])
+            case "purge" if random.random() < 0.3:
+                return requests.PurgeMatching(requests.ListInstances([choice(list(Status))]))
+        return getattr(requests, kind.title())(number)
+
+
+def _is_apt(kind, record):
+    match kind:
+        case "redrive":
+            return record.status is Status.FAILED
+        case "resume":
+            return record.is_paused
+        case "purge":
+            return not record.status.is_open
+    return record.status.is_open

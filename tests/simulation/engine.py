@@ -1,0 +1,91 @@
+"""One life of an engine: the real loop, turned only when its own thread would wake."""
+
+import math
+import traceback
+from random import Random
+
+from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.loop import Loop
+from durable_actors.service import Service
+from durable_actors.workflow.registry import Registry
+from tests import audit
+from tests.simulation.disk import FaultyStore
+from tests.simulation.network import Switchboard
+from tests.simulation.violation import Violation
+from tests.simulation.workflows import CODE
+
+_REGISTRY = Registry(CODE.values())
+#: The share of commits after which touched instances are replayed, which is most of a run's cost.
+_AUDITED = 0.25
+
+
+class Engine:
+    def __init__(self, world):
+        self._world = world
+        self.store = FaultyStore(world)
+        try:
+            world.oracle.shadow.compare(self.store)
+            self.broker = Switchboard(world)
+            random, guard = Random(world.random.getrandbits(64)), Guard(None, lambda: None)
+            self.loop = Loop(
+                self.store, self.broker, world.clock, _REGISTRY, world.settings, guard, random
+            )
+        except BaseException:
+            self.store.close()
+            raise
+        self.broker.service = Service(self.broker, lambda *asked: self.loop.requests.append(asked))
+        self._wakes_at = 0.0
+
+    def next_due(self):
+        return 0 if self.broker.has_input else min(self._wakes_at, self.broker.next_probe())
+
+    def turn(self, is_last=False):
+        world, loop = self._world, self.loop
+        world.events["turn"] += 1
+        world.note("turn")
+        loop.drain()
+        loop.step()
+        if loop.commit(is_last):
+            if world.random.random() < _AUDITED:
+                self._audit()
+            loop.act()
+        world.clock.advance(0.0002)
+        opens_in = self.broker.time_to_wait()
+        wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
+        self._wakes_at = world.clock.ticks() + wait
+
+    def evict(self):
+        live = list(self.loop.directory.live)
+        random = self._world.random
+        self.loop.directory.evict(random.sample(live, random.randint(0, len(live))))
+
+    def leftovers(self):
+        broker, loop = self.broker, self.loop
+        return {
+            "tasks": list(broker._tasks),
+            "stopping": list(broker._stopping),
+            "withheld": [task.id for task, _, _ in broker._withheld],
+            "running": {name: n for name, n in broker._assigner.running.items() if n},
+            "credits": [peer.used for peer in broker.peers.values() if any(peer.used.values())],
+            "waits": list(loop.turn.waits.by_number),
+            "requests": list(loop.requests),
+            "actors": list(loop.directory.live),
+        }
+
+    def stop(self):
+        """Without another commit or answer."""
+        try:
+            self.loop.directory.evict(list(self.loop.directory.live))
+            self.loop.turn.letters.clear()
+            self.loop.step()  # unwinds the workflows, which the collector would do noisily
+        finally:
+            self.store.close()
+
+    def _audit(self):
+        for instance in self.loop.directory.touched.values():
+            if not instance.is_purged:
+                self._world.events["replay"] += 1
+                try:
+                    audit.check(instance)
+                except Exception:
+                    raise Violation("replay equals live", traceback.format_exc()) from None

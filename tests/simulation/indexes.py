@@ -1,0 +1,70 @@
+"""Works out from the records what every derived table must hold, and compares."""
+
+from durable_actors.runtime import catalog as tables
+from durable_actors.runtime import views
+from durable_actors.runtime.ledger import Ledger
+from tests.simulation.violation import require
+
+_AGREE = "indexes agree with records"
+
+
+def check(oracle):
+    catalog, shadow, records = oracle.catalog, oracle.shadow, oracle.records
+    schedules = catalog.schedules()
+
+    def rows(prefix):
+        return {
+            (name, key)
+            for name, table in shadow.tables.items()
+            if name.startswith(prefix)
+            for key in table
+        }
+
+    def agree(what, found, wanted):
+        require(sorted(found) == sorted(wanted), _AGREE, what, found, wanted)
+
+    def having(field):
+        values = ((getattr(record, field), number) for number, record in records.items())
+        return [pair for pair in values if pair[0] is not None]
+
+    ids = [(key.decode(), int.from_bytes(value)) for key, value in shadow.scan(tables._IDS)]
+    agree("ids", ids, having("id"))
+    agree("busy", list(catalog.busy(0)), [number for busy, number in having("busy") if busy])
+    agree("alarms", list(catalog.alarms(tables.ELAPSED)), having("due"))
+    firings = [(each.due, each.number) for each in schedules if each.due is not None]
+    agree("wall alarms", list(catalog.alarms(tables.WALL)), having("due_wall") + firings)
+    terms = {
+        (tables._index(term), number.to_bytes(8))
+        for number, record in records.items()
+        for term in record.terms()
+    }
+    agree("terms", rows(tables._INDEX), terms)
+
+    done = list(catalog.done())
+    require(catalog.done_count() == len(done), _AGREE, "count", catalog.done_count(), done)
+    # A row that is set aside may outlive its instance, until the parent's run is gone.
+    aside = {tables._ALARM_KEY.unpack(key) for _, key in rows(tables._SET_ASIDE)}
+    agree("done", [*done, *(aside - set(done)) & set(having("done_at"))], having("done_at"))
+
+    for name, contents in [*shadow.tables.items(), *shadow.logs.items()]:
+        keys = [name + key for key in contents] if len(name) == 1 else [name] * bool(contents)
+        for key in keys:
+            require(tables.owner_of(key) in (None, *records), "a purge leaves nothing", key)
+    for schedule in schedules if not catalog.last_letter() else ():
+        for number in schedule.running:
+            require(number in records and records[number].status.is_open, _AGREE, schedule)
+    for number, record in records.items():
+        _check_record(oracle, number, record)
+
+
+def _check_record(oracle, number, record):
+    catalog, runs = oracle.catalog, oracle.histories.runs[number]
+    is_open = record.status.is_open
+    require((record.run, is_open) == (len(runs), not runs[-1].closed), _AGREE, record)
+    for run in range(1, record.run + 1):
+        is_kept = next(catalog.history(number, run), None) is not None
+        require(is_kept == (run >= record.oldest_run), _AGREE, "runs", run, record)
+    ledger = Ledger.of(catalog.history(number, record.run)) if is_open else None
+    has_jobs = bool(views.jobs_of(catalog, number, record, ledger))
+    require(record.busy == (has_jobs or (is_open and ledger.waits_to_retry)), _AGREE, record)
+    require((record.done_at is None) == (is_open or has_jobs), _AGREE, record)

@@ -1,0 +1,107 @@
+"""A worker without threads: a real `Consumer` and real attempts, whose reports are dated."""
+
+import math
+from dataclasses import dataclass
+
+from durable_actors.model import tasks
+from durable_actors.model.errors import TaskCancelled
+from durable_actors.model.failure import Failure
+from durable_actors.testing.attempts import Performance
+from durable_actors.worker import lanes
+from durable_actors.worker.attempt import Attempt
+from durable_broker import Consumer, Offer, protocol
+from tests.simulation.network import Party, Wire
+from tests.simulation.violation import require
+from tests.simulation.workflows import CODE, CONCURRENCY, RATE
+
+_LANES = {"free": lanes.SHORT, "rated": lanes.SHORT, "careful": lanes.LONG, "limited": lanes.LONG}
+_LIMITS = {"limited": (CONCURRENCY, None), "rated": (None, RATE)}
+_CANCELLED = Failure.of(TaskCancelled("the activity was cancelled"))
+
+
+@dataclass
+class Held:
+    attempt: Attempt
+    wire: Wire
+    #: None until it has started.
+    ends_at: float | None = None
+    ending: tasks.Ending | None = None
+
+
+class Worker(Party):
+    def __init__(self, world, is_local=False):
+        random = world.random
+        self.id, self.is_local = f"w{random.getrandbits(32):x}", is_local
+        self.key = "" if is_local else random.choice(["", "key"])
+        self.held = {}
+        super().__init__(world, Consumer(self, lambda: None, self.id, is_local=is_local))
+        credits = {lanes.LONG: random.randint(1, 3), lanes.SHORT: random.randint(1, 6)}
+        self.session.offer(Offer(_LANES, credits, None, _LIMITS))
+
+    def next_due(self):
+        ends = (held.ends_at or 0 for held in self.held.values())
+        return min(super().next_due(), min(ends, default=math.inf))
+
+    def die(self):
+        if self.wire is not None:
+            self.wire.cut()
+        self.world.workers.remove(self)
+
+    def leave(self):
+        """Shut down with no grace."""
+        for task_id in list(self.held):
+            self._finish(task_id, None)
+        if self.is_connected:
+            self.wire.send_up([*self.session.take_outbox(), (protocol.BYE,)])
+        self.die()
+
+    def on_welcome(self, about):
+        pass
+
+    def on_task(self, task_id, name, payload):
+        require(task_id not in self.held, "a worker gets a task once", task_id)
+        attempt = Attempt(task_id, CODE[name], tasks.decode_order(payload))
+        self.held[task_id] = Held(attempt, self.wire)
+        if name == "limited":
+            holders = [
+                (worker.id, held.attempt.task_id.hex())
+                for worker in self.world.workers
+                for held in worker.held.values()
+                if held.attempt.activity.name == name and not held.wire.has_lapsed
+            ]
+            require(len(holders) <= CONCURRENCY, "concurrency holds", holders)
+
+    def on_cancel(self, task_id):
+        # A `def` activity that has started may never look.
+        held = self.held.get(task_id)
+        if held is not None and (held.ends_at is None or self.world.random.random() < 0.6):
+            self._finish(task_id, _CANCELLED)
+
+    def on_revoke(self, task_id):
+        self.held.pop(task_id, None)
+
+    def on_idle(self):
+        world = self.world
+        for task_id, held in list(self.held.items()):
+            if held.ends_at is None:
+                if world.strikes("give back", "task given back"):
+                    del self.held[task_id]
+                    self.session.give_back(task_id)
+                    continue
+                self._start(held)
+            if held.ends_at <= world.clock.ticks():
+                world.oracle.attempts.on_ended(held.attempt.order, held.ending)
+                self._finish(task_id, held.ending)
+
+    def _start(self, held):
+        self.world.events["attempt"] += 1
+        performance = Performance(held.attempt)
+        performance.run(None, self.world.settings.max_value_size)
+        held.ends_at = self.world.clock.ticks() + performance.length
+        held.ending = performance.ending
+        for checkpoint in performance.checkpoints.values():
+            self.session.note(held.attempt.task_id, checkpoint)
+
+    def _finish(self, task_id, ending):
+        del self.held[task_id]
+        self.session.finish(task_id, None if ending is None else tasks.encode(ending))

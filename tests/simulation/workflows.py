@@ -1,0 +1,242 @@
+"""The code that the simulated engine runs: a few activities, and an interpreter of programs."""
+
+from contextlib import suppress
+from datetime import timedelta
+
+from durable_actors import DurableError, Retry, TimedOut, activity, current_activity, workflow
+from durable_actors.testing import takes
+
+CONCURRENCY = 2
+RATE = (2, 3.0)
+#: The stream on which a workflow tells of something that should be impossible.
+ALARM = "alarm"
+
+
+class Planned(Exception):
+    pass
+
+
+def _work(seconds, failures):
+    context = current_activity()
+    takes(seconds / 2)
+    context.heartbeat()
+    takes(seconds / 2)
+    if context.attempt <= failures:
+        raise Planned
+    return f"{context.key}/{context.attempt}"
+
+
+@activity
+def free(seconds, failures):
+    return _work(seconds, failures)
+
+
+@activity
+def careful(seconds, failures):
+    current_activity().heartbeat(current_activity().attempt)
+    return _work(seconds, failures)
+
+
+@activity(concurrency=CONCURRENCY)
+def limited(seconds, failures):
+    return _work(seconds, failures)
+
+
+@activity(rate=RATE)
+def rated(seconds, failures):
+    return _work(seconds, failures)
+
+
+@workflow
+async def plain(ctx, program):
+    return await Interpreter(ctx).main(program)
+
+
+@workflow
+def generator(ctx, program):
+    return (yield Interpreter(ctx).main(program))
+
+
+@workflow(retry=Retry(attempts=2, first_delay=2))
+async def retried(ctx, program):
+    return await Interpreter(ctx).main(program)
+
+
+@workflow(timeout=12, cleanup_timeout=3)
+async def timed(ctx, program):
+    return await Interpreter(ctx).main(program)
+
+
+CODE = {
+    each.name: each for each in (free, careful, limited, rated, plain, generator, retried, timed)
+}
+
+
+def _options(options):
+    if "retry" in options:
+        return options | {"retry": Retry(attempts=options["retry"], first_delay=0.5)}
+    return options
+
+
+class Interpreter:
+    def __init__(self, ctx):
+        self.ctx = ctx
+        #: Every result and signal, in the order in which the code saw them.
+        self.seen = []
+        self.undos = []
+        self.handled = self.tokens = 0
+        self.time = ctx.now()
+
+    async def main(self, program):
+        ctx = self.ctx
+        ctx.on_signal("handled", self.on_signal)
+        ctx.on_query("seen", lambda: self.seen)
+        ctx.on_update("update", self.on_update, validate=lambda token, is_valid: is_valid)
+        await self.block(program)
+        return f"{ctx.run_id}:{len(self.seen)}"
+
+    async def on_signal(self, token):
+        self.see(token)
+        self.handled += 1
+        await self.ctx.sleep(self.ctx.random.choice([0, 1]))
+
+    async def on_update(self, token, is_valid):
+        self.handled += 1
+        if self.ctx.random.random() < 0.5:
+            self.see(await free(0.2, 0))
+        return token
+
+    def expect(self, holds, what):
+        if not holds:
+            self.ctx.publish(ALARM, what)
+
+    def see(self, token):
+        self.expect(token not in self.seen, f"the workflow saw {token} twice")
+        self.seen.append(token)
+
+    def token(self):
+        self.tokens += 1
+        return f"{self.ctx.run_id}+{self.tokens}"
+
+    async def block(self, program):
+        for kind, *arguments in program:
+            try:
+                await getattr(self, f"do_{kind}")(*arguments)
+            except Exception as error:
+                self.expect(isinstance(error, DurableError | Planned), f"{kind} raised {error!r}")
+                raise
+            self.expect(self.ctx.now() >= self.time, "time went back")
+            self.time = self.ctx.now()
+
+    def start(self, statement):
+        """A task of the statement's own kind where there is one, and otherwise a branch."""
+        match statement:
+            case ["call", name, seconds, failures, options]:
+                return self.ctx.call(CODE[name](seconds, failures), **_options(options))
+            case ["child", name, program, options]:
+                return self.ctx.call(CODE[name](program), **_options(options))
+            case ["sleep", seconds]:
+                return self.ctx.sleep(seconds)
+            case ["receive", name, timeout]:
+                return self.ctx.receive(name, timeout)
+        return self.ctx.spawn(self.block([statement]))
+
+    async def do_call(self, *arguments):
+        self.see(await self.start(["call", *arguments]))
+
+    async def do_child(self, *arguments):
+        await self.start(["child", *arguments])
+
+    async def do_sleep(self, seconds):
+        await self.ctx.sleep(seconds)
+
+    async def do_sleep_until(self, seconds):
+        await self.ctx.sleep_until(self.ctx.now() + timedelta(seconds=seconds))
+
+    async def do_receive(self, name, timeout):
+        with suppress(TimedOut):
+            self.see(await self.ctx.receive(name, timeout))
+
+    async def do_wait_until(self, timeout):
+        before = self.handled
+        with suppress(TimedOut):
+            await self.ctx.wait_until(lambda: self.handled > before, timeout)
+            self.expect(self.handled > before, "a wait ended before its condition held")
+
+    async def do_send(self, target, name):
+        task = self.ctx.send(target or self.ctx.instance_id, name, self.token())
+        if self.ctx.random.random() < 0.7:
+            await self.ctx.gather(task, return_exceptions=self.ctx.random.random() < 0.7)
+
+    async def do_record(self):
+        wanted = str(self.ctx.uuid())
+        self.expect(await self.ctx.record(lambda: wanted) == wanted, "a record changed")
+
+    async def do_patch(self, name):
+        if name == "q":
+            self.ctx.deprecate_patch(name)
+        else:
+            self.expect(self.ctx.patched(name), "a new run took the old path")
+
+    async def do_show(self):
+        self.ctx.publish("out", self.token())
+        self.ctx.set_progress(len(self.seen))
+        self.ctx.set_memo(seen=len(self.seen))
+        self.ctx.set_tags(colour=self.ctx.random.choice(["red", "blue", None]))
+
+    async def do_undo(self, name, seconds, failures, options):
+        self.undos.append(self.ctx.undo(CODE[name](seconds, failures), **_options(options)))
+
+    async def do_fail(self):
+        raise Planned
+
+    async def do_continue(self, name, program):
+        for undo in self.undos:
+            undo.discard()
+        self.ctx.continue_as_new(CODE[name](program))
+
+    async def do_gather(self, statements, limit, return_exceptions):
+        running = set()
+
+        async def counted(index):
+            running.add(index)
+            self.expect(len(running) <= limit, "a gather went over its limit")
+            try:
+                await self.block([statements[index]])
+            finally:
+                running.remove(index)
+
+        things = map(counted, range(len(statements))) if limit else map(self.start, statements)
+        await self.ctx.gather(*things, limit=limit, return_exceptions=return_exceptions)
+
+    async def do_race(self, statements, cancels_losers):
+        tasks = [self.start(statement) for statement in statements]
+        winner = await self.ctx.race(*tasks)
+        self.expect(winner.done(), "a race was won by a task that is not done")
+        for task in tasks if cancels_losers else ():
+            task.cancel()
+
+    async def do_cancel(self, statement, after):
+        task = self.start(statement)
+        if after:
+            await self.ctx.sleep(after)
+        task.cancel()
+        with suppress(DurableError, Planned):
+            await task
+
+    async def do_spawn(self, program):
+        self.ctx.spawn(self.block(program))
+
+    async def do_attempt(self, program):
+        with suppress(DurableError, Planned):
+            await self.block(program)
+
+    async def do_shield(self, program):
+        with self.ctx.shield():
+            await self.block(program)
+
+    async def do_finally(self, program, cleanup):
+        try:
+            await self.block(program)
+        finally:
+            await self.block(cleanup)

@@ -1,0 +1,228 @@
+"""One seed: a storm of requests and faults, then a calm in which everything must finish."""
+
+import logging
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from hashlib import blake2b
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+from durable_actors.model.settings import Retention, Settings
+from durable_actors.runtime import alarms, loop, purging, turn
+from durable_actors.store import fold, store
+from durable_actors.testing.clock import VirtualClock
+from durable_broker import requester
+from tests.simulation import indexes
+from tests.simulation.clients import WISHES, Client
+from tests.simulation.disk import Crash
+from tests.simulation.engine import Engine
+from tests.simulation.oracle import Oracle
+from tests.simulation.violation import require
+from tests.simulation.workers import Worker
+
+_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
+_STORM_STEPS = 300
+#: Far more than the longest program needs, with every back-off at its cap.
+_CALM_SECONDS, _CALM_ROUNDS = 5_000, 20_000
+_OPERATOR_LOOKS_EVERY = 15
+
+#: The chance of each fault where it can happen. A seed scales each, often to nothing, because
+#: some states are reached only in the absence of certain faults.
+_CHANCES = {
+    "crash": 0.008,
+    "slow disk": 0.02,
+    "full disk": 0.02,
+    "late": 0.15,
+    "give back": 0.05,
+    "restart": 0.003,
+    "broken connection": 0.02,
+    "partition": 0.006,
+    "worker death": 0.005,
+    "worker shutdown": 0.003,
+    "eviction": 0.03,
+    "clock step": 0.008,
+    "suspend": 0.0005,
+}
+
+
+class SteppingClock(VirtualClock):
+    def step(self, seconds):
+        self._origin += seconds
+
+
+class World:
+    def __init__(self, seed, trace=None):
+        self.random = random = Random(seed)
+        choice = random.choice
+        self.clock = SteppingClock(1_800_000_000.0)
+        self.settings = Settings(
+            keep_runs=choice([1, 3]),
+            cache_size=choice([0, 2, 100]),
+            max_unread_signals=choice([3, 100]),
+            lease=choice([2.0, 10.0]),
+            retention=choice([None, None, None, Retention(age=3), Retention(count=1)]),
+        )
+        self.events, self.faults = Counter(), Counter()
+        self.is_calm = False
+        self.oracle = Oracle(self)
+        self.engine = self.path = None
+        self.workers, self.clients = [], [Client(self), Client(self)]
+        self._chances = {kind: usual * choice([0, 1, 1, 3]) for kind, usual in _CHANCES.items()}
+        self._wishes = {kind: usual * choice([0, 1, 1, 3]) for kind, usual in WISHES.items()}
+        self._wishes["start"] = WISHES["start"]
+        self._has_own_worker = choice([True, False])
+        self._trace, self._digest = trace, blake2b(digest_size=8)
+
+    @property
+    def digest(self):
+        """Of everything that was noted, so equal for two runs only if they went the same way."""
+        return self._digest.hexdigest()
+
+    def note(self, *facts):
+        if self._trace is not None:
+            line = f"{self.clock.ticks():9.4f} " + " ".join(map(str, facts))
+            self._digest.update(line.encode())
+            self._trace(line)
+
+    def strikes(self, kind, name=None):
+        if self.is_calm or self.random.random() >= self._chances[kind]:
+            return False
+        self.faults[name or kind] += 1
+        self.note("FAULT", name or kind)
+        return True
+
+    def run(self):
+        with ExitStack() as undo:
+            self.path = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
+            self._shrink_bounds(undo)
+            undo.enter_context(patch.object(requester, "_now", self.clock.ticks))
+            undo.callback(logging.disable, logging.root.manager.disable)
+            logging.disable()
+            undo.callback(lambda: self.engine and self.engine.stop())
+            self._boot()
+            self.workers += [Worker(self) for _ in range(self.random.randint(1, 2))]
+            self._storm()
+            self._calm()
+            indexes.check(self.oracle)
+            self.engine.store.fold()
+            self.oracle.shadow.compare(self.engine.store)
+        return self
+
+    def _shrink_bounds(self, undo):
+        """So that a few instances reach what otherwise takes thousands."""
+        for module, name, small in [
+            (store, "FOLD_RECORDS", [3, 10, 30]),
+            (fold, "_SLICE_WRITES", [3, 20]),
+            (fold, "_CHUNK_BYTES", [200]),
+            (turn, "LETTERS_PER_TURN", [1, 3]),
+            (alarms, "PAGE", [2]),
+            (loop, "RECOVER_PER_TURN", [2]),
+            (purging, "PAGE", [2]),
+        ]:
+            usual = [] if name == "FOLD_RECORDS" else [getattr(module, name)]
+            value = self.random.choice(small + usual)
+            self.note(name, value)
+            undo.enter_context(patch.object(module, name, value))
+        self.note(self.settings)
+
+    def _boot(self):
+        self.note("boot")
+        self.engine = Engine(self)
+        if self._has_own_worker:
+            self.workers.append(Worker(self, is_local=True))
+
+    def _turn(self, is_last=False):
+        try:
+            self.engine.turn(is_last)
+        except Crash:
+            is_last = True
+        if is_last:
+            engine, self.engine = self.engine, None
+            engine.stop()
+            for wire in engine.broker.wires:
+                wire.cut()
+            self.workers = [worker for worker in self.workers if not worker.is_local]
+            indexes.check(self.oracle)
+
+    def _storm(self):
+        random, clock = self.random, self.clock
+        for _ in range(_STORM_STEPS):
+            self._disturb()
+            roll = random.random()
+            if roll < 0.1:
+                [kind] = random.choices(list(self._wishes), list(self._wishes.values()))
+                random.choice(self.clients).wish(kind)
+            elif roll < 0.22:
+                clock.advance(random.choice([0.01, 0.1, 0.3, 1, 3]))
+            elif roll < 0.6:
+                due = [party for party in self._parties() if party.next_due() <= clock.ticks()]
+                for party in random.sample(due, random.randint(bool(due), len(due))):
+                    party.poll()
+            elif self.engine is None:
+                if random.random() < 0.4:
+                    self._boot()
+            elif self.engine.next_due() <= clock.ticks():
+                self._turn()
+        indexes.check(self.oracle)
+
+    def _parties(self):
+        return [*self.workers, *self.clients]
+
+    def _disturb(self):
+        random, clock = self.random, self.clock
+        remote = [party for party in self._parties() if party.wire and not party.is_local]
+        if remote and self.strikes("broken connection"):
+            random.choice(remote).wire.cut()
+        if remote and self.strikes("partition"):
+            party = random.choice(remote)
+            party.wire.cut()
+            party.away_until = clock.ticks() + self.settings.lease * random.choice([0.1, 0.5, 2])
+        for kind, end in (("worker death", Worker.die), ("worker shutdown", Worker.leave)):
+            if self.strikes(kind):
+                end(random.choice([worker for worker in self.workers if not worker.is_local]))
+                self.workers.append(successor := Worker(self))
+                successor.away_until = clock.ticks() + random.choice([0, 3])
+        if self.strikes("clock step"):
+            clock.step(random.choice([-120, -10, -1, 1, 10, 120]))
+        if self.strikes("suspend"):
+            clock.advance(random.choice([60, 400]))
+        if self.engine and self.strikes("eviction"):
+            self.engine.evict()
+        if self.engine and self.strikes("restart"):
+            self._turn(is_last=True)
+
+    def _calm(self):
+        clock, self.is_calm = self.clock, True
+        self.note("calm")
+        if self.engine is None:
+            self._boot()
+        look_at, give_up_at = clock.ticks(), clock.ticks() + _CALM_SECONDS
+        for _ in range(_CALM_ROUNDS):
+            for party in self._parties():
+                if party.next_due() <= clock.ticks():
+                    party.poll()
+            if self.engine.next_due() <= clock.ticks():
+                self._turn()
+            due = min(each.next_due() for each in [self.engine, *self._parties()])
+            if due > clock.ticks() >= look_at:
+                if not self._leftovers() or clock.ticks() > give_up_at:
+                    break
+                self.clients[0].unstick()
+                look_at = clock.ticks() + _OPERATOR_LOOKS_EVERY
+            else:
+                clock.advance(min(due, look_at) - clock.ticks())
+        require(not self._leftovers(), "everything finishes", self._leftovers())
+
+    def _leftovers(self):
+        catalog, retention = self.oracle.catalog, self.settings.retention
+        left = self.engine.leftovers() | {
+            "open": [n for n, record in self.oracle.records.items() if record.done_at is None],
+            "letters": catalog.last_letter(),
+            "schedules": catalog.schedules(),
+            "over retention": retention and catalog.done_count() > (retention.count or 0),
+            "held": [task for worker in self.workers for task in worker.session._held],
+            "unanswered": [c.asked[n - 1] for c in self.clients for n in sorted(c.unanswered)],
+        }
+        return {what: found for what, found in left.items() if found}
