@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from durable_actors.model import events
-from durable_actors.model.errors import NotFound
+from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.info import HistoryEvent
 from durable_actors.model.requests import EntryPage, HistoryPage, ReadEntries, ReadHistory
 from durable_actors.runtime import views
@@ -97,6 +97,8 @@ def read(catalog: Catalog[Any], request: ReadHistory) -> HistoryPage:
                 item = HistoryEvent(time=time, **{"kind": kind, **fields, **particulars(event)})
                 shown.append(item)
                 size += len(item.packed_value or item.packed_arguments or b"")
+    if not shown and not request.start:
+        raise StoreDamaged(f"the history of run {run} is missing from the store")
     return HistoryPage(shown, run, None)
 
 

@@ -13,7 +13,7 @@ from durable_actors.store.pages import Meta, Pages
 
 #: Up to this size, every page is checked whenever a store is opened. Beyond it that would make
 #: opening slow, and it is left to `verify`.
-CHECKED_WHOLE = 16 * 1024 * 1024
+CHECKED_WHOLE = 10 * 1024 * 1024
 
 ADVICE = "restore a backup, or copy what is sound with `durable-actors salvage`"
 
@@ -57,11 +57,26 @@ def structural_problems(store: Path) -> list[str]:
     for _ in range(2):  # a header that is being written can look torn once
         try:
             problems = verify.verify(str(store / folder.DATA))  # type: ignore[no-untyped-call]
+            problems = problems or _misfiled(store)
         except Exception as error:
             problems = [f"its pages cannot be read: {error!r}"]
         if not problems:
             break
     return problems
+
+
+def _misfiled(store: Path) -> list[str]:
+    """The library's checker does not compare the keys in a branch with the leaves beneath it."""
+    with (store / folder.DATA).open("rb") as file:
+        pages = Pages(file)
+        meta = pages.metas[0]
+        main = dict(pages.rows(meta, meta.root, on_loss=lambda problem: None))
+        roots = filter(None, (Pages.root_of(main.get(name, b"")) for name in (b"data", b"journal")))
+        return [
+            f"page {number} is filed under a wrong key"
+            for root in roots
+            for number in pages.misfiled(meta, root)
+        ]
 
 
 def check_structure(store: Path, size: int) -> None:

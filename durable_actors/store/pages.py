@@ -85,6 +85,29 @@ class Pages:
             except (ValueError, StructError):
                 on_loss(f"page {number} of the file is damaged or cut off")
 
+    def misfiled(
+        self, meta: Meta, number: int, low: bytes = b"", high: bytes | None = None
+    ) -> Iterator[int]:
+        """The leaves that a search would miss, in a tree of well-formed pages."""
+        if number == _NO_PAGE:
+            return
+        page = self._read(number * meta.page_size, meta.page_size)
+        _, _, flags, end, _ = _PAGE.unpack_from(page)
+        places = range(_PAGE.size, end, _OFFSET.size)
+        keys, children = [], []
+        for place in places if flags == _BRANCH else (*places[:1], *places[-1:]):
+            (offset,) = _OFFSET.unpack_from(page, place)
+            size, node_flags, key_size = _NODE.unpack_from(page, offset)
+            keys.append(page[offset + _NODE.size : offset + _NODE.size + key_size])
+            children.append(size | node_flags << 32)
+        if flags == _BRANCH:
+            for child, start, stop in zip(
+                children, [low, *keys[1:]], [*keys[1:], high], strict=True
+            ):
+                yield from self.misfiled(meta, child, start, stop)
+        elif keys and (keys[0] < low or (high is not None and keys[-1] >= high)):
+            yield number
+
     def _read(self, offset: int, size: int) -> bytes:
         try:
             return os.pread(self._descriptor, size, offset) if offset + size <= self.size else b""

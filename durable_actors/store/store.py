@@ -213,7 +213,10 @@ class Store(View):
         return wanted + self.space.margin(urgency) - capacity
 
     def _measure(self) -> None:
-        stats = [self._reader().stat(table) for table in (self._data, self._journal)]
+        try:
+            stats = [self._reader().stat(table) for table in (self._data, self._journal)]
+        except DAMAGE as error:
+            raise StoreDamaged(f"the store at {self.path} cannot be read: {error}") from error
         kinds = ("branch_pages", "leaf_pages", "overflow_pages")
         self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
 

@@ -27,11 +27,13 @@ _decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
 
 DAMAGE = (
     lmdb.BadTxnError,
+    lmdb.BadValsizeError,
     lmdb.CorruptedError,
     lmdb.CursorFullError,
     lmdb.IncompatibleError,
     lmdb.InvalidError,
     lmdb.NotFoundError,
+    lmdb.PageFullError,
     lmdb.PageNotFoundError,
     lmdb.PanicError,
     lmdb.VersionMismatchError,

@@ -1,0 +1,192 @@
+import contextlib
+import subprocess
+import sys
+import threading
+from collections import Counter
+from random import Random
+
+import pytest
+
+from durable_actors import Context, Engine, Retention, StoreFull, activity, workflow
+from durable_actors.runtime import intake
+from tests.machine import unavailable
+from tests.waiting import until
+
+pytestmark = pytest.mark.no_audit
+
+MIB = 1024 * 1024
+runs = Counter()
+gate = threading.Event()
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(intake, "RETRY_COMMIT", 0.005)
+    runs.clear()
+    gate.clear()
+    yield
+    gate.set()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=12m", "small", disk]
+    try:
+        subprocess.run(command, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        unavailable(f"a tmpfs cannot be mounted here: {getattr(error, 'stderr', error)}")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def fill_disk(disk, leave=0):
+    with open(disk / "ballast", "ab", buffering=0) as file:
+        with contextlib.suppress(OSError):
+            while True:
+                file.write(bytes(65536))
+        file.truncate(file.tell() - leave)
+
+
+@activity
+def produce(n: int, size: int) -> bytes:
+    runs[n] += 1
+    gate.wait(50)
+    return bytes(size)
+
+
+@workflow
+async def keep(ctx: Context, value: bytes) -> int:
+    return len(value)
+
+
+@workflow
+async def hold(ctx: Context, value: bytes) -> None:
+    await ctx.receive("go")
+
+
+@workflow
+async def fetch(ctx: Context, n: int, size: int) -> int:
+    return len(await produce(n, size))
+
+
+CODE = (produce, keep, hold, fetch)
+
+
+def fill(engine, call, batch=1):
+    handles = []
+    with pytest.raises(StoreFull, match="is full"):
+        while True:
+            handles += engine.start_many(call() for _ in range(batch))
+    return handles
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch", "cycles"), [([10], 50, 5), ([100_000], 1, 30), ([10, 3_000, 100_000], 1, 15)]
+)
+def test_a_store_that_is_filled_and_purged_again_and_again_holds_as_much_as_ever(
+    open_engine, store, sizes, batch, cycles
+):
+    engine, random, held = open_engine(*CODE, max_size=3 * MIB), Random(0), []
+    for _ in range(cycles):
+        handles = fill(engine, lambda: keep(bytes(random.choice(sizes))), batch)
+        held.append(sum(handle.result() for handle in handles))
+        assert (store / "data.mdb").stat().st_size <= 3 * MIB
+        assert engine.purge() == len(handles)
+    assert min(held) > 0.6 * held[0], held
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_scattered_survivors_do_not_wedge_a_store(open_engine, seed):
+    engine, random, handles = open_engine(*CODE, max_size=3 * MIB), Random(seed), []
+    for _ in range(15):
+        handles += fill(engine, lambda: keep(bytes(random.choice([10, 3_000, 3_000, 100_000]))))
+        random.shuffle(handles)
+        for _ in range(len(handles) // 2):
+            handles.pop().purge()
+    handles += fill(engine, lambda: keep(bytes(3_000)))
+    assert engine.purge() == len(handles)
+    assert engine.start(keep(bytes(100_000))).result() == 100_000
+
+
+def test_retention_empties_a_full_store(open_engine):
+    fill(open_engine(*CODE, max_size=2 * MIB), lambda: keep(b""), 20)
+    engine = open_engine(*CODE, max_size=2 * MIB, retention=Retention(count=5))
+    until(lambda: len(list(engine.instances())) == 5)
+    assert engine.start(keep(bytes(100_000))).result() == 100_000
+
+
+def test_a_store_that_is_full_of_open_instances_can_stop_and_purge_them_all(open_engine):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    handles = fill(engine, lambda: hold(b""), 10)
+    with pytest.raises(StoreFull):
+        handles[0].send("go", bytes(100_000))
+    for n, handle in enumerate(handles):
+        handle.cancel() if n % 2 else handle.terminate()
+    assert engine.purge() == len(handles)
+    engine.start(hold(b""))
+
+
+@pytest.mark.parametrize("relief", ["purge", "space returns"])
+def test_a_full_disk_loses_nothing_and_work_carries_on_by_itself(small_disk, relief, caplog):
+    with Engine(small_disk / "state", CODE) as engine:
+        fetches = engine.start_many(fetch(n, 100_000) for n in range(12))
+        doomed = engine.start_many([hold(b""), hold(b"")])
+        kept = [engine.start(keep(bytes(20_000))) for _ in range(100)]
+        fill_disk(small_disk)
+        kept += fill(engine, lambda: keep(bytes(20_000)))
+        until(lambda: len(runs) == 12)
+        gate.set()
+        until(lambda: "Work rests" in caplog.text)
+        doomed[0].cancel()
+        doomed[1].terminate()
+        assert [handle.info().status for handle in doomed] == ["cancelled", "terminated"]
+        assert {handle.result() for handle in kept} == {20_000}
+        assert list(engine.instances(status="running"))
+        if relief == "purge":
+            assert engine.purge(workflow=keep) == len(kept)
+        else:
+            (small_disk / "ballast").unlink()
+        until(lambda: not list(engine.instances(status="running")))
+        assert set(runs.values()) == {1}
+        engine.start(keep(b""))
+    with Engine(small_disk / "state", CODE) as engine:
+        infos = list(engine.instances(workflow=fetch))
+        assert [engine.get(info.id).result() for info in infos] == [100_000] * len(fetches)
+
+
+OPENER = """
+import pathlib, shutil, sys
+from durable_actors import Engine, StoreFull
+from tests.runtime.test_full_store import CODE, fill_disk, keep
+
+disk = pathlib.Path(sys.argv[1])
+with Engine(disk / "old", CODE) as engine:
+    engine.start(keep(b"abc"), id="a")
+(disk / "old" / "lock.mdb").unlink()
+for pages in range(14):
+    fill_disk(disk, leave=pages * 4096)
+    try:
+        with Engine(disk / "new", CODE) as engine:
+            engine.start(keep(b""))
+    except StoreFull:
+        pass
+    fill_disk(disk)
+    try:
+        with Engine(disk / "old", CODE) as engine:
+            assert engine.get("a").result() == 3
+    except StoreFull:
+        assert not pages
+    (disk / "ballast").unlink()
+    Engine(disk / "old").close()
+    with Engine(disk / "new", CODE) as engine:
+        assert engine.start(keep(b"ab")).result() == 2
+    shutil.rmtree(disk / "new")
+"""
+
+
+def test_creating_or_opening_on_a_full_disk_works_or_says_so(small_disk, pytestconfig):
+    subprocess.run(
+        [sys.executable, "-c", OPENER, small_disk], check=True, cwd=pytestconfig.rootpath
+    )

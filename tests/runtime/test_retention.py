@@ -1,0 +1,140 @@
+import pytest
+
+from durable_actors import Context, NotFound, Refused, Retention, StoreFull, activity, workflow
+from durable_actors.runtime import purging
+from tests.waiting import until, waiting_on
+
+DAY = 86_400
+broken = []
+
+
+@workflow
+async def quick(ctx: Context, n: int = 0) -> int:
+    return n
+
+
+@workflow
+async def waits(ctx: Context) -> None:
+    await ctx.receive("go")
+
+
+@activity
+def fragile() -> None:
+    if broken:
+        raise OSError("broken")
+
+
+@workflow
+async def parent(ctx: Context, size: int) -> int:
+    results = await ctx.gather(*(ctx.call(quick(n), id=f"child{n}") for n in range(size)))
+    await ctx.receive("go")
+    await fragile()
+    return sum(results)
+
+
+CODE = (quick, waits, fragile, parent)
+
+
+@pytest.fixture(autouse=True)
+def mended():
+    broken.clear()
+
+
+def ids(engine):
+    return {info.id for info in engine.instances()}
+
+
+def swept(engine):
+    """The ids that are left once retention has done all that is due."""
+    turn = engine._parts.driver.loop.turn
+    until(lambda: ids(engine) is not None and turn.next_sweep > turn.now.uptime + 1)
+    ids(engine)  # a sweep that was queued runs in this turn at the latest
+    return ids(engine)
+
+
+def test_retention_by_count_keeps_the_last_to_close_across_restarts(open_engine):
+    engine = open_engine(*CODE)
+    late = engine.start(waits(), id="late")
+    engine.start(waits(), id="open")
+    engine.start_many(quick(n) for n in range(250))
+    engine.start(quick(), id="last")
+    late.send("go")
+    engine = open_engine(*CODE, retention=Retention(count=2))
+    until(lambda: ids(engine) == {"open", "last", "late"})
+    engine = open_engine(*CODE, retention=Retention(count=2))
+    engine.start(quick(), id="new")
+    until(lambda: ids(engine) == {"open", "late", "new"})
+
+
+def test_age_counts_only_the_time_that_an_engine_ran(open_engine, clock):
+    engine = open_engine(*CODE, retention=DAY)
+    engine.start(quick(), id="old")
+    engine.start(waits(), id="open")
+    clock.step_wall(400 * DAY)
+    clock.advance(0.6 * DAY)
+    assert swept(engine) == {"old", "open"}
+    engine.close()
+    clock.advance(400 * DAY)
+    engine = open_engine(*CODE, retention=DAY)
+    engine.start(quick(), id="young")
+    assert swept(engine) == {"old", "open", "young"}
+    clock.advance(0.6 * DAY)
+    until(lambda: ids(engine) == {"open", "young"})
+
+
+def test_children_stay_while_their_parent_is_open_and_go_after_it(open_engine, monkeypatch):
+    monkeypatch.setattr(purging, "PAGE", 4)
+    engine = open_engine(*CODE)
+    waiting_on(engine.start(parent(5), id="parent"), "signal")
+    engine.start(quick(), id="behind them")
+    engine = open_engine(*CODE, retention=Retention(count=0))
+    until(lambda: "behind them" not in ids(engine))
+    assert len(ids(engine)) == 6
+    engine = open_engine(*CODE, retention=Retention(count=0))
+    engine.get("parent").send("go")
+    until(lambda: not ids(engine))
+
+
+@pytest.mark.parametrize("then", ["redrive", "purge"])
+def test_children_stay_while_their_parent_can_be_redriven(open_engine, clock, then):
+    engine = open_engine(*CODE, retention=DAY)
+    handle = engine.start(parent(3), id="parent")
+    waiting_on(handle, "signal")
+    clock.advance(2 * DAY)
+    broken.append(True)
+    handle.send("go")
+    until(lambda: handle.info().status == "failed")
+    assert len(swept(engine)) == 4
+    broken.clear()
+    getattr(handle, then)()
+    until(lambda: ids(engine) == ({"parent"} if then == "redrive" else set()))
+    assert then == "purge" or handle.result() == 3
+
+
+def test_bulk_purge_takes_only_closed_matches_that_no_open_parent_needs(open_engine):
+    engine = open_engine(*CODE)
+    waiting_on(engine.start(parent(2), id="parent"), "signal")
+    engine.start(quick(), id="tagged", tags={"site": "a"})
+    engine.start(waits(), id="ended").terminate()
+    engine.start_many(quick(n) for n in range(250))
+    assert engine.purge(tags={"site": "a"}) == 1
+    assert engine.purge(workflow=quick) == 250
+    assert engine.purge(status="running") == 0
+    assert engine.purge(status="terminated") == 1
+    assert ids(open_engine(*CODE)) == {"parent", "child0", "child1"}
+
+
+def test_a_purge_whose_commit_fails_leaves_the_instance_whole(open_engine, disk):
+    engine = open_engine(*CODE)
+    handle = engine.start(quick(7), id="a")
+    with pytest.raises(Refused):
+        engine.start(waits()).purge()
+    disk.is_full = lambda: True
+    for purge in (handle.purge, engine.purge):
+        with pytest.raises(StoreFull):
+            purge()
+    assert engine.get("a").result() == 7
+    disk.is_full = lambda: False
+    assert engine.purge() == 1
+    with pytest.raises(NotFound):
+        engine.get("a")
