@@ -14,7 +14,7 @@ from durable_actors.cli.options import grace_option, store_command
 from durable_actors.cli.output import Output, say, show_logs
 from durable_actors.cli.place import Place
 from durable_actors.engine import Engine
-from durable_actors.model.errors import StoreLocked, Unreachable
+from durable_actors.model.errors import StoreLocked
 from durable_actors.model.settings import GivenSettings
 
 _LOCK_INTERVAL = 0.1
@@ -61,7 +61,7 @@ def serve(
             if output.as_json:
                 output.document({"store": str(place), "address": engine.address})
                 output.flush()
-            _run(engine)
+            interrupts.wait_for(engine.run)
         except Interrupted:
             say(interrupts.STOPPING)
         finally:
@@ -83,10 +83,3 @@ def _open(store: str, app: App, settings: GivenSettings, standby: bool) -> Engin
                 say(f"Standing by: {error}")
                 has_said = True
         time.sleep(_LOCK_INTERVAL)
-
-
-def _run(engine: Engine) -> None:
-    try:
-        interrupts.wait_for(engine.run)
-    except Exception as error:
-        raise Unreachable(f"the engine has stopped: {type(error).__name__}: {error}") from error

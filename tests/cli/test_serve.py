@@ -55,7 +55,8 @@ def test_an_engine_that_dies_is_an_error(cli):
         Loop.act = lambda *args: 1 / 0
         """,
     )
-    assert "the engine has stopped" in cli("serve", "doomed", code=6).stderr
+    stderr = cli("serve", "doomed", code=6).stderr
+    assert "Error: the engine has stopped: ZeroDivisionError" in stderr
 
 
 def test_reading_does_without_a_frozen_or_killed_engine(cli):

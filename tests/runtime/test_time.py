@@ -231,7 +231,9 @@ def test_months_of_retries_neither_overflow_nor_grow_the_store(flow, caplog):
         engine.restart()
         engine.advance(timedelta(days=60))
         [wait] = handle.info().waiting_on
-        assert timedelta(0) <= (wait.next_attempt or wait.deadline) - engine.now <= timedelta(hours=2)
+        assert (
+            timedelta(0) <= (wait.next_attempt or wait.deadline) - engine.now <= timedelta(hours=2)
+        )
         attempts = handle.runs()[-1].number if flow is retries_itself else len(engine.calls(upload))
         assert attempts >= 90 * 12
         assert stored_rows_and_bytes(engine) == (rows, pytest.approx(size, abs=16))
