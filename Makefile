@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test lint pytest demo bench simulate
+.PHONY: test lint pytest demo bench bench-peers simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -30,8 +30,19 @@ pytest: $(VENV)/dev-installed
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-bench: $(VENV)/dev-installed
-	$(BIN)/python -m benchmarks $(ARGS)
+# Once the peers are installed, every subject runs on their interpreter.
+BENCH := $(if $(wildcard .peers/venv/installed)$(filter bench-peers,$(MAKECMDGOALS)),.peers/venv,$(VENV))
+
+bench: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+bench-peers: .peers/venv/installed
+	sh benchmarks/peers/install-servers .peers
+
+.peers/venv/installed: setup.cfg pyproject.toml
+	"$(PYTHON)" -m venv .peers/venv
+	.peers/venv/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	@touch $@
 
 simulate: $(VENV)/dev-installed
 	$(BIN)/python -m tests.simulation --minutes 30 $(ARGS)

@@ -1,5 +1,6 @@
-"""Readings of the current process. Linux only."""
+"""Readings of a process, by default the current one. Linux only."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -15,19 +16,36 @@ def percentiles(seconds):
     return {"p50 ms": ms[len(ms) // 2], "p99 ms": ms[(len(ms) * 99 + 99) // 100 - 1]}
 
 
-def bytes_written():
-    return _field("io", "write_bytes")
+def bytes_written(pid="self"):
+    return _field("io", "write_bytes", pid)
 
 
-def resident_megabytes():
-    return _field("status", "VmRSS") * 1024 / 1e6
+def resident_megabytes(pid="self"):
+    return _field("status", "VmRSS", pid) * 1024 / 1e6
 
 
 def process_age():
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    ticks = int(_stat("self")[19])
     return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _field(file, name):
-    fields = dict(line.split(":", 1) for line in Path("/proc/self", file).read_text().splitlines())
-    return int(fields[name].split()[0])
+def with_descendants(reading):
+    """The sum of a reading over this process and every process below it."""
+    parents = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            parents[pid] = _stat(pid)[1]
+    family = [str(os.getpid())]
+    for member in family:
+        family += [pid for pid, parent in parents.items() if parent == member]
+    return sum(map(reading, family))
+
+
+def _stat(pid):
+    """The fields after the program's name, which may itself hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+
+
+def _field(file, name, pid="self"):
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return int(dict(line.split(":", 1) for line in lines)[name].split()[0])

@@ -1,0 +1,1 @@
+"""The same workloads on other engines, on loopback. `make bench-peers` installs them."""

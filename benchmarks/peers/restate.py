@@ -1,0 +1,85 @@
+"""Restate on one node. Activities are `ctx.run` steps, its cheapest durable call."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import signal
+from pathlib import Path
+
+import aiohttp
+import restate
+import uvloop
+
+from benchmarks.peers import servers, workloads
+
+CONFIG = """
+disable-telemetry = true
+listen-mode = "tcp"
+bind-ip = "127.0.0.1"
+advertised-host = "127.0.0.1"
+bind-port = {node}
+[admin]
+bind-address = "127.0.0.1:{admin}"
+[ingress]
+bind-address = "127.0.0.1:{ingress}"
+"""
+
+sequence, fan = restate.Workflow("sequence"), restate.Workflow("fan")
+
+
+async def add(x: int) -> int:
+    return x + 1
+
+
+@sequence.main(name="run")
+async def run_sequence(ctx: restate.WorkflowContext, arguments: list) -> int:
+    x, steps = arguments
+    for _ in range(steps):
+        x = await ctx.run_typed("add", add, x=x)
+    return x
+
+
+@fan.main(name="run")
+async def run_fan(ctx: restate.WorkflowContext, arguments: list) -> int:
+    x, width = arguments
+    done = await restate.gather(*(ctx.run_typed("add", add, x=x + i) for i in range(width)))
+    return sum([await future for future in done])
+
+
+@contextlib.asynccontextmanager
+async def service(port):
+    logging.disable(logging.INFO)  # An access log would slow it down.
+    app = restate.app([sequence, fan])
+    serving = asyncio.create_task(restate.serve(app, host="127.0.0.1", port=port))
+    yield
+    signal.raise_signal(signal.SIGTERM)  # This is how `restate.serve` is told to return.
+    await asyncio.wait([serving], timeout=3)
+
+
+@contextlib.asynccontextmanager
+async def peer(folder):
+    node, admin, ingress, port = servers.free_ports(4)
+    Path(folder, "restate.toml").write_text(CONFIG.format(node=node, admin=admin, ingress=ingress))
+    command, ids = ["restate-server", "-c", "restate.toml"], itertools.count()
+    connector = aiohttp.TCPConnector(limit=0)
+    async with (
+        service(port),
+        aiohttp.ClientSession(connector=connector, raise_for_status=True) as http,
+    ):
+
+        async def post(port, path, body):
+            async with http.post(f"http://127.0.0.1:{port}/{path}", json=body) as reply:
+                return await reply.json()
+
+        def run(workflow, x, n):
+            return post(ingress, f"{workflow}/w{next(ids)}/run", [x, n])
+
+        with servers.server(command, folder, AWS_EC2_METADATA_DISABLED="true"):
+            deployment = {"uri": f"http://127.0.0.1:{port}"}
+            await servers.until_ready(lambda: post(admin, "deployments", deployment))
+            await servers.until_ready(lambda: run("sequence", 0, 0))
+            yield run
+
+
+chain, latency, fanout, long, footprint = workloads.on(peer, uvloop.run)
