@@ -219,6 +219,8 @@ class Store(View):
             raise StoreDamaged(f"the store at {self.path} cannot be read: {error}") from error
         kinds = ("branch_pages", "leaf_pages", "overflow_pages")
         self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
+        if self._used > self.space.size:  # or the file would be grown to fit a flipped bit
+            raise StoreDamaged(f"the store at {self.path} miscounts its pages; {inspection.ADVICE}")
 
     def _grow(self, by: int) -> bool:
         if has_grown := self.space.grow(by):
