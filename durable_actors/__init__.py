@@ -31,15 +31,18 @@ from durable_actors.model.errors import (
 )
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import (
+    EngineStatus,
     Firing,
     HistoryEvent,
     Info,
+    QueueInfo,
     RunInfo,
     ScheduleInfo,
     Status,
     Wait,
     WorkerInfo,
 )
+from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun
 from durable_actors.model.options import Retry
 from durable_actors.model.settings import Retention
 from durable_actors.worker.attempt import ActivityContext, current_activity
@@ -54,6 +57,7 @@ from durable_actors.workflow.undos import Undo
 
 __all__ = [
     "Activity",
+    "ActivityAttempt",
     "ActivityContext",
     "ActivityFailed",
     "AlreadyExists",
@@ -67,9 +71,11 @@ __all__ = [
     "Cancelled",
     "ChildFailed",
     "Client",
+    "ClientCall",
     "Context",
     "DurableError",
     "Engine",
+    "EngineStatus",
     "Failure",
     "Firing",
     "Flow",
@@ -77,10 +83,12 @@ __all__ = [
     "HistoryEvent",
     "Info",
     "InstanceClosed",
+    "Interceptor",
     "NonRetryable",
     "NotFound",
     "Query",
     "QueryFailed",
+    "QueueInfo",
     "Refused",
     "Retention",
     "Retry",
@@ -106,6 +114,7 @@ __all__ = [
     "Workflow",
     "WorkflowCancelled",
     "WorkflowFailed",
+    "WorkflowRun",
     "WorkflowTerminated",
     "activity",
     "current_activity",

@@ -72,6 +72,7 @@ class _Parts:
         self.registry, settings = Registry(code), Settings.checked(given)
         if settings.listen is not None:
             links.check_tcp(settings.listen)
+        self.interceptors = settings.interceptors
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._runner: Runner | None = None
@@ -86,9 +87,11 @@ class _Parts:
                 store, broker, SystemClock(), self.registry, settings, sockets.close
             )
             broker.service = service.Service(broker, self.driver.enqueue)
-            self.driver.loop.turn.services = service.worker_requests(broker)
+            self.driver.loop.turn.services = service.broker_requests(broker, self.driver.loop)
             if settings.threads:
-                self._runner = Runner(Link(context, _INPROC), self.registry, settings.threads)
+                self._runner = Runner(
+                    Link(context, _INPROC), self.registry, settings.threads, self.interceptors
+                )
                 self._runner.start(loop)
             self.driver.start()
             undo.callback(self.driver.stop)
@@ -128,7 +131,7 @@ class Engine(Instances):
         self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[GivenSettings]
     ) -> None:
         self._parts = _Parts(path, code, settings, None)
-        self._asker = Asker(self._parts.driver, self._parts.registry)
+        self._asker = Asker(self._parts.driver, self._parts.registry, self._parts.interceptors)
 
     @property
     def address(self) -> str | None:
@@ -173,7 +176,7 @@ class AsyncEngine(AsyncInstances):
         with self._opening:
             if self._opened is None:
                 parts = _Parts(*self._arguments, asyncio.get_running_loop())
-                self._opened = parts, AsyncAsker(parts.driver, parts.registry)
+                self._opened = parts, AsyncAsker(parts.driver, parts.registry, parts.interceptors)
             return self._opened
 
     @property

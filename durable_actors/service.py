@@ -6,11 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import DurableError, NotFound, Refused
-from durable_actors.model.info import WorkerInfo
+from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request, rejection
+from durable_actors.runtime import views
+from durable_actors.runtime.loop import Loop
 from durable_broker import Broker, Connection, Peer
 from durable_broker.dispatcher import Dispatcher
 
@@ -66,12 +70,27 @@ class Service:
             caller.reply(ticket, wire.encode_answer(answer))
 
 
-def worker_requests(broker: Dispatcher) -> dict[type, Callable[[Any], object]]:
+def broker_requests(broker: Dispatcher, loop: Loop) -> dict[type, Callable[[Any], object]]:
     """The requests that are about the broker's consumers, and how each is answered."""
     return {
         requests.ListWorkers: lambda request: [_describe(peer) for peer in broker.peers.values()],
+        requests.GetStatus: lambda request: _status(broker, loop),
         requests.DrainWorkers: partial(_drain, broker),
     }
+
+
+def _status(broker: Dispatcher, loop: Loop) -> EngineStatus:
+    return replace(
+        views.status(loop.turn.catalog),
+        is_running=True,
+        max_size=loop.turn.settings.max_size,
+        is_full=loop.is_resting,
+        queues=[
+            QueueInfo(queue, name, count, broker.is_offered(name, queue))
+            for (name, queue), count in sorted(broker.depths().items())
+        ],
+        workers=[_describe(peer) for peer in broker.peers.values()],
+    )
 
 
 def _drain(broker: Dispatcher, request: requests.DrainWorkers) -> list[WorkerInfo]:

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import hmac
 import os
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from hashlib import blake2b
 from time import monotonic
@@ -122,6 +123,15 @@ class Dispatcher:
 
     def is_offered(self, name: str, queue: str = "default") -> bool:
         return any(peer.serves(name, queue) for peer in self.peers.values())
+
+    def depths(self) -> Counter[tuple[str, str]]:
+        """How many tasks wait, by name and queue."""
+        depths = Counter[tuple[str, str]](
+            (route.name, route.queue) for task, route, _ in self._withheld if task.is_queued
+        )
+        for route, line in self._assigner.lines.items():
+            depths[route.name, route.queue] += line.count()
+        return +depths
 
     def drain(self, peer: Peer) -> None:
         """Give a consumer no more tasks, and ask it to leave once it has finished those it has."""

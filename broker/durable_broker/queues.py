@@ -105,6 +105,11 @@ class Line:
                 return task
         return None
 
+    def count(self) -> int:
+        """How many tasks really wait. It looks at each."""
+        groups = (each if isinstance(each, deque) else (each,) for each in self._groups.values())
+        return sum(task.is_queued for group in groups for task in group)
+
     def _tidy(self) -> None:
         """Drop withdrawn tasks, which would pile up in a line that nobody serves."""
         groups, turns = self._groups, self._express + self._turns

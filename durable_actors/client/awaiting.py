@@ -12,7 +12,7 @@ from durable_actors.client.connection import AsyncAsker
 from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.schedules import AsyncSchedules
 from durable_actors.model import requests
-from durable_actors.model.info import HistoryEvent, Info, RunInfo, WorkerInfo
+from durable_actors.model.info import EngineStatus, HistoryEvent, Info, RunInfo, WorkerInfo
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.requests import IfExists
 from durable_actors.workflow.calls import Call
@@ -27,7 +27,7 @@ class AsyncHandle(Generic[T_co]):
     """A `Handle` whose methods are awaited."""
 
     def __init__(self, asker: AsyncAsker, target: Target) -> None:
-        self._asker = asker
+        self._asker = asker.about(target.id)
         self._target = target
         self._number = target.number
 
@@ -213,6 +213,9 @@ class AsyncInstances:
             count, matching.start = count + tally.count, tally.next
             if tally.next is None:
                 return count
+
+    async def status(self) -> EngineStatus:
+        return await self._asker.ask(requests.GetStatus())
 
     async def workers(self) -> list[WorkerInfo]:
         return await self._asker.ask(requests.ListWorkers())

@@ -12,7 +12,7 @@ from durable_actors.client.connection import Asker
 from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.schedules import Schedules
 from durable_actors.model import requests
-from durable_actors.model.info import HistoryEvent, Info, RunInfo, WorkerInfo
+from durable_actors.model.info import EngineStatus, HistoryEvent, Info, RunInfo, WorkerInfo
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.requests import IfExists
 from durable_actors.workflow.calls import Call
@@ -30,7 +30,7 @@ class Handle(Generic[T_co]):
         self, asker: Asker, target: Target, siblings: pages.Siblings | None = None, index: int = 0
     ) -> None:
         self._siblings, self._index = siblings, index
-        self._asker = asker
+        self._asker = asker.about(target.id)
         self._target = target
         self._number = target.number
 
@@ -258,6 +258,10 @@ class Instances:
             count, matching.start = count + tally.count, tally.next
             if tally.next is None:
                 return count
+
+    def status(self) -> EngineStatus:
+        """Counts of instances, the store's size, queues and workers."""
+        return self._asker.ask(requests.GetStatus())
 
     def workers(self) -> list[WorkerInfo]:
         """The workers that the engine knows, its own among them."""

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections import deque
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
+from durable_actors.client import intercepting
 from durable_actors.client.operations import accepted
+from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import PeekOutcome, Request, Waiting
@@ -22,11 +26,33 @@ class Connection(Protocol):
         """Send a request. `reply` is called with the answer, on any thread."""
 
 
-class Asker:
-    def __init__(self, connection: Connection, registry: Registry) -> None:
+class _Asking:
+    def __init__(
+        self, connection: Connection, registry: Registry, interceptors: tuple[Interceptor, ...] = ()
+    ) -> None:
         self.connection = connection
         self.registry = registry
+        self._interceptors = interceptors
+        self._instance_id: str | None = None
 
+    def about(self, instance_id: str) -> Self:
+        """An asker that tells its interceptors which instance its requests are for."""
+        if not self._interceptors:
+            return self
+        asker = copy.copy(self)
+        asker._instance_id = instance_id
+        return asker
+
+    def _around(self, request: Request[Any]) -> AbstractContextManager[None]:
+        if not self._interceptors:
+            return _NOTHING
+        return intercepting.around(self._interceptors, request, self._instance_id)
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+class Asker(_Asking):
     def ask(self, request: Request[A]) -> A:
         answer: Any = self.ask_within(request, None)
         return answer  # type: ignore[no-any-return]
@@ -41,10 +67,11 @@ class Asker:
             if len(answers) == 1:
                 answered.release()
 
-        self.connection.submit(request, reply)
-        if not answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9)):
-            return None
-        result: A = accepted(answers[0])
+        with self._around(request):
+            self.connection.submit(request, reply)
+            if not answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9)):
+                return None
+            result: A = accepted(answers[0])
         return result
 
     def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
@@ -64,11 +91,9 @@ def _forget(connection: Connection, request: Waiting[Any]) -> None:
     connection.submit(PeekOutcome(request.number, request.ticket), lambda answer: None)
 
 
-class AsyncAsker:
-    def __init__(self, connection: Connection, registry: Registry) -> None:
-        self.connection = connection
-        self.registry = registry
-        self._mailboxes: dict[asyncio.AbstractEventLoop, _Mailbox] = {}
+class AsyncAsker(_Asking):
+    #: For the loop that asked last.
+    _mailbox: _Mailbox | None = None
 
     async def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
         try:
@@ -88,12 +113,13 @@ class AsyncAsker:
 
     async def ask(self, request: Request[A]) -> A:
         loop = asyncio.get_running_loop()
-        if (mailbox := self._mailboxes.get(loop)) is None:
-            mailbox = _Mailbox(loop)
-            self._mailboxes = {loop: mailbox}
+        mailbox = self._mailbox
+        if mailbox is None or mailbox._loop is not loop:
+            mailbox = self._mailbox = _Mailbox(loop)
         future: asyncio.Future[Any] = loop.create_future()
-        self.connection.submit(request, partial(mailbox.put, future))
-        result: A = accepted(await future)
+        with self._around(request):
+            self.connection.submit(request, partial(mailbox.put, future))
+            result: A = accepted(await future)
         return result
 
 

@@ -14,6 +14,7 @@ from durable_actors.client.connection import Asker, AsyncAsker
 from durable_actors.links import Place, open_link
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import Refused
+from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, optional_seconds
 from durable_actors.model.ports import Reply
@@ -106,10 +107,11 @@ class Client(Instances):
         *,
         timeout: Duration | None = 30,
         code: Iterable[object] = (),
+        interceptors: Iterable[Interceptor] = (),
     ) -> None:
-        registry = Registry(code)
+        registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout)
-        self._asker = Asker(self._remote, registry)
+        self._asker = Asker(self._remote, registry, hooks)
 
     def close(self) -> None:
         self._remote.close()
@@ -131,10 +133,11 @@ class AsyncClient(AsyncInstances):
         *,
         timeout: Duration | None = 30,
         code: Iterable[object] = (),
+        interceptors: Iterable[Interceptor] = (),
     ) -> None:
-        registry = Registry(code)
+        registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout)
-        self._asker = AsyncAsker(self._remote, registry)
+        self._asker = AsyncAsker(self._remote, registry, hooks)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._remote.close)

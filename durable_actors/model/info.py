@@ -144,6 +144,30 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     tasks: int
 
 
+class QueueInfo(msgspec.Struct, frozen=True):
+    """The tasks of one activity that wait in one queue."""
+
+    queue: str
+    activity: str
+    waiting: int
+    #: Whether any worker would take them.
+    is_offered: bool
+
+
+class EngineStatus(msgspec.Struct, frozen=True):
+    """A store as a whole. With no engine running, it has no queues or workers."""
+
+    is_running: bool
+    #: How many there are of each status.
+    instances: dict[Status, int]
+    store_bytes: int
+    max_size: int | None = None
+    #: The last commit failed for want of room, so work is resting.
+    is_full: bool = False
+    queues: list[QueueInfo] = []
+    workers: list[WorkerInfo] = []
+
+
 class HistoryEvent(msgspec.Struct, frozen=True):
     """One event of a history. `call` ties an outcome to the command that caused it."""
 

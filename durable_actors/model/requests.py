@@ -11,10 +11,11 @@ from typing import Annotated, Generic, Literal, TypeVar
 import msgspec
 
 from durable_actors.model.errors import DurableError
-from durable_actors.model.events import Entry, SignalReceived
+from durable_actors.model.events import Entry, Headers, SignalReceived
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import (
     CatchUp,
+    EngineStatus,
     Firing,
     HistoryEvent,
     Info,
@@ -128,6 +129,7 @@ class Start(Request[list[int]]):
     signal: SignalReceived | None = None
     tags: dict[str, Tag | None] = {}
     memo: dict[str, bytes] = {}
+    headers: Headers = None
 
 
 class Lookup(Request[int]):
@@ -193,6 +195,10 @@ class DeleteSchedule(Request[None]):
     id: str
 
 
+class GetStatus(Request[EngineStatus]):
+    pass
+
+
 class ListWorkers(Request[list[WorkerInfo]]):
     pass
 
@@ -229,6 +235,7 @@ class AskUpdate(Waiting[Verdict]):
     key: str
     #: The key is the user's, not one that the client made up.
     is_kept: bool
+    headers: Headers = None
 
 
 class AwaitUpdate(Waiting[Verdict]):
@@ -306,6 +313,7 @@ READS = (
     ReadResults,
     ListInstances,
     ListWorkers,
+    GetStatus,
     AwaitOutcome,
     PeekOutcome,
     Describe,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
 from durable_actors.model.errors import BadValue
+from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.limits import (
     MAX_VALUE_BYTES,
     Duration,
@@ -50,6 +52,7 @@ class GivenSettings(TypedDict, total=False):
     listen: str | None
     lease: Duration
     max_size: int | None
+    interceptors: Iterable[Interceptor]
     retention: Retention | Duration | None
 
 
@@ -73,6 +76,7 @@ class Settings:
     #: The most bytes that the store's data file may take.
     max_size: int | None = None
     retention: Retention | None = None
+    interceptors: tuple[Interceptor, ...] = ()
 
     @classmethod
     def checked(cls, given: GivenSettings) -> Settings:
@@ -90,6 +94,8 @@ class Settings:
             elif name == "retention":
                 is_age = not isinstance(value, Retention | None)
                 values[name] = Retention(seconds(value, name)) if is_age else value
+            elif name == "interceptors":
+                values[name] = check_interceptors(value)
             elif name == "lease":
                 values[name] = seconds(value, name)
             else:

@@ -16,12 +16,14 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     run_id: str
     call: int
     arguments: bytes
+    #: When it was queued, on the engine's wall clock.
+    queued: float = 0.0
+    headers: Headers = None
     attempt: int = 1
     last_attempt: bool = True
     timeout: float | None = None
     heartbeat_timeout: float | None = None
     checkpoint: bytes | None = None
-    headers: Headers = None
 
 
 #: An attempt ends with its packed result, or with a failure.

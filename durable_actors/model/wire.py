@@ -13,6 +13,7 @@ import msgspec
 from durable_actors.model import labels, requests
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Headers
+from durable_actors.model.interceptors import check_headers
 from durable_actors.model.limits import check_name
 from durable_actors.model.requests import Rejected, Request
 
@@ -70,6 +71,8 @@ def _check(request: Request[Any]) -> None:
         labels.check_label(labels.memo_size(request.memo), "the memo")
     if isinstance(request, requests.DrainWorkers) and request.id is request.build is None:
         raise BadValue("a drain needs a worker's id or a build label")
+    for carrier in (request, signal):
+        check_headers(getattr(carrier, "headers", None))
     labels.check_tags(getattr(request, "tags", {}))
     for name in [*names, signal.name if signal else None]:
         if name is not None:

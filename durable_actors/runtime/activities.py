@@ -183,7 +183,11 @@ def _enqueue(instance: Instance, job: Job) -> None:
     if instance.record.is_paused:
         return _wait(instance, job, 0)
     turn, command = instance.turn, job.command
-    order = tasks.Order(instance.record.id, job.run_id, command.call, command.arguments)
+    ledger = instance.ledger
+    headers = None if ledger is None else ledger.created.headers
+    order = tasks.Order(
+        instance.record.id, job.run_id, command.call, command.arguments, turn.now.wall, headers
+    )
     watched = job.losses > 0
     if command.options is not NO_OPTIONS or job.is_stored:
         options = command.options
@@ -204,7 +208,7 @@ def _enqueue(instance: Instance, job: Job) -> None:
     task = task_id(instance.number, job)
     key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
     route = turn.routes.get(key) or _new_route(turn, key, command)
-    follows = instance.ledger is not None and instance.ledger.calls_done > 0
+    follows = ledger is not None and ledger.calls_done > 0
     flags = watched, job.losses > 0, follows
     turn.effects.append(
         (turn.transport.put, task, route, tasks.encode(order), instance.number, *flags)

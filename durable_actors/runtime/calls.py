@@ -18,6 +18,8 @@ from durable_actors.runtime.records import Link
 
 
 def start_child(instance: Instance, command: ChildScheduled) -> None:
+    assert instance.ledger is not None
+    command.headers = instance.ledger.created.headers
     instance.write(command)
     instance.turn.post(StartChild(_link(instance, command), instance.record.id, command))
 

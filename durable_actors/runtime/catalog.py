@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from functools import lru_cache
 from hashlib import blake2b
@@ -40,7 +41,9 @@ _DONE, _SET_ASIDE = b"z", b"y"
 #: Tables that belong to one instance, or whose keys do.
 _OWNED_TABLES = (_JOBS, _KEYS, _VERDICTS, _STREAMS)
 _OWNED_ROWS = (_RECORDS, _ORIGINS, _PROGRESS)
-_DERIVED = (_IDS, _BUSY, ELAPSED, WALL, _INDEX, _BLOCKS, _DONE, _SET_ASIDE, _SCHEDULE_IDS)
+#: How many instances have each status.
+_COUNTS = b"n"
+_DERIVED = (_COUNTS, _IDS, _BUSY, ELAPSED, WALL, _INDEX, _BLOCKS, _DONE, _SET_ASIDE, _SCHEDULE_IDS)
 #: About what a cancel or a terminate adds to an instance, in pages that are half full.
 _STOPPING_BYTES = 400
 _SPAN = struct.Struct(">dd")
@@ -104,6 +107,9 @@ class Catalog(Generic[V]):
     def meta(self) -> Meta | None:
         data = self.store.get(_META, b"")
         return None if data is None else _decode_meta(data)
+
+    def count(self, status: str) -> int:
+        return int.from_bytes(self.store.get(_COUNTS, status.encode()) or b"")
 
     def memo(self) -> bytes | None:
         return self.store.get(_META, b"memo")
@@ -237,7 +243,16 @@ class WritableCatalog(Catalog[Store]):
     def count_instances(self, more: int) -> None:
         self.store.put(_META, b"instances", max(self.instance_count() + more, 0).to_bytes(8))
 
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._recounts: dict[str, int] = defaultdict(int)
+
     def put_meta(self, meta: Meta) -> None:
+        """The last write of each commit."""
+        for status, change in self._recounts.items():
+            if change:
+                self.store.put(_COUNTS, status.encode(), (self.count(status) + change).to_bytes(8))
+        self._recounts.clear()
         self.store.put(_META, b"", _encode(meta))
 
     def put_memo(self, memo: bytes) -> None:
@@ -298,6 +313,8 @@ class WritableCatalog(Catalog[Store]):
         key = number.to_bytes(8)
         for term in old ^ new:
             self.store.put(_index(term), key, b"" if term in new else None)
+            if term[0] == "status":
+                self._recounts[term[1]] += 1 if term in new else -1
 
     def note_created(self, first: int, last: int, wall: float) -> None:
         for block in range(first // _BLOCK, last // _BLOCK + 1):

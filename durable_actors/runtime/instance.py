@@ -85,7 +85,7 @@ class Instance(pykka.Actor):
         self.jobs: dict[tuple[int, int], Job] = {}
         self.deadlines = Deadlines()
         #: This engine's code was tried and cannot go on.
-        self.is_blocked = False
+        self.is_blocked = turn.is_dormant
         self.is_ready = False
         #: What the store's indexes have for it.
         self.terms: Set[Term] = frozenset()
@@ -197,7 +197,7 @@ class Instance(pykka.Actor):
 
     def unblock(self) -> None:
         """Try the workflow again."""
-        self.is_blocked, self.is_dirty = False, True
+        self.is_blocked, self.is_dirty = self.turn.is_dormant, True
         self.record.slow_code = None
 
     def drop_machine(self) -> None:
@@ -280,7 +280,12 @@ class Instance(pykka.Actor):
         record, catalog = self.record, self.turn.catalog
         ledger = self.ledger
         busy = bool(self.jobs) or (
-            ledger is not None and (record.status is Status.BLOCKED or ledger.waits_to_retry)
+            ledger is not None
+            and (
+                record.status is Status.BLOCKED
+                or ledger.waits_to_retry
+                or (bool(ledger.held) and not record.is_paused)
+            )
         )
         if busy != record.busy:
             record.busy, self.is_dirty = busy, True

@@ -24,7 +24,7 @@ from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
 from durable_actors.model.requests import Cancel, Terminate
-from durable_actors.runtime import activities, calls, notices, questions, views
+from durable_actors.runtime import activities, calls, notices, observers, questions, views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.ledger import Ledger
@@ -44,6 +44,8 @@ def open_run(instance: Instance, created: Created) -> None:
         created.deadline = elapsed + created.delay + created.options.total_timeout
     record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
     record.version = created.version
+    if instance.turn.settings.interceptors:
+        observers.run_opening(instance, created)
     instance.ledger = Ledger(created, elapsed)
     instance.write(created)
     arm(instance, instance.ledger)
@@ -157,6 +159,8 @@ def close(instance: Instance, closed: Closed) -> None:
     instance.write(closed)
     instance.flush_history()
     instance.drop_machine()
+    if instance.turn.settings.interceptors:
+        observers.run_closed(instance, ledger, closed)
     if ledger.open:
         calls.release(instance, ledger, terminate=closed.ending == "terminated")
     if instance.deadlines.active:
@@ -172,7 +176,7 @@ def close(instance: Instance, closed: Closed) -> None:
     record.status = Status.PAUSED if record.is_paused else Status.RUNNING
     record.reason, record.slow_code = "", None
     record.cleanup_until = None
-    instance.is_blocked, instance.is_dirty = False, True
+    instance.is_blocked, instance.is_dirty = instance.turn.is_dormant, True
     if (successor := _successor(instance, ledger, closed)) is not None:
         _hand_over(instance, ledger, successor)
     else:
@@ -208,6 +212,7 @@ def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | 
         options = created.options if pinned else definition.options
         successor = Created(closed.name, closed.value, turn.new_id(), MOMENT, options, pinned)
         successor.deadline, successor.version = ledger.deadline, definition.version
+        successor.headers = created.headers
         return successor
     retry = created.options.retry
     if (

@@ -16,7 +16,7 @@ from durable_actors.model.errors import StoreFull
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejected
 from durable_actors.model.settings import Settings
-from durable_actors.runtime import purging, routes, schedules
+from durable_actors.runtime import observers, purging, routes, schedules
 from durable_actors.runtime.catalog import ELAPSED, WALL, Meta, WritableCatalog
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.directory import Directory
@@ -65,6 +65,11 @@ class Loop:
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
 
+    @property
+    def is_resting(self) -> bool:
+        """The store was full at the last try."""
+        return self._intake.is_resting
+
     def time_to_wait(self) -> float:
         now, turn = self._clock.read(), self.turn
         if turn.spent:
@@ -85,10 +90,11 @@ class Loop:
         reports, arrived = self._transport.receive(), len(self.requests)
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
         intake.take(reports, arrived, now.uptime)
-        turn.begin(now, take_letters=not intake.is_resting)
-        if turn.next_sweep <= now.uptime:
+        is_working = not (intake.is_resting or turn.is_dormant)
+        turn.begin(now, take_letters=is_working)
+        if turn.next_sweep <= now.uptime and not turn.is_dormant:
             purging.request_sweep(turn)
-        if not intake.is_resting:
+        if is_working:
             for number in self._due():
                 routes.wake(directory, number)
         for report in intake.reports:
@@ -132,12 +138,15 @@ class Loop:
         self._receipts.write()
         if self._store.has_changes or self._clock.has_stepped or is_last:
             self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
+            began = self._clock.elapsed() if self.turn.settings.interceptors else None
             try:
                 self._store.commit(self._intake.urgency)
             except StoreFull as error:
                 self._roll_back(error)
                 return False
             self._clock.has_stepped = False
+            if began is not None:
+                observers.committed(self.turn, self._clock.elapsed() - began)
         return True
 
     def act(self) -> None:

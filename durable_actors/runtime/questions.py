@@ -112,7 +112,11 @@ def on_update(instance: Instance, request: AskUpdate) -> Verdict | Later:
     if failure is not None:
         return Verdict(failure=failure, ending="rejected")
     turn.catalog.admit(len(request.arguments) + 200)
-    instance.offer(UpdateAccepted(request.key, request.name, request.arguments, request.is_kept))
+    instance.offer(
+        UpdateAccepted(
+            request.key, request.name, request.arguments, request.is_kept, request.headers
+        )
+    )
     return Later(("update", request.key))
 
 

@@ -47,6 +47,8 @@ def answer(
             )
         case requests.ReadStream():
             return notices.read_stream(catalog, views.record_of(catalog, request.number), request)
+        case requests.GetStatus():
+            return views.status(catalog)
         case requests.ListRuns():
             return views.runs(catalog, request.number)
         case requests.Describe():

@@ -45,7 +45,7 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
             created = Created(
                 new.workflow, new.arguments, turn.new_id(), request.delay, known.options
             )
-            created.version = known.version
+            created.version, created.headers = known.version, request.headers
             record = Record(new.id, new.workflow, created.run_id, turn.now.wall)
             if request.tags or request.memo:
                 record.tags, record.memo = notices.present(request.tags), request.memo

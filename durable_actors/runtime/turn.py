@@ -73,6 +73,8 @@ class Turn:
         self.services: dict[type, Callable[[Any], object]] = {}
         #: The uptime at which retention next has something to look at.
         self.next_sweep = math.inf
+        #: No engine runs. Instances hold what they are told, and letters are stored.
+        self.is_dormant = False
         self.reset()
 
     def reset(self) -> None:
@@ -86,7 +88,7 @@ class Turn:
 
     def begin(self, now: Now, take_letters: bool) -> None:
         self.now = now
-        self._letter_budget = 0 if self._last_stored_letter else LETTERS_PER_TURN
+        self._letter_budget = 0 if self._last_stored_letter or self.is_dormant else LETTERS_PER_TURN
         if self._last_stored_letter and take_letters:
             for position, letter in list(islice(self.catalog.letters(), LETTERS_PER_TURN)):
                 self.catalog.put_letter(position, None)

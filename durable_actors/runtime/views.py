@@ -10,7 +10,7 @@ from typing import Any
 from durable_actors.model import events
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
-from durable_actors.model.info import Info, RunInfo, ScheduleInfo, Status, Wait
+from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
 from durable_actors.model.requests import Outcome
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import Now
@@ -133,6 +133,11 @@ def describe_stored(
         ledger, record.status, record.reason = None, Status.BLOCKED, unreadable(damage)
     jobs = jobs_of(catalog, number, record, ledger) if record.busy else []
     return describe(record, ledger, jobs, catalog.progress(number), now, is_offered)
+
+
+def status(catalog: Catalog[Any]) -> EngineStatus:
+    counts = {status: catalog.count(status) for status in Status}
+    return EngineStatus(False, counts, catalog.store.file_size())
 
 
 def describe_schedule(schedule: Schedule) -> ScheduleInfo:

@@ -115,6 +115,9 @@ class View:
         finally:
             os.close(descriptor)
 
+    def file_size(self) -> int:
+        return Path(self._env.path(), folder.DATA).stat().st_size
+
     def get(self, table: bytes, key: bytes) -> bytes | None:
         for layer in self._layers:
             rows = layer.rows.get(table)

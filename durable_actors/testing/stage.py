@@ -61,7 +61,7 @@ class Stage:
         self.queues = Queues(settings.lease)
         guard = Guard(None, lambda: None)  # never started: a debugger may hold a step up
         self.loop = Loop(self.store, self.queues, clock, registry, settings, guard, random)
-        self.loop.turn.services = service.worker_requests(self.queues)
+        self.loop.turn.services = service.broker_requests(self.queues, self.loop)
         self._turned_at = clock.ticks()
         self._rate_opens_in = math.inf
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from durable_actors.model import ids
 from durable_actors.model.errors import Refused, TimedOut
 from durable_actors.model.failure import Failure
+from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log
 from durable_actors.model.tasks import Order
@@ -21,6 +26,7 @@ class Attempt:
     """A task that a worker holds."""
 
     __slots__ = (
+        "_interceptors",
         "activity",
         "cancelled",
         "checkpoint",
@@ -34,7 +40,14 @@ class Attempt:
         "task_id",
     )
 
-    def __init__(self, task_id: bytes, activity: Activity[..., Any], order: Order) -> None:
+    def __init__(
+        self,
+        task_id: bytes,
+        activity: Activity[..., Any],
+        order: Order,
+        interceptors: tuple[Interceptor, ...] = (),
+    ) -> None:
+        self._interceptors = interceptors
         self.task_id = task_id
         self.activity = activity
         self.order = order
@@ -52,7 +65,24 @@ class Attempt:
         """Call the activity's function. Each attempt needs context variables of its own."""
         CURRENT.set((self, on_checkpoint, max_value_size))
         args, kwargs = self.activity.parameters.unpack(self.order.arguments)
+        if self._interceptors:
+            return self._intercepted(partial(self.activity.fn, *args, **kwargs))
         return self.activity.fn(*args, **kwargs)
+
+    def _intercepted(self, call: Callable[[], Any]) -> Any:
+        order, queued = self.order, datetime.fromtimestamp(self.order.queued, UTC)
+        seen = ActivityAttempt(
+            order.instance_id,
+            order.run_id,
+            self.activity.name,
+            order.attempt,
+            queued,
+            order.headers or {},
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(nested(each.activity(seen) for each in self._interceptors))
+            result = call()
+            return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
 
     def pack(self, result: object, max_value_size: int) -> bytes:
         what = self.activity.result_label
@@ -77,6 +107,11 @@ class Attempt:
         self.cancelled = True
         if self.interrupt is not None:
             self.interrupt()
+
+
+async def _within(stack: contextlib.ExitStack, awaitable: Awaitable[Any]) -> Any:
+    with stack:
+        return await awaitable
 
 
 class ActivityContext:

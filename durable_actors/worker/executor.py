@@ -13,7 +13,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Awaitable
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -40,7 +40,7 @@ class Executor:
         self._wake, self._flush = link.wake, link.flush
         self._lanes = intake
         self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
-        self.pool = Pool(threads, lambda attempt: Context().run(self._run, attempt))
+        self.pool = Pool(threads, self._run_apart)
         self.loop = LoopRunner(None)
         self.held: dict[bytes, Attempt] = {}
         self.max_value_size = MAX_VALUE_BYTES
@@ -108,7 +108,13 @@ class Executor:
 
     # On the threads that run activities.
 
-    def _run(self, attempt: Attempt) -> None:
+    def _run_apart(self, attempt: Attempt) -> None:
+        """Each attempt has its own context variables, and keeps them if it moves to the loop."""
+        variables = Context()
+        if (awaitable := variables.run(self._run, attempt)) is not None:
+            self.loop.submit(partial(self._run_async, attempt, awaitable), variables)
+
+    def _run(self, attempt: Attempt) -> Awaitable[Any] | None:
         activity = attempt.activity
         try:
             result = self._begin(attempt)
@@ -116,8 +122,7 @@ class Executor:
             if hasattr(result, "__await__") and inspect.isawaitable(result):
                 self._lanes.move(activity.name, lanes.WRAPPED)
                 self._wake()
-                self.loop.submit(partial(self._run_async, attempt, result), copy_context())
-                return
+                return result
             self._lanes.observe(activity.name, now - attempt.started)
             ending: tasks.Ending = attempt.pack(result, self.max_value_size)
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
@@ -126,6 +131,7 @@ class Executor:
             ending = Failure.of(error)
         # While more tasks wait, their results are worth gathering into one batch.
         self._finish(attempt, ending, at_once=not (self.pool.has_backlog or self._lanes.changed))
+        return None
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
         task = asyncio.current_task()

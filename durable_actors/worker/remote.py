@@ -11,6 +11,7 @@ from typing import Self, TypedDict, Unpack
 
 from durable_actors.links import Place, open_link
 from durable_actors.model.errors import BadValue, Refused
+from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, check_count, check_name, seconds
 from durable_actors.model.settings import Settings
@@ -25,6 +26,7 @@ class WorkerSettings(TypedDict, total=False):
     key_file: Place | None
     #: A label for this version of the code, by which its workers can be drained together.
     build: str | None
+    interceptors: Iterable[Interceptor]
 
 
 class _Parts:
@@ -39,6 +41,7 @@ class _Parts:
         threads: int = Settings.threads,
         key_file: Place | None = None,
         build: str | None = None,
+        interceptors: Iterable[Interceptor] = (),
     ) -> None:
         registry = Registry(code)
         if not registry.activities:
@@ -50,8 +53,9 @@ class _Parts:
                 raise BadValue("queues is empty; name some, or give None for every queue")
         check_count(threads, "threads", 1)
         label = "" if build is None else check_name(build, "the build label")
+        hooks = check_interceptors(interceptors)
         link, release = open_link(place, key_file)
-        self._runner = Runner(link, registry, threads, names, label, release)
+        self._runner = Runner(link, registry, threads, hooks, names, label, release)
         self._pid = os.getpid()
         self._starting = threading.Lock()
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import Refused
+from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES, printable
 from durable_actors.worker import lanes
@@ -57,6 +58,7 @@ class Runner:
         link: Link,
         registry: Registry,
         threads: int,
+        interceptors: tuple[Interceptor, ...] = (),
         queues: tuple[str, ...] | None = None,
         build: str = "",
         release: Callable[[], None] | None = None,
@@ -67,6 +69,7 @@ class Runner:
         self._release = release
         self._consumer = Consumer(self, link.wake, self.id, {"build": build}, link.is_local)
         self._activities = registry.activities
+        self._interceptors = interceptors
         self._queues = queues
         self._limits = {
             name: (activity.options.concurrency, activity.options.rate)
@@ -152,7 +155,9 @@ class Runner:
             self._consumer.give_back(task_id)
         else:
             order = tasks.decode_order(payload)
-            self._executor.submit(Attempt(task_id, self._activities[name], order))
+            self._executor.submit(
+                Attempt(task_id, self._activities[name], order, self._interceptors)
+            )
 
     def on_cancel(self, task_id: bytes) -> None:
         if (attempt := self._executor.held.get(task_id)) is not None:

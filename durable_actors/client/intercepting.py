@@ -1,0 +1,51 @@
+"""Puts a client's interceptors around each request."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from durable_actors.model import requests
+from durable_actors.model.interceptors import ClientCall, Interceptor, check_headers, nested
+
+#: Requests whose public name is not their own in snake case.
+_OPERATIONS: dict[type, str] = {
+    requests.AskQuery: "query",
+    requests.AskUpdate: "update",
+    requests.AwaitOutcome: "result",
+    requests.AwaitUpdate: "update_result",
+    requests.Describe: "info",
+    requests.GetStatus: "status",
+    requests.ListInstances: "instances",
+    requests.ListRuns: "runs",
+    requests.Lookup: "get",
+    requests.PeekOutcome: "result",
+    requests.ReadEntries: "export",
+    requests.ReadHistory: "history",
+    requests.ReadResults: "result",
+    requests.ReadStream: "stream",
+}
+
+
+@contextlib.contextmanager
+def around(
+    interceptors: tuple[Interceptor, ...], request: requests.Request[Any], instance_id: str | None
+) -> Iterator[None]:
+    kind = type(request)
+    operation = _OPERATIONS.get(kind) or re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
+    call = ClientCall(operation, getattr(request, "name", None), instance_id)
+    if isinstance(request, requests.Start) and request.instances:
+        call.name = request.instances[0].workflow
+        call.instance_id = request.instances[0].id if len(request.instances) == 1 else None
+    elif isinstance(request, requests.Send):
+        call.name = request.signal.name
+    elif isinstance(request, requests.Lookup):
+        call.instance_id = request.id
+    with nested(interceptor.client_call(call) for interceptor in interceptors):
+        if isinstance(request, requests.Start | requests.AskUpdate):
+            request.headers = check_headers(call.headers)
+        if (signal := getattr(request, "signal", None)) is not None:
+            signal.headers = check_headers(call.headers)
+        yield

@@ -1,0 +1,123 @@
+"""Hooks around client calls, workflow runs and activities, for tracing, metrics and the like.
+
+*Headers* carry context between them. Those that a client call sets are stored with the run that it
+starts, and pass from a run to its activities, its children and the runs that follow it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from durable_actors.model.errors import BadValue
+from durable_actors.model.failure import Failure
+
+MAX_HEADER_BYTES = 8 * 1024
+
+
+@dataclass
+class ClientCall:
+    #: "start", "send", "query", "update", "cancel", "result" and so on.
+    operation: str
+    #: The workflow, signal, query or update, if there is one.
+    name: str | None = None
+    instance_id: str | None = None
+    #: Stored with a start, signal or update.
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class WorkflowRun:
+    instance_id: str
+    run_id: str
+    workflow: str
+    attempt: int
+    created: datetime
+    headers: dict[str, str]
+    #: Once it is closed: "completed", "failed", "cancelled", "terminated" or "continued".
+    ending: str | None = None
+    failure: Failure | None = None
+    closed: datetime | None = None
+
+
+@dataclass(frozen=True)
+class ActivityAttempt:
+    instance_id: str
+    run_id: str
+    activity: str
+    attempt: int
+    #: When it was put in its queue, by the engine's wall clock.
+    queued: datetime
+    headers: dict[str, str]
+
+
+class Interceptor:
+    """Override what you need. The first in a list is the outermost.
+
+    >>> class Timing(Interceptor):
+    ...     @contextmanager
+    ...     def activity(self, attempt):
+    ...         began = time.monotonic()
+    ...         yield
+    ...         print(attempt.activity, time.monotonic() - began)
+    """
+
+    def client_call(self, call: ClientCall) -> AbstractContextManager[object]:
+        """Around a call of an engine, client or handle. Raising on the way in refuses the call."""
+        return contextlib.nullcontext()
+
+    def activity(self, attempt: ActivityAttempt) -> AbstractContextManager[object]:
+        """Around an attempt, in its own context. Raising fails it; it cannot swallow an error."""
+        return contextlib.nullcontext()
+
+    # The rest run on the engine's loop, so they must be quick. An error in one is logged.
+
+    def run_opening(self, run: WorkflowRun) -> Callable[[], object] | None:
+        """A run is about to be recorded, and its headers can still be changed.
+
+        What this returns is called once the run is durable. Neither happens again on replay.
+        """
+        return None
+
+    def run_closed(self, run: WorkflowRun) -> None:
+        """A run's end is durable. It may have been opened by an earlier engine."""
+
+    def committed(self, seconds: float) -> None:
+        """A commit took this long."""
+
+
+def check_interceptors(given: Any) -> tuple[Interceptor, ...]:
+    found = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(each, Interceptor) for each in found):
+        raise BadValue("interceptors must list objects of subclasses of Interceptor")
+    return found
+
+
+def check_headers(headers: dict[str, str] | None) -> dict[str, str] | None:
+    """A copy that can be stored, or None if there are none."""
+    texts = [text for pair in (headers or {}).items() for text in pair]
+    if not all(type(text) is str and text.isprintable() for text in texts):
+        raise BadValue("headers must be printable strings")
+    if sum(map(len, texts)) > MAX_HEADER_BYTES:
+        raise BadValue(f"headers may have {MAX_HEADER_BYTES:,} characters in all")
+    return dict(headers) if headers else None
+
+
+@contextlib.contextmanager
+def nested(managers: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    """Enter all of them. An error from the block goes on, even if one of them swallows it."""
+    raised: BaseException | None = None
+    with contextlib.ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        try:
+            yield
+        except BaseException as error:
+            raised = error
+            raise
+    if raised is not None:
+        raise raised

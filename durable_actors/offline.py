@@ -1,0 +1,106 @@
+"""Changes a store while no engine runs. No workflow code runs: what it must hear is held for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from random import Random
+from typing import Any, Self, Unpack
+
+from durable_actors.client.blocking import Instances
+from durable_actors.client.connection import Asker
+from durable_actors.model import requests
+from durable_actors.model.errors import Refused
+from durable_actors.model.ports import Reply, Report
+from durable_actors.model.settings import GivenSettings, Settings
+from durable_actors.runtime import reads
+from durable_actors.runtime.clock import SystemClock
+from durable_actors.runtime.guard import Guard
+from durable_actors.runtime.loop import Loop
+from durable_actors.store import folder
+from durable_actors.store.store import Store
+from durable_actors.workflow.registry import Registry
+from durable_broker.dispatcher import Dispatcher
+
+_CHANGES = (
+    requests.Start,
+    requests.Send,
+    requests.Cancel,
+    requests.Terminate,
+    requests.Pause,
+    requests.Resume,
+    requests.Redrive,
+    requests.RetryNow,
+    requests.RetryAll,
+    requests.Purge,
+    requests.PurgeMatching,
+)
+
+
+class _NoWorkers(Dispatcher):
+    def wait(self, timeout: float) -> None:
+        pass
+
+    def wake(self) -> None:
+        pass
+
+    def receive(self) -> list[Report]:
+        return []
+
+    def flush(self) -> None:
+        pass
+
+    def is_offered(self, name: str, queue: str = "default") -> bool:
+        return True  # nobody can tell until an engine runs
+
+
+class Offline(Instances):
+    """The client API on a store that has no engine. It holds the store's lock until it is closed.
+
+    A start, signal or cancel is durable on return, and takes effect when an engine next opens.
+    Only `start` needs `code`. Queries, updates and changes to schedules are `Refused`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        code: Iterable[object] = (),
+        **settings: Unpack[GivenSettings],
+    ) -> None:
+        registry, checked = Registry(code), Settings.checked(settings)
+        folder.require_store(folder.absolute(path))
+        self._store = Store(path, checked.max_size)
+        try:
+            guard = Guard(None, lambda: None)
+            self._loop = Loop(
+                self._store, _NoWorkers(), SystemClock(), registry, checked, guard, Random()
+            )
+        except BaseException:
+            self._store.close()
+            raise
+        self._loop.turn.is_dormant = True
+        self._asker = Asker(self, registry, checked.interceptors)
+
+    def submit(self, request: requests.Request[Any], reply: Reply) -> None:
+        loop, turn = self._loop, self._loop.turn
+        if not isinstance(request, _CHANGES):
+            if not isinstance(request, requests.READS):
+                raise Refused(f"{type(request).__name__} needs a running engine")
+            return reply(reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered))
+        answers: list[object] = []
+        loop.requests.append((request, answers.append, None))
+        while not answers:  # a full store gives an urgent request a second turn
+            loop.drain()
+            loop.step()
+            if loop.commit():
+                loop.act()
+        reply(answers[0])
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

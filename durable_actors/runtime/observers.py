@@ -1,0 +1,57 @@
+"""Tells an engine's interceptors of runs and commits."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from durable_actors.model.events import Closed, Created
+from durable_actors.model.interceptors import WorkflowRun, check_headers
+from durable_actors.runtime import views
+from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.turn import Turn
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def run_opening(instance: Instance, created: Created) -> None:
+    turn = instance.turn
+    run = _run(instance, created, turn.now.wall)
+    for interceptor in turn.settings.interceptors:
+        if (then := _safely(interceptor.run_opening, run)) is not None:
+            turn.after_commit(_safely, then)
+    created.headers = _safely(check_headers, run.headers)
+
+
+def run_closed(instance: Instance, ledger: Ledger, closed: Closed) -> None:
+    now = instance.turn.now
+    run = _run(instance, ledger.created, now.wall_of(ledger.created_at))
+    run.ending, run.failure, run.closed = closed.ending, closed.failure, views.moment(now.wall)
+    for interceptor in reversed(instance.turn.settings.interceptors):
+        instance.turn.after_commit(_safely, interceptor.run_closed, run)
+
+
+def committed(turn: Turn, seconds: float) -> None:
+    for interceptor in turn.settings.interceptors:
+        _safely(interceptor.committed, seconds)
+
+
+def _run(instance: Instance, created: Created, wall: float) -> WorkflowRun:
+    return WorkflowRun(
+        instance.record.id,
+        created.run_id,
+        created.workflow,
+        created.attempt,
+        views.moment(wall),
+        dict(created.headers or {}),
+    )
+
+
+def _safely(hook: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return hook(*arguments)
+    except Exception:
+        log.exception("an interceptor has failed")
+        return None
