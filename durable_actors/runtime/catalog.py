@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.model.info import Status
 from durable_actors.model.requests import REPEATABLE_FOR, Verdict
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.mail import Letter
@@ -209,9 +210,6 @@ class Catalog(Generic[V]):
     def done_count(self) -> int:
         return int.from_bytes(self.store.get(_DONE, b"") or b"")
 
-    def instance_count(self) -> int:
-        return int.from_bytes(self.store.get(_META, b"instances") or b"")
-
     def owners(self) -> set[int]:
         """The numbers that have a record or a history. The journal must be folded."""
         keys = itertools.chain(self.store.scan(_RECORDS), self.store.scan(_HISTORY))
@@ -234,18 +232,19 @@ class Catalog(Generic[V]):
 class WritableCatalog(Catalog[Store]):
     """Typed writes. They become durable with the store's next commit."""
 
-    def admit(self, size: int) -> None:
-        """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
-        is_bounded = self.store.space.max_size is not None
-        still_open = self.instance_count() - self.done_count() if is_bounded else 0
-        self.store.admit(size, spare=still_open * _STOPPING_BYTES)
-
-    def count_instances(self, more: int) -> None:
-        self.store.put(_META, b"instances", max(self.instance_count() + more, 0).to_bytes(8))
-
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._recounts: dict[str, int] = defaultdict(int)
+
+    def admit(self, size: int) -> None:
+        """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
+        is_bounded = self.store.space.max_size is not None
+        still_open = (
+            sum(self.count(status) for status in Status if status.is_open) if is_bounded else 0
+        )
+        self.store.admit(size, spare=still_open * _STOPPING_BYTES)
+
+        self.store.put(_META, b"instances", max(self.instance_count() + more, 0).to_bytes(8))
 
     def put_meta(self, meta: Meta) -> None:
         """The last write of each commit."""
@@ -381,7 +380,6 @@ class WritableCatalog(Catalog[Store]):
     def delete_instance(self, number: int, record: Record) -> None:
         self.drop_rows_of(number, range(record.oldest_run, record.run + 1))
         self.store.put(_IDS, record.id.encode(), None)
-        self.count_instances(-1)
         self.set_busy(number, False)
         self.move_alarm(ELAPSED, number, record.due, None)
         self.move_alarm(WALL, number, record.due_wall, None)

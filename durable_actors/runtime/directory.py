@@ -23,7 +23,6 @@ class Directory:
     def __init__(self, turn: Turn, rules: Rules, last_number: int) -> None:
         self.turn = turn
         self.last_number = self._last_noted = last_number
-        self._uncounted = 0
         self.live: dict[int, Instance] = {}
         #: Actors with something to do, and all that were touched in this turn.
         self.ready: deque[Instance] = deque()
@@ -52,7 +51,6 @@ class Directory:
 
     def create(self, record: Record, created: Created) -> Instance:
         number = self.new_number()
-        self._uncounted += 1
         instance = self.live[number] = Instance(self.turn, self._rules, number, record)
         self.turn.catalog.put_id(record.id, number)
         lifecycle.open_run(instance, created)
@@ -90,8 +88,6 @@ class Directory:
         if self.last_number > self._last_noted:
             first, self._last_noted = self._last_noted + 1, self.last_number
             self.turn.catalog.note_created(first, self.last_number, self.turn.now.wall)
-            self.turn.catalog.count_instances(self._uncounted)
-            self._uncounted = 0
 
     def tidy(self) -> None:
         """After a commit: let go of what is closed, and of what exceeds the cache."""

@@ -95,7 +95,6 @@ def rebuild(
     meta = catalog.meta() or Meta(latest, 0)
     numbers = chain(owners, (schedule.number for schedule in schedules), [meta.last_number])
     catalog.put_meta(Meta(meta.now, max(numbers)))
-    catalog.count_instances(kept - catalog.instance_count())
     catalog.store.commit()
     return kept
 
