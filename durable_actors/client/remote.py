@@ -21,7 +21,7 @@ from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Rejected, Request
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import refuse_in_workflow
-from durable_broker import BrokerError, NoAnswer, Requester
+from durable_broker import BrokerError, Key, NoAnswer, Requester
 
 log = logging.getLogger("durable_actors.client")
 
@@ -32,6 +32,8 @@ class _Remote:
     def __init__(self, place: Place, key_file: Place | None, timeout: Duration | None) -> None:
         patience = optional_seconds(timeout, "the client's timeout")
         self._link, self._release = open_link(place, key_file)
+        #: What the key's file says. The engine goes by its own record of the key.
+        self.is_read_only = key_file is not None and Key.load(key_file).role == "reader"
         self._requester = Requester(self._link.wake, f"the engine at {place}", patience)
         self._pid = os.getpid()
         #: Once the link has ended, why.

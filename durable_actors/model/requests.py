@@ -97,6 +97,26 @@ class HistoryPage(_Answer):
     next: int | None
 
 
+#: A place in a history: the index of an entry, and of an event in it.
+Position = tuple[Count, Count]
+
+
+class Screen(_Answer):
+    #: One whose history is long comes without its waits and unread signals.
+    infos: list[Info]
+    #: The number, or with a prefix the id, at which the next screen starts.
+    next: int | str | None
+
+
+class HistoryScreen(_Answer):
+    events: list[HistoryEvent]
+    #: Earlier commands that these events settle, as far as they are near, without their values.
+    commands: list[HistoryEvent]
+    run: int
+    #: The `before` of the screen before this one.
+    earlier: Position | None
+
+
 class Rejected(_Answer):
     """The answer to a request that failed. `error` is a key of `errors.BY_NAME`."""
 
@@ -150,6 +170,14 @@ class ListInstances(Request[InfoPage]):
     #: The highest instance number to look at.
     start: Count | None = None
     tags: dict[str, Tag | None] = {}
+
+
+class Browse(Request[Screen]):
+    """A screenful of instances: newest first, or with a `prefix` by id, from `id` on."""
+
+    filter: ListInstances
+    prefix: Annotated[str, msgspec.Meta(max_length=255)] = ""
+    id: str | None = None
 
 
 class PurgeMatching(Request[Tally]):
@@ -265,6 +293,13 @@ class ReadHistory(Addressed[HistoryPage]):
     start: Count = 0
 
 
+class BrowseHistory(Addressed[HistoryScreen]):
+    """The last screenful of events, or the one that ends just `before` a position."""
+
+    run: Count | None = None
+    before: Position | None = None
+
+
 class ReadEntries(Addressed[EntryPage]):
     run: int | str | None = None
     start: Count = 0
@@ -312,6 +347,8 @@ READS = (
     Lookup,
     ReadResults,
     ListInstances,
+    Browse,
+    BrowseHistory,
     ListWorkers,
     GetStatus,
     AwaitOutcome,

@@ -61,6 +61,9 @@ def _check(request: Request[Any]) -> None:
     """What a client of ours has checked already, and what types alone cannot say."""
     if isinstance(request, requests.PurgeMatching):
         request = request.filter
+    if isinstance(request, requests.Browse):
+        _check(request.filter)
+        check_name(request.prefix or "none", "the start of an id")
     signal = getattr(request, "signal", None)
     names = [getattr(request, field, None) for field in ("id", "key", "name")]
     if isinstance(request, requests.Start):

@@ -124,6 +124,11 @@ class Catalog(Generic[V]):
         data = self.store.get(_IDS, instance_id.encode())
         return None if data is None else int.from_bytes(data)
 
+    def ids(self, start: str) -> Iterator[tuple[str, int]]:
+        """Ids in order, from `start` on, with their numbers."""
+        for key, data in self.store.scan(_IDS, start.encode()):
+            yield key.decode(), int.from_bytes(data)
+
     def record(self, number: int) -> Record | None:
         data = self.store.get(_RECORDS, number.to_bytes(8))
         return None if data is None else _decode_record(data)
@@ -137,6 +142,9 @@ class Catalog(Generic[V]):
     def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
         return map(_decode_entry, self.store.entries(name, start))
+
+    def history_length(self, number: int, run: int) -> int:
+        return self.store.length(_HISTORY_NAME.pack(_HISTORY, number, run))
 
     def creation(self, number: int, run: int) -> tuple[Created, float]:
         entry = next(self.history(number, run))
@@ -243,8 +251,6 @@ class WritableCatalog(Catalog[Store]):
             sum(self.count(status) for status in Status if status.is_open) if is_bounded else 0
         )
         self.store.admit(size, spare=still_open * _STOPPING_BYTES)
-
-        self.store.put(_META, b"instances", max(self.instance_count() + more, 0).to_bytes(8))
 
     def put_meta(self, meta: Meta) -> None:
         """The last write of each commit."""

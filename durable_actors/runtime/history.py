@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -10,7 +11,13 @@ import msgspec
 from durable_actors.model import events
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.info import HistoryEvent
-from durable_actors.model.requests import EntryPage, HistoryPage, ReadEntries, ReadHistory
+from durable_actors.model.requests import (
+    BrowseHistory,
+    EntryPage,
+    HistoryPage,
+    ReadEntries,
+    ReadHistory,
+)
 from durable_actors.runtime import views
 from durable_actors.runtime.catalog import Catalog
 
@@ -82,28 +89,34 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
 }
 
 
+def shown(event: events.Event, time: datetime) -> HistoryEvent | None:
+    """None for a mark that only the engine has a use for."""
+    if type(event) not in _SHOWN:
+        return None
+    kind, particulars = _SHOWN[type(event)]
+    fields = {name: getattr(event, name) for name in _COMMON if hasattr(event, name)}
+    return HistoryEvent(time=time, **{"kind": kind, **fields, **particulars(event)})
+
+
 def read(catalog: Catalog[Any], request: ReadHistory) -> HistoryPage:
-    run = _run_number(catalog, request)
-    shown: list[HistoryEvent] = []
+    run = run_number(catalog, request)
+    page: list[HistoryEvent] = []
     size = 0
     for index, entry in enumerate(catalog.history(request.number, run, request.start)):
-        if len(shown) >= _PAGE_EVENTS or size >= _PAGE_BYTES:
-            return HistoryPage(shown, run, request.start + index)
+        if len(page) >= _PAGE_EVENTS or size >= _PAGE_BYTES:
+            return HistoryPage(page, run, request.start + index)
         time = views.moment(entry.wall)
         for event in entry.events:
-            if type(event) in _SHOWN:
-                kind, particulars = _SHOWN[type(event)]
-                fields = {name: getattr(event, name) for name in _COMMON if hasattr(event, name)}
-                item = HistoryEvent(time=time, **{"kind": kind, **fields, **particulars(event)})
-                shown.append(item)
+            if (item := shown(event, time)) is not None:
+                page.append(item)
                 size += len(item.packed_value or item.packed_arguments or b"")
-    if not shown and not request.start:
+    if not page and not request.start:
         raise StoreDamaged(f"the history of run {run} is missing from the store")
-    return HistoryPage(shown, run, None)
+    return HistoryPage(page, run, None)
 
 
 def read_entries(catalog: Catalog[Any], request: ReadEntries) -> EntryPage:
-    run = _run_number(catalog, request)
+    run = run_number(catalog, request)
     entries: list[events.Entry] = []
     size = 0
     for entry in catalog.history(request.number, run, request.start):
@@ -117,7 +130,7 @@ def read_entries(catalog: Catalog[Any], request: ReadEntries) -> EntryPage:
 _COMMON = ("name", "call", "line", "failure")
 
 
-def _run_number(catalog: Catalog[Any], request: ReadHistory | ReadEntries) -> int:
+def run_number(catalog: Catalog[Any], request: ReadHistory | ReadEntries | BrowseHistory) -> int:
     record, wanted = views.record_of(catalog, request.number), request.run
     if wanted is None:
         return record.run

@@ -39,14 +39,14 @@ def matching(
     """Some of the instances that match, and the number to go on from, or None at the end."""
     found: list[tuple[int, Record]] = []
     for seen, (number, record) in enumerate(islice(candidates(catalog, request), _PAGE_SCAN), 1):
-        if _matches(record, request):
+        if matches(record, request):
             found.append((number, record))
         if len(found) == most or seen == _PAGE_SCAN:
             return found, number - 1
     return found, None
 
 
-def _matches(record: Record, request: ListInstances) -> bool:
+def matches(record: Record, request: ListInstances) -> bool:
     return (
         (request.statuses is None or record.status in request.statuses)
         and request.workflow in (None, record.workflow)

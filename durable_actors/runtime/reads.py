@@ -6,7 +6,7 @@ from typing import Any
 
 from durable_actors.model import requests
 from durable_actors.model.errors import Refused
-from durable_actors.runtime import history, listing, notices, views
+from durable_actors.runtime import browsing, history, listing, notices, views
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import Now
 
@@ -17,6 +17,8 @@ READS = frozenset(
         requests.Lookup,
         requests.ReadResults,
         requests.ListInstances,
+        requests.Browse,
+        requests.BrowseHistory,
         requests.ReadHistory,
         requests.ListRuns,
         requests.ReadEntries,
@@ -37,6 +39,10 @@ def answer(
             return views.results(catalog, request.numbers)
         case requests.ListInstances():
             return listing.page(catalog, request, now, is_offered)
+        case requests.Browse():
+            return browsing.instances(catalog, request, now, is_offered)
+        case requests.BrowseHistory():
+            return browsing.screen_of_history(catalog, request)
         case requests.ReadHistory():
             return history.read(catalog, request)
         case requests.ReadEntries():

@@ -167,6 +167,14 @@ class View:
             yield from _entries_from(log, stretch, position)
             position = max(position, stretch.first + len(stretch.entries))
 
+    def length(self, log: bytes) -> int:
+        recent, is_whole = self._stretches(log)
+        if recent or is_whole:
+            return recent[-1].first + len(recent[-1].entries) if recent else 0
+        for key, chunk in self._folded(log, None, reverse=True):
+            return int.from_bytes(key) + len(_decode_chunk(chunk))
+        return 0
+
     def last_entry(self, log: bytes) -> bytes | None:
         recent, is_whole = self._stretches(log)
         if recent or is_whole:
