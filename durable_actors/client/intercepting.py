@@ -17,15 +17,19 @@ _OPERATIONS: dict[type, str] = {
     requests.AwaitOutcome: "result",
     requests.AwaitUpdate: "update_result",
     requests.Describe: "info",
+    requests.DrainWorkers: "drain",
     requests.GetStatus: "status",
     requests.ListInstances: "instances",
     requests.ListRuns: "runs",
+    requests.ListWorkers: "workers",
     requests.Lookup: "get",
     requests.PeekOutcome: "result",
+    requests.PurgeMatching: "purge",
     requests.ReadEntries: "export",
     requests.ReadHistory: "history",
     requests.ReadResults: "result",
     requests.ReadStream: "stream",
+    requests.RetryAll: "retry_now",
 }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from durable_actors.model.errors import BadValue
@@ -21,6 +22,8 @@ MAX_HEADER_BYTES = 8 * 1024
 
 @dataclass
 class ClientCall:
+    """One request of an engine, client or handle, as an interceptor sees it."""
+
     #: "start", "send", "query", "update", "cancel", "result" and so on.
     operation: str
     #: The workflow, signal, query or update, if there is one.
@@ -32,6 +35,8 @@ class ClientCall:
 
 @dataclass
 class WorkflowRun:
+    """One run, as an interceptor sees it."""
+
     instance_id: str
     run_id: str
     workflow: str
@@ -46,6 +51,8 @@ class WorkflowRun:
 
 @dataclass(frozen=True)
 class ActivityAttempt:
+    """One attempt of an activity, as an interceptor sees it."""
+
     instance_id: str
     run_id: str
     activity: str
@@ -99,6 +106,8 @@ def check_interceptors(given: Any) -> tuple[Interceptor, ...]:
 
 def check_headers(headers: dict[str, str] | None) -> dict[str, str] | None:
     """A copy that can be stored, or None if there are none."""
+    if not isinstance(headers, dict | None):
+        raise BadValue("headers must be a dict")
     texts = [text for pair in (headers or {}).items() for text in pair]
     if not all(type(text) is str and text.isprintable() for text in texts):
         raise BadValue("headers must be printable strings")
@@ -109,15 +118,13 @@ def check_headers(headers: dict[str, str] | None) -> dict[str, str] | None:
 
 @contextlib.contextmanager
 def nested(managers: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
-    """Enter all of them. An error from the block goes on, even if one of them swallows it."""
-    raised: BaseException | None = None
+    """Enter all of them. None can swallow an error, so the outer ones and the caller see it."""
     with contextlib.ExitStack() as stack:
         for manager in managers:
-            stack.enter_context(manager)
-        try:
-            yield
-        except BaseException as error:
-            raised = error
-            raise
-    if raised is not None:
-        raise raised
+            manager.__enter__()
+            stack.push(partial(_leave, manager))
+        yield
+
+
+def _leave(manager: AbstractContextManager[object], *error: Any) -> None:
+    manager.__exit__(*error)

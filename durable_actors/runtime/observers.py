@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Closed, Created
 from durable_actors.model.interceptors import WorkflowRun, check_headers
 from durable_actors.runtime import views
@@ -22,7 +23,10 @@ def run_opening(instance: Instance, created: Created) -> None:
     for interceptor in turn.settings.interceptors:
         if (then := _safely(interceptor.run_opening, run)) is not None:
             turn.after_commit(_safely, then)
-    created.headers = _safely(check_headers, run.headers)
+    try:
+        created.headers = check_headers(run.headers)
+    except BadValue as error:
+        log.error("an interceptor has failed, and %s keeps its headers: %s", instance, error)
 
 
 def run_closed(instance: Instance, ledger: Ledger, closed: Closed) -> None:

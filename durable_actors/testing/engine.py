@@ -35,8 +35,9 @@ class _VirtualAsker(Asker):
 
     def ask_within(self, request: Request[T], timeout: float | None) -> T | None:
         answers: list[Any] = []
-        self.connection.submit(request, answers.append, timeout)
-        answer: T | None = operations.accepted(answers[0]) if answers else None
+        with self._around(request):
+            self.connection.submit(request, answers.append, timeout)
+            answer: T | None = operations.accepted(answers[0]) if answers else None
         return answer
 
 
@@ -78,7 +79,7 @@ class VirtualEngine(Instances):
         injector = Injector(faults or NO_FAULTS, seed)
         max_turns = check_count(max_turns, "max_turns", 1)
         self._director = Director(registry, checked, self._clock, self._random, injector, max_turns)
-        self._asker = _VirtualAsker(self._director, registry)
+        self._asker = _VirtualAsker(self._director, registry, checked.interceptors)
 
     @property
     def now(self) -> datetime:

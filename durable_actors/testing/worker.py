@@ -74,7 +74,9 @@ class InlineWorker:
         for kind, task_id, *rest in self._queues.sent.pop(self._peer, ()):
             if kind == protocol.TASK:
                 activity, order = self._registry.activities[rest[0]], tasks.decode_order(rest[2])
-                self._unstarted[task_id] = Attempt(task_id, activity, order)
+                is_child = activity.name in self._registry.stands_for
+                interceptors = () if is_child else self._stage.loop.turn.settings.interceptors
+                self._unstarted[task_id] = Attempt(task_id, activity, order, interceptors)
             elif kind == protocol.CANCEL:
                 self._cancel(task_id)
         for task_id in self._injector.choose(list(self._unstarted)):

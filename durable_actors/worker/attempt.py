@@ -84,6 +84,14 @@ class Attempt:
             result = call()
             return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
 
+    def log_fields(self) -> dict[str, object]:
+        return {
+            "instance_id": self.order.instance_id,
+            "run_id": self.order.run_id,
+            "activity": self.activity.name,
+            "attempt": self.order.attempt,
+        }
+
     def pack(self, result: object, max_value_size: int) -> bytes:
         what = self.activity.result_label
         return check_size(self.activity.result.pack(result, what), max_value_size, what)
@@ -126,10 +134,12 @@ class ActivityContext:
 
     @property
     def instance_id(self) -> str:
+        """The instance that called the activity."""
         return self._attempt.order.instance_id
 
     @property
     def run_id(self) -> str:
+        """The run that called the activity."""
         return self._attempt.order.run_id
 
     @property
@@ -171,14 +181,8 @@ class ActivityContext:
     def log(self) -> Log:
         """A logger that names the instance, the activity and the attempt."""
         name = self._attempt.activity.name
-        fields = {
-            "instance_id": self.instance_id,
-            "run_id": self.run_id,
-            "activity": name,
-            "attempt": self.attempt,
-        }
         label = f"{self.instance_id} {name} attempt {self.attempt}"
-        return Log("durable_actors.activity", label, fields)
+        return Log("durable_actors.activity", label, self._attempt.log_fields())
 
 
 #: The running attempt, with what makes its context. Most activities never ask for one.
