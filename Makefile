@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test lint pytest demo bench bench-peers simulate
+.PHONY: test test-bundle api-docs lint pytest demo bench bench-peers simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -26,6 +26,17 @@ lint: $(VENV)/dev-installed
 
 pytest: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+test-bundle: $(VENV)/bundle-installed
+	$(BIN)/python -m pytest -m bundle tests/test_bundle.py $(ARGS)
+
+$(VENV)/bundle-installed: $(VENV)/dev-installed
+	$(INSTALL) '.[bundle]'
+	@touch $@
+
+api-docs: $(VENV)/dev-installed
+	$(BIN)/python scripts/api_reference.py > docs/api.md.new
+	mv docs/api.md.new docs/api.md
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py

@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from durable_actors.cli import exits, interrupts
+from durable_actors.cli.bundle import bundle
 from durable_actors.cli.check import check
 from durable_actors.cli.history import history
 from durable_actors.cli.keys import key
@@ -22,7 +23,7 @@ from durable_actors.cli.upkeep import backup, compact, salvage, verify
 from durable_actors.cli.worker import worker
 from durable_actors.cli.workers import workers
 
-_RUNNING = (run, serve, worker, workers, key)
+_RUNNING = (run, serve, worker, workers, key, bundle)
 _READING = (list_instances, show, history, check)
 _UPKEEP = (verify, backup, compact, salvage)
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import time
+from functools import partial
 
 import click
 
-from durable_actors.cli import interrupts
+from durable_actors.cli import interrupts, telemetry
 from durable_actors.cli.app import App
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import grace_option, store_command
-from durable_actors.cli.output import Output, say, show_logs
+from durable_actors.cli.output import Output, show_logs
 from durable_actors.cli.place import Place
+from durable_actors.cli.telemetry import Monitor, tell
 from durable_actors.engine import Engine
 from durable_actors.model.errors import StoreLocked
 from durable_actors.model.settings import GivenSettings
+from durable_actors.telemetry.health import Health
 
 _LOCK_INTERVAL = 0.1
 
@@ -31,6 +34,7 @@ _LOCK_INTERVAL = 0.1
 )
 @click.option("--standby", is_flag=True, help="If the store has an engine, wait and take over.")
 @grace_option
+@telemetry.options
 def serve(
     output: Output,
     store: str,
@@ -39,6 +43,8 @@ def serve(
     threads: int | None,
     standby: bool,
     grace: float,
+    http: telemetry.Address | None,
+    log_format: str,
 ) -> None:
     """Run an engine for workers and clients.
 
@@ -46,32 +52,42 @@ def serve(
     """
     output.reserve_stdout()
     place = Place(store)
-    with contextlib.suppress(Interrupted):
+    telemetry.set_log_format(log_format)
+    with contextlib.suppress(Interrupted), Monitor(http) as monitor:
         app = App.load(app_name)
         settings = app.settings.copy()
         if listen is not None:
             settings["listen"] = listen
         if threads is not None:
             settings["threads"] = threads
+        given = settings.get("interceptors", ())
+        settings["interceptors"], metrics = telemetry.measured(given, http is not None)
         show_logs()
-        engine = _open(store, app, settings, standby)
+        engine = _open(store, app, settings, standby, monitor)
         try:
+            if metrics is not None:
+                metrics.watch(engine)
+                monitor.metrics = metrics.text
+            serving = f"Serving {place}"
+            monitor.ready(telemetry.engine_health(engine, serving), serving)
             also = f" and listening on {engine.address}" if engine.address else ""
-            say(f"Ready: serving {place}{also}")
+            tell(f"Ready: serving {place}{also}")
             if output.as_json:
-                output.document({"store": str(place), "address": engine.address})
+                http_at = {"http": monitor.url} if monitor.url else {}
+                output.document({"store": str(place), "address": engine.address} | http_at)
                 output.flush()
             interrupts.wait_for(engine.run)
         except Interrupted:
-            say(interrupts.STOPPING)
+            monitor.stopping()
+            tell(interrupts.STOPPING)
         finally:
             engine.close(grace)
-    say("Stopped.")
+    tell("Stopped.")
     if output.as_json:
         output.document({"stopped": True})
 
 
-def _open(store: str, app: App, settings: GivenSettings, standby: bool) -> Engine:
+def _open(store: str, app: App, settings: GivenSettings, standby: bool, monitor: Monitor) -> Engine:
     has_said = False
     while True:
         try:
@@ -80,6 +96,9 @@ def _open(store: str, app: App, settings: GivenSettings, standby: bool) -> Engin
             if not standby:
                 raise
             if not has_said:
-                say(f"Standing by: {error}")
+                waiting = Health(True, False, f"Standing by: {error}")
+                # It may wait for months, which systemd would take for a start that has failed.
+                monitor.ready(partial(Health, *waiting), waiting.detail)
+                tell(waiting.detail)
                 has_said = True
         time.sleep(_LOCK_INTERVAL)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 
 import click
 
-from durable_actors.cli import children, interrupts
+from durable_actors.cli import children, interrupts, telemetry
 from durable_actors.cli.app import App
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import engine_command, grace_option
-from durable_actors.cli.output import Output, say, show_logs
+from durable_actors.cli.output import Output, show_logs
 from durable_actors.cli.place import Place
 from durable_actors.cli.supervisor import Supervisor
+from durable_actors.cli.telemetry import Monitor, tell
 from durable_actors.model.settings import Settings
+from durable_actors.telemetry.health import Health
 from durable_actors.worker.remote import Worker, WorkerSettings
 
 
@@ -33,7 +36,8 @@ from durable_actors.worker.remote import Worker, WorkerSettings
 )
 @click.option("--build", metavar="LABEL", help="A label by which these workers can be drained.")
 @grace_option
-@click.option(children.OPTION, "supervised", type=(int, int), hidden=True)
+@telemetry.options
+@click.option(children.OPTION, "supervised", type=(int, int, int), hidden=True)
 def worker(
     output: Output,
     place: Place,
@@ -43,40 +47,65 @@ def worker(
     processes: int | None,
     build: str | None,
     grace: float,
-    supervised: tuple[int, int] | None,
+    http: telemetry.Address | None,
+    log_format: str,
+    supervised: tuple[int, int, int] | None,
 ) -> None:
     """Run activities for an engine, which may start later.
 
     APP is a module name or a .py file. Ctrl-C or SIGTERM stops it.
     """
     settings = WorkerSettings(queues=queues or None, threads=threads, build=build)
+    telemetry.set_log_format(log_format)
+    work = partial(_work, place, app_name, settings, grace, http is not None)
     if supervised is not None:
-        with children.supervised(*supervised):
-            _work(place, app_name, settings, grace, is_alone=False)
+        monitor = Monitor(None)
+        with children.supervised(*supervised, monitor):
+            work(monitor, is_alone=False)
         return
     output.reserve_stdout()
-    with contextlib.suppress(Interrupted):
-        say(f"Working for the engine at {place}, and waiting for it whenever it is not there.")
+    with contextlib.suppress(Interrupted), Monitor(http) as monitor:
+        tell(f"Working for the engine at {place}, and waiting for it whenever it is not there.")
         if processes is None:
-            _work(place, app_name, settings, grace, is_alone=True)
+            work(monitor, is_alone=True)
         else:
-            Supervisor(processes, grace).run()
-    say("Stopped.")
+            Supervisor(processes, grace, monitor).run()
+    tell("Stopped.")
     if output.as_json:
         output.document({"stopped": True})
 
 
 def _work(
-    place: Place, app_name: str, settings: WorkerSettings, grace: float, is_alone: bool
+    place: Place,
+    app_name: str,
+    settings: WorkerSettings,
+    grace: float,
+    is_measured: bool,
+    monitor: Monitor,
+    is_alone: bool,
 ) -> None:
     app = App.load(app_name)
     show_logs()
     settings["key_file"] = place.key_file
+    given = app.settings.get("interceptors", ())
+    settings["interceptors"], metrics = telemetry.measured(given, is_measured)
+    if metrics is not None:
+        monitor.metrics = metrics.text
     running = Worker(place.target, app.code, **settings)
     try:
+        monitor.ready(partial(_health, running), _health(running).detail)
         interrupts.wait_for(running.run)
     except Interrupted:
+        monitor.stopping()
         if is_alone:
-            say(interrupts.STOPPING)
+            tell(interrupts.STOPPING)
     finally:
         running.close(grace)
+
+
+def _health(running: Worker) -> Health:
+    status = running.status()
+    if not status.alive:
+        return Health(False, False, status.error or "Stopped")
+    waiting = "Draining" if status.draining else "Waiting for the engine"
+    return Health(True, status.ready, "Working" if status.ready else waiting)

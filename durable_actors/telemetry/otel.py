@@ -1,0 +1,109 @@
+"""OpenTelemetry traces.
+
+A run can outlive many processes, and a span cannot. So a run has a short span when it is opened,
+whose context is stored in its headers and is the parent of all that the run does, and another when
+it closes, backdated to cover the whole run. Both end only after a commit, so replay adds none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+try:
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+    from opentelemetry.propagators.textmap import TextMapPropagator
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+except ModuleNotFoundError as error:
+    error.add_note("Traces need an extra: pip install 'durable-actors[otel]'")
+    raise
+
+from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun
+
+#: Health checks and dashboards repeat these for ever, so they never begin a trace.
+_READS = frozenset(
+    {"export", "get", "history", "info", "instances", "list_schedules", "result", "runs"}
+    | {"status", "stream", "update_result", "workers"}
+)
+
+
+class Tracing(Interceptor):
+    """Makes one trace of a start, its runs, their children and their activities.
+
+    Give it to every client, engine and worker. It uses the global tracer provider and W3C trace
+    context, unless it is given others.
+    """
+
+    def __init__(
+        self,
+        provider: trace.TracerProvider | None = None,
+        propagator: TextMapPropagator | None = None,
+    ) -> None:
+        self._tracer = trace.get_tracer("durable_actors", tracer_provider=provider)
+        self._propagator = propagator or TraceContextTextMapPropagator()
+
+    @contextlib.contextmanager
+    def client_call(self, call: ClientCall) -> Iterator[None]:
+        if call.operation in _READS and not trace.get_current_span().get_span_context().is_valid:
+            yield
+            return
+        with self._tracer.start_as_current_span(
+            f"{call.operation} {call.name}" if call.name else call.operation,
+            kind=trace.SpanKind.CLIENT,
+            attributes=_attributes(operation=call.operation, instance_id=call.instance_id),
+        ):
+            self._propagator.inject(call.headers)
+            yield
+
+    @contextlib.contextmanager
+    def activity(self, attempt: ActivityAttempt) -> Iterator[None]:
+        with self._tracer.start_as_current_span(
+            f"activity {attempt.activity}",
+            self._stored(attempt.headers),
+            trace.SpanKind.CONSUMER,
+            _attributes(
+                instance_id=attempt.instance_id,
+                run_id=attempt.run_id,
+                activity=attempt.activity,
+                attempt=attempt.attempt,
+            ),
+        ):
+            yield
+
+    def run_opening(self, run: WorkflowRun) -> Callable[[], object]:
+        parent = self._stored(run.headers)
+        span = self._start(f"open {run.workflow}", run, parent)
+        self._propagator.inject(run.headers, trace.set_span_in_context(span, parent))
+        return span.end
+
+    def run_closed(self, run: WorkflowRun) -> None:
+        span = self._start(f"run {run.workflow}", run, self._stored(run.headers))
+        span.set_attributes(_attributes(ending=run.ending))
+        if run.failure is not None:
+            span.set_attribute("error.type", run.failure.type)
+            span.set_status(trace.StatusCode.ERROR, run.failure.message)
+        span.end(_nanoseconds(max(run.closed or datetime.now(UTC), run.created)))
+
+    def _start(self, name: str, run: WorkflowRun, parent: Context) -> trace.Span:
+        attributes = _attributes(
+            instance_id=run.instance_id,
+            run_id=run.run_id,
+            workflow=run.workflow,
+            attempt=run.attempt,
+        )
+        # An engine's clock may be virtual, and then the present is no end for its start.
+        began = None if run.ending is None else _nanoseconds(run.created)
+        return self._tracer.start_span(name, parent, attributes=attributes, start_time=began)
+
+    def _stored(self, headers: dict[str, str]) -> Context:
+        return self._propagator.extract(headers, Context())
+
+
+def _attributes(**values: str | int | None) -> dict[str, str | int]:
+    return {f"durable_actors.{key}": value for key, value in values.items() if value is not None}
+
+
+def _nanoseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1e6) * 1000

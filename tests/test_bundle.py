@@ -1,0 +1,136 @@
+"""A bundle on a machine that has nothing else."""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from durable_actors import Client
+from durable_actors.cli import bundled
+from tests.command import Shell, read_until
+from tests.waiting import until, waiting_on
+
+EXAMPLE = Path(__file__).parents[1] / "examples/expenses.py"
+
+
+@pytest.fixture
+def cli(tmp_path):
+    with contextlib.closing(Shell(tmp_path)) as shell:
+        yield shell
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts an executable with nothing in its environment but a place to unpack."""
+    (tmp_path / "tmp").mkdir()
+    processes = []
+
+    def launch(*command):
+        process = subprocess.Popen(
+            command,
+            cwd=tmp_path,
+            env={"PATH": "", "TMPDIR": str(tmp_path / "tmp")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+        processes.append(process)
+        return process
+
+    yield launch
+    for process in processes:
+        with process:
+            if process.poll() is None:
+                os.killpg(process.pid, 9)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill_and_see_all_end(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    try:
+        until(lambda: all(map(has_ended, family)))
+    finally:
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+@pytest.mark.bundle
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("form", [[], ["--onedir", "--with", "prometheus"]], ids=["file", "dir"])
+def test_a_bundle_is_killed_resumes_and_serves_a_copy_of_itself(cli, launch, tmp_path, form):
+    built = cli.json("bundle", str(EXAMPLE), *form)
+    program = built["executable"]
+    assert form or built["bytes"] < 30e6
+    assert os.listdir(tmp_path / "dist") == ["expenses"]
+
+    first = launch(program, "run", "expense", "ada", "1200", "--id", "e1")
+    read_until(first.stderr, "Started")
+    kill_and_see_all_end(first)
+
+    server = launch(program, "serve", "--threads", "0")
+    read_until(server.stderr, "Ready")
+    worker = launch(program, "worker", "--processes", "2", "--http", "0")
+    with Client(tmp_path / "state") as client:
+        until(lambda: len(client.workers()) == 2, timeout=60)
+        waiting_on(client.get("e1"), "signal")
+        client.get("e1").send("decision", True)
+        assert client.get("e1").result(timeout=30) == "paid"
+    read_until(worker.stderr, "paying 1200 cents to ada")
+    assert len(os.listdir(tmp_path / "tmp")) == (0 if form else 2)
+
+    kill_and_see_all_end(worker)
+    server.terminate()
+    assert server.wait() == 0
+    shown, _ = launch(program, "show", "e1", "--json").communicate()
+    assert json.loads(shown)["result"] == "paid"
+    assert os.listdir(tmp_path / "tmp") == []
+
+    if not form:
+        early = launch(program, "serve")
+        until(psutil.Process(early.pid).children)
+        kill_and_see_all_end(early)
+
+
+@pytest.mark.bundle
+def test_bad_input_builds_nothing(cli, tmp_path):
+    assert "no file" in cli("bundle", "missing.py", code=9).stderr
+    cli.write("json.py", EXAMPLE.read_text())
+    assert "rename" in cli("bundle", "json.py", code=9).stderr
+    cli.write("mine/notes", "")
+    assert "not a bundle" in cli("bundle", str(EXAMPLE), "--out", "mine", code=4).stderr
+    assert not (tmp_path / "dist").exists()
+
+
+def test_only_the_folders_of_dead_bundles_are_swept(tmp_path):
+    folders = {
+        "_MEIdead": [bundled.MARK, "claimed"],
+        "_MEIhalf": [bundled.MARK],
+        "_MEIlive": [bundled.MARK, "claimed"],
+        "_MEIother": ["claimed"],
+        "_MEIunpacking": [bundled.MARK],
+    }
+    for name, files in folders.items():
+        (tmp_path / name).mkdir()
+        for file in files:
+            (tmp_path / name / file).touch()
+    os.utime(tmp_path / "_MEIhalf", (0, 0))
+    held = os.open(tmp_path / "_MEIlive", os.O_RDONLY)
+    fcntl.flock(held, fcntl.LOCK_SH)
+    bundled.sweep(tmp_path)
+    os.close(held)
+    assert sorted(os.listdir(tmp_path)) == ["_MEIlive", "_MEIother", "_MEIunpacking"]
