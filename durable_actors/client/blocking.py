@@ -36,6 +36,7 @@ class Handle(Generic[T_co]):
 
     @property
     def id(self) -> str:
+        """The instance's id."""
         return self._target.id
 
     def __repr__(self) -> str:
@@ -68,6 +69,7 @@ class Handle(Generic[T_co]):
         return outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
 
     def info(self) -> Info:
+        """Its status, and what it waits for."""
         return self._asker.ask(requests.Describe(self._number))
 
     @overload
@@ -230,6 +232,7 @@ class Instances:
 
     @property
     def schedules(self) -> Schedules:
+        """Creates, lists and steers schedules."""
         return Schedules(self._asker)
 
     def retry_now(self) -> int:

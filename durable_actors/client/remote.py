@@ -116,6 +116,7 @@ class Client(Instances):
         self._asker = Asker(self._remote, registry, hooks)
 
     def close(self) -> None:
+        """Let go of the connection. Instances carry on."""
         self._remote.close()
 
     def __enter__(self) -> Self:

@@ -14,6 +14,8 @@ from durable_actors.model.values import ANY, UNTYPED
 
 
 class Status(StrEnum):
+    """Where an instance stands."""
+
     RUNNING = "running"
     PAUSED = "paused"
     BLOCKED = "blocked"
@@ -24,6 +26,7 @@ class Status(StrEnum):
 
     @property
     def is_open(self) -> bool:
+        """Whether it is running, paused or blocked."""
         return self in _OPEN
 
 
@@ -76,6 +79,7 @@ class Info(msgspec.Struct, frozen=True):
 
     @property
     def memo(self) -> dict[str, Any]:
+        """What `start` and `ctx.set_memo` have noted, as plain data."""
         return {name: ANY.unpack(value) for name, value in self.packed_memo.items()}
 
     @property
@@ -98,6 +102,8 @@ class Firing(msgspec.Struct, frozen=True):
 
 
 class ScheduleInfo(msgspec.Struct, frozen=True):
+    """A schedule at one moment."""
+
     id: str
     workflow: str
     cron: str | None

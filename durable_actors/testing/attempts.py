@@ -46,6 +46,7 @@ class Called(tuple[Any, ...]):
 
     @property
     def args(self) -> tuple[Any, ...]:
+        """The positional arguments, as a plain tuple."""
         return tuple(self)
 
 

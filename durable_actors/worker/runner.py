@@ -39,6 +39,8 @@ log = logging.getLogger("durable_actors.worker")
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """A worker at one moment, as it sees itself."""
+
     id: str
     #: It is connected and takes tasks.
     ready: bool

@@ -37,6 +37,7 @@ class Call(Generic[T_co]):
 
     @property
     def name(self) -> str:
+        """The stored name of its activity or workflow."""
         return self.definition.name
 
     def __await__(self) -> Generator[Any, Any, T_co]:

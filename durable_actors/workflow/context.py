@@ -52,10 +52,12 @@ class Context:
 
     @property
     def instance_id(self) -> str:
+        """The id of this instance, which is the same in all its runs."""
         return self._run.instance_id
 
     @property
     def run_id(self) -> str:
+        """The id of this run."""
         return self._run.run_id
 
     @property
@@ -82,6 +84,7 @@ class Context:
         return self._run.random
 
     def uuid(self) -> uuid.UUID:
+        """A new UUID, which is the same on replay."""
         self._run.check()
         self._uuids += 1
         return uuid.UUID(bytes=ids.derive(self.run_id, "uuid", self._uuids), version=4)

@@ -66,6 +66,7 @@ class Task(Generic[T_co]):
             run.latecomers.append(self)
 
     def done(self) -> bool:
+        """Whether it has a result or an error."""
         return self._at > 0
 
     def result(self) -> T_co:
