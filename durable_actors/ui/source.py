@@ -1,0 +1,57 @@
+"""One way to ask, for pages that are built on a thread, whatever the dashboard was given."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from durable_actors.client.awaiting import AsyncInstances
+from durable_actors.client.blocking import Instances
+from durable_actors.model.requests import Request
+from durable_actors.reader import Reader
+
+A = TypeVar("A")
+
+#: An engine or client, or a function that opens one for the length of a request.
+Source = Instances | AsyncInstances | Callable[[], AbstractContextManager[Instances]]
+
+
+class Access:
+    """The engine, for one request. `read_only` says why nothing can be changed, if so."""
+
+    def __init__(self, ask: Callable[[Request[Any]], Any], read_only: str) -> None:
+        self._ask = ask
+        self.read_only = read_only
+
+    def ask(self, request: Request[A]) -> A:
+        answer: A = self._ask(request)
+        return answer
+
+
+@contextlib.contextmanager
+def access(source: Source, loop: asyncio.AbstractEventLoop) -> Iterator[Access]:
+    """Call this on a thread other than the loop's."""
+    if isinstance(source, AsyncInstances):
+        # An `AsyncEngine` may open at its first use, which must be on its loop.
+        async def ask(request: Request[Any]) -> Any:
+            return await source._asker.ask(request)
+
+        yield Access(
+            lambda request: asyncio.run_coroutine_threadsafe(ask(request), loop).result(),
+            _why_read_only(source),
+        )
+    elif isinstance(source, Instances):
+        yield Access(source._asker.ask, _why_read_only(source))
+    else:
+        with source() as opened:
+            yield Access(opened._asker.ask, _why_read_only(opened))
+
+
+def _why_read_only(source: Instances | AsyncInstances) -> str:
+    if isinstance(source, Reader):
+        return "no engine is running"
+    remote = getattr(source, "_remote", None)
+    return "the key has the role 'reader'" if remote and remote.is_read_only else ""
