@@ -19,12 +19,13 @@ from durable_actors.cli.output import Output, say, say_lines
 from durable_actors.cli.run import run
 from durable_actors.cli.serve import serve
 from durable_actors.cli.show import show
+from durable_actors.cli.ui import ui
 from durable_actors.cli.upkeep import backup, compact, salvage, verify
 from durable_actors.cli.worker import worker
 from durable_actors.cli.workers import workers
 
 _RUNNING = (run, serve, worker, workers, key, bundle)
-_READING = (list_instances, show, history, check)
+_READING = (list_instances, show, history, check, ui)
 _UPKEEP = (verify, backup, compact, salvage)
 
 
