@@ -20,7 +20,7 @@ from durable_actors.model.events import Closed, Entry
 from durable_actors.model.info import Status
 from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
-from durable_actors.runtime import activities, calls, lifecycle, signals, views
+from durable_actors.runtime import activities, calls, lifecycle, signals, starts, views
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.ledger import Ledger
@@ -83,9 +83,6 @@ def _plan(catalog: Catalog[Any], number: int, record: Record) -> _Plan:
         if isinstance(command, _OUTWARD):
             raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
     opened = {each.call: each for each in _commands(kept) if isinstance(each, events.Opening)}
-    for call in failed:
-        if isinstance(command := opened.get(call), events.ChildScheduled):
-            _check_child(catalog, number, command.id)
     stopped = frozenset(
         each.call
         for each in _commands(kept)
@@ -98,14 +95,20 @@ def _plan(catalog: Catalog[Any], number: int, record: Record) -> _Plan:
         and (not hasattr(event, "call") or event.call in opened)
         and not (_is_cancellation(event) and event.call not in stopped)
     ]
+    inputs = [*(step.event for step in kept), *held]
+    settled = {event.call for event in inputs if isinstance(event, events.Settlement)}
+    for call, command in opened.items():
+        if isinstance(command, events.ChildScheduled) and call not in settled:
+            if catalog.number_of(command.id) is None:
+                raise Refused(f"{subject}: {starts.purged_child(command)}")
+            if call in failed:
+                _check_child(catalog, number, command.id)
     return _Plan(history[0], kept, held, failed, stopped)
 
 
 def _check_child(catalog: Catalog[Any], parent: int, child_id: str) -> None:
-    number = catalog.number_of(child_id)
-    if number is None or (record := catalog.record(number)) is None:
-        # Starting it anew would repeat its steps under new keys.
-        raise Refused(f"the failed child {child_id!r} has been purged, so it cannot be redriven")
+    number = views.lookup(catalog, child_id)
+    record = views.record_of(catalog, number)
     if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
         _plan(catalog, number, record)
 
@@ -175,6 +178,8 @@ def _hold(instance: Instance, event: events.Input) -> None:
 def on_rejoin(instance: Instance, letter: Rejoin) -> None:
     """Become the child of the parent's new run."""
     turn, record = instance.turn, instance.record
+    if instance.is_purged:
+        return signals.refuse(turn, letter.parent, starts.purged_child(letter.command))
     record.parent, instance.is_dirty = letter.parent, True
     if instance.ledger is not None:
         return

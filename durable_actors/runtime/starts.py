@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from durable_actors.model.errors import AlreadyExists, NotFound
-from durable_actors.model.events import Created
+from durable_actors.model.errors import AlreadyExists, NotFound, Refused
+from durable_actors.model.events import ChildScheduled, Created
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import NewInstance, Send, Start
@@ -104,6 +104,11 @@ def _origin(instance: Instance) -> Origin:
     return instance.turn.catalog.origin(instance.number)
 
 
+def purged_child(command: ChildScheduled) -> Refused:
+    """A redriven parent must not start it anew, which would repeat its steps under new keys."""
+    return Refused(f"the child {command.id!r} has been purged")
+
+
 def on_start_child(directory: Directory, letter: StartChild | Rejoin) -> None:
     turn, command = directory.turn, letter.command
     if (instance := directory.find(command.id)) is not None:
@@ -113,6 +118,8 @@ def on_start_child(directory: Directory, letter: StartChild | Rejoin) -> None:
         clash = AlreadyExists(f"the child's id {command.id!r} belongs to another instance")
         signals.refuse(turn, letter.parent, clash)
         return
+    if isinstance(letter, Rejoin):
+        return signals.refuse(turn, letter.parent, purged_child(command))
     known = turn.registry.workflow(command.name, command.version)
     created = Created(
         command.name,

@@ -19,7 +19,7 @@ from tests.simulation.world import World
 pytestmark = pytest.mark.no_audit
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", [*range(50), 111072])
 def test_the_guarantees_hold_under_faults(seed):
     World(seed).run()
 

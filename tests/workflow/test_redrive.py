@@ -234,3 +234,22 @@ def test_an_open_instance_and_a_child_whose_failure_was_taken_are_not_redriven(s
         handle.redrive()
     with pytest.raises(Refused, match="redrive the parent"):
         start.engine.get("child").redrive()
+
+
+def test_a_parent_whose_unfinished_child_was_purged_is_not_redriven(start):
+    @workflow
+    async def child(ctx):
+        await ctx.receive("never")
+
+    @workflow
+    async def parent(ctx):
+        ctx.call(child(), id="child", on_parent_close="terminate")
+        await ctx.sleep(0)
+        raise ValueError
+
+    handle = start(parent(), child)
+    with pytest.raises(WorkflowFailed):
+        handle.result()
+    start.engine.get("child").purge()
+    with pytest.raises(Refused, match="'child' has been purged"):
+        handle.redrive()
