@@ -34,6 +34,9 @@ _CHANGES = (
     requests.RetryAll,
     requests.Purge,
     requests.PurgeMatching,
+    requests.CreateSchedule,
+    requests.PauseSchedule,
+    requests.DeleteSchedule,
 )
 
 
@@ -58,7 +61,8 @@ class Offline(Instances):
     """The client API on a store that has no engine. It holds the store's lock until it is closed.
 
     A start, signal or cancel is durable on return, and takes effect when an engine next opens.
-    Only `start` needs `code`. Queries, updates and changes to schedules are `Refused`.
+    Only `start` and `schedules.create` need `code`. Queries, updates, triggers and backfills are
+    `Refused`. It is for one thread.
     """
 
     def __init__(
@@ -79,14 +83,17 @@ class Offline(Instances):
             self._store.close()
             raise
         self._loop.turn.is_dormant = True
+        self._is_closed = False
         self._asker = Asker(self, registry, checked.interceptors)
 
     def submit(self, request: requests.Request[Any], reply: Reply) -> None:
+        if self._is_closed:
+            raise Refused("the store is closed")
         loop, turn = self._loop, self._loop.turn
         if not isinstance(request, _CHANGES):
             if not isinstance(request, requests.READS):
                 raise Refused(f"{type(request).__name__} needs a running engine")
-            return reply(reads.answer(turn.catalog, request, turn.now, turn.transport.is_offered))
+            return reply(reads.final_answer(turn.catalog, request, turn.now))
         answers: list[object] = []
         loop.requests.append((request, answers.append, None))
         while not answers:  # a full store gives an urgent request a second turn
@@ -97,7 +104,9 @@ class Offline(Instances):
         reply(answers[0])
 
     def close(self) -> None:
-        self._store.close()
+        if not self._is_closed:
+            self._is_closed = True
+            self._store.close()
 
     def __enter__(self) -> Self:
         return self

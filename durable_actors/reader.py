@@ -24,7 +24,7 @@ from durable_actors.workflow.registry import Registry
 class Reader(Instances):
     """The reading half of an engine's API, on the store as it was when this was opened.
 
-    `result()` does not wait, and whatever would write is `Refused`.
+    `result()` and `stream()` do not wait, and whatever would write is `Refused`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -34,7 +34,7 @@ class Reader(Instances):
         self._asker = Asker(self, Registry())
 
     def submit(self, request: Request[Any], reply: Reply) -> None:
-        reply(reads.answer(self._catalog, request, self._now, is_offered=lambda name, queue: True))
+        reply(reads.final_answer(self._catalog, request, self._now))
 
     def unfinished(self, call: Call[Any]) -> str | None:
         """The id of the newest open instance that a client started with this same call."""

@@ -138,7 +138,12 @@ class Instance(pykka.Actor):
                 if self._fresh is not None or (ledger.held and not self.record.is_paused):
                     self._step(self.machine, ledger)
                     continue
-            if deadlines.active and (deadline := deadlines.overdue(self.turn.now)):
+            if (
+                deadlines.active
+                and (deadline := deadlines.overdue(self.turn.now))
+                # A run's timeout counts from its start, so that must wait for an engine.
+                and not (self.turn.is_dormant and ledger is not None and ledger.started_at is None)
+            ):
                 deadlines.clear(deadline)
                 self.on_receive(deadline)
             elif inbox:

@@ -29,6 +29,12 @@ READS = frozenset(
 ACTOR_READS = frozenset({requests.Describe, requests.AwaitOutcome, requests.PeekOutcome})
 
 
+def final_answer(catalog: Catalog[Any], request: requests.Request[Any], now: Now) -> object:
+    """With no engine, a stream can bring no more, and nobody can tell what workers offer."""
+    found = answer(catalog, request, now, is_offered=lambda name, queue: True)
+    return requests.StreamPage([], True) if found == requests.StreamPage([], False) else found
+
+
 def answer(
     catalog: Catalog[Any], request: requests.Request[Any], now: Now, is_offered: views.IsOffered
 ) -> object:

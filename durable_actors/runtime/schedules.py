@@ -144,11 +144,13 @@ def _advance(directory: Directory, schedule: Schedule) -> None:
     turn, due = directory.turn, None
     if _is_ahead(schedule, turn.now):
         schedule.last = turn.now.wall
-    while schedule.queued and not schedule.running:
+    # With no engine nothing fires, since the workflow's options and version are not known.
+    while schedule.queued and not schedule.running and not turn.is_dormant:
         _start(directory, schedule, schedule.queued.pop(0))
     try:
         if not schedule.is_paused:
-            due = _catch_up(directory, schedule)
+            is_dormant = turn.is_dormant
+            due = next(_unspent(schedule), None) if is_dormant else _catch_up(directory, schedule)
     except BadValue as error:
         schedule.is_paused = True
         turn.after_commit(log.error, "schedule %r is paused: %s", schedule.id, error)
