@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
 from collections.abc import Iterable
 from inspect import Parameter, Signature
 from typing import Any
@@ -25,6 +27,8 @@ class TakesArguments(click.Command):
     ignore_unknown_options = True
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # a line that is being completed
+            return super().parse_args(ctx, args)
         options = [p for p in self.get_params(ctx) if isinstance(p, click.Option)]
         known = {name: option for option in options for name in option.opts}
         words = iter(args)
@@ -68,6 +72,20 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
     call = workflow(*bound.args, **bound.kwargs)
     call.used = True  # if a later check refuses it, that error is the only thing to say
     return call
+
+
+def json_value(word: str) -> object:
+    """Raises `BadValue`. Text is not guessed at: a mistyped object would be sent as a string."""
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError) as error:
+        shown = phrases.brief(repr(word))
+        if word.lstrip().startswith(("{", "[", '"')):
+            raise BadValue(f"{shown} is not JSON: {error}") from None
+        if meant := {"True": "true", "False": "false", "None": "null"}.get(word):
+            raise BadValue(f"{shown} is not JSON; did you mean {meant}?") from None
+        quoted = phrases.brief(shlex.quote(phrases.value(word)))
+        raise BadValue(f"{shown} is not JSON; for text, write {quoted}") from None
 
 
 def _split(signature: Signature, words: Iterable[str]) -> tuple[list[str], dict[str, str]]:

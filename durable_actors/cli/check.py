@@ -11,9 +11,10 @@ import click
 
 from durable_actors.cli.app import App
 from durable_actors.cli.exits import Code
-from durable_actors.cli.options import store_command
+from durable_actors.cli.options import app_argument, store_command
 from durable_actors.cli.output import Output
 from durable_actors.cli.place import existing_store
+from durable_actors.cli.progress import working
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.failure import Failure
@@ -30,7 +31,7 @@ _STEP_LIMIT = 10.0
 
 
 @store_command()
-@click.argument("app_name", metavar="APP")
+@app_argument
 def check(output: Output, store: str, app_name: str) -> None:
     """Replay every open instance against APP, and name those that it would block.
 
@@ -44,16 +45,20 @@ def check(output: Output, store: str, app_name: str) -> None:
     checked, blocked = 0, []
     with Reader(folder) as reader, contextlib.closing(guard):
         guard.start()
-        for record, history in reader.open_runs():
-            checked += 1
-            if reason := _Trial(app, settings, guard, record.id, history).verdict():
-                names = ("id", "workflow", "version", "status")
-                blocked.append({name: getattr(record, name) for name in names} | {"reason": reason})
-                if not output.as_json:
-                    output.line(f"Instance {record.id!r} would block: {reason}")
+        total = sum(n for status, n in reader.status().instances.items() if status.is_open)
+        with working("Checking", total) as advance:
+            for record, history in reader.open_runs():
+                checked += 1
+                if reason := _Trial(app, settings, guard, record.id, history).verdict():
+                    names = ("id", "workflow", "version", "status")
+                    facts = {name: getattr(record, name) for name in names}
+                    blocked.append(facts | {"reason": reason})
+                advance(1)
     if output.as_json:
         output.document({"checked": checked, "blocked": blocked})
     else:
+        for each in blocked:
+            output.line(f"Instance {each['id']!r} would block: {each['reason']}")
         output.line(f"Open instances checked: {checked:,}. Would block: {len(blocked):,}.")
     if blocked:
         raise click.exceptions.Exit(Code.BLOCKED)

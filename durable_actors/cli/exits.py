@@ -22,6 +22,7 @@ class Code(IntEnum):
     BLOCKED = 7
     STOPPED = 8
     BAD_APP = 9
+    STILL_OPEN = 10
     CLOSED_PIPE = 141
 
 
@@ -31,6 +32,10 @@ class BadApp(errors.DurableError):
     def __init__(self, message: str, frames: str = "") -> None:
         super().__init__(message)
         self.frames = frames
+
+
+class StillOpen(errors.DurableError):
+    """The wait for an answer has ended, and the work goes on."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -46,6 +51,9 @@ EXPECTED = (errors.DurableError, click.ClickException, Interrupted, OSError)
 
 _CODES: dict[type[BaseException], Code] = {
     errors.WorkflowFailed: Code.FAILED,
+    errors.QueryFailed: Code.FAILED,
+    errors.UpdateFailed: Code.FAILED,
+    StillOpen: Code.STILL_OPEN,
     errors.BadValue: Code.BAD_INPUT,
     click.ClickException: Code.BAD_INPUT,
     errors.NotFound: Code.NOT_FOUND,
@@ -71,7 +79,7 @@ class Report(NamedTuple):
 def report(error: BaseException) -> Report:
     kind, message = type(error).__name__, str(error)
     if isinstance(error, click.ClickException):
-        kind, message = "UsageError", error.format_message()
+        kind, message = "UsageError", error.format_message().replace("\n\t", " ")
     if isinstance(error, Interrupted):
         code = 128 + error.signal
     else:

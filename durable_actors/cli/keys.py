@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import click
 
 from durable_actors.cli.exits import suggestion
+from durable_actors.cli.groups import Suggesting
 from durable_actors.cli.options import store_command
 from durable_actors.cli.output import Output, say
 from durable_actors.cli.place import existing_store
@@ -63,6 +64,6 @@ def revoke(output: Output, store: str, name: str) -> None:
         output.document({"name": name, "revoked": True})
 
 
-@click.group(commands=[add, list_keys, revoke], no_args_is_help=False)
+@click.group(cls=Suggesting, commands=[add, list_keys, revoke], no_args_is_help=False)
 def key() -> None:
     """Add, list and revoke the keys for TCP."""

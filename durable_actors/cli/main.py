@@ -9,33 +9,48 @@ from typing import NoReturn
 
 import click
 
-from durable_actors.cli import exits, interrupts
+from durable_actors.cli import completion, exits, interrupts
 from durable_actors.cli.bundle import bundle
 from durable_actors.cli.check import check
-from durable_actors.cli.history import history
+from durable_actors.cli.groups import Sections
+from durable_actors.cli.history import export, history, runs
 from durable_actors.cli.keys import key
 from durable_actors.cli.listing import list_instances
+from durable_actors.cli.messages import query, send, update
 from durable_actors.cli.output import Output, say, say_lines
+from durable_actors.cli.results import result, stream
 from durable_actors.cli.run import run
+from durable_actors.cli.schedules import schedule
 from durable_actors.cli.serve import serve
 from durable_actors.cli.show import show
+from durable_actors.cli.start import start
+from durable_actors.cli.status import status
+from durable_actors.cli.steering import pause, redrive, resume, retry
+from durable_actors.cli.stopping import cancel, purge, terminate
 from durable_actors.cli.ui import ui
 from durable_actors.cli.upkeep import backup, compact, salvage, verify
 from durable_actors.cli.worker import worker
 from durable_actors.cli.workers import workers
 
-_RUNNING = (run, serve, worker, workers, key, bundle)
-_READING = (list_instances, show, history, check, ui)
-_UPKEEP = (verify, backup, compact, salvage)
+_SECTIONS = {
+    "Run": (run, start, schedule, serve, worker),
+    "Look": (status, list_instances, show, history, runs, result, stream, export, ui),
+    "Talk to an instance": (send, query, update),
+    "Step in": (pause, resume, retry, redrive, cancel, terminate, purge),
+    "Deploy": (check, workers, key, bundle, completion.completion),
+    "Look after the store": (verify, backup, compact, salvage),
+}
 
 
-@click.group(commands=[*_RUNNING, *_READING, *_UPKEEP])
+@click.group(cls=Sections, sections=_SECTIONS)
 @click.version_option(package_name="durable-actors", message="%(prog)s %(version)s")
 def commands() -> None:
-    """Run durable workflows, and look into their store."""
+    """Run durable workflows, and look into their store. Options follow the command."""
 
 
 def main() -> NoReturn:
+    if (code := completion.answer(commands)) is not None:
+        sys.exit(code)
     arguments = sys.argv[1:]
     # Known before parsing, so that a mistake in the command line is reported as JSON too.
     output = Output(as_json="--json" in takewhile("--".__ne__, arguments))
@@ -45,8 +60,8 @@ def main() -> NoReturn:
         output.flush()
     except BrokenPipeError:
         # Python flushes the streams once more as it exits, and would complain then.
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         code = exits.Code.CLOSED_PIPE
     sys.exit(code)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import TextIO
 
-from durable_actors.cli import documents
+from durable_actors.cli import documents, phrases
 from durable_actors.model.limits import printable
 
 #: Columns are sized by this many rows, so that a long table starts to print at once.
@@ -43,6 +43,30 @@ class Output:
             text = documents.encode(value)
             self._has_answered = True
             self._stream.write(text + "\n")
+
+    def array(self, items: Iterable[object]) -> None:
+        """Print a JSON array as its items come, one to a line. An error ends it properly."""
+        opening = "["
+        try:
+            for item in items:
+                self._stream.write(f"{opening}{documents.encode(item)}\n")
+                opening, self._has_answered = ",", True
+                self.flush()
+        finally:
+            if opening == ",":
+                self._stream.write("]\n")
+        self.document([])
+
+    def report(self, news: str, **document: object) -> None:
+        """Say what a command has changed."""
+        say(news)
+        if self.as_json:
+            self.document(self.subject | document)
+
+    def value(self, value: object) -> None:
+        """A string as it is, None as nothing, and the rest as JSON."""
+        if value is not None:
+            self.lines(phrases.text(value))
 
     def line(self, text: str = "") -> None:
         self._stream.write(printable(text) + "\n")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from durable_actors.cli import documents
 from durable_actors.model.info import Info, Status, Wait
@@ -12,6 +12,29 @@ _BRIEF = 120
 
 def moment(when: datetime) -> str:
     return when.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def span(seconds: float) -> str:
+    """In its two largest units."""
+    if seconds < 1:
+        return f"{seconds:.2g}s"
+    parts: list[str] = []
+    left = round(seconds)
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2])
+
+
+def relative(when: datetime) -> str:
+    ahead = round((when - datetime.now(UTC)).total_seconds())
+    distance = f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago" if ahead else "now"
+    return f"{moment(when)} ({distance})"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def value(data: object) -> str:

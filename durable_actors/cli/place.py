@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import socket
+import sys
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from durable_actors import links
+from durable_actors.cli.exits import suggestion
 from durable_actors.client.remote import Client
-from durable_actors.model.errors import NotFound, Unreachable
+from durable_actors.model.errors import NotFound, Refused, StoreLocked, Unreachable
+from durable_actors.model.settings import GivenSettings
+from durable_actors.offline import Offline
 from durable_actors.reader import Reader
-from durable_actors.store.folder import require_store
+from durable_actors.store.folder import is_store, require_store
 from durable_broker import addresses
 
 #: How long an engine may be silent before a command does without it.
@@ -27,6 +34,8 @@ class Place:
     store: str
     address: str | None = None
     key_file: str | None = None
+    #: The options that named it, which a suggested command must repeat.
+    typed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if "://" in self.store:
@@ -67,7 +76,38 @@ class Place:
 
     def reader(self) -> Client | Reader:
         """The engine if it answers, since only it knows its workers, and else the store."""
-        return self.running() or Reader(self.store)
+        return self.running() or Reader(existing_store(self.store))
+
+    @contextlib.contextmanager
+    def writer(
+        self, code: Iterable[object] = (), settings: GivenSettings | None = None
+    ) -> Iterator[Client | Offline]:
+        """The engine if it answers, and else the store, which no engine can open meanwhile."""
+        deadline = time.monotonic() + LOCAL_PATIENCE
+        source: Client | Offline | None
+        while (source := self.running()) is None:
+            try:
+                source = Offline(existing_store(self.store), code, **(settings or {}))
+                break
+            except StoreLocked:
+                # Another command has it for a moment, or an engine that has no socket yet.
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.05)
+        with source:
+            yield source
+
+    def command(self, name: str, *arguments: str) -> str:
+        """A command about the same engine, to paste into a shell."""
+        program = "durable-actors"
+        if getattr(sys, "frozen", False):  # a bundle, which has its own name and knows its APP
+            program = shlex.quote(sys.argv[0])
+            arguments = () if name in ("serve", "worker", "check") else arguments
+        if any(argument.startswith("-") for argument in arguments):
+            words = [*self.typed, "--", *arguments]
+        else:
+            words = [*arguments, *self.typed]
+        return f"{program} {name} {shlex.join(words)}".rstrip()
 
     def client(self) -> Client:
         if (client := self.running()) is None:
@@ -80,8 +120,17 @@ def existing_store(store: str) -> Path:
     if not store.strip():
         raise click.UsageError("--store is empty; give the store's folder")
     folder = Path(store).expanduser()
-    require_store(folder)
+    if not folder.exists() and (hint := suggestion(folder.name, _stores_beside(folder))):
+        raise Refused(f"{folder} does not exist{hint}")
+    require_store(folder.absolute())
     return folder
+
+
+def _stores_beside(folder: Path) -> list[str]:
+    try:
+        return [path.name for path in folder.parent.iterdir() if is_store(path)]
+    except OSError:
+        return []
 
 
 def _is_listening(address: str) -> bool:

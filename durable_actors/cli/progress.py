@@ -1,14 +1,16 @@
-"""Waits for an instance, and meanwhile tells the user how it is getting on."""
+"""Tells the user how an instance, or a long piece of work, is getting on."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from durable_actors.cli import phrases
+from durable_actors.cli.exits import StillOpen
 from durable_actors.cli.output import say
 from durable_actors.client.blocking import Handle
 from durable_actors.model.info import Info
@@ -32,13 +34,16 @@ class Progress:
         is_terminal = sys.stderr is not None and sys.stderr.isatty()
         self._display = _display() if is_terminal else contextlib.nullcontext(lambda text: None)
 
-    def result(self, handle: Handle[T]) -> T:
+    def result(self, handle: Handle[T], timeout: float | None = None) -> T:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         with self._display as show:
             interval = _INTERVAL
             while True:
                 with contextlib.suppress(TimeoutError):
-                    return handle.result(timeout=interval)
+                    return handle.result(timeout=min(interval, max(deadline - time.monotonic(), 0)))
                 began = time.monotonic()
+                if began >= deadline:
+                    raise StillOpen(f"instance {handle.id!r} is still open after {timeout:g} s")
                 info = handle.info()
                 interval = min(max(_INTERVAL, (time.monotonic() - began) * _RESTRAINT), 10)
                 self._announce(info)
@@ -58,6 +63,29 @@ class Progress:
             if is_idle and key not in self._announced and len(self._announced) < _MAX_ANNOUNCED:
                 self._announced.add(key)
                 say(f"Waiting for {phrases.wait(wait)}")
+
+
+@contextlib.contextmanager
+def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A progress bar, if stderr is a terminal. Call what it gives with each amount done."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda amount: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    counts = [] if total is None else [progress.MofNCompleteColumn()]
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        *counts,
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True, markup=False, emoji=False, highlight=False),
+        transient=True,
+        redirect_stdout=False,
+    ) as display:
+        task = display.add_task(label, total=total)
+        yield lambda amount: display.advance(task, amount)
 
 
 def _display() -> contextlib.AbstractContextManager[Callable[[str], None]]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from durable_actors.cli import interrupts, phrases
+from durable_actors.cli import interrupts
 from durable_actors.cli.app import App
 from durable_actors.cli.arguments import TakesArguments, call_of
 from durable_actors.cli.exits import Interrupted
-from durable_actors.cli.options import engine_command
+from durable_actors.cli.options import app_argument, engine_command
 from durable_actors.cli.output import Output, say, show_logs
 from durable_actors.cli.place import LOCAL_PATIENCE, Place
 from durable_actors.cli.progress import Progress
@@ -37,7 +37,7 @@ from durable_actors.workflow.calls import Call
 
 
 @engine_command(cls=TakesArguments)
-@click.argument("app_name", metavar="APP")
+@app_argument
 @click.argument("workflow")
 @click.argument("words", metavar="[ARG]...", nargs=-1)
 @click.option("--id", "instance_id", metavar="ID", help="The instance to start or resume.")
@@ -176,6 +176,6 @@ def _answer(output: Output, app: App, handle: Handle[Any], result: object) -> No
         result = ANY.unpack(definition.result.pack(result, definition.result_label))
     if output.as_json:
         output.document(output.subject | {"status": info.status, "result": result})
-    elif result is not None:
-        output.lines(result if isinstance(result, str) else phrases.value(result))
+    else:
+        output.value(result)
     output.flush()

@@ -68,6 +68,8 @@ def parse_datetime(text: str) -> datetime:
 
 
 def parse_duration(text: str) -> timedelta:
+    if found := re.fullmatch(rf"-?({_NUMBER})\s*M", text.strip()):
+        raise Ambiguous(f"write {found[1]}min for minutes, and months in days")
     words = text.strip().lower()
     length = _length(words.removeprefix("-"))
     return -length if words.startswith("-") else length

@@ -9,6 +9,8 @@ import click
 from durable_actors import maintenance
 from durable_actors.cli.options import store_command
 from durable_actors.cli.output import Output, say
+from durable_actors.cli.phrases import counted
+from durable_actors.cli.progress import working
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder
 from durable_actors.store.inspection import ADVICE
@@ -22,22 +24,19 @@ def _named(path: str, what: str = "--store") -> str:
     return str(folder.absolute(path))
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @store_command()
 def verify(output: Output, store: str) -> None:
     """Read the whole store and report damage. An engine may be running."""
     store = _named(store)
-    problems = maintenance.verify(store)
+    with working("Verifying"):
+        problems = maintenance.verify(store)
     output.subject |= {"store": store, "problems": problems}
     if not output.as_json:
         for problem in problems:
             output.line(problem)
         output.flush()
     if problems:
-        raise StoreDamaged(f"found {_counted(len(problems), 'problem')} in {store}; {ADVICE}")
+        raise StoreDamaged(f"found {counted(len(problems), 'problem')} in {store}; {ADVICE}")
     say(f"The store at {store} is sound.")
     if output.as_json:
         output.document(output.subject)
@@ -48,7 +47,8 @@ def verify(output: Output, store: str) -> None:
 def backup(output: Output, store: str, destination: str) -> None:
     """Copy the store to DEST, a new or empty folder. An engine may be running."""
     store, destination = _named(store), _named(destination, "DEST")
-    maintenance.backup(store, destination)
+    with working("Backing up"):
+        maintenance.backup(store, destination)
     say(f"Backed up {store} to {destination}.")
     if output.as_json:
         output.document({"store": store, "destination": destination})
@@ -58,7 +58,8 @@ def backup(output: Output, store: str, destination: str) -> None:
 def compact(output: Output, store: str) -> None:
     """Give the store's free space back to the disk. Stop its engine first."""
     store = _named(store)
-    before, after = maintenance.compact(store)
+    with working("Compacting"):
+        before, after = maintenance.compact(store)
     say(f"Compacted {store} from {before:,} to {after:,} bytes.")
     if output.as_json:
         output.document({"store": store, "before": before, "after": after})
@@ -72,7 +73,8 @@ def salvage(output: Output, store: str, destination: str) -> None:
     Stop the store's engine first. The old store is left as it is.
     """
     store, destination = _named(store), _named(destination, "DEST")
-    report = maintenance.salvage(store, destination)
+    with working("Salvaging"):
+        report = maintenance.salvage(store, destination)
     if output.as_json:
         output.document({"store": store, "destination": destination} | dataclasses.asdict(report))
     else:
@@ -83,6 +85,6 @@ def salvage(output: Output, store: str, destination: str) -> None:
         for instance_id in report.paused:
             output.line(f"paused: {instance_id!r}")
         output.flush()
-    say(f"Salvaged {_counted(report.kept, 'instance')} to {destination}.")
+    say(f"Salvaged {counted(report.kept, 'instance')} to {destination}.")
     if report.paused:
         say("Paused instances may have lost their latest steps. Check each, then resume it.")
