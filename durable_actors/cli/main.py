@@ -17,7 +17,7 @@ from durable_actors.cli.history import export, history, runs
 from durable_actors.cli.keys import key
 from durable_actors.cli.listing import list_instances
 from durable_actors.cli.messages import query, send, update
-from durable_actors.cli.output import Output, say, say_lines
+from durable_actors.cli.output import Output
 from durable_actors.cli.results import result, stream
 from durable_actors.cli.run import run
 from durable_actors.cli.schedules import schedule
@@ -27,6 +27,7 @@ from durable_actors.cli.start import start
 from durable_actors.cli.status import status
 from durable_actors.cli.steering import pause, redrive, resume, retry
 from durable_actors.cli.stopping import cancel, purge, terminate
+from durable_actors.cli.telemetry import tell, tell_error
 from durable_actors.cli.ui import ui
 from durable_actors.cli.upkeep import backup, compact, salvage, verify
 from durable_actors.cli.worker import worker
@@ -76,9 +77,10 @@ def _invoke(arguments: list[str], output: Output) -> int:
         raise
     except exits.EXPECTED as error:
         report = exits.report(error)
-        if report.frames:
-            say_lines(report.frames)
-        say(report.message if isinstance(error, exits.Interrupted) else f"Error: {report.message}")
+        if isinstance(error, exits.Interrupted):
+            tell(report.message)
+        else:
+            tell_error(report.message, report.frames)
         if output.as_json:
             output.document(output.subject | {"error": report.document})
         return report.code

@@ -7,9 +7,10 @@ import shlex
 import socket
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
@@ -22,6 +23,8 @@ from durable_actors.offline import Offline
 from durable_actors.reader import Reader
 from durable_actors.store.folder import is_store, require_store
 from durable_broker import addresses
+
+T = TypeVar("T")
 
 #: How long an engine may be silent before a command does without it.
 LOCAL_PATIENCE = 3.0
@@ -83,18 +86,11 @@ class Place:
         self, code: Iterable[object] = (), settings: GivenSettings | None = None
     ) -> Iterator[Client | Offline]:
         """The engine if it answers, and else the store, which no engine can open meanwhile."""
-        deadline = time.monotonic() + LOCAL_PATIENCE
-        source: Client | Offline | None
-        while (source := self.running()) is None:
-            try:
-                source = Offline(existing_store(self.store), code, **(settings or {}))
-                break
-            except StoreLocked:
-                # Another command has it for a moment, or an engine that has no socket yet.
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(0.05)
-        with source:
+
+        def reach() -> Client | Offline:
+            return self.running() or Offline(existing_store(self.store), code, **(settings or {}))
+
+        with once_unlocked(reach) as source:
             yield source
 
     def command(self, name: str, *arguments: str) -> str:
@@ -114,6 +110,18 @@ class Place:
             existing_store(self.store)
             raise Unreachable(f"no engine answers at {self}; `durable-actors serve` runs one")
         return client
+
+
+def once_unlocked(attempt: Callable[[], T]) -> T:
+    """Outwait a command that has the store for a moment, or an engine that opens or closes."""
+    deadline = time.monotonic() + LOCAL_PATIENCE
+    while True:
+        try:
+            return attempt()
+        except StoreLocked:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.05)
 
 
 def existing_store(store: str) -> Path:

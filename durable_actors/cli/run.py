@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from durable_actors.cli.arguments import TakesArguments, call_of
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import app_argument, engine_command
 from durable_actors.cli.output import Output, say, show_logs
-from durable_actors.cli.place import LOCAL_PATIENCE, Place
+from durable_actors.cli.place import Place, once_unlocked
 from durable_actors.cli.progress import Progress
 from durable_actors.client.blocking import Handle, Instances
 from durable_actors.client.remote import Client
@@ -24,7 +23,6 @@ from durable_actors.model.errors import (
     AlreadyExists,
     DurableError,
     NotFound,
-    StoreLocked,
     Unreachable,
 )
 from durable_actors.model.info import Info, Status
@@ -99,17 +97,14 @@ def run(
 
 def _reach(place: Place, app: App) -> Client | Engine:
     """The running engine if there is one, and else our own."""
-    deadline = time.monotonic() + LOCAL_PATIENCE
-    while (client := place.running()) is None:
-        try:
-            return Engine(place.store, app.code, **app.settings)
-        except StoreLocked:
-            # One that is just opening or closing has the lock and no socket.
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(0.05)
-    say(f"Using the running engine at {place}, with the code that it has loaded.")
-    return client
+
+    def reach() -> Client | Engine:
+        return place.running() or Engine(place.store, app.code, **app.settings)
+
+    engine = once_unlocked(reach)
+    if isinstance(engine, Client):
+        say(f"Using the running engine at {place}, with the code that it has loaded.")
+    return engine
 
 
 def _wait(

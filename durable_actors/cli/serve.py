@@ -13,7 +13,7 @@ from durable_actors.cli.app import App
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import grace_option, store_command
 from durable_actors.cli.output import Output, show_logs
-from durable_actors.cli.place import Place
+from durable_actors.cli.place import Place, once_unlocked
 from durable_actors.cli.telemetry import Monitor, tell
 from durable_actors.engine import Engine
 from durable_actors.model.errors import StoreLocked
@@ -44,7 +44,6 @@ def serve(
     standby: bool,
     grace: float,
     http: telemetry.Address | None,
-    log_format: str,
 ) -> None:
     """Run an engine for workers and clients.
 
@@ -52,7 +51,6 @@ def serve(
     """
     output.reserve_stdout()
     place = Place(store)
-    telemetry.set_log_format(log_format)
     with contextlib.suppress(Interrupted), Monitor(http) as monitor:
         app = App.load(app_name)
         settings = app.settings.copy()
@@ -88,13 +86,14 @@ def serve(
 
 
 def _open(store: str, app: App, settings: GivenSettings, standby: bool, monitor: Monitor) -> Engine:
+    attempt = partial(Engine, store, app.code, **settings)
+    if not standby:
+        return once_unlocked(attempt)
     has_said = False
     while True:
         try:
-            return Engine(store, app.code, **settings)
+            return attempt()
         except StoreLocked as error:
-            if not standby:
-                raise
             if not has_said:
                 waiting = Health(True, False, f"Standing by: {error}")
                 # It may wait for months, which systemd would take for a start that has failed.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import click
 
-from durable_actors.cli.output import say
+from durable_actors.cli.output import say, say_lines
 from durable_actors.engine import Engine
 from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
@@ -54,13 +54,17 @@ def options(command: F) -> F:
         type=click.Choice(["text", "json"]),
         default="text",
         show_default=True,
+        # Eager, so that a mistake in another option is reported in this format.
+        is_eager=True,
+        expose_value=False,
+        callback=_set_log_format,
         help="How log lines are written to stderr.",
     )
     return http(log_format(command))
 
 
-def set_log_format(name: str) -> None:
-    """Call it before the app is loaded, so that the app's `basicConfig` adds no second handler."""
+def _set_log_format(context: click.Context, option: click.Parameter, name: str) -> None:
+    """It comes before the app is loaded, so the app's `basicConfig` adds no second handler."""
     if name == "json":
         logging.getLogger().addHandler(_json_lines)
         logging.getLogger().setLevel(logging.INFO)
@@ -73,6 +77,16 @@ def tell(text: str) -> None:
         _log.info("%s", text)
     else:
         say(text)
+
+
+def tell_error(message: str, frames: str | None) -> None:
+    """A command's last words, in the format of the log."""
+    if _json_lines in logging.getLogger().handlers:
+        _log.error("%s", message, extra={"exception": frames} if frames else None)
+        return
+    if frames:
+        say_lines(frames)
+    say(f"Error: {message}")
 
 
 def can_measure() -> bool:

@@ -48,7 +48,6 @@ def worker(
     build: str | None,
     grace: float,
     http: telemetry.Address | None,
-    log_format: str,
     supervised: tuple[int, int, int] | None,
 ) -> None:
     """Run activities for an engine, which may start later.
@@ -56,7 +55,6 @@ def worker(
     APP is a module name or a .py file. Ctrl-C or SIGTERM stops it.
     """
     settings = WorkerSettings(queues=queues or None, threads=threads, build=build)
-    telemetry.set_log_format(log_format)
     work = partial(_work, place, app_name, settings, grace, http is not None)
     if supervised is not None:
         monitor = Monitor(None)

@@ -5,6 +5,7 @@ import stat
 
 import pytest
 
+from durable_actors.offline import Offline
 from tests.command import read_until
 from tests.waiting import until
 
@@ -34,6 +35,31 @@ def test_a_standby_takes_over_and_run_rides_it_out(cli):
     read_until(standby.stderr, "Ready")
     (cli.folder / "released").touch()
     assert cli.finish(run, 0).stdout == "done a\n"
+
+
+def test_serve_outwaits_a_command_that_has_the_store(cli):
+    cli("run", "app", "echo", "a")
+    cli.write(
+        "watched.py",
+        """
+        import os, sys
+        sys.addaudithook(lambda event, _: event == "fcntl.flock" and os.write(2, b"locking\\n"))
+        """,
+    )
+    with Offline(cli.folder / "state"):
+        server = cli.start("serve", "watched")
+        for _ in range(3):
+            read_until(server.stderr, "locking")
+    read_until(server.stderr, "Ready")
+
+
+def test_with_json_logs_the_last_error_is_json_too(cli):
+    cli.write("broken.py", "1 / 0")
+    line = json.loads(cli("serve", "broken", "--log-format", "json", code=9).stderr)
+    assert line["level"] == "ERROR"
+    assert "broken.py" in line["exception"]
+    mistake = cli("worker", "app", "--threads", "x", "--log-format", "json", code=2)
+    assert "--threads" in json.loads(mistake.stderr)["message"]
 
 
 def test_run_opens_the_store_when_its_engine_has_gone(cli):
