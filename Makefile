@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test test-bundle api-docs lint pytest demo bench bench-peers simulate
+.PHONY: test test-bundle test-temporal api-docs lint pytest demo bench bench-peers simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -33,6 +33,10 @@ test-bundle: $(VENV)/bundle-installed
 $(VENV)/bundle-installed: $(VENV)/dev-installed
 	$(INSTALL) '.[bundle]'
 	@touch $@
+
+# The tox environment installs Temporal's server for itself.
+test-temporal: $(VENV)/dev-installed
+	$(BIN)/python -m tox -e temporal -- $(ARGS)
 
 api-docs: $(VENV)/dev-installed
 	$(BIN)/python scripts/api_reference.py > docs/api.md.new
