@@ -11,6 +11,7 @@ import click
 from durable_actors.cli import interrupts
 from durable_actors.cli.app import App
 from durable_actors.cli.arguments import TakesArguments, call_of
+from durable_actors.cli.cluster import Cluster, cluster_options
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import app_argument, engine_command
 from durable_actors.cli.output import Output, say, show_logs
@@ -39,6 +40,7 @@ from durable_actors.workflow.calls import Call
 @click.argument("workflow")
 @click.argument("words", metavar="[ARG]...", nargs=-1)
 @click.option("--id", "instance_id", metavar="ID", help="The instance to start or resume.")
+@cluster_options
 def run(
     output: Output,
     place: Place,
@@ -46,6 +48,7 @@ def run(
     workflow: str,
     words: tuple[str, ...],
     instance_id: str | None,
+    cluster: Cluster | None,
 ) -> None:
     """Start or resume a workflow, and print its result.
 
@@ -62,6 +65,8 @@ def run(
     limit = Settings.checked(app.settings).max_value_size
     check_size(call.arguments, limit, f"the call of {call.definition}")
     show_logs()
+    if cluster is not None:
+        return _run_on(cluster, output, progress, app, call, instance_id)
 
     earlier = None if place.address else _earlier(place.store, call, instance_id)
     instance_id = earlier.id if earlier else instance_id
@@ -93,6 +98,26 @@ def run(
             info = reader.get(handle.id).info()
         output.subject["status"] = info.status
         raise Interrupted(stop.signal, _parting(info)) from None
+
+
+def _run_on(
+    cluster: Cluster,
+    output: Output,
+    progress: Progress,
+    app: App,
+    call: Call[Any],
+    instance_id: str | None,
+) -> None:
+    with cluster.open(app.code, **app.settings) as engine:
+        earlier = _earlier_on(engine, call, instance_id)
+        handle = engine.start(call, earlier.id if earlier else instance_id)
+        output.subject = {"id": handle.id, "workflow": call.name}
+        try:
+            _answer(output, app, handle, _wait(output, progress, engine, handle, earlier))
+        except Interrupted as stop:
+            say(interrupts.STOPPING)
+            parting = f"Stopped. Instance {handle.id!r} is left to the workers of {cluster}."
+            raise Interrupted(stop.signal, parting) from None
 
 
 def _reach(place: Place, app: App) -> Client | Engine:

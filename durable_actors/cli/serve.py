@@ -10,6 +10,7 @@ import click
 
 from durable_actors.cli import interrupts, telemetry
 from durable_actors.cli.app import App
+from durable_actors.cli.cluster import Cluster, cluster_options
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import grace_option, store_command
 from durable_actors.cli.output import Output, show_logs
@@ -35,6 +36,7 @@ _LOCK_INTERVAL = 0.1
 @click.option("--standby", is_flag=True, help="If the store has an engine, wait and take over.")
 @grace_option
 @telemetry.options
+@cluster_options
 def serve(
     output: Output,
     store: str,
@@ -44,13 +46,14 @@ def serve(
     standby: bool,
     grace: float,
     http: telemetry.Address | None,
+    cluster: Cluster | None,
 ) -> None:
     """Run an engine for workers and clients.
 
     APP is a module name or a .py file. Ctrl-C or SIGTERM stops it.
     """
     output.reserve_stdout()
-    place = Place(store)
+    place = cluster or Place(store)
     with contextlib.suppress(Interrupted), Monitor(http) as monitor:
         app = App.load(app_name)
         settings = app.settings.copy()
@@ -61,18 +64,28 @@ def serve(
         given = settings.get("interceptors", ())
         settings["interceptors"], metrics = telemetry.measured(given, http is not None)
         show_logs()
-        engine = _open(store, app, settings, standby, monitor)
+        engine = (
+            cluster.open(app.code, **settings)
+            if cluster
+            else _open(store, app, settings, standby, monitor)
+        )
         try:
+            serving, address = f"Serving {place}", None
             if metrics is not None:
-                metrics.watch(engine)
                 monitor.metrics = metrics.text
-            serving = f"Serving {place}"
-            monitor.ready(telemetry.engine_health(engine, serving), serving)
-            also = f" and listening on {engine.address}" if engine.address else ""
+            if isinstance(engine, Engine):
+                address = engine.address
+                if metrics is not None:
+                    metrics.watch(engine)
+                monitor.ready(telemetry.engine_health(engine, serving), serving)
+            else:
+                monitor.ready(partial(Health, True, True, serving), serving)
+            also = f" and listening on {address}" if address else ""
             tell(f"Ready: serving {place}{also}")
             if output.as_json:
                 http_at = {"http": monitor.url} if monitor.url else {}
-                output.document({"store": str(place), "address": engine.address} | http_at)
+                where = {"temporal": cluster.target} if cluster else {"store": str(place)}
+                output.document({**where, "address": address, **http_at})
                 output.flush()
             interrupts.wait_for(engine.run)
         except Interrupted:

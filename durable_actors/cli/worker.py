@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
 from durable_actors.cli import children, interrupts, telemetry
 from durable_actors.cli.app import App
+from durable_actors.cli.cluster import Cluster, cluster_options
 from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.options import engine_command, grace_option
 from durable_actors.cli.output import Output, show_logs
@@ -18,6 +20,9 @@ from durable_actors.cli.telemetry import Monitor, tell
 from durable_actors.model.settings import Settings
 from durable_actors.telemetry.health import Health
 from durable_actors.worker.remote import Worker, WorkerSettings
+
+if TYPE_CHECKING:
+    from durable_actors.temporal import TemporalEngine
 
 
 @engine_command()
@@ -37,6 +42,7 @@ from durable_actors.worker.remote import Worker, WorkerSettings
 @click.option("--build", metavar="LABEL", help="A label by which these workers can be drained.")
 @grace_option
 @telemetry.options
+@cluster_options
 @click.option(children.OPTION, "supervised", type=(int, int, int), hidden=True)
 def worker(
     output: Output,
@@ -49,13 +55,14 @@ def worker(
     grace: float,
     http: telemetry.Address | None,
     supervised: tuple[int, int, int] | None,
+    cluster: Cluster | None,
 ) -> None:
     """Run activities for an engine, which may start later.
 
     APP is a module name or a .py file. Ctrl-C or SIGTERM stops it.
     """
     settings = WorkerSettings(queues=queues or None, threads=threads, build=build)
-    work = partial(_work, place, app_name, settings, grace, http is not None)
+    work = partial(_work, cluster or place, app_name, settings, grace, http is not None)
     if supervised is not None:
         monitor = Monitor(None)
         with children.supervised(*supervised, monitor):
@@ -63,7 +70,10 @@ def worker(
         return
     output.reserve_stdout()
     with contextlib.suppress(Interrupted), Monitor(http) as monitor:
-        tell(f"Working for the engine at {place}, and waiting for it whenever it is not there.")
+        if cluster is None:
+            tell(f"Working for the engine at {place}, and waiting for it whenever it is not there.")
+        else:
+            tell(f"Working for {cluster}.")
         if processes is None:
             work(monitor, is_alone=True)
         else:
@@ -74,7 +84,7 @@ def worker(
 
 
 def _work(
-    place: Place,
+    place: Place | Cluster,
     app_name: str,
     settings: WorkerSettings,
     grace: float,
@@ -84,12 +94,17 @@ def _work(
 ) -> None:
     app = App.load(app_name)
     show_logs()
-    settings["key_file"] = place.key_file
     given = app.settings.get("interceptors", ())
     settings["interceptors"], metrics = telemetry.measured(given, is_measured)
     if metrics is not None:
         monitor.metrics = metrics.text
-    running = Worker(place.target, app.code, **settings)
+    running: Worker | TemporalEngine
+    if isinstance(place, Cluster):
+        wanted = {name: value for name, value in settings.items() if value is not None}
+        running = place.open(app.code, run_workflows=False, **wanted)
+    else:
+        settings["key_file"] = place.key_file
+        running = Worker(place.target, app.code, **settings)
     try:
         monitor.ready(partial(_health, running), _health(running).detail)
         interrupts.wait_for(running.run)
@@ -101,7 +116,9 @@ def _work(
         running.close(grace)
 
 
-def _health(running: Worker) -> Health:
+def _health(running: Worker | TemporalEngine) -> Health:
+    if not isinstance(running, Worker):
+        return Health(True, True, "Working")
     status = running.status()
     if not status.alive:
         return Health(False, False, status.error or "Stopped")
