@@ -115,6 +115,7 @@ class Mailbox:
             value = shape.unpack(letter.value, f"the value of signal {name!r}")
         except BadValue as error:
             if run.past:
+                run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
             run.outputs.append(SignalSetAside(call, line, name, letter.number, str(error)))
             return []

@@ -170,6 +170,7 @@ class Record(Operation):
         elif (known := run.past.values.get(self._call)) is not None:
             event = known
         else:
+            run.misses_decision = True
             run.halt(f"the code now calls ctx.record at {line}, and the history does not")
         run.outputs.append(event)
         if event.failure:

@@ -50,6 +50,8 @@ class Run:
         #: A disabled run issues, logs and warns of nothing, for good.
         self.disabled = False
         self.fault: str | None = None
+        #: The fault is only that `past` lacks a decision, which a host may yet be able to fetch.
+        self.misses_decision = False
         #: What is running in place of workflow code and so may not use the context.
         self.guest: str | None = None
         self.outputs: list[Output] = []

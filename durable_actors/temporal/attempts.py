@@ -1,0 +1,159 @@
+"""Runs our activities as Temporal's.
+
+Temporal spends an attempt on a lost worker, and hears of a cancel only through heartbeats. So it
+is told to deliver without end, and the worker does the rest: it beats for as long as an attempt
+runs, keeps `timeout` and `heartbeat_timeout`, and applies the retry policy. The number of the
+attempt travels in the heartbeat with the checkpoint, and rises only on a failure.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import random
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from contextvars import Context
+from datetime import timedelta
+from time import monotonic
+from typing import Any
+
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from durable_actors.model.failure import Failure
+from durable_actors.model.settings import Settings
+from durable_actors.model.tasks import Ending, Order
+from durable_actors.temporal import payloads
+from durable_actors.temporal.payloads import Job, Pulse
+from durable_actors.worker.attempt import Attempt
+from durable_actors.workflow.definitions import Activity
+
+#: Seconds between heartbeats, which is also how late a cancel may be heard.
+BEAT = 0.25
+_ASYNC_PLACES = 100
+
+
+class Attempts:
+    def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop) -> None:
+        self._size = settings.max_value_size
+        self._threads = asyncio.Semaphore(settings.threads)
+        #: Where async activities run.
+        self._loop = loop
+        self._count = settings.threads
+        self._given_up = False
+
+    def places(self, activities: Iterable[Activity[..., Any]]) -> int:
+        """How many tasks to take at once. Those that wait here are kept from other workers."""
+        has_async = any(inspect.iscoroutinefunction(each.fn) for each in activities)
+        return self._count + (_ASYNC_PLACES if has_async else 0)
+
+    def give_up(self) -> None:
+        """Stop every attempt at its next beat, and have it delivered again."""
+        self._given_up = True
+
+    def definition_of(self, ours: Activity[..., Any]) -> Callable[..., Any]:
+        async def run(arguments: RawValue, job: RawValue) -> RawValue:
+            return await self._deliver(ours, payloads.unwrap(arguments), payloads.read(job, Job))
+
+        return activity.defn(name=ours.name)(run)
+
+    async def _deliver(self, ours: Activity[..., Any], arguments: bytes, job: Job) -> RawValue:
+        info, options, retry = activity.info(), job.options, job.options.retry
+        beats = info.heartbeat_details
+        pulse = payloads.detail(beats[0], Pulse) if beats else Pulse()
+        order = Order(info.workflow_id or "", job.run_id, job.call, arguments)
+        order.attempt, order.checkpoint = pulse.attempt, pulse.checkpoint
+        order.last_attempt = retry is None or retry.is_last(pulse.attempt)
+        order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
+        attempt = Attempt(info.task_token, ours, order)
+        ending = await self._watch(attempt, pulse)
+        if isinstance(ending, bytes):
+            return payloads.wrap(ending)
+        error = payloads.error_of(ending, pulse.attempt)
+        if retry is None or not retry.allows(pulse.attempt, ending):
+            raise error
+        activity.heartbeat(payloads.write(Pulse(pulse.attempt + 1, attempt.checkpoint, ending)))
+        delay = timedelta(seconds=max(retry.delay(pulse.attempt, random.random()), 0.001))
+        raise ApplicationError(
+            error.message, *error.details, type=error.type, next_retry_delay=delay
+        )
+
+    async def _watch(self, attempt: Attempt, pulse: Pulse) -> Ending:
+        running = asyncio.create_task(self._run(attempt))
+        try:
+            while not running.done():
+                left = attempt.deadline() - monotonic() if attempt.started else BEAT
+                try:
+                    await asyncio.wait([running], timeout=max(0, min(left, BEAT)))
+                except asyncio.CancelledError:
+                    attempt.cancel()
+                    why = activity.cancellation_details()
+                    if why is None or not why.cancel_requested or why.worker_shutdown:
+                        raise _lost() from None
+                if not running.done():
+                    pulse.checkpoint = attempt.checkpoint
+                    activity.heartbeat(payloads.write(pulse))
+                    if self._given_up:
+                        attempt.cancel()
+                        raise _lost()
+                    if attempt.started and (overrun := attempt.overrun(monotonic())):
+                        attempt.cancel()
+                        return overrun
+        finally:
+            running.cancel()
+        if attempt.cancelled and isinstance(running.result(), Failure):
+            raise asyncio.CancelledError
+        return running.result()
+
+    async def _run(self, attempt: Attempt) -> Ending:
+        ended: Future[Ending] = Future()
+        ended.set_running_or_notify_cancel()
+        if inspect.iscoroutinefunction(attempt.activity.fn):
+            self._loop.call_soon_threadsafe(self._call, attempt, ended, context=Context())
+            return await asyncio.wrap_future(ended)
+        # A thread of its own, so that one that overran neither holds a place nor delays the exit.
+        async with self._threads:
+            arguments = (self._call, attempt, ended)
+            threading.Thread(target=Context().run, args=arguments, daemon=True).start()
+            return await asyncio.wrap_future(ended)
+
+    def _call(self, attempt: Attempt, ended: Future[Ending]) -> None:
+        attempt.started = attempt.heard = monotonic()
+        try:
+            if attempt.cancelled:
+                raise asyncio.CancelledError
+            result = attempt.call(lambda _: None, self._size)
+            if inspect.isawaitable(result):
+                asyncio.run_coroutine_threadsafe(self._await(attempt, result, ended), self._loop)
+            else:
+                ended.set_result(attempt.pack(result, self._size))
+        except BaseException as error:
+            ended.set_result(Failure.of(error))
+
+    async def _await(self, attempt: Attempt, result: Awaitable[Any], ended: Future[Ending]) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+
+        def interrupt() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(task.cancel)
+
+        attempt.interrupt = interrupt
+        if attempt.cancelled:
+            task.cancel()
+        try:
+            ended.set_result(attempt.pack(await result, self._size))
+        except BaseException as error:
+            # A loop that is taken down loses the attempt, and does not fail it.
+            if isinstance(error, asyncio.CancelledError) and task.cancelling() > attempt.cancelled:
+                ended.set_exception(_lost())
+                raise
+            ended.set_result(Failure.of(error))
+
+
+def _lost() -> ApplicationError:
+    return ApplicationError("the worker gave the attempt up", type="Lost")

@@ -1,0 +1,115 @@
+"""Engines whose instances live on a Temporal server."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import Self, Unpack
+
+from temporalio.client import Client, TLSConfig
+
+from durable_actors.client.awaiting import AsyncInstances
+from durable_actors.client.blocking import Instances
+from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.model.limits import Duration
+from durable_actors.model.settings import GivenSettings
+from durable_actors.temporal.connection import Place, TemporalConnection
+
+
+class TemporalEngine(Instances):
+    """An `Engine` on the Temporal server at `target`: "HOST:PORT", or a client of your own.
+
+    Engines on one task queue share its work. `threads=0` runs no activities here,
+    `run_workflows=False` runs only activities, and with no code it is only a client.
+
+    >>> with TemporalEngine("localhost:7233", [rollout, flash]) as engine:
+    ...     engine.start(rollout("pump-7")).result()
+    """
+
+    def __init__(
+        self,
+        target: str | Client,
+        code: Iterable[object] = (),
+        *,
+        namespace: str = "default",
+        task_queue: str = "durable-actors",
+        tls: bool | TLSConfig | None = None,
+        api_key: str | None = None,
+        run_workflows: bool = True,
+        queues: Iterable[str] | None = None,
+        **settings: Unpack[GivenSettings],
+    ) -> None:
+        place = Place(target, namespace, task_queue, tls, api_key, run_workflows, queues)
+        self._connection = TemporalConnection(place, code, settings)
+        self._asker = Asker(self._connection, self._connection.registry)
+        self._connection.open(None)
+        self._connection.ready.result()
+
+    @property
+    def address(self) -> str:
+        """That of the Temporal server."""
+        return self._connection.address
+
+    def run(self) -> None:
+        """Block until the engine is closed. Raises if an error has stopped it."""
+        self._connection.ended.result()
+
+    def close(self, grace: Duration = 10) -> None:
+        """Give running activities `grace` to finish, then stop. The rest run again later."""
+        self._connection.close(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncTemporalEngine(AsyncInstances):
+    """A `TemporalEngine` whose methods are awaited. Async activities run on the caller's loop."""
+
+    def __init__(
+        self,
+        target: str | Client,
+        code: Iterable[object] = (),
+        *,
+        namespace: str = "default",
+        task_queue: str = "durable-actors",
+        tls: bool | TLSConfig | None = None,
+        api_key: str | None = None,
+        run_workflows: bool = True,
+        queues: Iterable[str] | None = None,
+        **settings: Unpack[GivenSettings],
+    ) -> None:
+        place = Place(target, namespace, task_queue, tls, api_key, run_workflows, queues)
+        self._connection = TemporalConnection(place, code, settings)
+        self._asking = AsyncAsker(self._connection, self._connection.registry)
+        # One that is made outside a loop, as a module's global is, opens at its first use.
+        if asyncio._get_running_loop() is not None:
+            self._open()
+
+    def _open(self) -> TemporalConnection:
+        self._connection.open(asyncio.get_running_loop())
+        return self._connection
+
+    @property
+    def _asker(self) -> AsyncAsker:  # type: ignore[override]
+        self._open()
+        return self._asking
+
+    @property
+    def address(self) -> str:
+        return self._connection.address
+
+    async def run(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._open().ended))
+
+    async def close(self, grace: Duration = 10) -> None:
+        await asyncio.to_thread(self._connection.close, grace)
+
+    async def __aenter__(self) -> Self:
+        await asyncio.shield(asyncio.wrap_future(self._open().ready))
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

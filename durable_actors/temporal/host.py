@@ -1,0 +1,325 @@
+"""One run of the replay machine, as a Temporal workflow.
+
+Whatever Temporal delivers goes to an inbox, and one task feeds that to the machine, an input at a
+time. So the machine sees the same order whenever Temporal replays the host. Any error here, such
+as `Drift`, fails the workflow task and leaves the workflow open.
+
+A workflow's timeouts are timers and its retries are continue-as-new, because Temporal's own would
+end a run without its cleanup and undos, and drop its unread signals.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+from temporalio import exceptions, workflow
+from temporalio.common import RawValue
+
+from durable_actors.model import events
+from durable_actors.model.errors import BadValue, NotFound, Refused, TimedOut
+from durable_actors.model.events import CancelRequested, Closed, SignalReceived, UpdateAccepted
+from durable_actors.model.failure import Failure
+from durable_actors.model.requests import Verdict, rejection
+from durable_actors.model.settings import Settings
+from durable_actors.model.values import ANY, UNTYPED
+from durable_actors.temporal import payloads
+from durable_actors.temporal.commands import MOMENT, Calls
+from durable_actors.temporal.notices import Notices
+from durable_actors.temporal.payloads import Carried, Declined
+from durable_actors.temporal.stepper import Stepper
+from durable_actors.workflow.machine import Machine
+from durable_actors.workflow.registry import Registry
+
+_PAGE_BYTES = 1_000_000
+
+
+def definition_of(name: str, registry: Registry, settings: Settings) -> type:
+    """The class that Temporal runs for the workflow of this name, in all its versions."""
+
+    # The SDK would take an annotated `self` for an argument.
+    async def run(self, arguments: RawValue, carried: RawValue) -> RawValue:  # type: ignore[no-untyped-def]
+        inherited = payloads.read(carried, Carried)
+        return await Host(registry, settings, payloads.unwrap(arguments), inherited).run()
+
+    run.__qualname__ = "Hosted.run"  # the SDK refuses what looks like a local class
+    hosted = type("Hosted", (), {"run": workflow.run(run)})
+    return workflow.defn(name=name, sandboxed=False)(hosted)
+
+
+class Host:
+    def __init__(
+        self, registry: Registry, settings: Settings, arguments: bytes, carried: Carried
+    ) -> None:
+        info, view = workflow.info(), carried.view
+        # A reset changes the run's id, and replays what was derived from the original one.
+        run_id = (getattr(info, "original_execution_run_id", "") or info.run_id).replace("-", "")
+        created = events.Created(info.workflow_type, arguments, run_id, version=view.version)
+        if not view.version:
+            created.version = _pin_latest(registry, info.workflow_type)
+        self._stepper = Stepper(
+            partial(Machine, registry, info.workflow_id, created, settings.max_value_size)
+        )
+        view.version = self._stepper.machine.definition.version
+        view.created = view.created or info.workflow_start_time.timestamp()
+        self._name, self._arguments, self._carried = info.workflow_type, arguments, carried
+        self._options = carried.options or self._stepper.machine.definition.options
+        self._inbox: deque[events.Input | Closed] = deque(carried.signals)
+        self._calls = Calls(run_id, settings.lease, self._inbox.append)
+        self._notices = Notices(carried)
+        self._updates: dict[str, Declined | None] = {}
+        self._is_started = self._is_stopping = self._is_cancelled = self._is_over = False
+        #: Which timeout comes first, and which has run out.
+        self._limit = ""
+        self._timeout: str | None = None
+        self._routes: tuple[dict[type, Callable[[Any], None]], ...] = (
+            self._calls.routes,
+            self._notices.routes,
+            {events.UpdateCompleted: self._update_completed},
+        )
+
+    async def run(self) -> RawValue:
+        self._arm()
+        workflow.set_dynamic_signal_handler(self._on_signal)
+        workflow.set_dynamic_query_handler(self._on_query)
+        workflow.set_dynamic_update_handler(self._on_update, validator=self._validate)
+        pump = asyncio.create_task(self._pump())
+        try:
+            await self._until(pump.done)
+            closed = pump.result()
+        except BaseException:
+            self._stepper.machine.dispose()
+            raise
+        self._is_over = True
+        await self._until(lambda: workflow.all_handlers_finished() and not self._calls.in_transit)
+        return self._close(self._overrule(closed))
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            try:
+                await workflow.wait_condition(condition)
+            except asyncio.CancelledError:  # how the SDK tells of a cancel
+                self._is_cancelled = True
+                self._inbox.append(CancelRequested("cancel"))
+
+    def _arm(self) -> None:
+        carried, options, now = self._carried, self._options, workflow.time()
+        if carried.deadline is None and options.total_timeout is not None:
+            carried.deadline = now + carried.delay + options.total_timeout
+        if carried.delay:
+            self._after(carried.delay, events.Started())
+        else:
+            self._inbox.append(events.Started())
+        total = None if carried.deadline is None else carried.deadline - now
+        own = None if options.timeout is None else carried.delay + options.timeout
+        ends = [(end, name) for end, name in ((total, "total_timeout"), (own, "timeout")) if end]
+        if ends:
+            length, self._limit = min(ends)
+            self._after(length, CancelRequested("timeout"))
+
+    def _after(self, seconds: float, event: events.Input | Closed) -> None:
+        asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._inbox.append, event)
+
+    async def _pump(self) -> Closed:
+        while True:
+            if not self._inbox:
+                await workflow.wait_condition(lambda: bool(self._inbox))
+            event = self._inbox.popleft()
+            if isinstance(event, Closed):
+                return event
+            if not self._admit(event):
+                continue
+            for output in await self._stepper.step(event):
+                if isinstance(output, Closed):
+                    return output
+                for routes in self._routes:
+                    if route := routes.get(type(output)):
+                        route(output)
+
+    def _admit(self, event: events.Input) -> bool:
+        """Keep the accounts for an input, and return whether the machine is to have it."""
+        if isinstance(event, events.Started):
+            self._is_started = True
+        elif isinstance(event, SignalReceived):
+            self._notices.arrived(event)
+        elif isinstance(event, CancelRequested):
+            return self._stop(event)
+        elif isinstance(event, UpdateAccepted):
+            if (objection := self._objection(event.name, event.arguments)) is not None:
+                self._updates[event.key] = objection
+                return False
+            self._updates[event.key] = None
+        else:
+            command = self._calls.settle(event.call)
+            if isinstance(command, events.ActivityScheduled | events.ChildScheduled):
+                self._carried.view.calls_done += 1
+            return command is not None
+        return True
+
+    def _stop(self, event: CancelRequested) -> bool:
+        if self._is_stopping:
+            return False
+        self._is_stopping = True
+        self._timeout = self._limit if event.cause == "timeout" else None
+        if not self._is_started:
+            self._inbox.appendleft(Closed("cancelled"))
+        elif (limit := self._options.cleanup_timeout) is not None:
+            cut = Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",))
+            self._after(limit, cut)
+        return self._is_started
+
+    # Signals, queries and updates. The second argument of a signal or update is the user's key.
+
+    def _on_signal(self, name: str, args: Sequence[RawValue]) -> None:
+        if len(args) > 1:
+            key, known = args[1].payload.data.decode(errors="replace"), self._carried.keys.signals
+            if key in known:
+                return
+            known.add(key)
+        value = payloads.unwrap(args[0]) if args else ANY.pack(None)
+        self._inbox.append(SignalReceived(name, value))
+
+    def _on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
+        if name == payloads.VIEW:
+            return payloads.write(self._notices.view([] if self._is_over else self._calls.waits()))
+        if name == payloads.KEYS:
+            return payloads.write(self._carried.keys)
+        if name == payloads.STREAM:
+            return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
+        try:
+            if not self._is_started:
+                raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
+            answer = self._stepper.machine.query(name, _arguments(args))
+        except (NotFound, BadValue, Refused) as error:
+            return payloads.write({payloads.DECLINED: Declined(rejected=rejection(error))})
+        if isinstance(answer, Failure):
+            return payloads.write({payloads.DECLINED: Declined(Verdict(failure=answer))})
+        return payloads.wrap(answer)
+
+    def _page(self, stream: str, start: int) -> list[bytes]:
+        page: list[bytes] = []
+        size = 0
+        for value in self._carried.streams.get(stream, [])[start:]:
+            size += len(value)
+            if page and size > _PAGE_BYTES:
+                break
+            page.append(value)
+        return page
+
+    def _objection(self, name: str, arguments: bytes) -> Declined | None:
+        machine = self._stepper.machine
+        if self._is_over or machine.is_closing:
+            return Declined()
+        try:
+            if not self._is_started:
+                raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
+            failure = machine.validate(name, arguments)
+        except (NotFound, BadValue, Refused) as error:
+            return Declined(rejected=rejection(error))
+        return None if failure is None else Declined(Verdict(failure=failure, ending="rejected"))
+
+    def _validate(self, name: str, args: Sequence[RawValue]) -> None:
+        """Reject without a trace, unless earlier inputs could still change the verdict."""
+        is_open = not self._inbox and _update_key() not in self._carried.keys.updates
+        if is_open and (objection := self._objection(name, _arguments(args))) is not None:
+            raise _error(objection)
+
+    async def _on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
+        key, kept = _update_key(), self._carried.keys.updates
+        if (verdict := kept.get(key)) is None:
+            self._inbox.append(UpdateAccepted(key, name, _arguments(args)))
+            await workflow.wait_condition(lambda: self._is_over or bool(self._updates.get(key)))
+            ending = self._updates.pop(key, Declined()) or Declined(Verdict(ending="cut off"))
+            if (verdict := ending.answer) is None or verdict.ending == "rejected":
+                raise _error(ending)
+            if len(args) > 1:
+                kept[key] = verdict
+        if verdict.failure is not None or verdict.ending != "handled":
+            raise _error(Declined(verdict))
+        return payloads.wrap(verdict.value)
+
+    def _update_completed(self, done: events.UpdateCompleted) -> None:
+        self._updates[done.key] = Declined(Verdict(done.value, done.failure))
+
+    # The end of the run.
+
+    def _overrule(self, closed: Closed) -> Closed:
+        """A timeout always ends in failure, and a cancel wins over continue-as-new."""
+        if self._timeout is not None:
+            limit = getattr(self._options, self._timeout)
+            length = "" if limit is None else f" of {limit:g} s"
+            late = TimedOut(f"the workflow did not end within its {self._timeout}{length}")
+            return replace(
+                closed, ending="failed", failure=Failure.of(late).caused_by(closed.failure)
+            )
+        if closed.ending == "continued" and self._is_cancelled:
+            return replace(closed, ending="cancelled")
+        return closed
+
+    def _close(self, closed: Closed) -> RawValue:
+        carried = self._carried
+        self._stepper.machine.dispose()
+        for event in self._inbox:
+            if isinstance(event, SignalReceived):
+                self._notices.arrived(event)
+        for note in closed.notes:
+            self._notices.note(note)
+        if closed.ending == "continued":
+            carried.options = carried.options if closed.name == self._name else None
+            carried.view.version, carried.attempt, carried.delay = closed.version, 1, 0
+            self._hand_over(closed.name, closed.value)
+        elif (delay := self._retry_delay(closed.failure)) is not None:
+            carried.attempt, carried.delay = carried.attempt + 1, delay
+            self._hand_over(self._name, self._arguments)
+        self._notices.store()
+        if closed.failure is not None:
+            raise payloads.error_of(closed.failure, carried.attempt)
+        if closed.ending == "cancelled":
+            raise exceptions.CancelledError
+        return payloads.wrap(closed.value)
+
+    def _retry_delay(self, failure: Failure | None) -> float | None:
+        retry, carried = self._options.retry, self._carried
+        if not (failure and retry and retry.allows(carried.attempt, failure)) or self._is_cancelled:
+            return None
+        delay = retry.delay(carried.attempt, workflow.random().random())
+        is_late = carried.deadline is not None and workflow.time() + delay >= carried.deadline
+        return None if is_late else delay
+
+    def _hand_over(self, name: str, arguments: bytes) -> None:
+        carried = self._carried
+        carried.signals = list(self._notices.unread.values())
+        carried.view.run, carried.view.calls_done = carried.view.run + 1, 0
+        workflow.continue_as_new(
+            args=[payloads.wrap(arguments), payloads.write(carried)],
+            workflow=name,
+            memo={payloads.MEMO: payloads.write(carried.view)},
+        )
+
+
+def _pin_latest(registry: Registry, name: str) -> int:
+    """The latest version, as of the run's start. A patch marker keeps it for replay."""
+    for version in range(registry.workflows[name].version, 1, -1):
+        if workflow.patched(f"durable_actors.version.{version}"):
+            return version
+    return 1
+
+
+def _arguments(args: Sequence[RawValue]) -> bytes:
+    return payloads.unwrap(args[0]) if args else UNTYPED.pack((), {})
+
+
+def _update_key() -> str:
+    update = workflow.current_update_info()
+    assert update is not None
+    return update.id
+
+
+def _error(declined: Declined) -> exceptions.ApplicationError:
+    why = declined.rejected or (declined.answer and declined.answer.failure)
+    message = why.message if why else "the run closed first"
+    return exceptions.ApplicationError(message, payloads.write(declined), type=payloads.DECLINED)

@@ -1,0 +1,146 @@
+"""What travels through Temporal: our values and failures, and the records beside them.
+
+A value is sent as JSON, which Temporal's tools can show, if that gives back the very same bytes.
+Otherwise it stays msgpack.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TypeVar
+
+import msgspec
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from durable_actors.model.events import SignalReceived
+from durable_actors.model.failure import Failure
+from durable_actors.model.info import Wait
+from durable_actors.model.labels import Tag
+from durable_actors.model.options import Options
+from durable_actors.model.requests import Rejected, Verdict
+
+T = TypeVar("T")
+
+#: Temporal refuses a payload over 2 MiB, and ours travel with a record beside them.
+MAX_VALUE_BYTES = 2_000_000
+#: The key of our entry in Temporal's memo, and the names of our own queries.
+MEMO = "durable_actors"
+VIEW, STREAM, KEYS = "durable_actors.view", "durable_actors.stream", "durable_actors.keys"
+#: The type of the error that ends an update without a result. Its detail is a `Declined`.
+DECLINED = "Declined"
+
+_JSON, _MSGPACK = b"json/plain", b"binary/msgpack"
+
+
+class View(msgspec.Struct, omit_defaults=True):
+    """What is shown of an instance. The memo has it as of the last change of tags or memo."""
+
+    run: int = 1
+    version: int = 0
+    created: float | None = None
+    tags: dict[str, Tag] = {}
+    memo: dict[str, bytes] = {}
+    progress: bytes | None = None
+    notes: list[str] = []
+    waits: list[Wait] = []
+    unread: dict[str, int] = {}
+    set_aside: dict[str, int] = {}
+    calls_done: int = 0
+
+
+class Keys(msgspec.Struct, omit_defaults=True):
+    signals: set[str] = set()
+    updates: dict[str, Verdict] = {}
+
+
+class Carried(msgspec.Struct, omit_defaults=True):
+    """A run's second argument: all that it inherits from its starter or from the run before."""
+
+    view: View = msgspec.field(default_factory=View)
+    keys: Keys = msgspec.field(default_factory=Keys)
+    #: None is those of the definition.
+    options: Options | None = None
+    delay: float = 0.0
+    attempt: int = 1
+    deadline: float | None = None
+    signals: list[SignalReceived] = []
+    streams: dict[str, list[bytes]] = {}
+
+
+class Job(msgspec.Struct, omit_defaults=True):
+    """An activity's second argument."""
+
+    run_id: str
+    call: int
+    options: Options
+
+
+class Pulse(msgspec.Struct, omit_defaults=True):
+    """The detail of a heartbeat, which Temporal hands to the next delivery."""
+
+    attempt: int = 1
+    checkpoint: bytes | None = None
+    failure: Failure | None = None
+
+
+class Declined(msgspec.Struct):
+    #: With neither, the run was closing, so the next one should be asked.
+    answer: Verdict | None = None
+    rejected: Rejected | None = None
+
+
+class _Fault(msgspec.Struct):
+    failure: Failure
+    attempts: int
+
+
+def wrap(packed: bytes) -> RawValue:
+    with contextlib.suppress(msgspec.MsgspecError, TypeError, ValueError, RecursionError):
+        text = msgspec.json.encode(msgspec.msgpack.decode(packed))
+        if len(text) <= MAX_VALUE_BYTES and _repack(text) == packed:
+            return RawValue(Payload(metadata={"encoding": _JSON}, data=text))
+    return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=packed))
+
+
+def unwrap(raw: RawValue) -> bytes:
+    payload = raw.payload
+    encoding = payload.metadata.get("encoding")
+    if encoding == _MSGPACK:
+        return payload.data
+    if encoding == _JSON:
+        with contextlib.suppress(msgspec.MsgspecError, OverflowError):
+            return _repack(payload.data)
+    return msgspec.msgpack.encode(payload.data or None)
+
+
+def _repack(text: bytes) -> bytes:
+    return msgspec.msgpack.encode(msgspec.json.decode(text))
+
+
+def write(record: object) -> RawValue:
+    return RawValue(Payload(metadata={"encoding": _JSON}, data=msgspec.json.encode(record)))
+
+
+def read(raw: RawValue, kind: type[T]) -> T:
+    return msgspec.json.decode(raw.payload.data, type=kind)
+
+
+def detail(plain: object, kind: type[T]) -> T:
+    """A record that the SDK has already decoded from JSON."""
+    return msgspec.json.decode(msgspec.json.encode(plain), type=kind)
+
+
+def error_of(failure: Failure, attempts: int) -> ApplicationError:
+    fault = write(_Fault(failure, attempts))
+    return ApplicationError(failure.message, fault, type=failure.type, non_retryable=True)
+
+
+def failure_of(error: BaseException) -> tuple[Failure, int]:
+    """The failure in one of Temporal's errors, and after how many attempts it came."""
+    if isinstance(error, ApplicationError) and error.details:
+        with contextlib.suppress(msgspec.MsgspecError, TypeError):
+            fault = detail(error.details[0], _Fault)
+            return fault.failure, fault.attempts
+    return Failure.of(error), 1
