@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -71,7 +73,9 @@ def kill_and_see_all_end(process):
 
 @pytest.mark.bundle
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("form", [[], ["--onedir", "--with", "prometheus"]], ids=["file", "dir"])
+@pytest.mark.parametrize(
+    "form", [[], ["--onedir", "--with", "prometheus", "--with", "ui"]], ids=["file", "dir"]
+)
 def test_a_bundle_is_killed_resumes_and_serves_a_copy_of_itself(cli, launch, tmp_path, form):
     built = cli.json("bundle", str(EXAMPLE), *form)
     program = built["executable"]
@@ -94,13 +98,18 @@ def test_a_bundle_is_killed_resumes_and_serves_a_copy_of_itself(cli, launch, tmp
     assert len(os.listdir(tmp_path / "tmp")) == (0 if form else 2)
 
     kill_and_see_all_end(worker)
-    server.terminate()
+    os.killpg(server.pid, signal.SIGINT)  # as a terminal does
     assert server.wait() == 0
     shown, _ = launch(program, "show", "e1", "--json").communicate()
     assert json.loads(shown)["result"] == "paid"
     assert os.listdir(tmp_path / "tmp") == []
 
-    if not form:
+    if form:
+        address = launch(program, "ui", "--port", "0").stdout.readline().strip()
+        with httpx.Client(follow_redirects=True, trust_env=False, timeout=30) as browser:
+            assert "e1" in browser.get(address).raise_for_status().text
+            browser.get(httpx.URL(address).join("style.css")).raise_for_status()
+    else:
         early = launch(program, "serve")
         until(psutil.Process(early.pid).children)
         kill_and_see_all_end(early)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 
-from durable_actors.cli import children
+from durable_actors.cli import children, interrupts
 
 #: A file in every bundle, which tells our unpacked folders from those of other programs.
 MARK = "durable-actors-bundle"
@@ -35,6 +35,7 @@ def prepare(commands: click.Group, app: str) -> None:
     if is_unpacked and os.environ.get("_PYI_PARENT_PROCESS_LEVEL") == "1":
         _claim(folder)
         _die_with_launcher()
+        interrupts.expect_echo()
         sweep(folder.parent)
     multiprocessing.freeze_support()
     del commands.commands["bundle"]

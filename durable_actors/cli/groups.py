@@ -47,11 +47,9 @@ class Suggesting(click.Group):
 class Sections(Suggesting):
     """Its help lists the commands under headings."""
 
-    def __init__(
-        self, *given: Any, sections: Mapping[str, Sequence[click.Command]], **rest: Any
-    ) -> None:
+    def __init__(self, *, sections: Mapping[str, Sequence[click.Command]], **rest: Any) -> None:
         commands = [command for section in sections.values() for command in section]
-        super().__init__(*given, commands=commands, **rest)
+        super().__init__(commands=commands, **rest)
         self._sections = sections
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

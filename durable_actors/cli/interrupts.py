@@ -6,12 +6,24 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 
 from durable_actors.cli.exits import Interrupted
 
 STOPPING = "Stopping once running activities finish. Ctrl-C stops at once, and that is safe too."
+
+
+#: For how many seconds after the first signal a Ctrl-C is taken to be a copy of it.
+_echo = 0.0
+_echo_ends = 0.0
+
+
+def expect_echo() -> None:
+    """A terminal signals our launcher as well as us, and the launcher passes its signal on."""
+    global _echo
+    _echo = 1.0
 
 
 def install() -> None:
@@ -40,6 +52,8 @@ def wait_for(blocking: Callable[[], None]) -> None:
 
 
 def _unwind(number: int, frame: object) -> None:
+    global _echo_ends
+    _echo_ends = time.monotonic() + _echo
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is under a supervisor
         signal.signal(signal.SIGINT, _exit_now)
     # Supervisors may signal both the process and its group, which is still one request.
@@ -52,6 +66,8 @@ def _ignore(number: int, frame: object) -> None:
 
 
 def _exit_now(number: int, frame: object) -> None:
+    if time.monotonic() < _echo_ends:
+        return
     # A store survives a kill at any moment. Not print(): the signal may have come inside one.
     with contextlib.suppress(OSError):
         os.write(2, b"Stopped at once.\n")

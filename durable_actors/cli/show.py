@@ -57,6 +57,8 @@ def _facts(info: Info, result: object) -> Iterator[tuple[str, str]]:
     yield "Created", phrases.relative(info.created)
     if info.closed:
         yield "Closed", phrases.relative(info.closed)
+    if info.deadline:
+        yield "Times out", phrases.relative(info.deadline)
     yield "Calls done", f"{info.calls_done:,}"
     if info.progress is not None:
         yield "Progress", phrases.text(info.progress)

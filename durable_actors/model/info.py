@@ -76,6 +76,8 @@ class Info(msgspec.Struct, frozen=True):
     tags: dict[str, Tag]
     packed_memo: dict[str, bytes]
     packed_progress: bytes | None
+    #: When the workflow's own `timeout` or `total_timeout` runs out, whichever is first.
+    deadline: datetime | None = None
 
     @property
     def memo(self) -> dict[str, Any]:

@@ -83,6 +83,14 @@ class Ledger:
     def waits_to_retry(self) -> bool:
         return self.started_at is None and self.created.attempt > 1
 
+    def times_out_at(self) -> float | None:
+        """The earlier of the run's two timeouts. Neither applies once it is stopping."""
+        if self.stopping:
+            return None
+        if self.started_at is None or (timeout := self.created.options.timeout) is None:
+            return self.deadline
+        return min(self.started_at + timeout, self.deadline or float("inf"))
+
     def unread_counts(self) -> dict[str, int]:
         return dict(Counter(signal.name for signal in self.unread.values()))
 

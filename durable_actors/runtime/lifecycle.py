@@ -54,12 +54,9 @@ def open_run(instance: Instance, created: Created) -> None:
 def arm(instance: Instance, ledger: Ledger) -> None:
     """Set the deadlines of the run as a whole."""
     created, deadlines = ledger.created, instance.deadlines
-    timeout = ledger.deadline
     if ledger.started_at is None:
         deadlines.set(_START, ledger.created_at + created.delay)
-    elif created.options.timeout is not None:
-        timeout = min(ledger.started_at + created.options.timeout, timeout or float("inf"))
-    if timeout is not None and not ledger.stopping:
+    if (timeout := ledger.times_out_at()) is not None:
         deadlines.set(_TIMEOUT, timeout)
     if (until := instance.record.cleanup_until) is not None:
         deadlines.set(_CLEANUP, instance.turn.now.elapsed_of_uptime(until))

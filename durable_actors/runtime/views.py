@@ -95,8 +95,10 @@ def describe(
     is_offered: IsOffered,
 ) -> Info:
     waits = [_job_wait(job, now, is_offered) for job in jobs]
+    timeout = None
     if ledger is not None:
         waits += _waits(ledger, now)
+        timeout = ledger.times_out_at() if record.status.is_open else None
     return Info(
         id=record.id,
         workflow=record.workflow,
@@ -117,6 +119,7 @@ def describe(
         tags=dict(record.tags),
         packed_memo=dict(record.memo),
         packed_progress=progress,
+        deadline=None if timeout is None else moment(now.wall_of(timeout)),
     )
 
 

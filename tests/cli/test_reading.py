@@ -1,4 +1,5 @@
 import os
+import re
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from durable_actors import WorkflowFailed, activity, workflow
-from tests.waiting import waiting_on
+from tests.waiting import until, waiting_on
 
 #: Each awkward value, and its JSON.
 AWKWARD = [
@@ -131,3 +132,25 @@ def test_a_closed_pipe_is_silent(cli, engine):
     process = cli.start("list", stdout=writing)
     os.close(writing)
     assert cli.finish(process, 141).stderr == ""
+
+
+def test_show_says_when_the_workflow_itself_times_out(cli):
+    cli.write(
+        "limited.py",
+        """
+        from durable_actors import workflow
+
+        @workflow(timeout=1800, total_timeout=7 * 86400 + 1800)
+        async def limited(ctx):
+            await ctx.receive("go")
+        """,
+    )
+    server, _ = cli.serve("limited")
+    cli("start", "limited", "limited", "--id", "a")
+    until(lambda: cli.json("show", "a")["waiting_on"][0]["kind"] == "signal")
+    assert re.search(r"Times out .*\(in (29|30)m", cli("show", "a").stdout)
+    server.terminate()
+    cli.finish(server, 0)
+    assert re.search(r"Times out .*\(in (29|30)m", cli("show", "a").stdout)
+    cli("terminate", "a")
+    assert cli.json("show", "a")["deadline"] is None

@@ -24,6 +24,30 @@ def test_sigterm_lets_activities_finish_and_exits_0(cli):
     assert cli.json("show", "a")["result"] == "done a"
 
 
+def test_a_ctrl_c_that_a_launcher_repeats_keeps_the_grace(cli):
+    cli.write(
+        "launched.py",
+        """
+        import signal
+        from app import held, hold, note
+        from durable_actors import Engine
+        from durable_actors.cli import interrupts
+
+        interrupts.expect_echo()
+        close = Engine.close
+        Engine.close = lambda *args: (signal.raise_signal(signal.SIGINT), close(*args))
+        """,
+    )
+    server, _ = cli.serve("launched")
+    cli("start", "app", "held", "a", "--id", "a")
+    until((cli.folder / "holding").exists)
+    server.send_signal(signal.SIGINT)
+    read_until(server.stderr, "Stopping")
+    (cli.folder / "released").touch()
+    cli.finish(server, 0)
+    assert cli.json("show", "a")["result"] == "done a"
+
+
 def test_a_standby_takes_over_and_run_rides_it_out(cli):
     first, _ = cli.serve("app")
     cli("serve", "app", code=5)

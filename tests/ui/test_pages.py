@@ -9,7 +9,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from durable_actors import AsyncEngine, Client, NotFound, Worker
+from durable_actors import AsyncEngine, Client, NotFound, Worker, workflow
 from durable_actors.reader import Reader
 from durable_actors.ui import Dashboard
 from tests.command import Shell
@@ -245,3 +245,13 @@ def test_the_command_line_does_not_import_the_extra():
     code = "import sys, durable_actors.cli.main; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"starlette", "jinja2", "uvicorn"} & set(modules)
+
+
+def test_an_instance_shows_its_own_timeout(open_engine):
+    @workflow(total_timeout=3 * 86400)
+    async def limited(ctx):
+        await ctx.receive("go")
+
+    engine = open_engine(limited)
+    engine.start(limited(), id="a")
+    assert re.search("Times out.*in 3 d", signed_in(engine).get("instance", id="a").text)
