@@ -22,7 +22,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from durable_actors.model.failure import Failure
 from durable_actors.model.settings import Settings
@@ -156,4 +156,6 @@ class Attempts:
 
 
 def _lost() -> ApplicationError:
-    return ApplicationError("the worker gave the attempt up", type="Lost")
+    return ApplicationError(
+        "the worker gave the attempt up", type="Lost", category=ApplicationErrorCategory.BENIGN
+    )

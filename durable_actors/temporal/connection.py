@@ -40,7 +40,6 @@ _REFUSED: dict[type, str] = {
     requests.ListWorkers: "workers",
     requests.PurgeMatching: "purge",
     requests.ReadEntries: "export",
-    requests.ReadHistory: "history",
     requests.RetryAll: "retry_now",
     requests.RetryNow: "retry_now",
 }

@@ -24,6 +24,7 @@ from durable_actors.model import events
 from durable_actors.model.errors import BadValue, NotFound, Refused, TimedOut
 from durable_actors.model.events import CancelRequested, Closed, SignalReceived, UpdateAccepted
 from durable_actors.model.failure import Failure
+from durable_actors.model.info import Wait
 from durable_actors.model.requests import Verdict, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY, UNTYPED
@@ -57,7 +58,7 @@ class Host:
     ) -> None:
         info, view = workflow.info(), carried.view
         # A reset changes the run's id, and replays what was derived from the original one.
-        run_id = (getattr(info, "original_execution_run_id", "") or info.run_id).replace("-", "")
+        run_id = info.original_execution_run_id.replace("-", "")
         created = events.Created(info.workflow_type, arguments, run_id, version=view.version)
         if not view.version:
             created.version = _pin_latest(registry, info.workflow_type)
@@ -88,15 +89,19 @@ class Host:
         workflow.set_dynamic_query_handler(self._on_query)
         workflow.set_dynamic_update_handler(self._on_update, validator=self._validate)
         pump = asyncio.create_task(self._pump())
-        try:
-            await self._until(pump.done)
-            closed = pump.result()
-        except BaseException:
-            self._stepper.machine.dispose()
-            raise
+        self._keeper = asyncio.create_task(self._keep())
+        await self._until(pump.done)
+        closed = pump.result()
         self._is_over = True
         await self._until(lambda: workflow.all_handlers_finished() and not self._calls.in_transit)
         return self._close(self._overrule(closed))
+
+    async def _keep(self) -> None:
+        """The machine answers queries even after the close, so it lasts until the SDK evicts it."""
+        try:
+            await asyncio.get_running_loop().create_future()
+        finally:
+            self._stepper.machine.dispose()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -185,7 +190,8 @@ class Host:
 
     def _on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
         if name == payloads.VIEW:
-            return payloads.write(self._notices.view([] if self._is_over else self._calls.waits()))
+            waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
+            return payloads.write(self._notices.view([] if self._is_over else waits))
         if name == payloads.KEYS:
             return payloads.write(self._carried.keys)
         if name == payloads.STREAM:
@@ -262,7 +268,6 @@ class Host:
 
     def _close(self, closed: Closed) -> RawValue:
         carried = self._carried
-        self._stepper.machine.dispose()
         for event in self._inbox:
             if isinstance(event, SignalReceived):
                 self._notices.arrived(event)

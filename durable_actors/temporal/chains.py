@@ -1,0 +1,105 @@
+"""Finds the run that stands for an instance.
+
+An instance is a chain of Temporal's runs. Its *number* spells out the first run's id and the
+workflow id, so a handle needs no table and cannot reach a later chain with the same id.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import client as sdk
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.common import RawValue
+from temporalio.service import RPCError, RPCStatusCode
+
+from durable_actors.model import errors
+from durable_actors.model.info import Status
+
+T = TypeVar("T")
+Run = sdk.WorkflowExecutionDescription
+
+Stage = sdk.WorkflowExecutionStatus
+CLOSED = {
+    Stage.COMPLETED: Status.COMPLETED,
+    Stage.FAILED: Status.FAILED,
+    Stage.TIMED_OUT: Status.FAILED,
+    Stage.CANCELED: Status.CANCELLED,
+    Stage.TERMINATED: Status.TERMINATED,
+}
+POLL = 0.1
+
+
+def number_of(instance_id: str, first_run: str) -> int:
+    return int.from_bytes(f"{first_run} {instance_id}".encode())
+
+
+def chain_of(number: int) -> tuple[str, str]:
+    first, _, instance_id = number.to_bytes((number.bit_length() + 7) // 8).decode().partition(" ")
+    return instance_id, first
+
+
+class Chains:
+    def __init__(self, client: sdk.Client) -> None:
+        self._client = client
+
+    def handle(self, run: sdk.WorkflowExecution) -> sdk.WorkflowHandle[Any, Any]:
+        return self._client.get_workflow_handle(run.id, run_id=run.run_id, result_type=RawValue)
+
+    async def run(self, instance_id: str, run_id: str | None = None) -> Run:
+        try:
+            return await self._client.get_workflow_handle(instance_id, run_id=run_id).describe()
+        except RPCError as error:
+            if error.status is RPCStatusCode.NOT_FOUND:
+                raise errors.NotFound(f"there is no instance {instance_id!r}") from None
+            raise
+
+    async def current(self, number: int) -> Run:
+        instance_id, first = chain_of(number)
+        while (run := await self.run(instance_id)).status is Stage.CONTINUED_AS_NEW:
+            await asyncio.sleep(POLL)
+        if run.raw_info.first_run_id != first:
+            raise errors.NotFound(f"instance {instance_id!r} has been replaced by a later one")
+        return run
+
+    async def on_open(self, number: int, action: Callable[[Run], Awaitable[T]]) -> T | None:
+        """Act on the open run, or on its successor if that takes over. None if there is none."""
+        while (run := await self.current(number)).status not in CLOSED:
+            try:
+                return await action(run)
+            except RPCError as error:
+                is_closing = "workflow is closing" in error.message
+                if error.status is not RPCStatusCode.NOT_FOUND and not is_closing:
+                    raise
+                await asyncio.sleep(POLL)
+        return None
+
+    async def first_event(self, instance_id: str, run_id: str) -> HistoryEvent:
+        handle = self._client.get_workflow_handle(instance_id, run_id=run_id)
+        return await anext(handle.fetch_history_events(page_size=1))
+
+    async def task_failure(self, run: Run) -> str:
+        reason = ""
+        async for event in self.handle(run).fetch_history_events():
+            if event.HasField("workflow_task_failed_event_attributes"):
+                reason = event.workflow_task_failed_event_attributes.failure.message
+            elif event.HasField("workflow_task_completed_event_attributes"):
+                reason = ""
+        return reason
+
+    async def ask(self, run: Run, name: str, limit: timedelta | None, *args: RawValue) -> RawValue:
+        try:
+            answer: RawValue = await self.handle(run).query(
+                name, args=args, result_type=RawValue, rpc_timeout=limit
+            )
+        except sdk.WorkflowQueryFailedError as error:
+            raise errors.Blocked(f"instance {run.id!r} is blocked: {error}") from None
+        except RPCError as error:
+            if "Workflow Task in failed state" not in error.message:
+                raise
+            reason = await self.task_failure(run)
+            raise errors.Blocked(f"instance {run.id!r} is blocked: {reason}") from None
+        return answer

@@ -1,0 +1,128 @@
+"""Signals, queries, updates and streams, as calls of Temporal's client."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from temporalio import client as sdk
+from temporalio import exceptions
+from temporalio.common import RawValue
+from temporalio.service import RPCError, RPCStatusCode
+
+from durable_actors.model import errors, requests
+from durable_actors.model.limits import check_size
+from durable_actors.model.requests import Verdict
+from durable_actors.temporal import payloads
+from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, Stage
+from durable_actors.temporal.payloads import Declined, Keys
+
+
+class Messages:
+    def __init__(self, chains: Chains, size: int) -> None:
+        self._chains, self._size = chains, size
+        self.routes: dict[type, Callable[[Any], Awaitable[object]]] = {
+            requests.Send: self.send,
+            requests.AskQuery: self._query,
+            requests.AskUpdate: self._update,
+            requests.AwaitUpdate: self._await_update,
+            requests.ReadStream: self._stream,
+        }
+
+    async def _keys(self, run: Run) -> Keys:
+        return payloads.read(await self._chains.ask(run, payloads.KEYS, None), Keys)
+
+    async def send(self, request: requests.Send) -> None:
+        signal, key = request.signal, request.key
+        check_size(signal.value, self._size, f"the value of signal {signal.name!r}")
+        args = [payloads.wrap(signal.value), *([] if key is None else [payloads.write(key)])]
+
+        async def send(run: Run) -> bool:
+            await self._chains.handle(run).signal(signal.name, args=args)
+            return True
+
+        if not await self._chains.on_open(request.number, send):
+            run = await self._chains.current(request.number)
+            if key is None or args[1].payload.data.decode() not in (await self._keys(run)).signals:
+                raise _closed(run, "signals")
+
+    async def _query(self, request: requests.AskQuery) -> Verdict:
+        run = await self._chains.current(request.number)
+        answer = await self._chains.ask(run, request.name, None, payloads.wrap(request.arguments))
+        with contextlib.suppress(msgspec.MsgspecError, KeyError):
+            declined = payloads.read(answer, dict[str, Declined])[payloads.DECLINED]
+            if (verdict := _verdict(declined)) is not None:
+                return verdict
+        return Verdict(payloads.unwrap(answer))
+
+    async def _update(self, request: requests.AskUpdate) -> Verdict:
+        check_size(request.arguments, self._size, f"update {request.name!r}")
+        args = [payloads.wrap(request.arguments), *[payloads.write(request.key)] * request.is_kept]
+
+        async def update(run: Run) -> Verdict | None:
+            return await _ending(
+                self._chains.handle(run).execute_update(
+                    request.name, args=args, id=request.key, result_type=RawValue
+                )
+            )
+
+        while (verdict := await self._chains.on_open(request.number, update)) is None:
+            if (run := await self._chains.current(request.number)).status in CLOSED:
+                if request.is_kept and (kept := (await self._keys(run)).updates.get(request.key)):
+                    return kept
+                raise _closed(run, "updates")
+            await asyncio.sleep(POLL)
+        return verdict
+
+    async def _await_update(self, request: requests.AwaitUpdate) -> Verdict:
+        run = await self._chains.current(request.number)
+        try:
+            update = self._chains.handle(run).get_update_handle(request.key, result_type=RawValue)
+            verdict = await _ending(update.result())
+        except RPCError as error:
+            if error.status is not RPCStatusCode.NOT_FOUND:
+                raise
+            verdict = (await self._keys(run)).updates.get(request.key)
+        if verdict is None:
+            key = request.key
+            raise errors.NotFound(
+                f"instance {run.id!r} has accepted no update with the key {key!r}"
+            )
+        return verdict
+
+    async def _stream(self, request: requests.ReadStream) -> requests.StreamPage:
+        place = payloads.write((request.name, request.start))
+        while True:
+            run = await self._chains.current(request.number)
+            values = payloads.read(
+                await self._chains.ask(run, payloads.STREAM, None, place), list[bytes]
+            )
+            if values or run.status in CLOSED:
+                return requests.StreamPage(values, is_last=not values)
+            await asyncio.sleep(2 * POLL)
+
+
+async def _ending(update: Awaitable[RawValue]) -> Verdict | None:
+    try:
+        return Verdict(payloads.unwrap(await update))
+    except sdk.WorkflowUpdateFailedError as error:
+        cause = error.cause
+        if isinstance(cause, exceptions.ApplicationError) and cause.type == payloads.DECLINED:
+            return _verdict(payloads.detail(cause.details[0], Declined))
+        if getattr(cause, "type", None) == "AcceptedUpdateCompletedWorkflow":
+            return Verdict(ending="cut off")
+        return Verdict(failure=payloads.failure_of(cause)[0])
+
+
+def _verdict(declined: Declined) -> Verdict | None:
+    if (rejected := declined.rejected) is not None:
+        raise errors.BY_NAME.get(rejected.error, errors.Refused)(rejected.message)
+    return declined.answer
+
+
+def _closed(run: Run, what: str) -> errors.InstanceClosed:
+    status = CLOSED[run.status or Stage.COMPLETED]
+    return errors.InstanceClosed(f"instance {run.id!r} is {status}, so it takes no {what}")
