@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -29,6 +29,11 @@ _EXAMPLES = 3
 
 _all = click.option("--all", "is_all", is_flag=True, help="Every instance, with no filter.")
 _yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+
+
+class _Times(NamedTuple):
+    created: datetime
+    closed: datetime | None
 
 
 @engine_command()
@@ -92,13 +97,16 @@ def purge(
     if not (chosen := _choose(output, place, matching, "purge", yes)):
         return
     # Spans of creation time move the bar, and keep out whatever was started after the count.
-    times = sorted(chosen.values(), reverse=True)
+    times = sorted((each.created for each in chosen.values()), reverse=True)
+    last_close = max(each.closed for each in chosen.values() if each.closed)
     end = times[0] + timedelta(microseconds=1)
     edges = [min(end, matching.until or end), *times[_PURGE_STEP::_PURGE_STEP], matching.since]
     count = 0
     with place.writer() as source, working("Purging", len(chosen)) as advance:
         for until, since in pairwise(edges):
-            done = source.purge(matching.statuses, matching.workflow, matching.tags, since, until)
+            done = source.purge(
+                matching.statuses, matching.workflow, matching.tags, since, until, last_close
+            )
             count += done
             advance(done)
     news = f"Purged {counted(count, 'instance')}."
@@ -122,11 +130,11 @@ def _narrowed(matching: Filter, is_open: bool) -> Filter:
 
 def _choose(
     output: Output, place: Place, matching: Filter, verb: str, yes: bool
-) -> dict[str, datetime]:
-    """The ids that the user agrees to, each with its time of creation. It holds no lock."""
+) -> dict[str, _Times]:
+    """The ids that the user agrees to, each with its times. It holds no lock."""
     with place.reader() as reader:
         with working("Counting"):
-            chosen = {info.id: info.created for info in matching.infos(reader)}
+            chosen = {info.id: _Times(info.created, info.closed) for info in matching.infos(reader)}
         if not chosen:
             nothing = f"Nothing to {verb}{matching.hint(reader)}"
             output.report(nothing, matched=0, count=0)
@@ -166,7 +174,7 @@ def _stop_one(
 def _stop_many(
     output: Output,
     place: Place,
-    chosen: dict[str, datetime],
+    chosen: dict[str, _Times],
     stop: Callable[[Handle[Any]], None],
     news: str,
 ) -> None:
@@ -175,7 +183,7 @@ def _stop_many(
     count = 0
     with place.writer() as source, working("Stopping", len(chosen)) as advance:
         # Oldest first: a parent that outlived its child would act on the child's end.
-        for instance_id, created in reversed(chosen.items()):
+        for instance_id, (created, _) in reversed(chosen.items()):
             with contextlib.suppress(NotFound):
                 handle = source.get(instance_id)
                 info = handle.info()

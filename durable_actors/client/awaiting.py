@@ -206,10 +206,12 @@ class AsyncInstances:
         tags: Tags | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        closed_by: datetime | None = None,
     ) -> int:
         matching, count = operations.list_instances(status, workflow, tags, since, until), 0
+        request = operations.purge_matching(matching, closed_by)
         while True:
-            tally = await self._asker.ask(requests.PurgeMatching(matching))
+            tally = await self._asker.ask(request)
             count, matching.start = count + tally.count, tally.next
             if tally.next is None:
                 return count

@@ -250,14 +250,17 @@ class Instances:
         tags: Tags | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        closed_by: datetime | None = None,
     ) -> int:
         """Delete the closed instances that match, and count them.
 
-        Children of a run that is still open are left. Each instance goes whole or not at all.
+        Those that closed after `closed_by`, and children of a run that is still open, are left.
+        Each instance goes whole or not at all.
         """
         matching, count = operations.list_instances(status, workflow, tags, since, until), 0
+        request = operations.purge_matching(matching, closed_by)
         while True:
-            tally = self._asker.ask(requests.PurgeMatching(matching))
+            tally = self._asker.ask(request)
             count, matching.start = count + tally.count, tally.next
             if tally.next is None:
                 return count

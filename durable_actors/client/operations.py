@@ -170,6 +170,14 @@ def list_instances(
     return request
 
 
+def purge_matching(
+    matching: requests.ListInstances, closed_by: datetime | None
+) -> requests.PurgeMatching:
+    if closed_by is not None:
+        wall(closed_by, "closed_by")
+    return requests.PurgeMatching(matching, closed_by)
+
+
 def wall(moment: datetime, what: str) -> float:
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
         raise BadValue(f"{what} must be a datetime with a time zone")

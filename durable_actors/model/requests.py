@@ -6,6 +6,7 @@ a handle cannot reach a later instance with the same id.
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
@@ -182,6 +183,7 @@ class Browse(Request[Screen]):
 
 class PurgeMatching(Request[Tally]):
     filter: ListInstances
+    closed_by: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
 
 
 class RetryAll(Request[Tally]):

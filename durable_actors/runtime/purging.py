@@ -14,7 +14,7 @@ from durable_actors.model.errors import Refused
 from durable_actors.model.info import Status
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Purge, PurgeMatching, Tally
-from durable_actors.runtime import listing
+from durable_actors.runtime import listing, views
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.messages import Prune, Sweep
@@ -57,7 +57,8 @@ def on_purge_matching(directory: Directory, request: PurgeMatching, reply: Reply
     found, start = listing.matching(turn.catalog, request.filter, PAGE)
     tally = Tally(0, start)  # the actors add to it before it is sent
     for number, record in found:
-        if record.done_at is not None and not _is_needed(turn, record, _OPEN):
+        is_late = request.closed_by and views.moment(record.closed or 0) > request.closed_by
+        if record.done_at is not None and not is_late and not _is_needed(turn, record, _OPEN):
             _prune(directory, number, tally)
     turn.answers.append((reply, tally))
 

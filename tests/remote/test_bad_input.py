@@ -168,7 +168,7 @@ def test_the_decoder_repeats_the_clients_checks(bad):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_bad_results_never_stop_the_engine(site, monkeypatch, seed):
-    def finish(executor, attempt, ending):
+    def finish(executor, attempt, ending, at_once=False):
         valid = random.choice([ending, Failure.of(OSError(2, "no")), ANY.pack({"size": -1})])
         executor._consumer.note(attempt.task_id, random.randbytes(4))
         executor._consumer.finish(attempt.task_id, spoil(random, tasks.encode(valid)))

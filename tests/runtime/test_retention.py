@@ -138,3 +138,17 @@ def test_a_purge_whose_commit_fails_leaves_the_instance_whole(open_engine, disk)
     assert engine.purge() == 1
     with pytest.raises(NotFound):
         engine.get("a")
+
+
+def test_a_bulk_purge_leaves_what_closed_after_the_time_given(open_engine):
+    @workflow
+    async def waits(ctx):
+        await ctx.receive("go")
+
+    engine = open_engine(waits)
+    older, newer = engine.start_many({"older": waits(), "newer": waits()})
+    newer.terminate()
+    counted_at = newer.info().closed
+    older.terminate()
+    assert engine.purge(closed_by=counted_at) == 1
+    assert [info.id for info in engine.instances()] == ["older"]
