@@ -13,8 +13,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
+import msgspec
 from temporalio import activity, workflow
 from temporalio.common import RawValue
 
@@ -24,6 +24,14 @@ from durable_actors.workflow.machine import Drift, Machine
 
 _DECISIONS = (ValueRecorded, SignalSetAside)
 _RECORD = "durable_actors.record"
+
+
+class _Marker(msgspec.Struct):
+    decisions: list[ValueRecorded | SignalSetAside] = []
+    #: The time of the step, and how many steps just before it had that time too. A query can split
+    #: the workflow task at the marker, and replay gives both halves the time of the second.
+    wall: float = 0.0
+    alike: int = 0
 
 
 @activity.defn(name=_RECORD)
@@ -58,6 +66,7 @@ class Stepper:
         self.machine = build()
         self._past = _Past()
         self._replayed: list[tuple[Input, float]] = []
+        self._wall, self._alike = 0.0, 0
 
     async def step(self, event: Input) -> list[Output]:
         wall = workflow.time()
@@ -67,11 +76,12 @@ class Stepper:
             except Drift:
                 if not self.machine.run.misses_decision:
                     raise
-                await self._recall()
+                wall = await self._recall() or wall
             else:
                 self._replayed.append((event, wall))
                 return outputs
         self._replayed.clear()
+        self._wall, self._alike = wall, self._alike + 1 if wall == self._wall else 0
         outputs = self.machine.step(event, wall)
         await self._remember(outputs)
         return outputs
@@ -83,8 +93,12 @@ class Stepper:
         finally:
             self.machine.run.past = None
 
-    async def _recall(self) -> None:
-        for decision in await _through_marker([]):
+    async def _recall(self) -> float:
+        """Learn the decisions of the step that halted, and return its time."""
+        marker = await _through_marker(_Marker())
+        if count := marker.alike:
+            self._replayed[-count:] = [(event, marker.wall) for event, _ in self._replayed[-count:]]
+        for decision in marker.decisions:
             if isinstance(decision, ValueRecorded):
                 self._past.values[decision.call] = decision
             else:
@@ -93,6 +107,7 @@ class Stepper:
         self.machine = self._build()
         for event, wall in self._replayed:
             self._replay(event, wall)
+        return marker.wall
 
     async def _remember(self, outputs: list[Output]) -> None:
         """Write markers in the order in which replay will ask for them."""
@@ -103,11 +118,11 @@ class Stepper:
                     output.name
                 )
             elif decisions and output is decisions[0]:
-                await _through_marker(decisions)
+                await _through_marker(_Marker(decisions, self._wall, self._alike))
 
 
-async def _through_marker(decisions: list[Any]) -> list[ValueRecorded | SignalSetAside]:
+async def _through_marker(marker: _Marker) -> _Marker:
     kept = await workflow.execute_local_activity(
-        record, payloads.write(decisions), start_to_close_timeout=timedelta(seconds=10)
+        record, payloads.write(marker), start_to_close_timeout=timedelta(seconds=10)
     )
-    return payloads.read(kept, list[ValueRecorded | SignalSetAside])
+    return payloads.read(kept, _Marker)
