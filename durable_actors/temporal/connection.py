@@ -25,7 +25,8 @@ from durable_actors.model.errors import BadValue, DurableError, NotFound, Refuse
 from durable_actors.model.limits import Duration, check_name, seconds
 from durable_actors.model.ports import Reply
 from durable_actors.model.settings import GivenSettings, Settings
-from durable_actors.temporal import attempts, host, limits, payloads, stepper
+from durable_actors.temporal import attempts, limits, payloads, stepper
+from durable_actors.temporal.definitions import definition_of
 from durable_actors.temporal.instances import Instances
 from durable_actors.temporal.schedules import Schedules
 from durable_actors.workflow.registry import Registry
@@ -175,7 +176,7 @@ class TemporalConnection:
             worker = Worker(
                 client,
                 task_queue=place.task_queue,
-                workflows=[host.definition_of(n, registry, settings) for n in registry.workflows],
+                workflows=[definition_of(n, registry, settings) for n in registry.workflows],
                 activities=[stepper.record],
                 no_remote_activities=True,
                 workflow_runner=UnsandboxedWorkflowRunner(),

@@ -39,19 +39,6 @@ from durable_actors.workflow.registry import Registry
 _PAGE_BYTES = 1_000_000
 
 
-def definition_of(name: str, registry: Registry, settings: Settings) -> type:
-    """The class that Temporal runs for the workflow of this name, in all its versions."""
-
-    # The SDK would take an annotated `self` for an argument.
-    async def run(self, arguments: RawValue, carried: RawValue) -> RawValue:  # type: ignore[no-untyped-def]
-        inherited = payloads.read(carried, Carried)
-        return await Host(registry, settings, payloads.unwrap(arguments), inherited).run()
-
-    run.__qualname__ = "Hosted.run"  # the SDK refuses what looks like a local class
-    hosted = type("Hosted", (), {"run": workflow.run(run)})
-    return workflow.defn(name=name, sandboxed=False)(hosted)
-
-
 class Host:
     def __init__(
         self, registry: Registry, settings: Settings, arguments: bytes, carried: Carried
@@ -82,12 +69,9 @@ class Host:
             self._notices.routes,
             {events.UpdateCompleted: self._update_completed},
         )
+        self._arm()
 
     async def run(self) -> RawValue:
-        self._arm()
-        workflow.set_dynamic_signal_handler(self._on_signal)
-        workflow.set_dynamic_query_handler(self._on_query)
-        workflow.set_dynamic_update_handler(self._on_update, validator=self._validate)
         pump = asyncio.create_task(self._pump())
         self._keeper = asyncio.create_task(self._keep())
         await self._until(pump.done)
@@ -179,7 +163,7 @@ class Host:
 
     # Signals, queries and updates. The second argument of a signal or update is the user's key.
 
-    def _on_signal(self, name: str, args: Sequence[RawValue]) -> None:
+    def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
         if len(args) > 1:
             key, known = args[1].payload.data.decode(errors="replace"), self._carried.keys.signals
             if key in known:
@@ -188,7 +172,7 @@ class Host:
         value = payloads.unwrap(args[0]) if args else ANY.pack(None)
         self._inbox.append(SignalReceived(name, value))
 
-    def _on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
+    def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
         if name == payloads.VIEW:
             waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
             return payloads.write(self._notices.view([] if self._is_over else waits))
@@ -196,6 +180,8 @@ class Host:
             return payloads.write(self._carried.keys)
         if name == payloads.STREAM:
             return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
+        if self._stepper.machine.run.misses_decision:  # replay is waiting for a marker
+            return payloads.write({payloads.DECLINED: Declined()})
         try:
             if not self._is_started:
                 raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
@@ -228,13 +214,14 @@ class Host:
             return Declined(rejected=rejection(error))
         return None if failure is None else Declined(Verdict(failure=failure, ending="rejected"))
 
-    def _validate(self, name: str, args: Sequence[RawValue]) -> None:
+    def validate(self, name: str, args: Sequence[RawValue]) -> None:
         """Reject without a trace, unless earlier inputs could still change the verdict."""
-        is_open = not self._inbox and _update_key() not in self._carried.keys.updates
+        is_idle = not (self._inbox or self._stepper.machine.run.misses_decision)
+        is_open = is_idle and _update_key() not in self._carried.keys.updates
         if is_open and (objection := self._objection(name, _arguments(args))) is not None:
             raise _error(objection)
 
-    async def _on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
+    async def on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
         key, kept = _update_key(), self._carried.keys.updates
         if (verdict := kept.get(key)) is None:
             self._inbox.append(UpdateAccepted(key, name, _arguments(args)))

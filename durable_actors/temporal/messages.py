@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -50,13 +49,19 @@ class Messages:
                 raise _closed(run, "signals")
 
     async def _query(self, request: requests.AskQuery) -> Verdict:
-        run = await self._chains.current(request.number)
-        answer = await self._chains.ask(run, request.name, None, payloads.wrap(request.arguments))
-        with contextlib.suppress(msgspec.MsgspecError, KeyError):
-            declined = payloads.read(answer, dict[str, Declined])[payloads.DECLINED]
+        arguments = payloads.wrap(request.arguments)
+        while True:
+            run = await self._chains.current(request.number)
+            answer = await self._chains.ask(run, request.name, None, arguments)
+            try:
+                declined = payloads.read(answer, dict[str, Declined])[payloads.DECLINED]
+            except (msgspec.MsgspecError, KeyError):
+                return Verdict(payloads.unwrap(answer))
             if (verdict := _verdict(declined)) is not None:
                 return verdict
-        return Verdict(payloads.unwrap(answer))
+            if run.status in CLOSED:
+                raise errors.Blocked(f"instance {run.id!r} cannot be replayed to answer a query")
+            await asyncio.sleep(POLL)
 
     async def _update(self, request: requests.AskUpdate) -> Verdict:
         check_size(request.arguments, self._size, f"update {request.name!r}")

@@ -86,7 +86,7 @@ class Pulse(msgspec.Struct, omit_defaults=True):
 
 
 class Declined(msgspec.Struct):
-    #: With neither, the run was closing, so the next one should be asked.
+    #: With neither, the run could not answer just then, and should be asked again.
     answer: Verdict | None = None
     rejected: Rejected | None = None
 
