@@ -180,7 +180,7 @@ class Host:
             return payloads.write(self._carried.keys)
         if name == payloads.STREAM:
             return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
-        if self._stepper.machine.run.misses_decision:  # replay is waiting for a marker
+        if self._stepper.is_unsettled:
             return payloads.write({payloads.DECLINED: Declined()})
         try:
             if not self._is_started:
@@ -216,7 +216,7 @@ class Host:
 
     def validate(self, name: str, args: Sequence[RawValue]) -> None:
         """Reject without a trace, unless earlier inputs could still change the verdict."""
-        is_idle = not (self._inbox or self._stepper.machine.run.misses_decision)
+        is_idle = not (self._inbox or self._stepper.is_unsettled)
         is_open = is_idle and _update_key() not in self._carried.keys.updates
         if is_open and (objection := self._objection(name, _arguments(args))) is not None:
             raise _error(objection)

@@ -67,8 +67,16 @@ class Stepper:
         self._past = _Past()
         self._replayed: list[tuple[Input, float]] = []
         self._wall, self._alike = 0.0, 0
+        #: A step waits for its marker, so what the machine holds may yet be decided otherwise.
+        self.is_unsettled = False
 
     async def step(self, event: Input) -> list[Output]:
+        self.is_unsettled = True
+        outputs = await self._step(event)
+        self.is_unsettled = False
+        return outputs
+
+    async def _step(self, event: Input) -> list[Output]:
         wall = workflow.time()
         while workflow.unsafe.is_replaying():
             try:
