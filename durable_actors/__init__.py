@@ -45,6 +45,7 @@ from durable_actors.model.info import (
 from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun
 from durable_actors.model.options import Retry
 from durable_actors.model.settings import Retention
+from durable_actors.remotes import Remotes, remote
 from durable_actors.worker.attempt import ActivityContext, current_activity
 from durable_actors.worker.remote import AsyncWorker, Worker
 from durable_actors.worker.runner import WorkerStatus
@@ -90,6 +91,7 @@ __all__ = [
     "QueryFailed",
     "QueueInfo",
     "Refused",
+    "Remotes",
     "Retention",
     "Retry",
     "RunInfo",
@@ -118,5 +120,6 @@ __all__ = [
     "WorkflowTerminated",
     "activity",
     "current_activity",
+    "remote",
     "workflow",
 ]

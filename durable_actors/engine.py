@@ -86,7 +86,7 @@ class _Parts:
             self.driver = Driver(
                 store, broker, SystemClock(), self.registry, settings, sockets.close
             )
-            broker.service = service.Service(broker, self.driver.enqueue)
+            broker.service = service.Service(broker, self.driver.enqueue, self.driver.loop)
             self.driver.loop.turn.services = service.broker_requests(broker, self.driver.loop)
             if settings.threads:
                 self._runner = Runner(

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from durable_actors.callers import Caller
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import DurableError, NotFound, Refused
 from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
@@ -18,7 +19,7 @@ from durable_actors.runtime.loop import Loop
 from durable_broker import Broker, Connection, Peer
 from durable_broker.dispatcher import Dispatcher
 
-ROLES = ("worker", "operator", "reader")
+ROLES = ("worker", "operator", "reader", "caller")
 
 Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 
@@ -26,7 +27,8 @@ Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 class Service:
     """All of this runs on the loop's thread."""
 
-    def __init__(self, broker: Broker, enqueue: Enqueue) -> None:
+    def __init__(self, broker: Broker, enqueue: Enqueue, loop: Loop) -> None:
+        self._loop = loop
         self._broker = broker
         self._enqueue = enqueue
         #: The outcomes that each caller waits for: the instance's number and the wait's ticket.
@@ -36,13 +38,19 @@ class Service:
         reply = partial(self._answer, caller, ticket)
         try:
             request, receipt = wire.decode_request(payload)
-            if caller.role not in (None, "operator") and not (
+            if caller.holder is not None and caller.role == "caller":
+                confined = Caller(caller.holder.name, caller.holder.scope, self._loop.turn.catalog)
+                confined.confine(request)
+                receipt = receipt and confined.receipt(receipt)
+                reply = partial(self._show, caller, ticket, confined)
+            elif caller.role not in (None, "operator") and not (
                 caller.role == "reader" and wire.is_read(request)
             ):
                 what = type(request).__name__
                 raise Refused(f"a key with the role {caller.role!r} may not do this ({what})")
         except DurableError as error:
-            self._broker.complain(f"refused a request of {caller}: {error}")
+            if not isinstance(error, NotFound):
+                self._broker.complain(f"refused a request of {caller}: {error}")
             reply(rejection(error))
             return
         if isinstance(request, requests.Waiting | requests.PeekOutcome):
@@ -63,6 +71,9 @@ class Service:
     ) -> None:
         self._waits.get(caller, set()).discard(wait)
         self._answer(caller, ticket, answer)
+
+    def _show(self, caller: Connection, ticket: int, confined: Caller, answer: object) -> None:
+        self._answer(caller, ticket, confined.shown(answer))
 
     def _answer(self, caller: Connection, ticket: int, answer: object) -> None:
         # A closing engine says nothing, so that the client asks its successor.

@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Holder(NamedTuple):
     name: str
     role: str
     public: str
+    #: Names that narrow the role. What they mean is up to the service.
+    scope: tuple[str, ...] = ()
 
 
 class Keyring:
@@ -69,7 +71,9 @@ class Keyring:
             secret: str = ring["secret"]
             return secret
 
-    def add(self, name: str, role: str, out: str | os.PathLike[str]) -> Key:
+    def add(
+        self, name: str, role: str, out: str | os.PathLike[str], scope: Iterable[str] = ()
+    ) -> Key:
         """Let a new key in, and write its file, which must not exist."""
         if not _NAME.fullmatch(name):
             raise KeyProblem(f"{name!r} cannot name a key; use up to 64 letters, digits and ._@-")
@@ -82,7 +86,7 @@ class Keyring:
                 _write(Path(out).expanduser(), key._asdict(), os.O_EXCL)
             except OSError as error:
                 raise KeyProblem(f"{out} cannot be written: {error.strerror}") from None
-            ring["keys"][name] = {"role": role, "public": public}
+            ring["keys"][name] = {"role": role, "public": public, "scope": sorted(set(scope))}
         return key
 
     def revoke(self, name: str) -> None:
@@ -102,7 +106,7 @@ class Keyring:
         stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
         if stamp != self._stamp:
             self._holders = {
-                key["public"]: Holder(name, key["role"], key["public"])
+                key["public"]: Holder(name, key["role"], key["public"], tuple(key.get("scope", ())))
                 for name, key in self._read()["keys"].items()
             }
             self._stamp = stamp  # only now, as a failure to read may pass
@@ -113,7 +117,12 @@ class Keyring:
             ring: dict[str, Any] = json.loads(self.path.read_bytes())
             halves = [ring["public"], ring["secret"], *(k["public"] for k in ring["keys"].values())]
             roles = [key["role"] for key in ring["keys"].values()]
-            if all(map(_Z85_KEY.fullmatch, halves)) and all(map(_NAME.fullmatch, roles)):
+            scopes = [key.get("scope", []) for key in ring["keys"].values()]
+            if (
+                all(map(_Z85_KEY.fullmatch, halves))
+                and all(map(_NAME.fullmatch, roles))
+                and all(isinstance(scope, list) for scope in scopes)
+            ):
                 return ring
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             pass

@@ -167,8 +167,10 @@ class AsyncInstances:
         tags: Tags | None = None,
         memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
+        paused: bool = False,
     ) -> AsyncHandle[T]:
-        return (await self._start(Starting([(id, call)], if_exists, delay, signal, tags, memo)))[0]
+        starting = Starting([(id, call)], if_exists, delay, signal, tags, memo, paused)
+        return (await self._start(starting))[0]
 
     async def start_many(
         self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]

@@ -202,14 +202,16 @@ class Instances:
         tags: Tags | None = None,
         memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
+        paused: bool = False,
     ) -> Handle[T]:
         """Start a workflow, and return once that is durable.
 
         If the id exists, `"same"` gives its handle when the workflow and arguments match,
         `"fail"` raises `AlreadyExists`, `"attach"` gives its handle, and `"replace"` replaces
-        it if it is closed. `signal=(signal, value)` is sent in the same commit.
+        it if it is closed. `signal=(signal, value)` is sent in the same commit. With `paused`,
+        a new instance runs nothing until it is resumed.
         """
-        return self._start(Starting([(id, call)], if_exists, delay, signal, tags, memo))[0]
+        return self._start(Starting([(id, call)], if_exists, delay, signal, tags, memo, paused))[0]
 
     def start_many(self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]) -> list[Handle[T]]:
         """Start all of these in one commit, or none. With `{id: call}` it is safe to repeat."""

@@ -69,6 +69,7 @@ class Starting:
         signal: SignalAndValue | None = None,
         tags: Tags | None = None,
         memo: Mapping[str, object] | None = None,
+        paused: bool = False,
     ) -> None:
         discard([call for _, call in calls])  # an error here is enough, without a warning too
         self._definitions = [workflow_of(call) for _, call in calls]
@@ -79,6 +80,7 @@ class Starting:
             ],
             cast(Any, choice(if_exists, "if_exists", ("same", "fail", "attach", "replace"))),
             optional_seconds(delay, "the delay") or 0.0,
+            paused=bool(paused),
         )
         if tags or memo:
             self.request.tags = labels.check_tags(tags or {})

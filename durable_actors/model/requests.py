@@ -151,6 +151,8 @@ class Start(Request[list[int]]):
     tags: dict[str, Tag | None] = {}
     memo: dict[str, bytes] = {}
     headers: Headers = None
+    #: New instances run nothing until they are resumed.
+    paused: bool = False
 
 
 class Lookup(Request[int]):

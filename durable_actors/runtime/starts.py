@@ -6,8 +6,8 @@ from durable_actors.model.errors import AlreadyExists, NotFound, Refused
 from durable_actors.model.events import ChildScheduled, Created
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import NewInstance, Send, Start
-from durable_actors.runtime import notices, purging, signals
+from durable_actors.model.requests import NewInstance, Pause, Send, Start
+from durable_actors.runtime import notices, purging, signals, steering
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.mail import Rejoin, StartChild
@@ -50,6 +50,8 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
             if request.tags or request.memo:
                 record.tags, record.memo = notices.present(request.tags), request.memo
             instance = directory.create(record, created)
+            if request.paused:
+                steering.on_pause(instance, Pause(instance.number))
             if request.signal is not None:
                 instance.write(request.signal)
         elif request.signal is not None:

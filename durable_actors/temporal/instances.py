@@ -15,6 +15,7 @@ from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from durable_actors.model import errors, requests
+from durable_actors.model.errors import Refused
 from durable_actors.model.info import Info, RunInfo, Status
 from durable_actors.model.labels import tag_text
 from durable_actors.model.limits import check_size
@@ -66,6 +67,8 @@ class Instances:
         return version
 
     async def _start(self, request: requests.Start) -> list[int]:
+        if request.paused:
+            raise Refused("an instance on Temporal cannot be paused, so it cannot start paused")
         if request.signal is not None:
             what = f"the value of signal {request.signal.name!r}"
             check_size(request.signal.value, self._size, what)

@@ -121,10 +121,11 @@ class VirtualEngine(Instances):
         tags: Tags | None = None,
         memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
+        paused: bool = False,
     ) -> Handle[T]:
         """Start a workflow, and run it until it waits for time to pass or for input."""
         id = self._new_id() if id is None else id
-        return super().start(call, id, if_exists, delay, tags, memo, signal)
+        return super().start(call, id, if_exists, delay, tags, memo, signal, paused)
 
     def start_many(self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]) -> list[Handle[T]]:
         if not isinstance(calls, Mapping | Call):

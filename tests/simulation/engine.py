@@ -33,7 +33,9 @@ class Engine:
         except BaseException:
             self.store.close()
             raise
-        self.broker.service = Service(self.broker, lambda *asked: self.loop.requests.append(asked))
+        self.broker.service = Service(
+            self.broker, lambda *asked: self.loop.requests.append(asked), self.loop
+        )
         self._wakes_at = 0.0
 
     def next_due(self):

@@ -1,0 +1,251 @@
+"""Calls of workflows on other engines.
+
+A remote call is a local child, the *relay*, so it is awaited, cancelled and timed like any child.
+The relay takes three steps, each an activity that is tried until the link lets it through:
+
+1. *Prepare* creates the remote instance, paused. It is the only step that creates anything.
+2. *Release* resumes it, once the first step is in the relay's history.
+3. *Fetch* waits for its end.
+
+So whatever can be created twice has not run, and what has run is never created again: if it is
+purged, the later steps fail. A terminated relay runs no code, so it has a *watch*, an abandoned
+child that looks in on it now and then, and terminates the remote instance if the relay is gone.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Self, TypeVar, cast
+
+from durable_actors.client.awaiting import AsyncHandle
+from durable_actors.client.remote import AsyncClient
+from durable_actors.model.errors import (
+    ActivityFailed,
+    AlreadyExists,
+    Cancelled,
+    InstanceClosed,
+    NotFound,
+    Refused,
+    TimedOut,
+    Unreachable,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowTerminated,
+)
+from durable_actors.model.lazy import asyncio
+from durable_actors.model.limits import check_name
+from durable_actors.model.options import Retry
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.context import Context
+from durable_actors.workflow.definitions import Definition, activity, workflow
+
+T = TypeVar("T")
+
+Place = str | os.PathLike[str]
+
+#: Seconds between a watch's looks. Each is a commit, so they grow rarer as a call ages.
+_FIRST_LOOK, _RAREST_LOOK = 1.0, 600.0
+
+_ENDINGS = (NotFound, WorkflowFailed, WorkflowCancelled, WorkflowTerminated)
+# Once the instance exists, a revoked key is no reason to lose its result.
+_UNTIL_ENDED = Retry(attempts=None, never=_ENDINGS)
+_UNTIL_ANSWERED = Retry(attempts=None, never=(NotFound, Refused, AlreadyExists))
+
+
+@dataclass(frozen=True)
+class _Target:
+    engine: str
+    id: str
+    #: Once known. It tells the instance from one that a stray start has made after a purge.
+    created: datetime | None = None
+
+
+def remote(engine: str, call: Call[T]) -> Call[T]:
+    """A workflow's call, to be made on the engine that has this name in `Remotes`.
+
+    >>> total = await remote("server", add_up(readings))
+    """
+    if not isinstance(call, Call):
+        raise TypeError(f"remote takes a call of a workflow, not a {type(call).__name__}")
+    call.used = True
+    definition = call.definition
+    if definition.kind != "workflow":
+        raise TypeError(f"{definition} cannot be called on another engine; only a workflow can")
+    name = check_name(engine, "the remote engine's name")
+    relayed = _relay(name, call.name, definition.version, call.arguments)
+    relayed.used = True
+    typed = copy.copy(_relay)
+    typed.result, typed.parameters = definition.result, cast(Any, _Arguments(definition))
+    return Call(typed, relayed.arguments, call.file, call.line)
+
+
+class _Arguments:
+    """Compares a relay's arguments as the remote workflow would, so harmless changes stay so."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+
+    def same(self, recorded: bytes, current: bytes) -> bool:
+        if recorded == current:
+            return True
+        old, new = (_unpacked(data) for data in (recorded, current))
+        return old[:2] == new[:2] and self._definition.parameters.same(old[3], new[3])
+
+
+def _unpacked(data: bytes) -> list[Any]:
+    args, kwargs = _relay.parameters.unpack(data)
+    return [*args, *kwargs.values()]
+
+
+@workflow(name="remote.call")
+async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: bytes) -> Any:
+    target, watch = _Target(engine, ctx.run_id), f"{ctx.run_id}-watch"
+    ctx.on_signal("look", lambda: None)
+    ctx.call(_watch(ctx.instance_id, target), id=watch, on_parent_close="abandon")
+    try:
+        created = await _prepare(target, name, version, arguments)
+        return await _follow(replace(target, created=created))
+    finally:
+        with ctx.shield(), suppress(InstanceClosed, NotFound):
+            await ctx.send(watch, "over")
+
+
+async def _prepare(target: _Target, name: str, version: int, arguments: bytes) -> datetime:
+    try:
+        return await Remotes.prepare(target, name, version, arguments)
+    except Cancelled:
+        # A start may still be on its way. It must find the id taken by a closed instance.
+        with suppress(ActivityFailed):
+            await Remotes.prepare(target, name, version, arguments)
+            await Remotes.terminate(target, "its caller was cancelled before it began")
+        raise
+
+
+async def _follow(target: _Target) -> Any:
+    try:
+        await Remotes.release(target)
+        return await Remotes.fetch(target)
+    except Cancelled:
+        try:
+            await Remotes.cancel(target)
+            return await Remotes.fetch(target)
+        except ActivityFailed as error:
+            if error.failure.type not in (WorkflowCancelled.__name__, NotFound.__name__):
+                raise
+        raise
+
+
+@workflow(name="remote.watch")
+async def _watch(ctx: Context, relay: str, target: _Target) -> None:
+    delay = _FIRST_LOOK
+    while True:
+        with suppress(TimedOut):
+            await ctx.receive("over", timeout=delay)
+            return
+        try:
+            await ctx.send(relay, "look")
+        except (InstanceClosed, NotFound):
+            await Remotes.terminate(target, "its caller was terminated")
+            return
+        delay = min(2 * delay, _RAREST_LOOK)
+
+
+class Remotes:
+    """The engines that `remote` can reach: for each name, an address and a key file.
+
+    List it in the calling engine's code. It keeps one connection to each, from its first use.
+
+    >>> remotes = Remotes({"server": ("tcp://server.example:7233", "gateway.key")})
+    >>> with Engine("state", [report, remotes]) as engine, remotes:
+    ...     engine.run()
+    """
+
+    # Here so that registering the object registers them.
+    _relay_workflow, _watch_workflow = _relay, _watch
+
+    def __init__(self, engines: Mapping[str, tuple[Place, Place | None]]) -> None:
+        self._engines = dict(engines)
+        self._clients: dict[str, AsyncClient] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Let go of the connections. Open calls carry on when the engine next opens."""
+        with self._lock:
+            self._is_closed, clients, self._clients = True, self._clients, {}
+        # The caller's thread may have an event loop running already.
+        with ThreadPoolExecutor(1) as thread:
+            for client in clients.values():
+                thread.submit(asyncio.run, client.close()).result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @activity(name="remote.prepare", retry=_UNTIL_ANSWERED)
+    async def prepare(self, target: _Target, name: str, version: int, arguments: bytes) -> datetime:
+        """A step of a remote call: create the instance, paused."""
+        definition = workflow.named(name)
+        definition.version = version
+        client = self._client(target)
+        try:
+            call: Call[Any] = Call(definition, arguments, __file__, 0)
+            handle = await client.start(call, id=target.id, if_exists="attach", paused=True)
+            return (await handle.info()).created
+        except Refused:
+            self._check_open()  # a closed client refuses too, and that must not end the call
+            raise
+
+    @activity(name="remote.release", retry=_UNTIL_ENDED)
+    async def release(self, target: _Target) -> None:
+        """A step of a remote call: let the instance run."""
+        await (await self._find(target)).resume()
+
+    @activity(name="remote.fetch", retry=_UNTIL_ENDED)
+    async def fetch(self, target: _Target) -> object:
+        """A step of a remote call: wait for the result."""
+        return await (await self._find(target)).result()
+
+    @activity(name="remote.cancel", retry=_UNTIL_ENDED)
+    async def cancel(self, target: _Target) -> None:
+        """A step of a remote call: pass a cancel on."""
+        handle = await self._find(target)
+        await handle.cancel()
+        await handle.resume()  # the cancel may have overtaken the release
+
+    @activity(name="remote.terminate", retry=_UNTIL_ENDED)
+    async def terminate(self, target: _Target, reason: str) -> None:
+        """A step of a remote call: end the instance, if there is one."""
+        with suppress(NotFound):
+            await (await self._find(target)).terminate(reason)
+
+    async def _find(self, target: _Target) -> AsyncHandle[Any]:
+        client = self._client(target)
+        with suppress(NotFound):
+            handle = await client.get(target.id)
+            if target.created in (None, (await handle.info()).created):
+                return handle
+        raise NotFound(f"engine {target.engine!r} no longer has instance {target.id!r}")
+
+    def _client(self, target: _Target) -> AsyncClient:
+        with self._lock:
+            self._check_open()
+            if target.engine not in self._engines:
+                raise NotFound(f"there is no remote engine {target.engine!r}; add it to Remotes")
+            if target.engine not in self._clients:
+                place, key_file = self._engines[target.engine]
+                self._clients[target.engine] = AsyncClient(place, key_file, timeout=None)
+            return self._clients[target.engine]
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Unreachable("the connections to remote engines are closed")
