@@ -119,23 +119,23 @@ async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: 
 
 async def _prepare(target: _Target, name: str, version: int, arguments: bytes) -> datetime:
     try:
-        return await Remotes.prepare(target, name, version, arguments)
+        return await Remotes._prepare(target, name, version, arguments)
     except Cancelled:
         # A start may still be on its way. It must find the id taken by a closed instance.
         with suppress(ActivityFailed):
-            await Remotes.prepare(target, name, version, arguments)
-            await Remotes.terminate(target, "its caller was cancelled before it began")
+            await Remotes._prepare(target, name, version, arguments)
+            await Remotes._terminate(target, "its caller was cancelled before it began")
         raise
 
 
 async def _follow(target: _Target) -> Any:
     try:
-        await Remotes.release(target)
-        return await Remotes.fetch(target)
+        await Remotes._release(target)
+        return await Remotes._fetch(target)
     except Cancelled:
         try:
-            await Remotes.cancel(target)
-            return await Remotes.fetch(target)
+            await Remotes._cancel(target)
+            return await Remotes._fetch(target)
         except ActivityFailed as error:
             if error.failure.type not in (WorkflowCancelled.__name__, NotFound.__name__):
                 raise
@@ -152,7 +152,7 @@ async def _watch(ctx: Context, relay: str, target: _Target) -> None:
         try:
             await ctx.send(relay, "look")
         except (InstanceClosed, NotFound):
-            await Remotes.terminate(target, "its caller was terminated")
+            await Remotes._terminate(target, "its caller was terminated")
             return
         delay = min(2 * delay, _RAREST_LOOK)
 
@@ -168,7 +168,8 @@ class Remotes:
     """
 
     # Here so that registering the object registers them.
-    _relay_workflow, _watch_workflow = _relay, _watch
+    _relay_workflow = _relay
+    _watch_workflow = _watch
 
     def __init__(self, engines: Mapping[str, tuple[Place, Place | None]]) -> None:
         self._engines = dict(engines)
@@ -192,8 +193,10 @@ class Remotes:
         self.close()
 
     @activity(name="remote.prepare", retry=_UNTIL_ANSWERED)
-    async def prepare(self, target: _Target, name: str, version: int, arguments: bytes) -> datetime:
-        """A step of a remote call: create the instance, paused."""
+    async def _prepare(
+        self, target: _Target, name: str, version: int, arguments: bytes
+    ) -> datetime:
+        """Create the instance, paused."""
         definition = workflow.named(name)
         definition.version = version
         client = self._client(target)
@@ -206,25 +209,25 @@ class Remotes:
             raise
 
     @activity(name="remote.release", retry=_UNTIL_ENDED)
-    async def release(self, target: _Target) -> None:
-        """A step of a remote call: let the instance run."""
+    async def _release(self, target: _Target) -> None:
+        """Let the instance run."""
         await (await self._find(target)).resume()
 
     @activity(name="remote.fetch", retry=_UNTIL_ENDED)
-    async def fetch(self, target: _Target) -> object:
-        """A step of a remote call: wait for the result."""
+    async def _fetch(self, target: _Target) -> object:
+        """Wait for the result."""
         return await (await self._find(target)).result()
 
     @activity(name="remote.cancel", retry=_UNTIL_ENDED)
-    async def cancel(self, target: _Target) -> None:
-        """A step of a remote call: pass a cancel on."""
+    async def _cancel(self, target: _Target) -> None:
+        """Pass a cancel on."""
         handle = await self._find(target)
         await handle.cancel()
         await handle.resume()  # the cancel may have overtaken the release
 
     @activity(name="remote.terminate", retry=_UNTIL_ENDED)
-    async def terminate(self, target: _Target, reason: str) -> None:
-        """A step of a remote call: end the instance, if there is one."""
+    async def _terminate(self, target: _Target, reason: str) -> None:
+        """End the instance, if there is one."""
         with suppress(NotFound):
             await (await self._find(target)).terminate(reason)
 

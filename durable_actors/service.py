@@ -38,7 +38,7 @@ class Service:
         reply = partial(self._answer, caller, ticket)
         try:
             request, receipt = wire.decode_request(payload)
-            if caller.holder is not None and caller.role == "caller":
+            if caller.role == "caller" and caller.holder is not None:
                 confined = Caller(caller.holder.name, caller.holder.scope, self._loop.turn.catalog)
                 confined.confine(request)
                 receipt = receipt and confined.receipt(receipt)
