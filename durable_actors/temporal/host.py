@@ -28,7 +28,7 @@ from durable_actors.model.info import Wait
 from durable_actors.model.requests import Verdict, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY, UNTYPED
-from durable_actors.temporal import payloads
+from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.commands import MOMENT, Calls
 from durable_actors.temporal.notices import Notices
 from durable_actors.temporal.payloads import Carried, Declined
@@ -37,6 +37,8 @@ from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
+#: The stepper has kept the first two. The last only marks a history for redrive, which is refused.
+_NEED_NO_ROUTE = (events.ValueRecorded, events.PatchMarked, events.Undoing)
 
 
 class Host:
@@ -105,8 +107,8 @@ class Host:
             self._inbox.append(events.Started())
         total = None if carried.deadline is None else carried.deadline - now
         own = None if options.timeout is None else carried.delay + options.timeout
-        ends = [(end, name) for end, name in ((total, "total_timeout"), (own, "timeout")) if end]
-        if ends:
+        named = ((total, "total_timeout"), (own, "timeout"))
+        if ends := [(end, name) for end, name in named if end is not None]:
             length, self._limit = min(ends)
             self._after(length, CancelRequested("timeout"))
 
@@ -125,9 +127,14 @@ class Host:
             for output in await self._stepper.step(event):
                 if isinstance(output, Closed):
                     return output
-                for routes in self._routes:
-                    if route := routes.get(type(output)):
-                        route(output)
+                self._carry_out(output)
+
+    def _carry_out(self, output: events.Output) -> None:
+        found = [routes[type(output)] for routes in self._routes if type(output) in routes]
+        if not found and not isinstance(output, _NEED_NO_ROUTE):
+            raise limits.unsupported(f"the command {type(output).__name__}")
+        for route in found:
+            route(output)
 
     def _admit(self, event: events.Input) -> bool:
         """Keep the accounts for an input, and return whether the machine is to have it."""

@@ -169,6 +169,8 @@ def _spec(timetable: Timetable, anchor: int) -> sdk.ScheduleSpec:
     if not day.startswith("*") and not weekday.startswith("*"):
         # Cron fires on either, and Temporal only on both.
         raise limits.unsupported("a cron expression with both a day of month and a day of week")
+    if "l" in day or "l" in weekday or "#" in weekday:
+        raise limits.unsupported("a cron expression with L or #")
     if timetable.zone.startswith(("UTC+", "UTC-")):
         raise limits.unsupported("a time zone given as an offset")
     return sdk.ScheduleSpec(cron_expressions=[cron], time_zone_name=timetable.zone)
