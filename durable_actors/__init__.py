@@ -17,6 +17,8 @@ from durable_actors.model.errors import (
     NotFound,
     QueryFailed,
     Refused,
+    Relayed,
+    RetryLater,
     StoreDamaged,
     StoreFull,
     StoreLocked,
@@ -49,6 +51,7 @@ from durable_actors.remotes import Remotes, remote
 from durable_actors.worker.attempt import ActivityContext, current_activity
 from durable_actors.worker.remote import AsyncWorker, Worker
 from durable_actors.worker.runner import WorkerStatus
+from durable_actors.worker.single import activities_in, run_attempt
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.definitions import Activity, Flow, Workflow, activity, workflow
@@ -91,9 +94,11 @@ __all__ = [
     "QueryFailed",
     "QueueInfo",
     "Refused",
+    "Relayed",
     "Remotes",
     "Retention",
     "Retry",
+    "RetryLater",
     "RunInfo",
     "ScheduleInfo",
     "Signal",
@@ -118,8 +123,10 @@ __all__ = [
     "WorkflowFailed",
     "WorkflowRun",
     "WorkflowTerminated",
+    "activities_in",
     "activity",
     "current_activity",
     "remote",
+    "run_attempt",
     "workflow",
 ]

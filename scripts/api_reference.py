@@ -20,6 +20,7 @@ MODULES = {
     "durable_actors.telemetry.logs": ["JsonFormatter"],
     "durable_actors.telemetry.otel": ["Tracing"],
     "durable_actors.telemetry.prometheus": ["Metrics"],
+    "durable_actors.http": None,
     "durable_actors.ui": None,
 }
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -30,6 +31,17 @@ class TimedOut(DurableError, TimeoutError):
 
 class NonRetryable(DurableError):
     """Raise this, or a subclass, to fail at once whatever the retry policy says."""
+
+
+class RetryLater(DurableError):
+    """Raise this in an activity to hold its next attempt back for at least `after`.
+
+    The retry policy still decides whether there is one.
+    """
+
+    def __init__(self, message: str, after: float | timedelta) -> None:
+        super().__init__(message)
+        self.after = after
 
 
 class BadValue(DurableError, ValueError):
@@ -96,6 +108,10 @@ class Failed(DurableError):
     def matches(self, *types: type[BaseException]) -> bool:
         """Whether the original error was one of `types`, or a subclass of one."""
         return self.failure.matches(*types)
+
+
+class Relayed(Failed):
+    """Raise this in an activity to fail with a `Failure` from elsewhere, unchanged."""
 
 
 class ActivityFailed(Failed):

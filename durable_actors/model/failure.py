@@ -20,7 +20,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from durable_actors.model.errors import Failed
+from durable_actors.model.errors import BadValue, Failed, Relayed, RetryLater
+from durable_actors.model.limits import seconds
 from durable_actors.model.values import ANY
 
 T = TypeVar("T")
@@ -80,6 +81,16 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
         data: dict[str, Any] = ANY.unpack(self.packed_data, "the failure's data")
         return data
 
+    @property
+    def retry_after(self) -> float:
+        """The seconds that a `RetryLater` asked for, or else 0."""
+        if class_name(RetryLater) not in self.bases:
+            return 0.0
+        try:
+            return seconds(self.data["after"], "the delay")
+        except (BadValue, LookupError, TypeError):  # a worker's bytes must not stop the engine
+            return 0.0
+
     def matches(self, *types: builtins.type[BaseException]) -> bool:
         """Whether this, or a failure that it wraps, is one of `types` or a subclass."""
         return self.matches_names(map(class_name, types))
@@ -106,7 +117,8 @@ def _chain(error: BaseException) -> list[Failure]:
     while link is not None and id(link) not in seen and len(chain) < MAX_CHAIN:
         seen.add(id(link))
         wrapped = _attempt(_wrapped, link, None)
-        chain.append(_describe(link, wraps=wrapped is not None))
+        if wrapped is None or not isinstance(link, Relayed):
+            chain.append(_describe(link, wraps=wrapped is not None))
         link = _attempt(_cause, link, None) if wrapped is None else None
         while wrapped is not None:
             chain.append(wrapped)

@@ -252,7 +252,7 @@ def _fail(instance: Instance, job: Job, failure: Failure) -> None:
     elif retry is None or not retry.allows(job.attempt, failure):
         _end(instance, job, CallFailed(command.call, failure, job.attempt))
     else:
-        delay = retry.delay(job.attempt, turn.random.random())
+        delay = max(retry.delay(job.attempt, turn.random.random()), failure.retry_after)
         _log(instance, job, f"failed and is tried again in {delay:.3g} s: {failure}")
         turn.after_commit(turn.transport.remove, task_id(instance.number, job))
         job.attempt, job.failure, job.losses = job.attempt + 1, failure, 0

@@ -77,7 +77,8 @@ class Attempts:
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
         activity.heartbeat(payloads.write(Pulse(pulse.attempt + 1, attempt.checkpoint, ending)))
-        delay = timedelta(seconds=max(retry.delay(pulse.attempt, random.random()), 0.001))
+        wait = max(retry.delay(pulse.attempt, random.random()), ending.retry_after, 0.001)
+        delay = timedelta(seconds=wait)
         raise ApplicationError(
             error.message, *error.details, type=error.type, next_retry_delay=delay
         )

@@ -84,6 +84,9 @@ class Attempt:
             result = call()
             return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
 
+    def key(self) -> str:
+        return ids.idempotency_key(self.order.run_id, self.order.call)
+
     def log_fields(self) -> dict[str, object]:
         return {
             "instance_id": self.order.instance_id,
@@ -155,7 +158,7 @@ class ActivityContext:
     @property
     def key(self) -> str:
         """An idempotency key: the same on every attempt, and different for every call."""
-        return ids.idempotency_key(self.run_id, self._attempt.order.call)
+        return self._attempt.key()
 
     @property
     def cancelled(self) -> bool:

@@ -111,6 +111,13 @@ class Activity(_Callable[P, T_co]):
     #: A method that has no object yet: workflows can call it, and workers cannot run it.
     is_unbound = False
 
+    def run_by(self, fn: Callable[..., Any]) -> Activity[P, T_co]:
+        """A stand-in with this one's name, options and types, for a worker to run `fn` instead."""
+        other = copy.copy(self)
+        other.parameters, other.result = self.parameters, self.result
+        other._fn, other.is_unbound = fn, False
+        return other
+
     def __set_name__(self, owner: type, attribute: str) -> None:
         if isinstance(self._fn, MethodType | staticmethod) or not _is_defined_in(self._fn, owner):
             return

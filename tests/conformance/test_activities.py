@@ -1,5 +1,6 @@
 import asyncio
 import enum
+import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -13,6 +14,7 @@ from durable_actors import (
     Flow,
     NonRetryable,
     Retry,
+    RetryLater,
     TimedOut,
     WorkflowFailed,
     activity,
@@ -285,3 +287,20 @@ def test_a_failure_reaches_the_client_whole(host):
     assert (failure.type, failure.message) == ("Declined", "declined with 51")
     assert (failure.data, failure.cause.type) == ({"code": 51}, "KeyError")
     assert "in charge" in failure.traceback
+
+
+def test_an_activity_can_ask_for_a_longer_wait_than_its_policy_gives(host):
+    times = []
+
+    @activity(retry=Retry(attempts=2, first_delay=0.001))
+    def busy():
+        times.append(time.monotonic())
+        if len(times) == 1:
+            raise RetryLater("busy", after=1.5)
+
+    @workflow
+    async def patient(ctx):
+        await busy()
+
+    host.run(patient(), busy)
+    assert times[1] - times[0] >= 1.4

@@ -1,0 +1,81 @@
+"""One attempt with no engine or broker, for hosts that get their tasks some other way."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Iterable
+from contextvars import Context
+from typing import Any
+
+from durable_actors.model.errors import BadValue
+from durable_actors.model.failure import Failure
+from durable_actors.model.lazy import asyncio
+from durable_actors.model.limits import MAX_VALUE_BYTES
+from durable_actors.model.tasks import Ending, Order
+from durable_actors.worker.attempt import Attempt
+from durable_actors.workflow.definitions import Activity
+from durable_actors.workflow.registry import Registry
+
+
+def activities_in(code: Iterable[object]) -> dict[str, Activity[..., Any]]:
+    """The activities that a worker would find in `code`, by name."""
+    return Registry(code).activities
+
+
+async def run_attempt(
+    activity: Activity[..., Any],
+    arguments: bytes,
+    *,
+    instance_id: str,
+    run_id: str,
+    key: str,
+    attempt: int = 1,
+    last_attempt: bool = True,
+) -> bytes | Failure:
+    """Run an activity once on packed arguments, and return its packed result or its failure.
+
+    The keywords are what `current_activity()` shows. A `def` activity runs on a thread. Cancelling
+    this cancels an `async def` one, and turns `cancelled` true. No checkpoint can be stored.
+    """
+    order = Order(instance_id, run_id, 0, arguments, attempt=attempt, last_attempt=last_attempt)
+    single, variables = _Single(activity, order, key), Context()
+    try:
+        if inspect.iscoroutinefunction(activity.fn):
+            begun = variables.run(single.begin)
+        else:
+            begun = await asyncio.to_thread(variables.run, single.begin)
+        if isinstance(begun, bytes | Failure):
+            return begun
+        return await asyncio.create_task(single.finish(begun), context=variables)
+    except asyncio.CancelledError:
+        single.cancel()
+        raise
+
+
+class _Single(Attempt):
+    def __init__(self, activity: Activity[..., Any], order: Order, key: str) -> None:
+        super().__init__(b"", activity, order)
+        self._key = key
+
+    def key(self) -> str:
+        return self._key
+
+    def begin(self) -> Ending | Awaitable[Any]:
+        try:
+            result = self.call(_refuse_checkpoint, MAX_VALUE_BYTES)
+            return result if inspect.isawaitable(result) else self.pack(result, MAX_VALUE_BYTES)
+        except BaseException as error:  # even SystemExit, which would stop the host
+            return Failure.of(error)
+
+    async def finish(self, result: Awaitable[Any]) -> Ending:
+        try:
+            return self.pack(await result, MAX_VALUE_BYTES)
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            return Failure.of(error)
+
+
+def _refuse_checkpoint(attempt: Attempt) -> None:
+    raise BadValue(f"{attempt.activity} cannot store a checkpoint here; run it on a worker")
