@@ -4,6 +4,7 @@ from durable_actors.client.awaiting import AsyncHandle
 from durable_actors.client.blocking import Handle
 from durable_actors.client.remote import AsyncClient, Client
 from durable_actors.engine import AsyncEngine, Engine
+from durable_actors.model.codec import Codec
 from durable_actors.model.errors import (
     ActivityFailed,
     AlreadyExists,
@@ -11,6 +12,7 @@ from durable_actors.model.errors import (
     Blocked,
     Cancelled,
     ChildFailed,
+    CodecFailed,
     DurableError,
     InstanceClosed,
     NonRetryable,
@@ -72,6 +74,8 @@ __all__ = [
     "ChildFailed",
     "Client",
     "ClientCall",
+    "Codec",
+    "CodecFailed",
     "Context",
     "DurableError",
     "Engine",

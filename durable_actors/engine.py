@@ -17,6 +17,7 @@ from durable_actors import links, service
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.model.codec import name_of
 from durable_actors.model.errors import Refused
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, seconds
@@ -40,7 +41,10 @@ log = logging.getLogger("durable_actors.engine")
 def _new_broker(context: zmq.Context[zmq.Socket[bytes]], settings: Settings) -> Broker:
     size = settings.max_value_size
     max_item = max(protocol.MAX_ITEM_BYTES, 4 * size)
-    return Broker(context, settings.lease, max_item, about={"max_value_size": size})
+    about: dict[str, object] = {"max_value_size": size}
+    if settings.codec is not None:
+        about["codec"] = settings.codec.name
+    return Broker(context, settings.lease, max_item, about=about)
 
 
 def _listen(broker: Broker, store: Path, listen: str | None) -> str | None:
@@ -72,7 +76,7 @@ class _Parts:
         self.registry, settings = Registry(code), Settings.checked(given)
         if settings.listen is not None:
             links.check_tcp(settings.listen)
-        self.interceptors = settings.interceptors
+        self.interceptors, self.codec = settings.interceptors, settings.codec
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._runner: Runner | None = None
@@ -86,11 +90,15 @@ class _Parts:
             self.driver = Driver(
                 store, broker, SystemClock(), self.registry, settings, sockets.close
             )
-            broker.service = service.Service(broker, self.driver.enqueue)
+            broker.service = service.Service(broker, self.driver.enqueue, name_of(self.codec))
             self.driver.loop.turn.services = service.broker_requests(broker, self.driver.loop)
             if settings.threads:
                 self._runner = Runner(
-                    Link(context, _INPROC), self.registry, settings.threads, self.interceptors
+                    Link(context, _INPROC),
+                    self.registry,
+                    settings.threads,
+                    self.interceptors,
+                    codec=self.codec,
                 )
                 self._runner.start(loop)
             self.driver.start()
@@ -131,7 +139,9 @@ class Engine(Instances):
         self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[GivenSettings]
     ) -> None:
         self._parts = _Parts(path, code, settings, None)
-        self._asker = Asker(self._parts.driver, self._parts.registry, self._parts.interceptors)
+        self._asker = Asker(
+            self._parts.driver, self._parts.registry, self._parts.interceptors, self._parts.codec
+        )
 
     @property
     def address(self) -> str | None:
@@ -176,7 +186,10 @@ class AsyncEngine(AsyncInstances):
         with self._opening:
             if self._opened is None:
                 parts = _Parts(*self._arguments, asyncio.get_running_loop())
-                self._opened = parts, AsyncAsker(parts.driver, parts.registry, parts.interceptors)
+                self._opened = (
+                    parts,
+                    AsyncAsker(parts.driver, parts.registry, parts.interceptors, parts.codec),
+                )
             return self._opened
 
     @property

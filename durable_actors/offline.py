@@ -84,7 +84,7 @@ class Offline(Instances):
             raise
         self._loop.turn.is_dormant = True
         self._is_closed = False
-        self._asker = Asker(self, registry, checked.interceptors)
+        self._asker = Asker(self, registry, checked.interceptors, checked.codec)
 
     def submit(self, request: requests.Request[Any], reply: Reply) -> None:
         if self._is_closed:

@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker
+from durable_actors.model import coding
+from durable_actors.model.codec import Codec, check_codec
 from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import ListInstances, Request
-from durable_actors.runtime import listing, reads
-from durable_actors.runtime.catalog import Catalog
+from durable_actors.runtime import coded_catalog, listing, reads
 from durable_actors.runtime.clock import EngineClock, SystemClock
 from durable_actors.runtime.records import Record
 from durable_actors.store.snapshot import Snapshot
@@ -27,11 +28,16 @@ class Reader(Instances):
     `result()` and `stream()` do not wait, and whatever would write is `Refused`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._catalog = Catalog(Snapshot(path))
+    def __init__(self, path: str | os.PathLike[str], *, codec: Codec | None = None) -> None:
+        self._codec, snapshot = check_codec(codec), Snapshot(path)
+        try:
+            self._catalog = coded_catalog.readable(snapshot, codec)
+        except BaseException:
+            snapshot.close()
+            raise
         meta = self._catalog.meta()
         self._now = EngineClock(SystemClock(), meta.now if meta else None).read()
-        self._asker = Asker(self, Registry())
+        self._asker = Asker(self, Registry(), codec=codec)
 
     def submit(self, request: Request[Any], reply: Reply) -> None:
         reply(reads.final_answer(self._catalog, request, self._now))
@@ -42,14 +48,17 @@ class Reader(Instances):
             if record.parent is None:
                 origin = self._catalog.origin(number)
                 same = call.definition.parameters.same
-                if origin.workflow == call.name and same(origin.arguments, call.arguments):
+                if origin.workflow == call.name and coding.same(
+                    self._codec, same, origin.arguments, call.arguments
+                ):
                     return record.id
         return None
 
     def open_runs(self) -> Iterator[tuple[Record, list[Entry]]]:
         """Each open instance, newest first, with the history of its current run."""
         for number, record in self._open():
-            yield record, list(self._catalog.history(number, record.run))
+            history = list(self._catalog.history(number, record.run))
+            yield record, coding.fetched(self._codec, history) if self._codec else history
 
     def _open(self) -> Iterator[tuple[int, Record]]:
         return listing.candidates(self._catalog, ListInstances([s for s in Status if s.is_open]))

@@ -26,7 +26,8 @@ Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 class Service:
     """All of this runs on the loop's thread."""
 
-    def __init__(self, broker: Broker, enqueue: Enqueue) -> None:
+    def __init__(self, broker: Broker, enqueue: Enqueue, codec: str | None = None) -> None:
+        self._codec = codec
         self._broker = broker
         self._enqueue = enqueue
         #: The outcomes that each caller waits for: the instance's number and the wait's ticket.
@@ -35,7 +36,7 @@ class Service:
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
         try:
-            request, receipt = wire.decode_request(payload)
+            request, receipt = wire.decode_request(payload, self._codec)
             if caller.role not in (None, "operator") and not (
                 caller.role == "reader" and wire.is_read(request)
             ):

@@ -2,6 +2,7 @@
 
 import traceback
 
+from durable_actors.model import coding
 from durable_actors.runtime import views
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.loop import Loop
@@ -29,23 +30,26 @@ def machine_state(machine):
     }
 
 
-def ledger_state(ledger):
+def ledger_state(ledger, codec=None):
     state = {name: getattr(ledger, name) for name in Ledger.__slots__}
-    return state | {"held": list(ledger.held)}
+    state |= {"held": list(ledger.held)}
+    return coding.unsealed(codec, state) if codec else state
 
 
 def check(instance):
     turn, number, record = instance.turn, instance.number, instance.record
-    assert turn.catalog.record(number) == record
+    codec = turn.settings.codec
+    # What was loaded while its key was missing is still sealed in memory.
+    assert turn.catalog.record(number) == (coding.unsealed(codec, record) if codec else record)
     ledger = None
     if instance.ledger is not None:
         history = list(turn.catalog.history(number, record.run))
         ledger = Ledger.of(history)
-        assert ledger_state(ledger) == ledger_state(instance.ledger)
-        if instance.machine is not None:
-            machine = Machine(
-                turn.registry, record.id, ledger.created, turn.settings.max_value_size
-            )
+        assert ledger_state(ledger, codec) == ledger_state(instance.ledger, codec)
+        # A machine whose commands are being offloaded is one step ahead of its history.
+        if instance.machine is not None and getattr(instance, "_stepped_at", None) is None:
+            history = coding.fetched(codec, history) if codec else history
+            machine = Machine(turn.registry, record.id, history[0].events[0], turn.max_plain_size)
             try:
                 replay(machine, history)
                 assert machine_state(machine) == machine_state(instance.machine)

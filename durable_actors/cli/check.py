@@ -15,6 +15,7 @@ from durable_actors.cli.options import app_argument, store_command
 from durable_actors.cli.output import Output
 from durable_actors.cli.place import existing_store
 from durable_actors.cli.progress import working
+from durable_actors.model import coding
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.failure import Failure
@@ -43,7 +44,7 @@ def check(output: Output, store: str, app_name: str) -> None:
     settings = Settings.checked(app.settings)
     guard = Guard(settings.step_limit or _STEP_LIMIT, take_over=lambda: None)
     checked, blocked = 0, []
-    with Reader(folder) as reader, contextlib.closing(guard):
+    with Reader(folder, codec=settings.codec) as reader, contextlib.closing(guard):
         guard.start()
         total = sum(n for status, n in reader.status().instances.items() if status.is_open)
         with working("Checking", total) as advance:
@@ -124,7 +125,7 @@ class _Trial:
     def _replay(self) -> None:
         created = self._history[0].events[0]
         assert isinstance(created, Created)
-        size = self._settings.max_value_size
+        size = coding.size_limit(self._settings.codec, self._settings.max_value_size)
         machine = self._machine = Machine(self._app.registry, self._id, created, size)
         try:
             # A run that waits to start has no step that would find this.

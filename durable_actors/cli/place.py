@@ -17,6 +17,7 @@ import click
 from durable_actors import links
 from durable_actors.cli.exits import suggestion
 from durable_actors.client.remote import Client
+from durable_actors.model.codec import Codec
 from durable_actors.model.errors import NotFound, Refused, StoreLocked, Unreachable
 from durable_actors.model.settings import GivenSettings
 from durable_actors.offline import Offline
@@ -62,14 +63,14 @@ class Place:
         # As a Path, a folder such as "db:1" is no address. An empty name must not become ".".
         return Path(self.store).expanduser().absolute() if self.store.strip() else self.store
 
-    def running(self) -> Client | None:
+    def running(self, codec: Codec | None = None) -> Client | None:
         """A client of the engine, or None if no engine answers at the store."""
         if self.address is not None:
-            return Client(self.address, self.key_file, timeout=REMOTE_PATIENCE)
+            return Client(self.address, self.key_file, timeout=REMOTE_PATIENCE, codec=codec)
         if not self.store.strip() or not _is_listening(links.socket_of(self.store)):
             return None
         with contextlib.ExitStack() as undo, contextlib.suppress(Unreachable):
-            client = undo.enter_context(Client(self.target, timeout=LOCAL_PATIENCE))
+            client = undo.enter_context(Client(self.target, timeout=LOCAL_PATIENCE, codec=codec))
             # The system accepts connections for a frozen engine too, so only an answer counts.
             with contextlib.suppress(NotFound):
                 client.get("anyone there?")
@@ -88,7 +89,9 @@ class Place:
         """The engine if it answers, and else the store, which no engine can open meanwhile."""
 
         def reach() -> Client | Offline:
-            return self.running() or Offline(existing_store(self.store), code, **(settings or {}))
+            return self.running((settings or {}).get("codec")) or Offline(
+                existing_store(self.store), code, **(settings or {})
+            )
 
         with once_unlocked(reach) as source:
             yield source

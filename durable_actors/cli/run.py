@@ -20,6 +20,8 @@ from durable_actors.cli.progress import Progress
 from durable_actors.client.blocking import Handle, Instances
 from durable_actors.client.remote import Client
 from durable_actors.engine import Engine
+from durable_actors.model import coding
+from durable_actors.model.codec import Codec
 from durable_actors.model.errors import (
     AlreadyExists,
     DurableError,
@@ -62,13 +64,14 @@ def run(
         check_name(instance_id, "the id")
     app = App.load(app_name)
     call = call_of(app.workflow(workflow), words)
-    limit = Settings.checked(app.settings).max_value_size
+    settings = Settings.checked(app.settings)
+    limit = coding.size_limit(settings.codec, settings.max_value_size)
     check_size(call.arguments, limit, f"the call of {call.definition}")
     show_logs()
     if cluster is not None:
         return _run_on(cluster, output, progress, app, call, instance_id)
 
-    earlier = None if place.address else _earlier(place.store, call, instance_id)
+    earlier = None if place.address else _earlier(place.store, call, instance_id, settings.codec)
     instance_id = earlier.id if earlier else instance_id
     engine = handle = None
     try:
@@ -86,7 +89,7 @@ def run(
                         raise
             # It may have been another `run`, which leaves when its own instance ends.
             say("The engine has gone, so this command opens the store.")
-            instance_id, earlier = handle.id, _earlier(place.store, call, handle.id)
+            instance_id, earlier = handle.id, _earlier(place.store, call, handle.id, settings.codec)
     except Interrupted as stop:
         if handle is None:
             raise
@@ -94,7 +97,7 @@ def run(
             parting = f"Stopped waiting. Instance {handle.id!r} is left to the running engine."
             raise Interrupted(stop.signal, parting) from None
         # The instance may have ended during the grace, and then there is nothing to resume.
-        with Reader(place.store) as reader:
+        with Reader(place.store, codec=settings.codec) as reader:
             info = reader.get(handle.id).info()
         output.subject["status"] = info.status
         raise Interrupted(stop.signal, _parting(info)) from None
@@ -124,7 +127,9 @@ def _reach(place: Place, app: App) -> Client | Engine:
     """The running engine if there is one, and else our own."""
 
     def reach() -> Client | Engine:
-        return place.running() or Engine(place.store, app.code, **app.settings)
+        return place.running(app.settings.get("codec")) or Engine(
+            place.store, app.code, **app.settings
+        )
 
     engine = once_unlocked(reach)
     if isinstance(engine, Client):
@@ -150,11 +155,13 @@ def _wait(
         raise
 
 
-def _earlier(store: str, call: Call[Any], instance_id: str | None) -> Info | None:
+def _earlier(
+    store: str, call: Call[Any], instance_id: str | None, codec: Codec | None
+) -> Info | None:
     """Ask before the engine opens: it may finish the instance before we could look."""
     if not store or not is_store(Path(store).expanduser()):
         return None
-    with Reader(store) as reader, contextlib.suppress(NotFound):
+    with Reader(store, codec=codec) as reader, contextlib.suppress(NotFound):
         if found := instance_id or reader.unfinished(call):
             return reader.get(found).info()
     return None

@@ -94,6 +94,7 @@ def _work(
 ) -> None:
     app = App.load(app_name)
     show_logs()
+    settings["codec"] = app.settings.get("codec")
     given = app.settings.get("interceptors", ())
     settings["interceptors"], metrics = telemetry.measured(given, is_measured)
     if metrics is not None:

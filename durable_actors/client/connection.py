@@ -10,8 +10,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
-from durable_actors.client import intercepting
+from durable_actors.client import coded, intercepting
 from durable_actors.client.operations import accepted
+from durable_actors.model import coding
+from durable_actors.model.codec import Codec
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.ports import Reply
@@ -28,8 +30,13 @@ class Connection(Protocol):
 
 class _Asking:
     def __init__(
-        self, connection: Connection, registry: Registry, interceptors: tuple[Interceptor, ...] = ()
+        self,
+        connection: Connection,
+        registry: Registry,
+        interceptors: tuple[Interceptor, ...] = (),
+        codec: Codec | None = None,
     ) -> None:
+        self._codec = codec
         self.connection = connection
         self.registry = registry
         self._interceptors = interceptors
@@ -42,6 +49,18 @@ class _Asking:
         asker = copy.copy(self)
         asker._instance_id = instance_id
         return asker
+
+    def _outgoing(self, request: Request[A]) -> Request[A]:
+        if self._codec is None or not coded.needs_offloading(self._codec, request):
+            return request
+        return coding.offloaded(self._codec, request)
+
+    def _incoming(self, request: Request[Any], answer: Any) -> Any:
+        if self._codec is None:
+            return answer
+        if coded.needs_fetching(request, answer):
+            return coding.fetched(self._codec, answer)
+        return coded.without_coded(request, coding.unsealed(self._codec, answer))
 
     def _around(self, request: Request[Any]) -> AbstractContextManager[None]:
         if not self._interceptors:
@@ -68,10 +87,10 @@ class Asker(_Asking):
                 answered.release()
 
         with self._around(request):
-            self.connection.submit(request, reply)
+            self.connection.submit(self._outgoing(request), reply)
             if not answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9)):
                 return None
-            result: A = accepted(answers[0])
+            result: A = self._incoming(request, accepted(answers[0]))
         return result
 
     def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
@@ -118,8 +137,14 @@ class AsyncAsker(_Asking):
             mailbox = self._mailbox = _Mailbox(loop)
         future: asyncio.Future[Any] = loop.create_future()
         with self._around(request):
+            if self._codec is not None and coded.needs_offloading(self._codec, request):
+                request = await asyncio.to_thread(self._outgoing, request)
             self.connection.submit(request, partial(mailbox.put, future))
             result: A = accepted(await future)
+            if self._codec is not None:
+                incoming = partial(self._incoming, request, result)
+                is_slow = coded.needs_fetching(request, result)
+                result = await asyncio.to_thread(incoming) if is_slow else incoming()
         return result
 
 

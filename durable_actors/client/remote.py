@@ -13,6 +13,7 @@ from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker, AsyncAsker
 from durable_actors.links import Place, open_link
 from durable_actors.model import requests, wire
+from durable_actors.model.codec import Codec, check_codec, name_of
 from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
@@ -29,7 +30,10 @@ log = logging.getLogger("durable_actors.client")
 class _Remote:
     """A connection that is kept up by a thread of its own."""
 
-    def __init__(self, place: Place, key_file: Place | None, timeout: Duration | None) -> None:
+    def __init__(
+        self, place: Place, key_file: Place | None, timeout: Duration | None, codec: Codec | None
+    ) -> None:
+        self._codec_name = name_of(check_codec(codec))
         patience = optional_seconds(timeout, "the client's timeout")
         self._link, self._release = open_link(place, key_file)
         #: What the key's file says. The engine goes by its own record of the key.
@@ -53,9 +57,9 @@ class _Remote:
                 reply(Rejected(kind, str(answer)))
 
         if wire.is_read(request) or getattr(request, "is_kept", False):
-            self._requester.ask(wire.encode_request(request, None), on_answer)
+            self._requester.ask(wire.encode_request(request, None, self._codec_name), on_answer)
         else:
-            payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES))
+            payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES), self._codec_name)
             self._requester.ask(payload, on_answer, requests.REPEATABLE_FOR)
         if self._ending is not None:
             with self._failing:
@@ -110,10 +114,11 @@ class Client(Instances):
         timeout: Duration | None = 30,
         code: Iterable[object] = (),
         interceptors: Iterable[Interceptor] = (),
+        codec: Codec | None = None,
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
-        self._remote = _Remote(place, key_file, timeout)
-        self._asker = Asker(self._remote, registry, hooks)
+        self._remote = _Remote(place, key_file, timeout, codec)
+        self._asker = Asker(self._remote, registry, hooks, codec)
 
     def close(self) -> None:
         """Let go of the connection. Instances carry on."""
@@ -137,10 +142,11 @@ class AsyncClient(AsyncInstances):
         timeout: Duration | None = 30,
         code: Iterable[object] = (),
         interceptors: Iterable[Interceptor] = (),
+        codec: Codec | None = None,
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
-        self._remote = _Remote(place, key_file, timeout)
-        self._asker = AsyncAsker(self._remote, registry, hooks)
+        self._remote = _Remote(place, key_file, timeout, codec)
+        self._asker = AsyncAsker(self._remote, registry, hooks, codec)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._remote.close)

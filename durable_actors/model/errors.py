@@ -56,6 +56,10 @@ class Unreachable(DurableError):
     """The engine did not answer, so the outcome of the request is unknown."""
 
 
+class CodecFailed(DurableError):
+    """A value cannot be read or written through the codec, as when its blob or key is missing."""
+
+
 class Blocked(DurableError):
     """The instance cannot go on with the engine's code. Nothing of it is lost."""
 
@@ -130,6 +134,7 @@ BY_NAME: dict[str, type[DurableError]] = {
         AlreadyExists,
         BadValue,
         Blocked,
+        CodecFailed,
         InstanceClosed,
         NotFound,
         Refused,

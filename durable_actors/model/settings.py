@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
+from durable_actors.model.codec import Codec, check_codec
 from durable_actors.model.errors import BadValue
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.limits import (
@@ -54,6 +55,7 @@ class GivenSettings(TypedDict, total=False):
     max_size: int | None
     interceptors: Iterable[Interceptor]
     retention: Retention | Duration | None
+    codec: Codec | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Settings:
     max_size: int | None = None
     retention: Retention | None = None
     interceptors: tuple[Interceptor, ...] = ()
+    codec: Codec | None = None
 
     @classmethod
     def checked(cls, given: GivenSettings) -> Settings:
@@ -96,6 +99,8 @@ class Settings:
                 values[name] = Retention(seconds(value, name)) if is_age else value
             elif name == "interceptors":
                 values[name] = check_interceptors(value)
+            elif name == "codec":
+                values[name] = check_codec(value)
             elif name == "lease":
                 values[name] = seconds(value, name)
             else:
@@ -104,6 +109,9 @@ class Settings:
             raise BadValue("step_limit is zero, so no step could meet it; use None for no limit")
         if not 0.1 <= values.get("lease", cls.lease) <= 3600:
             raise BadValue("lease must be from 0.1 s to an hour")
+        threshold = getattr(values.get("codec"), "threshold", None) or 0
+        if threshold > values.get("max_value_size", cls.max_value_size):
+            raise BadValue("the codec's threshold is over max_value_size; lower it")
         return cls(**values)
 
 

@@ -26,6 +26,10 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     checkpoint: bytes | None = None
 
 
+class WorkerCodecFailed(Exception):
+    """It is no fault of the activity, so it blocks the instance and spends no attempt."""
+
+
 #: An attempt ends with its packed result, or with a failure.
 Ending = bytes | Failure
 

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from durable_actors.model import labels, requests
-from durable_actors.model.errors import BadValue
+from durable_actors.model.codec import mismatch
+from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.events import Headers
 from durable_actors.model.interceptors import check_headers
 from durable_actors.model.limits import check_name
@@ -32,20 +33,27 @@ class _Envelope(msgspec.Struct, array_like=True, omit_defaults=True):
     headers: Headers = None
 
 
+class _CodedEnvelope(_Envelope):
+    #: The name of the client's codec.
+    codec: str | None = None
+
+
 _encode = msgspec.msgpack.Encoder().encode
-_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
+_decode_envelope = msgspec.msgpack.Decoder(_CodedEnvelope).decode
 _decode_request: Callable[[msgspec.Raw], Any] = msgspec.msgpack.Decoder(
     functools.reduce(operator.or_, _kinds(Request))
 ).decode
 _decode_rejected = msgspec.msgpack.Decoder(Rejected).decode
 
 
-def encode_request(request: Request[Any], receipt: bytes | None) -> bytes:
+def encode_request(request: Request[Any], receipt: bytes | None, codec: str | None = None) -> bytes:
+    if codec is not None:
+        return _encode(_CodedEnvelope(msgspec.Raw(_encode(request)), receipt, codec=codec))
     return _encode(_Envelope(msgspec.Raw(_encode(request)), receipt))
 
 
-def decode_request(data: bytes) -> tuple[Request[Any], bytes | None]:
-    """Raises only `BadValue`."""
+def decode_request(data: bytes, codec: str | None = None) -> tuple[Request[Any], bytes | None]:
+    """Raises only `BadValue`, or `Refused` for a write that was made without `codec`."""
     try:
         envelope = _decode_envelope(data)
         request: Request[Any] = _decode_request(envelope.request)
@@ -54,6 +62,8 @@ def decode_request(data: bytes) -> tuple[Request[Any], bytes | None]:
     if envelope.receipt is not None and len(envelope.receipt) != RECEIPT_BYTES:
         raise BadValue(f"the request's id must have {RECEIPT_BYTES} bytes")
     _check(request)
+    if envelope.codec != codec and not is_read(request):
+        raise Refused(mismatch(codec, envelope.codec and envelope.codec[:255]))
     return request, envelope.receipt
 
 

@@ -41,6 +41,8 @@ TASK_ID = struct.Struct(">QQII")
 
 FREE_LOSSES = 4
 MAX_LOSS_DELAY = 300.0
+#: How long a call waits when its worker's codec has failed, unless its instance is resumed.
+CODEC_DELAY = 60.0
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -245,10 +247,20 @@ def _new_route(turn: Turn, key: object, command: ActivityScheduled) -> Route:
     return route
 
 
+def is_codec_failure(failure: Failure | None) -> bool:
+    return failure is not None and failure.type.endswith(tasks.WorkerCodecFailed.__name__)
+
+
 def _fail(instance: Instance, job: Job, failure: Failure) -> None:
     turn, command, retry = instance.turn, job.command, job.command.options.retry
     if job.is_cancelling:
         _end(instance, job, CallCancelled(command.call))
+    elif turn.errands is not None and is_codec_failure(failure):
+        turn.after_commit(turn.transport.remove, task_id(instance.number, job))
+        job.failure = failure
+        _wait(instance, job, CODEC_DELAY)
+        if instance.ledger is not None and job.run == instance.record.run:
+            instance.block(printable(failure.message))
     elif retry is None or not retry.allows(job.attempt, failure):
         _end(instance, job, CallFailed(command.call, failure, job.attempt))
     else:

@@ -12,15 +12,18 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from durable_actors.model.codec import Codec
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.info import Status
 from durable_actors.model.requests import REPEATABLE_FOR, Verdict
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.mail import Letter
 from durable_actors.runtime.records import Job, Origin, Record, Schedule, Term
+from durable_actors.runtime.rows import PLAIN, Readers
 from durable_actors.store.store import Store
 from durable_actors.store.view import View
 
+T = TypeVar("T")
 V = TypeVar("V", bound=View, covariant=True)
 
 _META, _IDS, _RECORDS, _ORIGINS, _BUSY, _MAIL = b"m", b"i", b"r", b"o", b"b", b"p"
@@ -62,13 +65,6 @@ class Meta(msgspec.Struct, array_like=True):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_meta = msgspec.msgpack.Decoder(Meta).decode
-_decode_record = msgspec.msgpack.Decoder(Record).decode
-_decode_origin = msgspec.msgpack.Decoder(Origin).decode
-_decode_entry = msgspec.msgpack.Decoder(Entry).decode
-_decode_job = msgspec.msgpack.Decoder(Job).decode
-_decode_letter = msgspec.msgpack.Decoder(Letter).decode
-_decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
-_decode_verdict = msgspec.msgpack.Decoder(Verdict).decode
 
 
 def is_derived(key: bytes) -> bool:
@@ -104,6 +100,13 @@ class Catalog(Generic[V]):
 
     def __init__(self, store: V) -> None:
         self.store = store
+        self._read = PLAIN
+
+    def read_with(self, codec: Codec) -> None:
+        self._read = Readers(codec)
+
+    def codec_name(self) -> str | None:
+        return (self.store.get(_META, b"codec") or b"").decode() or None
 
     def meta(self) -> Meta | None:
         data = self.store.get(_META, b"")
@@ -131,17 +134,17 @@ class Catalog(Generic[V]):
 
     def record(self, number: int) -> Record | None:
         data = self.store.get(_RECORDS, number.to_bytes(8))
-        return None if data is None else _decode_record(data)
+        return None if data is None else self._read.record(data)
 
     def records(self, start: int | None = None) -> Iterator[tuple[int, Record]]:
         """Newest first, from the number `start` down."""
         first = None if start is None else start.to_bytes(8)
         for key, data in self.store.scan(_RECORDS, first, reverse=True):
-            yield int.from_bytes(key), _decode_record(data)
+            yield int.from_bytes(key), self._read.record(data)
 
     def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
-        return map(_decode_entry, self.store.entries(name, start))
+        return map(self._read.entry, self.store.entries(name, start))
 
     def history_length(self, number: int, run: int) -> int:
         return self.store.length(_HISTORY_NAME.pack(_HISTORY, number, run))
@@ -153,19 +156,19 @@ class Catalog(Generic[V]):
 
     def closing(self, number: int, run: int) -> tuple[Closed, float] | None:
         data = self.store.last_entry(_HISTORY_NAME.pack(_HISTORY, number, run))
-        entry = None if data is None else _decode_entry(data)
+        entry = None if data is None else self._read.entry(data)
         if entry is None or not isinstance(entry.events[-1], Closed):
             return None
         return entry.events[-1], entry.wall
 
     def origin(self, number: int) -> Origin:
         if (data := self.store.get(_ORIGINS, number.to_bytes(8))) is not None:
-            return _decode_origin(data)
+            return self._read.origin(data)
         created, _ = self.creation(number, 1)
         return Origin(created.workflow, created.arguments)
 
     def jobs(self, number: int) -> list[Job]:
-        return [_decode_job(data) for _, data in self.store.scan(_JOBS + number.to_bytes(8))]
+        return [self._read.job(data) for _, data in self.store.scan(_JOBS + number.to_bytes(8))]
 
     def has_key(self, number: int, key: str) -> bool:
         return self.store.get(_KEYS + number.to_bytes(8), key.encode()) is not None
@@ -175,17 +178,17 @@ class Catalog(Generic[V]):
             data = self.store.get(_VERDICTS + number.to_bytes(8), key.encode())
         else:
             data = self.receipt(now, _digest(number, key))
-        return None if data is None else _decode_verdict(data)
+        return None if data is None else self._read.verdict(data)
 
     def progress(self, number: int) -> bytes | None:
-        return self.store.get(_PROGRESS, number.to_bytes(8))
+        return self._read.value(self.store.get(_PROGRESS, number.to_bytes(8)))
 
     def stream(self, number: int, name: str, start: int) -> Iterator[bytes]:
         table, prefix = _STREAMS + number.to_bytes(8), _digest(name)
         for offset in itertools.count(start):
             if (value := self.store.get(table, prefix + offset.to_bytes(8))) is None:
                 return
-            yield value
+            yield self._read.value(value)
 
     def indexed(self, term: Term, start: int) -> Iterator[int]:
         """The instances that have a term, from the number `start` down."""
@@ -203,14 +206,14 @@ class Catalog(Generic[V]):
 
     def schedule(self, number: int) -> Schedule | None:
         data = self.store.get(_SCHEDULES, number.to_bytes(8))
-        return None if data is None else _decode_schedule(data)
+        return None if data is None else self._read.schedule(data)
 
     def schedule_named(self, schedule_id: str) -> Schedule | None:
         data = self.store.get(_SCHEDULE_IDS, schedule_id.encode())
         return None if data is None else self.schedule(int.from_bytes(data))
 
     def schedules(self) -> list[Schedule]:
-        return [_decode_schedule(data) for _, data in self.store.scan(_SCHEDULES)]
+        return [self._read.schedule(data) for _, data in self.store.scan(_SCHEDULES)]
 
     def done(self) -> Iterator[tuple[float, int]]:
         return (_ALARM_KEY.unpack(key) for key, _ in self.store.scan(_DONE, bytes(1)))
@@ -231,7 +234,7 @@ class Catalog(Generic[V]):
 
     def letters(self, start: int = 0) -> Iterator[tuple[int, Letter]]:
         for key, data in self.store.scan(_MAIL, start.to_bytes(8)):
-            yield int.from_bytes(key), _decode_letter(data)
+            yield int.from_bytes(key), self._read.letter(data)
 
     def last_letter(self) -> int:
         return next((int.from_bytes(key) for key, _ in self.store.scan(_MAIL, reverse=True)), 0)
@@ -243,6 +246,16 @@ class WritableCatalog(Catalog[Store]):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._recounts: dict[str, int] = defaultdict(int)
+
+    def _stored(self, item: T, number: int, run: int = 0) -> T:
+        """The form in which a run, or an instance as a whole, stores `item`."""
+        return item
+
+    def _let_go(self, number: int, run: int | None = None) -> None:
+        """What was `_stored` for a run, or for any, is gone."""
+
+    def put_codec_name(self, name: str) -> None:
+        self.store.put(_META, b"codec", name.encode())
 
     def admit(self, size: int) -> None:
         """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
@@ -277,21 +290,26 @@ class WritableCatalog(Catalog[Store]):
         self.store.put(_IDS, instance_id.encode(), number.to_bytes(8))
 
     def put_record(self, number: int, record: Record) -> None:
-        self.store.put(_RECORDS, number.to_bytes(8), _encode(record))
+        self.store.put(_RECORDS, number.to_bytes(8), _encode(self._stored(record, number)))
 
     def put_origin(self, number: int, origin: Origin) -> None:
-        self.store.put(_ORIGINS, number.to_bytes(8), _encode(origin))
+        self.store.put(_ORIGINS, number.to_bytes(8), _encode(self._stored(origin, number)))
 
     def append(self, number: int, run: int, index: int, entry: Entry) -> None:
-        self.store.append(_HISTORY_NAME.pack(_HISTORY, number, run), index, _encode(entry))
+        self.store.append(
+            _HISTORY_NAME.pack(_HISTORY, number, run),
+            index,
+            _encode(self._stored(entry, number, run)),
+        )
 
     def drop_history(self, number: int, run: int) -> None:
+        self._let_go(number, run)
         self.store.drop(_HISTORY_NAME.pack(_HISTORY, number, run))
 
     def put_job(self, number: int, job: Job) -> None:
         job.is_stored = True
         key = _JOB_KEY.pack(job.run, job.command.call)
-        self.store.put(_JOBS + number.to_bytes(8), key, _encode(job))
+        self.store.put(_JOBS + number.to_bytes(8), key, _encode(self._stored(job, number)))
 
     def delete_job(self, number: int, job: Job) -> None:
         self.store.put(_JOBS + number.to_bytes(8), _JOB_KEY.pack(job.run, job.command.call), None)
@@ -301,17 +319,19 @@ class WritableCatalog(Catalog[Store]):
 
     def put_verdict(self, number: int, key: str, is_kept: bool, now: Now, verdict: Verdict) -> None:
         if is_kept:
-            self.store.put(_VERDICTS + number.to_bytes(8), key.encode(), _encode(verdict))
+            self.store.put(
+                _VERDICTS + number.to_bytes(8), key.encode(), _encode(self._stored(verdict, number))
+            )
         else:
-            self.put_receipt(now, _digest(number, key), _encode(verdict))
+            self.put_receipt(now, _digest(number, key), _encode(self._stored(verdict, number)))
 
     def put_progress(self, number: int, value: bytes) -> None:
-        self.store.put(_PROGRESS, number.to_bytes(8), value)
+        self.store.put(_PROGRESS, number.to_bytes(8), self._stored(value, number))
 
     def publish(self, number: int, name: str, value: bytes) -> None:
         table, prefix = _STREAMS + number.to_bytes(8), _digest(name)
         length = int.from_bytes(self.store.get(table, prefix) or b"")
-        self.store.put(table, prefix + length.to_bytes(8), value)
+        self.store.put(table, prefix + length.to_bytes(8), self._stored(value, number))
         self.store.put(table, prefix, (length + 1).to_bytes(8))
 
     def reindex(self, number: int, old: Set[Term], new: Set[Term]) -> None:
@@ -329,11 +349,14 @@ class WritableCatalog(Catalog[Store]):
 
     def put_schedule(self, schedule: Schedule) -> None:
         self.store.put(_SCHEDULE_IDS, schedule.id.encode(), schedule.number.to_bytes(8))
-        self.store.put(_SCHEDULES, schedule.number.to_bytes(8), _encode(schedule))
+        self._let_go(schedule.number)
+        data = _encode(self._stored(schedule, schedule.number))
+        self.store.put(_SCHEDULES, schedule.number.to_bytes(8), data)
 
     def delete_schedule(self, schedule: Schedule) -> None:
         self.store.put(_SCHEDULE_IDS, schedule.id.encode(), None)
         self.store.put(_SCHEDULES, schedule.number.to_bytes(8), None)
+        self._let_go(schedule.number)
         self.move_alarm(WALL, schedule.number, schedule.due, None)
 
     def move_done(self, number: int, old: float | None, new: float | None) -> None:
@@ -362,6 +385,7 @@ class WritableCatalog(Catalog[Store]):
     def drop_rows_of(self, number: int, runs: range | None = None) -> None:
         """Delete what is an instance's own. Without `runs`, the journal must be folded."""
         key = number.to_bytes(8)
+        self._let_go(number)
         for table in _OWNED_ROWS:
             self.store.put(table, key, None)
         for table in _OWNED_TABLES:
@@ -381,7 +405,9 @@ class WritableCatalog(Catalog[Store]):
             self.store.put(clock, _ALARM_KEY.pack(new, number), b"")
 
     def put_letter(self, position: int, letter: Letter | None) -> None:
-        self.store.put(_MAIL, position.to_bytes(8), None if letter is None else _encode(letter))
+        self._let_go(0, position)  # no instance has the number 0
+        data = None if letter is None else _encode(self._stored(letter, 0, position))
+        self.store.put(_MAIL, position.to_bytes(8), data)
 
     def delete_instance(self, number: int, record: Record) -> None:
         self.drop_rows_of(number, range(record.oldest_run, record.run + 1))

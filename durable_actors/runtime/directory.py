@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.runtime import activities, calls, lifecycle, views
+from durable_actors.runtime.coded_instance import CodedInstance
 from durable_actors.runtime.damaged import DamagedInstance
 from durable_actors.runtime.instance import Instance, Rules
 from durable_actors.runtime.ledger import Ledger
@@ -28,6 +29,7 @@ class Directory:
         self.ready: deque[Instance] = deque()
         self.touched: dict[int, Instance] = {}
         self._rules = rules
+        self._actor = Instance if turn.errands is None else CodedInstance
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     def get(self, number: int) -> Instance | None:
@@ -51,7 +53,7 @@ class Directory:
 
     def create(self, record: Record, created: Created) -> Instance:
         number = self.new_number()
-        instance = self.live[number] = Instance(self.turn, self._rules, number, record)
+        instance = self.live[number] = self._actor(self.turn, self._rules, number, record)
         self.turn.catalog.put_id(record.id, number)
         lifecycle.open_run(instance, created)
         self.get(number)
@@ -62,7 +64,7 @@ class Directory:
         record = catalog.record(number)
         if record is None:
             return None
-        instance = Instance(self.turn, self._rules, number, record)
+        instance = self._actor(self.turn, self._rules, number, record)
         instance.terms = record.terms()
         if record.status.is_open:
             try:
@@ -95,6 +97,8 @@ class Directory:
         for number, instance in self.touched.items():
             if idle:
                 idle.pop(number, None)
+            if instance.must_stay:
+                continue
             ledger = instance.ledger
             if instance.jobs or (ledger is not None and ledger.children >= MANY_CHILDREN):
                 # The newest go first: in a cycle over too many, the oldest are needed next.

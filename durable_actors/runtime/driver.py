@@ -47,6 +47,8 @@ class Driver:
         self._dismissing = threading.Lock()
 
     def start(self) -> None:
+        if self.loop.turn.errands is not None:
+            self.loop.turn.errands.use_threads()
         self._guard.start()
         self._spawn()
 
@@ -76,6 +78,8 @@ class Driver:
         self._transport.wake()
         self.ended.exception()
         self._guard.close()
+        if self.loop.turn.errands is not None:
+            self.loop.turn.errands.close()
 
     def _spawn(self) -> None:
         threading.Thread(target=self._serve, name="durable-actors-engine", daemon=True).start()

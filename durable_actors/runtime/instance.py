@@ -13,16 +13,16 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import pykka
 from pykka._envelope import Envelope
 
 from durable_actors.model import events
-from durable_actors.model.events import Entry, Event, Held, Input, Released
+from durable_actors.model.events import Created, Entry, Event, Held, Input, Output, Released
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
@@ -39,6 +39,13 @@ from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replay
 
 log = logging.getLogger("durable_actors.engine")
+
+
+T = TypeVar("T")
+
+
+class NotYet(Exception):
+    """The codec is at work for the instance, which is woken when that ends."""
 
 
 class Rules(NamedTuple):
@@ -69,6 +76,10 @@ class Instance(pykka.Actor):
     actor_urn = "urn:durable-actors:instance"
     actor_stopped = threading.Event()  # never set: the directory just lets go of an actor
     is_damaged = False
+    #: For its codec. Meanwhile its workflow cannot be asked anything.
+    is_waiting = False
+    #: Evicting it now would waste the codec's work, perhaps again and again.
+    must_stay = False
 
     def __init__(self, turn: Turn, rules: Rules, number: int, record: Record) -> None:
         # Pykka's own `__init__` draws a UUID and makes an Event, which costs more than a step.
@@ -221,15 +232,12 @@ class Instance(pykka.Actor):
             self.is_blocked = True
             return
         try:
-            self.machine = machine = Machine(
-                turn.registry, record.id, ledger.created, turn.settings.max_value_size
-            )
+            created, history = self._past(ledger)
+            self.machine = machine = Machine(turn.registry, record.id, created, turn.max_plain_size)
             if ledger.events > 1:
-                stored = turn.catalog.history(self.number, record.run) if ledger.entries else ()
-                history = chain(stored, [self._entry()])
                 replay(machine, history, partial(turn.guard.run, self, machine.step))
         except Exception as error:
-            self.block(block_reason(error))
+            self._halt(error)
         else:
             # A call takes two events, so the run could never see the end of more.
             machine.run.max_outputs = turn.settings.max_events // 2
@@ -245,9 +253,9 @@ class Instance(pykka.Actor):
             )
             return
         try:
-            outputs = turn.guard.run(self, machine.step, event or ledger.held[0], turn.now.wall)  # type: ignore[misc]
+            outputs = self._outputs(machine, event or ledger.held[0])  # type: ignore[misc]
         except Exception as error:
-            self.block(block_reason(error))
+            self._halt(error)
             return
         if event is None:
             self.write(Released())
@@ -257,6 +265,22 @@ class Instance(pykka.Actor):
         commands = self._rules.commands
         for output in outputs:
             commands[type(output)](self, output)
+
+    def _outputs(self, machine: Machine, event: Input) -> list[Output]:
+        return self.turn.guard.run(self, machine.step, event, self.turn.now.wall)
+
+    def _past(self, ledger: Ledger) -> tuple[Created, Iterable[Entry]]:
+        if ledger.events <= 1:
+            return ledger.created, ()
+        stored = self.turn.catalog.history(self.number, self.record.run) if ledger.entries else ()
+        return ledger.created, chain(stored, [self._entry()])
+
+    def _halt(self, error: Exception) -> None:
+        self.block(block_reason(error))
+
+    def opened(self, item: T) -> T:
+        """`item` as workflow code is to see it. With a codec, this may raise `NotYet`."""
+        return item
 
     def mark_running(self) -> None:
         record = self.record

@@ -16,8 +16,8 @@ from durable_actors.model.errors import StoreFull
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejected
 from durable_actors.model.settings import Settings
-from durable_actors.runtime import observers, purging, routes, schedules
-from durable_actors.runtime.catalog import ELAPSED, WALL, Meta, WritableCatalog
+from durable_actors.runtime import coded_catalog, observers, purging, routes, schedules
+from durable_actors.runtime.catalog import ELAPSED, WALL, Meta
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.guard import Guard
@@ -53,7 +53,7 @@ class Loop:
     ) -> None:
         self._store = store
         self._transport = transport
-        catalog = WritableCatalog(store)
+        catalog = coded_catalog.writable(store, settings.codec)
         meta = catalog.meta()
         self._clock = EngineClock(clock, meta.now if meta else None)
         self.turn = Turn(catalog, transport, registry, settings, guard, random, self._clock.read())
@@ -111,6 +111,8 @@ class Loop:
     def _due(self) -> list[int]:
         alarms, now = self.turn.alarms, self.turn.now
         numbers = alarms[ELAPSED].pop_due(now.elapsed) + alarms[WALL].pop_due(now.wall)
+        if self.turn.errands is not None:
+            numbers += self.turn.errands.take_finished()
         if self._recover_from == 1 or self._clock.has_stepped:
             numbers += schedules.ahead_of_clock(self.turn)
         if self._recover_from:
@@ -166,6 +168,8 @@ class Loop:
                 self._store.fold_slice()
             except StoreFull as error:
                 self._intake.rest(error, turn.now.uptime)
+        if turn.errands is not None:
+            turn.errands.empty_trash()
 
     def _roll_back(self, error: StoreFull) -> None:
         """Put the live state back to what the store holds."""

@@ -34,6 +34,7 @@ def on_purge(instance: Instance, request: Purge | None = None) -> None:
     catalog.requeue_children(instance.number)
     catalog.delete_instance(instance.number, instance.record)
     catalog.reindex(instance.number, instance.terms, set())
+    instance.drop_machine()  # a query may be waiting for its codec
     instance.is_purged = True
     instance.turn.plan_sweep(instance.turn.now.uptime + SWEEP_INTERVAL)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFound, Refused
-from durable_actors.model.events import UpdateAccepted, UpdateCompleted
+from durable_actors.model.events import Entry, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import (
@@ -18,14 +18,14 @@ from durable_actors.model.requests import (
     Verdict,
 )
 from durable_actors.runtime.deadlines import MOMENT
-from durable_actors.runtime.instance import Instance, block_reason
+from durable_actors.runtime.instance import Instance, NotYet, block_reason
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.turn import Turn
 from durable_actors.runtime.waits import Later
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.replay import replay
 
-#: The topic of requests that wait for the next run to start.
+#: The topic of requests that wait for the next run to start, or for the codec.
 NEXT_RUN = "run"
 
 
@@ -58,24 +58,31 @@ class _Inquiry:
 
 def on_query(instance: Instance, request: AskQuery) -> Verdict | Later:
     if instance.ledger is None:
-        machine = _replay_closed(instance)
+        try:
+            machine = _replay_closed(instance)
+        except NotYet:
+            return Later(NEXT_RUN)
     elif _is_between_runs(instance, instance.ledger):
         return Later(NEXT_RUN)
     else:
         machine = _live_machine(instance)
     answer = _Inquiry(instance, machine).run(machine.query, request.name, request.arguments)
-    return Verdict(failure=answer) if isinstance(answer, Failure) else Verdict(answer)
+    if isinstance(answer, Failure):
+        return Verdict(failure=answer)
+    return Verdict(check_size(answer, instance.turn.settings.max_value_size, "the answer"))
 
 
 def _replay_closed(instance: Instance) -> Machine:
     turn, record = instance.turn, instance.record
     created, _ = turn.catalog.creation(instance.number, record.run)
     try:
-        machine = Machine(turn.registry, record.id, created, turn.settings.max_value_size)
+        history: Iterable[Entry] = turn.catalog.history(instance.number, record.run)
+        if turn.errands is not None:
+            created, history = instance.opened((created, list(history)))
+        machine = Machine(turn.registry, record.id, created, turn.max_plain_size)
         turn.spent.append(machine)
-        history = turn.catalog.history(instance.number, record.run)
         replay(machine, history, partial(_Inquiry(instance, machine).run, machine.step))
-    except Blocked:
+    except (Blocked, NotYet):
         raise
     except Exception as error:
         reason = block_reason(error)
@@ -86,7 +93,7 @@ def _replay_closed(instance: Instance) -> Machine:
 def _is_between_runs(instance: Instance, ledger: Ledger) -> bool:
     if ledger.started_at is None and ledger.created.delay > MOMENT:
         raise Refused(f"{instance} has not started its run yet")
-    return ledger.started_at is None and not instance.is_held
+    return instance.is_waiting or (ledger.started_at is None and not instance.is_held)
 
 
 def _live_machine(instance: Instance) -> Machine:
@@ -128,7 +135,8 @@ def on_await_update(instance: Instance, request: AwaitUpdate) -> Verdict | Later
 
 def _outcome(instance: Instance, key: str, is_kept: bool) -> Verdict | Later | None:
     if instance.ledger is not None and key in instance.ledger.updates:
-        _live_machine(instance)
+        if not instance.is_waiting:
+            _live_machine(instance)
         return Later(("update", key))
     return instance.turn.catalog.verdict(instance.number, key, is_kept, instance.turn.now)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice, pairwise, takewhile
 from typing import Any
 
-from durable_actors.model import requests
+from durable_actors.model import coding, requests
 from durable_actors.model.errors import AlreadyExists, BadValue, NotFound, Refused
 from durable_actors.model.events import Created
 from durable_actors.model.info import Firing, Overlap
@@ -56,7 +56,9 @@ def create(directory: Directory, request: requests.CreateSchedule) -> None:
     elif (
         (schedule.timetable, schedule.overlap, schedule.catch_up) == plan
         and schedule.workflow == request.workflow
-        and definition.parameters.same(schedule.arguments, request.arguments)
+        and coding.same(
+            turn.settings.codec, definition.parameters.same, schedule.arguments, request.arguments
+        )
     ):
         return
     elif not request.replace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from durable_actors.model import coding
 from durable_actors.model.errors import AlreadyExists, NotFound, Refused
 from durable_actors.model.events import ChildScheduled, Created
 from durable_actors.model.limits import check_size
@@ -68,7 +69,8 @@ def check_call(turn: Turn, new: NewInstance) -> Definition:
         raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
-    definition.parameters.unpack(new.arguments)
+    if turn.errands is None or not coding.is_coded(new.arguments):
+        definition.parameters.unpack(new.arguments)
     return definition
 
 
@@ -84,7 +86,12 @@ def _check(directory: Directory, request: Start, new: NewInstance) -> Instance |
         origin = _origin(instance)
         if origin.workflow != new.workflow:
             difference = f"workflow {origin.workflow!r}"
-        elif not definition.parameters.same(origin.arguments, new.arguments):
+        elif not coding.same(
+            directory.turn.settings.codec,
+            definition.parameters.same,
+            origin.arguments,
+            new.arguments,
+        ):
             difference = "other arguments"
         else:
             return instance

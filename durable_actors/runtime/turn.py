@@ -14,12 +14,14 @@ from itertools import islice
 from random import Random
 from typing import Any
 
-from durable_actors.model import ids
+from durable_actors.model import coding, ids
 from durable_actors.model.ports import Reply, Transport
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.alarms import Alarms
 from durable_actors.runtime.catalog import ELAPSED, WALL, WritableCatalog
 from durable_actors.runtime.clock import Now
+from durable_actors.runtime.coded_catalog import CodedCatalog
+from durable_actors.runtime.errands import Errands
 from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.mail import Letter
 from durable_actors.runtime.waits import Asked, Waits
@@ -49,6 +51,11 @@ class Turn:
         self.transport = transport
         self.registry = registry
         self.settings = settings
+        self.errands = (
+            Errands(catalog, transport.wake) if isinstance(catalog, CodedCatalog) else None
+        )
+        #: The limit on a value as workflow code makes it, before it is offloaded.
+        self.max_plain_size = coding.size_limit(settings.codec, settings.max_value_size)
         self.guard = guard
         self.random = random
         #: Time stands still during a turn.

@@ -33,6 +33,9 @@ class Waits:
         if ticket in self.by_number.get(number, ()):
             self._pop(number, ticket)[1](outcome)
 
+    def has(self, number: int, topic: object) -> bool:
+        return any(wait[2] == topic for wait in self.by_number.get(number, {}).values())
+
     def stir(self, number: int, topic: object) -> None:
         for ticket, wait in list(self.by_number.get(number, {}).items()):
             if wait[2] == topic:

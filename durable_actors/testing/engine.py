@@ -36,8 +36,10 @@ class _VirtualAsker(Asker):
     def ask_within(self, request: Request[T], timeout: float | None) -> T | None:
         answers: list[Any] = []
         with self._around(request):
-            self.connection.submit(request, answers.append, timeout)
-            answer: T | None = operations.accepted(answers[0]) if answers else None
+            self.connection.submit(self._outgoing(request), answers.append, timeout)
+            answer: T | None = (
+                self._incoming(request, operations.accepted(answers[0])) if answers else None
+            )
         return answer
 
 
@@ -79,7 +81,7 @@ class VirtualEngine(Instances):
         injector = Injector(faults or NO_FAULTS, seed)
         max_turns = check_count(max_turns, "max_turns", 1)
         self._director = Director(registry, checked, self._clock, self._random, injector, max_turns)
-        self._asker = _VirtualAsker(self._director, registry, checked.interceptors)
+        self._asker = _VirtualAsker(self._director, registry, checked.interceptors, checked.codec)
 
     @property
     def now(self) -> datetime:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from durable_actors.model.errors import BadValue, Blocked
+from durable_actors.model import coding
+from durable_actors.model.errors import BadValue, Blocked, CodecFailed
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.exports import Export
 from durable_actors.model.info import Status
@@ -108,7 +109,12 @@ class Checker:
         last = history[-1].events[-1]
         if isinstance(last, Closed) and last.is_imposed:
             return False  # it may have been blocked, by code that was changed on purpose
-        size = turn.settings.max_value_size
+        if turn.settings.codec is not None:
+            try:
+                history = coding.fetched(turn.settings.codec, history)
+            except CodecFailed:
+                return False  # what cannot be read says nothing of the code
+        size = turn.max_plain_size
         if reason := _drift(turn.registry, instance.record.id, history, size, compare_result=True):
             # The code cannot have changed, so the machine's advice on that would mislead.
             fact = reason.partition(". Restore ")[0]

@@ -74,9 +74,10 @@ class InlineWorker:
         for kind, task_id, *rest in self._queues.sent.pop(self._peer, ()):
             if kind == protocol.TASK:
                 activity, order = self._registry.activities[rest[0]], tasks.decode_order(rest[2])
+                codec = self._stage.loop.turn.settings.codec
                 is_child = activity.name in self._registry.stands_for
                 interceptors = () if is_child else self._stage.loop.turn.settings.interceptors
-                self._unstarted[task_id] = Attempt(task_id, activity, order, interceptors)
+                self._unstarted[task_id] = Attempt(task_id, activity, order, interceptors, codec)
             elif kind == protocol.CANCEL:
                 self._cancel(task_id)
         for task_id in self._injector.choose(list(self._unstarted)):
@@ -112,6 +113,12 @@ class InlineWorker:
         name = performance.attempt.activity.name
         child = self._registry.stands_for.get(name)
         key = ("activity", name) if child is None else ("workflow", child)
+        if performance.attempt.codec is not None:
+            try:
+                performance.attempt.fetch()
+            except tasks.WorkerCodecFailed as error:
+                performance.ending = Failure.of(error)
+                return
         with contextlib.suppress(BadValue):  # arguments that do not fit fail the attempt below
             self._calls.setdefault(key, []).append(Called.of(performance.attempt, self._clock.now))
         performance.run(self._loop, self._stage.loop.turn.settings.max_value_size)

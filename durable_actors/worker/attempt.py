@@ -9,17 +9,20 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from durable_actors.model import ids
-from durable_actors.model.errors import Refused, TimedOut
+from durable_actors.model import coding, ids
+from durable_actors.model.codec import Codec
+from durable_actors.model.errors import CodecFailed, Refused, TimedOut
 from durable_actors.model.failure import Failure
 from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log
-from durable_actors.model.tasks import Order
+from durable_actors.model.tasks import Order, WorkerCodecFailed
 from durable_actors.model.values import ANY
 from durable_actors.workflow.definitions import Activity
+
+T = TypeVar("T")
 
 
 class Attempt:
@@ -30,6 +33,7 @@ class Attempt:
         "activity",
         "cancelled",
         "checkpoint",
+        "codec",
         "due",
         "heard",
         "interrupt",
@@ -46,7 +50,9 @@ class Attempt:
         activity: Activity[..., Any],
         order: Order,
         interceptors: tuple[Interceptor, ...] = (),
+        codec: Codec | None = None,
     ) -> None:
+        self.codec = codec
         self._interceptors = interceptors
         self.task_id = task_id
         self.activity = activity
@@ -68,6 +74,18 @@ class Attempt:
         if self._interceptors:
             return self._intercepted(partial(self.activity.fn, *args, **kwargs))
         return self.activity.fn(*args, **kwargs)
+
+    def fetch(self) -> None:
+        """Make the order's values plain. It may wait for I/O."""
+        self.order = self._through(coding.fetched, self.order)
+        self.checkpoint = self.order.checkpoint
+
+    def _through(self, step: Callable[[Codec, T], T], item: T) -> T:
+        assert self.codec is not None
+        try:
+            return step(self.codec, item)
+        except CodecFailed as error:
+            raise WorkerCodecFailed(str(error)) from None
 
     def _intercepted(self, call: Callable[[], Any]) -> Any:
         order, queued = self.order, datetime.fromtimestamp(self.order.queued, UTC)
@@ -94,7 +112,10 @@ class Attempt:
 
     def pack(self, result: object, max_value_size: int) -> bytes:
         what = self.activity.result_label
-        return check_size(self.activity.result.pack(result, what), max_value_size, what)
+        data = self.activity.result.pack(result, what)
+        if self.codec is not None:
+            data = self._through(coding.offloaded, data)
+        return check_size(data, max_value_size, what)
 
     def deadline(self) -> float:
         """When a timeout runs out, unless a heartbeat comes first."""

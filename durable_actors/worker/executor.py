@@ -117,6 +117,8 @@ class Executor:
     def _run(self, attempt: Attempt) -> Awaitable[Any] | None:
         activity = attempt.activity
         try:
+            if attempt.codec is not None:
+                attempt.fetch()
             result = self._begin(attempt)
             self.last_progress = now = monotonic()
             if hasattr(result, "__await__") and inspect.isawaitable(result):
@@ -139,10 +141,13 @@ class Executor:
         attempt.interrupt = partial(self.loop.call_soon, task.cancel)
         try:
             if result is None:
+                if attempt.codec is not None:
+                    await asyncio.to_thread(attempt.fetch)
                 result = self._begin(attempt)
             elif attempt.cancelled:
                 task.cancel()
-            ending: tasks.Ending = attempt.pack(await result, self.max_value_size)
+            pack = partial(attempt.pack, await result, self.max_value_size)
+            ending: tasks.Ending = await asyncio.to_thread(pack) if attempt.codec else pack()
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure

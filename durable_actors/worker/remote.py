@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Self, TypedDict, Unpack
 
 from durable_actors.links import Place, open_link
+from durable_actors.model.codec import Codec, check_codec
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
@@ -27,6 +28,7 @@ class WorkerSettings(TypedDict, total=False):
     #: A label for this version of the code, by which its workers can be drained together.
     build: str | None
     interceptors: Iterable[Interceptor]
+    codec: Codec | None
 
 
 class _Parts:
@@ -42,6 +44,7 @@ class _Parts:
         key_file: Place | None = None,
         build: str | None = None,
         interceptors: Iterable[Interceptor] = (),
+        codec: Codec | None = None,
     ) -> None:
         registry = Registry(code)
         if not registry.activities:
@@ -54,8 +57,9 @@ class _Parts:
         check_count(threads, "threads", 1)
         label = "" if build is None else check_name(build, "the build label")
         hooks = check_interceptors(interceptors)
+        check_codec(codec)
         link, release = open_link(place, key_file)
-        self._runner = Runner(link, registry, threads, hooks, names, label, release)
+        self._runner = Runner(link, registry, threads, hooks, names, label, release, codec)
         self._pid = os.getpid()
         self._starting = threading.Lock()
 

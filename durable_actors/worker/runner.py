@@ -18,6 +18,7 @@ from time import monotonic
 from typing import Any
 
 from durable_actors.model import tasks
+from durable_actors.model.codec import Codec, mismatch, name_of
 from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
@@ -64,10 +65,12 @@ class Runner:
         queues: tuple[str, ...] | None = None,
         build: str = "",
         release: Callable[[], None] | None = None,
+        codec: Codec | None = None,
     ) -> None:
         """`release` is called once the link has stopped."""
         self.id = f"{printable(socket.gethostname())[:64]}-{os.getpid()}-{os.urandom(3).hex()}"
         self._link = link
+        self._codec = codec
         self._release = release
         self._consumer = Consumer(self, link.wake, self.id, {"build": build}, link.is_local)
         self._activities = registry.activities
@@ -141,6 +144,8 @@ class Runner:
         self.ended.set_result(None) if failure is None else self.ended.set_exception(failure)
 
     def on_welcome(self, about: dict[str, Any]) -> None:
+        if about.get("codec") != name_of(self._codec):
+            raise BrokerError(mismatch(about.get("codec"), name_of(self._codec)))
         self._executor.max_value_size = about.get("max_value_size", MAX_VALUE_BYTES)
         if not self._link.is_local:
             log.info("worker %s is connected to %s", self.id, printable(self._link.address))
@@ -158,7 +163,7 @@ class Runner:
         else:
             order = tasks.decode_order(payload)
             self._executor.submit(
-                Attempt(task_id, self._activities[name], order, self._interceptors)
+                Attempt(task_id, self._activities[name], order, self._interceptors, self._codec)
             )
 
     def on_cancel(self, task_id: bytes) -> None:

@@ -1,0 +1,33 @@
+"""A client's use of its codec: large values leave a request, and return to an answer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from durable_actors.model import coding, requests
+from durable_actors.model.codec import Codec
+from durable_actors.model.requests import Request
+
+#: The arguments of queries and updates stay where they are, as the engine reads them at once.
+_STORED = requests.Start | requests.Send | requests.CreateSchedule
+#: These show why an instance is blocked, so they must work without the value that it lacks.
+_DESCRIPTIONS = requests.Describe | requests.ListInstances | requests.Browse
+
+
+def needs_offloading(codec: Codec, request: Request[Any]) -> bool:
+    return isinstance(request, _STORED) and coding.has_large(codec, request)
+
+
+def needs_fetching(request: Request[Any], answer: object) -> bool:
+    # Results that are read ahead are fetched by whoever asks for one.
+    is_put_off = isinstance(request, _DESCRIPTIONS | requests.ReadResults)
+    return not is_put_off and bool(coding.coded_fields(answer))
+
+
+def without_coded(request: Request[Any], answer: Any) -> Any:
+    """Cut results that were read ahead short at the first that would have to be fetched."""
+    if isinstance(request, requests.ReadResults):
+        for index, outcome in enumerate(answer):
+            if coding.coded_fields(outcome):
+                return answer[:index]
+    return answer
