@@ -16,6 +16,7 @@ from pathlib import Path
 MODULES = {
     "durable_actors": None,
     "durable_actors.client.schedules": ["Schedules"],
+    "durable_actors.codecs": None,
     "durable_actors.testing": None,
     "durable_actors.telemetry.logs": ["JsonFormatter"],
     "durable_actors.telemetry.otel": ["Tracing"],

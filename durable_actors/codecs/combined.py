@@ -1,0 +1,37 @@
+"""Several codecs as one."""
+
+from __future__ import annotations
+
+from durable_actors.model.codec import Codec
+from durable_actors.model.errors import BadValue
+
+
+class Combined(Codec):
+    """Encodes with each codec in turn. One of them may offload, and gets what is encoded."""
+
+    def __init__(self, *codecs: Codec) -> None:
+        keepers = [codec for codec in codecs if codec.threshold is not None]
+        if not codecs or len(keepers) > 1:
+            raise BadValue("Combined needs one codec or more, of which at most one offloads")
+        self._codecs, self._keeper = codecs, (keepers or codecs)[0]
+        self.name = "+".join(codec.name for codec in codecs)
+        self.threshold = self._keeper.threshold
+
+    def encode(self, data: bytes) -> bytes:
+        for codec in self._codecs:
+            data = codec.encode(data)
+        return data
+
+    def decode(self, data: bytes) -> bytes:
+        for codec in reversed(self._codecs):
+            data = codec.decode(data)
+        return data
+
+    def put(self, data: bytes) -> str:
+        return self._keeper.put(data)
+
+    def get(self, reference: str) -> bytes:
+        return self._keeper.get(reference)
+
+    def delete(self, reference: str) -> None:
+        self._keeper.delete(reference)
