@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Self
 
+from durable_actors.client import coded
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker
 from durable_actors.model import coding
@@ -40,7 +41,10 @@ class Reader(Instances):
         self._asker = Asker(self, Registry(), codec=codec)
 
     def submit(self, request: Request[Any], reply: Reply) -> None:
-        reply(reads.final_answer(self._catalog, request, self._now))
+        answer = reads.final_answer(self._catalog, request, self._now)
+        if self._codec is None and (name := self._catalog.codec_name()) is not None:
+            answer = coded.masked(request, answer, name)
+        reply(answer)
 
     def unfinished(self, call: Call[Any]) -> str | None:
         """The id of the newest open instance that a client started with this same call."""

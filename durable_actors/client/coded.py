@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from durable_actors.model import coding, requests
-from durable_actors.model.codec import Codec
+from durable_actors.model.codec import Codec, mismatch
 from durable_actors.model.requests import Request
+from durable_actors.model.values import ANY
 
 #: The arguments of queries and updates stay where they are, as the engine reads them at once.
 _STORED = requests.Start | requests.Send | requests.CreateSchedule
 #: These show why an instance is blocked, so they must work without the value that it lacks.
 _DESCRIPTIONS = requests.Describe | requests.ListInstances | requests.Browse
+_MASK = "(encoded)"
 
 
 def needs_offloading(codec: Codec, request: Request[Any]) -> bool:
@@ -26,8 +28,21 @@ def needs_fetching(request: Request[Any], answer: object) -> bool:
 
 def without_coded(request: Request[Any], answer: Any) -> Any:
     """Cut results that were read ahead short at the first that would have to be fetched."""
-    if isinstance(request, requests.ReadResults):
+    if isinstance(request, requests.ReadResults) and isinstance(answer, list):
         for index, outcome in enumerate(answer):
             if coding.coded_fields(outcome):
                 return answer[:index]
     return answer
+
+
+def masked(request: Request[Any], answer: object, codec_name: str) -> object:
+    """The answer for a reader that lacks the store's codec."""
+    if needs_fetching(request, answer):
+        return requests.Rejected("Refused", mismatch(codec_name, None))
+
+    def mask(field: bytes | str) -> bytes | str:
+        if not coding.is_coded(field):
+            return field
+        return _MASK if isinstance(field, str) else ANY.pack(_MASK)
+
+    return coding.rewrite(without_coded(request, answer), mask)

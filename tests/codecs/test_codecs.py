@@ -13,10 +13,12 @@ from durable_actors import (
     Blocked,
     Client,
     Engine,
+    NonRetryable,
     Query,
     Refused,
     Retry,
     Signal,
+    StoreFull,
     Update,
     Worker,
     WorkflowFailed,
@@ -28,6 +30,7 @@ from durable_actors import (
 from durable_actors.codecs import Combined, Encrypt, Offload
 from durable_actors.offline import Offline
 from durable_actors.reader import Reader
+from durable_actors.store.store import Store
 from durable_actors.temporal import limits
 from durable_actors.testing import VirtualEngine
 from tests.waiting import until, waiting_on
@@ -227,6 +230,10 @@ def test_a_store_refuses_writers_without_its_codec(store, codec):
         offline.get("a").send(go, BIG)
     with Engine(store, CODE, codec=codec) as engine:
         engine.get("a").result()
+    with Reader(store) as reader:
+        assert reader.get("a").info().status == "completed"
+        with pytest.raises(Refused, match="codec"):
+            reader.get("a").result()
     with Reader(store, codec=codec) as reader:
         assert reader.get("a").result() == BIG + "!" + BIG
 
@@ -336,6 +343,60 @@ def test_a_step_that_is_terminated_while_it_offloads_leaves_no_command(store, bl
         codec.gate.set()
         assert handle.info().status == "terminated"
         assert not [event for event in handle.history() if event.name == "echo"]
+
+
+def test_a_redrive_reads_values_whose_child_has_been_purged(store, blobs, codec):
+    is_mended = threading.Event()
+
+    @activity
+    def fragile(text: str) -> str:
+        if not is_mended.is_set():
+            raise NonRetryable(text)
+        return text
+
+    @workflow
+    async def parent(ctx) -> str:
+        return await fragile(await child(BIG))
+
+    with Engine(store, [*CODE, fragile, parent], codec=codec) as engine:
+        handle = engine.start(parent())
+        with pytest.raises(WorkflowFailed):
+            handle.result()
+        (done,) = engine.instances(workflow="child")
+        engine.get(done.id).purge()
+        is_mended.set()
+        handle.redrive()
+        assert handle.result() == BIG + "!"
+        handle.purge()
+        until(lambda: not files(blobs))
+    assert not has_marker(store)
+
+
+def test_a_failed_commit_does_not_lose_an_offloaded_step(store, blobs, monkeypatch):
+    codec, commit, failures = Gated(blobs), Store.commit, [StoreFull("no room")]
+
+    def fail_once(self, *arguments):
+        if failures and codec.gate.is_set():
+            self.rollback()
+            raise failures.pop()
+        return commit(self, *arguments)
+
+    monkeypatch.setattr(Store, "commit", fail_once)
+    with Engine(store, CODE, codec=codec) as engine:
+        handle = engine.start(timed(BIG))
+        assert codec.entered.wait(20)
+        handle.send(go, "end")
+        codec.gate.set()
+        assert handle.result(timeout=10).endswith("end")
+        assert not failures
+
+
+def test_an_altered_value_is_not_decrypted():
+    codec = Encrypt(KEYS, "old")
+    data = codec.encode(b"value")
+    assert Encrypt(KEYS, "new").decode(data) == b"value"
+    with pytest.raises(ValueError, match="altered"):
+        codec.decode(data[:-1] + bytes([data[-1] ^ 1]))
 
 
 def test_temporal_refuses_a_codec_by_name(codec):

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from durable_actors import BadValue, Client, workflow
-from durable_actors.runtime import catalog, listing
+from durable_actors.runtime import catalog, listing, rows
 from durable_actors.store import store as store_module
 from tests.waiting import until
 
@@ -125,8 +125,8 @@ def test_a_filter_reads_only_the_instances_that_its_index_names(open_engine, mon
     engine.start(labelled(), "needle", tags={"rare": True})
     engine.start_many([quick() for _ in range(50)])
     until(lambda: ids(engine, "running") == ["needle"])
-    decoded, decode = [], catalog._decode_record
-    monkeypatch.setattr(catalog, "_decode_record", lambda data: decoded.append(1) or decode(data))
+    decoded, decode = [], rows.PLAIN.record
+    monkeypatch.setattr(rows.PLAIN, "record", lambda data: decoded.append(1) or decode(data))
     for by in ({"status": "running"}, {"workflow": labelled}, {"tags": {"rare": True}}):
         assert ids(engine, **by) == ["needle"]
     assert len(decoded) == 3
