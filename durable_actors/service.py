@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from durable_actors.callers import Caller
 from durable_actors.model import requests, wire
+from durable_actors.model.codec import name_of
 from durable_actors.model.errors import DurableError, NotFound, Refused
 from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
 from durable_actors.model.ports import Reply
@@ -29,6 +30,7 @@ class Service:
 
     def __init__(self, broker: Broker, enqueue: Enqueue, loop: Loop) -> None:
         self._loop = loop
+        self._codec = name_of(loop.turn.settings.codec)
         self._broker = broker
         self._enqueue = enqueue
         #: The outcomes that each caller waits for: the instance's number and the wait's ticket.
@@ -37,7 +39,7 @@ class Service:
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
         try:
-            request, receipt = wire.decode_request(payload)
+            request, receipt = wire.decode_request(payload, self._codec)
             if caller.role == "caller" and caller.holder is not None:
                 confined = Caller(caller.holder.name, caller.holder.scope, self._loop.turn.catalog)
                 confined.confine(request)

@@ -20,7 +20,7 @@ from durable_actors.model.errors import (
 )
 from durable_actors.model.events import SignalReceived
 from durable_actors.model.info import Status
-from durable_actors.model.limits import check_name, optional_seconds
+from durable_actors.model.limits import check_name, optional_seconds, storable
 from durable_actors.model.options import choice
 from durable_actors.model.requests import NewInstance, Outcome, Rejected
 from durable_actors.model.values import ANY
@@ -139,7 +139,7 @@ def send(
 
 
 def terminate(target: Target, reason: str) -> requests.Terminate:
-    text = str(reason).encode(errors="backslashreplace").decode()
+    text = storable(str(reason))
     return requests.Terminate(target.number, text[: requests.MAX_REASON])
 
 

@@ -21,7 +21,7 @@ import msgspec
 from msgspec.structs import replace
 
 from durable_actors.model.errors import BadValue, Failed, Relayed, RetryLater
-from durable_actors.model.limits import seconds
+from durable_actors.model.limits import seconds, storable
 from durable_actors.model.values import ANY
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ def _clip(text: str, limit: int) -> str:
     """Valid UTF-8 of at most `limit` characters. Both ends tend to matter, so both stay."""
     if len(text) > 2 * limit:
         text = text[:limit] + text[-limit:]
-    text = str.encode(text, "utf-8", "backslashreplace").decode()
+    text = storable(text)
     if len(text) <= limit:
         return text
     half = (limit - len(" ... ")) // 2

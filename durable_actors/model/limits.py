@@ -69,3 +69,8 @@ def check_size(data: bytes, limit: int, what: str) -> bytes:
 def printable(text: str) -> str:
     """Escape what could break a log line, steer a terminal or fail to encode."""
     return _UNPRINTABLE.sub(lambda found: repr(found.group())[1:-1], text)
+
+
+def storable(text: str) -> str:
+    """Valid UTF-8 without NUL, which marks a text that a codec has sealed."""
+    return str.encode(text, "utf-8", "backslashreplace").decode().replace("\0", "\\x00")

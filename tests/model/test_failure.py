@@ -135,3 +135,7 @@ def test_matching_reaches_the_original_through_any_number_of_wrappers():
     assert failure.matches(TimeoutError)
     assert failure.matches(ActivityFailed)
     assert len(chain(failure)) == MAX_CHAIN
+
+
+def test_a_message_cannot_pass_for_one_that_a_codec_has_sealed():
+    assert Failure.of(ValueError("\x00sealed:secret")).message == "\\x00sealed:secret"
