@@ -102,7 +102,7 @@ def bundle(
 
 def _require(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise Refused(f"{module} is not installed; pip install 'durable-actors[{extra}]'")
+        raise Refused(f"{module} is not installed; pip install '.[{extra}]' in a clone")
 
 
 def _locate(source: str) -> tuple[str, Path]:

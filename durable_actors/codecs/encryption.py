@@ -27,7 +27,7 @@ class Encrypt(Codec):
             from cryptography.exceptions import InvalidTag
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ImportError:
-            raise Refused("Encrypt needs: pip install 'durable-actors[encrypt]'") from None
+            raise Refused("Encrypt needs: pip install '.[encrypt]' in a clone") from None
         self._cipher, self._invalid = AESGCM, InvalidTag
         for name, key in keys.items():
             if not (isinstance(key, bytes) and len(key) == 32 and len(name.encode()) < 256):

@@ -26,7 +26,7 @@ class Offload(Codec):
         try:
             from fsspec.core import url_to_fs
         except ImportError:
-            raise Refused("Offload needs: pip install 'durable-actors[offload]'") from None
+            raise Refused("Offload needs: pip install '.[offload]' in a clone") from None
         self.threshold = threshold
         self._files, self._root = url_to_fs(os.fspath(location), **options)
 

@@ -47,7 +47,7 @@ class Endpoints(socketserver.ThreadingTCPServer):
         if path != "/metrics":
             return 404, _TEXT, "There are /live, /ready and /metrics.\n"
         if (text := self._metrics()) is None:
-            return 501, _TEXT, "Metrics need an extra: pip install 'durable-actors[prometheus]'\n"
+            return 501, _TEXT, "Metrics need an extra: pip install '.[prometheus]' in a clone\n"
         return 200, _METRICS, text
 
     def verify_request(self, request: object, client_address: object) -> bool:

@@ -17,7 +17,7 @@ try:
     from opentelemetry.propagators.textmap import TextMapPropagator
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 except ModuleNotFoundError as error:
-    error.add_note("Traces need an extra: pip install 'durable-actors[otel]'")
+    error.add_note("Traces need an extra: pip install '.[otel]' in a clone")
     raise
 
 from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun

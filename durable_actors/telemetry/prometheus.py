@@ -15,7 +15,7 @@ try:
     from prometheus_client.core import GaugeMetricFamily, Metric
     from prometheus_client.parser import text_string_to_metric_families
 except ModuleNotFoundError as error:
-    error.add_note("Metrics need an extra: pip install 'durable-actors[prometheus]'")
+    error.add_note("Metrics need an extra: pip install '.[prometheus]' in a clone")
     raise
 
 from durable_actors.model.info import EngineStatus
