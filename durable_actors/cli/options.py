@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import click
 from click.core import ParameterSource
 
 from durable_actors.cli import completion, moments, times
+from durable_actors.cli.app import App
 from durable_actors.cli.conversion import Misread, convert
 from durable_actors.cli.output import Output
 from durable_actors.cli.place import Place
@@ -53,14 +56,22 @@ def store_command(
 def engine_command(
     name: str | None = None, cls: type[click.Command] = click.Command
 ) -> Callable[[Callable[..., None]], click.Command]:
-    """A `store_command` that also takes `--address` and `--key-file`, all three as `place`."""
+    """A `store_command` that also takes `--address` and `--key-file`, all three as `place`.
+
+    One that has no APP of its own takes `--app`, whose settings are in `place` too.
+    """
 
     def decorate(fn: Callable[..., None]) -> click.Command:
+        has_app = "app_name" in inspect.signature(fn).parameters
+
         @functools.wraps(fn)
         def placed(
             output: Output, store: str, address: str | None, key_file: str | None, **rest: object
         ) -> None:
-            fn(output, _place(store, address, key_file), **rest)
+            place = _place(store, address, key_file)
+            if not has_app and (app_name := rest.pop("app_name")):
+                place = _with_app(place, str(app_name))
+            fn(output, place, **rest)
 
         command = store_command(name, cls)(placed)
         command.params += [
@@ -80,6 +91,17 @@ def engine_command(
                 help="The key for --address.",
             ),
         ]
+        if not has_app:
+            command.params.append(
+                click.Option(
+                    ["--app", "app_name"],
+                    envvar="DURABLE_ACTORS_APP",
+                    show_envvar=True,
+                    shell_complete=completion.files,
+                    metavar="APP",
+                    help="Use its settings, as a store with a codec needs.",
+                )
+            )
         return command
 
     return decorate
@@ -100,6 +122,12 @@ def _place(store: str, address: str | None, key_file: str | None) -> Place:
         key_file = None
     words = [word for name in typed for word in (f"--{name.replace('_', '-')}", str(given[name]))]
     return Place(store, address, key_file, tuple(words))
+
+
+def _with_app(place: Place, name: str) -> Place:
+    source = click.get_current_context().get_parameter_source("app_name")
+    typed_app = name if source is ParameterSource.COMMANDLINE else None
+    return replace(place, settings=App.load(name).settings, typed_app=typed_app)
 
 
 def _duration(text: str) -> float:

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,6 +32,11 @@ LOCAL_PATIENCE = 3.0
 #: Over a network there is nothing to fall back on, so this is longer.
 REMOTE_PATIENCE = 10.0
 
+_WITHOUT_APP_OPTION = frozenset(
+    {"run", "start", "schedule create", "serve", "worker", "check"}
+    | {"key add", "key list", "key revoke", "verify", "backup", "compact", "salvage"}
+)
+
 
 @dataclass(frozen=True)
 class Place:
@@ -40,6 +45,9 @@ class Place:
     key_file: str | None = None
     #: The options that named it, which a suggested command must repeat.
     typed: tuple[str, ...] = ()
+    #: Those of `--app`.
+    settings: GivenSettings = field(default_factory=GivenSettings)
+    typed_app: str | None = None
 
     def __post_init__(self) -> None:
         if "://" in self.store:
@@ -65,6 +73,7 @@ class Place:
 
     def running(self, codec: Codec | None = None) -> Client | None:
         """A client of the engine, or None if no engine answers at the store."""
+        codec = codec or self.settings.get("codec")
         if self.address is not None:
             return Client(self.address, self.key_file, timeout=REMOTE_PATIENCE, codec=codec)
         if not self.store.strip() or not _is_listening(links.socket_of(self.store)):
@@ -80,17 +89,20 @@ class Place:
 
     def reader(self) -> Client | Reader:
         """The engine if it answers, since only it knows its workers, and else the store."""
-        return self.running() or Reader(existing_store(self.store))
+        return self.running() or Reader(
+            existing_store(self.store), codec=self.settings.get("codec")
+        )
 
     @contextlib.contextmanager
     def writer(
         self, code: Iterable[object] = (), settings: GivenSettings | None = None
     ) -> Iterator[Client | Offline]:
         """The engine if it answers, and else the store, which no engine can open meanwhile."""
+        given = settings or self.settings
 
         def reach() -> Client | Offline:
-            return self.running((settings or {}).get("codec")) or Offline(
-                existing_store(self.store), code, **(settings or {})
+            return self.running(given.get("codec")) or Offline(
+                existing_store(self.store), code, **given
             )
 
         with once_unlocked(reach) as source:
@@ -102,10 +114,13 @@ class Place:
         if getattr(sys, "frozen", False):  # a bundle, which has its own name and knows its APP
             program = shlex.quote(sys.argv[0])
             arguments = () if name in ("serve", "worker", "check") else arguments
+        options = self.typed
+        if self.typed_app and name not in _WITHOUT_APP_OPTION:
+            options += ("--app", self.typed_app)
         if any(argument.startswith("-") for argument in arguments):
-            words = [*self.typed, "--", *arguments]
+            words = [*options, "--", *arguments]
         else:
-            words = [*arguments, *self.typed]
+            words = [*arguments, *options]
         return f"{program} {name} {shlex.join(words)}".rstrip()
 
     def client(self) -> Client:

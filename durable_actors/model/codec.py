@@ -60,4 +60,5 @@ def name_of(codec: Codec | None) -> str | None:
 def mismatch(recorded: str | None, given: str | None) -> str:
     needs = "no codec" if recorded is None else f"the codec {recorded!r}"
     has = "none" if given is None else repr(given)
-    return f"the store is written with {needs}, and this has {has}; give it the same codec="
+    advice = "give it the same codec=, or give a command --app APP with that codec in its settings"
+    return f"the store is written with {needs}, and this has {has}; {advice}"
