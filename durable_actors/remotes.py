@@ -26,6 +26,7 @@ from typing import Any, Self, TypeVar, cast
 
 from durable_actors.client.awaiting import AsyncHandle
 from durable_actors.client.remote import AsyncClient
+from durable_actors.model.codec import Codec
 from durable_actors.model.errors import (
     ActivityFailed,
     AlreadyExists,
@@ -161,6 +162,7 @@ class Remotes:
     """The engines that `remote` can reach: for each name, an address and a key file.
 
     List it in the calling engine's code. It keeps one connection to each, from its first use.
+    `codecs` has the codec of each engine that has one.
 
     >>> remotes = Remotes({"server": ("tcp://server.example:7233", "gateway.key")})
     >>> with Engine("state", [report, remotes]) as engine, remotes:
@@ -171,7 +173,13 @@ class Remotes:
     _relay_workflow = _relay
     _watch_workflow = _watch
 
-    def __init__(self, engines: Mapping[str, tuple[Place, Place | None]]) -> None:
+    def __init__(
+        self,
+        engines: Mapping[str, tuple[Place, Place | None]],
+        *,
+        codecs: Mapping[str, Codec] | None = None,
+    ) -> None:
+        self._codecs = dict(codecs or {})
         self._engines = dict(engines)
         self._clients: dict[str, AsyncClient] = {}
         self._lock = threading.Lock()
@@ -246,7 +254,9 @@ class Remotes:
                 raise NotFound(f"there is no remote engine {target.engine!r}; add it to Remotes")
             if target.engine not in self._clients:
                 place, key_file = self._engines[target.engine]
-                self._clients[target.engine] = AsyncClient(place, key_file, timeout=None)
+                self._clients[target.engine] = AsyncClient(
+                    place, key_file, timeout=None, codec=self._codecs.get(target.engine)
+                )
             return self._clients[target.engine]
 
     def _check_open(self) -> None:
