@@ -17,6 +17,7 @@ import uvicorn
 from durable_actors import (
     ActivityFailed,
     BadValue,
+    Engine,
     Retry,
     RetryLater,
     TimedOut,
@@ -25,6 +26,7 @@ from durable_actors import (
     current_activity,
     workflow,
 )
+from durable_actors.codecs import Combined, Encrypt, Offload
 from durable_actors.http import ActivityApp, HttpRefused, HttpUnavailable, over_http, protocol
 from tests.waiting import until
 
@@ -288,3 +290,10 @@ def test_unsafe_settings_are_refused_before_anything_is_sent():
 def test_serving_needs_no_httpx():
     program = "import sys, durable_actors.http; assert 'httpx' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_calling_engine_may_have_a_codec(gateway, tmp_path):
+    codec = Combined(Encrypt({"k": bytes(32)}, "k"), Offload(tmp_path / "blobs", threshold=0))
+    code = [call, *over_http(gateway.url, [shift], secret=SECRET)]
+    with Engine(tmp_path / "state", code, codec=codec) as engine:
+        assert engine.start(call("shift")).result(20) == "Point(x=3)"

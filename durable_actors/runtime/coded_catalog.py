@@ -81,6 +81,12 @@ class CodedCatalog(WritableCatalog):
         self.store.put(_TRASH, key, None if count else reference)
         self.may_have_trash |= not count
 
+    def discard(self, item: object) -> None:
+        """Put those of its blobs that nothing holds in the trash. Nobody may bring it again."""
+        for reference in coding.references(item):
+            if self.store.get(_HOLDERS, key := _key(reference)) is None:
+                self._count(key, reference.encode(), 0)
+
     def trash(self, limit: int) -> Iterator[str]:
         return (reference.decode() for _, reference in islice(self.store.scan(_TRASH), limit))
 

@@ -157,6 +157,8 @@ class CodedInstance(Instance):
         super().drop_machine()
         if self._errand is not None:
             self._errand.cancel()
+            if self._stepped_at is not None:
+                self._errands.discard_outcome(self._errand)
             self.turn.after_commit(self.turn.waits.stir, self.number, NEXT_RUN)
         if self._is_parked:
             self.is_blocked = False

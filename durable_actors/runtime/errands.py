@@ -9,11 +9,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from durable_actors.model import coding, requests
 from durable_actors.model.limits import printable
+from durable_actors.model.ports import Reply
 from durable_actors.runtime.coded_catalog import CodedCatalog
+from durable_actors.runtime.waits import Asked
 
 THREADS = 8
 _TRASH_PAGE = 100
+_WITH_BLOBS = requests.Start | requests.Send | requests.CreateSchedule
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -59,6 +63,28 @@ class Errands:
 
     def take_finished(self) -> list[int]:
         return [self._finished.popleft() for _ in range(len(self._finished))]
+
+    def discard_unused(self, carried_out: list[Asked], answers: list[tuple[Reply, object]]) -> None:
+        """Just before a commit: trash the blobs that this turn's requests brought in vain.
+
+        A request with an id may be sent again. If it succeeded, its receipt then answers it. A
+        refusal leaves no receipt, so the repeat may succeed, and would need the blobs.
+        """
+        answered = {id(reply): answer for reply, answer in answers}
+        for request, reply, request_id in carried_out:
+            if id(reply) in answered and isinstance(request, _WITH_BLOBS):
+                is_refused = isinstance(answered[id(reply)], requests.Rejected)
+                if request_id is None or not is_refused:
+                    self._catalog.discard(request)
+
+    def discard_outcome(self, offloading: Future[Any]) -> None:
+        """Delete what an errand offloads for a step that will not be recorded."""
+
+        def on_done(future: Future[Any]) -> None:
+            if not future.cancelled() and future.exception() is None:
+                self.start(None, lambda: self._delete(list(coding.references(future.result()))))
+
+        offloading.add_done_callback(on_done)
 
     def empty_trash(self) -> None:
         """Only just after a commit. A deletion that is forgotten is merely done again."""

@@ -24,6 +24,7 @@ from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.intake import Intake
 from durable_actors.runtime.receipts import Receipts
 from durable_actors.runtime.turn import Turn
+from durable_actors.runtime.waits import Asked
 from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
 
@@ -62,6 +63,8 @@ class Loop:
         self.requests = self.turn.requests
         self._receipts = Receipts(self.turn)
         self._intake = Intake(self.requests)
+        #: This turn's requests, each with the reply that it was routed with.
+        self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
 
@@ -102,10 +105,12 @@ class Loop:
         for asked in list(intake.asked):
             request, reply, request_id = asked
             if request_id is None:
+                self._routed.append(asked)
                 routes.route_request(directory, request, reply)
             elif self._receipts.recall(request_id, request, reply):
                 intake.asked.remove(asked)
             elif (receipt := self._receipts.admit(request_id, reply)) is not None:
+                self._routed.append((request, receipt, request_id))
                 routes.route_request(directory, request, receipt)
 
     def _due(self) -> list[int]:
@@ -138,6 +143,9 @@ class Loop:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
         self.directory.flush()
         self._receipts.write()
+        routed, self._routed = self._routed, []
+        if self.turn.errands is not None:
+            self.turn.errands.discard_unused(routed, self.turn.answers)
         if self._store.has_changes or self._clock.has_stepped or is_last:
             self.turn.catalog.put_meta(Meta(self.turn.now, self.directory.last_number))
             began = self._clock.elapsed() if self.turn.settings.interceptors else None
