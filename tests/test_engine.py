@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import subprocess
 import sys
@@ -74,7 +75,9 @@ def test_an_async_engine_runs_async_activities_on_the_callers_loop(store):
 
 
 @pytest.mark.parametrize("is_ctrl_c", [False, True])
-def test_an_activity_whose_loop_is_taken_down_is_lost_and_not_failed(open_engine, store, is_ctrl_c):
+def test_an_activity_whose_loop_is_taken_down_is_lost_and_not_failed(
+    open_engine, store, caplog, is_ctrl_c
+):
     started = asyncio.Event()
 
     @activity(name="loop_id")
@@ -99,6 +102,9 @@ def test_an_activity_whose_loop_is_taken_down_is_lost_and_not_failed(open_engine
     finally:
         engine._opened[0].close(0)
     assert open_engine(*CODE).get("a").result()
+    engine = None
+    gc.collect()  # asyncio complains of a task when it is collected
+    assert "never retrieved" not in caplog.text
 
 
 def test_close_lets_running_activities_finish_and_starts_no_more(open_engine, caplog):

@@ -151,6 +151,9 @@ class Executor:
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure
+                if isinstance(error, KeyboardInterrupt):
+                    # It reaches the loop's caller, so asyncio need not log it as unretrieved.
+                    task.add_done_callback(asyncio.Task.exception)
                 raise
             ending = Failure.of(error)
         self._finish(attempt, ending)
