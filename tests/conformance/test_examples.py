@@ -1,4 +1,5 @@
 import gzip
+import threading
 
 import pytest
 
@@ -67,12 +68,32 @@ def test_the_telemetry_example_uploads_every_reading_across_runs(host):
     uploaded = []
     handle = host.start(telemetry(readings_per_run=20), Uplink(uploaded.extend))
     readings = [Reading("boiler", float(time), 60.0) for time in range(60)]
-    for start in range(0, 60, 20):
+    for run, start in enumerate(range(0, 60, 20), 1):
         for each in readings[start : start + 20]:
             handle.send(reading, each)
-        until(lambda end=start + 20: len(uploaded) >= end)
+        # A whole run's readings before the upload's result would repeat it, as below.
+        until(lambda run=run: handle.info().run > run)
     assert uploaded == readings
-    assert handle.info().run > 1
+
+
+def test_the_telemetry_example_repeats_an_upload_that_outlasts_its_run(host):
+    uploaded, released = [], threading.Event()
+
+    def send(batch):
+        uploaded.extend(batch)
+        released.wait(PATIENCE)
+
+    handle = host.start(telemetry(readings_per_run=20), Uplink(send))
+    readings = [Reading("boiler", float(time), 60.0) for time in range(40)]
+    for each in readings[:20]:
+        handle.send(reading, each)
+    until(lambda: uploaded)
+    for each in readings[20:]:
+        handle.send(reading, each)
+    until(lambda: handle.info().run > 1)
+    released.set()
+    until(lambda: len(uploaded) >= 60)
+    assert uploaded == readings[:20] + readings
 
 
 def test_two_worker_processes_share_the_work(host, shell):
