@@ -28,6 +28,7 @@ _NEEDLESS = (
 #: Our own extras, which only add size unless they are asked for.
 _EXTRAS = {
     "prometheus": ("prometheus_client",),
+    "temporal": ("durable_actors.temporal", "temporalio"),
     "ui": ("durable_actors.ui", "starlette", "uvicorn", "jinja2"),
 }
 #: Reads only the app's own import statements, also those in functions, which have not run.
