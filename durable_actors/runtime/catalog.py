@@ -118,6 +118,10 @@ class Catalog(Generic[V]):
     def memo(self) -> bytes | None:
         return self.store.get(_META, b"memo")
 
+    def cursor(self, chore: str) -> bytes | None:
+        """How far a piece of background work has come."""
+        return self.store.get(_META, b"cursor " + chore.encode())
+
     def receipt(self, now: Now, request_id: bytes) -> bytes | None:
         generation = _generation(now)
         found = self.store.get(_receipts(generation), request_id)
@@ -172,6 +176,9 @@ class Catalog(Generic[V]):
 
     def has_key(self, number: int, key: str) -> bool:
         return self.store.get(_KEYS + number.to_bytes(8), key.encode()) is not None
+
+    def signal_keys(self, number: int) -> list[str]:
+        return [key.decode() for key, _ in self.store.scan(_KEYS + number.to_bytes(8))]
 
     def verdict(self, number: int, key: str, is_kept: bool, now: Now) -> Verdict | None:
         if is_kept:
@@ -275,6 +282,9 @@ class WritableCatalog(Catalog[Store]):
 
     def put_memo(self, memo: bytes) -> None:
         self.store.put(_META, b"memo", memo)
+
+    def put_cursor(self, chore: str, cursor: bytes) -> None:
+        self.store.put(_META, b"cursor " + chore.encode(), cursor)
 
     def put_receipt(self, now: Now, request_id: bytes, answer: bytes) -> None:
         generation = _generation(now)
