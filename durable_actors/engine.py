@@ -20,7 +20,7 @@ from durable_actors.client.connection import Asker, AsyncAsker
 from durable_actors.model.errors import Refused
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, seconds
-from durable_actors.model.settings import GivenSettings, Settings
+from durable_actors.model.settings import EngineSettings, Settings
 from durable_actors.runtime.clock import SystemClock
 from durable_actors.runtime.driver import Driver
 from durable_actors.store import folder
@@ -69,7 +69,7 @@ class _Parts:
         self,
         path: StorePath,
         code: Iterable[object],
-        given: GivenSettings,
+        given: EngineSettings,
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
         self.registry, settings = Registry(code), Settings.checked(given)
@@ -97,6 +97,7 @@ class _Parts:
                     self.registry,
                     settings.threads,
                     self.interceptors,
+                    settings.queues,
                     codec=self.codec,
                 )
                 self._runner.start(loop)
@@ -135,7 +136,7 @@ class Engine(Instances):
     """
 
     def __init__(
-        self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[GivenSettings]
+        self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[EngineSettings]
     ) -> None:
         self._parts = _Parts(path, code, settings, None)
         self._asker = Asker(
@@ -172,7 +173,7 @@ class AsyncEngine(AsyncInstances):
     """
 
     def __init__(
-        self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[GivenSettings]
+        self, path: StorePath, code: Iterable[object] = (), **settings: Unpack[EngineSettings]
     ) -> None:
         self._arguments = (path, code, settings)
         self._opened: tuple[_Parts, AsyncAsker] | None = None

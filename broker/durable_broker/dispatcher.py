@@ -122,6 +122,9 @@ class Dispatcher:
         return None if task is None else "queued" if task.is_queued else "out"
 
     def is_offered(self, name: str, queue: str = "default") -> bool:
+        """Whether a consumer takes such tasks from `queue`, or with "" from any queue."""
+        if not queue:
+            return any(name in peer.offer.lanes for peer in self.peers.values())
         return any(peer.serves(name, queue) for peer in self.peers.values())
 
     def depths(self) -> Counter[tuple[str, str]]:

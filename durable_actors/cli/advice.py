@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import re
+import shlex
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -11,6 +13,7 @@ from durable_actors.cli.place import Place
 from durable_actors.model.info import Info, Status, Wait
 
 _MAX_STEPS = 5
+_QUEUE = re.compile(r" on the queue ('(?:[^'\\]|\\.)*'|\"[^\"]*\")")
 
 
 class Step(NamedTuple):
@@ -76,7 +79,10 @@ def _on_host(place: Place, name: str, *arguments: str) -> str:
 def _waiting(info: Info, wait: Wait, place: Place) -> Iterator[Step]:
     if wait.detail.startswith("no worker offers"):
         why = f"{wait.name!r} cannot run: {wait.detail}. See who is there, or start one:"
-        yield Step(why, (place.command("workers"), place.command("worker", "APP")))
+        worker = place.command("worker", "APP")
+        if found := _QUEUE.search(wait.detail):
+            worker += f" --queue {shlex.quote(ast.literal_eval(found[1]))}"
+        yield Step(why, (place.command("workers"), worker))
     elif wait.next_attempt or (wait.kind == "start" and (wait.attempt or 1) > 1):
         why = "It tries again by itself. Once the cause is fixed, you can skip the wait:"
         yield Step(why, (place.command("retry", info.id),))

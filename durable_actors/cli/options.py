@@ -172,6 +172,14 @@ app_argument = click.argument("app_name", metavar="APP", shell_complete=completi
 run_option = click.option("--run", type=int, metavar="N", help="An earlier run, counted from 1.")
 timeout_option = click.option("--timeout", type=DURATION, help="Stop waiting after this long.")
 
+queue_option = click.option(
+    "--queue",
+    "queues",
+    multiple=True,
+    metavar="Q",
+    help="Serve this queue in place of 'default', or with '*' all. May repeat.",
+)
+
 grace_option = click.option(
     "--grace",
     default="10s",

@@ -30,7 +30,8 @@ from durable_actors.model.errors import (
 )
 from durable_actors.model.info import Info, Status
 from durable_actors.model.limits import check_name, check_size
-from durable_actors.model.settings import Settings
+from durable_actors.model.queues import EVERY
+from durable_actors.model.settings import EngineSettings, Settings
 from durable_actors.model.values import ANY
 from durable_actors.reader import Reader
 from durable_actors.store.folder import is_store
@@ -111,7 +112,7 @@ def _run_on(
     call: Call[Any],
     instance_id: str | None,
 ) -> None:
-    with cluster.open(app.code, **app.settings) as engine:
+    with cluster.open(app.code, **_own_settings(app)) as engine:
         earlier = _earlier_on(engine, call, instance_id)
         handle = engine.start(call, earlier.id if earlier else instance_id)
         output.subject = {"id": handle.id, "workflow": call.name}
@@ -123,12 +124,17 @@ def _run_on(
             raise Interrupted(stop.signal, parting) from None
 
 
+def _own_settings(app: App) -> EngineSettings:
+    """`run` is to see an instance through alone, so it serves every queue unless APP says not."""
+    return {"queues": EVERY, **app.settings}
+
+
 def _reach(place: Place, app: App) -> Client | Engine:
     """The running engine if there is one, and else our own."""
 
     def reach() -> Client | Engine:
         return place.running(app.settings.get("codec")) or Engine(
-            place.store, app.code, **app.settings
+            place.store, app.code, **_own_settings(app)
         )
 
     engine = once_unlocked(reach)

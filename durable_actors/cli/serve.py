@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from functools import partial
+from typing import cast
 
 import click
 
@@ -12,13 +13,13 @@ from durable_actors.cli import interrupts, telemetry
 from durable_actors.cli.app import App
 from durable_actors.cli.cluster import Cluster, cluster_options
 from durable_actors.cli.exits import Interrupted
-from durable_actors.cli.options import grace_option, store_command
+from durable_actors.cli.options import grace_option, queue_option, store_command
 from durable_actors.cli.output import Output, show_logs
 from durable_actors.cli.place import Place, once_unlocked
 from durable_actors.cli.telemetry import Monitor, tell
 from durable_actors.engine import Engine
 from durable_actors.model.errors import StoreLocked
-from durable_actors.model.settings import GivenSettings
+from durable_actors.model.settings import EngineSettings
 from durable_actors.telemetry.health import Health
 
 _LOCK_INTERVAL = 0.1
@@ -33,6 +34,7 @@ _LOCK_INTERVAL = 0.1
     metavar="N",
     help="Threads for activities. 0 leaves all activities to workers.",
 )
+@queue_option
 @click.option("--standby", is_flag=True, help="If the store has an engine, wait and take over.")
 @grace_option
 @telemetry.options
@@ -43,6 +45,7 @@ def serve(
     app_name: str,
     listen: str | None,
     threads: int | None,
+    queues: tuple[str, ...],
     standby: bool,
     grace: float,
     http: telemetry.Address | None,
@@ -56,11 +59,13 @@ def serve(
     place = cluster or Place(store)
     with contextlib.suppress(Interrupted), Monitor(http) as monitor:
         app = App.load(app_name)
-        settings = app.settings.copy()
+        settings = cast(EngineSettings, app.settings.copy())
         if listen is not None:
             settings["listen"] = listen
         if threads is not None:
             settings["threads"] = threads
+        if queues:
+            settings["queues"] = queues
         given = settings.get("interceptors", ())
         settings["interceptors"], metrics = telemetry.measured(given, http is not None)
         show_logs()
@@ -98,7 +103,9 @@ def serve(
         output.document({"stopped": True})
 
 
-def _open(store: str, app: App, settings: GivenSettings, standby: bool, monitor: Monitor) -> Engine:
+def _open(
+    store: str, app: App, settings: EngineSettings, standby: bool, monitor: Monitor
+) -> Engine:
     attempt = partial(Engine, store, app.code, **settings)
     if not standby:
         return once_unlocked(attempt)

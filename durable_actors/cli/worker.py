@@ -12,7 +12,7 @@ from durable_actors.cli import children, interrupts, telemetry
 from durable_actors.cli.app import App
 from durable_actors.cli.cluster import Cluster, cluster_options
 from durable_actors.cli.exits import Interrupted
-from durable_actors.cli.options import engine_command, grace_option
+from durable_actors.cli.options import engine_command, grace_option, queue_option
 from durable_actors.cli.output import Output, show_logs
 from durable_actors.cli.place import Place
 from durable_actors.cli.supervisor import Supervisor
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @engine_command()
 @click.argument("app_name", metavar="APP")
-@click.option("--queue", "queues", multiple=True, metavar="Q", help="Only this queue. May repeat.")
+@queue_option
 @click.option(
     "--threads",
     type=click.IntRange(1),

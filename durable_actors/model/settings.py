@@ -17,6 +17,7 @@ from durable_actors.model.limits import (
     optional_seconds,
     seconds,
 )
+from durable_actors.model.queues import DEFAULT, Served, check_queues
 
 MIN_STORE_BYTES = 2 * 1024 * 1024
 
@@ -58,10 +59,16 @@ class GivenSettings(TypedDict, total=False):
     codec: Codec | None
 
 
+class EngineSettings(GivenSettings, total=False):
+    queues: Iterable[str] | None
+
+
 @dataclass(frozen=True)
 class Settings:
     #: Threads for `def` activities. With 0, this process runs no activities at all.
     threads: int = 16
+    #: The queues that the engine's own worker serves. "*" is given for all, and is None here.
+    queues: Served = (DEFAULT,)
     #: How long workflow code may run without awaiting. None turns the guard off.
     step_limit: float | None = 10.0
     #: How many runs of an instance keep their history, the current one included.
@@ -90,6 +97,8 @@ class Settings:
                 raise TypeError(f"there is no setting {name!r}; there are {', '.join(known)}")
             if name == "step_limit":
                 values[name] = optional_seconds(value, name)
+            elif name == "queues":
+                values[name] = check_queues(value)
             elif name == "listen":
                 values[name] = None if value is None else check_name(value, name)
             elif name == "max_size":

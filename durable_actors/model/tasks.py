@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import msgspec
 
-from durable_actors.model.errors import BadValue
+from durable_actors.model.errors import BadValue, Failed, NonRetryable
 from durable_actors.model.events import Headers
 from durable_actors.model.failure import MAX_CHAIN, Failure
+from durable_actors.model.options import Policy
 
 
 class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -28,6 +29,10 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 class WorkerCodecFailed(Exception):
     """It is no fault of the activity, so it blocks the instance and spends no attempt."""
+
+
+class AttemptInterrupted(Failed):
+    """It wraps what an attempt raised while its process was stopping, so `matches` sees that."""
 
 
 #: An attempt ends with its packed result, or with a failure.
@@ -53,6 +58,27 @@ def decode_ending(payload: bytes, max_value_size: int) -> Ending:
     elif len(payload) <= _MAX_FAILURE_BYTES and _length(ending) <= MAX_CHAIN:
         return ending
     return Failure.of(BadValue("the worker's result is over the limit (max_value_size)"))
+
+
+def interrupted(failure: Failure) -> Failure:
+    """Mark a failure as one that was raised during a stop."""
+    if is_interrupted(failure):
+        return failure
+    return Failure.of(AttemptInterrupted("an attempt whose process was stopping", failure))
+
+
+def is_interrupted(failure: Failure) -> bool:
+    return failure.wraps and failure.type == AttemptInterrupted.__name__
+
+
+def counted_failure(failure: Failure, retry: Policy | None) -> Failure | None:
+    """The failure that spends the attempt, or None if a stop has only lost the attempt."""
+    if not is_interrupted(failure) or (raised := failure.cause) is None:
+        return failure
+    if retry is None:
+        return raised if raised.matches(NonRetryable, BadValue) else None
+    # A stop may lose even the last attempt, so only the kind of the error counts.
+    return None if msgspec.structs.replace(retry, attempts=None).allows(1, raised) else raised
 
 
 def _length(failure: Failure | None) -> int:

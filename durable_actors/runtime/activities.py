@@ -15,7 +15,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from durable_actors.model import tasks
+from durable_actors.model import queues, tasks
 from durable_actors.model.errors import TimedOut
 from durable_actors.model.events import (
     ActivityScheduled,
@@ -136,8 +136,11 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         ending = tasks.decode_ending(report.payload, turn.settings.max_value_size)
         if isinstance(ending, bytes):
             _end(instance, job, CallCompleted(report.call, ending))
+        elif (failure := tasks.counted_failure(ending, job.command.options.retry)) is not None:
+            _fail(instance, job, failure)
         else:
-            _fail(instance, job, ending)
+            turn.after_commit(turn.transport.remove, report.task_id)
+            _lose(instance, job)
     elif report.kind == "note":
         if len(report.payload) <= turn.settings.max_value_size:
             job.checkpoint = report.payload
@@ -237,12 +240,12 @@ def _new_route(turn: Turn, key: object, command: ActivityScheduled) -> Route:
     # The engine's own worker leaves just before the last turn, and that is no news.
     is_ours = turn.settings.threads and route.name in turn.registry.activities
     if not (
-        is_ours
+        (is_ours and queues.serves(turn.settings.queues, route.queue))
         or turn.transport.is_offered(route.name, route.queue)
         or any(known[:2] == route[:2] for known in turn.routes.values())
     ):
-        where = views.on_queue(route.queue)
-        log.warning("no worker offers activity %r%s yet, so its calls wait", route.name, where)
+        where = views.on_queue(route.name, route.queue, turn.transport.is_offered)
+        log.warning("calls wait, because no worker offers activity %r%s", route.name, where)
     turn.routes[key] = route
     return route
 

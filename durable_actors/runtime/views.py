@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from durable_actors.model import events
+from durable_actors.model import events, queues
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
@@ -17,7 +17,7 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.records import Job, Record, Schedule
 
-#: Whether some worker offers an activity on a queue.
+#: Whether some worker offers an activity on a queue, or with "" on any.
 IsOffered = Callable[[str, str], bool]
 
 
@@ -175,8 +175,11 @@ def runs(catalog: Catalog[Any], number: int) -> list[RunInfo]:
     return found
 
 
-def on_queue(queue: str) -> str:
-    return "" if queue == "default" else f" on the queue {queue!r}"
+def on_queue(name: str, queue: str, is_offered: IsOffered) -> str:
+    """The end of "no worker offers it", with the cure, if the queue may be the reason."""
+    if queue == queues.DEFAULT and not is_offered(name, ""):
+        return ""
+    return f" on the queue {queue!r}; give a worker that has it {queues.how_to_serve(queue)}"
 
 
 def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
@@ -184,7 +187,7 @@ def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
     if job.is_cancelling:
         detail = "it was asked to stop"
     elif not is_offered(command.name, queue := command.options.queue):
-        detail = f"no worker offers this activity{on_queue(queue)}"
+        detail = f"no worker offers this activity{on_queue(command.name, queue, is_offered)}"
     else:
         detail = f"it was lost {job.losses} times" if job.losses > 1 else ""
     return Wait(

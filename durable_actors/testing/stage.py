@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -60,6 +61,7 @@ class Stage:
         self.store = Store(path)
         self.queues = Queues(settings.lease)
         guard = Guard(None, lambda: None)  # never started: a debugger may hold a step up
+        settings = replace(settings, queues=None)  # its worker serves every queue
         self.loop = Loop(self.store, self.queues, clock, registry, settings, guard, random)
         self.loop.turn.services = service.broker_requests(self.queues, self.loop)
         self._turned_at = clock.ticks()

@@ -15,13 +15,14 @@ from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, check_count, check_name, seconds
+from durable_actors.model.queues import check_queues
 from durable_actors.model.settings import Settings
 from durable_actors.worker.runner import Runner, WorkerStatus
 from durable_actors.workflow.registry import Registry
 
 
 class WorkerSettings(TypedDict, total=False):
-    #: The queues to serve. None, the default, is all of them.
+    #: The queues to serve, or "*" for all. By default it is only "default".
     queues: Iterable[str] | None
     threads: int
     key_file: Place | None
@@ -49,11 +50,7 @@ class _Parts:
         registry = Registry(code)
         if not registry.activities:
             raise BadValue("the worker's code holds no activity, so it would have nothing to do")
-        names = None
-        if queues is not None:
-            given = [queues] if isinstance(queues, str) else queues
-            if not (names := tuple(check_name(queue, "a queue's name") for queue in given)):
-                raise BadValue("queues is empty; name some, or give None for every queue")
+        names = check_queues(queues)
         check_count(threads, "threads", 1)
         label = "" if build is None else check_name(build, "the build label")
         hooks = check_interceptors(interceptors)

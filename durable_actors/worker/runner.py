@@ -23,6 +23,7 @@ from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES, printable
+from durable_actors.model.queues import Served, log_unserved
 from durable_actors.worker import lanes
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.executor import Executor
@@ -61,8 +62,8 @@ class Runner:
         link: Link,
         registry: Registry,
         threads: int,
-        interceptors: tuple[Interceptor, ...] = (),
-        queues: tuple[str, ...] | None = None,
+        interceptors: tuple[Interceptor, ...],
+        queues: Served,
         build: str = "",
         release: Callable[[], None] | None = None,
         codec: Codec | None = None,
@@ -76,6 +77,7 @@ class Runner:
         self._activities = registry.activities
         self._interceptors = interceptors
         self._queues = queues
+        log_unserved(queues, (each.options.queue for each in self._activities.values()))
         self._limits = {
             name: (activity.options.concurrency, activity.options.rate)
             for name, activity in self._activities.items()

@@ -88,7 +88,7 @@ def test_a_worker_takes_only_its_queues(site):
     until(lambda: handle.info().calls_done)
     assert seen == [2]
     assert "on the queue 'gpu'" in handle.info().waiting_on[1].detail
-    site.worker(mark)
+    site.worker(mark, queues="*")
     assert handle.result(20) == [0, 1, 2]
 
 
