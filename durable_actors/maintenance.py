@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.runtime import catalog, repair
-from durable_actors.store import copies, folder, inspection
+from durable_actors.store import copies, folder, inspection, rows
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
+from durable_actors.store.view import View
 
 StorePath = str | os.PathLike[str]
 
@@ -39,7 +40,7 @@ def verify(path: StorePath) -> list[str]:
             snapshot = None
         try:
             if (store / folder.DATA).is_file():
-                problems += (problem for problem, _ in copies.damaged_rows(store))
+                problems += rows.problems(store)
             for instance_id, flaw in repair.flaws(catalog.Catalog(snapshot)) if snapshot else ():
                 problems.append(f"instance {instance_id!r}: {flaw}")
         except StoreDamaged as damage:
@@ -49,7 +50,19 @@ def verify(path: StorePath) -> list[str]:
 
 def backup(path: StorePath, destination: StorePath) -> None:
     """Copy the store, as of one moment, to a new folder. An engine may be running."""
-    copies.backup(folder.absolute(path), folder.absolute(destination))
+    store = folder.absolute(path)
+    with (
+        contextlib.closing(Snapshot(store, check_pages=True)) as snapshot,
+        copies.new_store(store, folder.absolute(destination)) as draft,
+    ):
+        copies.write(snapshot, draft / folder.DATA, _worth_keeping(snapshot), snapshot.format)
+        folder.mark_created(draft, snapshot.format)
+        if problems := rows.problems(draft):
+            raise StoreDamaged(f"no backup was made, as in the copy {problems[0]}")
+
+
+def _worth_keeping(store: View) -> copies.Wanted:
+    return catalog.Catalog(store).is_worth_copying
 
 
 def compact(path: StorePath) -> tuple[int, int]:
@@ -57,7 +70,8 @@ def compact(path: StorePath) -> tuple[int, int]:
     store = folder.absolute(path)
     folder.require_store(store)
     before = (store / folder.DATA).stat().st_size
-    copies.compact(store)
+    with contextlib.closing(folder.Lock(store)):
+        copies.compact(store, _worth_keeping)
     return before, (store / folder.DATA).stat().st_size
 
 
@@ -72,7 +86,7 @@ def salvage(path: StorePath, destination: StorePath) -> Salvaged:
 
     def on_loss(problem: str, key: bytes | None) -> None:
         report.damage.append(problem)
-        if key is None or not catalog.is_derived(key):
+        if key is None or (key and not catalog.is_derived(key)):
             owners.add(None if key is None else catalog.owner_of(key))
 
     with (
@@ -88,5 +102,5 @@ def salvage(path: StorePath, destination: StorePath) -> Salvaged:
                 on_lost=report.lost.__setitem__,
                 on_paused=report.paused.append,
             )
-        copies.compact(draft)
+        copies.compact(draft, _worth_keeping)
     return report

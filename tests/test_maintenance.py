@@ -88,13 +88,13 @@ def test_a_ruined_file_is_damage_and_never_an_empty_store(store, tmp_path, ruin)
 
 def test_a_newer_format_is_refused_untouched(store, tmp_path):
     populate(store)
-    (store / "format").write_text("durable-actors store 2\n")
+    (store / "format").write_text("durable-actors store 3\n")
     before = contents(store)
     for action in (Engine, Reader, maintenance.verify, maintenance.compact):
-        with pytest.raises(Refused, match="format 2"):
+        with pytest.raises(Refused, match="format 3"):
             action(store)
     for copy in (maintenance.backup, maintenance.salvage):
-        with pytest.raises(Refused, match="format 2"):
+        with pytest.raises(Refused, match="format 3"):
             copy(store, tmp_path / "copy")
     assert contents(store) == before
 
@@ -102,7 +102,7 @@ def test_a_newer_format_is_refused_untouched(store, tmp_path):
 @pytest.mark.parametrize("where", [0, 4, 20], ids=["key's checksum", "value's checksum", "value"])
 def test_a_bad_history_blocks_only_its_instance_which_can_be_removed(open_engine, store, where):
     populate(store)
-    with lmdb.open(str(store), max_dbs=2) as env:
+    with lmdb.open(str(store), max_dbs=3) as env:
         data = env.open_db(b"data")
         with env.begin(data, write=True) as txn:
             key, value = next(row for row in txn.cursor() if b"word-of-b" in row[1])

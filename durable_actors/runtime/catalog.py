@@ -34,6 +34,8 @@ _JOBS, _KEYS, _HISTORY = b"j", b"k", b"h"
 
 #: Followed by a generation.
 _RECEIPTS = b"q"
+#: The table's name, a digest and an instance's number.
+_VERDICT_RECEIPT_BYTES = 9 + 16 + 8
 _VERDICTS, _STREAMS = b"u", b"s"  # each followed by an instance's number
 _PROGRESS, _SCHEDULES, _SCHEDULE_IDS = b"g", b"c", b"d"
 #: Followed by the digest of a term.
@@ -95,6 +97,11 @@ def _receipts(generation: int) -> bytes:
     return _RECEIPTS + generation.to_bytes(8, signed=True)
 
 
+def _verdict_id(number: int, key: str) -> bytes:
+    """It is longer than a request's id, and says whose the receipt is."""
+    return _digest(number, key) + number.to_bytes(8)
+
+
 class Catalog(Generic[V]):
     """Typed reads."""
 
@@ -126,6 +133,12 @@ class Catalog(Generic[V]):
         generation = _generation(now)
         found = self.store.get(_receipts(generation), request_id)
         return found or self.store.get(_receipts(generation - 1), request_id)
+
+    def is_worth_copying(self, key: bytes) -> bool:
+        """False for the outcome of an update whose instance is purged, which is only expiring."""
+        if key.startswith(_RECEIPTS) and len(key) == _VERDICT_RECEIPT_BYTES:
+            return self.store.get(_RECORDS, key[-8:]) is not None
+        return True
 
     def number_of(self, instance_id: str) -> int | None:
         data = self.store.get(_IDS, instance_id.encode())
@@ -184,7 +197,8 @@ class Catalog(Generic[V]):
         if is_kept:
             data = self.store.get(_VERDICTS + number.to_bytes(8), key.encode())
         else:
-            data = self.receipt(now, _digest(number, key))
+            data = self.receipt(now, _verdict_id(number, key))
+            data = data or self.receipt(now, _digest(number, key))  # as format 1 has it
         return None if data is None else self._read.verdict(data)
 
     def progress(self, number: int) -> bytes | None:
@@ -333,7 +347,8 @@ class WritableCatalog(Catalog[Store]):
                 _VERDICTS + number.to_bytes(8), key.encode(), _encode(self._stored(verdict, number))
             )
         else:
-            self.put_receipt(now, _digest(number, key), _encode(self._stored(verdict, number)))
+            data = _encode(self._stored(verdict, number))
+            self.put_receipt(now, _verdict_id(number, key), data)
 
     def put_progress(self, number: int, value: bytes) -> None:
         self.store.put(_PROGRESS, number.to_bytes(8), self._stored(value, number))

@@ -17,6 +17,11 @@ def seal(key: bytes, value: bytes) -> bytes:
     return _SEAL.pack(of_key, crc32(value, of_key)) + value
 
 
+def checksum_of(sealed: Bytes) -> bytes:
+    """The one that covers both the key and the value."""
+    return bytes(sealed[_SEAL.size // 2 : _SEAL.size])
+
+
 def has_sound_key(key: Bytes, sealed: Bytes) -> bool:
     """Either checksum vouches for it, so that damage to one does not spread to its neighbours."""
     if len(sealed) < _SEAL.size:

@@ -12,18 +12,18 @@ from pathlib import Path
 import lmdb
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
-from durable_actors.store import folder, head, inspection
-from durable_actors.store.checksums import has_sound_key, unseal
+from durable_actors.store import folder, head, inspection, keys, rows
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
-from durable_actors.store.layer import Layer, decode_layer
-from durable_actors.store.pages import Pages
+from durable_actors.store.layer import Layer
 from durable_actors.store.snapshot import Snapshot
-from durable_actors.store.store import Store, create
-from durable_actors.store.view import open_environment
+from durable_actors.store.store import create
+from durable_actors.store.view import View, open_environment
 
-#: Hears of each loss, with the key of the lost row if that much is known.
-OnLoss = Callable[[str, bytes | None], None]
+#: Whether the row with this key is to be copied.
+Wanted = Callable[[bytes], bool]
+
+_SLICE_BYTES = 8 * 1024 * 1024
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def new_store(source: Path, destination: Path) -> Iterator[Path]:
     # An empty folder may be a mount point, so it is filled in place.
     draft = destination if destination.exists() else Path(f"{destination}.{os.getpid()}.new")
     try:
-        with _writing(destination):
+        with writing(destination):
             draft.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.chmod(0o700)
             yield draft
@@ -48,14 +48,14 @@ def new_store(source: Path, destination: Path) -> Iterator[Path]:
             folder.sync(destination.parent)
     except BaseException:
         for file in draft.iterdir() if draft.is_dir() else ():
-            file.unlink()
+            shutil.rmtree(file) if file.is_dir() else file.unlink()
         if draft != destination and draft.is_dir():
             draft.rmdir()
         raise
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
@@ -64,103 +64,91 @@ def _writing(path: Path) -> Iterator[None]:
         raise StoreFull(f"{path} cannot be written: {error}") from error
 
 
-def backup(source: Path, destination: Path) -> None:
-    with (
-        contextlib.closing(Snapshot(source, check_pages=True)) as snapshot,
-        new_store(source, destination) as draft,
-    ):
-        snapshot.copy_to(draft / folder.DATA)
-        folder.mark_created(draft)
-        if problems := damaged_rows(draft):
-            raise StoreDamaged(f"no backup was made, as {problems[0][0]}; {inspection.ADVICE}")
+def write(source: View, file: Path, wanted: Wanted, version: int = folder.FORMAT) -> None:
+    """Write a new data file with the wanted rows, and an empty journal.
+
+    It is written row by row. A copy of the pages would carry what has been purged along, in the
+    journal and in the keys of branch pages.
+    """
+    file.unlink(missing_ok=True)
+    room = 3 * source.file_size() + 2**26
+    options = {"subdir": False, "lock": False, "sync": False, "lib_version": 0}
+    with lmdb.open(str(file), room, max_dbs=3, mode=0o700, **options) as env:  # type: ignore[arg-type]
+        data, _ = env.open_db(b"data"), env.open_db(b"journal")
+        key_tree = env.open_db(keys.NAME) if version > 1 else None
+        for piece in _slices(row for row in source.contents() if wanted(row[0])):
+            with env.begin(write=True) as txn:
+                if txn.cursor(data).putmulti(piece, append=True) != (len(piece), len(piece)):
+                    raise StoreDamaged(f"the store's rows are out of order; {inspection.ADVICE}")
+                if key_tree is not None:
+                    keys.note(txn, key_tree, piece, append=True)
+        with env.begin(write=True) as txn:
+            txn.put(head.KEY, Head().sealed())
+        # LMDB does not write a last page that it has freed again.
+        size = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
+    os.truncate(file, size)
+    folder.sync(file)
 
 
-def compact(path: Path) -> None:
-    folder.require_store(path)
-    data, draft = path / folder.DATA, path / f"{folder.DATA}.new"
-    old = data.stat()
-    # The engine's `max_size` is not known here, so the file may not grow at all.
-    with contextlib.closing(Store(path, old.st_size)) as store, _writing(draft):
-        inspection.check_structure(path, 0)
-        with contextlib.suppress(StoreFull):  # then the journal is copied as it is
-            store.fold()
+def _slices(contents: Iterator[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:
+    piece, size = [], 0
+    for row in contents:
+        piece.append(row)
+        size += 200 + len(row[1])
+        if size >= _SLICE_BYTES:
+            yield piece
+            piece, size = [], 0
+    yield piece
+
+
+def replace_data(path: Path, draft: Path) -> None:
+    """Put a file from `write` in the place of a store's data. Hold the store's lock."""
+    if os.geteuid() == 0:  # or the engine's own user could not open it
+        owner = (path / folder.DATA if (path / folder.DATA).exists() else path).stat()
+        os.chown(draft, owner.st_uid, owner.st_gid)
+    with folder.pairing(path, fcntl.LOCK_EX):
+        # It counts the old file's transactions, for as long as any reader has it open.
+        (path / folder.READERS).unlink(missing_ok=True)
+        draft.replace(path / folder.DATA)
+        folder.sync(path)
+        # A kill just here leaves the marker of format 1, and the next opening migrates again.
+        folder.mark_current(path)
+
+
+def compact(path: Path, wanted: Callable[[View], Wanted]) -> None:
+    """Hold the store's lock."""
+    draft = path / f"{folder.DATA}.new"
+    with writing(draft):
         try:
-            store.copy_to(draft)
-            os.chown(draft, old.st_uid, old.st_gid)
-            with folder.pairing(path, fcntl.LOCK_EX):
-                # It counts the old file's transactions, for as long as any reader has it open.
-                (path / folder.READERS).unlink()
-                draft.replace(data)
+            with contextlib.closing(Snapshot(path, check_pages=True)) as snapshot:
+                write(snapshot, draft, wanted(snapshot))
+            replace_data(path, draft)
         finally:
             draft.unlink(missing_ok=True)
-        folder.sync(path)
 
 
-def damaged_rows(path: Path) -> list[tuple[str, bytes | None]]:
-    """Every row and journal record that cannot be read. If an engine may run, hold a snapshot."""
-    losses: list[tuple[str, bytes | None]] = []
-    for _ in _sound_contents(path, lambda problem, key: losses.append((problem, key))):
-        pass
-    return losses
-
-
-def copy_sound(source: Path, draft: Path, wanted: Callable[[bytes], bool], on_loss: OnLoss) -> None:
+def copy_sound(source: Path, draft: Path, wanted: Wanted, on_loss: rows.OnLoss) -> None:
     """Make a store of the sound rows whose keys are wanted. Its logs may have gaps."""
     create(draft)
     room = 4 * (source / folder.DATA).stat().st_size + 2**26
     with open_environment(draft, room) as env:
-        data, contents, is_done = env.open_db(b"data"), _sound_contents(source, on_loss), False
+        data, key_tree = env.open_db(b"data"), env.open_db(keys.NAME)
+        contents, is_done = rows.sound_contents(source, on_loss), False
         while not is_done:
             with env.begin(write=True) as txn:
                 is_done = True
                 for count, content in enumerate(contents):
                     if isinstance(content, Layer):
                         content.rows = {
-                            name: rows for name, rows in content.rows.items() if wanted(name)
+                            name: table for name, table in content.rows.items() if wanted(name)
                         }
                         fold = Fold(content, 0)
                         while not fold.is_written:
-                            fold.write_slice(txn, data)
+                            fold.write_slice(txn, data, key_tree)
                             fold.advance()
                     elif wanted(content[0]):
                         txn.put(*content, db=data)
+                        keys.note(txn, key_tree, [content])
                     if count == 2_000:
                         is_done = False
                         break
-
-
-def _sound_contents(path: Path, on_loss: OnLoss) -> Iterator[tuple[bytes, bytes] | Layer]:
-    """The folded rows, still sealed, and then the journal's records in order."""
-
-    def lose(problem: str) -> None:
-        on_loss(problem, None)
-
-    with (path / folder.DATA).open("rb") as file:
-        pages = Pages(file)
-        serials = {meta: inspection.serial_of(pages, meta) for meta in pages.metas}
-        meta = max(pages.metas, key=serials.__getitem__)
-        if len(pages.metas) < 2 or serials[pages.metas[0]] < 0:
-            lose("the last commit may be lost, as a header is damaged")
-        main = dict(pages.rows(meta, meta.root, lose))
-        data, journal = (Pages.root_of(main.get(name, b"")) for name in (b"data", b"journal"))
-        if data is None or journal is None:
-            raise StoreDamaged(f"nothing in {file.name} can be reached; restore a backup")
-        for key, sealed in pages.rows(meta, data, lose):
-            try:
-                unseal(key, sealed)
-            except StoreDamaged:
-                known = key if has_sound_key(key, sealed) else None
-                on_loss(f"the record {key[:40].hex()} is damaged", known)
-            else:
-                yield key, sealed
-        records = dict(pages.rows(meta, journal, lose))
-        try:
-            _, folded, last = Head.read(main.get(head.KEY))
-            numbers = [number.to_bytes(8) for number in range(folded + 1, last + 1)]
-        except StoreDamaged:
-            numbers = sorted(records)
-        for key in numbers:
-            try:
-                yield decode_layer(unseal(key, records.pop(key, b"")))
-            except StoreDamaged:
-                lose(f"commit {int.from_bytes(key)} of the journal is damaged")

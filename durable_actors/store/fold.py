@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import lmdb
 import msgspec
 
+from durable_actors.store import keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.layer import Layer
 
@@ -37,7 +38,7 @@ class Fold:
     def __init__(self, layer: Layer, last_record: int) -> None:
         self.layer = layer
         self.last_record = last_record
-        self._writes = chain(_deletions(layer), _puts(layer))
+        self._writes = chain(_deletions(layer), sealed_rows(layer))
         #: Writes that are not yet committed, and how many of them the last slice did.
         self._ahead: list[Write] = []
         self._done = 0
@@ -55,17 +56,20 @@ class Fold:
                     break
         return not self._ahead
 
-    def write_slice(self, txn: lmdb.Transaction[bytes], data: Any) -> None:
-        cursor, puts = txn.cursor(data), []
+    def write_slice(self, txn: lmdb.Transaction[bytes], data: Any, key_tree: Any) -> None:
+        # A key leaves the second tree first, since it must never be there without its row.
+        cursors, puts = (txn.cursor(key_tree), txn.cursor(data)), []
         self._done, budget = 0, self._most
         for write in self._ahead:
             if isinstance(write, bytes):
+                txn.delete(write, db=key_tree)
                 txn.delete(write, db=data)
             elif isinstance(write, _Drop):
-                cursor.set_range(write.name)
-                while budget and cursor.key().startswith(write.name):
-                    cursor.delete()
-                    budget -= 1
+                for cursor in cursors:
+                    cursor.set_range(write.name)
+                    while budget and cursor.key().startswith(write.name):
+                        cursor.delete()
+                        budget -= 1
                 if not budget:
                     break  # the next slice goes on with it
             else:
@@ -73,7 +77,8 @@ class Fold:
             self._done, budget = self._done + 1, budget - 1
             if not budget:
                 break
-        cursor.putmulti(puts)
+        txn.cursor(data).putmulti(puts)
+        keys.note(txn, key_tree, puts)
 
     def advance(self) -> None:
         """Move on, once the current slice is committed."""
@@ -97,7 +102,7 @@ def _deletions(layer: Layer) -> Iterator[Write]:
         yield from sorted(name + key for key, value in rows.items() if value is None)
 
 
-def _puts(layer: Layer) -> Iterator[Write]:
+def sealed_rows(layer: Layer) -> Iterator[tuple[bytes, bytes]]:
     for name, rows in sorted(layer.rows.items()):
         for key in sorted(rows):
             if (value := rows[key]) is not None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from durable_actors.model.errors import Refused, StoreDamaged, StoreLocked
 from durable_actors.model.limits import printable
 
-FORMAT = 1
+FORMAT = 2
 
 DATA = "data.mdb"
 #: LMDB's table of readers.
@@ -22,7 +22,7 @@ READERS = "lock.mdb"
 KEYRING = "keys.json"
 _LOCK = "engine.lock"
 #: Written last, so its presence says that the store was created whole.
-_MARKER = "format"
+MARKER = "format"
 _TITLE = "durable-actors store "
 
 
@@ -34,29 +34,35 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def is_store(folder: Path) -> bool:
     """Whether `folder` is a whole store. Raises if it is one that we must not touch."""
-    marker = folder / _MARKER
+    return format_of(folder) is not None
+
+
+def format_of(folder: Path) -> int | None:
+    marker = folder / MARKER
     if not marker.is_file():
-        return False
+        return None
     text = marker.read_text(errors="replace").strip()
     version = text.removeprefix(_TITLE)
     if version == text or not version.isdecimal():
         if (folder / _LOCK).exists():
             raise StoreDamaged(f"{marker} does not name a store format; restore it from a backup")
-        return False
-    if int(version) != FORMAT:
+        return None
+    if not 1 <= int(version) <= FORMAT:
         raise Refused(
-            f"the store at {folder} has format {version}, and this release reads format "
-            f"{FORMAT}; upgrade Durable Actors"
+            f"the store at {folder} has format {version}, and this release reads formats "
+            f"1 to {FORMAT}; upgrade Durable Actors"
         )
     if not (folder / DATA).is_file() or not (folder / DATA).stat().st_size:
         raise StoreDamaged(f"{folder / DATA} is missing or empty; restore the store from a backup")
-    return True
+    return int(version)
 
 
-def require_store(folder: Path) -> None:
-    if not is_store(folder):
+def require_store(folder: Path) -> int:
+    """Returns its format."""
+    if (version := format_of(folder)) is None:
         why = "is not a store" if folder.exists() else "does not exist"
         raise Refused(f"{folder} {why}; give the folder that an engine was opened on")
+    return version
 
 
 def prepare(folder: Path) -> None:
@@ -76,14 +82,34 @@ def prepare(folder: Path) -> None:
         sync(path.parent)
 
 
-def mark_created(folder: Path) -> None:
-    draft = folder / f"{_MARKER}.new"
+def mark_created(folder: Path, version: int = FORMAT) -> None:
+    draft = folder / f"{MARKER}.new"
     draft.touch(mode=0o600)
-    draft.write_text(f"{_TITLE}{FORMAT}\n")
+    draft.write_text(f"{_TITLE}{version}\n")
     for path in (folder / DATA, draft, folder):
         sync(path)
-    draft.rename(folder / _MARKER)
+    draft.rename(folder / MARKER)
     sync(folder)
+
+
+def mark_migrated(folder: Path) -> None:
+    """Only the digit is overwritten, which cannot be torn and needs no room on the disk."""
+    with (folder / MARKER).open("r+b", buffering=0) as marker:
+        marker.seek(len(marker.read().rstrip()) - 1)
+        marker.write(str(FORMAT).encode())
+        os.fsync(marker.fileno())
+
+
+def mark_current(folder: Path) -> None:
+    """Make the marker name this release's format, whatever state it is in."""
+    try:
+        version = format_of(folder)
+    except StoreDamaged:
+        version = None
+    if version is None:
+        mark_created(folder)
+    elif version < FORMAT:
+        mark_migrated(folder)
 
 
 def sync(path: Path) -> None:

@@ -12,7 +12,7 @@ from durable_actors.store.head import Head
 from durable_actors.store.pages import Meta, Pages
 
 #: Up to this size, every page is checked whenever a store is opened. Beyond it that would make
-#: opening slow, and it is left to `verify`.
+#: opening slow, and the engine checks it in the background.
 CHECKED_WHOLE = 10 * 1024 * 1024
 
 ADVICE = "restore a backup, or copy what is sound with `durable-actors salvage`"
@@ -71,7 +71,8 @@ def _misfiled(store: Path) -> list[str]:
         pages = Pages(file)
         meta = pages.metas[0]
         main = dict(pages.rows(meta, meta.root, on_loss=lambda problem: None))
-        roots = filter(None, (Pages.root_of(main.get(name, b"")) for name in (b"data", b"journal")))
+        trees = (b"data", b"keys", b"journal")
+        roots = filter(None, (Pages.root_of(main.get(name, b"")) for name in trees))
         return [
             f"page {number} is filed under a wrong key"
             for root in roots

@@ -7,6 +7,7 @@ rows out of one that is damaged. Fields have the machine's own size and byte ord
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from struct import Struct
 from struct import error as StructError
@@ -38,6 +39,35 @@ class Meta(NamedTuple):
         return (self.last_page + 1) * self.page_size
 
 
+class _Node(NamedTuple):
+    size: int
+    flags: int
+    key: bytes
+    body: bytes
+
+
+def _nodes(page: bytes, number: int) -> tuple[bool, list[_Node], bool]:
+    """Whether a page is a branch, those of its nodes that can be read, and whether that is all."""
+    nodes: list[_Node] = []
+    is_branch, used = False, 0
+    try:
+        own, _, flags, end, start = _PAGE.unpack_from(page)
+        if own != number or flags not in (_BRANCH, _LEAF) or end > start:
+            return False, [], False
+        is_branch = flags == _BRANCH
+        for (offset,) in _OFFSET.iter_unpack(page[_PAGE.size : end]):
+            size, node_flags, key_size = _NODE.unpack_from(page, offset)
+            body = offset + _NODE.size + key_size
+            length = 0 if is_branch else _NUMBER.size if node_flags & _BIG_VALUE else size
+            key = page[offset + _NODE.size : body]
+            nodes.append(_Node(size, node_flags, key, page[body : body + length]))
+            used += (_NODE.size + key_size + length + 1) & ~1
+    except StructError:
+        return is_branch, nodes, False
+    # LMDB leaves no gap between nodes, so a gap is a node that the header no longer counts.
+    return is_branch, nodes, start + used == len(page)
+
+
 class Pages:
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = file.fileno()
@@ -59,31 +89,47 @@ class Pages:
         return meta if is_sound and offset in (0, meta.page_size) else None
 
     def rows(
-        self, meta: Meta, root: int, on_loss: Callable[[str], None]
+        self,
+        meta: Meta,
+        root: int,
+        on_loss: Callable[[str], None],
+        start: bytes = b"",
+        on_disorder: Callable[[str], None] = lambda problem: None,
     ) -> Iterator[tuple[bytes, bytes]]:
-        """Whatever can be reached in a tree. `on_loss` hears of each part that cannot."""
-        waiting, seen = [] if root == _NO_PAGE else [root], set[int]()
+        """Whatever can be reached in a tree, in order from `start` on.
+
+        `on_loss` hears of each part that cannot, and `on_disorder` of each that a search may miss.
+        """
+        # Each page waits with the keys that its parent puts before and after it.
+        waiting: list[tuple[int, bytes, bytes | None]] = [(root, b"", None)] * (root != _NO_PAGE)
+        seen = set[int]()
         while waiting:
-            number = waiting.pop()
-            try:
-                page = self._read(number * meta.page_size, meta.page_size)
-                own, _, flags, end, start = _PAGE.unpack_from(page)
-                if own != number or number in seen or flags not in (_BRANCH, _LEAF) or end > start:
-                    raise ValueError
-                seen.add(number)
-                for (offset,) in _OFFSET.iter_unpack(page[_PAGE.size : end]):
-                    size, node_flags, key_size = _NODE.unpack_from(page, offset)
-                    if flags == _BRANCH:
-                        waiting.append(size | node_flags << 32)
-                        continue
-                    body = offset + _NODE.size + key_size
-                    key, value = page[offset + _NODE.size : body], page[body : body + size]
-                    if node_flags & _BIG_VALUE:
-                        where = _NUMBER.unpack_from(page, body)[0] * meta.page_size + _PAGE.size
-                        value = self._read(where, size)
-                    yield key, value
-            except (ValueError, StructError):
+            number, low, high = waiting.pop()
+            page = self._read(number * meta.page_size, meta.page_size)
+            is_branch, nodes, is_whole = _nodes(page if number not in seen else b"", number)
+            seen.add(number)
+            if not is_whole:
                 on_loss(f"page {number} of the file is damaged or cut off")
+            # The first key of a branch is not used.
+            keys = [low, *(node.key for node in nodes[is_branch:])]
+            if keys != sorted(keys) or (high is not None and keys[-1] >= high):
+                on_disorder(f"page {number} is filed under a wrong key")
+            if is_branch:
+                children = zip(nodes, keys, [*keys[1:], high], strict=False)
+                for node, first, after in reversed(list(children)):
+                    if after is None or after > start or not start:
+                        waiting.append((node.size | node.flags << 32, first, after))
+            else:
+                yield from ((n.key, self._value(meta, n)) for n in nodes if n.key >= start)
+
+    def _value(self, meta: Meta, node: _Node) -> bytes:
+        if not node.flags & _BIG_VALUE:
+            return node.body
+        where = int.from_bytes(node.body, sys.byteorder) * meta.page_size
+        header = self._read(where, _PAGE.size)
+        # The header of a large value ends with its number of pages, which bounds a damaged size.
+        room = int.from_bytes(header[-4:], sys.byteorder) * meta.page_size
+        return self._read(where + _PAGE.size, node.size) if node.size <= room else b""
 
     def misfiled(
         self, meta: Meta, number: int, low: bytes = b"", high: bytes | None = None

@@ -23,13 +23,14 @@ class Snapshot(View):
         with opening(self.path), contextlib.ExitStack() as undo:
             folder.require_store(self.path)
             with folder.pairing(self.path, fcntl.LOCK_SH):
+                version = folder.require_store(self.path)
                 size = inspection.check_file(self.path)
                 env = open_environment(self.path, size + _HEADROOM, readonly=True)
             undo.enter_context(env)
             with env.begin():  # reads no page, and keeps an engine from reusing any
                 inspection.check_newest(self.path)
                 inspection.check_structure(self.path, 0 if check_pages else size)
-            super().__init__(env)
+            super().__init__(env, version)
             self._layers = [self._read_journal()[0]]
             undo.pop_all()
 

@@ -11,14 +11,16 @@ Reads see the writes that are not yet committed. One thread uses a store at a ti
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable
+from typing import Any
 
 import lmdb
 import msgspec
 
 from durable_actors.model.errors import StoreDamaged, StoreFull
-from durable_actors.store import folder, head, inspection
+from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
@@ -29,16 +31,19 @@ from durable_actors.store.view import DAMAGE, View, open_environment, opening
 FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
 FOLD_RECORDS = 20_000
-#: What a row may take in the sorted data besides its value, in pages that are half full.
-_ROW_BYTES = 120
+#: What a row may take in the two trees besides its value, in pages that are half full.
+_ROW_BYTES = 120 + 2 * keys.KEY_BYTES
 
 _encode = msgspec.msgpack.Encoder().encode
+
+log = logging.getLogger("durable_actors.engine")
 
 Change = Callable[["lmdb.Transaction[bytes]"], object]
 
 
 class Store(View):
-    """A store that is open for writing. It is created if the folder is new or empty."""
+    """A store that is open for writing. It is created if the folder is new or empty, and migrated
+    if it has an older format."""
 
     def __init__(self, path: str | os.PathLike[str], max_size: int | None = None) -> None:
         self.path = folder.absolute(path)
@@ -51,10 +56,15 @@ class Store(View):
             inspection.check_structure(self.path, inspection.check_file(self.path))
             inspection.check_newest(self.path)
             self.space = Space(self.path / folder.DATA, max_size)
-            super().__init__(undo.enter_context(open_environment(self.path, self.space.size)))
-            self._tail, self._tail_bytes = self._read_journal()
-            self._env.reader_check()
+            env = undo.enter_context(open_environment(self.path, self.space.size))
+            super().__init__(env, folder.require_store(self.path))
+            self._begin_writing()
+            self._migrate()
             undo.pop_all()
+
+    def _begin_writing(self) -> None:
+        self._tail, self._tail_bytes = self._read_journal()
+        self._env.reader_check()
         self._pending = Layer()
         self._fold: Fold | None = None
         self._layers = [self._pending, self._tail]
@@ -64,6 +74,42 @@ class Store(View):
         #: At most this much of the file is in use. It is measured only when it matters.
         self._used = self.space.size
         self._admitted = 0
+
+    def _migrate(self) -> None:
+        """Bring a format 1 store to format 2. After a kill, the next opening carries on.
+
+        Until the marker changes, the only addition is an empty tree, which the format 1 release
+        ignores. After that, the store is fit for use however few of its keys have been copied.
+        """
+        if self.format == 1:
+            self._write(lambda txn: keys.begin_copying(self._env, txn))
+            folder.mark_migrated(self.path)
+            self.format, self._keys = 2, self._env.open_db(keys.NAME, create=False)
+        if not self._has_uncopied_keys():
+            return
+        try:
+            self._make_room(self._count_uncopied_keys() * keys.KEY_BYTES, Urgency.NEW_WORK)
+            while self._has_uncopied_keys():
+                self._write(self._copy_keys)
+        except StoreFull:
+            log.warning(
+                "the store at %s has no room to finish its migration. It works meanwhile, but may "
+                "miss damage to its older rows. The next opening tries again.",
+                self.path,
+            )
+        self._used = self.space.size
+
+    def _has_uncopied_keys(self) -> bool:
+        return self._reader().get(keys.UNCOPIED, db=self._main) is not None
+
+    def _count_uncopied_keys(self, txn: lmdb.Transaction[Any] | None = None) -> int:
+        txn = txn or self._reader()
+        return txn.stat(self._data)["entries"] - txn.stat(self._keys)["entries"]
+
+    def _copy_keys(self, txn: lmdb.Transaction[bytes]) -> None:
+        keys.copy_slice(txn, self._data, self._keys)
+        if txn.get(keys.UNCOPIED) is None and self._count_uncopied_keys(txn):
+            raise StoreDamaged(f"the store at {self.path} has hidden rows; {inspection.ADVICE}")
 
     def close(self) -> None:
         self._env.close()
@@ -165,7 +211,7 @@ class Store(View):
             self._layers.pop()
             return
         try:
-            self._write(lambda txn: fold.write_slice(txn, self._data))
+            self._write(lambda txn: fold.write_slice(txn, self._data, self._keys))
         except StoreFull:
             if not fold.shrink():
                 self._abandon(fold)
@@ -214,7 +260,8 @@ class Store(View):
 
     def _measure(self) -> None:
         try:
-            stats = [self._reader().stat(table) for table in (self._data, self._journal)]
+            trees = (self._data, self._keys, self._journal)
+            stats = [self._reader().stat(tree) for tree in trees]
         except DAMAGE as error:
             raise StoreDamaged(f"the store at {self.path} cannot be read: {error}") from error
         kinds = ("branch_pages", "leaf_pages", "overflow_pages")
@@ -277,7 +324,7 @@ def create(path: os.PathLike[str]) -> None:
     if data.exists() and data.stat().st_size <= 2 * os.sysconf("SC_PAGE_SIZE"):
         data.unlink()  # it has no more than its headers, which may be torn
     with open_environment(path, 1024 * 1024) as env, env.begin(write=True) as txn:
-        env.open_db(b"data", txn)
-        env.open_db(b"journal", txn)
+        for name in (b"data", keys.NAME, b"journal"):
+            env.open_db(name, txn)
         txn.put(head.KEY, Head().sealed(), overwrite=False)
     folder.mark_created(path)

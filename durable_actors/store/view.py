@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import heapq
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
@@ -15,8 +14,9 @@ import lmdb
 import msgspec
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
-from durable_actors.store import folder, head
+from durable_actors.store import folder, head, keys
 from durable_actors.store.checksums import damaged, has_sound_key, unseal
+from durable_actors.store.fold import sealed_rows
 from durable_actors.store.head import Head
 from durable_actors.store.inspection import ADVICE
 from durable_actors.store.layer import Layer, Stretch, decode_layer
@@ -48,7 +48,7 @@ def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.
     return lmdb.open(
         str(path),
         map_size=map_size,
-        max_dbs=2,
+        max_dbs=3,
         mode=0o700,
         readonly=readonly,
         create=False,
@@ -73,10 +73,12 @@ def opening(path: Path) -> Iterator[None]:
 class View:
     """Tables of rows, and logs of entries, each known by a name that is no other's prefix."""
 
-    def __init__(self, env: lmdb.Environment) -> None:
+    def __init__(self, env: lmdb.Environment, version: int) -> None:
         self._env = env
+        self.format = version
         self._data = env.open_db(b"data", create=False)
         self._journal = env.open_db(b"journal", create=False)
+        self._keys = env.open_db(keys.NAME, create=False) if version > 1 else None
         self._main = env.open_db()
         self._layers: list[Layer] = []
         self._txn: lmdb.Transaction[memoryview] | None = None
@@ -105,15 +107,25 @@ class View:
             raise StoreDamaged(f"commit {number + 1} is missing from the store's journal; {ADVICE}")
         return tail, size
 
-    def copy_to(self, file: Path) -> None:
-        """Write what is committed now to a new file, without the free pages."""
-        self._end_reading()
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        try:
-            self._env.copyfd(descriptor, compact=True)
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    def contents(self) -> Iterator[tuple[bytes, bytes]]:
+        """The sealed rows, in order, that folding the journal would leave."""
+        tail, _ = self._read_journal()
+        return heapq.merge(self._untouched_by(tail), sorted(sealed_rows(tail)))
+
+    def _untouched_by(self, tail: Layer) -> Iterator[tuple[bytes, bytes]]:
+        changed = {name + key for name, rows in tail.rows.items() for key in rows}
+        # An interrupted fold may have written some of the tail's chunks already.
+        changed.update(key for key, _ in sealed_rows(tail))
+        txn, lengths = self._reader(), set(map(len, tail.dropped))
+        for place, value in txn.cursor():
+            key, sealed = bytes(place), bytes(value)
+            if not has_sound_key(key, sealed):
+                raise damaged(key)
+            if key not in changed and not any(key[:length] in tail.dropped for length in lengths):
+                unseal(key, sealed)
+                if self._keys is not None:
+                    keys.confirm(key, sealed, txn.get(key, db=self._keys))
+                yield key, sealed
 
     def file_size(self) -> int:
         return Path(self._env.path(), folder.DATA).stat().st_size
@@ -126,9 +138,12 @@ class View:
             if table in layer.dropped:
                 return None
         try:
-            cursor = self._reader().cursor()
-            found = _seek(cursor, table + key)
-            return unseal(found, cursor.value()) if found == table + key else None
+            txn, wanted = self._reader(), table + key
+            cursor = txn.cursor()
+            sealed = cursor.value() if _seek(cursor, wanted) == wanted else None
+            if self._keys is not None:
+                keys.confirm(wanted, sealed, txn.get(wanted, db=self._keys))
+            return None if sealed is None else unseal(wanted, sealed)
         except DAMAGE:
             raise damaged(table + key) from None
 
@@ -209,11 +224,18 @@ class View:
             key = _seek(cursor, bound)
             if reverse and key != bound:
                 key = _key_at(cursor, cursor.prev() if key else cursor.last())
+            escort = None
+            if self._keys is not None:
+                escort = keys.Escort(self._reader().cursor(self._keys), name, bound, reverse)
             while key.startswith(name):
+                if escort is not None:
+                    escort.passes(key, cursor.value())
                 yield key[len(name) :], unseal(key, cursor.value())
                 passed, key = key, _key_at(cursor, cursor.prev() if reverse else cursor.next())
                 if key and (key >= passed if reverse else key <= passed):
                     raise damaged(key)
+            if escort is not None:
+                escort.ends()
         except DAMAGE:
             raise damaged(bound) from None
 

@@ -7,7 +7,6 @@ import pytest
 
 from durable_actors import WorkflowCancelled, WorkflowFailed, maintenance
 from durable_actors.reader import Reader
-from durable_actors.store.folder import FORMAT
 from tests.golden import flows
 from tests.golden.write import WRITTEN_AT, clock_at
 from tests.waiting import until
@@ -62,10 +61,13 @@ RESULTS = {
 }
 
 
-@pytest.fixture(params=range(1, FORMAT + 1), autouse=True)
+ARCHIVES = sorted(Path(__file__).parent.glob("format-?.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name, autouse=True)
 def golden(request, store):
     store.mkdir(mode=0o700)
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+    with tarfile.open(request.param) as archive:
         for member in archive:
             (store / member.name).write_bytes(archive.extractfile(member).read())
 
