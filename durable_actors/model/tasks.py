@@ -61,8 +61,8 @@ def decode_ending(payload: bytes, max_value_size: int) -> Ending:
 
 
 def interrupted(failure: Failure) -> Failure:
-    """Mark a failure as one that was raised during a stop."""
-    if is_interrupted(failure):
+    """Mark a failure as one that was raised during a stop, unless it is final anyway."""
+    if is_interrupted(failure) or failure.matches(NonRetryable, BadValue):
         return failure
     return Failure.of(AttemptInterrupted("an attempt whose process was stopping", failure))
 

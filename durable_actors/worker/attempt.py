@@ -35,10 +35,12 @@ class Attempt:
         "checkpoint",
         "codec",
         "due",
+        "failure",
         "heard",
         "interrupt",
         "is_unsent",
         "order",
+        "raised",
         "sent",
         "started",
         "task_id",
@@ -60,8 +62,11 @@ class Attempt:
         self.cancelled = False
         #: When it started, last gave a heartbeat, and last sent a checkpoint.
         self.started = self.heard = self.sent = 0.0
-        #: When a timeout could next run out.
+        #: When a timeout could next run out, or a failure that is held back is to be reported.
         self.due = 0.0
+        #: What it raised and when, while the report of that is held back.
+        self.failure: Failure | None = None
+        self.raised = 0.0
         self.checkpoint = order.checkpoint
         self.is_unsent = False
         #: Stops an attempt that runs on an event loop.

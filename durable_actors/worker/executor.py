@@ -6,6 +6,10 @@ and later outcomes are dropped.
 
 `timeout` and `heartbeat_timeout` are kept here, where the real start is known. They die with
 the worker, so a lost attempt is never counted as a failed one.
+
+What an attempt raises during a stop is marked as such, and the engine loses the attempt. That
+report is held back until the worker closes or the stop is over, so that the call is not started
+again and again in a process that is about to end.
 """
 
 from __future__ import annotations
@@ -23,7 +27,7 @@ from durable_actors.model.errors import TaskCancelled
 from durable_actors.model.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
-from durable_actors.worker import lanes
+from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.deadlines import Deadlines
 from durable_actors.worker.loop import LoopRunner
@@ -42,6 +46,8 @@ class Executor:
         self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
         self.pool = Pool(threads, self._run_apart)
         self.loop = LoopRunner(None)
+        self.stop = stops.Stop()
+        self._is_closing = False
         self.held: dict[bytes, Attempt] = {}
         self.max_value_size = MAX_VALUE_BYTES
         #: When a thread last came free.
@@ -64,6 +70,12 @@ class Executor:
             del self.held[attempt.task_id]
             self._consumer.give_back(attempt.task_id)
 
+    def cancel(self, task_id: bytes) -> None:
+        if (attempt := self.held.get(task_id)) is not None:
+            attempt.cancel()
+            if attempt.failure is not None:
+                self._report(attempt, attempt.failure)
+
     def revoke(self, task_id: bytes) -> None:
         """Stop an attempt that is no longer ours, and say nothing of it."""
         with self._ending:
@@ -72,10 +84,19 @@ class Executor:
             self.pool.replace(attempt)
             attempt.cancel()
 
+    def begin_closing(self) -> None:
+        """From now on, no report waits for a stop to be over."""
+        if not self._is_closing:
+            self._is_closing = True
+            for attempt in list(self.held.values()):
+                if attempt.failure is not None:
+                    self._report(attempt, attempt.failure)
+
     def give_up(self) -> None:
-        """Stop every attempt, and report it as lost."""
+        """Stop every attempt, and report it as lost unless it has raised already."""
         for attempt in list(self.held.values()):
-            self._finish(attempt, None)
+            failure = attempt.failure
+            self._finish(attempt, failure and self.stop.judge(attempt.started, failure))
             attempt.cancel()
 
     def close(self) -> None:
@@ -84,6 +105,7 @@ class Executor:
             self.revoke(task_id)
         self.pool.close()
         self.loop.close()
+        self.stop.close()
 
     def next_deadline(self) -> float | None:
         return self._deadlines.earliest()
@@ -98,6 +120,8 @@ class Executor:
         if attempt.sent + CHECKPOINT_INTERVAL <= now:
             with self._ending:  # or the attempt's outcome could overtake its last checkpoint
                 self._send_checkpoint(attempt)
+        if attempt.failure is not None:
+            return self._report(attempt, attempt.failure)
         if (failure := attempt.overrun(now)) is None:
             if attempt.due <= now:
                 self._watch(attempt)
@@ -126,13 +150,14 @@ class Executor:
                 self._wake()
                 return result
             self._lanes.observe(activity.name, now - attempt.started)
-            ending: tasks.Ending = attempt.pack(result, self.max_value_size)
+            packed = attempt.pack(result, self.max_value_size)
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
             self.last_progress = now = monotonic()
             self._lanes.observe(activity.name, now - attempt.started)
-            ending = Failure.of(error)
+            self._fail(attempt, error)
+            return None
         # While more tasks wait, their results are worth gathering into one batch.
-        self._finish(attempt, ending, at_once=not (self.pool.has_backlog or self._lanes.changed))
+        self._finish(attempt, packed, at_once=not (self.pool.has_backlog or self._lanes.changed))
         return None
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
@@ -147,7 +172,7 @@ class Executor:
             elif attempt.cancelled:
                 task.cancel()
             pack = partial(attempt.pack, await result, self.max_value_size)
-            ending: tasks.Ending = await asyncio.to_thread(pack) if attempt.codec else pack()
+            packed = await asyncio.to_thread(pack) if attempt.codec else pack()
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure
@@ -155,8 +180,9 @@ class Executor:
                     # It reaches the loop's caller, so asyncio need not log it as unretrieved.
                     task.add_done_callback(asyncio.Task.exception)
                 raise
-            ending = Failure.of(error)
-        self._finish(attempt, ending)
+            self._fail(attempt, error)
+        else:
+            self._finish(attempt, packed)
 
     def _begin(self, attempt: Attempt) -> Any:
         attempt.started = attempt.heard = monotonic()
@@ -167,7 +193,25 @@ class Executor:
             self._watch(attempt)
         return attempt.call(self._on_checkpoint, self.max_value_size)
 
+    def _fail(self, attempt: Attempt, error: BaseException) -> None:
+        failure, now = Failure.of(error), monotonic()
+        attempt.started = attempt.started or now  # its codec may have failed before the start
+        attempt.raised, attempt.due = now, now + self.stop.doubt()
+        attempt.failure = failure
+        self._report(attempt, failure)
+
     # On any thread.
+
+    def _report(self, attempt: Attempt, raised: Failure) -> None:
+        """Report what an attempt raised, or come back to that when it is due."""
+        now = monotonic()  # first, so that the judgement is not older than this
+        failure, due = self.stop.judge(attempt.started, raised), attempt.due
+        if tasks.is_interrupted(failure):
+            due = now if self._is_closing else attempt.raised + stops.LENGTH
+        if due <= now or attempt.cancelled:
+            self._finish(attempt, failure)
+        elif self._deadlines.add(due, attempt.task_id):
+            self._wake()
 
     def _finish(self, attempt: Attempt, ending: tasks.Ending | None, at_once: bool = False) -> None:
         """Report how an attempt ended, or with None that it is lost."""

@@ -24,7 +24,7 @@ from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES, printable
 from durable_actors.model.queues import Served, log_unserved
-from durable_actors.worker import lanes
+from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.executor import Executor
 from durable_actors.worker.loop import LoopRunner
@@ -89,6 +89,8 @@ class Runner:
         self._credits: dict[str, int] = {}
         #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
+        #: When to look after the stop again, while attempts are held.
+        self._look_at: float | None = None
         self.ended: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._serve, name="durable-actors-worker", daemon=True
@@ -100,6 +102,7 @@ class Runner:
 
     def start(self, loop: asyncio.AbstractEventLoop | None) -> None:
         self._executor.loop = LoopRunner(loop)
+        self._executor.stop.open(loop)
         self._offer(stalled=False)
         self._link.open(self._consumer)
         self._thread.start()
@@ -113,6 +116,7 @@ class Runner:
         self.stop(grace)
         self.ended.exception()  # unlike `join`, this wait is safe to interrupt and repeat
         self._thread.join()
+        self._executor.stop.close()
 
     def status(self) -> WorkerStatus:
         alive, draining = not self.ended.done(), self._closing_at is not None
@@ -163,14 +167,15 @@ class Runner:
         if self._closing_at is not None:
             self._consumer.give_back(task_id)
         else:
+            if self._look_at is None:
+                self._look(is_busy=True)
             order = tasks.decode_order(payload)
             self._executor.submit(
                 Attempt(task_id, self._activities[name], order, self._interceptors, self._codec)
             )
 
     def on_cancel(self, task_id: bytes) -> None:
-        if (attempt := self._executor.held.get(task_id)) is not None:
-            attempt.cancel()
+        self._executor.cancel(task_id)
 
     def on_idle(self) -> float | None:
         now = monotonic()
@@ -180,14 +185,22 @@ class Runner:
         else:
             self._pool.grow()
             self._adjust_intake(now)
+            if self._look_at is not None and self._look_at <= now:
+                self._look(is_busy=bool(self._executor.held))
         # An attempt that ends may not wake this thread, so while that matters, it looks.
         wait = math.inf
         if self._closing_at is not None:
             wait = _WIND_DOWN_LOOK
         elif self._pool.has_backlog or not self._credits[lanes.LONG]:
             wait = STALL
+        elif self._look_at is not None:
+            wait = self._look_at - now
         due = self._executor.next_deadline()
         return wait if due is None else min(wait, due - now)
+
+    def _look(self, is_busy: bool) -> None:
+        self._executor.stop.look(is_busy)
+        self._look_at = monotonic() + stops.LOOK if is_busy else None
 
     def _adjust_intake(self, now: float) -> None:
         was_stalled = not self._credits[lanes.LONG]
@@ -217,6 +230,7 @@ class Runner:
         self._consumer.offer(Offer(self._lanes.by_name, self._credits, self._queues, self._limits))
 
     def _wind_down(self, time_left: float) -> None:
+        self._executor.begin_closing()
         if any(self._credits.values()):
             self._offer(stalled=True)
         for attempt in self._pool.take_back():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Iterable
 from contextvars import Context
+from time import monotonic
 from typing import Any
 
 from durable_actors.model.errors import BadValue
@@ -13,6 +14,7 @@ from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
 from durable_actors.model.tasks import Ending, Order
 from durable_actors.worker.attempt import Attempt
+from durable_actors.worker.stops import Stop
 from durable_actors.workflow.definitions import Activity
 from durable_actors.workflow.registry import Registry
 
@@ -36,11 +38,28 @@ async def run_attempt(
 
     The keywords are what `current_activity()` shows. A `def` activity runs on a thread. Cancelling
     this cancels an `async def` one, and turns `cancelled` true. No checkpoint can be stored.
+
+    What the activity raises while the process is stopping comes wrapped in a failure of the type
+    `AttemptInterrupted`. An activity that relays it is lost, and spends no attempt.
     """
     order = Order(instance_id, run_id, 0, arguments, attempt=attempt, last_attempt=last_attempt)
-    single, variables = _Single(activity, order, key), Context()
+    started, stop = monotonic(), Stop()
+    stop.open(asyncio.get_running_loop())
     try:
-        if inspect.iscoroutinefunction(activity.fn):
+        stop.look(is_busy=True)
+        ending = await _run(_Single(activity, order, key))
+        if isinstance(ending, bytes):
+            return ending
+        await asyncio.sleep(stop.doubt())
+        return stop.judge(started, ending)
+    finally:
+        stop.close()
+
+
+async def _run(single: _Single) -> Ending:
+    variables = Context()
+    try:
+        if inspect.iscoroutinefunction(single.activity.fn):
             begun = variables.run(single.begin)
         else:
             begun = await asyncio.to_thread(variables.run, single.begin)
