@@ -3,8 +3,9 @@
     python -m benchmarks.damage [--cases 1000] [--seed 0] [--mode checked|unchecked]
 
 Each case flips one bit in a page that is in use, or cuts the file. A forked process then opens the
-store, reads everything and finishes the open instances. A small store has every page checked when
-it is opened, and a large one does not; the mode "unchecked" treats this small one as large.
+store, reads everything, repeats every start, keyed signal and schedule, which must all be known,
+and finishes the open instances. A small store has every page checked when it is opened, and a
+large one does not; the mode "unchecked" treats this small one as large.
 """
 
 from __future__ import annotations
@@ -38,7 +39,8 @@ from durable_actors.store import inspection
 from durable_actors.store.store import Store
 
 TIME_LIMIT = 3
-KINDS = ("header", "branch", "leaf", "overflow", "free list", "truncation")
+#: "count" is the field of a page that says how many rows it has, whose damage hides some.
+KINDS = ("header", "branch", "leaf", "count", "overflow", "free list", "truncation")
 #: "refused" is `StoreDamaged` on opening, and "reported" is that or `Blocked` later.
 OUTCOMES = ("right", "refused", "reported", "killed", "wrong")
 RIGHT, REFUSED, REPORTED, KILLED, WRONG = OUTCOMES
@@ -49,6 +51,11 @@ IN_FLIGHT, DELAYED = range(36, 40), range(40, 44)
 EVERY = range(44)
 
 measured: list[int] = []
+
+
+def name(n: int) -> str:
+    """Ids and keys are long, so that they fill pages of their own."""
+    return f"s{n}".ljust(200, ".")
 
 
 def ballast(n: int) -> bytes:
@@ -77,23 +84,25 @@ def build(path: Path) -> dict[str, list[str]]:
     """Make a store with folded and journaled work. Returns the kinds of event in each history."""
     with Engine(path, [survey, measure]) as engine:
         for n in (*CLOSED, *WAITING):
-            handle = engine.start(survey(n), id=f"s{n}")
+            handle = engine.start(survey(n), id=name(n))
             while not handle.info().calls_done:
                 time.sleep(0.001)
             if n not in JOURNALED:
-                handle.send("note", n)
+                handle.send("note", n, key=name(n))
             if n in CLOSED:
                 handle.send("go", -n)
                 handle.result()
     with Engine(path, [survey], threads=0) as engine:
         for n in (*IN_FLIGHT, *DELAYED):
-            engine.start(survey(n), id=f"s{n}", delay=0.5 if n in DELAYED else None)
+            engine.start(survey(n), id=name(n), delay=0.5 if n in DELAYED else None)
+        for n in WAITING:
+            engine.schedules.create(name(n), survey(n), every=10**6)
     with contextlib.closing(Store(path)) as store:
         store.fold()
     with Engine(path, [survey], threads=0) as engine:
         for n in JOURNALED:
-            engine.get(f"s{n}").send("note", n)
-        histories = {f"s{n}": [e.kind for e in engine.get(f"s{n}").history()] for n in EVERY}
+            engine.get(name(n)).send("note", n, key=name(n))
+        histories = {name(n): [e.kind for e in engine.get(name(n)).history()] for n in EVERY}
     measured.clear()
     return histories
 
@@ -108,6 +117,8 @@ def spans_in_use(data: bytes) -> dict[str, list[range]]:
         flags, lower, upper = struct.unpack_from("=HHH", data, base + 10)
         kind = "free list" if is_free_list else "branch" if flags & 1 else "leaf"
         spans[kind] += [range(base, base + lower), range(base + upper, base + size)]
+        if not is_free_list:
+            spans["count"].append(range(base + 12, base + 13))
         for (offset,) in struct.iter_unpack("=H", data[base + 16 : base + lower]):
             length, node_flags, key_size = struct.unpack_from("=IHH", data, base + offset)
             body = base + offset + 8 + key_size
@@ -152,14 +163,23 @@ def exercise(path: Path, histories: dict[str, list[str]]) -> str:
     with noting_damage():
         assert sorted(info.id for info in engine.instances()) == sorted(histories), "the listing"
         # Listing wakes no instance, so a lost alarm shows as a hang.
-        woken = {f"s{n}" for n in (*IN_FLIGHT, *DELAYED)}
+        woken = {name(n) for n in (*IN_FLIGHT, *DELAYED)}
         while woken & {i.id for i in engine.instances(status="running") if i.status == "running"}:
             time.sleep(0.001)
+    for n in WAITING:
+        with noting_damage():
+            engine.schedules.create(name(n), survey(n), every=10**6)
+    with noting_damage():
+        found = sorted(schedule.id for schedule in engine.schedules.list())
+        assert found == sorted(map(name, WAITING)), "the schedules"
     for n in EVERY:
         with noting_damage():
-            handle, before = engine.get(f"s{n}"), histories[f"s{n}"]
+            handle, before = engine.get(name(n)), histories[name(n)]
             assert [e.kind for e in handle.history()][: len(before)] == before, f"history of {n}"
+            assert engine.start(survey(n), id=name(n)).info().run_id == handle.info().run_id
             if n in WAITING:
+                handle.send("note", n, key=name(n))
+                assert len(list(handle.history())) == len(before), f"the key of {n}"
                 handle.send("go", -n)
             assert handle.result() == result_of(n), f"result of {n}"
     assert len(set(measured)) == len(measured) and min(measured, default=99) >= IN_FLIGHT.start
@@ -171,7 +191,7 @@ def exercise(path: Path, histories: dict[str, list[str]]) -> str:
         with Engine(path, [survey], threads=0) as engine:
             if not reports:
                 assert len(list(engine.instances(status="completed"))) == len(EVERY), "the index"
-                assert all(engine.get(f"s{n}").result() == result_of(n) for n in EVERY)
+                assert all(engine.get(name(n)).result() == result_of(n) for n in EVERY)
     return REPORTED if reports else RIGHT
 
 

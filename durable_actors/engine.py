@@ -37,10 +37,13 @@ _INPROC = "inproc://tasks"
 log = logging.getLogger("durable_actors.engine")
 
 
-def _new_broker(context: zmq.Context[zmq.Socket[bytes]], settings: Settings) -> Broker:
+def _new_broker(
+    context: zmq.Context[zmq.Socket[bytes]], settings: Settings, about: dict[str, object]
+) -> Broker:
+    """`about` is told to each worker and client. It may be added to until the loop starts."""
     size = settings.max_value_size
     max_item = max(protocol.MAX_ITEM_BYTES, 4 * size)
-    about: dict[str, object] = {"max_value_size": size}
+    about["max_value_size"] = size
     if settings.codec is not None:
         about["codec"] = settings.codec.name
     return Broker(context, settings.lease, max_item, about=about)
@@ -84,11 +87,15 @@ class _Parts:
             context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
             undo.callback(context.term)
             sockets = undo.enter_context(contextlib.ExitStack())
-            broker = sockets.enter_context(contextlib.closing(_new_broker(context, settings)))
+            about: dict[str, object] = {}
+            broker = _new_broker(context, settings, about)
+            sockets.callback(broker.close)
             self.address = _listen(broker, store.path, settings.listen)
             self.driver = Driver(
                 store, broker, SystemClock(), self.registry, settings, sockets.close
             )
+            if (errands := self.driver.loop.turn.errands) is not None:
+                self.codec, about["blobs"] = errands.codec, tuple(errands.home)
             broker.service = service.Service(broker, self.driver.enqueue, self.driver.loop)
             self.driver.loop.turn.services = service.broker_requests(broker, self.driver.loop)
             if settings.threads:

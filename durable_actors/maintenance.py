@@ -1,17 +1,28 @@
-"""Looking after a store from outside its engine's process: verify, backup, compact and salvage."""
+"""Looking after a store from outside its engine: verify, backup, restore, compact and salvage.
+
+Blobs in a local folder are found without `codec`. Any others are reached through it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from durable_actors.model.errors import StoreDamaged
-from durable_actors.runtime import catalog, repair
-from durable_actors.store import copies, folder, inspection, rows
+from msgspec.structs import replace
+
+from durable_actors.model.codec import Codec, check_codec
+from durable_actors.model.errors import Refused, StoreDamaged
+from durable_actors.model.limits import printable
+from durable_actors.runtime import catalog, coded_catalog, custody, repair
+from durable_actors.runtime.holds import Holds
+from durable_actors.store import blobs, copies, deed, folder, inspection, replacing, rows
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
-from durable_actors.store.view import View
+from durable_actors.store.view import View, opening
+from durable_broker import BrokerError, Keyring
 
 StorePath = str | os.PathLike[str]
 
@@ -28,41 +39,87 @@ class Salvaged:
     paused: list[str] = field(default_factory=list)
 
 
-def verify(path: StorePath) -> list[str]:
-    """Read every page and record, and return what is wrong. An engine may be running."""
+@dataclass
+class Restored:
+    #: Where the old store is now, if there was one.
+    aside: str | None = None
+    #: The names of the backup's keys that are not let in.
+    keys_left_out: list[str] = field(default_factory=list)
+
+
+def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
+    """Read every page, record and blob, and return what is wrong. An engine may be running."""
     store = folder.absolute(path)
     problems: list[str] = []
     with contextlib.ExitStack() as stack:
         try:
-            snapshot = stack.enter_context(contextlib.closing(Snapshot(store, check_pages=True)))
+            snapshot = stack.enter_context(_snapshot(store))
         except StoreDamaged as damage:
             problems.append(str(damage).removesuffix(f"; {inspection.ADVICE}"))
             snapshot = None
         try:
             if (store / folder.DATA).is_file():
                 problems += rows.problems(store)
-            for instance_id, flaw in repair.flaws(catalog.Catalog(snapshot)) if snapshot else ():
-                problems.append(f"instance {instance_id!r}: {flaw}")
+            if snapshot is not None:
+                for instance_id, flaw in repair.flaws(catalog.Catalog(snapshot)):
+                    problems.append(f"instance {instance_id!r}: {flaw}")
+                for _ in _blobs(store, snapshot, codec, problems.append, is_strict=True):
+                    pass
         except StoreDamaged as damage:
             problems.append(str(damage))
+        except Refused:
+            if not problems:
+                raise
     return list(dict.fromkeys(problems))
 
 
-def backup(path: StorePath, destination: StorePath) -> None:
-    """Copy the store, as of one moment, to a new folder. An engine may be running."""
+def backup(path: StorePath, destination: StorePath, *, codec: Codec | None = None) -> None:
+    """Copy the store and its blobs, as of one moment, to a new folder. An engine may be running."""
     store = folder.absolute(path)
     with (
-        contextlib.closing(Snapshot(store, check_pages=True)) as snapshot,
+        _snapshot(store) as snapshot,
         copies.new_store(store, folder.absolute(destination)) as draft,
     ):
-        copies.write(snapshot, draft / folder.DATA, _worth_keeping(snapshot), snapshot.format)
+        _save(_blobs(store, snapshot, codec, _refuse("no backup was made")), draft)
+        copies.write(snapshot, draft / folder.DATA, _worth_copying(snapshot), snapshot.format)
         folder.mark_created(draft, snapshot.format)
         if problems := rows.problems(draft):
             raise StoreDamaged(f"no backup was made, as in the copy {problems[0]}")
 
 
-def _worth_keeping(store: View) -> copies.Wanted:
-    return catalog.Catalog(store).is_worth_copying
+def restore(
+    backup: StorePath, store: StorePath, *, codec: Codec | None = None, with_keys: bool = False
+) -> Restored:
+    """Check a backup, and put a copy of it in a stopped store's place. The old one is kept aside.
+
+    The store keeps its present keys for TCP, so a revoked one stays out. If those are lost, nobody
+    is let in. `with_keys` takes the backup's instead, whichever of them have been revoked since.
+    """
+    source, target = folder.absolute(backup), folder.absolute(store)
+    if target.resolve().is_relative_to(source.resolve()):
+        raise Refused(f"{target} is the backup or is inside it; give the store's own folder")
+    fail = _refuse("nothing was restored")
+    for problem in verify(source, codec=codec):
+        fail(f"in {source} {problem}")
+    draft = target / f"{folder.DATA}.new"
+    with copies.writing(target):
+        with contextlib.suppress(StoreDamaged):
+            folder.prepare(target)
+        with contextlib.closing(folder.Lock(target)), _snapshot(source) as snapshot:
+            try:
+                copies.write(snapshot, draft, _worth_copying(snapshot))
+                aside = replacing.begin_aside(target)
+                saved = _save(_blobs(source, snapshot, codec, fail), target)
+                _hand_down_blobs(source, target)
+                left_out = _settle_keys(source, target, with_keys)
+                copies.replace_data(target, draft)
+                if aside is not None:
+                    replacing.finish_aside(aside)
+                blobs.Saved(target).keep_only(saved)
+            finally:
+                draft.unlink(missing_ok=True)
+                replacing.tidy(target)
+    return Restored(None if aside is None else str(aside), left_out)
 
 
 def compact(path: StorePath) -> tuple[int, int]:
@@ -70,12 +127,16 @@ def compact(path: StorePath) -> tuple[int, int]:
     store = folder.absolute(path)
     folder.require_store(store)
     before = (store / folder.DATA).stat().st_size
-    with contextlib.closing(folder.Lock(store)):
-        copies.compact(store, _worth_keeping)
+    with opening(store), contextlib.closing(folder.Lock(store)):
+        marked_at = folder.marked_at(store) if folder.format_of(store) == 1 else None
+        copies.compact(store, _worth_copying)
+        if marked_at is not None:
+            with contextlib.closing(Snapshot(store)) as snapshot:
+                custody.note_original(store, snapshot, marked_at)
     return before, (store / folder.DATA).stat().st_size
 
 
-def salvage(path: StorePath, destination: StorePath) -> Salvaged:
+def salvage(path: StorePath, destination: StorePath, *, codec: Codec | None = None) -> Salvaged:
     """Copy what is sound to a new store, and say what is not. The old one is left as it is."""
     store, report = folder.absolute(path), Salvaged()
     with contextlib.suppress(StoreDamaged):
@@ -102,5 +163,98 @@ def salvage(path: StorePath, destination: StorePath) -> Salvaged:
                 on_lost=report.lost.__setitem__,
                 on_paused=report.paused.append,
             )
-        copies.compact(draft, _worth_keeping)
+            _save(_blobs(store, new, codec, report.damage.append), draft)
+        copies.compact(draft, _worth_copying)
     return report
+
+
+@contextlib.contextmanager
+def _snapshot(store: Path) -> Iterator[Snapshot]:
+    """One whose pages are sound, and whose blobs its engine leaves alone meanwhile."""
+    with contextlib.ExitStack() as stack:
+        with opening(store):
+            folder.require_store(store)
+            stack.enter_context(blobs.pinned(store))
+        yield stack.enter_context(contextlib.closing(Snapshot(store, check_pages=True)))
+
+
+def _worth_copying(store: View) -> copies.Wanted:
+    return catalog.Catalog(store).is_worth_copying
+
+
+def _refuse(outcome: str) -> Callable[[str], None]:
+    def refuse(problem: str) -> None:
+        raise StoreDamaged(f"{outcome}: {problem}")
+
+    return refuse
+
+
+def _blobs(
+    store: Path,
+    view: View,
+    codec: Codec | None,
+    on_problem: Callable[[str], None],
+    is_strict: bool = False,
+) -> Iterator[tuple[str, bytes]]:
+    """Each blob that is held. With `is_strict`, it must be where an engine would look for it."""
+    tables, holds = catalog.Catalog(view), Holds(view)
+    if (codec := check_codec(codec)) is not None:
+        coded_catalog.check(tables, codec)
+        codec = custody.for_reading(store, holds, codec)
+    if not any(holds.held()):
+        return
+    source, known = custody.Source(store, holds, codec), deed.read(store)
+    is_strict = is_strict and known is not None and known.is_held_by(store)
+    for number, reference in holds.held():
+        get = source.get_kept if is_strict and not holds.is_borrowed(reference) else source.get
+        try:
+            data = get(reference)
+        except Refused:
+            raise
+        except Exception as error:
+            holder = tables.record(number) or tables.schedule(number)
+            kind = "instance" if tables.record(number) else "schedule"
+            who = "a signal or child on its way" if holder is None else f"{kind} {holder.id!r}"
+            on_problem(f"{who}: {printable(str(error))}")
+        else:
+            yield reference, data
+
+
+def _save(found: Iterator[tuple[str, bytes]], store: Path) -> set[str]:
+    saved, references = blobs.Saved(store), set()
+    for reference, data in found:
+        saved.put(reference, data)
+        references.add(reference)
+    return references
+
+
+def _hand_down_blobs(source: Path, target: Path) -> None:
+    """The next opening is to treat the store as a copy, and to clear up after the old one."""
+    if (known := deed.read(target) or deed.read(source)) is not None:
+        deed.write(target, replace(known, holder=None, inherited=replacing.inheritance(target)))
+
+
+def _settle_keys(source: Path, target: Path, with_keys: bool) -> list[str]:
+    """Returns the names of the backup's keys that are not let in."""
+    old, present = source / folder.KEYRING, target / folder.KEYRING
+    if (holders := _holders(old)) is None:
+        return []
+    if with_keys or _holders(present) is None:
+        # The engine's own key is kept in any case, since every key file names it.
+        draft = present.with_suffix(".restored")
+        draft.unlink(missing_ok=True)
+        blobs.write(draft, old.read_bytes())
+        for name in () if with_keys else holders.values():
+            Keyring(draft).revoke(name)
+        draft.replace(present)
+        folder.sync(target)
+    let_in = _holders(present) or {}
+    return sorted(name for public, name in holders.items() if public not in let_in)
+
+
+def _holders(file: Path) -> dict[str, str] | None:
+    """Names by public key, or None if the keyring is missing or damaged."""
+    with contextlib.suppress(BrokerError):
+        if file.exists():
+            return {public: holder.name for public, holder in Keyring(file).holders().items()}
+    return None

@@ -84,7 +84,9 @@ class Offline(Instances):
             raise
         self._loop.turn.is_dormant = True
         self._is_closed = False
-        self._asker = Asker(self, registry, checked.interceptors, checked.codec)
+        errands = self._loop.turn.errands
+        codec = None if errands is None else errands.codec
+        self._asker = Asker(self, registry, checked.interceptors, codec)
 
     def submit(self, request: requests.Request[Any], reply: Reply) -> None:
         if self._is_closed:

@@ -15,12 +15,28 @@ from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import ListInstances, Request
-from durable_actors.runtime import coded_catalog, listing, reads
+from durable_actors.runtime import coded_catalog, custody, listing, reads
 from durable_actors.runtime.clock import EngineClock, SystemClock
+from durable_actors.runtime.holds import Holds
 from durable_actors.runtime.records import Record
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.registry import Registry
+
+
+class _Reading(Codec):
+    """A codec that finds the store's blobs, also those that only a backup still has."""
+
+    def __init__(self, snapshot: Snapshot, codec: Codec) -> None:
+        self.name, self._holds = codec.name, Holds(snapshot)
+        self._codec = custody.for_reading(snapshot.path, self._holds, codec)
+        self._source = custody.Source(snapshot.path, self._holds, self._codec)
+
+    def decode(self, data: bytes) -> bytes:
+        return self._codec.decode(data)
+
+    def get(self, reference: str) -> bytes:
+        return self._source.get(self._holds.stored(reference))
 
 
 class Reader(Instances):
@@ -33,6 +49,8 @@ class Reader(Instances):
         self._codec, snapshot = check_codec(codec), Snapshot(path)
         try:
             self._catalog = coded_catalog.readable(snapshot, codec)
+            if codec is not None:
+                codec = self._codec = _Reading(snapshot, codec)
         except BaseException:
             snapshot.close()
             raise

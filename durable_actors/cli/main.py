@@ -29,7 +29,7 @@ from durable_actors.cli.steering import pause, redrive, resume, retry
 from durable_actors.cli.stopping import cancel, purge, terminate
 from durable_actors.cli.telemetry import tell, tell_error
 from durable_actors.cli.ui import ui
-from durable_actors.cli.upkeep import backup, compact, salvage, verify
+from durable_actors.cli.upkeep import backup, compact, restore, salvage, verify
 from durable_actors.cli.worker import worker
 from durable_actors.cli.workers import workers
 
@@ -39,7 +39,7 @@ _SECTIONS = {
     "Talk to an instance": (send, query, update),
     "Step in": (pause, resume, retry, redrive, cancel, terminate, purge),
     "Deploy": (check, workers, key, bundle, completion.completion),
-    "Look after the store": (verify, backup, compact, salvage),
+    "Look after the store": (verify, backup, restore, compact, salvage),
 }
 
 

@@ -34,7 +34,7 @@ REMOTE_PATIENCE = 10.0
 
 _WITHOUT_APP_OPTION = frozenset(
     {"run", "start", "schedule create", "serve", "worker", "check"}
-    | {"key add", "key list", "key revoke", "verify", "backup", "compact", "salvage"}
+    | {"key add", "key list", "key revoke", "compact"}
 )
 
 

@@ -1,4 +1,4 @@
-"""`verify`, `backup`, `compact` and `salvage`: looking after a store."""
+"""`verify`, `backup`, `restore`, `compact` and `salvage`: looking after a store."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import dataclasses
 import click
 
 from durable_actors import maintenance
+from durable_actors.cli import completion
+from durable_actors.cli.app import App
 from durable_actors.cli.options import store_command
 from durable_actors.cli.output import Output, say
 from durable_actors.cli.phrases import counted
 from durable_actors.cli.progress import working
+from durable_actors.model.codec import Codec
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder
 from durable_actors.store.inspection import ADVICE
@@ -24,12 +27,28 @@ def _named(path: str, what: str = "--store") -> str:
     return str(folder.absolute(path))
 
 
+_app_option = click.option(
+    "--app",
+    "app_name",
+    envvar="DURABLE_ACTORS_APP",
+    show_envvar=True,
+    shell_complete=completion.files,
+    metavar="APP",
+    help="Use its codec, as blobs that are not in a local folder need.",
+)
+
+
+def _codec(app_name: str | None) -> Codec | None:
+    return App.load(app_name).settings.get("codec") if app_name else None
+
+
 @store_command()
-def verify(output: Output, store: str) -> None:
-    """Read the whole store and report damage. An engine may be running."""
-    store = _named(store)
+@_app_option
+def verify(output: Output, store: str, app_name: str | None) -> None:
+    """Read the whole store and its blobs, and report damage. An engine may be running."""
+    store, codec = _named(store), _codec(app_name)
     with working("Verifying"):
-        problems = maintenance.verify(store)
+        problems = maintenance.verify(store, codec=codec)
     output.subject |= {"store": store, "problems": problems}
     if not output.as_json:
         for problem in problems:
@@ -44,14 +63,43 @@ def verify(output: Output, store: str) -> None:
 
 @store_command()
 @click.argument("destination", metavar="DEST")
-def backup(output: Output, store: str, destination: str) -> None:
-    """Copy the store to DEST, a new or empty folder. An engine may be running."""
-    store, destination = _named(store), _named(destination, "DEST")
+@_app_option
+def backup(output: Output, store: str, destination: str, app_name: str | None) -> None:
+    """Copy the store and its blobs to DEST, a new or empty folder. An engine may be running."""
+    store, destination, codec = _named(store), _named(destination, "DEST"), _codec(app_name)
     with working("Backing up"):
-        maintenance.backup(store, destination)
+        maintenance.backup(store, destination, codec=codec)
     say(f"Backed up {store} to {destination}.")
     if output.as_json:
         output.document({"store": store, "destination": destination})
+
+
+@store_command()
+@click.argument("source", metavar="BACKUP", shell_complete=completion.folders)
+@click.option(
+    "--with-keys",
+    is_flag=True,
+    help="Let in the backup's keys for TCP, even those that have been revoked since.",
+)
+@_app_option
+def restore(output: Output, store: str, source: str, with_keys: bool, app_name: str | None) -> None:
+    """Put a copy of BACKUP in the store's place. Stop its engine first.
+
+    The backup is checked first. The old store is kept aside, and its keys for TCP stay in force.
+    """
+    store, source, codec = _named(store), _named(source, "BACKUP"), _codec(app_name)
+    with working("Restoring"):
+        report = maintenance.restore(source, store, codec=codec, with_keys=with_keys)
+    say(f"Restored {store} from {source}.")
+    if report.aside is not None:
+        say(f"The old store is at {report.aside}. Delete it once you no longer need it.")
+    if report.keys_left_out:
+        say(
+            f"These keys of the backup are not let in: {', '.join(report.keys_left_out)}. "
+            "If none of them has been revoked, restore again with --with-keys."
+        )
+    if output.as_json:
+        output.document({"store": store, "backup": source} | dataclasses.asdict(report))
 
 
 @store_command()
@@ -67,14 +115,15 @@ def compact(output: Output, store: str) -> None:
 
 @store_command()
 @click.argument("destination", metavar="DEST")
-def salvage(output: Output, store: str, destination: str) -> None:
+@_app_option
+def salvage(output: Output, store: str, destination: str, app_name: str | None) -> None:
     """Copy what is sound to a new store at DEST, and list what is not.
 
     Stop the store's engine first. The old store is left as it is.
     """
-    store, destination = _named(store), _named(destination, "DEST")
+    store, destination, codec = _named(store), _named(destination, "DEST"), _codec(app_name)
     with working("Salvaging"):
-        report = maintenance.salvage(store, destination)
+        report = maintenance.salvage(store, destination, codec=codec)
     if output.as_json:
         output.document({"store": store, "destination": destination} | dataclasses.asdict(report))
     else:

@@ -6,15 +6,18 @@ import logging
 import os
 import threading
 from collections.abc import Iterable
+from queue import SimpleQueue
 from typing import Any, Self
 
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.client.operations import accepted
 from durable_actors.links import Place, open_link
-from durable_actors.model import requests, wire
+from durable_actors.model import homes, requests, wire
 from durable_actors.model.codec import Codec, check_codec, name_of
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import DurableError, Refused
+from durable_actors.model.homes import Home, NoEngine
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, optional_seconds
@@ -25,6 +28,16 @@ from durable_actors.workflow.run import refuse_in_workflow
 from durable_broker import BrokerError, Key, NoAnswer, Requester
 
 log = logging.getLogger("durable_actors.client")
+
+
+class _Requester(Requester):
+    """It remembers what the engine has said of its blobs."""
+
+    home: Home | None = None
+
+    def on_welcome(self, welcome: dict[str, Any]) -> None:
+        self.home = Home.announced(welcome["about"])
+        super().on_welcome(welcome)
 
 
 class _Remote:
@@ -38,7 +51,7 @@ class _Remote:
         self._link, self._release = open_link(place, key_file)
         #: What the key's file says. The engine goes by its own record of the key.
         self.is_read_only = key_file is not None and Key.load(key_file).role == "reader"
-        self._requester = Requester(self._link.wake, f"the engine at {place}", patience)
+        self._requester = _Requester(self._link.wake, f"the engine at {place}", patience)
         self._pid = os.getpid()
         #: Once the link has ended, why.
         self._ending: BrokerError | None = None
@@ -64,6 +77,19 @@ class _Remote:
         if self._ending is not None:
             with self._failing:
                 self._requester.fail_all(self._ending)
+
+    def home(self) -> Home:
+        """Waits for a connection, for as long as any request would."""
+        while (home := self._requester.home) is None:
+            answers: SimpleQueue[object] = SimpleQueue()
+            self.submit(requests.Lookup("anyone there?"), answers.put)
+            answer = answers.get()
+            if self._requester.home is None:
+                try:
+                    accepted(answer)
+                except DurableError as error:
+                    raise NoEngine(error) from None
+        return home
 
     def close(self) -> None:
         self._check_caller()
@@ -118,7 +144,7 @@ class Client(Instances):
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout, codec)
-        self._asker = Asker(self._remote, registry, hooks, codec)
+        self._asker = Asker(self._remote, registry, hooks, homes.at(codec, self._remote.home))
 
     def close(self) -> None:
         """Let go of the connection. Instances carry on."""
@@ -146,7 +172,7 @@ class AsyncClient(AsyncInstances):
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout, codec)
-        self._asker = AsyncAsker(self._remote, registry, hooks, codec)
+        self._asker = AsyncAsker(self._remote, registry, hooks, homes.at(codec, self._remote.home))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._remote.close)

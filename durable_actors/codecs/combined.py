@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
+from typing import Self
+
+from durable_actors.model import homes
 from durable_actors.model.codec import Codec
 from durable_actors.model.errors import BadValue
 
@@ -16,6 +21,15 @@ class Combined(Codec):
         self._codecs, self._keeper = codecs, (keepers or codecs)[0]
         self.name = "+".join(codec.name for codec in codecs)
         self.threshold = self._keeper.threshold
+        self.local_folder = homes.local_folder(self._keeper)
+
+    def at_home(self, home: Callable[[], homes.Home]) -> Self:
+        placed = copy.copy(self)
+        placed._keeper = homes.at(self._keeper, home)
+        return placed
+
+    def list_blobs(self) -> list[str]:
+        return homes.list_blobs(self._keeper)
 
     def encode(self, data: bytes) -> bytes:
         for codec in self._codecs:

@@ -1,45 +1,68 @@
-"""Large values as files. A file's name is a random part and the SHA-256 of its content."""
+"""Large values as files. A file's name ends with the SHA-256 of its content."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import copy
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from durable_actors.model.codec import Codec
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import BadValue, Refused
+from durable_actors.model.homes import Home, LocalFolder
+from durable_actors.store import blobs
 
-_REFERENCE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{64}")
+_LOCAL_SCHEME = re.compile(r"^(file|local):(//)?")
 
 
 class Offload(Codec):
-    """Keeps values of over `threshold` bytes at an `fsspec` location. `options` go to `fsspec`."""
+    """Keeps values of over `threshold` bytes at an `fsspec` location. `options` go to `fsspec`.
+
+    A relative folder is resolved once, by the first engine on a store, which remembers it. Local
+    files get `mode`, so by default only their owner can read them.
+    """
 
     name = "offload"
 
     def __init__(
-        self, location: str | os.PathLike[str], threshold: int = 256 * 1024, **options: Any
+        self,
+        location: str | os.PathLike[str],
+        threshold: int = 256 * 1024,
+        *,
+        mode: int = 0o600,
+        **options: Any,
     ) -> None:
         try:
             from fsspec.core import url_to_fs
+            from fsspec.implementations.local import LocalFileSystem
         except ImportError:
             raise Refused("Offload needs: pip install '.[offload]' in a clone") from None
+        if not isinstance(mode, int) or mode & ~0o066 != 0o600:
+            raise BadValue(f"mode must be a file mode such as 0o600 or 0o660, not {mode!r}")
         self.threshold = threshold
         self._files, self._root = url_to_fs(os.fspath(location), **options)
+        self._home: Callable[[], Home] = Home
+        self.local_folder: LocalFolder | None = None
+        if isinstance(self._files, LocalFileSystem):
+            given = os.path.expanduser(_LOCAL_SCHEME.sub("", os.fspath(location)))
+            is_relative = not os.path.isabs(given)
+            self.local_folder = LocalFolder(given, is_relative, Path(self._root).resolve(), mode)
+
+    def at_home(self, home: Callable[[], Home]) -> Self:
+        placed = copy.copy(self)
+        placed._home = home
+        return placed
 
     def put(self, data: bytes) -> str:
-        reference = f"{os.urandom(16).hex()}-{hashlib.sha256(data).hexdigest()}"
-        path = self._path(reference)
-        self._files.makedirs(self._root, exist_ok=True)
-        self._files.pipe_file(path, data)
-        if getattr(self._files, "local_file", False):
-            # The file, its name, and the names of any folders that were just made.
-            for each in (Path(path), *Path(path).parents):
-                if os.access(each, os.W_OK):
-                    _sync(each)
+        reference = blobs.new_name(data, self._home().owner)
+        if (local := self.local_folder) is not None:
+            blobs.write(self._folder(local) / blobs.check_name(reference), data, local.mode)
+        else:
+            self._files.makedirs(self._root, exist_ok=True)
+            self._files.pipe_file(self._path(reference), data)
         return reference
 
     def get(self, reference: str) -> bytes:
@@ -47,24 +70,37 @@ class Offload(Codec):
             data: bytes = self._files.cat_file(self._path(reference))
         except FileNotFoundError:
             raise LookupError(f"the blob {self._path(reference)} is missing; restore it") from None
-        if not reference.endswith(hashlib.sha256(data).hexdigest()):
+        if not blobs.fits(reference, data):
             raise ValueError(f"the blob {self._path(reference)} fails its checksum; restore it")
         return data
 
     def delete(self, reference: str) -> None:
-        if _REFERENCE.fullmatch(reference):
+        if blobs.NAME.fullmatch(reference):
             with contextlib.suppress(FileNotFoundError):
                 self._files.rm_file(self._path(reference))
 
+    def list_blobs(self) -> list[str]:
+        self._files.invalidate_cache()
+        try:
+            paths = self._files.ls(self._location(), detail=False)
+        except FileNotFoundError:
+            return []
+        return list(filter(blobs.NAME.fullmatch, map(os.path.basename, paths)))
+
     def _path(self, reference: str) -> str:
-        if not _REFERENCE.fullmatch(reference):
-            raise ValueError("the reference to a blob is malformed")
-        return f"{self._root.rstrip('/')}/{reference}"
+        return f"{self._location().rstrip('/')}/{blobs.check_name(reference)}"
 
+    def _location(self) -> str:
+        return str(self._root if self.local_folder is None else self._folder(self.local_folder))
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def _folder(self, local: LocalFolder) -> Path:
+        if not local.is_relative or (engines := self._home().folder) is None:
+            return local.path
+        # On another host, a shared folder may be mounted elsewhere.
+        for folder in (Path(engines), local.path):
+            if folder.is_dir():
+                return folder
+        raise LookupError(
+            f"the blobs' folder {engines} is missing here; restore it, or give Offload the "
+            "absolute path at which this host has it"
+        )

@@ -19,6 +19,7 @@ from msgspec.structs import force_setattr
 
 from durable_actors.model.codec import Codec
 from durable_actors.model.errors import CodecFailed
+from durable_actors.model.homes import NoEngine
 from durable_actors.model.limits import printable
 
 T = TypeVar("T")
@@ -98,9 +99,25 @@ def references(item: object) -> set[str]:
     return found
 
 
+def renamed(item: T, rename: Callable[[str], str]) -> T:
+    """`item` with other references in its pointers."""
+
+    def change(field: Any) -> Any:
+        with contextlib.suppress(msgspec.MsgspecError):  # it fails where it is read
+            if _is_pointer(field):
+                old = _pointer(field)
+                if (reference := rename(old.reference)) != old.reference:
+                    return _POINTER + msgspec.msgpack.encode(_Pointer(reference, old.digest))
+        return field
+
+    return rewrite(item, change)
+
+
 def _call(step: Callable[[Any], T], argument: object) -> T:
     try:
         return step(argument)
+    except NoEngine as error:
+        raise error.cause from None
     except Exception as error:
         raise CodecFailed(printable(f"the codec failed: {error}")) from error
 

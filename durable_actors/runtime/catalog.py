@@ -12,7 +12,6 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from durable_actors.model.codec import Codec
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.info import Status
 from durable_actors.model.requests import REPEATABLE_FOR, Verdict
@@ -50,6 +49,9 @@ _OWNED_ROWS = (_RECORDS, _ORIGINS, _PROGRESS)
 #: How many instances have each status.
 _COUNTS = b"n"
 _DERIVED = (_COUNTS, _IDS, _BUSY, ELAPSED, WALL, _INDEX, _BLOCKS, _DONE, _SET_ASIDE, _SCHEDULE_IDS)
+#: The chore that looks for damage.
+SCRUB = "scrub"
+_FINDINGS = (_META + b"damage", _META + b"cursor " + SCRUB.encode())
 #: About what a cancel or a terminate adds to an instance, in pages that are half full.
 _STOPPING_BYTES = 400
 _SPAN = struct.Struct(">dd")
@@ -109,8 +111,8 @@ class Catalog(Generic[V]):
         self.store = store
         self._read = PLAIN
 
-    def read_with(self, codec: Codec) -> None:
-        self._read = Readers(codec)
+    def read_with(self, readers: Readers) -> None:
+        self._read = readers
 
     def codec_name(self) -> str | None:
         return (self.store.get(_META, b"codec") or b"").decode() or None
@@ -129,16 +131,21 @@ class Catalog(Generic[V]):
         """How far a piece of background work has come."""
         return self.store.get(_META, b"cursor " + chore.encode())
 
+    def damage(self) -> list[str]:
+        """What the background check has found."""
+        data = self.store.get(_META, b"damage")
+        return msgspec.msgpack.decode(data, type=list[str]) if data else []
+
     def receipt(self, now: Now, request_id: bytes) -> bytes | None:
         generation = _generation(now)
         found = self.store.get(_receipts(generation), request_id)
         return found or self.store.get(_receipts(generation - 1), request_id)
 
     def is_worth_copying(self, key: bytes) -> bool:
-        """False for the outcome of an update whose instance is purged, which is only expiring."""
+        """Not what is known of this file's damage, nor an update's outcome after its purge."""
         if key.startswith(_RECEIPTS) and len(key) == _VERDICT_RECEIPT_BYTES:
             return self.store.get(_RECORDS, key[-8:]) is not None
-        return True
+        return key not in _FINDINGS
 
     def number_of(self, instance_id: str) -> int | None:
         data = self.store.get(_IDS, instance_id.encode())
@@ -299,6 +306,9 @@ class WritableCatalog(Catalog[Store]):
 
     def put_cursor(self, chore: str, cursor: bytes) -> None:
         self.store.put(_META, b"cursor " + chore.encode(), cursor)
+
+    def put_damage(self, problems: list[str]) -> None:
+        self.store.put(_META, b"damage", _encode(problems) if problems else None)
 
     def put_receipt(self, now: Now, request_id: bytes, answer: bytes) -> None:
         generation = _generation(now)

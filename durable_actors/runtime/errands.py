@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from durable_actors.model import coding, requests
+from durable_actors.model.homes import Home
 from durable_actors.model.limits import printable
 from durable_actors.model.ports import Reply
 from durable_actors.runtime.coded_catalog import CodedCatalog
 from durable_actors.runtime.waits import Asked
+from durable_actors.store import blobs
 
 THREADS = 8
 _TRASH_PAGE = 100
+#: While a backup is being made, the trash is tried this often.
+_PINNED_WAIT = 0.5
 _WITH_BLOBS = requests.Start | requests.Send | requests.CreateSchedule
 
 log = logging.getLogger("durable_actors.engine")
@@ -27,18 +33,23 @@ class Errands:
 
     def __init__(self, catalog: CodedCatalog, wake: Callable[[], None]) -> None:
         self.codec = catalog.codec
+        self.home = Home(catalog.deed.owner, catalog.deed.folder) if catalog.deed else Home()
         self._catalog = catalog
         self._wake = wake
         self._pool: ThreadPoolExecutor | None = None
         #: The instances whose errand has ended.
         self._finished: deque[int] = deque()
         self._deleting: Future[list[str]] | None = None
+        self._saved = blobs.Saved(catalog.store.path)
+        self._timer: threading.Timer | None = None
 
     def use_threads(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS, "durable-actors-codec")
 
     def close(self) -> None:
         self._wake = lambda: None
+        if (timer := self._timer) is not None:
+            timer.cancel()
         if self._pool is not None:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
@@ -82,31 +93,63 @@ class Errands:
 
         def on_done(future: Future[Any]) -> None:
             if not future.cancelled() and future.exception() is None:
-                self.start(None, lambda: self._delete(list(coding.references(future.result()))))
+                self.delete(coding.references(future.result()))
 
         offloading.add_done_callback(on_done)
 
     def empty_trash(self) -> None:
         """Only just after a commit. A deletion that is forgotten is merely done again."""
-        catalog = self._catalog
-        while self._deleting.done() if self._deleting else catalog.may_have_trash:
+        holds = self._catalog.holds
+        while self._deleting.done() if self._deleting else holds.may_have_trash:
             if self._deleting is not None:
                 for reference in self._deleting.result():
-                    catalog.forget_trash(reference)
-                    catalog.may_have_trash = True
+                    holds.forget(reference)
+                    holds.may_have_trash = True
                 self._deleting = None
+            elif not (page := holds.trash(_TRASH_PAGE)):
+                holds.may_have_trash = False
+            elif blobs.is_pinned(holds.store.path):
+                return self._wake_later()
             else:
-                catalog.may_have_trash = False
-                if page := list(catalog.trash(_TRASH_PAGE)):
-                    self._deleting = self.start(None, lambda: self._delete(page))
+                holds.may_have_trash = False
+                # What is only borrowed is another store's to delete.
+                own = {r: None if holds.is_borrowed(r) else holds.current(r) for r in page}
+                self._deleting = self.start(None, partial(self._delete_trash, own))
 
-    def _delete(self, references: list[str]) -> list[str]:
+    def _wake_later(self) -> None:
+        if self._pool is not None and self._timer is None:
+            timer = self._timer = threading.Timer(_PINNED_WAIT, self._end_wait)
+            timer.daemon = True
+            timer.start()
+
+    def _end_wait(self) -> None:
+        self._timer = None
+        self._wake()
+
+    def _delete_trash(self, own: dict[str, str | None]) -> list[str]:
         deleted = []
-        for reference in references:
-            try:
-                self.codec.delete(reference)
-            except Exception as error:
-                log.warning("a blob stays until the next purge or start: %s", printable(str(error)))
-            else:
+        for reference, current in own.items():
+            with _tried():
+                if current is not None:
+                    self.codec.delete(current)
+                self._saved.delete(reference)
                 deleted.append(reference)
         return deleted
+
+    def delete(self, references: Iterable[str]) -> None:
+        """Delete blobs that were never held."""
+
+        def work() -> None:
+            for reference in references:
+                with _tried():
+                    self.codec.delete(reference)
+
+        self.start(None, work)
+
+
+@contextlib.contextmanager
+def _tried() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("a blob stays until the next purge or start: %s", printable(str(error)))

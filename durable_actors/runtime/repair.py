@@ -11,6 +11,7 @@ from durable_actors.model.events import ChildScheduled
 from durable_actors.model.info import Status
 from durable_actors.runtime.catalog import ELAPSED, WALL, Catalog, Meta, WritableCatalog
 from durable_actors.runtime.clock import Now
+from durable_actors.runtime.holds import WritableHolds
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.records import Record
 
@@ -92,6 +93,8 @@ def rebuild(
         schedule.due = None if schedule.is_paused else 0.0
         catalog.move_alarm(WALL, schedule.number, None, schedule.due)
         catalog.put_schedule(schedule)
+    holders = {number for number, _ in catalog.records()} | {each.number for each in schedules}
+    WritableHolds(catalog.store).recount({0, *holders})  # letters hold theirs as number 0
     meta = catalog.meta() or Meta(latest, 0)
     numbers = chain(owners, (schedule.number for schedule in schedules), [meta.last_number])
     catalog.put_meta(Meta(meta.now, max(numbers)))

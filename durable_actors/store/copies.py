@@ -12,7 +12,7 @@ from pathlib import Path
 import lmdb
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
-from durable_actors.store import folder, head, inspection, keys, rows
+from durable_actors.store import deed, folder, head, inspection, keys, rows
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer
@@ -42,6 +42,8 @@ def new_store(source: Path, destination: Path) -> Iterator[Path]:
             yield draft
             if (source / folder.KEYRING).exists():
                 folder.sync(Path(shutil.copy(source / folder.KEYRING, draft)))
+            if (original := deed.read(source)) is not None:
+                deed.write(draft, deed.for_a_copy(original))
             folder.sync(draft)
             if draft != destination:
                 draft.rename(destination)
@@ -103,9 +105,7 @@ def _slices(contents: Iterator[tuple[bytes, bytes]]) -> Iterator[list[tuple[byte
 
 def replace_data(path: Path, draft: Path) -> None:
     """Put a file from `write` in the place of a store's data. Hold the store's lock."""
-    if os.geteuid() == 0:  # or the engine's own user could not open it
-        owner = (path / folder.DATA if (path / folder.DATA).exists() else path).stat()
-        os.chown(draft, owner.st_uid, owner.st_gid)
+    folder.hand_over(draft, like=path / folder.DATA if (path / folder.DATA).exists() else path)
     with folder.pairing(path, fcntl.LOCK_EX):
         # It counts the old file's transactions, for as long as any reader has it open.
         (path / folder.READERS).unlink(missing_ok=True)

@@ -85,11 +85,16 @@ def prepare(folder: Path) -> None:
 def mark_created(folder: Path, version: int = FORMAT) -> None:
     draft = folder / f"{MARKER}.new"
     draft.touch(mode=0o600)
+    hand_over(draft, like=folder / DATA)
     draft.write_text(f"{_TITLE}{version}\n")
     for path in (folder / DATA, draft, folder):
         sync(path)
     draft.rename(folder / MARKER)
     sync(folder)
+
+
+def marked_at(folder: Path) -> float:
+    return (folder / MARKER).stat().st_ctime
 
 
 def mark_migrated(folder: Path) -> None:
@@ -110,6 +115,14 @@ def mark_current(folder: Path) -> None:
         mark_created(folder)
     elif version < FORMAT:
         mark_migrated(folder)
+
+
+def hand_over(path: Path, like: Path | None = None) -> None:
+    """What root makes goes to the owner of its folder, or the engine's user could not read it."""
+    if os.geteuid() == 0:
+        owner = (like or path.parent).stat()
+        with contextlib.suppress(OSError):  # its file system may have no owners
+            os.chown(path, owner.st_uid, owner.st_gid)
 
 
 def sync(path: Path) -> None:
@@ -140,6 +153,8 @@ class Lock:
 
     def __init__(self, folder: Path) -> None:
         descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        if not os.fstat(descriptor).st_size:
+            hand_over(folder / _LOCK)
         self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -81,6 +81,8 @@ class Store(View):
         Until the marker changes, the only addition is an empty tree, which the format 1 release
         ignores. After that, the store is fit for use however few of its keys have been copied.
         """
+        #: If this opening found format 1, when the marker had last been changed.
+        self.marked_at = folder.marked_at(self.path) if self.format == 1 else None
         if self.format == 1:
             self._write(lambda txn: keys.begin_copying(self._env, txn))
             folder.mark_migrated(self.path)

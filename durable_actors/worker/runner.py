@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from durable_actors.model import tasks
+from durable_actors.model import homes, tasks
 from durable_actors.model.codec import Codec, mismatch, name_of
 from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor
@@ -152,6 +152,8 @@ class Runner:
     def on_welcome(self, about: dict[str, Any]) -> None:
         if about.get("codec") != name_of(self._codec):
             raise BrokerError(mismatch(about.get("codec"), name_of(self._codec)))
+        home = homes.Home.announced(about)
+        self._codec = homes.at(self._codec, lambda: home)
         self._executor.max_value_size = about.get("max_value_size", MAX_VALUE_BYTES)
         if not self._link.is_local:
             log.info("worker %s is connected to %s", self.id, printable(self._link.address))

@@ -55,6 +55,7 @@ def test_verify_reports_damage_and_salvage_keeps_the_rest(cli, open_engine, stor
         (["compact"], 4),
         (["backup", "copy"], 4),
         (["salvage", "copy"], 4),
+        (["restore", "copy"], 4),
         (["backup", ""], 2),
         (["verify", "--store", "tcp://127.0.0.1:1"], 2),
     ],
@@ -62,3 +63,19 @@ def test_verify_reports_damage_and_salvage_keeps_the_rest(cli, open_engine, stor
 def test_a_refused_command_creates_nothing(cli, words, code):
     cli(*words, code=code)
     assert os.listdir(cli.folder) == ["app.py"]
+
+
+def test_restore_waits_for_the_engine_to_stop_and_says_what_it_did(cli, open_engine):
+    with open_engine(keep) as engine:
+        engine.start(keep(b""), id="a")
+        cli("key", "add", "old", "--role", "operator", "--out", "old.key")
+        cli("backup", "copy")
+        cli("key", "revoke", "old")
+        engine.start(keep(b""), id="b")
+        cli("restore", "copy", code=5)
+    report = cli.json("restore", "copy")
+    assert (report["keys_left_out"], cli.json("key", "list")) == (["old"], [])
+    assert [info["id"] for info in cli.json("list")] == ["a"]
+    assert [info["id"] for info in cli.json("list", "--store", report["aside"])] == ["b", "a"]
+    assert "before-restore" in cli("restore", "copy", "--with-keys").stderr
+    assert [key["name"] for key in cli.json("key", "list")] == ["old"]

@@ -1,6 +1,7 @@
 """The command line, and a killed engine, on a store that has both codecs."""
 
 import json
+import shutil
 
 import pytest
 
@@ -59,3 +60,16 @@ def test_commands_take_the_codec_from_the_app_with_no_engine(cli, monkeypatch):
     assert f"{BIG}!x!" in cli("result", "a").stdout
     cli("history", "a")
     cli("purge", "a")
+
+
+def test_a_backup_without_the_app_restores_a_lost_disk(cli, store, blobs):
+    start_and_kill(cli)
+    cli("backup", "copy")
+    shutil.rmtree(blobs)
+    assert "is missing" in cli("verify", code=6).stdout
+    shutil.rmtree(store)
+    cli("restore", "copy")
+    cli.serve("app.py")
+    cli("send", "a", "go", '"x"', "--app", "app.py")
+    assert f"{BIG}!x!" in cli("result", "a", "--app", "app.py").stdout
+    cli("verify", "--app", "app.py")

@@ -1,0 +1,251 @@
+"""Every blob belongs to one store, whatever is backed up, copied, moved or restored."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from durable_actors import (
+    Blocked,
+    Client,
+    Codec,
+    Engine,
+    Refused,
+    StoreDamaged,
+    Unreachable,
+    Worker,
+    maintenance,
+)
+from durable_actors.codecs import Offload
+from durable_actors.offline import Offline
+from durable_actors.reader import Reader
+from tests.codecs.sample import BIG, CODE, child, files, go, relay
+from tests.waiting import until, waiting_on
+
+
+class Shelf(Codec):
+    """Blobs that only the codec can reach, under references of its own kind."""
+
+    name, threshold = "shelf", 1000
+
+    def __init__(self):
+        self.kept = {}
+
+    def put(self, data):
+        reference = f"../shelf/{os.urandom(8).hex()}"
+        self.kept[reference] = data
+        return reference
+
+    def get(self, reference):
+        return self.kept[reference]
+
+    def delete(self, reference):
+        self.kept.pop(reference, None)
+
+
+def begin(store, codec, id="a"):
+    with Engine(store, CODE, codec=codec) as engine:
+        waiting_on(engine.start(relay(BIG), id=id), "signal")
+
+
+def finish(store, codec, then=lambda: True, id="a"):
+    """The activities run in another worker, which knows only the blobs' location."""
+    with Engine(store, CODE, codec=codec, threads=0) as engine, Worker(store, CODE, codec=codec):
+        engine.get(id).send(go, "b")
+        assert engine.get(id).result(20) == BIG + "!b"
+        engine.purge(status="completed")
+        until(then)
+
+
+def cp(source, target):
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.sock"))
+
+
+COPIES = {"backup": maintenance.backup, "salvage": maintenance.salvage, "cp": cp}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_and_a_copy_of_that_delete_only_their_own_blobs(store, blobs, codec, tmp_path, how):
+    begin(store, codec)
+    originals = set(files(blobs))
+    COPIES[how](store, tmp_path / "one")
+    Offline(tmp_path / "one", codec=codec).close()
+    both = set(files(blobs))
+    assert len(both) == 2 * len(originals)
+    COPIES[how](tmp_path / "one", tmp_path / "two")
+    finish(tmp_path / "two", codec, lambda: set(files(blobs)) == both)
+    finish(store, codec, lambda: set(files(blobs)) == both - originals)
+    assert maintenance.verify(tmp_path / "one") == []
+    finish(tmp_path / "one", codec, lambda: not files(blobs) + files(tmp_path / "one/saved-blobs"))
+
+
+def test_a_copy_never_deletes_a_blob_that_it_could_not_copy(store, blobs, codec, tmp_path):
+    begin(store, codec)
+    cp(store, tmp_path / "copy")
+    originals = set(files(blobs))
+    away = blobs.rename(tmp_path / "away")
+    with Engine(tmp_path / "copy", CODE, codec=codec) as engine:
+        away.replace(blobs)
+        engine.get("a").send(go, "b")
+        assert engine.get("a").result(20) == BIG + "!b"
+        engine.purge(status="completed")
+        until(lambda: set(files(blobs)) <= originals)
+    Engine(tmp_path / "copy", CODE, codec=codec).close()
+    assert maintenance.verify(store) == []
+
+
+def test_a_backup_outlives_the_originals_blobs(store, blobs, codec, tmp_path):
+    with Engine(store, CODE, codec=codec) as engine:
+        engine.start(child(BIG), id="done").result()
+    with Engine(store, CODE, codec=codec, threads=0) as engine:
+        waiting_on(engine.start(relay(BIG), id="a"), "activity")
+    maintenance.backup(store, tmp_path / "backup")
+    finish(store, codec, lambda: not files(blobs))
+    assert maintenance.verify(tmp_path / "backup") == []
+    with Reader(tmp_path / "backup", codec=codec) as reader:
+        assert reader.get("done").result() == BIG + "!"
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "backup").rglob("*"))
+    finish(tmp_path / "backup", codec, lambda: not files(blobs))
+
+
+PAUSED_BACKUP = """
+import sys
+from durable_actors import maintenance
+from durable_actors.store import blobs
+
+def wait_and_read(path, read=blobs.read):
+    print(flush=True)
+    sys.stdin.read()
+    return read(path)
+
+blobs.read = wait_and_read
+maintenance.backup(*sys.argv[1:])
+"""
+
+
+def test_the_engine_deletes_no_blob_under_a_backup(store, blobs, codec, tmp_path):
+    begin(store, codec)
+    command, pipe = [sys.executable, "-c", PAUSED_BACKUP, store, tmp_path / "b"], subprocess.PIPE
+    with Engine(store, CODE, codec=codec) as engine:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe) as backup:
+            assert backup.stdout.readline()
+            engine.get("a").terminate()
+            assert engine.purge(status=["terminated", "completed"]) == 2
+            engine.start(child("a later turn")).result()
+            backup.communicate()
+        assert backup.returncode == 0
+        until(lambda: not files(blobs))
+    finish(tmp_path / "b", codec)
+
+
+@pytest.mark.parametrize("harm", ["missing", "checksum"])
+def test_a_bad_blob_is_noticed(store, blobs, codec, tmp_path, harm):
+    begin(store, codec)
+    maintenance.backup(store, tmp_path / "backup")
+    for path in files(blobs) + files(tmp_path / "backup" / "saved-blobs"):
+        path.unlink() if harm == "missing" else path.write_bytes(b"other")
+    for place in (store, tmp_path / "backup"):
+        assert any("instance 'a'" in line and harm in line for line in maintenance.verify(place))
+    with pytest.raises(StoreDamaged, match="no backup was made"):
+        maintenance.backup(store, tmp_path / "second")
+    assert not list(tmp_path.glob("second*"))
+    with pytest.raises(StoreDamaged, match="nothing was restored"):
+        maintenance.restore(tmp_path / "backup", store)
+    assert any(harm in line for line in maintenance.salvage(store, tmp_path / "saved").damage)
+
+
+def test_any_codecs_blobs_are_backed_up_through_it(store, tmp_path):
+    codec = Shelf()
+    begin(store, codec)
+    with pytest.raises(Refused, match="--app"):
+        maintenance.backup(store, tmp_path / "backup")
+    with pytest.raises(Refused, match="--app"):
+        maintenance.verify(store)
+    maintenance.backup(store, tmp_path / "backup", codec=codec)
+    codec.kept.clear()
+    assert maintenance.verify(store, codec=codec)
+    maintenance.restore(tmp_path / "backup", store)
+    finish(store, codec, lambda: not codec.kept)
+
+
+def test_a_restored_store_and_the_one_aside_both_run(store, blobs, codec, tmp_path):
+    begin(store, codec)
+    maintenance.backup(store, tmp_path / "backup")
+    begin(store, codec, id="later")
+    aside = maintenance.restore(tmp_path / "backup", store).aside
+    shutil.rmtree(blobs)
+    finish(store, codec)
+    finish(aside, codec, id="later")
+
+
+def test_a_store_that_is_renamed_or_changes_owner_keeps_its_blobs(store, blobs, codec, tmp_path):
+    begin(store, codec)
+    before, moved = files(blobs), store.rename(tmp_path / "moved")
+    Engine(moved, CODE, codec=codec).close()
+    (moved / "format").chmod(0o640)
+    Engine(moved, CODE, codec=codec).close()
+    assert files(blobs) == before
+    finish(moved, codec, lambda: not files(blobs))
+
+
+def relative_in(directory, monkeypatch):
+    directory.mkdir(exist_ok=True)
+    monkeypatch.chdir(directory)
+    return Offload("blobs", 1000)
+
+
+def test_a_folder_that_is_copied_with_its_store_is_the_copys_own(tmp_path, monkeypatch):
+    one, two = tmp_path / "one", tmp_path / "two"
+    begin(one / "state", relative_in(one, monkeypatch))
+    cp(one, two)
+    finish(two / "state", relative_in(one, monkeypatch), lambda: not files(two / "blobs"))
+    finish(one / "state", relative_in(two, monkeypatch), lambda: not files(one / "blobs"))
+
+
+@pytest.mark.no_audit
+def test_a_relative_folder_does_not_follow_the_current_directory(store, tmp_path, monkeypatch):
+    Engine(store, CODE, codec=relative_in(tmp_path, monkeypatch)).close()
+    codec = relative_in(tmp_path / "elsewhere", monkeypatch)
+    with Offline(store, CODE, codec=codec) as offline:
+        offline.start(child(BIG), id="offline")
+    with (
+        Client(store, codec=codec) as client,
+        Engine(store, CODE, codec=codec, threads=0) as engine,
+        Worker(store, CODE, codec=codec),
+    ):
+        handles = [client.start(child(BIG)), engine.start(child(BIG)), client.get("offline")]
+        assert [handle.result(20) for handle in handles] == [BIG + "!"] * 3
+    with Reader(store, codec=codec) as reader:
+        assert reader.get("offline").result() == BIG + "!"
+    assert not os.listdir()
+    assert maintenance.verify(store) == []
+
+
+def test_a_client_without_an_engine_leaves_no_blob(store, blobs, codec):
+    with Client(store, timeout=0.05, codec=codec) as client, pytest.raises(Unreachable):
+        client.start(child(BIG))
+    assert not files(blobs)
+
+
+def test_a_folder_that_is_gone_is_not_made_anew_elsewhere(store, tmp_path, monkeypatch):
+    begin(store, relative_in(tmp_path, monkeypatch))
+    (tmp_path / "blobs").rename(tmp_path / "unmounted")
+    with Engine(store, CODE, codec=relative_in(tmp_path / "elsewhere", monkeypatch)) as engine:
+        engine.get("a").send(go, "b")
+        with pytest.raises(Blocked, match="missing"):
+            engine.get("a").result(20)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(("options", "modes"), [({}, 0o600), ({"mode": 0o660}, 0o660)])
+def test_blobs_are_private_whatever_the_umask(store, blobs, options, modes):
+    umask = os.umask(0)
+    try:
+        begin(store, Offload(blobs, 1000, **options))
+    finally:
+        os.umask(umask)
+    assert {path.stat().st_mode & 0o777 for path in files(blobs)} == {modes}
+    assert Path(blobs).stat().st_mode & 0o666 == modes
