@@ -42,7 +42,7 @@ class Caller:
             case requests.ListInstances():
                 request.tags = {**request.tags, TAG: self._name}
             case requests.ReadResults():
-                if not all(map(self._owns, request.numbers)):
+                if not all(self._owns(ref.number) for ref in request.refs):
                     raise views.purged()
             case requests.Addressed():
                 if not self._owns(request.number):

@@ -33,8 +33,8 @@ class Service:
         self._codec = name_of(loop.turn.settings.codec)
         self._broker = broker
         self._enqueue = enqueue
-        #: The outcomes that each caller waits for: the instance's number and the wait's ticket.
-        self._waits: dict[Connection, set[tuple[int, bytes]]] = {}
+        #: The outcomes that each caller waits for: the instance and the wait's ticket.
+        self._waits: dict[Connection, set[tuple[requests.Ref, bytes]]] = {}
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
@@ -59,7 +59,7 @@ class Service:
             # Or the end of a broken connection would end the same wait on its successor.
             request.ticket += caller.address
         if isinstance(request, requests.Waiting):
-            wait = request.number, request.ticket
+            wait = request.ref, request.ticket
             self._waits.setdefault(caller, set()).add(wait)
             reply = partial(self._end_wait, caller, ticket, wait)
         self._enqueue(request, reply, receipt if wire.needs_receipt(request) else None)
@@ -69,7 +69,7 @@ class Service:
             self._enqueue(requests.PeekOutcome(*wait), lambda answer: None, None)
 
     def _end_wait(
-        self, caller: Connection, ticket: int, wait: tuple[int, bytes], answer: object
+        self, caller: Connection, ticket: int, wait: tuple[requests.Ref, bytes], answer: object
     ) -> None:
         self._waits.get(caller, set()).discard(wait)
         self._answer(caller, ticket, answer)

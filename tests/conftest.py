@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.audit")
 
 from durable_actors import Engine  # noqa: E402
+from durable_actors.runtime.clock import SystemClock  # noqa: E402
 from durable_actors.runtime.loop import Loop  # noqa: E402
 from tests.audit import audited  # noqa: E402
 
@@ -14,6 +15,12 @@ def replay_equals_live(request, monkeypatch):
         monkeypatch.setattr(Loop, "act", audited(mismatches.append))
     yield
     assert not mismatches, mismatches[0]
+
+
+@pytest.fixture(autouse=True)
+def synchronised_clock(monkeypatch):
+    """A test that moves the clock must not depend on whether this machine's is synchronised."""
+    monkeypatch.setattr(SystemClock, "is_synchronised", lambda clock: True)
 
 
 @pytest.fixture

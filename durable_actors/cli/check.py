@@ -16,16 +16,13 @@ from durable_actors.cli.output import Output
 from durable_actors.cli.place import existing_store
 from durable_actors.cli.progress import working
 from durable_actors.model import coding
-from durable_actors.model.errors import BadValue
-from durable_actors.model.events import Closed, Created, Entry
-from durable_actors.model.failure import Failure
+from durable_actors.model.events import Created, Entry
 from durable_actors.model.settings import Settings
 from durable_actors.reader import Reader
-from durable_actors.runtime.guard import Guard, Superseded
-from durable_actors.workflow.machine import Drift, Machine
-from durable_actors.workflow.replay import replay
+from durable_actors.runtime.guard import Guard, Superseded, too_slow
+from durable_actors.workflow.machine import Machine, block_reason
+from durable_actors.workflow.rehearsal import rehearse
 from durable_actors.workflow.run import Halt
-from durable_actors.workflow.steps import Steps
 
 #: For an app that has turned `step_limit` off, since this command must end all the same.
 _STEP_LIMIT = 10.0
@@ -36,7 +33,7 @@ _STEP_LIMIT = 10.0
 def check(output: Output, store: str, app_name: str) -> None:
     """Replay every open instance against APP, and name those that it would block.
 
-    It runs no activity and writes nothing, so the store's engine may go on running.
+    It runs no activity or recorded function and writes nothing, so the engine may go on running.
     """
     output.reserve_stdout()
     folder = existing_store(store)
@@ -94,11 +91,7 @@ class _Trial:
         assert self._machine is not None
         self._machine.run.disabled = True
         if not self._is_unwinding:
-            limit = self._settings.step_limit or _STEP_LIMIT
-            self._reason = (
-                f"the workflow ran for {limit:g} s (step_limit) at {line} without awaiting; "
-                "move that work into an activity"
-            )
+            self._reason = too_slow(self._settings.step_limit or _STEP_LIMIT, line)
         self._ended.set()
 
     def _serve(self) -> None:
@@ -114,30 +107,14 @@ class _Trial:
             self._ended.set()
 
     def _attempt(self) -> str:
-        try:
-            self._replay()
-        except Drift as drift:
-            return str(drift)
-        except Exception as error:
-            return f"its workflow could not be run: {Failure.of(error)}"
-        return ""
-
-    def _replay(self) -> None:
         created = self._history[0].events[0]
         assert isinstance(created, Created)
         size = coding.size_limit(self._settings.codec, self._settings.max_value_size)
-        machine = self._machine = Machine(self._app.registry, self._id, created, size)
         try:
-            # A run that waits to start has no step that would find this.
-            machine.definition.parameters.unpack(created.arguments)
-        except BadValue as error:
-            raise Drift(f"the stored arguments no longer fit {machine.where()}: {error}") from None
-        step = partial(self._guard.run, self, machine.step)
-        replay(machine, self._history, step)
-        # What blocked an instance is often its answer to an input that it still holds.
-        steps = Steps(self._history)
-        for _ in steps:
-            pass
-        for event in steps.held:
-            if any(isinstance(output, Closed) for output in step(event, time.time())):
-                break
+            machine = self._machine = Machine(self._app.registry, self._id, created, size)
+            # What blocked an instance is often its answer to an input that it still holds.
+            for _ in rehearse(machine, self._history, partial(self._guard.run, self), time.time()):
+                pass
+        except Exception as error:
+            return block_reason(error)
+        return ""

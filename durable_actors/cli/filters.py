@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 
 import click
 
 from durable_actors.cli.exits import suggestion
+from durable_actors.cli.moments import Ago
 from durable_actors.cli.options import MOMENT
 from durable_actors.client.blocking import Instances
 from durable_actors.model.info import Info, Status
@@ -25,6 +26,8 @@ class Filter:
     tags: dict[str, str]
     since: datetime | None
     until: datetime | None
+    closed_since: datetime | None = None
+    closed_by: datetime | None = None
 
     def __post_init__(self) -> None:
         if self.since and self.until and self.since > self.until:
@@ -35,7 +38,22 @@ class Filter:
 
     def infos(self, source: Instances) -> Iterator[Info]:
         statuses = self.statuses or None
-        return source.instances(statuses, self.workflow, self.tags, self.since, self.until)
+        found = source.instances(statuses, self.workflow, self.tags, self.since, self.until)
+        return filter(self._closed_in_span, found)
+
+    def with_ages_from_close(self) -> Filter:
+        """An instance that has run for a year and ended just now is not a year old to a purge."""
+        since, until = self.since, self.until
+        return replace(
+            self,
+            since=None if isinstance(since, Ago) else since,
+            closed_since=since if isinstance(since, Ago) else None,
+            closed_by=until if isinstance(until, Ago) else None,
+        )
+
+    def _closed_in_span(self, info: Info) -> bool:
+        closed = info.closed
+        return not closed or (self.closed_since or closed) <= closed <= (self.closed_by or closed)
 
     def hint(self, source: Instances) -> str:
         """The end of a sentence that says that nothing matches."""

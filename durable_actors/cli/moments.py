@@ -11,6 +11,10 @@ from durable_actors.cli import times
 _DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
+class Ago(datetime):
+    """A moment that was typed as an age, such as "30d"."""
+
+
 def parse_moment(text: str, now: datetime) -> datetime:
     """A duration counts back from `now`, and a time with no zone is local. Raises `ValueError`."""
     text = text.strip()
@@ -30,7 +34,8 @@ def parse_moment(text: str, now: datetime) -> datetime:
         return _on(today, clock)
     if not text.isdigit():
         try:
-            return now - abs(times.parse_duration(re.sub(r"(?i)\s+ago$", "", text)))
+            moment = now - abs(times.parse_duration(re.sub(r"(?i)\s+ago$", "", text)))
+            return Ago.combine(moment.date(), moment.timetz())
         except times.Ambiguous:
             raise
         except ValueError:

@@ -87,25 +87,35 @@ def terminate(
 def purge(
     output: Output, place: Place, instance_id: str | None, matching: Filter, is_all: bool, yes: bool
 ) -> None:
-    """Delete closed instances, and free their ids."""
+    """Delete closed instances, and free their ids.
+
+    An age, as in --until 30d, counts from an instance's close.
+    """
     _check_choice(instance_id, matching, is_all)
     if instance_id is not None:
         with place.writer() as source:
             find(source, instance_id).purge()
         return output.report(f"Purged {instance_id!r}.", id=instance_id, count=1)
-    matching = _narrowed(matching, is_open=False)
+    matching = _narrowed(matching, is_open=False).with_ages_from_close()
     if not (chosen := _choose(output, place, matching, "purge", yes)):
         return
     # Spans of creation time move the bar, and keep out whatever was started after the count.
     times = sorted((each.created for each in chosen.values()), reverse=True)
-    last_close = max(each.closed for each in chosen.values() if each.closed)
+    closes = [each.closed for each in chosen.values() if each.closed]
+    first_close, last_close = min(closes), max(closes)
     end = times[0] + timedelta(microseconds=1)
     edges = [min(end, matching.until or end), *times[_PURGE_STEP::_PURGE_STEP], matching.since]
     count = 0
     with place.writer() as source, working("Purging", len(chosen)) as advance:
         for until, since in pairwise(edges):
             done = source.purge(
-                matching.statuses, matching.workflow, matching.tags, since, until, last_close
+                matching.statuses,
+                matching.workflow,
+                matching.tags,
+                since,
+                until,
+                last_close,
+                closed_since=first_close,
             )
             count += done
             advance(done)

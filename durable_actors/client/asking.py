@@ -24,7 +24,7 @@ class Asking:
     def query(cls, target: Target, query: Query[Any] | str, args: tuple[object, ...]) -> Asking:
         name = Query.of(query)
         return cls(
-            target, name, requests.AskQuery(target.number, ticket(), name.name, name.pack(args))
+            target, name, requests.AskQuery(target.ref, ticket(), name.name, name.pack(args))
         )
 
     @classmethod
@@ -34,13 +34,13 @@ class Asking:
         name = Update.of(update)
         checked = ticket().hex() if key is None else check_name(key, "the update's key")
         request = requests.AskUpdate(
-            target.number, ticket(), name.name, name.pack(args), checked, key is not None
+            target.ref, ticket(), name.name, name.pack(args), checked, key is not None
         )
         return cls(target, name, request)
 
     @classmethod
     def update_result(cls, target: Target, key: str, update: Update[Any] | None) -> Asking:
-        request = requests.AwaitUpdate(target.number, ticket(), check_name(key, "the update's key"))
+        request = requests.AwaitUpdate(target.ref, ticket(), check_name(key, "the update's key"))
         return cls(target, update or Update(key), request)
 
     def result(self, verdict: Verdict | None) -> Any:

@@ -29,7 +29,7 @@ class AsyncHandle(Generic[T_co]):
     def __init__(self, asker: AsyncAsker, target: Target) -> None:
         self._asker = asker.about(target.id)
         self._target = target
-        self._number = target.number
+        self._ref = target.ref
 
     @property
     def id(self) -> str:
@@ -40,15 +40,15 @@ class AsyncHandle(Generic[T_co]):
 
     async def result(self, timeout: Duration | None = None) -> T_co:
         limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
-        wait = requests.AwaitOutcome(self._number, ticket)
-        peek = requests.PeekOutcome(self._number, ticket)
+        wait = requests.AwaitOutcome(self._ref, ticket)
+        peek = requests.PeekOutcome(self._ref, ticket)
         outcome = await self._asker.wait(wait, limit)
         outcome = outcome or await self._asker.ask_within(peek, operations.LAST_LOOK)
         result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
         return result
 
     async def info(self) -> Info:
-        return await self._asker.ask(requests.Describe(self._number))
+        return await self._asker.ask(requests.Describe(self._ref))
 
     @overload
     async def send(self, signal: Signal[T], value: T, key: str | None = None) -> None: ...
@@ -129,28 +129,28 @@ class AsyncHandle(Generic[T_co]):
         return asking.result(await self._asker.wait(asking.request, limit))
 
     async def pause(self) -> None:
-        await self._asker.ask(requests.Pause(self._number))
+        await self._asker.ask(requests.Pause(self._ref))
 
     async def redrive(self) -> None:
-        await self._asker.ask(requests.Redrive(self._number))
+        await self._asker.ask(requests.Redrive(self._ref))
 
     async def retry_now(self) -> int:
-        return await self._asker.ask(requests.RetryNow(self._number))
+        return await self._asker.ask(requests.RetryNow(self._ref))
 
     async def runs(self) -> list[RunInfo]:
-        return await self._asker.ask(requests.ListRuns(self._number))
+        return await self._asker.ask(requests.ListRuns(self._ref))
 
     async def cancel(self) -> None:
-        await self._asker.ask(requests.Cancel(self._number))
+        await self._asker.ask(requests.Cancel(self._ref))
 
     async def resume(self) -> None:
-        await self._asker.ask(requests.Resume(self._number))
+        await self._asker.ask(requests.Resume(self._ref))
 
     async def terminate(self, reason: str = "") -> None:
         await self._asker.ask(operations.terminate(self._target, reason))
 
     async def purge(self) -> None:
-        await self._asker.ask(requests.Purge(self._number))
+        await self._asker.ask(requests.Purge(self._ref))
 
 
 class AsyncInstances:
@@ -168,8 +168,9 @@ class AsyncInstances:
         memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
         paused: bool = False,
+        signal_key: str | None = None,
     ) -> AsyncHandle[T]:
-        starting = Starting([(id, call)], if_exists, delay, signal, tags, memo, paused)
+        starting = Starting([(id, call)], if_exists, delay, signal, tags, memo, paused, signal_key)
         return (await self._start(starting))[0]
 
     async def start_many(
@@ -209,9 +210,12 @@ class AsyncInstances:
         since: datetime | None = None,
         until: datetime | None = None,
         closed_by: datetime | None = None,
+        *,
+        closed_since: datetime | None = None,
+        all: bool = False,
     ) -> int:
         matching, count = operations.list_instances(status, workflow, tags, since, until), 0
-        request = operations.purge_matching(matching, closed_by)
+        request = operations.purge_matching(matching, closed_by, closed_since, all)
         while True:
             tally = await self._asker.ask(request)
             count, matching.start = count + tally.count, tally.next
@@ -237,5 +241,5 @@ class AsyncInstances:
             request.start = page.next
 
     async def _start(self, starting: Starting) -> list[AsyncHandle[Any]]:
-        numbers = await self._asker.ask(starting.request)
-        return [AsyncHandle(self._asker, target) for target in starting.targets(numbers)]
+        refs = await self._asker.ask(starting.checked(self._asker.registry))
+        return [AsyncHandle(self._asker, target) for target in starting.targets(refs)]

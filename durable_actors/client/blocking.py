@@ -32,7 +32,7 @@ class Handle(Generic[T_co]):
         self._siblings, self._index = siblings, index
         self._asker = asker.about(target.id)
         self._target = target
-        self._number = target.number
+        self._ref = target.ref
 
     @property
     def id(self) -> str:
@@ -64,13 +64,13 @@ class Handle(Generic[T_co]):
 
     def _await_outcome(self, limit: float | None) -> requests.Outcome | None:
         ticket = operations.ticket()
-        outcome = self._asker.wait(requests.AwaitOutcome(self._number, ticket), limit)
-        peek = requests.PeekOutcome(self._number, ticket)
+        outcome = self._asker.wait(requests.AwaitOutcome(self._ref, ticket), limit)
+        peek = requests.PeekOutcome(self._ref, ticket)
         return outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
 
     def info(self) -> Info:
         """Its status, and what it waits for."""
-        return self._asker.ask(requests.Describe(self._number))
+        return self._asker.ask(requests.Describe(self._ref))
 
     @overload
     def send(self, signal: Signal[T], value: T, key: str | None = None) -> None: ...
@@ -156,27 +156,27 @@ class Handle(Generic[T_co]):
 
     def pause(self) -> None:
         """Run no more of its code and start no more attempts. What comes for it is kept."""
-        self._asker.ask(requests.Pause(self._number))
+        self._asker.ask(requests.Pause(self._ref))
 
     def redrive(self) -> None:
         """Run a failed instance again from its failed call, with the same keys."""
-        self._asker.ask(requests.Redrive(self._number))
+        self._asker.ask(requests.Redrive(self._ref))
 
     def retry_now(self) -> int:
         """End the back-off of its waiting retries, and count them."""
-        return self._asker.ask(requests.RetryNow(self._number))
+        return self._asker.ask(requests.RetryNow(self._ref))
 
     def runs(self) -> list[RunInfo]:
         """The runs whose histories are kept, oldest first."""
-        return self._asker.ask(requests.ListRuns(self._number))
+        return self._asker.ask(requests.ListRuns(self._ref))
 
     def cancel(self) -> None:
         """Raise `Cancelled` in the workflow, so that it can clean up."""
-        self._asker.ask(requests.Cancel(self._number))
+        self._asker.ask(requests.Cancel(self._ref))
 
     def resume(self) -> None:
         """End a pause, or try a blocked instance again."""
-        self._asker.ask(requests.Resume(self._number))
+        self._asker.ask(requests.Resume(self._ref))
 
     def terminate(self, reason: str = "") -> None:
         """End the instance at once, without running its code."""
@@ -185,7 +185,7 @@ class Handle(Generic[T_co]):
     def purge(self) -> None:
         """Delete a closed instance, and free its id."""
         self._siblings = None
-        self._asker.ask(requests.Purge(self._number))
+        self._asker.ask(requests.Purge(self._ref))
 
 
 class Instances:
@@ -203,15 +203,17 @@ class Instances:
         memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
         paused: bool = False,
+        signal_key: str | None = None,
     ) -> Handle[T]:
         """Start a workflow, and return once that is durable.
 
         If the id exists, `"same"` gives its handle when the workflow and arguments match,
         `"fail"` raises `AlreadyExists`, `"attach"` gives its handle, and `"replace"` replaces
-        it if it is closed. `signal=(signal, value)` is sent in the same commit. With `paused`,
-        a new instance runs nothing until it is resumed.
+        it if it is closed. `signal=(signal, value)` is sent in the same commit, once for each
+        `signal_key`. With `paused`, a new instance runs nothing until it is resumed.
         """
-        return self._start(Starting([(id, call)], if_exists, delay, signal, tags, memo, paused))[0]
+        starting = Starting([(id, call)], if_exists, delay, signal, tags, memo, paused, signal_key)
+        return self._start(starting)[0]
 
     def start_many(self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]) -> list[Handle[T]]:
         """Start all of these in one commit, or none. With `{id: call}` it is safe to repeat."""
@@ -253,14 +255,17 @@ class Instances:
         since: datetime | None = None,
         until: datetime | None = None,
         closed_by: datetime | None = None,
+        *,
+        closed_since: datetime | None = None,
+        all: bool = False,
     ) -> int:
         """Delete the closed instances that match, and count them.
 
-        Those that closed after `closed_by`, and children of a run that is still open, are left.
-        Each instance goes whole or not at all.
+        `closed_since` and `closed_by` bound the time of the close. With no filter, `all=True` is
+        needed. Children of a run that is still open are left. Each goes whole or not at all.
         """
         matching, count = operations.list_instances(status, workflow, tags, since, until), 0
-        request = operations.purge_matching(matching, closed_by)
+        request = operations.purge_matching(matching, closed_by, closed_since, all)
         while True:
             tally = self._asker.ask(request)
             count, matching.start = count + tally.count, tally.next
@@ -288,7 +293,7 @@ class Instances:
             request.start = page.next
 
     def _start(self, starting: Starting) -> list[Handle[Any]]:
-        numbers = self._asker.ask(starting.request)
-        siblings = pages.Siblings(numbers) if len(numbers) > 1 else None
-        targets = enumerate(starting.targets(numbers))
+        refs = self._asker.ask(starting.checked(self._asker.registry))
+        siblings = pages.Siblings(refs) if len(refs) > 1 else None
+        targets = enumerate(starting.targets(refs))
         return [Handle(self._asker, target, siblings, index) for index, target in targets]

@@ -107,18 +107,16 @@ class Asker(_Asking):
 
 def _forget(connection: Connection, request: Waiting[Any]) -> None:
     # Or the engine would keep the wait for as long as the instance lives.
-    connection.submit(PeekOutcome(request.number, request.ticket), lambda answer: None)
+    connection.submit(PeekOutcome(request.ref, request.ticket), lambda answer: None)
 
 
 class AsyncAsker(_Asking):
     #: For the loop that asked last.
     _mailbox: _Mailbox | None = None
 
-    async def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
-        try:
-            return await asyncio.wait_for(self.ask(request), timeout)
-        except TimeoutError:
-            return None
+    async def ask(self, request: Request[A]) -> A:
+        answer: Any = await self.ask_within(request, None)
+        return answer  # type: ignore[no-any-return]
 
     async def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
         try:
@@ -130,7 +128,8 @@ class AsyncAsker(_Asking):
             _forget(self.connection, request)
         return answer
 
-    async def ask(self, request: Request[A]) -> A:
+    async def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
+        """The request is sent however short the `timeout`, which bounds only the wait."""
         loop = asyncio.get_running_loop()
         mailbox = self._mailbox
         if mailbox is None or mailbox._loop is not loop:
@@ -140,6 +139,8 @@ class AsyncAsker(_Asking):
             if self._codec is not None and coded.needs_offloading(self._codec, request):
                 request = await asyncio.to_thread(self._outgoing, request)
             self.connection.submit(request, partial(mailbox.put, future))
+            if timeout is not None and not (await asyncio.wait([future], timeout=timeout))[0]:
+                return None
             result: A = accepted(await future)
             if self._codec is not None:
                 incoming = partial(self._incoming, request, result)

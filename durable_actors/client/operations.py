@@ -43,7 +43,7 @@ class Target(NamedTuple):
     """The instance that a handle stands for."""
 
     id: str
-    number: int
+    ref: requests.Ref
     #: What it was started with, if this client started it.
     definition: Definition | None = None
 
@@ -70,6 +70,7 @@ class Starting:
         tags: Tags | None = None,
         memo: Mapping[str, object] | None = None,
         paused: bool = False,
+        signal_key: str | None = None,
     ) -> None:
         discard([call for _, call in calls])  # an error here is enough, without a warning too
         self._definitions = [workflow_of(call) for _, call in calls]
@@ -89,6 +90,15 @@ class Starting:
             if not isinstance(signal, tuple) or len(signal) != 2:
                 raise BadValue("signal= takes a pair: the signal and its value")
             self.request.signal = pack_signal(*signal)
+        if signal_key is not None:
+            if signal is None:
+                raise BadValue("signal_key= is the key of the signal in signal=, and there is none")
+            self.request.signal_key = check_name(signal_key, "the signal's key")
+
+    def checked(self, registry: Registry) -> requests.Start:
+        for definition in set(self._definitions):
+            check_registered(definition, registry)
+        return self.request
 
     @classmethod
     def many(cls, calls: Calls) -> Starting:
@@ -100,9 +110,9 @@ class Starting:
             return cls([(check_name(key, "the id"), call) for key, call in calls.items()])
         return cls([(None, call) for call in calls])
 
-    def targets(self, numbers: list[int]) -> Iterator[Target]:
+    def targets(self, refs: list[requests.Ref]) -> Iterator[Target]:
         names = (new.id for new in self.request.instances)
-        return map(Target, names, numbers, self._definitions)
+        return map(Target, names, refs, self._definitions)
 
 
 def workflow_of(call: object) -> Definition:
@@ -114,6 +124,12 @@ def workflow_of(call: object) -> Definition:
     if call.definition.kind != "workflow":
         raise TypeError(f"{call.definition} cannot be started; await it in a workflow")
     return call.definition
+
+
+def check_registered(called: Definition, registry: Registry) -> None:
+    """Refuse a call for which another function of the same name would run."""
+    if clash := registry.clash(called, registry.workflow(called.name, called.version)):
+        raise Refused(clash)
 
 
 def _id(given: str | None) -> str:
@@ -135,12 +151,12 @@ def send(
     target: Target, signal: Signal[Any] | str, value: object, key: str | None
 ) -> requests.Send:
     checked = None if key is None else check_name(key, "the signal's key")
-    return requests.Send(target.number, pack_signal(signal, value), checked)
+    return requests.Send(target.ref, pack_signal(signal, value), checked)
 
 
 def terminate(target: Target, reason: str) -> requests.Terminate:
     text = storable(str(reason))
-    return requests.Terminate(target.number, text[: requests.MAX_REASON])
+    return requests.Terminate(target.ref, text[: requests.MAX_REASON])
 
 
 def drain_workers(worker_id: str | None, build: str | None) -> requests.DrainWorkers:
@@ -173,11 +189,18 @@ def list_instances(
 
 
 def purge_matching(
-    matching: requests.ListInstances, closed_by: datetime | None
+    matching: requests.ListInstances,
+    closed_by: datetime | None,
+    closed_since: datetime | None,
+    is_all: bool,
 ) -> requests.PurgeMatching:
-    if closed_by is not None:
-        wall(closed_by, "closed_by")
-    return requests.PurgeMatching(matching, closed_by)
+    for moment, what in ((closed_by, "closed_by"), (closed_since, "closed_since")):
+        if moment is not None:
+            wall(moment, what)
+    request = requests.PurgeMatching(matching, closed_by, closed_since)
+    if request == requests.PurgeMatching(requests.ListInstances()) and is_all is not True:
+        raise Refused("with no filter, purge would delete every closed instance; pass all=True")
+    return request
 
 
 def wall(moment: datetime, what: str) -> float:
@@ -202,12 +225,15 @@ def result_of(
         )
     subject = f"instance {target.id!r}"
     if outcome.failure is not None:
-        raise WorkflowFailed(subject, outcome.failure, outcome.attempts)
+        error = WorkflowFailed(subject, outcome.failure, outcome.attempts)
+        if undos := outcome.reason.removeprefix(str(outcome.failure)).removeprefix("; "):
+            error.add_note(undos)
+        raise error
+    why = f": {outcome.reason}" if outcome.reason else ""
     if outcome.status is Status.BLOCKED:
         raise Blocked(f"{subject} is blocked: {outcome.reason}")
     if outcome.status is Status.CANCELLED:
-        raise WorkflowCancelled(f"{subject} was cancelled")
+        raise WorkflowCancelled(f"{subject} was cancelled{why}")
     if outcome.status is Status.TERMINATED:
-        why = f": {outcome.reason}" if outcome.reason else ""
         raise WorkflowTerminated(f"{subject} was terminated{why}")
     raise TimeoutError(f"{subject} is still {outcome.status} after {waited or 0:g} s")

@@ -27,15 +27,13 @@ class HistoryReading:
 
     def __init__(self, target: Target, run: object) -> None:
         wanted = _run(run)
-        self.request: requests.ReadHistory | None = requests.ReadHistory(target.number, wanted)
-        self._number = target.number
+        self.request: requests.ReadHistory | None = requests.ReadHistory(target.ref, wanted)
+        self._ref = target.ref
         self._open: dict[int, HistoryEvent] = {}
 
     def take(self, page: requests.HistoryPage) -> Iterator[HistoryEvent]:
         more = page.next is not None
-        self.request = (
-            requests.ReadHistory(self._number, page.run, page.next or 0) if more else None
-        )
+        self.request = requests.ReadHistory(self._ref, page.run, page.next or 0) if more else None
         for event in page.events:
             if event.call is None:
                 yield event
@@ -54,15 +52,13 @@ class Exporting:
     """Pages through a history as it is stored."""
 
     def __init__(self, target: Target, run: object) -> None:
-        self.request: requests.ReadEntries | None = requests.ReadEntries(target.number, _run(run))
+        self.request: requests.ReadEntries | None = requests.ReadEntries(target.ref, _run(run))
         self.export = Export(target.id, [])
-        self._number = target.number
+        self._ref = target.ref
 
     def take(self, page: requests.EntryPage) -> None:
         self.export.entries += page.entries
-        self.request = (
-            requests.ReadEntries(self._number, page.run, page.next) if page.next else None
-        )
+        self.request = requests.ReadEntries(self._ref, page.run, page.next) if page.next else None
 
 
 class Following:
@@ -71,7 +67,7 @@ class Following:
     def __init__(self, target: Target, name: str, start: int) -> None:
         name, start = check_name(name, "the stream's name"), check_count(start, "start", 0)
         self.request: requests.ReadStream | None = requests.ReadStream(
-            target.number, ticket(), name, start
+            target.ref, ticket(), name, start
         )
 
     def take(self, page: requests.StreamPage | None) -> Iterator[Any]:
@@ -90,15 +86,15 @@ class Siblings:
 
     _AHEAD = 500
 
-    def __init__(self, numbers: list[int]) -> None:
-        self._numbers = numbers
+    def __init__(self, refs: list[requests.Ref]) -> None:
+        self._refs = refs
         self._fetched: dict[int, requests.Outcome] = {}
 
     def pop(self, index: int) -> requests.Outcome | None:
         return self._fetched.pop(index, None)
 
     def request(self, index: int) -> requests.ReadResults:
-        return requests.ReadResults(self._numbers[index : index + self._AHEAD])
+        return requests.ReadResults(self._refs[index : index + self._AHEAD])
 
     def take(self, index: int, outcomes: list[requests.Outcome] | None) -> None:
         self._fetched = dict(enumerate(outcomes or (), index))

@@ -15,6 +15,7 @@ from durable_actors.model.limits import Duration, check_name, optional_seconds
 from durable_actors.model.options import choice
 from durable_actors.model.timetable import Timetable
 from durable_actors.workflow.calls import Call
+from durable_actors.workflow.registry import Registry
 
 
 class Plan(TypedDict, total=False):
@@ -27,6 +28,7 @@ class Plan(TypedDict, total=False):
 
 
 def _create(
+    registry: Registry,
     schedule_id: str,
     call: Call[Any],
     /,
@@ -38,7 +40,7 @@ def _create(
     catch_up: CatchUp = "latest",
     replace: bool = False,
 ) -> requests.CreateSchedule:
-    operations.workflow_of(call)
+    operations.check_registered(operations.workflow_of(call), registry)
     if not isinstance(cron, str | None):
         raise BadValue(f"cron must be a str such as '0 3 * * *', not {type(cron).__name__}")
     if cron is not None:
@@ -92,7 +94,7 @@ class Schedules:
 
         >>> engine.schedules.create("nightly", report(), cron="30 2 * * *", tz="Europe/Oslo")
         """
-        self._asker.ask(_create(id, call, **plan))
+        self._asker.ask(_create(self._asker.registry, id, call, **plan))
 
     def pause(self, id: str) -> None:
         self._asker.ask(requests.PauseSchedule(_id(id), True))
@@ -126,7 +128,7 @@ class AsyncSchedules:
         self._asker = asker
 
     async def create(self, id: str, call: Call[Any], **plan: Unpack[Plan]) -> None:
-        await self._asker.ask(_create(id, call, **plan))
+        await self._asker.ask(_create(self._asker.registry, id, call, **plan))
 
     async def pause(self, id: str) -> None:
         await self._asker.ask(requests.PauseSchedule(_id(id), True))

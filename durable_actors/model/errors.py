@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from durable_actors.model.failure import Failure
@@ -11,6 +11,16 @@ if TYPE_CHECKING:
 
 class DurableError(Exception):
     """The base of all errors here, apart from `Cancelled`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Python would call the class with `args`, which a subclass's `__init__` may not take.
+        return _rebuilt, (type(self), self.args), vars(self)
+
+
+def _rebuilt(kind: type[DurableError], args: tuple[object, ...]) -> DurableError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 class Cancelled(BaseException):
@@ -110,7 +120,7 @@ class Failed(DurableError):
         return f"{self.subject} failed{tries}: {self.failure}"
 
     def matches(self, *types: type[BaseException]) -> bool:
-        """Whether the original error was one of `types`, or a subclass of one."""
+        """Whether the original error was one of `types`, or a subclass, or a group with one."""
         return self.failure.matches(*types)
 
 

@@ -20,7 +20,9 @@ from durable_actors.model.failure import Failure
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
 
-VERSION = 1
+#: Each entry has the version that wrote it, and each run the `rules` that it began under. What
+#: differs under version 1 is listed in `docs/store-format.md`.
+VERSION = 2
 
 Headers = dict[str, str] | None
 Ending = Literal["completed", "failed", "cancelled", "terminated", "continued"]
@@ -46,6 +48,8 @@ class Created(_Event, tag=0):
     headers: Headers = None
     #: Of the workflow. 0 is the latest that the engine has.
     version: int = 1
+    #: The `VERSION` under which the run began. It keeps those rules wherever replay needs them.
+    rules: int = 1
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -99,6 +103,10 @@ class UpdateAccepted(_Event, tag=8):
     headers: Headers = None
 
 
+class UndosRedriven(_Event, tag=9):
+    """Reopens a run that has closed, for the undos that did not succeed."""
+
+
 # Commands. `line` is the source line that issued one, as "file.py:12".
 
 
@@ -121,6 +129,8 @@ class ChildScheduled(_Event, tag=21):
     pinned: bool = False
     headers: Headers = None
     version: int = 1
+    #: An undo that failed is made again, so this redrives the child that it had started.
+    is_again: bool = False
 
 
 class TimerStarted(_Event, tag=22):
@@ -193,6 +203,8 @@ class Closed(_Event, tag=29):
     failed_calls: tuple[int, ...] = ()
     #: The engine chose this ending, not the workflow.
     is_imposed: bool = False
+    #: Some undos failed or were cut short, and `reason` names them.
+    has_undos_left: bool = False
 
 
 class WaitStarted(_Event, tag=30):
@@ -250,6 +262,17 @@ class Undoing(_Event, tag=45):
     """The run's undos begin here."""
 
 
+class Matched(_Event, tag=46):
+    """Whether a failure's class, stored as "home name", was the one that `matches` asked about."""
+
+    stored: str
+    is_same: bool
+
+
+class Hastened(_Event, tag=47):
+    """The back-off before the run ends here."""
+
+
 # Notices come out of a step like commands, but are stored beside the history.
 
 
@@ -275,7 +298,15 @@ class Noted(_Event):
 
 
 Settlement = CallCompleted | CallFailed | CallCancelled
-Input = Started | Settlement | TimerFired | SignalReceived | CancelRequested | UpdateAccepted
+Input = (
+    Started
+    | Settlement
+    | TimerFired
+    | SignalReceived
+    | CancelRequested
+    | UpdateAccepted
+    | UndosRedriven
+)
 #: Commands that may have a timer.
 Timed = TimerStarted | ReceiveStarted | WaitStarted
 #: Commands that stay open until they are settled.
@@ -291,8 +322,10 @@ Command = (
     | Closed
 )
 Notice = ProgressSet | TagsSet | MemoSet | Published | Noted
-Output = Command | Listening | PatchMarked | Undoing | Notice
-Event = Created | Input | Command | Listening | PatchMarked | Undoing | Held | Released | Redriven
+#: The marks that the workflow's steps make.
+Mark = Listening | PatchMarked | Undoing | Matched
+Output = Command | Mark | Notice
+Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
 
 INPUTS = frozenset(Input.__args__)
 COMMANDS = frozenset(Command.__args__)

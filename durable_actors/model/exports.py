@@ -22,8 +22,9 @@ class Export(msgspec.Struct):
             export = msgspec.json.decode(document, type=cls)
         except msgspec.MsgspecError as error:
             raise BadValue(f"this is not an exported history: {error}") from None
-        if export.format != VERSION:
-            raise BadValue(f"the export has format {export.format}; this release reads {VERSION}")
+        if not 1 <= export.format <= VERSION:
+            known = f"this release reads 1 to {VERSION}"
+            raise BadValue(f"the export has format {export.format}; {known}")
         if not any(
             isinstance(event, Created) for entry in export.entries[:1] for event in entry.events[:1]
         ):

@@ -1,7 +1,7 @@
 """An exception as data, for code that runs in another process or years later.
 
 The reader may not have the exception's class, and a stored name is never imported. So a
-`Failure` keeps the names of the class and its bases, and `matches` compares names.
+`Failure` keeps the name and home of the class and of its bases, as `classes` describes.
 
 It is made while something is already going wrong, from an object that may misbehave in any
 way. Each part is therefore gathered by itself, has a fallback, and has a bound.
@@ -10,9 +10,11 @@ way. Each part is therefore gathered by itself, has a fallback, and has a bound.
 from __future__ import annotations
 
 import builtins
-import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice, zip_longest
 from traceback import StackSummary, walk_tb
 from types import MemberDescriptorType
 from typing import Any, TypeVar
@@ -20,33 +22,38 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from durable_actors.model.errors import BadValue, Failed, Relayed, RetryLater
+from durable_actors.model import classes
+from durable_actors.model.errors import Failed, Relayed, RetryLater
 from durable_actors.model.limits import seconds, storable
+from durable_actors.model.redaction import Redactor
 from durable_actors.model.values import ANY
 
 T = TypeVar("T")
 
-MAX_NAME = 255  # the bounds on text are in characters
-MAX_MESSAGE = 2_000
+MAX_MESSAGE = 2_000  # the bounds on text are in characters
 MAX_TRACEBACK = 8_000
 MAX_FRAMES = 50
 MAX_BASES = 64
 MAX_DATA = 16_384  # bytes
 MAX_CHAIN = 10  # a failure and its causes
+MAX_MEMBERS = 64  # different classes in a group
 
 _PACKAGE = __name__.partition(".")[0]
 _NO_DATA = ANY.pack({})
 
 
-def class_name(cls: type) -> str:
-    """The stored name of an exception class.
+#: Decides whether a stored class and a class of the same name are one: it gets the name, the stored
+#: home and the other home. A workflow's run has one that gives the same answer on replay.
+Judge = Callable[[str, str, str], bool]
+JUDGE: ContextVar[Judge] = ContextVar("judge", default=classes.is_same)
 
-    Only the standard library's are qualified, so that a user's class can move to another
-    module, and a library's `ConnectionError` is still not taken for the built-in one.
-    """
-    package = str(cls.__module__).partition(".")[0]
-    name = f"{package}.{cls.__name__}" if package in sys.stdlib_module_names else cls.__name__
-    return _clip(name, MAX_NAME)
+
+class Member(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A class of error that a group holds, however deep."""
+
+    bases: tuple[str, ...]
+    homes: tuple[str, ...] = ()
+    retry_after: float = 0.0
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -56,17 +63,21 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     type: str
     message: str
     traceback: str
-    #: The `class_name` of its class and then of each base.
+    #: The stored name of its class and then of each base.
     bases: tuple[str, ...] = ()
     cause: Failure | None = None
     packed_data: bytes = _NO_DATA
     #: Whether it only passes `cause` on, as `ActivityFailed` does.
     wraps: bool = False
+    #: The home of each of `bases`. A failure of format 1 has none, and matches by name alone.
+    homes: tuple[str, ...] = ()
+    members: tuple[Member, ...] = ()
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
         """Describe `error`, raised or not. This never raises."""
-        chain = _shorten(_chain(error))
+        redactor = Redactor()
+        chain = [_redacted(link, redactor) for link in _shorten(_chain(error, redactor))]
         failure = replace(chain.pop(), cause=None)
         while chain:
             failure = replace(chain.pop(), cause=failure)
@@ -83,33 +94,57 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def retry_after(self) -> float:
-        """The seconds that a `RetryLater` asked for, or else 0."""
-        if class_name(RetryLater) not in self.bases:
-            return 0.0
-        try:
-            return seconds(self.data["after"], "the delay")
-        except (BadValue, LookupError, TypeError):  # a worker's bytes must not stop the engine
-            return 0.0
+        """The seconds that a `RetryLater` asked for, or the most in a group, or else 0."""
+        asked = [member.retry_after for member in self.members]
+        if _has_class(self, *_RETRY_LATER, classes.is_same):
+            asked.append(_attempt(lambda failure: failure.data["after"], self, 0.0))
+        # A worker's bytes must not stop the engine.
+        return max((_attempt(_delay, each, 0.0) for each in asked), default=0.0)
 
     def matches(self, *types: builtins.type[BaseException]) -> bool:
-        """Whether this, or a failure that it wraps, is one of `types` or a subclass."""
-        return self.matches_names(map(class_name, types))
+        """Whether this, a failure that it wraps, or a member of a group is one of `types`."""
+        return self.is_any([(classes.name_of(t), classes.home_of(t)) for t in types], JUDGE.get())
 
-    def matches_names(self, names: Iterable[str]) -> bool:
-        """`matches`, for classes given by their `class_name`."""
-        wanted = set(names)
+    def is_any(self, kinds: Iterable[tuple[str, str]], judge: Judge = classes.is_same) -> bool:
+        """`matches`, for classes that are given by name and home."""
+        return any(_has_class(held, *kind, judge) for kind in kinds for held in self._held())
+
+    def _held(self) -> Iterator[Failure | Member]:
         failure: Failure | None = self
         while failure is not None:
-            if not wanted.isdisjoint(failure.bases):
-                return True
+            yield failure
+            yield from failure.members
             failure = failure.cause if failure.wraps else None
-        return False
 
     def __str__(self) -> str:
         return _headline(self.type, self.message)
 
 
-def _chain(error: BaseException) -> list[Failure]:
+_RETRY_LATER = classes.name_of(RetryLater), classes.home_of(RetryLater)
+
+
+def _has_class(held: Failure | Member, name: str, home: str, judge: Judge) -> bool:
+    return any(
+        base == name and (not stored or judge(name, stored, home))
+        for base, stored in zip_longest(held.bases, held.homes)
+    )
+
+
+def _delay(after: object) -> float:
+    return seconds(after, "the delay")
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The errors in a group, however deep, or the error itself if it is no group."""
+    stack = [error]
+    while stack:
+        if isinstance(found := stack.pop(), BaseExceptionGroup):
+            stack += reversed(found.exceptions)
+        else:
+            yield found
+
+
+def _chain(error: BaseException, redactor: Redactor) -> list[Failure]:
     """`error` and its causes, outermost first."""
     chain: list[Failure] = []
     seen: set[int] = set()
@@ -118,7 +153,7 @@ def _chain(error: BaseException) -> list[Failure]:
         seen.add(id(link))
         wrapped = _attempt(_wrapped, link, None)
         if wrapped is None or not isinstance(link, Relayed):
-            chain.append(_describe(link, wraps=wrapped is not None))
+            chain.append(_describe(link, wrapped is not None, redactor))
         link = _attempt(_cause, link, None) if wrapped is None else None
         while wrapped is not None:
             chain.append(wrapped)
@@ -147,18 +182,30 @@ def _cause(error: BaseException) -> BaseException | None:
     return cause if isinstance(cause, BaseException) else None
 
 
-def _describe(error: BaseException, wraps: bool) -> Failure:
+def _describe(error: BaseException, wraps: bool, redactor: Redactor) -> Failure:
+    data = _attempt(partial(_data, redactor), error, _NO_DATA)  # first: it finds the secrets
     name = _attempt(_type_name, error, "") or "Exception"
-    message = _attempt(_message, error, "") or name
-    ending = _headline(name, message) + _attempt(_remarks, error, "")
+    message = _attempt(partial(_message, redactor), error, "") or name
+    ending = _headline(name, message) + _attempt(partial(_remarks, redactor), error, "")
     frames: list[str] = _attempt(_frames, error, [])
+    lineage = _attempt(_lineage, error, Member(()))
     return Failure(
         type=name,
         message=message,
         traceback=_traceback(frames, _clip(ending, MAX_TRACEBACK // 2)),
-        bases=_attempt(_bases, error, ()),
-        packed_data=_attempt(_data, error, _NO_DATA),
+        bases=lineage.bases,
+        packed_data=data,
         wraps=wraps,
+        homes=lineage.homes,
+        members=_attempt(_members, error, ()),
+    )
+
+
+def _redacted(failure: Failure, redactor: Redactor) -> Failure:
+    """An error often quotes its cause, whose secrets were found only after it was described."""
+    texts = redactor.text(failure.message), redactor.text(failure.traceback)
+    return replace(
+        failure, message=_clip(texts[0], MAX_MESSAGE), traceback=_clip(texts[1], MAX_TRACEBACK)
     )
 
 
@@ -185,27 +232,46 @@ def _headline(name: str, message: str) -> str:
 
 
 def _type_name(error: BaseException) -> str:
-    return _clip(type(error).__name__.strip(), MAX_NAME)
+    return _clip(type(error).__name__.strip(), classes.MAX_NAME)
 
 
-def _message(error: BaseException) -> str:
-    return _clip(str(error).strip(), MAX_MESSAGE)
+def _message(redactor: Redactor, error: BaseException) -> str:
+    return _clip(redactor.text(str(error).strip()), MAX_MESSAGE)
 
 
-def _bases(error: BaseException) -> tuple[str, ...]:
-    names = [class_name(base) for base in type(error).__mro__ if base is not object]
-    if len(names) > MAX_BASES:
-        del names[MAX_BASES // 2 : -MAX_BASES // 2]
-    return tuple(names)
+def _lineage(error: BaseException) -> Member:
+    bases = [base for base in type(error).__mro__ if base is not object]
+    if len(bases) > MAX_BASES:
+        del bases[MAX_BASES // 2 : -MAX_BASES // 2]
+    homes = list(map(classes.home_of, bases))
+    while homes and not homes[-1]:
+        homes.pop()
+    return Member(tuple(map(classes.name_of, bases)), tuple(homes))
 
 
-def _remarks(error: BaseException) -> str:
+def _members(error: BaseException) -> tuple[Member, ...]:
+    """Each class in a group once, so that one fatal error among a thousand others is kept."""
+    if not isinstance(error, BaseExceptionGroup):
+        return ()
+    delays: dict[Member, float] = {}
+    for leaf in leaves(error):
+        found = [(_lineage(leaf), leaf.after if isinstance(leaf, RetryLater) else 0.0)]
+        if (wrapped := _wrapped(leaf)) is not None:
+            found += ((Member(held.bases, held.homes), 0.0) for held in wrapped._held())
+        for member, after in found:
+            delays[member] = max(delays.get(member, 0.0), _attempt(_delay, after, 0.0))
+    kept = islice(delays.items(), MAX_MEMBERS)
+    return tuple(replace(member, retry_after=delay) for member, delay in kept)
+
+
+def _remarks(redactor: Redactor, error: BaseException) -> str:
     """Notes, and the members of a group, whose own message says nothing about them."""
     lines = [str(note) for note in getattr(error, "__notes__", ())[:MAX_CHAIN]]
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions[:MAX_CHAIN]:
-            name = _type_name(member)
-            lines.append(f"  + {_headline(name, _attempt(_message, member, '') or name)}")
+    for member in islice(leaves(error), MAX_CHAIN):
+        if member is not error:
+            _attempt(partial(_data, redactor), member, None)
+            name, message = _type_name(member), _attempt(partial(_message, redactor), member, "")
+            lines.append(f"  + {_headline(name, message or name)}")
     return "".join(f"\n{line}" for line in lines)
 
 
@@ -249,13 +315,18 @@ def _attributes(error: BaseException) -> dict[str, Any]:
     return found | vars(error)
 
 
-def _data(error: BaseException) -> bytes:
-    kept = {}
+def _data(redactor: Redactor, error: BaseException) -> bytes:
+    def cleaned(value: object) -> Any:
+        redactor.renew()
+        return redactor.data(value)
+
+    _attempt(cleaned, error.args, None)  # they are not stored, but the message may be made of them
+    kept: dict[str, object] = {}
     room = MAX_DATA - 8  # for the header of the whole
     for name, value in _attributes(error).items():
-        if type(name) is str and not name.startswith("_"):
-            packed = _attempt(ANY.pack, {name: value}, None)
+        if type(name) is str and (entry := _attempt(cleaned, {name: value}, None)):
+            packed = None if name.startswith("_") else _attempt(ANY.pack, entry, None)
             if packed is not None and len(packed) <= room:
-                kept[name] = value
+                kept |= entry
                 room -= len(packed)
     return ANY.pack(kept)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from durable_actors.model.failure import Failure
-from durable_actors.model.labels import Tag
+from durable_actors.model.labels import UNDO_TAG, Tag
 from durable_actors.model.values import ANY, UNTYPED
 
 
@@ -78,6 +78,11 @@ class Info(msgspec.Struct, frozen=True):
     packed_progress: bytes | None
     #: When the workflow's own `timeout` or `total_timeout` runs out, whichever is first.
     deadline: datetime | None = None
+
+    @property
+    def has_undos_left(self) -> bool:
+        """Whether it closed with undos that did not succeed. `reason` names them."""
+        return UNDO_TAG in self.tags
 
     @property
     def memo(self) -> dict[str, Any]:

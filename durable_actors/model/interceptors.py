@@ -7,15 +7,17 @@ starts, and pass from a run to its activities, its children and the runs that fo
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.failure import Failure
+from durable_actors.model.redaction import is_secret
 
 MAX_HEADER_BYTES = 8 * 1024
 
@@ -105,7 +107,7 @@ def check_interceptors(given: Any) -> tuple[Interceptor, ...]:
 
 
 def check_headers(headers: dict[str, str] | None) -> dict[str, str] | None:
-    """A copy that can be stored, or None if there are none."""
+    """A copy that can be stored, without those named like secrets, or None if it is empty."""
     if not isinstance(headers, dict | None):
         raise BadValue("headers must be a dict")
     texts = [text for pair in (headers or {}).items() for text in pair]
@@ -113,17 +115,25 @@ def check_headers(headers: dict[str, str] | None) -> dict[str, str] | None:
         raise BadValue("headers must be printable strings")
     if sum(map(len, texts)) > MAX_HEADER_BYTES:
         raise BadValue(f"headers may have {MAX_HEADER_BYTES:,} characters in all")
-    return dict(headers) if headers else None
+    for name in filter(is_secret, headers or ()):
+        _report_secret(name)
+    return {name: text for name, text in (headers or {}).items() if not is_secret(name)} or None
 
 
-@contextlib.contextmanager
-def nested(managers: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+@lru_cache(maxsize=100)  # so that each is reported once
+def _report_secret(name: str) -> None:
+    logging.getLogger("durable_actors.client").warning(
+        "the header %r is left out, because headers are stored and it is named like a secret", name
+    )
+
+
+def nested(managers: Iterable[AbstractContextManager[object]]) -> contextlib.ExitStack:
     """Enter all of them. None can swallow an error, so the outer ones and the caller see it."""
     with contextlib.ExitStack() as stack:
         for manager in managers:
             manager.__enter__()
             stack.push(partial(_leave, manager))
-        yield
+        return stack.pop_all()
 
 
 def _leave(manager: AbstractContextManager[object], *error: Any) -> None:

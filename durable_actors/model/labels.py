@@ -10,6 +10,9 @@ from durable_actors.model.values import ANY
 
 Tag = str | int | float | bool
 
+#: An instance that has closed with undos that did not succeed has this tag, set to "failed".
+UNDO_TAG = "durable.undo"
+
 MAX_TAGS = 64
 #: For a memo as a whole, and for progress. Every listing carries both.
 MAX_LABEL_BYTES = 64 * 1024

@@ -47,6 +47,12 @@ def seconds(duration: object, what: str) -> float:
     return float(duration)
 
 
+def is_negative(duration: object) -> bool:
+    if isinstance(duration, timedelta):
+        return duration < timedelta(0)
+    return isinstance(duration, int | float) and duration < 0
+
+
 def optional_seconds(duration: object, what: str) -> float | None:
     return None if duration is None else seconds(duration, what)
 

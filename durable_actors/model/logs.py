@@ -1,10 +1,28 @@
-"""Loggers that say which instance a line is about."""
+"""Loggers that say which instance a line is about, and what a line may not say."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
 from typing import Any
+
+from durable_actors.model.codec import Codec
+from durable_actors.model.failure import Failure
+from durable_actors.model.limits import printable
+
+_WITHHELD = "(withheld, as the store's codec encodes it; `durable-actors show` has it)"
+
+
+def is_private(codec: Codec | None) -> bool:
+    """Whether texts are encoded in the store, which may be to encrypt them."""
+    return codec is not None and type(codec).encode is not Codec.encode
+
+
+def loggable(codec: Codec | None, told: Failure | str) -> str:
+    """A failure, reason or note as a log line may have it."""
+    if not is_private(codec):
+        return printable(str(told))
+    return printable(f"{told.type} {_WITHHELD}") if isinstance(told, Failure) else _WITHHELD
 
 
 class Log(logging.LoggerAdapter[logging.Logger]):

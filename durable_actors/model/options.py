@@ -5,18 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from durable_actors.model import classes
 from durable_actors.model.errors import BadValue, NonRetryable
-from durable_actors.model.failure import Failure, class_name
+from durable_actors.model.failure import Failure
 from durable_actors.model.limits import Duration, check_count, check_name, seconds
 
 OnParentClose = Literal["cancel", "abandon", "terminate"]
 
 
-class Policy(msgspec.Struct, array_like=True, frozen=True):
+_ALWAYS_FINAL = [
+    (classes.name_of(kind), classes.home_of(kind)) for kind in (NonRetryable, BadValue)
+]
+
+
+class Policy(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     """A `Retry` as it is stored."""
 
     attempts: int | None
@@ -24,15 +31,14 @@ class Policy(msgspec.Struct, array_like=True, frozen=True):
     backoff: float
     max_delay: float
     jitter: float
+    #: The names of the classes that are final, and the home of each.
     never: tuple[str, ...]
+    never_homes: tuple[str, ...] = ()
 
     def allows(self, attempt: int, failure: Failure) -> bool:
         """Whether another attempt follows this failed one."""
-        return not (
-            self.is_last(attempt)
-            or failure.matches(NonRetryable, BadValue)
-            or failure.matches_names(self.never)
-        )
+        never = zip_longest(self.never, self.never_homes, fillvalue="")
+        return not (self.is_last(attempt) or failure.is_any([*_ALWAYS_FINAL, *never]))
 
     def is_last(self, attempt: int) -> bool:
         return self.attempts is not None and attempt >= self.attempts
@@ -71,9 +77,7 @@ class Retry:
             raise BadValue(f"Retry's backoff must be a number, 1 or more, not {self.backoff!r}")
         if not (isinstance(self.jitter, int | float) and 0 <= self.jitter <= 1):
             raise BadValue(f"Retry's jitter must be a number from 0 to 1, not {self.jitter!r}")
-        never = self.never if isinstance(self.never, tuple | list | set) else (self.never,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in never):
-            raise BadValue("Retry's never must list exception classes, such as (ValueError,)")
+        never = exception_classes(self.never, "Retry's never")
         first_delay = seconds(self.first_delay, "Retry's first_delay")
         return Policy(
             self.attempts,
@@ -82,8 +86,16 @@ class Retry:
             # A first delay above the cap is meant: `Retry(first_delay=600)` waits ten minutes.
             max(first_delay, seconds(self.max_delay, "Retry's max_delay")),
             float(self.jitter),
-            tuple(class_name(kind) for kind in never),
+            tuple(map(classes.name_of, never)),
+            tuple(map(classes.home_of, never)),
         )
+
+
+def exception_classes(given: object, what: str) -> tuple[type[BaseException], ...]:
+    kinds = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise BadValue(f"{what} must list exception classes, such as (ValueError,)")
+    return kinds
 
 
 class SharedOptions(TypedDict, total=False):
@@ -113,6 +125,7 @@ class WorkflowOptions(SharedOptions, total=False):
 
 class VersionedOptions(WorkflowOptions, total=False):
     version: int
+    fail_on: tuple[type[BaseException], ...]
 
 
 class CallOptions(ActivityOptions, WorkflowOptions, total=False):
@@ -132,6 +145,8 @@ class Options(msgspec.Struct, omit_defaults=True, frozen=True):
     priority: int = 0
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
+    #: Of a child that is an undo, or that such a child has started.
+    is_undo: bool = False
 
     def overlaid(self, given: Mapping[str, Any], allowed: frozenset[str], owner: str) -> Options:
         """These options with those that a user gave for `owner`, once checked."""

@@ -22,6 +22,9 @@ class Clock(Protocol):
     def ticks(self) -> float:
         """Seconds from any origin. It never jumps, and it counts a suspend."""
 
+    def is_synchronised(self) -> bool:
+        """False if the system says that nothing has set its wall clock right."""
+
 
 class Transport(Protocol):
     """Task queues. A task stays known from `put` until `remove`, whatever its worker does."""

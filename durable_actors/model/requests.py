@@ -1,7 +1,6 @@
 """What clients ask of an engine, and what it answers.
 
-An instance is addressed by its *number*, which a store never gives out twice. That is why
-a handle cannot reach a later instance with the same id.
+An instance is addressed by a `Ref`, so a handle cannot reach a later one with the same id.
 """
 
 from __future__ import annotations
@@ -42,6 +41,15 @@ MAX_REASON = 2_000
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Wall = Annotated[float, msgspec.Meta(ge=0, le=2.6e11)]
 Ticket = Annotated[bytes, msgspec.Meta(max_length=32)]
+
+
+class Ref(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One instance of one store."""
+
+    #: A store never gives a number out twice, but one that is restored or made anew does.
+    number: Count
+    #: So it is confirmed by the moment of the instance's creation, on the wall clock.
+    created: float
 
 
 class _Answer(msgspec.Struct, array_like=True, gc=False):
@@ -141,8 +149,8 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
     version: Count = 0
 
 
-class Start(Request[list[int]]):
-    """Start all of `instances` or none. The answer is their numbers."""
+class Start(Request[list[Ref]]):
+    """Start all of `instances` or none."""
 
     instances: list[NewInstance]
     if_exists: IfExists = "same"
@@ -153,16 +161,17 @@ class Start(Request[list[int]]):
     headers: Headers = None
     #: New instances run nothing until they are resumed.
     paused: bool = False
+    signal_key: str | None = None
 
 
-class Lookup(Request[int]):
+class Lookup(Request[Ref]):
     id: str
 
 
 class ReadResults(Request[list[Outcome]]):
     """The outcomes of these instances, as far as they have completed without a gap."""
 
-    numbers: Annotated[list[Count], msgspec.Meta(max_length=1_000)]
+    refs: Annotated[list[Ref], msgspec.Meta(max_length=1_000)]
 
 
 class ListInstances(Request[InfoPage]):
@@ -186,6 +195,7 @@ class Browse(Request[Screen]):
 class PurgeMatching(Request[Tally]):
     filter: ListInstances
     closed_by: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    closed_since: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
 
 
 class RetryAll(Request[Tally]):
@@ -241,7 +251,11 @@ class DrainWorkers(Request[list[WorkerInfo]]):
 
 
 class Addressed(Request[A_co]):
-    number: Count
+    ref: Ref
+
+    @property
+    def number(self) -> int:
+        return self.ref.number
 
 
 class Waiting(Addressed[A_co]):

@@ -75,7 +75,7 @@ def _check(request: Request[Any]) -> None:
         _check(request.filter)
         check_name(request.prefix or "none", "the start of an id")
     signal = getattr(request, "signal", None)
-    names = [getattr(request, field, None) for field in ("id", "key", "name")]
+    names = [getattr(request, field, None) for field in ("id", "key", "name", "signal_key")]
     if isinstance(request, requests.Start):
         ids = {new.id for new in request.instances}
         if len(ids) < len(request.instances) or (signal is not None and len(ids) != 1):

@@ -1,7 +1,8 @@
 """Activities: dispatch, attempts, losses and the timeouts that outlast a worker.
 
 A result is fenced three times. The broker takes it only from the task's holder, its task id
-names the run, call and attempt, and recording it ends the job.
+names the run, call and attempt, and recording it ends the job. A store that is restored or made
+anew gives the same numbers out again, so the id also has the run's id and the time of the call.
 
 The first delivery of a task is not recorded, because that would double the commits. After a
 restart each delivery is (the task is *watched*), so that a task which kills its process is
@@ -26,6 +27,7 @@ from durable_actors.model.events import (
 )
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import printable
+from durable_actors.model.logs import loggable
 from durable_actors.model.options import NO_OPTIONS
 from durable_actors.runtime import views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
@@ -36,8 +38,9 @@ from durable_actors.runtime.records import Job
 from durable_actors.runtime.turn import Turn
 from durable_broker import Route
 
-#: Instance number, run, call, attempt.
-TASK_ID = struct.Struct(">QQII")
+#: Instance number, run, call and attempt; then the time of the call, and the random end of the
+#: run's id.
+_TASK_ID = struct.Struct(">QQIId12s")
 
 FREE_LOSSES = 4
 MAX_LOSS_DELAY = 300.0
@@ -48,7 +51,13 @@ log = logging.getLogger("durable_actors.engine")
 
 
 def task_id(number: int, job: Job) -> bytes:
-    return TASK_ID.pack(number, job.run, job.command.call, job.attempt)
+    call, run_id = job.command.call, job.run_id[-12:].encode()
+    return _TASK_ID.pack(number, job.run, call, job.attempt, job.since, run_id)
+
+
+def address_of(task: bytes) -> tuple[int, int, int, int]:
+    """The instance's number, run, call and attempt. A worker can send any id, which gives zeros."""
+    return _TASK_ID.unpack(task)[:4] if len(task) == _TASK_ID.size else (0, 0, 0, 0)
 
 
 def schedule(instance: Instance, command: ActivityScheduled) -> None:
@@ -130,7 +139,7 @@ def release(instance: Instance, call: int) -> None:
 def on_report(instance: Instance, report: TaskReport) -> None:
     job = instance.jobs.get((report.run, report.call))
     turn = instance.turn
-    if job is None or job.attempt != report.attempt:
+    if job is None or task_id(instance.number, job) != report.task_id:
         turn.effects.append((turn.transport.remove, report.task_id))
     elif report.kind == "done":
         ending = tasks.decode_ending(report.payload, turn.settings.max_value_size)
@@ -268,7 +277,7 @@ def _fail(instance: Instance, job: Job, failure: Failure) -> None:
         _end(instance, job, CallFailed(command.call, failure, job.attempt))
     else:
         delay = max(retry.delay(job.attempt, turn.random.random()), failure.retry_after)
-        _log(instance, job, f"failed and is tried again in {delay:.3g} s: {failure}")
+        _log(instance, job, f"failed and is tried again in {delay:.3g} s", failure)
         turn.after_commit(turn.transport.remove, task_id(instance.number, job))
         job.attempt, job.failure, job.losses = job.attempt + 1, failure, 0
         _wait(instance, job, delay)
@@ -310,7 +319,7 @@ def _end(instance: Instance, job: Job, event: Settlement) -> None:
     if instance.ledger is not None and job.run == instance.record.run:
         instance.offer(event)
     elif isinstance(event, CallFailed):
-        _log(instance, job, f"failed after its run had closed: {event.failure}")
+        _log(instance, job, "failed after its run had closed", event.failure)
 
 
 def _end_later(instance: Instance, job: Job, event: Settlement) -> None:
@@ -349,7 +358,9 @@ def _deadline(kind: str, job: Job) -> Deadline:
     return Deadline(kind, job.run, job.command.call)  # type: ignore[arg-type]
 
 
-def _log(instance: Instance, job: Job, news: str) -> None:
+def _log(instance: Instance, job: Job, news: str, failure: Failure | None = None) -> None:
+    if failure is not None:
+        news += f": {loggable(instance.turn.settings.codec, failure)}"
     name, attempt = job.command.name, job.attempt
     fields = {"instance_id": instance.record.id, "activity": name, "attempt": attempt}
     text = printable(f"[{instance.record.id} {name} attempt {attempt}] {news}")

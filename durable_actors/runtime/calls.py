@@ -13,7 +13,7 @@ from durable_actors.model.events import (
 from durable_actors.runtime import activities, timers
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.ledger import Ledger
-from durable_actors.runtime.mail import Settle, StartChild, StopChild
+from durable_actors.runtime.mail import Rejoin, Settle, StartChild, StopChild
 from durable_actors.runtime.records import Link
 
 
@@ -21,7 +21,11 @@ def start_child(instance: Instance, command: ChildScheduled) -> None:
     assert instance.ledger is not None
     command.headers = instance.ledger.created.headers
     instance.write(command)
-    instance.turn.post(StartChild(_link(instance, command), instance.record.id, command))
+    link, name = _link(instance, command), instance.record.id
+    is_again = command.is_again
+    instance.turn.post(
+        Rejoin(link, name, command, True) if is_again else StartChild(link, name, command)
+    )
 
 
 def on_settle(instance: Instance, letter: Settle) -> None:

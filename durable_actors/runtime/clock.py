@@ -6,10 +6,15 @@ that never jumps. Across a restart it gains the wall-clock difference, floored a
 
 A device without a battery boots with its wall clock in the past, so that difference is
 unknown until the clock is corrected. Meanwhile `floor` is the earliest that it can truly be.
+
+One may also boot with its clock far in the future, and a timer that has fired cannot be taken
+back. So a long downtime is *doubted* while the kernel says that its clock is unsynchronised.
+Meanwhile `floor` stands in for the wall clock, as if there had been no downtime.
 """
 
 from __future__ import annotations
 
+import sys
 import time
 
 import msgspec
@@ -19,6 +24,11 @@ from durable_actors.model.ports import Clock
 #: A smaller disagreement between the two clocks is drift, not a step.
 _STEP = 2.0
 _ROUNDING = 1e-3
+#: A longer downtime is doubted, for at most this much uptime.
+PLAUSIBLE_DOWNTIME = 7 * 24 * 3600.0
+LONGEST_DOUBT = 600.0
+#: What `adjtimex` and `ntp_adjtime` return for a clock that is not synchronised.
+_TIME_ERROR = 5
 _TICKS = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -29,14 +39,25 @@ class SystemClock:
     def ticks(self) -> float:
         return time.clock_gettime(_TICKS)
 
+    def is_synchronised(self) -> bool:
+        import ctypes
 
-class Now(msgspec.Struct, array_like=True, gc=False):
+        libc = ctypes.CDLL(None)
+        ask = libc.adjtimex if sys.platform == "linux" else libc.ntp_adjtime
+        # A `struct timex` of zeros changes nothing, so this needs no privilege.
+        return bool(ask(ctypes.create_string_buffer(512)) != _TIME_ERROR)
+
+
+class Now(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A reading of the clocks. One is stored with each commit."""
 
     wall: float
     elapsed: float
     uptime: float
     floor: float | None = None
+    #: While the downtime is doubted: the uptime at which it is believed after all. It is stored,
+    #: so that a device which is never up for long still gets there.
+    doubt_until: float | None = None
 
     def wall_of(self, elapsed: float) -> float:
         return self.wall + elapsed - self.elapsed
@@ -55,14 +76,21 @@ class EngineClock:
         wall, ticks = clock.wall(), clock.ticks()
         last = stored or Now(wall, 0.0, 0.0)
         floor = last.wall if last.floor is None else last.floor
-        downtime = wall - floor if wall >= floor else max(0.0, wall - last.wall)
+        # A clock that is still wrong may yet have run on through the downtime.
+        gained = max(0.0, wall - last.wall) if wall < floor else 0.0
         # Each is kept as its distance from `ticks`.
-        self._elapsed = last.elapsed + downtime - ticks
+        self._elapsed = last.elapsed + gained - ticks
         self._uptime = last.uptime - ticks
-        self._floor = floor + downtime - ticks if wall < floor - _STEP else None
+        self._floor = None if floor - _STEP <= wall < floor else floor + gained - ticks
         self._wall = wall - ticks
+        self._doubt_until, self._noted = last.doubt_until, ticks
+        self._credit_downtime(ticks)
         #: The wall clock has jumped since a reading was last stored.
         self.has_stepped = self._floor is not None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._doubt_until is not None
 
     def elapsed(self) -> float:
         return self.read().elapsed
@@ -71,8 +99,27 @@ class EngineClock:
         wall, ticks = self._clock.wall(), self._clock.ticks()
         if abs(wall - ticks - self._wall) > _STEP:
             self._wall, self.has_stepped = wall - ticks, True
-            if self._floor is not None and self._wall >= self._floor:
-                self._elapsed += self._wall - self._floor
-                self._floor = None
+            self._credit_downtime(ticks)
+        elif self._doubt_until is not None:
+            self._credit_downtime(ticks)
+            # Stored each minute too, or power cuts could prolong the doubt for ever.
+            if not self.is_in_doubt or ticks > self._noted + 60:
+                self._noted, self.has_stepped = ticks, True
         floor = None if self._floor is None else self._floor + ticks
-        return Now(wall, self._elapsed + ticks, self._uptime + ticks, floor)
+        if floor is not None and self._doubt_until is not None:
+            wall = floor
+        return Now(wall, self._elapsed + ticks, self._uptime + ticks, floor, self._doubt_until)
+
+    def _credit_downtime(self, ticks: float) -> None:
+        """Count the downtime, if it is still to be counted and the wall clock can be believed."""
+        downtime = -1.0 if self._floor is None else self._wall - self._floor
+        if downtime > PLAUSIBLE_DOWNTIME and not self._clock.is_synchronised():
+            uptime = self._uptime + ticks
+            if self._doubt_until is None:
+                self._doubt_until = uptime + LONGEST_DOUBT
+            if uptime < self._doubt_until:
+                return
+        self._doubt_until = None
+        if downtime >= 0:
+            self._elapsed += downtime
+            self._floor = None

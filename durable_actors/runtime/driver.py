@@ -114,8 +114,7 @@ class Driver:
             self._transport.wait(0 if self._stopping else loop.time_to_wait())
             is_last = self._stopping
             loop.drain()
-        loop.directory.evict(list(loop.directory.live))
-        loop.step()
+        loop.unload()
         # Last, because from here on callers empty the requests, and no turn may follow.
         self._dismiss(Rejected("Unreachable", "the engine was closed before it could answer"))
         self._farewell = Rejected("Refused", "the engine is closed")

@@ -132,6 +132,14 @@ class Guard:
             _raise_in(stuck, Halt)
 
 
+def too_slow(limit: float, line: str) -> str:
+    """The reason of an instance whose step was given up."""
+    return (
+        f"the workflow ran for {limit:g} s (step_limit) at {line} without awaiting; "
+        "move that work into an activity"
+    )
+
+
 def _raise_in(thread: int, error: type[BaseException] | None) -> None:
     """With None, withdraw an error that has not yet been raised."""
     import ctypes

@@ -84,6 +84,7 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
     ),
     events.PatchMarked: ("patch_marked", _nothing),
     events.Undoing: ("undoing", _nothing),
+    events.UndosRedriven: ("undos_redriven", _nothing),
     events.Redriven: ("redriven", _nothing),
     events.Closed: ("", _closed),
 }

@@ -23,19 +23,18 @@ from pykka._envelope import Envelope
 
 from durable_actors.model import events
 from durable_actors.model.events import Created, Entry, Event, Held, Input, Output, Released
-from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
-from durable_actors.model.limits import printable
+from durable_actors.model.logs import loggable
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import Outcome
+from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.catalog import ELAPSED, WALL
 from durable_actors.runtime.deadlines import Deadlines
-from durable_actors.runtime.guard import fingerprint
+from durable_actors.runtime.guard import fingerprint, too_slow
 from durable_actors.runtime.ledger import BOOKINGS, Ledger
 from durable_actors.runtime.messages import Unblocked
 from durable_actors.runtime.records import Job, Record, Term
 from durable_actors.runtime.turn import SWEEP_INTERVAL, Turn
-from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.machine import Machine, block_reason
 from durable_actors.workflow.replay import replay
 
 log = logging.getLogger("durable_actors.engine")
@@ -64,11 +63,20 @@ class ControlQueue(deque[Any]):
         return not self
 
 
-def block_reason(error: Exception) -> str:
-    """Why an instance is blocked. No error of one workflow may stop the others."""
-    if isinstance(error, Drift):
-        return str(error)
-    return printable(f"its workflow could not be run: {Failure.of(error)}")
+def log_block(turn: Turn, record: Record) -> None:
+    reason = loggable(turn.settings.codec, record.reason)
+    turn.after_commit(log.error, "instance %r is blocked: %s", record.id, reason)
+
+
+def tell_block(turn: Turn, number: int, record: Record) -> None:
+    outcome = Outcome(Status.BLOCKED, record.workflow, reason=record.reason)
+    turn.after_commit(turn.waits.notify, number, outcome)
+
+
+def slow_code(turn: Turn, record: Record) -> bytes:
+    """What is stored of code that was too slow, so that the same is not tried again."""
+    definition = turn.registry.workflow(record.workflow, record.version)
+    return fingerprint(definition.fn if definition else None)
 
 
 class Instance(pykka.Actor):
@@ -120,6 +128,10 @@ class Instance(pykka.Actor):
 
     def __str__(self) -> str:
         return f"instance {self.record.id!r}"
+
+    @property
+    def ref(self) -> Ref:
+        return self.record.ref(self.number)
 
     @property
     def actor_ref(self) -> pykka.ActorRef[Self]:
@@ -193,23 +205,19 @@ class Instance(pykka.Actor):
         self.drop_machine()
         self.is_blocked = True
         record = self.record
-        slow_code = self._fingerprint() if is_slow else None
-        if (record.status, record.reason, record.slow_code) != (Status.BLOCKED, reason, slow_code):
-            record.status, record.reason, record.slow_code = Status.BLOCKED, reason, slow_code
+        slow = slow_code(self.turn, record) if is_slow else None
+        if (record.status, record.reason, record.slow_code) != (Status.BLOCKED, reason, slow):
+            record.status, record.reason, record.slow_code = Status.BLOCKED, reason, slow
             self.is_dirty = True
-            self.turn.after_commit(log.error, "%s is blocked: %s", str(self), reason)
-        outcome = Outcome(Status.BLOCKED, record.workflow, reason=reason)
-        self.turn.after_commit(self.turn.waits.notify, self.number, outcome)
+            record.is_blocked_by_check = False
+            log_block(self.turn, record)
+        tell_block(self.turn, self.number, record)
 
     def give_up(self, line: str) -> None:
         if self.machine is not None:
             # The stuck thread is still inside it, so it cannot even be unwound.
             self.machine.run.disabled, self.machine = True, None
-        self.block(
-            f"the workflow ran for {self.turn.settings.step_limit:g} s (step_limit) at {line} "
-            "without awaiting; move that work into an activity",
-            is_slow=True,
-        )
+        self.block(too_slow(self.turn.settings.step_limit or 0, line), is_slow=True)
 
     def unblock(self) -> None:
         """Try the workflow again."""
@@ -222,13 +230,9 @@ class Instance(pykka.Actor):
                 self.turn.spent.append(self.machine)
             self.machine = None
 
-    def _fingerprint(self) -> bytes:
-        definition = self.turn.registry.workflow(self.record.workflow, self.record.version)
-        return fingerprint(definition.fn if definition else None)
-
     def _replay(self, ledger: Ledger) -> None:
         turn, record = self.turn, self.record
-        if record.slow_code is not None and record.slow_code == self._fingerprint():
+        if record.slow_code is not None and record.slow_code == slow_code(turn, record):
             self.is_blocked = True
             return
         try:
@@ -236,6 +240,8 @@ class Instance(pykka.Actor):
             self.machine = machine = Machine(turn.registry, record.id, created, turn.max_plain_size)
             if ledger.events > 1:
                 replay(machine, history, partial(turn.guard.run, self, machine.step))
+            if ledger.started_at is None and record.status is Status.BLOCKED:
+                turn.guard.run(self, machine.check_arguments)
         except Exception as error:
             self._halt(error)
         else:
@@ -285,7 +291,7 @@ class Instance(pykka.Actor):
     def mark_running(self) -> None:
         record = self.record
         record.status = Status.PAUSED if record.is_paused else Status.RUNNING
-        record.reason, record.slow_code = "", None
+        record.reason, record.slow_code, record.is_blocked_by_check = "", None, False
         self.is_dirty = True
         self.on_receive(Unblocked())
 
@@ -311,7 +317,7 @@ class Instance(pykka.Actor):
         busy = bool(self.jobs) or (
             ledger is not None
             and (
-                record.status is Status.BLOCKED
+                (record.status is Status.BLOCKED and not record.is_blocked_by_check)
                 or ledger.waits_to_retry
                 or (bool(ledger.held) and not record.is_paused)
             )

@@ -27,12 +27,14 @@ class Ledger:
         "events",
         "had_children",
         "held",
+        "is_reopened",
         "last_input",
         "muted",
         "open",
         "set_aside",
         "signals",
         "started_at",
+        "starts_at",
         "stopping",
         "unread",
         "updates",
@@ -41,6 +43,7 @@ class Ledger:
     def __init__(self, created: Created, elapsed: float) -> None:
         self.created = created
         self.created_at = elapsed
+        self.starts_at = elapsed + created.delay
         self.started_at: float | None = None
         self.entries = 0
         self.events = 0
@@ -63,6 +66,8 @@ class Ledger:
         #: Why the workflow was told to stop, and whether a user asked for that at any time.
         self.stopping: Literal["cancel", "timeout"] | None = None
         self.cancel_requested = False
+        #: It had closed, and was redriven for its undos.
+        self.is_reopened = False
 
     @classmethod
     def of(cls, history: Iterable[Entry]) -> Ledger:
@@ -85,11 +90,16 @@ class Ledger:
 
     def times_out_at(self) -> float | None:
         """The earlier of the run's two timeouts. Neither applies once it is stopping."""
-        if self.stopping:
+        if self.stopping or self.is_reopened:
             return None
         if self.started_at is None or (timeout := self.created.options.timeout) is None:
             return self.deadline
         return min(self.started_at + timeout, self.deadline or float("inf"))
+
+    def untaken(self) -> list[SignalReceived]:
+        """The signals that are unread or were set aside, in the order of their arrival."""
+        left = self.unread | {number: signal for number, (signal, _) in self.set_aside.items()}
+        return [left[number] for number in sorted(left)]
 
     def unread_counts(self) -> dict[str, int]:
         return dict(Counter(signal.name for signal in self.unread.values()))
@@ -106,6 +116,12 @@ class Ledger:
 
     def _start(self, event: events.Started, elapsed: float) -> None:
         self.last_input, self.started_at = event, elapsed
+
+    def _hasten(self, event: events.Hastened, elapsed: float) -> None:
+        self.starts_at = elapsed
+
+    def _reopen(self, event: events.UndosRedriven, elapsed: float) -> None:
+        self.last_input, self.is_reopened = event, True
 
     def _open(self, event: events.Opening, elapsed: float) -> None:
         self.open[event.call] = (event, elapsed)
@@ -216,6 +232,9 @@ BOOKINGS: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.PatchMarked: Ledger._ignore,
     events.Undoing: Ledger._ignore,
     events.Redriven: Ledger._redrive,
+    events.UndosRedriven: Ledger._reopen,
+    events.Hastened: Ledger._hasten,
+    events.Matched: Ledger._ignore,
     events.Held: Ledger._hold,
     events.Released: Ledger._release,
 }

@@ -6,6 +6,7 @@ import logging
 
 from msgspec.structs import replace
 
+from durable_actors.model import events
 from durable_actors.model.errors import (
     TimedOut,
     WorkflowCancelled,
@@ -17,12 +18,14 @@ from durable_actors.model.events import (
     CancelRequested,
     Closed,
     Created,
+    Hastened,
     Settlement,
     Started,
 )
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Status
-from durable_actors.model.limits import printable
+from durable_actors.model.labels import UNDO_TAG
+from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Cancel, Terminate
 from durable_actors.runtime import activities, calls, notices, observers, questions, views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
@@ -43,7 +46,7 @@ def open_run(instance: Instance, created: Created) -> None:
     if created.deadline is None and created.options.total_timeout is not None:
         created.deadline = elapsed + created.delay + created.options.total_timeout
     record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
-    record.version = created.version
+    record.version, created.rules = created.version, events.VERSION
     if instance.turn.settings.interceptors:
         observers.run_opening(instance, created)
     instance.ledger = Ledger(created, elapsed)
@@ -53,9 +56,9 @@ def open_run(instance: Instance, created: Created) -> None:
 
 def arm(instance: Instance, ledger: Ledger) -> None:
     """Set the deadlines of the run as a whole."""
-    created, deadlines = ledger.created, instance.deadlines
+    deadlines = instance.deadlines
     if ledger.started_at is None:
-        deadlines.set(_START, ledger.created_at + created.delay)
+        deadlines.set(_START, ledger.starts_at)
     if (timeout := ledger.times_out_at()) is not None:
         deadlines.set(_TIMEOUT, timeout)
     if (until := instance.record.cleanup_until) is not None:
@@ -76,7 +79,8 @@ def hasten(instance: Instance) -> int:
     """End the back-off before a run, and count it."""
     if instance.ledger is None or not instance.ledger.waits_to_retry:
         return 0
-    instance.deadlines.set(_START, instance.turn.now.elapsed)
+    instance.write(Hastened())
+    arm(instance, instance.ledger)
     return 1
 
 
@@ -124,12 +128,10 @@ def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     elif instance.turn.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.ledger)
     else:
-        close(
-            instance,
-            Closed(
-                "cancelled", notes=("cleanup was cut short by cleanup_timeout",), is_imposed=True
-            ),
-        )
+        cut = Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",))
+        cut.reason = instance.machine.undos_left() if instance.machine else ""
+        cut.is_imposed, cut.has_undos_left = True, bool(cut.reason)
+        close(instance, cut)
 
 
 def on_terminate(instance: Instance, request: Terminate) -> None:
@@ -142,7 +144,7 @@ def on_stop_child(instance: Instance, letter: StopChild) -> None:
     if instance.record.parent != letter.parent:
         return
     if letter.terminate:
-        on_terminate(instance, Terminate(instance.number, "its parent closed"))
+        on_terminate(instance, Terminate(instance.ref, "its parent closed"))
     else:
         on_cancel(instance, letter)
 
@@ -171,7 +173,7 @@ def close(instance: Instance, closed: Closed) -> None:
     if ledger.updates:
         questions.cut_off(instance, ledger)
     record.status = Status.PAUSED if record.is_paused else Status.RUNNING
-    record.reason, record.slow_code = "", None
+    record.reason, record.slow_code, record.is_blocked_by_check = "", None, False
     record.cleanup_until = None
     instance.is_blocked, instance.is_dirty = instance.turn.is_dormant, True
     if (successor := _successor(instance, ledger, closed)) is not None:
@@ -194,9 +196,15 @@ def _overrule(closed: Closed, ledger: Ledger) -> Closed:
         length = "" if limit is None else f" of {limit:g} s"
         failure = Failure.of(TimedOut(f"the workflow did not end within its {name}{length}"))
         failure = failure.caused_by(closed.failure)
-        return Closed("failed", failure=failure, notes=closed.notes, is_imposed=True)
+        return _imposed(closed, Closed("failed", failure=failure))
     if closed.ending == "continued" and ledger.cancel_requested:
-        return Closed("cancelled", notes=closed.notes, is_imposed=True)
+        return _imposed(closed, Closed("cancelled"))
+    return closed
+
+
+def _imposed(own: Closed, closed: Closed) -> Closed:
+    closed.notes, closed.is_imposed = own.notes, True
+    closed.reason, closed.has_undos_left = own.reason, own.has_undos_left
     return closed
 
 
@@ -216,14 +224,19 @@ def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | 
         closed.failure is None
         or retry is None
         or ledger.cancel_requested
+        # Another attempt would build on what the last has left half undone.
+        or closed.has_undos_left
+        or ledger.is_reopened
         or not retry.allows(created.attempt, closed.failure)
     ):
         return None
     delay = max(retry.delay(created.attempt, turn.random.random()), MOMENT)
     if ledger.deadline is not None and turn.now.elapsed + delay >= ledger.deadline:
         return None
-    news = printable(f"failed and is run again in {delay:.3g} s: {closed.failure}")
-    turn.after_commit(log.warning, "%s %s", str(instance), news)
+    news = loggable(turn.settings.codec, closed.failure)
+    turn.after_commit(
+        log.warning, "%s failed and is run again in %.3g s: %s", str(instance), delay, news
+    )
     attempt = created.attempt + 1
     return replace(
         created, run_id=turn.new_id(), delay=delay, attempt=attempt, deadline=ledger.deadline
@@ -242,9 +255,8 @@ def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
             catalog.drop_history(instance.number, record.oldest_run)
             record.oldest_run += 1
     open_run(instance, successor)
-    left = ledger.unread | {number: signal for number, (signal, _) in ledger.set_aside.items()}
-    for number in sorted(left):
-        instance.write(left[number])
+    for signal in ledger.untaken():
+        instance.write(signal)
 
 
 def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
@@ -254,7 +266,9 @@ def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
         record.is_paused = False
         activities.proceed(instance)
     record.status, record.closed = Status(closed.ending), turn.now.wall
-    record.reason = str(closed.failure) if closed.failure else closed.reason
+    record.reason = "; ".join(str(part) for part in (closed.failure, closed.reason) if part)
+    if closed.has_undos_left:
+        record.tags = {**record.tags, UNDO_TAG: "failed"}
     record.calls_done, record.attempts = ledger.calls_done, ledger.created.attempt
     if closed.ending in ("failed", "cancelled"):
         calls.remember_sends(instance, ledger)
@@ -267,7 +281,12 @@ def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
     if record.parent is not None:
         tell_parent(instance, closed)
     elif closed.failure is not None:
-        turn.after_commit(log.warning, "%s failed: %s", str(instance), printable(record.reason))
+        turn.after_commit(
+            log.warning,
+            "%s failed: %s",
+            str(instance),
+            loggable(turn.settings.codec, closed.failure),
+        )
 
 
 def tell_parent(instance: Instance, closed: Closed) -> None:

@@ -17,8 +17,10 @@ from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejected
 from durable_actors.model.settings import Settings
 from durable_actors.runtime import coded_catalog, observers, purging, routes, schedules
+from durable_actors.runtime.background import Background
 from durable_actors.runtime.catalog import ELAPSED, WALL, Meta
 from durable_actors.runtime.clock import EngineClock
+from durable_actors.runtime.code_check import CodeCheck
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.intake import Intake
@@ -30,6 +32,8 @@ from durable_actors.workflow.registry import Registry
 
 #: The wall clock may be stepped at any time, so it is looked at this often.
 LONGEST_WAIT = 60.0
+#: And this often while timers wait for it to be corrected.
+_WAIT_IN_DOUBT = 1.0
 RECOVER_PER_TURN = 1_000
 
 
@@ -67,6 +71,11 @@ class Loop:
         self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
+        self._background = Background(
+            [CodeCheck(self.directory)], lambda: self._clock.read().uptime
+        )
+        #: This turn has yet to give the background work its chance.
+        self._may_do_chores = False
 
     @property
     def is_resting(self) -> bool:
@@ -77,7 +86,8 @@ class Loop:
         now, turn = self._clock.read(), self.turn
         if turn.spent:
             return 0
-        wait = min(LONGEST_WAIT, turn.next_sweep - now.uptime)
+        longest = _WAIT_IN_DOUBT if self._clock.is_in_doubt else LONGEST_WAIT
+        wait = min(longest, turn.next_sweep - now.uptime)
         if (rest := self._intake.time_to_wait(now.uptime)) is not None:
             return max(min(wait, rest), 0)
         if self._recover_from or turn.has_stored_letters or self._store.wants_fold:
@@ -85,7 +95,7 @@ class Loop:
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
             if (due := turn.alarms[clock].earliest()) is not None:
                 wait = min(wait, due - time)
-        return max(wait, 0)
+        return max(min(wait, self._background.due() - now.uptime), 0)
 
     def drain(self) -> None:
         """Put all that has arrived into control queues."""
@@ -97,6 +107,7 @@ class Loop:
         turn.begin(now, take_letters=is_working)
         if turn.next_sweep <= now.uptime and not turn.is_dormant:
             purging.request_sweep(turn)
+        self._may_do_chores = is_working
         if is_working:
             for number in self._due():
                 routes.wake(directory, number)
@@ -128,6 +139,12 @@ class Loop:
 
     def step(self) -> None:
         """Run actors until all are idle. After a stuck step, a new thread calls this again."""
+        self._run_actors()
+        if self._may_do_chores:
+            self._may_do_chores = False
+            self._background.work(self.turn.now.uptime, self._run_actors)
+
+    def _run_actors(self) -> None:
         turn, directory, ready = self.turn, self.directory, self.directory.ready
         while ready or turn.letters:
             while turn.letters:
@@ -183,9 +200,17 @@ class Loop:
         """Put the live state back to what the store holds."""
         self.directory.evict(list(self.directory.touched))
         self.turn.reset()
+        self._background.roll_back()
         self._recover_from = 1
         for request, reply, _ in self._intake.fail(error, self.turn.now.uptime):
             routes.answer_without_commit(self.turn, request, reply, error)
+
+    def unload(self) -> None:
+        """Let go of every workflow, as the engine stops. The collector would do that noisily."""
+        self.directory.evict(list(self.directory.live))
+        self.turn.letters.clear()
+        self._background.roll_back()
+        self._run_actors()
 
     def dismiss(self, rejected: Rejected) -> None:
         """Answer every caller that still waits."""

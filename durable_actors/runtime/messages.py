@@ -15,8 +15,6 @@ class Ask(msgspec.Struct):
 
     request: Addressed[Any]
     reply: Reply
-    #: The answer, if the request succeeds and has none of its own.
-    success: object = None
 
 
 class TaskReport(msgspec.Struct, gc=False):
@@ -26,7 +24,6 @@ class TaskReport(msgspec.Struct, gc=False):
     task_id: bytes
     run: int
     call: int
-    attempt: int
     payload: bytes
 
 

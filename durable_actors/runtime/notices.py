@@ -12,6 +12,7 @@ from typing import Any
 
 from durable_actors.model import events, labels
 from durable_actors.model.labels import Tag
+from durable_actors.model.logs import loggable
 from durable_actors.model.requests import ReadStream, StreamPage
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.instance import Instance
@@ -27,7 +28,9 @@ log = logging.getLogger("durable_actors.engine")
 def note(instance: Instance, text: str) -> None:
     instance.record.notes = [*instance.record.notes, text][-MAX_NOTES:]
     instance.is_dirty = True
-    instance.turn.after_commit(log.warning, "%s: %s", str(instance), text)
+    instance.turn.after_commit(
+        log.warning, "%s: %s", str(instance), loggable(instance.turn.settings.codec, text)
+    )
 
 
 def on_noted(instance: Instance, notice: events.Noted) -> None:

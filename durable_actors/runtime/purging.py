@@ -58,8 +58,9 @@ def on_purge_matching(directory: Directory, request: PurgeMatching, reply: Reply
     found, start = listing.matching(turn.catalog, request.filter, PAGE)
     tally = Tally(0, start)  # the actors add to it before it is sent
     for number, record in found:
-        is_late = request.closed_by and views.moment(record.closed or 0) > request.closed_by
-        if record.done_at is not None and not is_late and not _is_needed(turn, record, _OPEN):
+        closed = views.moment(record.closed or 0)
+        is_in_span = (request.closed_since or closed) <= closed <= (request.closed_by or closed)
+        if record.done_at is not None and is_in_span and not _is_needed(turn, record, _OPEN):
             _prune(directory, number, tally)
     turn.answers.append((reply, tally))
 

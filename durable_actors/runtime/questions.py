@@ -18,11 +18,11 @@ from durable_actors.model.requests import (
     Verdict,
 )
 from durable_actors.runtime.deadlines import MOMENT
-from durable_actors.runtime.instance import Instance, NotYet, block_reason
+from durable_actors.runtime.instance import Instance, NotYet
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.turn import Turn
 from durable_actors.runtime.waits import Later
-from durable_actors.workflow.machine import Machine
+from durable_actors.workflow.machine import Machine, block_reason
 from durable_actors.workflow.replay import replay
 
 #: The topic of requests that wait for the next run to start, or for the codec.
@@ -91,7 +91,7 @@ def _replay_closed(instance: Instance) -> Machine:
 
 
 def _is_between_runs(instance: Instance, ledger: Ledger) -> bool:
-    if ledger.started_at is None and ledger.created.delay > MOMENT:
+    if ledger.started_at is None and ledger.starts_at > instance.turn.now.elapsed + 2 * MOMENT:
         raise Refused(f"{instance} has not started its run yet")
     return instance.is_waiting or (ledger.started_at is None and not instance.is_held)
 
@@ -144,6 +144,9 @@ def _outcome(instance: Instance, key: str, is_kept: bool) -> Verdict | Later | N
 def stored_verdict(turn: Turn, request: object) -> Verdict | None:
     """How the update that a request asks about has ended, if the store knows."""
     if not isinstance(request, AskUpdate | AwaitUpdate):
+        return None
+    record = turn.catalog.record(request.number)
+    if record is None or record.created != request.ref.created:
         return None
     is_kept = isinstance(request, AwaitUpdate) or request.is_kept
     return turn.catalog.verdict(request.number, request.key, is_kept, turn.now)

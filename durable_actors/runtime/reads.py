@@ -38,11 +38,14 @@ def final_answer(catalog: Catalog[Any], request: requests.Request[Any], now: Now
 def answer(
     catalog: Catalog[Any], request: requests.Request[Any], now: Now, is_offered: views.IsOffered
 ) -> object:
+    if isinstance(request, requests.Addressed):
+        record = views.record_at(catalog, request.ref)
     match request:
         case requests.Lookup():
-            return views.lookup(catalog, request.id)
+            number = views.lookup(catalog, request.id)
+            return views.record_of(catalog, number).ref(number)
         case requests.ReadResults():
-            return views.results(catalog, request.numbers)
+            return views.results(catalog, request.refs)
         case requests.ListInstances():
             return listing.page(catalog, request, now, is_offered)
         case requests.Browse():
@@ -58,15 +61,13 @@ def answer(
                 map(views.describe_schedule, catalog.schedules()), key=lambda info: info.id
             )
         case requests.ReadStream():
-            return notices.read_stream(catalog, views.record_of(catalog, request.number), request)
+            return notices.read_stream(catalog, record, request)
         case requests.GetStatus():
             return views.status(catalog)
         case requests.ListRuns():
             return views.runs(catalog, request.number)
         case requests.Describe():
-            record = views.record_of(catalog, request.number)
             return views.describe_stored(catalog, request.number, record, now, is_offered)
         case requests.AwaitOutcome() | requests.PeekOutcome():
-            record = views.record_of(catalog, request.number)
             return views.stored_outcome(catalog, request.number, record)
     raise Refused(f"{type(request).__name__} needs a running engine")

@@ -8,6 +8,7 @@ from durable_actors.model.events import ActivityScheduled
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import CatchUp, Firing, Overlap, Status
 from durable_actors.model.labels import Tag, tag_text
+from durable_actors.model.requests import Ref
 from durable_actors.model.timetable import Timetable
 
 #: The name of an index: its kind, and up to two words.
@@ -64,6 +65,11 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     #: mail, each with the run that it is addressed to, and those that have been refused since.
     sends_in_mail: dict[int, int] = {}
     sends_refused: list[int] = []
+    #: Only the background check has blocked it, so no engine need look at it on opening.
+    is_blocked_by_check: bool = False
+
+    def ref(self, number: int) -> Ref:
+        return Ref(number, self.created)
 
     def terms(self) -> set[Term]:
         """What it can be found by."""

@@ -4,11 +4,14 @@ A redrive is a new run with the old run's id, so keys and child ids stay the sam
 a copy of the old one up to the failure. The inputs that came from there on, less the failures, are
 held in it, so today's code answers them afresh. The calls that failed are then simply open again.
 So are those that the failure cancelled: such a child is redriven from its cancel.
+
+An instance whose undos did not all succeed is redriven for those alone. Its whole history is
+copied, the close too, and `UndosRedriven` has the workflow make them again under the same keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeGuard
 
@@ -18,6 +21,7 @@ from durable_actors.model import events
 from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
 from durable_actors.runtime import activities, calls, lifecycle, signals, starts, views
@@ -39,10 +43,13 @@ class _Plan(NamedTuple):
     failed: frozenset[int]
     #: Calls that the workflow had cancelled before the failure.
     stopped: frozenset[int]
+    is_for_undos: bool = False
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
     catalog, record = instance.turn.catalog, instance.record
+    if record.status in _REDRIVEN_WITH_PARENT and (plan := _plan_undos(catalog, instance)):
+        return _carry_out(instance, plan)
     if record.status is not Status.FAILED:
         raise Refused(f"{instance} is {record.status}; only a failed one can be redriven")
     if record.parent is not None and _has_taken(catalog, record.parent):
@@ -58,11 +65,54 @@ def _has_taken(catalog: Catalog[Any], parent: Link) -> bool:
     )
 
 
+def _plan_undos(catalog: Catalog[Any], instance: Instance) -> _Plan | None:
+    """None unless the instance has closed with undos that failed or were cut short."""
+    history = list(catalog.history(instance.number, instance.record.run))
+    reading = Steps(history)
+    steps, closed = list(reading), history[-1].events[-1]
+    assert isinstance(closed, Closed)
+    undos: dict[int, bool] = {}  # by call: whether it has failed
+    is_undoing = False
+    for event in (each for step in steps for each in (step.event, *step.events)):
+        is_undoing |= isinstance(event, events.Undoing)
+        if is_undoing and isinstance(event, _OUTWARD):
+            undos[event.call] = False
+        elif isinstance(event, events.CallFailed) and event.call in undos:
+            undos[event.call] = True
+    # A close of format 1 does not say so itself.
+    if not (closed.has_undos_left or any(undos.values())):
+        return None
+    _check_idle(instance.record)
+    opened = {each.call: each for each in _commands(steps) if isinstance(each, events.Opening)}
+    abandoned = {
+        call
+        for call, command in opened.items()
+        if call not in undos
+        and isinstance(command, events.ActivityScheduled | events.ChildScheduled)
+        and command.options.on_parent_close == "abandon"
+    }
+    held = [*reading.held, events.UndosRedriven()]
+    return _Plan(history[0], steps, held, frozenset(), _stopped(steps, opened) | abandoned, True)
+
+
+def _check_idle(record: Record) -> None:
+    if record.busy:
+        subject = f"instance {record.id!r} cannot be redriven"
+        raise Refused(f"{subject} while its abandoned activities run")
+
+
+def _stopped(steps: list[Step], opened: Mapping[int, object]) -> frozenset[int]:
+    return frozenset(
+        each.call
+        for each in _commands(steps)
+        if isinstance(each, events.CancelCall) and _stops(each, opened.get(each.call))
+    )
+
+
 def _plan(catalog: Catalog[Any], number: int, record: Record) -> _Plan:
     """Raises `Refused` unless the instance, and each child that failed it, can be redriven."""
     subject = f"instance {record.id!r} cannot be redriven"
-    if record.busy:
-        raise Refused(f"{subject} while its abandoned activities run")
+    _check_idle(record)
     history = list(catalog.history(number, record.run))
     reading = Steps(history)
     steps, closed = list(reading), history[-1].events[-1]
@@ -83,11 +133,7 @@ def _plan(catalog: Catalog[Any], number: int, record: Record) -> _Plan:
         if isinstance(command, _OUTWARD):
             raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
     opened = {each.call: each for each in _commands(kept) if isinstance(each, events.Opening)}
-    stopped = frozenset(
-        each.call
-        for each in _commands(kept)
-        if isinstance(each, events.CancelCall) and _stops(each, opened.get(each.call))
-    )
+    stopped = _stopped(kept, opened)
     held: list[events.Input] = [
         event
         for event in [*(step.event for step in dropped), *reading.held]
@@ -142,7 +188,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     record.run += 1
     entries = [replace(plan.opening, events=[replace(created, deadline=None)])]
     entries += (
-        Entry(events.VERSION, step.wall, step.elapsed, [step.event, *step.events])
+        Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
         for step in plan.kept
     )
     for index, entry in enumerate(entries):
@@ -150,6 +196,8 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     ledger = instance.ledger = Ledger.of(entries)
     record.status, record.closed, record.reason = Status.RUNNING, None, ""
     record.unread, record.set_aside, instance.is_dirty = {}, {}, True
+    if plan.is_for_undos:
+        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for event in plan.held:
         _hold(instance, event)

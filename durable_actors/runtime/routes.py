@@ -50,7 +50,8 @@ def route_request(directory: Directory, request: Request[Any], reply: Reply) -> 
             _answer(turn, request, reply, _or_later(request, answer))
         else:
             assert isinstance(request, requests.Addressed)
-            if (instance := directory.get(request.number)) is None:
+            instance = directory.get(request.number)
+            if instance is None or instance.record.created != request.ref.created:
                 raise views.purged()
             instance.tell(Ask(request, reply))
     except DurableError as error:
@@ -101,11 +102,9 @@ def route_report(directory: Directory, report: Report) -> None:
     if kind == "memo":
         directory.turn.catalog.put_memo(payload)
         return
-    # A worker that claims a task can send any id. No instance has the number 0.
-    fits = len(task_id) == activities.TASK_ID.size
-    number, run, call, attempt = activities.TASK_ID.unpack(task_id) if fits else (0, 0, 0, 0)
+    number, run, call, _ = activities.address_of(task_id)
     if (instance := directory.get(number)) is not None:
-        instance.tell(TaskReport(kind, task_id, run, call, attempt, payload))
+        instance.tell(TaskReport(kind, task_id, run, call, payload))
     else:
         directory.turn.after_commit(directory.turn.transport.remove, task_id)
 
@@ -141,7 +140,7 @@ def _on_ask(instance: Instance, ask: Ask) -> None:
         answer = _REQUESTS[type(ask.request)](instance, ask.request)
     except DurableError as error:
         answer = rejection(error)
-    _answer(instance.turn, ask.request, ask.reply, ask.success if answer is None else answer)
+    _answer(instance.turn, ask.request, ask.reply, answer)
 
 
 def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> object:
@@ -207,6 +206,7 @@ RULES = Rules(
         Unblocked: lifecycle.on_unblocked,
         Wake: lambda instance, message: None,
         Prune: purging.on_prune,
+        starts.SignalWithStart: starts.on_signal_with_start,
         Hasten: steering.on_retry_now,
         mail.Rejoin: redrive.on_rejoin,
         mail.StopScheduled: lifecycle.on_cancel,
@@ -231,6 +231,7 @@ RULES = Rules(
         events.Noted: notices.on_noted,
         events.PatchMarked: Instance.write,
         events.Undoing: Instance.write,
+        events.Matched: Instance.write,
         events.CancelCall: calls.cancel,
         events.Closed: lifecycle.close,
         events.ValueRecorded: Instance.write,

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from durable_actors.model import coding
-from durable_actors.model.errors import AlreadyExists, NotFound, Refused
-from durable_actors.model.events import ChildScheduled, Created
+from durable_actors.model.errors import AlreadyExists, DurableError, NotFound, Refused
+from durable_actors.model.events import ChildScheduled, Created, SignalReceived
+from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import NewInstance, Pause, Send, Start
+from durable_actors.model.requests import NewInstance, Pause, Ref, Send, Start, rejection
 from durable_actors.runtime import notices, purging, signals, steering
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.mail import Rejoin, StartChild
-from durable_actors.runtime.messages import Ask
 from durable_actors.runtime.records import Origin, Record
 from durable_actors.runtime.turn import Turn
 from durable_actors.workflow.definitions import Definition
@@ -20,48 +27,112 @@ from durable_actors.workflow.definitions import Definition
 #: About what an instance takes in the store once its first step is done.
 _NEW_INSTANCE_BYTES = 600
 
+log = logging.getLogger("durable_actors.engine")
+
+
+class SignalWithStart(NamedTuple):
+    """A start whose signal is for an instance that exists, and so waits its turn in an inbox."""
+
+    directory: Directory
+    request: Start
+    reply: Reply
+
+
+class _Legacy(NamedTuple):
+    """What a closed instance hands to the one that replaces it."""
+
+    signals: Sequence[SignalReceived] = ()
+    keys: Sequence[str] = ()
+
 
 def on_start(directory: Directory, request: Start, reply: Reply) -> None:
     turn = directory.turn
     # Everything is checked before anything is changed.
     found = [_check(directory, request, new) for new in request.instances]
-    if request.signal is not None:
-        what = f"the value of signal {request.signal.name!r}"
-        check_size(request.signal.value, turn.settings.max_value_size, what)
     size = sum(
         _NEW_INSTANCE_BYTES + len(new.arguments)
         for new, instance in zip(request.instances, found, strict=True)
         if instance is None or _is_replaced(instance, request)
     )
+    legacy = _Legacy()
+    if (signal := request.signal) is not None:  # then there is exactly one instance
+        check_size(
+            signal.value, turn.settings.max_value_size, f"the value of signal {signal.name!r}"
+        )
+        if (old := found[0]) is not None and not size:
+            return old.tell(SignalWithStart(directory, request, reply))
+        if old is not None and _hands_over(old, request.instances[0]):
+            legacy = _legacy_of(old)
+        size += sum(len(each.value) for each in (*legacy.signals, signal))
     if size:
-        turn.catalog.admit(size + (len(request.signal.value) if request.signal else 0))
-    numbers: list[int] = []
+        turn.catalog.admit(size)
+    refs: list[Ref] = []
     for new, instance in zip(request.instances, found, strict=True):
         if instance is not None and _is_replaced(instance, request):
+            if not legacy.signals:
+                _report_dropped(instance)
             purging.on_purge(instance)
             instance = None
-        if instance is None:
-            known = turn.registry.workflow(new.workflow, new.version)
-            assert known is not None
-            created = Created(
-                new.workflow, new.arguments, turn.new_id(), request.delay, known.options
-            )
-            created.version, created.headers = known.version, request.headers
-            record = Record(new.id, new.workflow, created.run_id, turn.now.wall)
-            if request.tags or request.memo:
-                record.tags, record.memo = notices.present(request.tags), request.memo
-            instance = directory.create(record, created)
-            if request.paused:
-                steering.on_pause(instance, Pause(instance.number))
-            if request.signal is not None:
-                instance.write(request.signal)
-        elif request.signal is not None:
-            # A signal comes with one instance only, so the answer to this is the whole answer.
-            send = Send(instance.number, request.signal)
-            instance.tell(Ask(send, reply, success=[instance.number]))
-            return
-        numbers.append(instance.number)
-    turn.answers.append((reply, numbers))
+        refs.append((instance or _create(directory, request, new, legacy)).ref)
+    turn.answers.append((reply, refs))
+
+
+def on_signal_with_start(instance: Instance, message: SignalWithStart) -> None:
+    directory, request, reply = message
+    assert request.signal is not None
+    try:
+        # It may have closed, or even gone, since the start was looked at.
+        if instance.is_purged or _is_replaced(instance, request):
+            return on_start(directory, request, reply)
+        signals.on_send(instance, Send(instance.ref, request.signal, request.signal_key))
+        answer: object = [instance.ref]
+    except DurableError as error:
+        answer = rejection(error)
+    instance.turn.answers.append((reply, answer))
+
+
+def _create(directory: Directory, request: Start, new: NewInstance, legacy: _Legacy) -> Instance:
+    turn = directory.turn
+    known = turn.registry.workflow(new.workflow, new.version)
+    assert known is not None
+    created = Created(new.workflow, new.arguments, turn.new_id(), request.delay, known.options)
+    created.version, created.headers = known.version, request.headers
+    record = Record(new.id, new.workflow, created.run_id, turn.now.wall)
+    if request.tags or request.memo:
+        record.tags, record.memo = notices.present(request.tags), request.memo
+    instance = directory.create(record, created)
+    if request.paused:
+        steering.on_pause(instance, Pause(instance.ref))
+    if request.signal is not None:
+        for signal in (*legacy.signals, request.signal):
+            instance.write(signal)
+        for key in filter(None, (*legacy.keys, request.signal_key)):
+            turn.catalog.put_key(instance.number, key)
+    return instance
+
+
+def _hands_over(old: Instance, new: NewInstance) -> bool:
+    """Whoever cancels or terminates an instance wants an end to what it was told, too."""
+    is_stopped = old.record.status in (Status.CANCELLED, Status.TERMINATED)
+    return not is_stopped and new.workflow in (old.record.workflow, _origin(old).workflow)
+
+
+def _legacy_of(old: Instance) -> _Legacy:
+    catalog, record = old.turn.catalog, old.record
+    has_signals = record.unread or record.set_aside
+    left = Ledger.of(catalog.history(old.number, record.run)).untaken() if has_signals else ()
+    return _Legacy(left, catalog.signal_keys(old.number))
+
+
+def _report_dropped(old: Instance) -> None:
+    record = old.record
+    counts = Counter(record.unread) + Counter(record.set_aside)
+    dropped = [f"{count:,} unread of signal {name!r}" for name, count in counts.items()]
+    if UNDO_TAG in record.tags:
+        dropped.append("the undos that failed")
+    if dropped:
+        news = "%s was %s and is replaced, which drops %s"
+        old.turn.after_commit(log.warning, news, str(old), record.status, ", ".join(dropped[:20]))
 
 
 def check_call(turn: Turn, new: NewInstance) -> Definition:
@@ -104,7 +175,11 @@ def _check(directory: Directory, request: Start, new: NewInstance) -> Instance |
 
 
 def _is_replaced(instance: Instance, request: Start) -> bool:
-    return request.if_exists == "replace" and instance.ledger is None
+    """A repeat of a signal that the closed instance was given replaces nothing."""
+    if request.if_exists != "replace" or instance.ledger is not None:
+        return False
+    key = request.signal_key
+    return key is None or not instance.turn.catalog.has_key(instance.number, key)
 
 
 def _origin(instance: Instance) -> Origin:

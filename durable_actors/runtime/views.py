@@ -11,7 +11,7 @@ from durable_actors.model import events, queues
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
-from durable_actors.model.requests import Outcome
+from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.catalog import Catalog
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.ledger import Ledger
@@ -34,8 +34,14 @@ def record_of(catalog: Catalog[Any], number: int) -> Record:
     return record
 
 
+def record_at(catalog: Catalog[Any], ref: Ref) -> Record:
+    if (record := record_of(catalog, ref.number)).created != ref.created:
+        raise purged()
+    return record
+
+
 def purged() -> NotFound:
-    return NotFound("the instance has been purged or replaced")
+    return NotFound("the instance has been purged or replaced, or its store has")
 
 
 def lookup(catalog: Catalog[Any], instance_id: str) -> int:
@@ -64,15 +70,17 @@ def stored_outcome(catalog: Catalog[Any], number: int, record: Record) -> Outcom
     return outcome(record, closing[0])
 
 
-def results(catalog: Catalog[Any], numbers: list[int]) -> list[Outcome]:
+def results(catalog: Catalog[Any], refs: list[Ref]) -> list[Outcome]:
     found: list[Outcome] = []
     size = 0
     with contextlib.suppress(StoreDamaged):  # it is reported to whoever asks for that one
-        for number in numbers:
-            record = catalog.record(number)
-            if record is None or record.status is not Status.COMPLETED or size > _RESULTS_BYTES:
+        for ref in refs:
+            record = catalog.record(ref.number)
+            if record is None or record.created != ref.created:
                 break
-            found.append(stored_outcome(catalog, number, record))
+            if record.status is not Status.COMPLETED or size > _RESULTS_BYTES:
+                break
+            found.append(stored_outcome(catalog, ref.number, record))
             size += len(found[-1].value)
     return found
 
@@ -204,7 +212,7 @@ def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
 
 def _waits(ledger: Ledger, now: Now) -> Iterator[Wait]:
     if ledger.started_at is None:
-        due = moment(now.wall_of(ledger.created_at + ledger.created.delay))
+        due = moment(now.wall_of(ledger.starts_at))
         yield Wait("start", ledger.created.workflow, "", due, attempt=ledger.created.attempt)
     for call, (command, since) in ledger.open.items():
         if isinstance(command, events.TimerStarted):

@@ -38,7 +38,7 @@ from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
 #: The stepper has kept the first two. The last only marks a history for redrive, which is refused.
-_NEED_NO_ROUTE = (events.ValueRecorded, events.PatchMarked, events.Undoing)
+_NEED_NO_ROUTE = (events.ValueRecorded, events.PatchMarked, events.Undoing, events.Matched)
 
 
 class Host:
@@ -149,7 +149,7 @@ class Host:
                 self._updates[event.key] = objection
                 return False
             self._updates[event.key] = None
-        else:
+        elif not isinstance(event, events.UndosRedriven):
             command = self._calls.settle(event.call)
             if isinstance(command, events.ActivityScheduled | events.ChildScheduled):
                 self._carried.view.calls_done += 1

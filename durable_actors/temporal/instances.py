@@ -51,8 +51,8 @@ class Instances:
             requests.Terminate: self._terminate,
         }
 
-    async def _lookup(self, request: requests.Lookup) -> int:
-        return number_of(request.id, (await self._chains.run(request.id)).raw_info.first_run_id)
+    async def _lookup(self, request: requests.Lookup) -> requests.Ref:
+        return _ref(request.id, (await self._chains.run(request.id)).raw_info.first_run_id)
 
     # Starting.
 
@@ -66,7 +66,7 @@ class Instances:
             raise errors.NotFound(self._registry.missing_workflow(workflow, version))
         return version
 
-    async def _start(self, request: requests.Start) -> list[int]:
+    async def _start(self, request: requests.Start) -> list[requests.Ref]:
         if request.paused:
             raise Refused("an instance on Temporal cannot be paused, so it cannot start paused")
         if request.signal is not None:
@@ -78,7 +78,7 @@ class Instances:
 
     async def _start_one(
         self, request: requests.Start, new: requests.NewInstance, version: int
-    ) -> int:
+    ) -> requests.Ref:
         tags = {name: value for name, value in request.tags.items() if value is not None}
         carried = Carried(View(version=version, tags=tags, memo=request.memo), delay=request.delay)
         carried.signals = [request.signal] if request.signal else []
@@ -96,16 +96,16 @@ class Instances:
                     else reuse.REJECT_DUPLICATE
                 ),
             )
-            return number_of(new.id, handle.first_execution_run_id or "")
+            return _ref(new.id, handle.first_execution_run_id or "")
         except exceptions.WorkflowAlreadyStartedError:
             if request.if_exists == "fail":
                 raise errors.AlreadyExists(f"instance {new.id!r} exists already") from None
-        number = await self._lookup(requests.Lookup(new.id))
+        ref = await self._lookup(requests.Lookup(new.id))
         if request.if_exists == "same":
-            await self._check_same(number, new)
+            await self._check_same(ref.number, new)
         if request.signal is not None:
-            await self._messages.send(requests.Send(number, request.signal))
-        return number
+            await self._messages.send(requests.Send(ref, request.signal, request.signal_key))
+        return ref
 
     async def _check_same(self, number: int, new: requests.NewInstance) -> None:
         began = (
@@ -234,7 +234,7 @@ class Instances:
         return runs[::-1]
 
     async def _history(self, request: requests.ReadHistory) -> requests.HistoryPage:
-        runs = await self._runs(requests.ListRuns(request.number))
+        runs = await self._runs(requests.ListRuns(request.ref))
         wanted = [run for run in runs if request.run in (None, run.number, run.run_id)]
         instance_id, _ = chain_of(request.number)
         if not wanted:
@@ -301,3 +301,8 @@ def _info(run: Run, outcome: Outcome, view: View) -> Info:
 
 def _quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+def _ref(instance_id: str, first_run_id: str) -> requests.Ref:
+    """The number alone will do, as it spells out the id of a run."""
+    return requests.Ref(number_of(instance_id, first_run_id), 0.0)

@@ -58,6 +58,10 @@ class _Past:
         self.values: dict[int, ValueRecorded] = {}
         self.set_aside: dict[int, SignalSetAside] = {}
         self.markers: dict[str, PatchMarked] = _Markers()
+        self.version = 1
+
+    def matched(self, stored: str) -> bool | None:
+        return None
 
 
 class Stepper:

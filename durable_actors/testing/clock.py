@@ -17,6 +17,9 @@ class VirtualClock:
     def ticks(self) -> float:
         return self._ticks
 
+    def is_synchronised(self) -> bool:
+        return True
+
     @property
     def now(self) -> datetime:
         """To the millisecond, which hides the microsecond that the runtime gives a zero delay."""

@@ -124,10 +124,11 @@ class VirtualEngine(Instances):
         memo: Mapping[str, object] | None = None,
         signal: SignalAndValue | None = None,
         paused: bool = False,
+        signal_key: str | None = None,
     ) -> Handle[T]:
         """Start a workflow, and run it until it waits for time to pass or for input."""
         id = self._new_id() if id is None else id
-        return super().start(call, id, if_exists, delay, tags, memo, signal, paused)
+        return super().start(call, id, if_exists, delay, tags, memo, signal, paused, signal_key)
 
     def start_many(self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]) -> list[Handle[T]]:
         if not isinstance(calls, Mapping | Call):

@@ -137,7 +137,7 @@ class Injector:
 
 
 def _job(stage: Stage, performance: Performance) -> Job | None:
-    number, run, call, _ = activities.TASK_ID.unpack(performance.attempt.task_id)
+    number, run, call, _ = activities.address_of(performance.attempt.task_id)
     instance = stage.loop.directory.live.get(number)
     return None if instance is None else instance.jobs.get((run, call))
 

@@ -88,6 +88,7 @@ class MockedRegistry(Registry):
 
         mocked = self._versions[name, version] = _with_function(original, stand_in)
         mocked.version, mocked.is_suspendable = version, True
+        mocked.fail_on = (Exception,)  # whatever a mock raises, it means to
         if version >= self.workflows.get(name, mocked).version:
             self.workflows[name] = mocked
 

@@ -95,8 +95,6 @@ class Stage:
     def crash(self) -> None:
         """Stop without another commit or answer."""
         try:
-            self.loop.directory.evict(list(self.loop.directory.live))
-            self.loop.turn.letters.clear()
-            self.loop.step()  # unwinds the workflows, which the collector would do noisily
+            self.loop.unload()
         finally:
             self.store.close()

@@ -28,12 +28,17 @@ def _id(fields: Fields) -> str:
 
 
 def _target(fields: Fields) -> operations.Target:
-    # By number, so that an old page cannot reach a later instance with the same id.
-    return operations.Target(_id(fields), whole(fields.get("number", ""), "the instance's number"))
+    # Not by id alone, so that an old page cannot reach a later instance with the same id.
+    number, _, created = fields.get("number", "").partition("@")
+    try:
+        ref = requests.Ref(whole(number, "the instance's number"), float(created))
+    except ValueError:
+        raise BadValue("the form does not say which instance it is for; reload the page") from None
+    return operations.Target(_id(fields), ref)
 
 
-def _on_instance(kind: Callable[[int], Request[Any]]) -> Callable[[Fields], Request[Any]]:
-    return lambda fields: kind(_target(fields).number)
+def _on_instance(kind: Callable[[requests.Ref], Request[Any]]) -> Callable[[Fields], Request[Any]]:
+    return lambda fields: kind(_target(fields).ref)
 
 
 def _send(fields: Fields) -> requests.Send:

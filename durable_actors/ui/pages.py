@@ -40,9 +40,9 @@ def instances(engine: Access, fields: Fields) -> Page:
 
 
 def instance(engine: Access, fields: Fields) -> Page:
-    number = engine.ask(operations.lookup(fields.get("id", "")))
-    request = requests.BrowseHistory(number)
-    info = engine.ask(requests.Describe(number))
+    ref = engine.ask(operations.lookup(fields.get("id", "")))
+    request = requests.BrowseHistory(ref)
+    info = engine.ask(requests.Describe(ref))
     request.run = whole(fields["run"], "the run") if fields.get("run") else info.run
     if fields.get("before"):
         entry, _, event = fields["before"].partition("-")
@@ -53,7 +53,7 @@ def instance(engine: Access, fields: Fields) -> Page:
         "instance",
         fields,
         info=info,
-        number=number,
+        number=f"{ref.number}@{ref.created!r}",
         screen=screen,
         is_latest=is_latest,
         timeline=timeline.build(screen, info, is_latest),
@@ -65,7 +65,11 @@ def instance(engine: Access, fields: Fields) -> Page:
 
 def _actions_for(info: Info) -> list[str]:
     if not info.status.is_open:
-        return ["redrive", "purge"] if info.status is Status.FAILED else ["purge"]
+        return (
+            ["redrive", "purge"]
+            if info.status is Status.FAILED or info.has_undos_left
+            else ["purge"]
+        )
     names = ["retry"] if any(wait.next_attempt for wait in info.waiting_on) else []
     return [*names, "pause" if info.status is Status.RUNNING else "resume", "cancel", "terminate"]
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import types
-from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from contextvars import Context
+from datetime import timedelta
 from types import CoroutineType, GeneratorType
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model.errors import Cancelled, TaskCancelled
-from durable_actors.model.options import Options
+from durable_actors.model.failure import leaves
+from durable_actors.model.limits import is_negative
+from durable_actors.model.options import Options, Retry
 from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import Gather, discard
+from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.mailbox import Mailbox
 from durable_actors.workflow.operations import Invocation
 from durable_actors.workflow.registry import Registry
@@ -21,6 +27,12 @@ from durable_actors.workflow.tasks import Cause, Shield, Task
 
 Body = Coroutine[Any, Any, Any] | Generator[Any, Any, Any]
 BODIES = (CoroutineType, GeneratorType)
+
+#: For an undo that has no policy of its own. Its attempts span about four minutes.
+UNDO_RETRY = Retry(attempts=10).policy()
+#: The timeout that stands for one which has run out already.
+_AT_ONCE = 1e-6
+_ZEROS = (0, timedelta(0))
 
 
 class Continue(BaseException):
@@ -46,15 +58,36 @@ class Starter:
                 thing._rejoin()
             return thing
         if isinstance(thing, BODIES):
-            return Branch(self, lines.of_suspended(thing), thing)
+            return self.branch(lines.of_suspended(thing), thing)
         if isinstance(thing, list | tuple):
             return Gather(self.run, self._line(), thing, self.start)
         what = "asyncio or a bare yield" if thing is None else f"a {type(thing).__name__}"
         self.run.halt(f"{what} was awaited at {self._line()}: {ASYNCIO_ADVICE}")
 
-    def call(self, call: Call[Any], given: Mapping[str, Any] | None = None) -> Task[Any]:
+    def branch(self, line: str, body: Body) -> Branch:
+        branch = Branch(self, line, body, self.run.copy_variables())
+        branch._handling = branch._inherit_handling()
+        return branch
+
+    def call(
+        self,
+        call: Call[Any],
+        given: Mapping[str, Any] | None = None,
+        is_undo: bool = False,
+        position: int = 0,
+    ) -> Invocation:
+        """`position` is that of an earlier call, which this one makes again with the same key."""
         call.used = True
-        return Invocation(self.run, call, self.options_of(call, given), bool(given))
+        run, options, pinned = self.run, self.options_of(call, given), bool(given)
+        if is_undo or run.is_undo:
+            # A child is not retried as a whole, which would repeat its steps under new keys.
+            if call.definition.kind == "workflow":
+                options, pinned = replace(options, is_undo=True), True
+            elif options.retry is None and "retry" not in (given or ()):
+                options = replace(options, retry=UNDO_RETRY)
+        task = Invocation(run, call, options, pinned, position)
+        run.deal_with(call._handling)
+        return task
 
     def options_of(self, call: Call[Any], given: Mapping[str, Any] | None) -> Options:
         definition = call.definition
@@ -64,7 +97,12 @@ class Starter:
             options = self.registry.activities.get(definition.name, definition).options
         else:
             options = definition.options
+            known = self.registry.activities.get(definition.name)
+            if known is None or known.source is not definition.source:
+                self._refuse_namesake(call, known)
         if given:
+            if self.run.step_rules > 1:
+                given = _overdue_as_now(given)
             options = options.overlaid(given, definition.call_options, str(definition))
         return options
 
@@ -76,11 +114,24 @@ class Starter:
             line = lines.line(call.file, call.line)
             missing = self.registry.missing_workflow(call.name, call.definition.version)
             self.run.halt(f"at {line}, {missing}")
+        self._refuse_namesake(call, known)
         return known or call.definition
+
+    def _refuse_namesake(self, call: Call[Any], known: Definition | None) -> None:
+        if not self.run.past and (clash := self.registry.clash(call.definition, known)):
+            self.run.halt(f"at {lines.line(call.file, call.line)}, {clash}")
 
     def _line(self) -> str:
         branch = self.run.branch
         return lines.of_suspended(branch._body) if isinstance(branch, Branch) else branch._line
+
+
+def _overdue_as_now(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`deadline - ctx.now()` may be zero or negative after an outage, and that is no mistake."""
+    return {
+        name: _AT_ONCE if name.endswith("timeout") and (is_negative(v) or v in _ZEROS) else v
+        for name, v in given.items()
+    }
 
 
 class Branch(Task[Any]):
@@ -88,14 +139,19 @@ class Branch(Task[Any]):
         "_blocked_on",
         "_body",
         "_depth",
+        "_handling",
         "_pending",
         "_starter",
+        "_variables",
         "_was_cancelled",
         "_woken_by",
     )
 
-    def __init__(self, starter: Starter, line: str, body: Body) -> None:
+    def __init__(self, starter: Starter, line: str, body: Body, variables: Context | None) -> None:
+        """With no `variables`, it uses those of the machine."""
         Task.__init__(self, starter.run, line)
+        self._variables = variables
+        self._handling = None
         self._starter = starter
         self._body = body
         self._blocked_on: Task[Any] | None = None
@@ -109,6 +165,12 @@ class Branch(Task[Any]):
         self._run.ready.append(self)
 
     def _resume(self) -> None:
+        if self._variables is None:
+            self._advance()
+        else:
+            self._variables.run(self._advance)
+
+    def _advance(self) -> None:
         """Run until the branch blocks or ends."""
         run, body = self._run, self._body
         run.branch = self
@@ -125,9 +187,11 @@ class Branch(Task[Any]):
                 else:
                     thing = body.throw(task._see_error())  # type: ignore[arg-type]
             except StopIteration as stop:
-                return self._end(stop.value, None)
+                value, error = stop.value, None
+                break
             except BaseException as raised:
-                return self._end(None, raised)
+                value, error = None, raised
+                break
             if run.disabled:
                 raise Halt
             task = error = None
@@ -146,7 +210,9 @@ class Branch(Task[Any]):
             if not task._at:
                 self._blocked_on = task
                 task._waiters.append(self)
-                return None
+                return
+        # Outside `except`, or what the ending starts would seem to be handling this error.
+        self._end(value, error)
 
     def _take_pending(self) -> Cancelled | None:
         error, self._pending, self._is_owed_cancel = self._pending, None, False
@@ -163,7 +229,11 @@ class Branch(Task[Any]):
         run = self._run
         if run.disabled:
             raise Halt
-        run.check_error(error)
+        if error is not None:
+            if isinstance(error, BaseExceptionGroup) and run.step_rules > 1:
+                error = _without_unwinding(error)
+            run.check_error(error)
+            run.check_for_bug(error, self._line)
         del run.live[self]
         if isinstance(error, Continue):
             if run.successor is None:
@@ -200,20 +270,14 @@ class Branch(Task[Any]):
                 task._watch(-1)
             self._run.ready.append(self)
 
-    @contextlib.contextmanager
-    def _shielded(self) -> Iterator[None]:
-        shield = self._shield = Shield(self._shield)
-        self._depth += 1
-        try:
-            yield
-        finally:
-            self._depth -= 1
-            self._shield, shield.is_open = shield.outer, False
-            for task, cause in shield.held:
-                task._doom(cause)
-
     def _dispose(self) -> None:
         """Unwind the body of a disabled run. Its `finally` blocks run, to no effect."""
+        if self._variables is None:
+            self._unwind()
+        else:
+            self._variables.run(self._unwind)
+
+    def _unwind(self) -> None:
         for frame in lines.frames_of(self._body):
             discard(list(frame.f_locals.values()), depth=2)  # coroutines kept for later
         for _ in range(100):  # code that swallows every exception is left to the collector
@@ -221,6 +285,34 @@ class Branch(Task[Any]):
                 discard(self._body.throw(Halt()))  # a generator may yield as it unwinds
             except BaseException:
                 return
+
+
+def _without_unwinding(group: BaseExceptionGroup[BaseException]) -> BaseException:
+    """`except*` wraps what it raises again, also a cancellation or a `continue_as_new`."""
+    _, errors = group.split((Cancelled, TaskCancelled, Continue))
+    if errors is not None:
+        return errors
+    members = list(leaves(group))
+    return next((each for each in members if not isinstance(each, Exception)), members[0])
+
+
+class Shielding:
+    """`with ctx.shield()`. One made by `contextlib` would fail on an error that is frozen."""
+
+    def __init__(self, branch: Branch) -> None:
+        self._branch = branch
+
+    def __enter__(self) -> None:
+        branch = self._branch
+        self._shield = branch._shield = Shield(branch._shield)
+        branch._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        branch, shield = self._branch, self._shield
+        branch._depth -= 1
+        branch._shield, shield.is_open = shield.outer, False
+        for task, cause in shield.held:
+            task._doom(cause)
 
 
 @types.coroutine

@@ -23,7 +23,7 @@ class Call(Generic[T_co]):
     starts it.
     """
 
-    __slots__ = ("_run", "arguments", "definition", "file", "line", "used")
+    __slots__ = ("_handling", "_run", "arguments", "definition", "file", "line", "used")
 
     def __init__(self, definition: Definition, arguments: bytes, file: str, line: int) -> None:
         self.definition = definition
@@ -32,7 +32,9 @@ class Call(Generic[T_co]):
         self.line = line
         self.used = False
         self._run = run = CURRENT.get(None)
-        if run is not None and (handled := sys.exception()) is not None:
+        #: The error that was being handled when it was made, and later when it is awaited.
+        self._handling = handled = None if run is None else sys.exception()
+        if handled is not None and run is not None:
             run.check_error(handled)
 
     @property
@@ -50,6 +52,7 @@ class Call(Generic[T_co]):
             )
         if run.disabled:
             raise Halt
+        self._handling = sys.exception()
         result: T_co = yield self
         return result
 

@@ -2,33 +2,48 @@
 
 One that returns or continues waits for running handlers. One that is cancelled waits for its
 branches to clean up. One that does not complete, and has undos, first cancels all that is under
-way, waits for that to stop, and runs the undos.
+way, waits for that to stop, and runs the undos. If some of those fail, a redrive reopens the run
+for them alone.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
-from durable_actors.model.events import Closed, Undoing
+from durable_actors.model.events import Closed, Noted, Undoing
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size, printable
 from durable_actors.workflow.branches import Branch, Starter
+from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.operations import Invocation, failed_calls
+from durable_actors.workflow.operations import Invocation
 from durable_actors.workflow.tasks import Shield
-from durable_actors.workflow.undos import undo_all
+from durable_actors.workflow.undos import describe_left, undo_all
 
 MAX_NOTES = 20
+
+
+def _failed(error: BaseException) -> Closed:
+    return Closed("failed", failure=Failure.of(error), failed_calls=failed_calls(error))
 
 
 class Closing:
     def __init__(self, starter: Starter, definition: Definition, root: Branch) -> None:
         self._starter = starter
-        self._run = starter.run
-        self.closed = self._verdict(definition, root)
+        self._run = run = starter.run
         self.is_over = False
-        self._undoing: Branch | None = None
+        self._wants_undos = True
+        self._is_undoing = False
+        self._has_closed_before = False
+        #: Whether the error of the run's `failed_handler` has been taken into account.
+        self._has_heard_handler = run.failed_handler is not None and root._error is None
+        if self._has_heard_handler:
+            self.closed = _failed(run.failed_handler._error)
+        else:
+            self.closed = self._verdict(definition, root)
 
     def _verdict(self, definition: Definition, root: Branch) -> Closed:
         run, error = self._run, root._see_error()
@@ -42,29 +57,48 @@ class Closing:
                 data = definition.result.pack(root._value, what)
                 return Closed("completed", check_size(data, run.max_value_size, what))
             except BadValue as unfit:
+                run.check_for_bug(unfit, definition.line)
                 error = unfit
         if isinstance(error, Cancelled) or (run.cancelled and isinstance(error, TaskCancelled)):
             return Closed("cancelled")
-        return Closed("failed", failure=Failure.of(error), failed_calls=failed_calls(error))
+        return _failed(error)
+
+    def _hear_handler(self, error: BaseException) -> None:
+        """A signal handler has failed while the run was already on its way out."""
+        self._has_heard_handler = True
+        if self.closed.ending == "failed":
+            news = f"a signal handler raised {Failure.of(error)} too"
+            self._run.outputs.append(Noted(printable(news)))
+        else:
+            self.closed = _failed(error)
+
+    def reopen(self) -> None:
+        """Run the undos that are left, once those that were cut short have gone on."""
+        self.is_over, self._has_closed_before = False, True
+        self._wants_undos = True
 
     def advance(self) -> bool:
         """Close if nothing is left to wait for. Returns whether a branch may have to run first."""
-        run, ending = self._run, self.closed.ending
+        run = self._run
+        if run.failed_handler is not None and not self._has_heard_handler:
+            self._hear_handler(run.failed_handler._error)
+        ending = self.closed.ending
         # A timeout overrules any ending, and a cancel overrules continue-as-new.
         is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
         went_wrong = is_overruled or ending in ("failed", "cancelled")
-        if went_wrong and (run.undos or self._undoing is not None):
+        if went_wrong and (run.undos or self._is_undoing):
             if not run.cancelled:
                 run.is_failing = True
                 run.cancel("cancel")
                 return True
-            if self._has_branches() or (self._undoing is None and self._has_calls()):
+            if self._has_branches() or (not self._is_undoing and self._has_calls()):
                 return False
-            if self._undoing is None:
+            if self._wants_undos and run.undos:
+                self._wants_undos, self._is_undoing = False, True
                 run.outputs.append(Undoing())
                 run.branch = None
-                self._undoing = Branch(self._starter, "its undos", undo_all(self._starter))
-                self._undoing._shield = Shield(None)
+                undoing = Branch(self._starter, "its undos", undo_all(self._starter), None)
+                undoing._shield = Shield(None)
                 return True
         elif ending == "cancelled":
             if run.cancelled and self._has_branches():
@@ -87,16 +121,21 @@ class Closing:
         run = self._run
         if self.closed.ending == "continued":
             self._starter.workflow_of(run.successor)  # it may have gone while handlers ran
-        if run.unseen or run.pending:
+        closed = replace(self.closed)
+        if self._is_undoing and run.undos:
+            closed.reason, closed.has_undos_left = describe_left(run.undos), True
+        if (run.unseen or run.pending) and not self._has_closed_before:
             notes = list(self._loose_ends())
             if len(notes) > MAX_NOTES:
                 notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
-            self.closed.notes = tuple(notes)
+            closed.notes = tuple(notes)
         self.is_over = True
-        run.outputs.append(self.closed)
+        run.outputs.append(closed)
 
     def _loose_ends(self) -> Iterator[str]:
         for task in self._run.unseen:
+            if isinstance(task._error, Cancelled):
+                continue  # the main body, which a handler's failure has cancelled
             failure = Failure.of(task._error)
             yield printable(f"nobody awaited {task!r}, which raised {failure}")
         for task in self._run.pending.values():

@@ -9,9 +9,9 @@ from types import CoroutineType
 from typing import Any
 
 from durable_actors.model.errors import TaskCancelled
+from durable_actors.workflow.bugs import blame, failed_calls
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.mailbox import Mailbox
-from durable_actors.workflow.operations import blame, failed_calls
 from durable_actors.workflow.run import Run
 from durable_actors.workflow.tasks import Cause, Task
 
@@ -72,6 +72,9 @@ class Gather(_Combination):
         self._open = 0
         self._latest = 0
         self._stopped = False
+        self._handling = self._inherit_handling()
+        #: What starts late has the context variables of the gather's own time.
+        self._variables = run.copy_variables() if limit else None
         for index, thing in enumerate(things):
             if isinstance(thing, Task):
                 self._adopt(index, thing)
@@ -102,7 +105,9 @@ class Gather(_Combination):
         if not self._at:
             self._open -= 1
             self._count(settled)
-            if self._unstarted or not self._open:
+            if self._unstarted and self._variables is not None:
+                self._variables.copy().run(self._advance)
+            elif self._unstarted or not self._open:
                 self._advance()
 
     def _advance(self) -> None:

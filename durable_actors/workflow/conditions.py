@@ -9,7 +9,7 @@ from typing import Any
 from durable_actors.model.errors import TimedOut
 from durable_actors.model.events import Listening, WaitEnded, WaitStarted
 from durable_actors.workflow.operations import Operation
-from durable_actors.workflow.run import Halt, Run
+from durable_actors.workflow.run import PREDICATE, Halt, Run
 
 
 class Condition(Operation):
@@ -22,6 +22,7 @@ class Condition(Operation):
             raise TypeError("ctx.wait_until takes a plain function, such as lambda: done")
         super().__init__(run, line)
         self._predicate = predicate
+        self._variables = run.copy_variables()
         run.outputs.append(WaitStarted(self._call, line, timeout))
         run.conditions[self] = None
         self._test()
@@ -33,9 +34,8 @@ class Condition(Operation):
         """Settle if the predicate holds or raises, and return whether that happened."""
         run, error = self._run, None
         try:
-            with run.hosting("a predicate"):
-                if not self._predicate():
-                    return False
+            if not run.host(PREDICATE, self._holds):
+                return False
         except BaseException as raised:  # even SystemExit belongs to the waiter, not the engine
             if run.disabled:
                 raise Halt from None
@@ -44,6 +44,10 @@ class Condition(Operation):
         del run.pending[self._call]
         self._settle(error=error)
         return True
+
+    def _holds(self) -> bool:
+        variables = self._variables
+        return bool(self._predicate() if variables is None else variables.run(self._predicate))
 
     def _on_input(self, event: object) -> None:
         self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
@@ -17,14 +18,14 @@ from durable_actors.model.limits import (
     check_count,
     check_name,
     check_size,
-    optional_seconds,
+    is_negative,
     seconds,
 )
 from durable_actors.model.logs import Log
 from durable_actors.model.options import CallOptions
 from durable_actors.model.values import ANY
 from durable_actors.workflow import lines, patches
-from durable_actors.workflow.branches import BODIES, Branch, Continue, Starter
+from durable_actors.workflow.branches import BODIES, Continue, Shielding, Starter
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import Gather, Race, discard
 from durable_actors.workflow.conditions import Condition
@@ -63,7 +64,7 @@ class Context:
     @property
     def replaying(self) -> bool:
         """True while the code runs again over what the history already holds."""
-        return self._run.past is not None or self._run.disabled
+        return self._run.past is not None or self._run.disabled or self._run.is_rehearsal
 
     @cached_property
     def log(self) -> Log:
@@ -97,17 +98,22 @@ class Context:
     def call(self, call: Call[T], **options: Unpack[CallOptions]) -> Task[T]:
         """Start an activity or child workflow now, to await it later."""
         self._check(call, (Call,), "ctx.call takes a call of an activity or workflow")
+        call._handling = sys.exception()
         return self._starter.call(call, options)
 
     def spawn(self, body: Coroutine[Any, Any, T] | Flow[T]) -> Task[T]:
         """Run a coroutine or generator as a concurrent branch of this instance."""
         self._check(body, BODIES, "ctx.spawn takes a coroutine or generator")
-        return Branch(self._starter, lines.of_caller(), body)
+        return self._starter.branch(lines.of_caller(), body)
 
     def sleep(self, duration: Duration) -> Task[None]:
-        """A timer for elapsed time, which a change of the wall clock does not move."""
+        """A timer for elapsed time, which a change of the wall clock does not move.
+
+        A negative duration, here or as the timeout of a wait, means "now".
+        """
         self._run.check()
-        return Timer(self._run, lines.of_caller(), seconds(duration, "the duration of ctx.sleep"))
+        length = self._seconds(duration, "the duration of ctx.sleep")
+        return Timer(self._run, lines.of_caller(), length)
 
     def sleep_until(self, moment: datetime) -> Task[None]:
         """A timer that follows the wall clock."""
@@ -123,7 +129,7 @@ class Context:
     def receive(self, signal: Signal[Any] | str, timeout: Duration | None = None) -> Task[Any]:
         """The next signal of that name. Raises `TimedOut` if none comes in time."""
         self._run.check()
-        limit = optional_seconds(timeout, "the timeout of ctx.receive")
+        limit = None if timeout is None else self._seconds(timeout, "the timeout of ctx.receive")
         mailbox = self._starter.mailbox
         return Receive(self._run, lines.of_caller(), mailbox, Signal.of(signal), limit)
 
@@ -169,6 +175,9 @@ class Context:
         self._check_things(things, "ctx.race")
         if not things:
             raise BadValue("ctx.race got nothing to race, so it would wait for ever")
+        for thing in things:
+            if isinstance(thing, Call):
+                thing._handling = sys.exception()
         parts = [self._starter.start(thing) for thing in things]
         return Race(self._run, lines.of_caller(), self._starter.mailbox, parts)
 
@@ -177,7 +186,7 @@ class Context:
     ) -> Task[None]:
         """Done once `predicate()` is true. Raises `TimedOut` if that takes too long."""
         self._run.check()
-        limit = optional_seconds(timeout, "the timeout of ctx.wait_until")
+        limit = None if timeout is None else self._seconds(timeout, "the timeout of ctx.wait_until")
         return Condition(self._run, lines.of_caller(), predicate, limit)
 
     @overload
@@ -249,8 +258,7 @@ class Context:
     def shield(self) -> AbstractContextManager[None]:
         """Hold a cancellation back until the `with` block ends."""
         self._run.check()
-        branch: Branch = self._run.branch
-        return branch._shielded()
+        return Shielding(self._run.branch)
 
     def continue_as_new(self, call: Call[Any]) -> NoReturn:
         """End this run. A new one with an empty history takes over the instance."""
@@ -263,6 +271,9 @@ class Context:
             raise Refused("undos cannot carry over to a new run; discard them before continuing")
         self._starter.workflow_of(call)
         raise Continue(call)
+
+    def _seconds(self, duration: Duration, what: str) -> float:
+        return seconds(0 if self._run.step_rules > 1 and is_negative(duration) else duration, what)
 
     def _check(self, thing: object, kinds: tuple[type, ...], expectation: str) -> None:
         if self._run.disabled:

@@ -27,8 +27,11 @@ from durable_actors.model.options import (
     ActivityOptions,
     VersionedOptions,
     WorkflowOptions,
+    exception_classes,
 )
 from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape
+from durable_actors.model.values.scope import innermost
+from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 
 P = ParamSpec("P")
@@ -49,6 +52,9 @@ class Definition:
     call_options: ClassVar[frozenset[str]]
     #: Of a workflow. One that was made by name has 0, which means the latest.
     version = 0
+    #: The sources of the methods that it overrides.
+    implements: tuple[Any, ...] = ()
+    __isabstractmethod__ = False
 
     def __init__(
         self, fn: Callable[..., Any] | None, name: str | None, given: Mapping[str, Any]
@@ -62,6 +68,8 @@ class Definition:
             functools.update_wrapper(self, fn, updated=())  # type: ignore[arg-type]
             self.__isabstractmethod__ = getattr(fn, "__isabstractmethod__", False)
         self._fn = fn
+        #: The function that was written, beneath any wrapper. A copy or a mock keeps it.
+        self.source: Any = None if fn is None else innermost(fn)
         self._name_given = name is not None
         self._given = given
         self._skip = 1 if self.kind == "workflow" else 0
@@ -78,6 +86,11 @@ class Definition:
     @property
     def is_named(self) -> bool:
         return self._fn is None
+
+    @property
+    def line(self) -> str:
+        code = getattr(self.source, "__code__", None)
+        return lines.line(code.co_filename, code.co_firstlineno) if code else lines.UNKNOWN
 
     @functools.cached_property
     def parameters(self) -> Parameters:
@@ -127,6 +140,7 @@ class Activity(_Callable[P, T_co]):
         if not self._name_given:
             self.name = interface.name if interface else f"{owner.__name__}.{attribute}"
         if interface:
+            self.implements = (interface.source, *interface.implements)
             self.options = interface.options.overlaid(
                 self._given, self.decorator_options, str(self)
             )
@@ -149,16 +163,19 @@ class Workflow(_Callable[P, T_co]):
     kind = "workflow"
     decorator_options = frozenset(WorkflowOptions.__annotations__)
     call_options = decorator_options | {"id"}
+    #: Errors that fail an instance although they would count as bugs.
+    fail_on: tuple[type[BaseException], ...] = ()
 
     def __init__(
         self, fn: Callable[..., Any] | None, name: str | None, given: Mapping[str, Any]
     ) -> None:
         options = dict(given)
-        version = options.pop("version", 1)
+        version, fail_on = options.pop("version", 1), options.pop("fail_on", None) or ()
         super().__init__(fn, name, options)
         if fn is None:
             return
         self.version = check_count(version, f"the version of {self}", 1)
+        self.fail_on = exception_classes(fail_on, f"the fail_on of {self}")
         if inspect.isasyncgenfunction(fn):
             raise TypeError(f"{self} mixes `async def` and `yield`; use one or the other")
         try:

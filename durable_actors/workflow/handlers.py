@@ -2,21 +2,31 @@
 
 Signal and update handlers run as branches. A handler gets a signal only when every other branch
 is blocked, so signals that had queued up are seen one by one, just as if each came alone.
-Queries and validators run in place, and must leave the run as they found it.
+Queries and validators run in place, and must leave the run as they found it. Each starts with a
+copy of the context variables as they were when it was registered.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from functools import partial
 from typing import Any, NamedTuple
 
 from durable_actors.model.errors import BadValue, NotFound, Refused, TaskCancelled
 from durable_actors.model.events import Noted, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size, printable
-from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape, shape_of
+from durable_actors.model.values import (
+    ANY,
+    UNTYPED,
+    Parameters,
+    Shape,
+    result_shape,
+    same,
+    shape_of,
+)
 from durable_actors.workflow.branches import Branch, Starter, call_plain
 from durable_actors.workflow.combinators import discard
 from durable_actors.workflow.names import Question, Signal
@@ -27,6 +37,7 @@ class _Listener(NamedTuple):
     line: str
     shape: Shape
     takes_value: bool
+    variables: Context | None
 
 
 class _Answerer(NamedTuple):
@@ -36,6 +47,7 @@ class _Answerer(NamedTuple):
     parameters: Parameters
     result: Shape
     validate: Callable[..., object] | None
+    variables: Context | None
 
     def unpack(self, data: bytes) -> Sequence[Any]:
         if shapes := self.name.argument_shapes:
@@ -53,12 +65,13 @@ class _HandlerBranch(Branch):
     def __init__(
         self,
         handlers: Handlers,
-        line: str,
-        fn: Callable[[], Any],
-        on_end: Callable[[Any, BaseException | None], None],
+        handler: _Listener | _Answerer,
+        arguments: Sequence[Any],
+        on_end: Callable[[Branch], None],
     ) -> None:
         handlers.run.branch = None  # it inherits no shield from whatever ran last
-        super().__init__(handlers.starter, line, call_plain(fn))
+        body = call_plain(partial(handler.fn, *arguments))
+        super().__init__(handlers.starter, handler.line, body, handlers.variables_for(handler))
         self._origin = self
         self._on_end = on_end
         self._running = handlers.running
@@ -68,7 +81,7 @@ class _HandlerBranch(Branch):
         self._running.discard(self)
         super()._end(value, error)
         if self._at:
-            self._on_end(self._value, self._error)
+            self._on_end(self)
 
 
 class Handlers:
@@ -91,7 +104,9 @@ class Handlers:
         shape = signal.shape
         if signal.type is Any and first is not None:
             shape = shape_of(parameters.annotation(first))
-        self._signals[signal.name] = _Listener(fn, line, shape, first is not None)
+        self._signals[signal.name] = _Listener(
+            fn, line, shape, first is not None, self.run.copy_variables()
+        )
 
     def on_question(
         self,
@@ -104,8 +119,15 @@ class Handlers:
         if in_place is not None and _can_suspend(_callable(in_place, name)):
             raise TypeError(f"queries and validators cannot await, so {name} needs a plain `def`")
         result = result_shape(_callable(fn, name), flow=True) if name.type is Any else name.shape
-        answerer = _Answerer(fn, line, name, Parameters(fn, name.name), result, validate)
+        parameters, variables = Parameters(fn, name.name), self.run.copy_variables()
+        answerer = _Answerer(fn, line, name, parameters, result, validate, variables)
         self._answerers[name.kind][name.name] = answerer
+
+    def variables_for(self, handler: _Listener | _Answerer) -> Context | None:
+        return None if handler.variables is None else handler.variables.run(self.run.copy_variables)
+
+    def is_same_result(self, name: str, one: bytes, other: bytes) -> bool:
+        return same(self._answerers["update"][name].result, one, other)
 
     def deliver_one(self) -> bool:
         """Start the handler of the oldest signal that has one, if there is such a signal."""
@@ -113,17 +135,23 @@ class Handlers:
         name = mailbox.oldest(self._signals)
         if name is None:
             return False
-        fn, line, shape, takes_value = self._signals[name]
-        for value in mailbox.take(name, shape, 0, line):
-            arguments = [value] if takes_value else []
-
-            def on_end(value: object, error: BaseException | None) -> None:
-                if error is not None and not isinstance(error, TaskCancelled):
-                    news = f"the handler of signal {name!r} at {line} raised {Failure.of(error)}"
-                    self.run.outputs.append(Noted(printable(news)))
-
-            _HandlerBranch(self, line, lambda: fn(*arguments), on_end)  # noqa: B023
+        listener = self._signals[name]
+        for value in mailbox.take(name, listener.shape, 0, listener.line):
+            arguments = [value] if listener.takes_value else []
+            _HandlerBranch(self, listener, arguments, partial(self._on_signal_handled, name))
         return True
+
+    def _on_signal_handled(self, name: str, branch: Branch) -> None:
+        run, error = self.run, branch._error
+        if error is None or (
+            isinstance(error, TaskCancelled) and (run.cancelled or run.rules == 1)
+        ):
+            return
+        if run.rules > 1 and run.failed_handler is None and not run.is_failing:
+            run.failed_handler = branch
+        else:
+            news = f"the handler of signal {name!r} at {branch._line} raised {Failure.of(error)}"
+            run.outputs.append(Noted(printable(news)))
 
     def start_update(self, event: UpdateAccepted) -> None:
         run = self.run
@@ -133,7 +161,8 @@ class Handlers:
         except (NotFound, BadValue) as error:
             run.halt(f"an update that was accepted no longer fits the code: {error}")
 
-        def on_end(value: object, error: BaseException | None) -> None:
+        def on_end(branch: Branch) -> None:
+            value, error = branch._value, branch._error
             if isinstance(error, TaskCancelled) and (run.is_failing or run.cancelled == "timeout"):
                 return  # the run is on its way out, and its close answers the caller
             done = UpdateCompleted(event.key, event.name, handler.line)
@@ -141,19 +170,19 @@ class Handlers:
                 if error is None:
                     done.value = self._pack(handler, value)
             except BadValue as unfit:
+                run.check_for_bug(unfit, handler.line)
                 error = unfit
             done.failure = None if error is None else Failure.of(error)
             run.outputs.append(done)
 
-        _HandlerBranch(self, handler.line, lambda: handler.fn(*arguments), on_end)
+        _HandlerBranch(self, handler, arguments, on_end)
 
     def query(self, name: str, data: bytes) -> bytes | Failure:
         """The packed answer, or how the query failed. Raises if it cannot even be asked."""
         handler = self._find("query", name)
         arguments = handler.unpack(data)
         try:
-            with self._aside("a query"):
-                answer = handler.fn(*arguments)
+            answer = self._aside("a query", handler, partial(handler.fn, *arguments))
             discard(answer, depth=0)
             return self._pack(handler, answer)
         except BaseException as error:
@@ -163,21 +192,20 @@ class Handlers:
         """Why an update is rejected, or None. Raises if it cannot even be asked."""
         handler = self._find("update", name)
         arguments = handler.unpack(data)
+        if handler.validate is None:
+            return None
         try:
-            with self._aside("a validator"):
-                if handler.validate is not None and handler.validate(*arguments) is False:
-                    raise Refused("its validator returned False")
+            if self._aside("a validator", handler, partial(handler.validate, *arguments)) is False:
+                raise Refused("its validator returned False")
         except BaseException as error:
             return Failure.of(error)
         return None
 
-    @contextmanager
-    def _aside(self, guest: str) -> Iterator[None]:
-        random = self.run.random
+    def _aside(self, guest: str, handler: _Answerer, fn: Callable[[], object]) -> object:
+        random, variables = self.run.random, self.variables_for(handler)
         state = random.getstate() if random else None  # the code may have kept `ctx.random`
         try:
-            with self.run.hosting(guest):
-                yield
+            return self.run.host(guest, fn if variables is None else partial(variables.run, fn))
         finally:
             if random and state:
                 random.setstate(state)

@@ -12,7 +12,7 @@ from typing import Any
 
 from durable_actors.model.limits import printable
 
-_PACKAGE = __name__.partition(".")[0]
+PACKAGE = __name__.partition(".")[0]
 UNKNOWN = "an unknown line"
 
 
@@ -62,6 +62,6 @@ def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> str:
         package, file = package_of(frame), frame.f_code.co_filename
         # A user's module may share a name with the standard library's, so ask the path too.
         standard = package in sys.stdlib_module_names and file.startswith((library, "<frozen"))
-        if package != _PACKAGE and not standard:
+        if package != PACKAGE and not standard:
             return line(file, number)
     return UNKNOWN

@@ -10,10 +10,9 @@ its host keeps the input, and tries again with a new machine.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context as Variables
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import (
@@ -23,17 +22,19 @@ from durable_actors.model.events import (
     Output,
     SignalReceived,
     Started,
+    UndosRedriven,
     UpdateAccepted,
 )
-from durable_actors.model.failure import Failure
-from durable_actors.model.lazy import asyncio
-from durable_actors.workflow import conditions, lines
+from durable_actors.model.failure import JUDGE, Failure
+from durable_actors.model.limits import printable
+from durable_actors.workflow import conditions, lines, trap
 from durable_actors.workflow.branches import Branch, Starter, call_plain
 from durable_actors.workflow.closing import Closing
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.handlers import Handlers
 from durable_actors.workflow.registry import Registry
-from durable_actors.workflow.run import ASYNCIO_ADVICE, CURRENT, Halt, Run
+from durable_actors.workflow.run import CURRENT, Halt, Run
+from durable_actors.workflow.undos import describe_left
 
 T = TypeVar("T")
 
@@ -42,15 +43,20 @@ class Drift(Exception):
     """The code cannot continue this history. The message says where and why."""
 
 
-class _LoopTrap:
-    """Stands in for the event loop during a step, so that asyncio cannot be used unnoticed."""
+def block_reason(error: Exception) -> str:
+    """Why an instance is blocked. No error of one workflow may stop the others."""
+    if isinstance(error, Drift):
+        return str(error)
+    return printable(f"its workflow could not be run: {Failure.of(error)}")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        line = lines.of_stack(sys._getframe())
-        CURRENT.get().halt(f"asyncio was used at {line}: {ASYNCIO_ADVICE}")
+
+def _judge(name: str, stored_home: str, home: str) -> bool:
+    return CURRENT.get().judge(name, stored_home, home)
 
 
-_TRAP: Any = _LoopTrap()
+#: The context variables that every run starts with.
+_BLANK = Variables()
+_BLANK.run(JUDGE.set, _judge)
 
 
 class Machine:
@@ -63,13 +69,13 @@ class Machine:
         if definition is None:
             raise Drift(registry.missing_workflow(created.workflow, created.version))
         self.definition = definition
-        self.run = Run(instance_id, created.run_id, max_value_size)
+        self.run = Run(instance_id, created, definition.fail_on, max_value_size)
         self._arguments = created.arguments
         self._starter = Starter(self.run, registry)
         self._root: Branch | None = None
         self._closing: Closing | None = None
         # Each run has its own context variables, so none leak between instances.
-        self._variables = Variables()
+        self._variables = _BLANK.copy()
         self._variables.run(CURRENT.set, self.run)
 
     def step(self, event: Input, wall: float) -> list[Output]:
@@ -89,6 +95,16 @@ class Machine:
     def validate(self, name: str, arguments: bytes) -> Failure | None:
         """Why an update is to be rejected, or None. An unknown name raises `NotFound`."""
         return self._aside(lambda handlers: handlers.validate(name, arguments))
+
+    def check_arguments(self) -> None:
+        """Raise `Drift` if the run, which has not started, could not take its arguments."""
+        self._confine(Machine._unpack_arguments, self)
+        if self.run.disabled:
+            raise Drift(self.run.fault)
+
+    def undos_left(self) -> str:
+        """Names the undos that would be lost if the run were cut short now, if there are any."""
+        return describe_left(self.run.undos)
 
     @property
     def is_closing(self) -> bool:
@@ -118,13 +134,12 @@ class Machine:
         """The line at which the workflow's main body waits or ended."""
         if (call := self.run.successor) is not None:
             return lines.line(call.file, call.line)
-        root = self._root
+        root = self.run.failed_handler if self.run.failed_handler is not None else self._root
         if root is not None and root._error is not None:
             return lines.of_error(root._error)
         if root is not None and not root.done():
             return lines.of_suspended(root._body)
-        code = getattr(self.definition.fn, "__code__", None)
-        return lines.line(code.co_filename, code.co_firstlineno) if code else lines.UNKNOWN
+        return self.definition.line
 
     def _aside(self, action: Callable[[Handlers], T]) -> T:
         answer: T = self._confine(action, Handlers.of(self._starter))
@@ -133,18 +148,13 @@ class Machine:
         return answer
 
     def _confine(self, action: Callable[[Any], Any], argument: object) -> Any:
-        # Until something has imported asyncio, there is no loop to hide and none to reach for.
-        set_loop = getattr(sys.modules.get("asyncio"), "_set_running_loop", None)
-        if set_loop is not None:
-            outer = asyncio._get_running_loop()
-            set_loop(_TRAP)
+        hidden = trap.arm()
         try:
             return self._variables.run(action, argument)
         except Halt:
             return None
         finally:
-            if set_loop is not None:
-                set_loop(outer)
+            trap.disarm(hidden)
 
     def _step(self, event: Any) -> None:
         run = self.run
@@ -157,6 +167,9 @@ class Machine:
             run.cancel(event.cause)
         elif kind is UpdateAccepted:
             Handlers.of(self._starter).start_update(event)
+        elif kind is UndosRedriven:
+            if self._closing is not None:
+                self._closing.reopen()
         elif (task := run.pending.pop(event.call, None)) is not None and not task._at:
             task._on_input(event)
         ready, mailbox, root = run.ready, self._starter.mailbox, self._root
@@ -169,8 +182,9 @@ class Machine:
                     self._doom_latecomers()
             elif run.conditions and conditions.wake_one(run):
                 continue
-            elif root._at or run.successor is not None:
-                self._closing = self._closing or Closing(self._starter, self.definition, root)
+            elif root._at or run.successor is not None or run.failed_handler is not None:
+                if self._closing is None:
+                    self._closing = Closing(self._starter, self.definition, root)
                 if not self._closing.advance():
                     break
             elif run.handlers is None or not run.handlers.deliver_one():
@@ -178,17 +192,20 @@ class Machine:
         if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
 
-    def _start(self) -> None:
+    def _unpack_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         try:
-            args, kwargs = self.definition.parameters.unpack(self._arguments)
+            return self.definition.parameters.unpack(self._arguments)
         except BadValue as error:
             self.run.halt(f"the stored arguments no longer fit {self.where()}: {error}")
+
+    def _start(self) -> None:
+        args, kwargs = self._unpack_arguments()
         fn, context = self.definition.fn, Context(self._starter)
         if self.definition.is_suspendable:
             body = fn(context, *args, **kwargs)
         else:
             body = call_plain(lambda: fn(context, *args, **kwargs))
-        self._root = Branch(self._starter, "its start", body)
+        self._root = Branch(self._starter, "its start", body, None)
 
     def _doom_latecomers(self) -> None:
         tasks, self.run.latecomers = self.run.latecomers, []

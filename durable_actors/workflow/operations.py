@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,11 +27,12 @@ from durable_actors.model.events import (
     TimerStarted,
     ValueRecorded,
 )
-from durable_actors.model.failure import MAX_CHAIN, Failure
+from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
 from durable_actors.model.values import ANY, Shape, result_shape, same
 from durable_actors.workflow import lines
+from durable_actors.workflow.bugs import blame
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.run import Run
@@ -42,12 +44,14 @@ class Operation(Task[Any]):
 
     __slots__ = ("_call",)
 
-    def __init__(self, run: Run, line: str) -> None:
+    def __init__(self, run: Run, line: str, position: int = 0) -> None:
         if len(run.outputs) >= run.max_outputs:
             run.overflow()
         Task.__init__(self, run, line)
-        run.calls = self._call = run.calls + 1
-        run.pending[self._call] = self
+        if not position:
+            run.calls = position = run.calls + 1
+        self._call = position
+        run.pending[position] = self
 
     def _on_input(self, event: Any) -> None:
         """Take the input that the engine answered the command with."""
@@ -77,12 +81,14 @@ class Invocation(Operation):
 
     __slots__ = ("_arguments", "_definition", "_options", "_told")
 
-    def __init__(self, run: Run, call: Call[Any], options: Options, pinned: bool) -> None:
+    def __init__(
+        self, run: Run, call: Call[Any], options: Options, pinned: bool, position: int
+    ) -> None:
         definition, arguments = call.definition, call.arguments
         if len(arguments) > run.max_value_size:
             check_size(arguments, run.max_value_size, f"the call of {definition}")
         line = lines.line(call.file, call.line)
-        Operation.__init__(self, run, line)
+        Operation.__init__(self, run, line, position)
         self._definition, self._arguments, self._options = definition, arguments, options
         self._told = False
         if definition.kind == "activity":
@@ -92,7 +98,7 @@ class Invocation(Operation):
         else:
             child = options.id or ids.child_id(run.run_id, self._call)
             command = ChildScheduled(self._call, line, call.name, arguments, child, options, pinned)
-            command.version = definition.version
+            command.version, command.is_again = definition.version, position > 0
             run.outputs.append(command)
 
     def _label(self) -> str:
@@ -139,6 +145,7 @@ class Send(Operation):
         self._signal = signal
         self._command = SignalSent(self._call, line, signal.name, target, data)
         run.outputs.append(self._command)
+        run.deal_with(sys.exception())
 
     def _label(self) -> str:
         return f"the send of {self._signal} to {self._command.target!r}"
@@ -165,9 +172,9 @@ class Record(Operation):
         shape = result_shape(fn)
         super().__init__(run, line)
         del run.pending[self._call]
-        if run.past is None:
+        if run.past is None and not run.is_rehearsal:
             event = self._evaluate(fn, shape)
-        elif (known := run.past.values.get(self._call)) is not None:
+        elif run.past is not None and (known := run.past.values.get(self._call)) is not None:
             event = known
         else:
             run.misses_decision = True
@@ -181,8 +188,8 @@ class Record(Operation):
     def _evaluate(self, fn: Callable[[], Any], shape: Shape) -> ValueRecorded:
         run, what = self._run, f"the result of {self!r}"
         try:
-            with run.hosting("a function given to ctx.record"):
-                value = check_size(shape.pack(fn(), what), run.max_value_size, what)
+            packed = run.host("a function given to ctx.record", lambda: shape.pack(fn(), what))
+            value = check_size(packed, run.max_value_size, what)
         except Exception as error:
             return ValueRecorded(self._call, self._line, ANY.pack(None), Failure.of(error))
         return ValueRecorded(self._call, self._line, value)
@@ -193,19 +200,3 @@ class Record(Operation):
 
 def _refusal(failure: Failure) -> Exception:
     return BY_NAME.get(failure.type, Refused)(failure.message)
-
-
-def blame(error: BaseException, calls: list[int]) -> None:
-    """Note which calls an error stands for, so that a redrive knows where to begin."""
-    vars(error)["_durable_calls"] = calls
-
-
-def failed_calls(error: BaseException | None) -> tuple[int, ...]:
-    """The calls behind an error, or behind the one that it was raised from."""
-    for _ in range(MAX_CHAIN):
-        if error is None:
-            break
-        if calls := vars(error).get("_durable_calls"):
-            return tuple(sorted(set(calls)))
-        error = error.__cause__ or error.__context__
-    return ()

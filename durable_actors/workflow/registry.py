@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import get_close_matches
-from types import ModuleType
 from typing import Any
 
 from durable_actors.model.errors import BadValue
+from durable_actors.workflow import discovery, namesakes
 from durable_actors.workflow.definitions import Activity, Definition, Workflow
+
+_MOST_VETTED = 10_000
 
 
 class Registry:
@@ -17,9 +19,18 @@ class Registry:
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self._versions: dict[tuple[str, int], Workflow[..., Any]] = {}
         self.activities: dict[str, Activity[..., Any]] = {}
-        for thing in code if isinstance(code, Iterable) and not isinstance(code, str) else [code]:
-            for definition in _definitions(thing):
-                self._add(definition)
+        #: The module of each activity that workflows call, for a worker to compare with its own.
+        self.homes: dict[str, str] = {}
+        #: Functions that were found to be what is registered under a name and version.
+        self._vetted: dict[tuple[int, str, int], object] = {}
+        is_list = isinstance(code, Iterable) and not isinstance(code, str)
+        for definition in discovery.definitions_in(list(code) if is_list else [code]):
+            self._add(definition)
+
+    @property
+    def definitions(self) -> list[Definition]:
+        """All of them, in every version."""
+        return [*self._versions.values(), *self.activities.values()]
 
     def _add(self, definition: Definition) -> None:
         if definition.is_named:
@@ -34,6 +45,7 @@ class Registry:
         else:
             assert isinstance(definition, Activity)
             known = self.activities.setdefault(name, definition)
+            self.homes[name] = namesakes.home_of(definition)
         if known.fn != definition.fn:
             other = "name= or version=" if definition.version else "name="
             raise BadValue(f"{definition} is registered twice; give one of them another {other}")
@@ -42,6 +54,20 @@ class Registry:
         """Version 0 is the latest."""
         return self._versions.get((name, version)) if version else self.workflows.get(name)
 
+    def clash(self, called: Definition, known: Definition | None) -> str | None:
+        """Why `known`, which is registered under its name, must not run for a call of `called`."""
+        key = id(called.source), called.name, called.version
+        if called.is_named or key in self._vetted:
+            return None
+        if known is not None and (problem := namesakes.clash(called, known)):
+            return problem
+        if len(self._vetted) > _MOST_VETTED:
+            self._vetted.clear()
+        self._vetted[key] = called.source  # kept alive, so that its id stays its own
+        if called.kind == "activity":
+            self.homes[called.name] = namesakes.home_of(called)
+        return None
+
     def missing_workflow(self, name: str, version: int = 0) -> str:
         """Say that a workflow is unknown, and what to do."""
         if name in self.workflows:
@@ -49,38 +75,3 @@ class Registry:
         close = get_close_matches(name, self.workflows, 1)
         hint = f"did you mean {close[0]!r}?" if close else "add it to the engine's code"
         return f"workflow {name!r} is not registered; {hint}"
-
-
-def _definitions(thing: object) -> Iterator[Definition]:
-    if isinstance(thing, Definition):
-        yield thing
-    elif isinstance(thing, ModuleType):
-        for value in vars(thing).values():
-            if isinstance(value, Definition) and not value.is_named:
-                yield value
-    elif isinstance(thing, type):
-        raise BadValue(f"{thing.__name__} is a class; register an object of it")
-    elif methods := list(_methods(thing)):
-        yield from methods
-    else:
-        what = getattr(thing, "__name__", None) or f"an object of type {type(thing).__name__}"
-        raise BadValue(
-            f"{what} cannot be registered: code lists functions decorated with @workflow or "
-            "@activity, objects with @activity methods, and modules"
-        )
-
-
-def _methods(target: object) -> Iterator[Definition]:
-    names = {
-        name: None
-        for base in type(target).__mro__
-        for name, value in vars(base).items()
-        if isinstance(value.__func__ if isinstance(value, staticmethod) else value, Definition)
-    }
-    for name in names:
-        found = getattr(target, name)
-        if not isinstance(found, Definition):
-            where = f"{type(target).__name__}.{name}"
-            raise BadValue(f"{where} overrides an activity, so it needs @activity too")
-        if not found.is_named:
-            yield found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from typing import Any, NoReturn
@@ -41,8 +42,15 @@ class _Past:
         self.values: dict[int, events.ValueRecorded] = {}
         self.set_aside: dict[int, events.SignalSetAside] = {}
         self.markers: dict[str, events.PatchMarked] = {}
+        self.version = events.VERSION
+        self._matches: dict[str, deque[bool]] = {}
+
+    def matched(self, stored: str) -> bool | None:
+        answers = self._matches.get(stored)
+        return answers.popleft() if answers else None
 
     def learn(self, step: Step) -> None:
+        self.version = step.version
         if self.values:
             self.values.clear()
         for event in step.events:
@@ -53,6 +61,8 @@ class _Past:
                 self.set_aside[event.signal] = event
             elif kind is events.PatchMarked:
                 self.markers[event.name] = event
+            elif kind is events.Matched:
+                self._matches.setdefault(event.stored, deque()).append(event.is_same)
 
 
 def replay(
@@ -66,15 +76,27 @@ def replay(
     `apply` stands in for `machine.step`, for a host that wants to watch each step. With
     `compare_result`, a run that has closed must also end with the same value.
     """
+    for _ in replaying(machine, Steps(history), apply, compare_result):
+        pass
+
+
+def replaying(
+    machine: Machine,
+    steps: Steps,
+    apply: Callable[[Input, float], list[Output]] | None = None,
+    compare_result: bool = False,
+) -> Iterator[None]:
+    """`replay`, with a pause after each step."""
     apply, run = apply or machine.step, machine.run
     run.past = past = _Past()
-    for step in Steps(history):
+    for step in steps:
         past.learn(step)
         outputs = apply(step.event, step.wall)
         if outputs != step.events:
             for ours, recorded in _pairs(outputs, step.events):
                 if difference := _compare(machine, ours, recorded, compare_result):
                     _drift(machine, f"{difference}. {_ADVICE}")
+        yield
     for name, marker in past.markers.items():
         if not marker.is_deprecated and not run.patches.get(name):
             _drift(
@@ -91,7 +113,8 @@ def _drift(machine: Machine, reason: str) -> NoReturn:
 
 
 def _pairs(issued: list[Any], recorded: list[Any]) -> Iterator[tuple[Any, Any]]:
-    ignored = events.Closed if recorded and getattr(recorded[-1], "is_imposed", False) else None
+    is_imposed = any(type(each) is events.Closed and each.is_imposed for each in recorded)
+    ignored = events.Closed if is_imposed else None
     kinds = events.COMMANDS - {ignored}
     return zip_longest(
         *([each for each in side if type(each) in kinds] for side in (issued, recorded))
@@ -110,6 +133,8 @@ def _compare(machine: Machine, ours: Any, recorded: Any, compare_result: bool) -
         task = machine.run.pending.get(ours.call)
         if task is not None and not task._agrees(recorded):
             return f"the code now {_describe(machine, ours)} with other arguments than it did"
+    if isinstance(ours, events.UpdateCompleted) and machine.run.rules > 1:
+        return _compare_update(machine, ours, recorded)
     if (
         compare_result
         and isinstance(ours, events.Closed)
@@ -117,6 +142,20 @@ def _compare(machine: Machine, ours: Any, recorded: Any, compare_result: bool) -
     ):
         return f"the code now {_describe(machine, ours)} with another value than it did"
     return None
+
+
+def _compare_update(
+    machine: Machine, ours: events.UpdateCompleted, recorded: events.UpdateCompleted
+) -> str | None:
+    """Its caller has acted on the recorded answer, so the state behind that must not change."""
+    update = f"update {ours.name!r} at {ours.line}"
+    if ours.failure is not None and recorded.failure is None:
+        return f"{update} now raises {ours.failure}, and in the history it succeeded"
+    if ours.failure is None and recorded.failure is not None:
+        return f"{update} now succeeds, and in the history it failed"
+    if ours.failure or machine.run.handlers.is_same_result(ours.name, ours.value, recorded.value):
+        return None
+    return f"{update} now gives another result than it did"
 
 
 def _ends_alike(machine: Machine, ours: events.Closed, recorded: events.Closed) -> bool:

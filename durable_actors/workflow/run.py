@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import decimal
 import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import Context, ContextVar, copy_context
 from random import Random
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
+from durable_actors.model import classes
 from durable_actors.model.errors import Refused
-from durable_actors.model.events import Output, PatchMarked, SignalSetAside, ValueRecorded
-from durable_actors.workflow import lines
+from durable_actors.model.events import (
+    VERSION,
+    Created,
+    Matched,
+    Output,
+    PatchMarked,
+    SignalSetAside,
+    ValueRecorded,
+)
+from durable_actors.workflow import bugs, lines
+
+T = TypeVar("T")
 
 ASYNCIO_ADVICE = (
     "a workflow may await only calls, tasks and its own coroutines; "
     "use ctx.sleep, ctx.gather or ctx.spawn, or move this into an activity"
 )
+
+
+#: The one guest that runs again on replay.
+PREDICATE = "a predicate"
 
 
 class Halt(BaseException):
@@ -33,6 +48,11 @@ class Past(Protocol):
     set_aside: dict[int, SignalSetAside]
     #: Those so far, by name.
     markers: dict[str, PatchMarked]
+    #: The version that recorded the step which is being replayed.
+    version: int
+
+    def matched(self, stored: str) -> bool | None:
+        """The next answer that `matches` gave about this stored class, if there is one."""
 
 
 class Runnable(Protocol):
@@ -40,13 +60,25 @@ class Runnable(Protocol):
 
 
 class Run:
-    def __init__(self, instance_id: str, run_id: str, max_value_size: int) -> None:
+    def __init__(
+        self,
+        instance_id: str,
+        created: Created,
+        fail_on: tuple[type[BaseException], ...],
+        max_value_size: int,
+    ) -> None:
         self.instance_id = instance_id
-        self.run_id = run_id
+        self.run_id = created.run_id
+        self.rules = created.rules
+        #: The whole run is an undo, or a part of one.
+        self.is_undo = created.options.is_undo
+        self.fail_on = fail_on
         self.max_value_size = max_value_size
         self.now = 0.0
         #: Set while the machine replays.
         self.past: Past | None = None
+        #: The step is only tried out, so it must run nothing that could have an effect.
+        self.is_rehearsal = False
         #: A disabled run issues, logs and warns of nothing, for good.
         self.disabled = False
         self.fault: str | None = None
@@ -79,9 +111,42 @@ class Run:
         self.conditions: dict[Any, None] = {}
         self.undos: dict[Any, None] = {}
         self.patches: dict[str, bool] = {}
-        #: These two are made when the workflow first needs them.
+        #: A signal handler whose error ends the run as if it had left the workflow.
+        self.failed_handler: Any = None
+        #: These are made when the workflow first needs them.
+        self._matches: dict[tuple[str, str], bool] | None = None
         self.handlers: Any = None
         self.random: Random | None = None
+
+    @property
+    def step_rules(self) -> int:
+        """The rules that new steps follow even in an old run, and replayed ones as they did."""
+        return VERSION if self.past is None else self.past.version
+
+    def copy_variables(self) -> Context | None:
+        """Context variables for a new branch, or None in a run whose branches share them."""
+        if self.rules == 1:
+            return None
+        variables = copy_context()
+        # Python's copy would share the decimal context, which is changed in place.
+        variables.run(decimal.setcontext, decimal.getcontext().copy())
+        return variables
+
+    def judge(self, name: str, stored_home: str, home: str) -> bool:
+        """`classes.is_same`, whose answer is recorded, so that a class can move later."""
+        if classes.OURS in (stored_home, home):
+            return stored_home == home
+        stored, known = f"{stored_home} {name}", self._matches or {}
+        if (answer := known.get((stored, home))) is not None:
+            return answer
+        if self.guest not in (None, PREDICATE):
+            return classes.is_same(name, stored_home, home)
+        answer = None if self.past is None else self.past.matched(stored)
+        if answer is None:
+            answer = classes.is_same(name, stored_home, home)
+        self.outputs.append(Matched(stored, answer))
+        known[stored, home], self._matches = answer, known
+        return answer
 
     def cancel(self, cause: Literal["cancel", "timeout"]) -> None:
         if not self.cancelled:
@@ -90,12 +155,11 @@ class Run:
                 task._is_owed_cancel = True
                 task._doom(cause)
 
-    @contextmanager
-    def hosting(self, guest: str) -> Iterator[None]:
+    def host(self, guest: str, fn: Callable[[], T]) -> T:
         """Run a function of the user's that may look at the run and not move it."""
         self.guest = guest
         try:
-            yield
+            return fn()
         finally:
             self.guest = None
 
@@ -126,6 +190,18 @@ class Run:
         """
         if isinstance(error, RuntimeError) and lines.package_that_raised(error) == "asyncio":
             self.halt(f"asyncio was used at {lines.of_error(error)}: {ASYNCIO_ADVICE}")
+
+    def check_for_bug(self, error: BaseException, line: str) -> None:
+        """Block the instance if `error`, which has left a branch, is a bug."""
+        if self.step_rules > 1 and bugs.is_bug(error, self.run_id, self.fail_on):
+            self.halt(bugs.describe(error, line))
+
+    def deal_with(self, handled: BaseException | None) -> None:
+        """An activity, a child or a send has been started, maybe while handling an error."""
+        if handled is not None:
+            bugs.deal_with(handled, self.run_id)
+        if self.branch is not None and self.branch._handling is not None:
+            bugs.deal_with(self.branch._handling, self.run_id)
 
     def next_tick(self) -> int:
         self.tick += 1

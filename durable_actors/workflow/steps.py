@@ -13,11 +13,11 @@ from durable_actors.model.events import Entry, Input
 class Step:
     """An input, and the events that the history has for it."""
 
-    __slots__ = ("elapsed", "event", "events", "wall")
+    __slots__ = ("elapsed", "event", "events", "version", "wall")
 
     def __init__(self, event: Input, entry: Entry) -> None:
         self.event = event
-        self.wall, self.elapsed = entry.wall, entry.elapsed
+        self.wall, self.elapsed, self.version = entry.wall, entry.elapsed, entry.version
         self.events: list[Any] = []
 
 

@@ -6,6 +6,7 @@ when it settles. Underscored names are shared within this package, and hidden fr
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
@@ -48,6 +49,8 @@ class Task(Generic[T_co]):
     _signals: frozenset[str] = frozenset()
     #: Whether a failure that nobody awaited deserves a note.
     _reports_failure: ClassVar[bool] = True
+    #: Of a branch or gather: the error that was being handled when it was started.
+    _handling: BaseException | None = None
 
     def __init__(self, run: Run, line: str) -> None:
         self._run = run
@@ -65,6 +68,10 @@ class Task(Generic[T_co]):
         if self._is_owed_cancel:
             run.latecomers.append(self)
 
+    def _inherit_handling(self) -> BaseException | None:
+        handled, origin = sys.exception(), self._origin
+        return handled if handled is not None or origin is None else origin._handling
+
     def done(self) -> bool:
         """Whether it has a result or an error."""
         return self._at > 0
@@ -73,7 +80,7 @@ class Task(Generic[T_co]):
         """The result of a task that is done. Raises its error if it failed."""
         if not self._at:
             raise Refused(f"{self!r} is not done; await it first")
-        if error := self._see_error():
+        if (error := self._see_error()) is not None:
             raise error
         result: T_co = self._value
         return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from durable_actors.model.events import Noted
@@ -13,6 +13,8 @@ from durable_actors.workflow.branches import Starter
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.definitions import Flow
 
+_MOST_NAMED = 5
+
 
 class Undo:
     """A call that `ctx.undo` has registered."""
@@ -22,9 +24,13 @@ class Undo:
         # So that a mistake shows now, not in the emergency.
         starter.options_of(call, options)
         check_size(call.arguments, starter.run.max_value_size, f"the call of {call.definition}")
+        call._handling = None
         self._run = starter.run
         self._call = call
         self._options = options
+        #: Once it has been made: its position in the history, and why it failed, if it did.
+        self._position = 0
+        self._failure: Failure | None = None
         self._run.undos[self] = None
 
     def discard(self) -> None:
@@ -32,15 +38,33 @@ class Undo:
         self._run.check()
         self._run.undos.pop(self, None)
 
+    def _news(self) -> str:
+        call = self._call
+        outcome = "did not finish" if self._failure is None else f"failed: {self._failure}"
+        return printable(
+            f"the undo {call.definition} at {lines.line(call.file, call.line)} {outcome}"
+        )
+
 
 def undo_all(starter: Starter) -> Flow[None]:
-    """The body of the branch that runs the undos, last first."""
+    """The body of the branch that runs the undos, last first. Those that fail stay registered."""
     run = starter.run
-    while run.undos:
-        undo, _ = run.undos.popitem()
-        call = undo._call
+    for undo in reversed(list(run.undos)):
         try:
-            yield starter.call(call, undo._options)
+            task = starter.call(undo._call, undo._options, is_undo=True, position=undo._position)
+            undo._position, undo._failure = task._call, None
+            yield task
         except Exception as error:
-            where = f"{call.definition} at {lines.line(call.file, call.line)}"
-            run.outputs.append(Noted(printable(f"the undo {where} failed: {Failure.of(error)}")))
+            undo._failure = Failure.of(error)
+            run.outputs.append(Noted(undo._news()))
+        else:
+            del run.undos[undo]
+
+
+def describe_left(undos: Iterable[Undo]) -> str:
+    """Name the undos that have not succeeded, for an instance's reason."""
+    left = list(undos)[::-1]
+    texts = [undo._news() for undo in left[:_MOST_NAMED]]
+    if len(left) > _MOST_NAMED:
+        texts.append(f"so did {len(left) - _MOST_NAMED:,} more")
+    return "; ".join(texts)

@@ -69,8 +69,9 @@ def old_engine(cli, store):
     """Serves one waiting instance for each of the cases given."""
 
     def serve(cases):
-        extra = f"from old_{next(iter(cases))} import reserve, charge"
-        write_app(cli, "old", dict.fromkeys(cases, ("", "")), extra)
+        shared, flow = OLD.split("@workflow")
+        flows = (f"@workflow{flow}".replace("NAME", case) for case in cases)
+        cli.write("old.py", "\n".join([shared, *flows]))
         process, _ = cli.serve("old")
         with Client(store) as client:
             for case in cases:

@@ -26,7 +26,7 @@ def upload():
         raise OSError("no route\x1b[2J")
 
 
-@workflow
+@workflow(fail_on=(ZeroDivisionError,))
 async def approval(ctx, then_again: bool = False):
     ctx.publish("log", "one\x1b[2J")
     ctx.on_query("double", lambda number: number * 2)

@@ -27,7 +27,7 @@ contents = Query("contents", list[Item])
 add = Update("add", int, args=[Item])
 
 
-@workflow
+@workflow(fail_on=(ZeroDivisionError,))
 async def basket(ctx):
     items = []
 

@@ -44,12 +44,12 @@ async def tidy(ctx):
 def test_an_exception_fails_the_instance(host):
     @workflow
     async def broken(ctx):
-        raise KeyError("gone")
+        raise FileNotFoundError("gone")
 
     handle = host.start(broken())
     with pytest.raises(WorkflowFailed) as raised:
         handle.result(PATIENCE)
-    assert raised.value.matches(LookupError)
+    assert raised.value.matches(OSError)
     assert handle.info().status == "failed"
 
 
@@ -173,13 +173,13 @@ def test_undos_run_in_reverse_and_past_one_that_fails(host, diary):
     async def saga(ctx):
         ctx.undo(Diary.write("first"))
         ctx.undo(Diary.write("discarded")).discard()
-        ctx.undo(Diary.write("bad undo"))
+        ctx.undo(Diary.write("bad undo"), retry=None)
         ctx.undo(Diary.write("last"))
-        raise KeyError
+        raise ValueError
 
     with pytest.raises(WorkflowFailed) as raised:
         host.run(saga(), diary)
-    assert raised.value.matches(KeyError)
+    assert raised.value.matches(ValueError)
     assert diary.lines == ["last", "bad undo", "first"]
 
 

@@ -39,7 +39,7 @@ async def counter(ctx):
 
     async def add_twice(amount: int) -> int:
         if amount == 13:
-            raise KeyError("unlucky")
+            raise ValueError("unlucky")
         added.append(await double(amount))
         return sum(added)
 
@@ -225,7 +225,7 @@ def test_an_update_that_raises_fails_alone(host):
     handle = host.start(counter(), double)
     with pytest.raises(UpdateFailed) as raised:
         handle.update(add, 13)
-    assert raised.value.matches(KeyError)
+    assert raised.value.matches(ValueError)
     assert stopped(handle) == []
 
 

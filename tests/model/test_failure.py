@@ -4,8 +4,9 @@ import json
 import msgspec
 import pytest
 
+from durable_actors.model.classes import name_of
 from durable_actors.model.errors import ActivityFailed, ChildFailed, TimedOut
-from durable_actors.model.failure import MAX_CHAIN, Failure, class_name
+from durable_actors.model.failure import MAX_CHAIN, Failure
 from durable_actors.model.values import ANY
 
 
@@ -112,9 +113,9 @@ def test_causes_are_bounded_and_may_form_a_cycle():
 
 
 def test_only_standard_classes_are_named_with_their_module():
-    assert class_name(ConnectionError) == "builtins.ConnectionError"
-    assert class_name(json.JSONDecodeError) == "json.JSONDecodeError"
-    assert class_name(type("Declined", (Exception,), {"__module__": "__main__"})) == "Declined"
+    assert name_of(ConnectionError) == "builtins.ConnectionError"
+    assert name_of(json.JSONDecodeError) == "json.JSONDecodeError"
+    assert name_of(type("Declined", (Exception,), {"__module__": "__main__"})) == "Declined"
     assert not stored(type("ConnectionError", (Exception,), {})()).matches(ConnectionError)
 
 
@@ -123,7 +124,7 @@ def test_matching_follows_subclasses_but_not_ordinary_causes():
     error.__cause__ = KeyError()
     failure = stored(error)
     assert failure.matches(OSError, ValueError)
-    assert failure.matches_names(["Declined"])
+    assert failure.is_any([("Declined", "")])
     assert not failure.matches(KeyError)
     assert not failure.matches()
 

@@ -30,7 +30,7 @@ def note(folder: str, number: int) -> None:
         file.write(f"{number} {current_activity().key}\n")
 
 
-@workflow
+@workflow(fail_on=(KeyError,))
 async def square(ctx, folder: str, number: int) -> Square:
     await note(folder, number)
     await ctx.receive("go")

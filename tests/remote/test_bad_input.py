@@ -56,7 +56,7 @@ async def healthy(ctx):
     return await echo(1)
 
 
-def samples(number):
+def samples(ref):
     signal = SignalReceived("go", ANY.pack({"size": 1}))
     start = operations.Starting([("it", typed({"a": Part(1)}))], "replace").request
     plain = (requests.Describe, requests.ListRuns, requests.Cancel, requests.Resume, requests.Purge)
@@ -67,12 +67,12 @@ def samples(number):
         requests.ListInstances(["running"], "typed", 0.0, 1e10, 5),
         requests.ListWorkers(),
         requests.DrainWorkers("a", "b"),
-        requests.AwaitOutcome(number, b"t"),
-        requests.PeekOutcome(number, b"t"),
-        requests.ReadHistory(number, 1, 0),
-        requests.Send(number, signal, "key"),
-        requests.Terminate(number, "why"),
-        *(kind(number) for kind in plain),
+        requests.AwaitOutcome(ref, b"t"),
+        requests.PeekOutcome(ref, b"t"),
+        requests.ReadHistory(ref, 1, 0),
+        requests.Send(ref, signal, "key"),
+        requests.Terminate(ref, "why"),
+        *(kind(ref) for kind in plain),
     ]
 
 
@@ -118,13 +118,16 @@ def ask(site):
 
 
 def test_every_request_comes_back_from_its_bytes():
-    for request in samples(1):
+    for request in samples(requests.Ref(1, 1.5)):
         assert wire.decode_request(wire.encode_request(request, b"r" * 12)) == (request, b"r" * 12)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_request_decoder_raises_only_bad_value(seed):
-    random, valid = Random(seed), [wire.encode_request(each, b"r" * 12) for each in samples(1)]
+    random, valid = (
+        Random(seed),
+        [wire.encode_request(each, b"r" * 12) for each in samples(requests.Ref(1, 1.5))],
+    )
     for _ in range(10_000):
         with contextlib.suppress(BadValue):
             decoded = wire.decode_request(spoil(random, random.choice(valid)))
@@ -135,7 +138,7 @@ def test_the_request_decoder_raises_only_bad_value(seed):
 def test_bad_requests_never_stop_the_engine(site, ask, seed):
     random, engine = Random(seed), site.open(typed, healthy, echo, threads=1)
     for _ in range(40):
-        valid = samples(engine.start(typed({}))._number)
+        valid = samples(engine.start(typed({}))._ref)
         for request in random.choices(valid, k=60):
             ask(spoil(random, wire.encode_request(request, None)))
         ask(wire.encode_request(requests.ListWorkers(), None)).get(timeout=20)

@@ -17,6 +17,7 @@ from durable_actors import (
 )
 from durable_actors.client.blocking import Handle
 from durable_actors.client.operations import Target
+from durable_actors.model.requests import Ref
 from tests.remote.cluster import ROOT
 from tests.remote.gateway import Proxy, ask, leave, note, square
 from tests.waiting import until, waiting_on
@@ -168,8 +169,8 @@ def test_a_caller_reaches_only_what_it_started(site, server, tmp_path):
         with pytest.raises(NotFound):
             one.get(taken)
     messages = set()
-    for number in (1, 2, 3, 99):
-        forged = Handle(one._asker, Target("x", number))
+    for ref in [*(server.get(id)._ref for id in ("x", "one/planted", "other/x")), Ref(99, 0.0)]:
+        forged = Handle(one._asker, Target("x", ref))
         for act in (forged.info, forged.cancel, forged.terminate, forged.result, forged.export):
             with pytest.raises(NotFound) as caught:
                 act()
@@ -177,7 +178,12 @@ def test_a_caller_reaches_only_what_it_started(site, server, tmp_path):
     assert len(messages) == 1
     with pytest.raises(AlreadyExists):
         one.start(square(folder, 3), id="planted", if_exists="replace")
-    for act in (lambda: one.start(leave(folder)), one.status, one.workers, one.purge):
+    for act in (
+        lambda: one.start(leave(folder)),
+        one.status,
+        one.workers,
+        lambda: one.purge(all=True),
+    ):
         with pytest.raises(Refused):
             act()
     own = one.start(square(folder, 3), id="x", if_exists="fail")

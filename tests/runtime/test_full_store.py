@@ -93,7 +93,7 @@ def test_a_store_that_is_filled_and_purged_again_and_again_holds_as_much_as_ever
         handles = fill(engine, lambda: keep(bytes(random.choice(sizes))), batch)
         held.append(sum(handle.result() for handle in handles))
         assert (store / "data.mdb").stat().st_size <= 3 * MIB
-        assert engine.purge() == len(handles)
+        assert engine.purge(all=True) == len(handles)
     assert min(held) > 0.6 * held[0], held
 
 
@@ -106,7 +106,7 @@ def test_scattered_survivors_do_not_wedge_a_store(open_engine, seed):
         for _ in range(len(handles) // 2):
             handles.pop().purge()
     handles += fill(engine, lambda: keep(bytes(3_000)))
-    assert engine.purge() == len(handles)
+    assert engine.purge(all=True) == len(handles)
     assert engine.start(keep(bytes(100_000))).result() == 100_000
 
 
@@ -124,7 +124,7 @@ def test_a_store_that_is_full_of_open_instances_can_stop_and_purge_them_all(open
         handles[0].send("go", bytes(100_000))
     for n, handle in enumerate(handles):
         handle.cancel() if n % 2 else handle.terminate()
-    assert engine.purge() == len(handles)
+    assert engine.purge(all=True) == len(handles)
     engine.start(hold(b""))
 
 

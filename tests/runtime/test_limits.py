@@ -47,7 +47,15 @@ async def endless(ctx: Context) -> None:
 CODE = (inflate, sized, deaf, endless)
 
 
-@pytest.mark.parametrize("where", ["argument", "result", "checkpoint", "own"])
+@pytest.mark.parametrize("where", ["argument", "own"])
+def test_a_workflows_value_over_the_limit_blocks_until_the_limit_is_raised(open_engine, where):
+    handle = open_engine(*CODE, max_value_size=1000).start(sized(**{where: 2000}))
+    with pytest.raises(Blocked, match="max_value_size"):
+        handle.result()
+    assert len(open_engine(*CODE).get(handle.id).result()) == (2000 if where == "own" else 0)
+
+
+@pytest.mark.parametrize("where", ["result", "checkpoint"])
 def test_a_value_over_the_limit_fails_and_is_not_retried(open_engine, where):
     handle = open_engine(*CODE, max_value_size=1000).start(sized(**{where: 2000}))
     with pytest.raises(WorkflowFailed, match="max_value_size") as caught:

@@ -130,12 +130,12 @@ def test_a_purge_whose_commit_fails_leaves_the_instance_whole(open_engine, disk)
     with pytest.raises(Refused):
         engine.start(waits()).purge()
     disk.is_full = lambda: True
-    for purge in (handle.purge, engine.purge):
+    for purge in (handle.purge, lambda: engine.purge(all=True)):
         with pytest.raises(StoreFull):
             purge()
     assert engine.get("a").result() == 7
     disk.is_full = lambda: False
-    assert engine.purge() == 1
+    assert engine.purge(all=True) == 1
     with pytest.raises(NotFound):
         engine.get("a")
 

@@ -96,8 +96,7 @@ def stage(store, clock):
     opened = Store(store)
     stage = Stage(opened, clock)
     yield stage
-    stage.loop.directory.evict(list(stage.loop.directory.live))
-    stage.loop.step()
+    stage.loop.unload()
     opened.close()
 
 
@@ -131,7 +130,7 @@ def test_a_receipt_outlasts_the_time_for_resending_and_then_goes(stage):
         stage.turns(1, after=requests.REPEATABLE_FOR - 1)
         stage.ask(requests.Cancel(stage.start(nap(5))), bytes([age]))
         if age < 3:
-            assert stage.ask(request, b"first") == [2]
+            assert [ref.number for ref in stage.ask(request, b"first")] == [2]
     with pytest.raises(AlreadyExists):
         stage.ask(request, b"first")
 
@@ -173,7 +172,7 @@ def test_a_task_that_is_given_back_after_its_queue_timeout_still_times_out(stage
 def test_a_queue_timeout_leaves_a_worker_its_time_to_come_back_after_a_restart(stage):
     number = stage.start(job(2))
     stage.turns()
-    stage.loop.directory.evict([number])
+    stage.loop.directory.evict([number.number])
     stage.loop.step()
     reopened = Stage(stage.loop._store, stage.clock)
     reopened.offer(0)

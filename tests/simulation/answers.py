@@ -22,20 +22,21 @@ def _is_durable(oracle, request, answer):
     histories = oracle.histories
     match request:
         case requests.Start(signal=signal):
-            return all(number in histories.runs for number in answer) and (
-                signal is None or histories.signals.get(ANY.unpack(signal.value)) == answer[0]
+            return all(ref.number in histories.runs for ref in answer) and (
+                signal is None
+                or histories.signals.get(ANY.unpack(signal.value)) == answer[0].number
             )
-        case requests.Send(number, signal):
+        case requests.Send(requests.Ref(number), signal):
             return histories.signals.get(ANY.unpack(signal.value)) == number
-        case requests.Cancel(number):
+        case requests.Cancel(requests.Ref(number)):
             return any(run.is_cancelled or run.has_ended for run in histories.runs[number])
-        case requests.Terminate(number):
+        case requests.Terminate(requests.Ref(number)):
             return any(run.has_ended for run in histories.runs[number])
-        case requests.Redrive(number):
+        case requests.Redrive(requests.Ref(number)):
             return any(run.is_redriven for run in histories.runs[number])
-        case requests.Purge(number):
+        case requests.Purge(requests.Ref(number)):
             return number not in oracle.records
-        case requests.AwaitOutcome(number):
+        case requests.AwaitOutcome(requests.Ref(number)):
             closings = [run.closed for run in histories.runs[number] if run.closed]
             return (answer.status, answer.value) in [(c.ending, c.value) for c in closings]
         case requests.AskUpdate(key=key) if answer.ending == "handled":
@@ -45,7 +46,7 @@ def _is_durable(oracle, request, answer):
         case requests.AskQuery():
             known = histories.signals.keys() | oracle.attempts.recorded.values()
             return answer.failure is None and known >= set(ANY.unpack(answer.value))
-        case requests.ReadStream(number, _, name, start) if number in oracle.records:
+        case requests.ReadStream(requests.Ref(number), _, name, start) if number in oracle.records:
             stored = list(oracle.catalog.stream(number, name, start))
             return stored[: len(answer.values)] == answer.values
     return True

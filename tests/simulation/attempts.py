@@ -3,7 +3,7 @@
 from durable_actors.model import tasks
 from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.values import ANY
-from durable_actors.runtime.activities import TASK_ID
+from durable_actors.runtime.activities import address_of
 from tests.simulation.violation import require
 from tests.simulation.workflows import RATE
 
@@ -47,7 +47,7 @@ class Attempts:
             require(is_ours or key in self._failures, _NO_SPENDING, number, key, event)
 
     def on_dispatch(self, task_id, name, payload, assigned_at):
-        number, run, call, attempt = job = TASK_ID.unpack(task_id)
+        number, run, call, attempt = job = address_of(task_id)
         order = tasks.decode_order(payload)
         is_durable = attempt <= self._current.get((number, run, call), 0)
         runs = self._oracle.histories.runs
@@ -72,7 +72,7 @@ class Attempts:
 
     def on_acknowledged(self, task_id):
         """The worker now forgets its result, so the job must have no more need of it."""
-        number, run, call, attempt = job = TASK_ID.unpack(task_id)
+        number, run, call, attempt = job = address_of(task_id)
         if attempt == self._current[number, run, call]:
             history = self._oracle.histories.runs[number][run - 1]
             is_stored = any(

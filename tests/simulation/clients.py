@@ -83,7 +83,7 @@ class Client(Party):
             return self.ask(self._schedule() if kind == "schedule" else self._start())
         apt = [number for number, record in records.items() if _is_apt(kind, record)]
         number = random.choice(apt if apt and random.random() < 0.9 else list(records))
-        self.ask(self._about(kind, number, random.randbytes(8)))
+        self.ask(self._about(kind, records[number].ref(number), random.randbytes(8)))
 
     def unstick(self):
         """Do what only an operator can for things to end."""
@@ -91,15 +91,16 @@ class Client(Party):
         for schedule in oracle.catalog.schedules():
             self.ask(requests.DeleteSchedule(schedule.id))
         for number, record in oracle.records.items():
+            ref = record.ref(number)
             if record.is_paused:
-                self.ask(requests.Resume(number))
+                self.ask(requests.Resume(ref))
             elif record.status.is_open:
                 ledger = Ledger.of(oracle.catalog.history(number, record.run))
                 for command, _ in ledger.open.values():
                     if isinstance(command, ReceiveStarted) and command.timeout is None:
-                        self.ask(requests.Send(number, self._signal(command.name)))
+                        self.ask(requests.Send(ref, self._signal(command.name)))
                         if len(ledger.unread) >= self.world.settings.max_unread_signals:
-                            self.ask(requests.Terminate(number, "its mailbox is full"))
+                            self.ask(requests.Terminate(ref, "its mailbox is full"))
 
     def _token(self):
         return f"t{self.world.random.getrandbits(48):x}"
@@ -144,34 +145,34 @@ class Client(Party):
         catch_up = choice(["latest", "all", "none"])
         return requests.CreateSchedule("s", *self._call(0), timetable, overlap, catch_up, True)
 
-    def _about(self, kind, number, ticket):
+    def _about(self, kind, ref, ticket):
         random = self.world.random
         choice = random.choice
         match kind:
             case "send":
                 if self._keyed and random.random() < 0.2:
                     return choice(self._keyed)
-                request = requests.Send(number, self._signal(), choice([None, self._token()]))
+                request = requests.Send(ref, self._signal(), choice([None, self._token()]))
                 self._keyed += [request] if request.key else []
                 return request
             case "update":
                 key = self._token()
                 arguments = Update.of("update").pack((key, random.random() < 0.9))
                 is_kept = choice([True, False])
-                return requests.AskUpdate(number, ticket, "update", arguments, key, is_kept)
+                return requests.AskUpdate(ref, ticket, "update", arguments, key, is_kept)
             case "query":
-                return requests.AskQuery(number, ticket, "seen", Query.of("seen").pack(()))
+                return requests.AskQuery(ref, ticket, "seen", Query.of("seen").pack(()))
             case "wait":
-                stream = requests.ReadStream(number, ticket, "out", choice([0, 1]))
-                return choice([requests.AwaitOutcome(number, ticket), stream])
+                stream = requests.ReadStream(ref, ticket, "out", choice([0, 1]))
+                return choice([requests.AwaitOutcome(ref, ticket), stream])
             case "read":
                 reads = [requests.Describe, requests.ReadHistory, requests.ListRuns]
-                return choice([*(read(number) for read in reads), requests.ListInstances()])
+                return choice([*(read(ref) for read in reads), requests.ListInstances()])
             case "retry_now":
-                return choice([requests.RetryNow(number), requests.RetryAll()])
+                return choice([requests.RetryNow(ref), requests.RetryAll()])
             case "purge" if random.random() < 0.3:
                 return requests.PurgeMatching(requests.ListInstances([choice(list(Status))]))
-        return getattr(requests, kind.title())(number)
+        return getattr(requests, kind.title())(ref)
 
 
 def _is_apt(kind, record):

@@ -29,7 +29,7 @@ class Oracle:
 
     def on_request(self, request):
         match request:
-            case requests.Purge(number):
+            case requests.Purge(requests.Ref(number)):
                 self._doomed.add(number)
             case requests.Start(instances, "replace"):
                 self._doomed.update(new.id for new in instances)

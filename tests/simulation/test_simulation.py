@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from durable_actors.runtime import routes
+from durable_actors.runtime.activities import task_id
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.loop import Loop
 from durable_actors.runtime.messages import TaskReport
@@ -58,7 +59,7 @@ def no_fencing(monkeypatch):
     def trusting(instance, report):
         job = instance.jobs.get((report.run, report.call))
         if job is not None and report.kind == "done":
-            report = replace(report, attempt=job.attempt)
+            report = replace(report, task_id=task_id(instance.number, job))
         elif job is not None and report.kind == "claimed":
             return  # or the broker would be told to drop the stale task
         on_report(instance, report)

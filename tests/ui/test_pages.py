@@ -40,8 +40,8 @@ class Visitor:
 
     def act(self, action, id, origin=ORIGIN, **fields):
         if "number" not in fields:
-            numbers = re.findall(r'name="number" value="(\d+)"', self.get("instance", id=id).text)
-            fields["number"] = numbers[0] if numbers else "1"
+            numbers = re.findall(r'name="number" value="([^"]+)"', self.get("instance", id=id).text)
+            fields["number"] = numbers[0] if numbers else "1@0"
         data, headers = {"action": action, "id": id, **fields}, {"Origin": origin} if origin else {}
         return asyncio.run(self.ask("POST", "act", data=data, headers=headers))
 
@@ -167,8 +167,10 @@ def test_destructive_actions_are_confirmed_first(engine, waiting, action):
 
 def test_an_old_page_does_not_reach_a_later_instance_with_the_same_id(engine):
     engine.start(pack(), id="same").result()
+    visitor = signed_in(engine)
+    old = re.findall(r'name="number" value="([^"]+)"', visitor.get("instance", id="same").text)[0]
     later = engine.start(order(), id="same", if_exists="replace")
-    response = signed_in(engine).act("terminate", "same", number="1", confirmed="yes")
+    response = visitor.act("terminate", "same", number=old, confirmed="yes")
     assert (response.status_code, later.info().status) == (404, "running")
 
 

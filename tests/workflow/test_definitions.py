@@ -7,9 +7,9 @@ import pytest
 
 from durable_actors import (
     BadValue,
+    Blocked,
     Refused,
     Retry,
-    WorkflowFailed,
     activity,
     current_activity,
     workflow,
@@ -161,7 +161,7 @@ def test_a_mistake_is_named_where_it_is_made(act, error, cause):
 
 
 def test_a_task_is_neither_true_nor_false(start):
-    with pytest.raises(WorkflowFailed, match="neither true nor false"):
+    with pytest.raises(Blocked, match="neither true nor false"):
         start(workflow(lambda ctx: bool(ctx.sleep(1)))()).result()
 
 

@@ -70,7 +70,7 @@ def test_changed_code_blocks_until_good_code_is_back(start, steps, reason):
 
 def test_an_exception_before_the_history_is_used_up_blocks(start):
     waiting_on(start(version(one)), "signal")
-    blocked(start(workflow(lambda ctx: 1 / 0, name="flow")()), "raises ZeroDivisionError")
+    blocked(start(workflow(lambda ctx: int("x"), name="flow")()), "raises ValueError")
 
 
 def test_missing_code_blocks(start, open_engine):

@@ -6,6 +6,7 @@ import pytest
 from durable_actors import (
     ActivityFailed,
     BadValue,
+    Blocked,
     Flow,
     Refused,
     WorkflowFailed,
@@ -218,11 +219,9 @@ def test_sleeps_end_in_due_order(start):
 @pytest.mark.parametrize(
     ("act", "error", "cause"),
     [
-        (lambda ctx: ctx.sleep(-1), BadValue, "negative"),
         (lambda ctx: ctx.sleep(float("nan")), BadValue, "NaN"),
         (lambda ctx: ctx.sleep("1"), BadValue, "seconds or a timedelta"),
         (lambda ctx: ctx.sleep_until(datetime(2030, 1, 1)), BadValue, "naive"),
-        (lambda ctx: ctx.receive("go", timeout=-1), BadValue, "negative"),
         (lambda ctx: ctx.receive(""), BadValue, "empty"),
         (lambda ctx: ctx.send("", "go"), BadValue, "empty"),
         (lambda ctx: ctx.send("other", "go", object()), BadValue, "value of signal 'go'"),
@@ -230,7 +229,7 @@ def test_sleeps_end_in_due_order(start):
         (lambda ctx: ctx.gather([echo(1)]), TypeError, "unpack it"),
         (lambda ctx: ctx.gather(echo(1), limit=0), BadValue, "limit"),
         (lambda ctx: ctx.call(echo), TypeError, "takes a call"),
-        (lambda ctx: ctx.call(echo(1), timeout=-1), BadValue, "negative"),
+        (lambda ctx: ctx.call(echo(1), timeout="1"), BadValue, "seconds or a timedelta"),
         (lambda ctx: ctx.call(echo(1), id="x"), TypeError, "no option 'id'"),
         (lambda ctx: ctx.call(echo(1), on_parent_close="terminate"), BadValue, "terminated"),
         (lambda ctx: ctx.call(echo("x" * 2000)), BadValue, "max_value_size"),
@@ -253,7 +252,6 @@ def test_bad_input_is_raised_at_its_call_and_changes_nothing(start, act, error, 
 
 
 @pytest.mark.parametrize("value", [object(), "x" * 2000], ids=["unstorable", "too big"])
-def test_a_result_that_cannot_be_stored_fails_the_instance(start, value):
-    with pytest.raises(WorkflowFailed, match="the result of") as raised:
+def test_a_result_that_cannot_be_stored_blocks_the_instance(start, value):
+    with pytest.raises(Blocked, match=r"test_order.py:\d+: BadValue: the result of"):
         start(workflow(lambda ctx: value)(), max_value_size=1000).result()
-    assert raised.value.matches(BadValue)

@@ -76,7 +76,7 @@ def test_a_child_that_the_failure_cancelled_carries_on(redrive, start):
 
 def test_an_activity_that_the_workflow_cancelled_does_not_run_again(start, gates):
     def version(divisor):
-        @workflow(name="flow")
+        @workflow(name="flow", fail_on=(ZeroDivisionError,))
         async def flow(ctx):
             task = ctx.call(Gates.wait("a"))
             await ctx.receive("go")
@@ -139,7 +139,9 @@ def test_a_send_that_was_refused_after_the_failure_is_made_again(start, about_to
 
 
 def test_a_send_whose_refusal_is_still_on_its_way_is_not_called_delivered(start, about_to_fail):
-    in_one_turn = [(kind(1), lambda answer: None, None) for kind in (Resume, Redrive)]
+    in_one_turn = [
+        (kind(about_to_fail._ref), lambda answer: None, None) for kind in (Resume, Redrive)
+    ]
     start.engine._parts.driver.loop.requests.extend(in_one_turn)
     with pytest.raises(WorkflowFailed, match="no instance 'other'"):
         about_to_fail.result()
@@ -162,7 +164,7 @@ def test_a_timeout_starts_again(start, clock, limit):
 
 def test_mended_code_takes_over_with_the_unread_signals(start):
     def version(divisor):
-        @workflow(name="flow")
+        @workflow(name="flow", fail_on=(ZeroDivisionError,))
         async def flow(ctx):
             return await ctx.receive("go") / divisor, await ctx.receive("early")
 

@@ -92,9 +92,9 @@ def test_a_pending_cancel_wins_over_continuing(start):
     assert len(handle.runs()) == 1
 
 
-@pytest.mark.parametrize(("error", "attempts"), [(ValueError, 3), (KeyError, 1), (NonRetryable, 1)])
+@pytest.mark.parametrize(("error", "attempts"), [(ValueError, 3), (OSError, 1), (NonRetryable, 1)])
 def test_each_attempt_of_a_workflow_is_a_new_run(start, error, attempts):
-    @workflow(retry=Retry(attempts=3, first_delay=0, never=(LookupError,)))
+    @workflow(retry=Retry(attempts=3, first_delay=0, never=(OSError,)))
     async def flow(ctx):
         raise error("no")
 

@@ -70,7 +70,7 @@ def test_retry_now_ends_a_back_off(start):
 
 
 def test_retry_now_reaches_every_waiting_activity_and_run(start):
-    failing = workflow(lambda ctx: 1 / 0, name="failing", retry=SLOWLY)
+    failing = workflow(lambda ctx: int("x"), name="failing", retry=SLOWLY)
     code = failing(), retrying, second_time
     waiting_on(start(*code), "start")
     for handle in start.engine.start_many({name: retrying() for name in "ab"}):

@@ -7,7 +7,7 @@ from tests.workflow.scene import LONG, Gates, echo, fail, reaches, recorded, sch
 
 async def steps(ctx):
     ctx.undo(echo("first"))
-    ctx.undo(fail("second"))
+    ctx.undo(fail("second"), retry=None)
     ctx.undo(echo("discarded")).discard()
     ctx.undo(Gates.wait("third"))
     order = await ctx.receive("order")

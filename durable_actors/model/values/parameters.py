@@ -15,7 +15,7 @@ from __future__ import annotations
 import typing
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from inspect import Parameter, Signature
+from inspect import CO_VARARGS, CO_VARKEYWORDS, BoundArguments, Parameter, Signature
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -61,6 +61,14 @@ class Parameters:
         # A leading *args takes the skipped arguments and is still there for the rest.
         skipped = sum(p.kind in _POSITIONAL for p in parameters[: self._skip])
         return signature.replace(parameters=parameters[skipped:])
+
+    @cached_property
+    def _binder(self) -> Callable[..., BoundArguments]:
+        """A wrapper that passes its arguments on may add some, so none has to be given."""
+        fn = getattr(self._fn, "__func__", self._fn)
+        code = fn.__code__ if type(fn) is FunctionType and hasattr(fn, "__wrapped__") else None
+        is_wrapper = code is not None and code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
+        return self.signature.bind_partial if is_wrapper else self.signature.bind
 
     def annotation(self, parameter_name: str) -> Any:
         """The parameter's annotation, or `Any` if it has none that can be resolved."""
@@ -125,13 +133,15 @@ class Parameters:
             return True
         try:
             first, second = self._by_parameter(a), self._by_parameter(b)
-            return all(equal(value, second[name]) for name, value in first.items())
+            return first.keys() == second.keys() and all(
+                equal(value, second[name]) for name, value in first.items()
+            )
         except (BadValue, RecursionError):
             return False
 
     def _by_parameter(self, data: bytes) -> dict[str, Any]:
         args, kwargs = self.unpack(data)
-        bound = self.signature.bind(*args, **kwargs)
+        bound = self._binder(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments
 
@@ -172,7 +182,7 @@ class Parameters:
         # Each argument's index stands in for it, to see where it ends up.
         numbered = {keyword: count + index for index, keyword in enumerate(keywords)}
         slots: dict[int, _Slot] = {}
-        for name, taken in self.signature.bind(*range(count), **numbered).arguments.items():
+        for name, taken in self._binder(*range(count), **numbered).arguments.items():
             shape, what = slot = self._slots[name]
             if isinstance(taken, tuple):
                 slots |= {index: _Slot(shape, f"{what}[{n}]") for n, index in enumerate(taken)}

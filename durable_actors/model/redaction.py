@@ -1,0 +1,86 @@
+"""Keeps what is named like a secret out of what is stored."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+HIDDEN = "(hidden)"
+
+_SECRET = re.compile(r"(?i)authori[sz]ation|cookie|passw(?:or)?d|secret|token|api[-_. ]?key")
+#: A header as it is written in a request or on a command line.
+_HEADER_LINE = re.compile(
+    r"(?im)^((?:(?:proxy-)?authorization|(?:set-)?cookie|api-key|"
+    r"(?:\w{1,20}-){1,5}(?:password|secret|token|api-?key)):[ \t]*)(\S[^\r\n]*)"
+)
+#: A shorter text is too likely to stand in a message by chance.
+_SHORTEST = 6
+_MOST_ITEMS = 20_000
+_DEEPEST = 100
+
+
+def is_secret(name: object, value: object = None) -> bool:
+    if isinstance(name, bytes):
+        name = name.decode("latin-1")
+    if not isinstance(name, str) or not _SECRET.search(name):
+        return False
+    # A language model's `max_tokens` is a count.
+    return not (isinstance(value, int) and "tokens" in name.lower())
+
+
+class Redactor:
+    """Takes secrets out of data, and then out of any text that quotes them."""
+
+    def __init__(self) -> None:
+        self._found: set[str] = set()
+        self._room = _MOST_ITEMS
+
+    def data(self, value: Any, depth: int = 0) -> Any:
+        """`value` without its secret entries, pairs and header lines. Raises if it is too large."""
+        self._room -= 1
+        if self._room < 0 or depth > _DEEPEST:
+            raise OverflowError
+        kind = type(value)
+        if kind is dict:
+            return dict(self._pairs(value.items(), depth))
+        if kind in (list, tuple, set, frozenset):
+            return kind(
+                self.data(item, depth + 1)
+                for item in value
+                if not (type(item) in (tuple, list) and len(item) == 2 and self.takes(*item))
+            )
+        if kind is bytes:
+            return self.data(value.decode("latin-1")).encode("latin-1")
+        return _HEADER_LINE.sub(self._header_line, value) if kind is str else value
+
+    def takes(self, name: object, value: object) -> bool:
+        """Whether this is a secret, which is then remembered."""
+        if not is_secret(name, value):
+            return False
+        for each in value if isinstance(value, list | tuple) else [value]:
+            self._remember(each.decode("latin-1") if isinstance(each, bytes) else each)
+        return True
+
+    def text(self, text: str) -> str:
+        for secret in sorted(self._found, key=len, reverse=True):
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    def renew(self) -> None:
+        """Allow for another value as large as the largest."""
+        self._room = _MOST_ITEMS
+
+    def _pairs(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> list[tuple[Any, Any]]:
+        return [
+            (key, self.data(each, depth + 1)) for key, each in pairs if not self.takes(key, each)
+        ]
+
+    def _header_line(self, found: re.Match[str]) -> str:
+        self._remember(found[2])
+        return found[1] + HIDDEN
+
+    def _remember(self, secret: object) -> None:
+        if isinstance(secret, str):
+            # The last word of "Bearer abc" may be quoted without the first.
+            self._found.update(t for t in (secret, *secret.split()[-1:]) if len(t) >= _SHORTEST)

@@ -1,0 +1,97 @@
+"""Tells a bug, which blocks an instance until its code is fixed, from a failure, which ends it.
+
+A typo in a deploy must not refund orders. So an error of a class that only a mistake in the code
+raises is a *bug*, unless the workflow lists it in `fail_on`, or has *dealt with* it by starting an
+activity, a child or a send while handling it.
+
+What is known of an error is noted on the error itself, so that it goes when the error does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from durable_actors.model.errors import BadValue
+from durable_actors.model.failure import MAX_CHAIN, Failure, leaves
+from durable_actors.model.limits import printable
+from durable_actors.workflow import lines
+
+#: Only these classes themselves: a user's subclass of one is meant to be raised.
+BUGS = frozenset(
+    {
+        AssertionError,
+        AttributeError,
+        ImportError,
+        IndexError,
+        KeyError,
+        MemoryError,
+        ModuleNotFoundError,
+        NameError,
+        NotImplementedError,
+        RecursionError,
+        TypeError,
+        UnboundLocalError,
+        ZeroDivisionError,
+    }
+)
+
+_CALLS, _DEALT_WITH = "_durable_calls", "_durable_dealt_with"
+
+
+def is_bug(error: BaseException, run_id: str, fail_on: tuple[type[BaseException], ...]) -> bool:
+    return not isinstance(error, fail_on) and all(
+        _is_mistake(leaf)
+        and not isinstance(leaf, fail_on)
+        and vars(leaf).get(_DEALT_WITH) != run_id
+        for leaf in leaves(error)
+    )
+
+
+def _is_mistake(error: BaseException) -> bool:
+    if type(error) is BadValue:
+        # Neither the user's own, nor the engine's answer to a call that was made.
+        return lines.package_that_raised(error) == lines.PACKAGE and _CALLS not in vars(error)
+    return type(error) in BUGS
+
+
+def deal_with(error: BaseException, run_id: str) -> None:
+    """Make `error` an ordinary one, and so too those that were being handled when it was raised."""
+    link: BaseException | None = error
+    for _ in range(MAX_CHAIN):
+        if link is not None:
+            for leaf in filter(_is_mistake, leaves(link)):
+                vars(leaf)[_DEALT_WITH] = run_id
+            link = link.__context__
+
+
+def describe(error: BaseException, fallback_line: str) -> str:
+    """The reason of an instance that `error` blocks."""
+    first = next(leaves(error))
+    line = lines.of_error(first)
+    where = fallback_line if line == lines.UNKNOWN else line
+    return printable(
+        f"the workflow has a bug at {where}: {Failure.of(first)}. Fix the "
+        "code and the instance carries on; to have it fail instead, "
+        f"add {type(first).__name__} to the workflow's fail_on"
+    )
+
+
+def blame(error: BaseException, calls: list[int]) -> None:
+    """Note which calls an error stands for, so that a redrive knows where to begin."""
+    vars(error)[_CALLS] = calls
+
+
+def failed_calls(error: BaseException) -> tuple[int, ...]:
+    """The calls behind an error, behind the one that it was raised from, or behind its members."""
+    return tuple(sorted(set(_blamed(error))))
+
+
+def _blamed(error: BaseException) -> Iterator[int]:
+    link: BaseException | None = error
+    for _ in range(MAX_CHAIN):
+        if link is None:
+            return
+        if calls := [call for each in (link, *leaves(link)) for call in vars(each).get(_CALLS, ())]:
+            yield from calls
+            return
+        link = link.__context__ if link.__cause__ is None else link.__cause__

@@ -1,0 +1,92 @@
+"""Tells whether a call means the function that is registered under its name.
+
+Only the name is stored, so a call of another function of that name would run the registered one.
+"""
+
+from __future__ import annotations
+
+import dis
+import os
+from types import CodeType, FunctionType
+from typing import Any
+
+from durable_actors.model.classes import module_name
+from durable_actors.workflow.definitions import Definition
+
+_CONSTANTS = (bool, int, float, complex, str, bytes, type(None))
+#: What a function with an empty body is compiled to, in any supported Python.
+_STUB_OPERATIONS = frozenset(
+    {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST", "COPY_FREE_VARS"}
+    | {"RETURN_GENERATOR", "POP_TOP", "CALL_INTRINSIC_1", "RERAISE"}
+)
+
+
+def clash(called: Definition, known: Definition) -> str | None:
+    """Why `known` must not run for a call of `called`, or None if it may."""
+    ours, theirs = called.source, known.source
+    if ours is theirs or not (isinstance(ours, FunctionType) and isinstance(theirs, FunctionType)):
+        return None
+    if _is_in_same_place(ours, theirs):
+        if _essence(ours) == _essence(theirs):
+            return None
+        return (
+            f"{called} has been defined again with other code, and the engine has the one from "
+            f"{known.line}; open the engine again with the new one"
+        )
+    if _stands_in(called, known):
+        return None
+    return (
+        f"{called} of {_place(ours)} is not registered, and the one of {_place(theirs)} would run "
+        "in its place; register it, under another name= if you need both"
+    )
+
+
+def home_of(definition: Definition) -> str:
+    """The module of its function, for a process that cannot compare the functions themselves."""
+    source = definition.source
+    is_plain = isinstance(source, FunctionType) and definition.name == source.__name__
+    return module_name(source.__module__) if is_plain and not _is_stub(source) else ""
+
+
+def _stands_in(called: Definition, known: Definition) -> bool:
+    """Whether the user has said that the one is an implementation or a double of the other."""
+    if called.source in known.implements or known.source in called.implements:
+        return True
+    is_double = known._name_given and not called._name_given and known.name != known.source.__name__
+    return is_double or called.__isabstractmethod__ or _is_stub(called.source)
+
+
+def _is_stub(fn: FunctionType) -> bool:
+    """Whether it has no body to speak of, and so only declares what runs elsewhere."""
+    code = fn.__code__
+    if code.co_names == ("NotImplementedError",):
+        return True
+    is_empty = all(each.opname in _STUB_OPERATIONS for each in dis.get_instructions(code))
+    return is_empty and set(code.co_consts) <= {None, fn.__doc__}
+
+
+def _is_in_same_place(one: FunctionType, other: FunctionType) -> bool:
+    files = {os.path.realpath(fn.__code__.co_filename) for fn in (one, other)}
+    is_one_module = one.__module__ == other.__module__ or len(files) == 1
+    return is_one_module and one.__qualname__ == other.__qualname__
+
+
+def _essence(fn: FunctionType) -> tuple[object, ...]:
+    """What it does, wherever its lines stand: its code, and its constant defaults."""
+    given = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    return code_essence(fn.__code__), [v if type(v) in _CONSTANTS else ... for v in given]
+
+
+def code_essence(code: CodeType) -> tuple[Any, ...]:
+    """What code does, in a form that reads the same in any process."""
+    return code.co_code, code.co_names, code.co_varnames, list(map(_constant, code.co_consts))
+
+
+def _constant(value: object) -> object:
+    if isinstance(value, CodeType):
+        return code_essence(value)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+
+def _place(fn: FunctionType) -> str:
+    return f"{module_name(fn.__module__)}.{fn.__qualname__}"

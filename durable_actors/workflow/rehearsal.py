@@ -1,0 +1,35 @@
+"""Tries a history on today's code, to see whether it would block, with no effect on anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from durable_actors.model.events import Closed, Entry
+from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.replay import replaying
+from durable_actors.workflow.steps import Steps
+
+
+def rehearse(
+    machine: Machine, history: Iterable[Entry], watched: Callable[..., Any], now: float | None
+) -> Iterator[None]:
+    """Pauses after each step, and raises `Drift` if the instance would block.
+
+    `watched(fn, *arguments)` runs each piece of workflow code. Given `now`, the workflow also
+    answers the inputs that are held, as far as it can without running a `ctx.record` function.
+    """
+    machine.run.is_rehearsal = True
+    watched(machine.check_arguments)  # a run that waits to start has no step that would
+    steps, step = Steps(history), partial(watched, machine.step)
+    yield from replaying(machine, steps, step)
+    for event in steps.held if now is not None else ():
+        try:
+            if any(isinstance(output, Closed) for output in step(event, now)):
+                return
+        except Drift:
+            if machine.run.misses_decision:
+                return
+            raise
+        yield

@@ -1,0 +1,98 @@
+"""Blocks a workflow that uses asyncio or anyio, even if it swallows the error that they raise.
+
+During a step, a *trap* stands in for the running event loop. Most of asyncio springs it by using
+it. The rest only looks at it, and raises an error of its own, so those looks are watched too:
+`asyncio.run` asks `events._get_running_loop`, and `current_task` hashes the loop.
+
+Every private hook of asyncio that we rely on is in this file.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from traceback import walk_stack
+from typing import Any, NoReturn
+
+from durable_actors.workflow import lines
+from durable_actors.workflow.run import ASYNCIO_ADVICE, CURRENT
+
+
+def _spring() -> NoReturn:
+    line = lines.of_stack(sys._getframe())
+    CURRENT.get().halt(f"asyncio was used at {line}: {ASYNCIO_ADVICE}")
+
+
+def _watches_looks() -> bool:
+    """A step of format 1 may have swallowed such an error, and must replay as it ran."""
+    run = CURRENT.get(None)
+    return run is not None and run.step_rules > 1
+
+
+class _Trap:
+    def __getattr__(self, name: str) -> NoReturn:
+        _spring()
+
+    def __hash__(self) -> int:
+        # `logging` and other libraries ask for the current task only to put its name in a record.
+        packages = [lines.package_of(frame) for frame, _ in walk_stack(sys._getframe(1))]
+        in_step = packages[: packages.index(lines.PACKAGE)] if lines.PACKAGE in packages else []
+        if ("anyio" in in_step or in_step[:1] == ["asyncio"]) and _watches_looks():
+            _spring()
+        return 0
+
+
+_TRAP = _Trap()
+
+
+class _Hooks:
+    """Until something imports asyncio, there is no loop to hide and none to reach for."""
+
+    def __init__(self) -> None:
+        self.get_loop: Callable[[], object] = lambda: None
+        self.set_loop: Callable[[object], None] = lambda loop: None
+        self._is_waiting = False
+        self.is_attached = False
+
+    def attach(self) -> None:
+        if "asyncio.runners" in sys.modules:
+            self._attach(sys.modules["asyncio.events"])
+        elif not self._is_waiting:
+            self._is_waiting = True
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """As an import hook that finds nothing, it hears of a step that first imports asyncio."""
+        if name == "asyncio.runners" and CURRENT.get(None) is not None:
+            self._attach(sys.modules["asyncio.events"])
+            self.set_loop(_TRAP)
+
+    def _attach(self, events: Any) -> None:
+        if self.is_attached:
+            return
+        self.is_attached = True
+        self.get_loop = get_loop = events._get_running_loop
+        self.set_loop = events._set_running_loop
+
+        def _get_running_loop() -> object:
+            if (loop := get_loop()) is _TRAP and _watches_looks():
+                _spring()
+            return loop
+
+        events._get_running_loop = _get_running_loop
+
+
+_HOOKS = _Hooks()
+
+
+def arm() -> object:
+    """Set the trap on this thread, and return the loop that it hides."""
+    if not _HOOKS.is_attached:
+        _HOOKS.attach()
+    hidden = _HOOKS.get_loop()
+    _HOOKS.set_loop(_TRAP)
+    return hidden
+
+
+def disarm(hidden: object) -> None:
+    _HOOKS.set_loop(hidden)
