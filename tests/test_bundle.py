@@ -32,11 +32,11 @@ def launch(tmp_path):
     (tmp_path / "tmp").mkdir()
     processes = []
 
-    def launch(*command):
+    def launch(*command, **variables):
         process = subprocess.Popen(
             command,
             cwd=tmp_path,
-            env={"PATH": "", "TMPDIR": str(tmp_path / "tmp")},
+            env={"PATH": "", "TMPDIR": str(tmp_path / "tmp"), **variables},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -113,6 +113,59 @@ def test_a_bundle_is_killed_resumes_and_serves_a_copy_of_itself(cli, launch, tmp
         early = launch(program, "serve")
         until(psutil.Process(early.pid).children)
         kill_and_see_all_end(early)
+
+
+LIBRARIES = """
+    import json, multiprocessing, subprocess, sys
+    from concurrent.futures import ProcessPoolExecutor
+    from durable_actors import activity, workflow
+
+    def look():
+        import ssl
+
+        with open("/proc/self/maps") as maps:
+            has_ours = any(sys._MEIPASS in line for line in maps if "/libssl." in line)
+        return has_ours, subprocess.getoutput("echo ${LD_LIBRARY_PATH-unset}")
+
+    @activity
+    def here() -> list:
+        return [look()]
+
+    @activity
+    def elsewhere() -> list:
+        seen = [look()]
+        for method in ("fork", "spawn", "forkserver"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+                seen.append(pool.submit(look).result())
+        again = [sys.executable, "run", "once", "--store", "other", "--json"]
+        return seen + json.loads(subprocess.check_output(again))["result"]
+
+    @workflow
+    async def once(ctx):
+        return await here()
+
+    @workflow
+    async def everywhere(ctx):
+        return await elsewhere()
+"""
+
+
+@pytest.mark.bundle
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("form", [[], ["--onedir"]], ids=["file", "dir"])
+def test_only_the_bundles_own_processes_get_its_libraries(cli, launch, form):
+    cli.write("libs.py", LIBRARIES)
+    program = cli.json("bundle", "libs.py", *form)["executable"]
+
+    def result(name, **variables):
+        answer, errors = launch(program, "run", name, "--json", **variables).communicate()
+        assert "result" in json.loads(answer), errors
+        return json.loads(answer)["result"]
+
+    assert result("everywhere") == [[True, "unset"]] * 5
+    read_until(launch(program, "serve", "--threads", "0").stderr, "Ready")
+    launch(program, "worker", "--processes", "1", LD_LIBRARY_PATH="/opt/a:/opt/b")
+    assert result("everywhere") == [[True, "/opt/a:/opt/b"]] * 5
 
 
 @pytest.mark.bundle

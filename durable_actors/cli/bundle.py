@@ -13,7 +13,7 @@ import click
 
 import durable_actors
 import durable_broker
-from durable_actors.cli import bundled
+from durable_actors.cli import bundled, libraries
 from durable_actors.cli.app import App
 from durable_actors.cli.exits import BadApp
 from durable_actors.cli.output import Output, say, say_lines
@@ -156,6 +156,7 @@ def _imported_by(module: str, folder: Path) -> set[str]:
 def _build(work: Path, module: str, options: list[str]) -> None:
     script, mark = work / "_durable_actors_bundle.py", work / bundled.MARK
     script.write_text(
+        f"{libraries.PRELUDE}"
         "from durable_actors.cli import bundled, main\n"
         f"bundled.prepare(main.commands, {module!r})\n"
         "main.main()\n"

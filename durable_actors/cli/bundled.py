@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 
-from durable_actors.cli import children, interrupts
+from durable_actors.cli import children, interrupts, libraries
 
 #: A file in every bundle, which tells our unpacked folders from those of other programs.
 MARK = "durable-actors-bundle"
@@ -37,6 +37,7 @@ def prepare(commands: click.Group, app: str) -> None:
         _die_with_launcher()
         interrupts.expect_echo()
         sweep(folder.parent)
+    libraries.hide()
     multiprocessing.freeze_support()
     del commands.commands["bundle"]
     _imply(commands, app)

@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal, get_args
 
+from durable_actors.cli import libraries
 from durable_actors.cli.exits import BadApp, Interrupted
 from durable_actors.cli.telemetry import Monitor
 from durable_actors.model.errors import BY_NAME, BadValue, DurableError, Refused
@@ -68,6 +69,7 @@ class Child:
                     _command(OPTION, *map(str, [os.getpid(), *shared])),
                     stdin=subprocess.DEVNULL,
                     pass_fds=shared,
+                    env=libraries.own_environment(),
                     # Before the exec, to cover Python's start. It takes no lock.
                     preexec_fn=partial(die_with, os.getpid()),
                 )
