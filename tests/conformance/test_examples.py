@@ -71,12 +71,12 @@ def test_the_telemetry_example_uploads_every_reading_across_runs(host):
     for run, start in enumerate(range(0, 60, 20), 1):
         for each in readings[start : start + 20]:
             handle.send(reading, each)
-        # A whole run's readings before the upload's result would repeat it, as below.
         until(lambda run=run: handle.info().run > run)
+    until(lambda: len(uploaded) >= 60)
     assert uploaded == readings
 
 
-def test_the_telemetry_example_repeats_an_upload_that_outlasts_its_run(host):
+def test_the_telemetry_example_makes_an_upload_that_outlasts_its_run_once(host):
     uploaded, released = [], threading.Event()
 
     def send(batch):
@@ -90,10 +90,10 @@ def test_the_telemetry_example_repeats_an_upload_that_outlasts_its_run(host):
     until(lambda: uploaded)
     for each in readings[20:]:
         handle.send(reading, each)
-    until(lambda: handle.info().run > 1)
+    until(lambda: handle.info().run > 2)
     released.set()
-    until(lambda: len(uploaded) >= 60)
-    assert uploaded == readings[:20] + readings
+    until(lambda: len(uploaded) >= 40)
+    assert uploaded == readings
 
 
 def test_two_worker_processes_share_the_work(host, shell):

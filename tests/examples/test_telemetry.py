@@ -1,6 +1,7 @@
 import pytest
 
-from durable_actors.testing import VirtualEngine
+from durable_actors import current_activity
+from durable_actors.testing import VirtualEngine, takes
 from examples.telemetry import Reading, Uplink, reading, telemetry
 
 HOUR = 3600
@@ -10,8 +11,14 @@ class Server:
     def __init__(self):
         self.is_reachable = True
         self.batches = []
+        self.delay = 0
+        #: The keys under which each reading was sent, whether or not that seemed to succeed.
+        self.keys = {}
 
     def take(self, batch):
+        for each in batch:
+            self.keys.setdefault(each.time, set()).add(current_activity().key)
+        takes(self.delay)
         if not self.is_reachable:
             raise ConnectionError("no route")
         self.batches.append([int(each.time) for each in batch])
@@ -58,6 +65,28 @@ def test_days_offline_and_restarts_lose_nothing(engine, server):
     engine.advance(3)
     assert server.times == list(range(90))
     assert handle.info().progress == {"uploaded": 90, "dropped": 0}
+    assert {len(keys) for keys in server.keys.values()} == {1}
+
+
+def test_a_slow_upload_outlasts_many_runs_and_is_made_once(engine, server):
+    server.delay = 50
+    handle = engine.start(telemetry(readings_per_run=10))
+    measure(handle, range(100))
+    assert handle.info().run > 5
+    engine.advance(HOUR)
+    assert server.times == list(range(100))
+    assert handle.info().progress == {"uploaded": 100, "dropped": 0}
+
+
+@pytest.mark.parametrize("delay", [0, 50])
+def test_a_cancel_ends_the_uploader_too(engine, server, delay):
+    server.delay = delay
+    handle = engine.start(telemetry(readings_per_run=10))
+    measure(handle, range(20))
+    handle.cancel()
+    engine.advance(HOUR)
+    assert server.times == list(range(20))
+    assert sorted(info.status for info in engine.instances()) == ["cancelled", "completed"]
 
 
 @pytest.mark.parametrize("is_reachable", [True, False])
@@ -68,8 +97,10 @@ def test_what_is_stored_stops_growing(engine, server, is_reachable):
     for start in range(0, 400, 10):
         measure(handle, range(start, start + 10))
         engine.advance(1)
-        sizes.append(sum(len(handle.export(run)) for run in handle.runs()))
+        both = [engine.get(info.id) for info in engine.instances()]
+        sizes.append(sum(len(each.export(run)) for each in both for run in each.runs()))
     assert max(sizes[20:]) < 1.1 * max(sizes[:20])
+    assert len(both) == 2
     assert not handle.info().notes
     server.is_reachable = True
     engine.advance(HOUR)
