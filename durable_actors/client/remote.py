@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from durable_actors.client.awaiting import AsyncInstances
@@ -48,6 +48,9 @@ class _Remote:
     ) -> None:
         self._codec_name = name_of(check_codec(codec))
         patience = optional_seconds(timeout, "the client's timeout")
+        local = codec and homes.local_folder(codec)
+        # A call that waits for ever must not hold a thread for that long, if it can do without.
+        self._home_wait = None if patience is not None or (local and local.is_relative) else 1.0
         self._link, self._release = open_link(place, key_file)
         #: What the key's file says. The engine goes by its own record of the key.
         self.is_read_only = key_file is not None and Key.load(key_file).role == "reader"
@@ -83,7 +86,10 @@ class _Remote:
         while (home := self._requester.home) is None:
             answers: SimpleQueue[object] = SimpleQueue()
             self.submit(requests.Lookup("anyone there?"), answers.put)
-            answer = answers.get()
+            try:
+                answer = answers.get(timeout=self._home_wait)
+            except Empty:
+                return Home()
             if self._requester.home is None:
                 try:
                     accepted(answer)

@@ -63,7 +63,10 @@ class Deed(msgspec.Struct, frozen=True):
         is_in_place = way == os.path.relpath(self.store, self.folder) or (
             blob_folder.is_relative_to(store.resolve())
         )
-        return is_in_place and inode_of(blob_folder) not in (None, self.folder_inode)
+        if not is_in_place or inode_of(blob_folder) in (None, self.folder_inode):
+            return False
+        # A shared folder may show each host another inode, but is never on the store's own disk.
+        return blob_folder.stat().st_dev == store.stat().st_dev
 
 
 def new(store: Path) -> Deed:

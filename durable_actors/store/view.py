@@ -44,7 +44,11 @@ def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.
     readers = path / folder.READERS
     if not readers.exists() or not readers.stat().st_size:
         # LMDB would map it without blocks, which on a full disk is a SIGBUS.
-        allocate(readers, 8192)
+        try:
+            allocate(readers, 8192)
+        except OSError as error:
+            if not (readonly and error.errno == errno.EROFS):  # there, LMDB does without
+                raise
     return lmdb.open(
         str(path),
         map_size=map_size,

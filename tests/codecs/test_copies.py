@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -249,3 +250,11 @@ def test_blobs_are_private_whatever_the_umask(store, blobs, options, modes):
         os.umask(umask)
     assert {path.stat().st_mode & 0o777 for path in files(blobs)} == {modes}
     assert Path(blobs).stat().st_mode & 0o666 == modes
+
+
+def test_a_client_that_waits_for_ever_offloads_before_its_engine_is_there(store, blobs, codec):
+    with Client(store, timeout=None, codec=codec) as client, ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(client.start, child(BIG))
+        until(lambda: files(blobs))
+        with Engine(store, CODE, codec=codec):
+            assert starting.result(20).result(20) == BIG + "!"
