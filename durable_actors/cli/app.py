@@ -50,7 +50,7 @@ class App:
 
     @property
     def code(self) -> list[Definition]:
-        return [*self.registry.workflows.values(), *self.registry.activities.values()]
+        return list(self.registry.definitions)
 
     def workflow(self, name: str) -> Workflow[..., Any]:
         known = self.registry.workflows

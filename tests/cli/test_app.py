@@ -58,3 +58,24 @@ def test_an_error_in_the_import_shows_only_the_users_frames(cli, app, line):
     [frame] = [text for text in stderr.splitlines() if text.startswith("  File")]
     assert 'broken.py", line 2' in frame
     assert not (cli.folder / "state").exists()
+
+
+def test_every_version_of_a_workflow_reaches_the_engine(cli):
+    old = """
+        from durable_actors import workflow
+
+        @workflow(name="greet")
+        def first(ctx):
+            return "one"
+        """
+    new = """
+        @workflow(name="greet", version=2)
+        def second(ctx):
+            return "two"
+        """
+    cli.write("old.py", old)
+    cli.write("both.py", old + new)
+    cli("run", "old.py", "greet")
+    cli("start", "old.py", "greet", "--id", "a")
+    cli.serve("both.py")
+    assert "one" in cli("result", "a").stdout
