@@ -84,8 +84,7 @@ class Offline(Instances):
             raise
         self._loop.turn.is_dormant = True
         self._is_closed = False
-        errands = self._loop.turn.errands
-        codec = None if errands is None else errands.codec
+        codec = self._loop.turn.settings.codec
         self._asker = Asker(self, registry, checked.interceptors, codec)
 
     def submit(self, request: requests.Request[Any], reply: Reply) -> None:

@@ -164,7 +164,7 @@ with Engine(sys.argv[1], [hold]) as engine:
         if n >= 20:
             for name in (f"{n - 20}a", f"{n - 20}b"):
                 engine.get(name).terminate()
-            engine.purge()
+            engine.purge(all=True)
         if n == 20:
             print(flush=True)
 """
@@ -209,7 +209,7 @@ def test_compact_gives_space_back_even_under_a_reader(open_engine, store):
     engine = open_engine(hold)
     for _ in range(40):
         engine.start(hold("x" * 100_000)).terminate()
-    assert engine.purge() == 40
+    assert engine.purge(all=True) == 40
     engine.close()
     command, pipe = [sys.executable, "-c", IDLE_READER, store], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe) as reader:

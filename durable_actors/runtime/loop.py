@@ -9,6 +9,7 @@ This file has no thread and reads no real clock, so a test can drive it turn by 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
 from random import Random
 
@@ -17,7 +18,7 @@ from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejected
 from durable_actors.model.settings import Settings
 from durable_actors.runtime import coded_catalog, observers, purging, routes, schedules
-from durable_actors.runtime.background import Background
+from durable_actors.runtime.background import Background, Chore
 from durable_actors.runtime.catalog import ELAPSED, WALL, Meta
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.code_check import CodeCheck
@@ -25,6 +26,8 @@ from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.intake import Intake
 from durable_actors.runtime.receipts import Receipts
+from durable_actors.runtime.scrub import Scrub
+from durable_actors.runtime.strays import Strays
 from durable_actors.runtime.turn import Turn
 from durable_actors.runtime.waits import Asked
 from durable_actors.store.store import Store
@@ -59,6 +62,8 @@ class Loop:
         self._store = store
         self._transport = transport
         catalog = coded_catalog.writable(store, settings.codec)
+        if isinstance(catalog, coded_catalog.CodedCatalog):
+            settings = replace(settings, codec=catalog.codec)  # it knows the store's blobs
         meta = catalog.meta()
         self._clock = EngineClock(clock, meta.now if meta else None)
         self.turn = Turn(catalog, transport, registry, settings, guard, random, self._clock.read())
@@ -71,9 +76,10 @@ class Loop:
         self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
-        self._background = Background(
-            [CodeCheck(self.directory)], lambda: self._clock.read().uptime
-        )
+        chores: list[Chore] = [CodeCheck(self.directory), Scrub(self.turn)]
+        if self.turn.errands is not None:
+            chores.append(Strays(self.turn))
+        self._background = Background(chores, lambda: self._clock.read().uptime)
         #: This turn has yet to give the background work its chance.
         self._may_do_chores = False
 

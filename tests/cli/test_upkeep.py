@@ -28,7 +28,7 @@ def test_a_running_engine_allows_verify_and_backup_but_not_compact_or_salvage(cl
 def test_compact_gives_back_the_space_of_purged_instances(cli, open_engine, store):
     with open_engine(keep) as engine:
         engine.start(keep(bytes(2**21))).terminate()
-        assert engine.purge() == 1
+        assert engine.purge(all=True) == 1
     sizes = cli.json("compact")
     assert sizes["after"] == (store / "data.mdb").stat().st_size < sizes["before"] / 4
 

@@ -206,7 +206,6 @@ def test_a_folder_that_is_copied_with_its_store_is_the_copys_own(tmp_path, monke
     finish(one / "state", relative_in(two, monkeypatch), lambda: not files(one / "blobs"))
 
 
-@pytest.mark.no_audit
 def test_a_relative_folder_does_not_follow_the_current_directory(store, tmp_path, monkeypatch):
     Engine(store, CODE, codec=relative_in(tmp_path, monkeypatch)).close()
     codec = relative_in(tmp_path / "elsewhere", monkeypatch)

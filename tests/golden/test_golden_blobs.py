@@ -35,7 +35,6 @@ def finish_and_purge(engine):
     assert engine.purge(status="completed") == 2
 
 
-@pytest.mark.no_audit
 @pytest.mark.usefixtures("as_if_written_here")
 @pytest.mark.parametrize("is_compacted", [False, True])
 def test_its_blobs_are_found_from_anywhere_made_private_and_deleted(

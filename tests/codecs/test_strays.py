@@ -1,0 +1,82 @@
+"""A blob that no commit took up is deleted in time, and only by the store that it was made for."""
+
+import pytest
+
+from durable_actors import AlreadyExists, Client, Engine, maintenance
+from durable_actors.runtime import background, strays
+from tests.codecs.sample import BIG, CODE, again, files
+from tests.codecs.test_copies import begin, finish
+from tests.runtime.conftest import clock  # noqa: F401
+from tests.waiting import until
+
+
+@pytest.fixture
+def a_day_passes(clock, monkeypatch):  # noqa: F811
+    looks, work = [], strays.Strays.work
+
+    def noted(self, has_time):
+        due = self.due()
+        work(self, has_time)
+        if self._cursor.due > due:
+            looks.append(due)
+
+    def a_day_passes(engine):
+        count = len(looks)
+        clock.advance(strays.INTERVAL + 100)
+        engine.status()
+        until(lambda: len(looks) > count)
+
+    monkeypatch.setattr(strays.Strays, "work", noted)
+    monkeypatch.setattr(background, "SHARE", 0.9)
+    return a_day_passes
+
+
+def leave_a_stray(engine, store, codec):
+    engine.start(again("small", 0), id="taken").result()
+    with Client(store, codec=codec) as client, pytest.raises(AlreadyExists):
+        client.start(again(BIG, 0), id="taken")
+
+
+def test_a_stray_goes_at_the_second_look_even_across_a_restart(
+    store, blobs, codec, tmp_path, a_day_passes
+):
+    begin(store, codec)
+    with Engine(tmp_path / "other", CODE, codec=codec) as other:
+        leave_a_stray(other, tmp_path / "other", codec)
+    kept = set(files(blobs))
+    with Engine(store, CODE, codec=codec) as engine:
+        leave_a_stray(engine, store, codec)
+        a_day_passes(engine)
+    assert len(set(files(blobs)) - kept) == 1
+    with Engine(store, CODE, codec=codec) as engine:
+        a_day_passes(engine)
+        until(lambda: set(files(blobs)) == kept)
+    finish(store, codec)
+
+
+def test_a_restored_store_clears_up_after_the_one_that_it_replaced(
+    store, blobs, codec, tmp_path, a_day_passes
+):
+    begin(store, codec)
+    maintenance.backup(store, tmp_path / "backup")
+    begin(store, codec, id="later")
+    old = set(files(blobs))
+    aside = maintenance.restore(tmp_path / "backup", store).aside
+    with Engine(store, CODE, codec=codec) as engine:
+        own = set(files(blobs)) - old
+        a_day_passes(engine)
+        a_day_passes(engine)
+        until(lambda: set(files(blobs)) == own)
+    finish(store, codec, lambda: not files(blobs))
+    finish(aside, codec, id="later")
+
+
+def test_a_drill_sweeps_nothing_of_the_original(store, blobs, codec, tmp_path, a_day_passes):
+    begin(store, codec)
+    maintenance.backup(store, tmp_path / "backup")
+    begin(store, codec, id="later")
+    maintenance.restore(tmp_path / "backup", tmp_path / "drill")
+    with Engine(tmp_path / "drill", CODE, codec=codec) as engine:
+        for _ in range(3):
+            a_day_passes(engine)
+    assert maintenance.verify(store) == []
