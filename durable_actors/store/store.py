@@ -90,7 +90,10 @@ class Store(View):
         if not self._has_uncopied_keys():
             return
         try:
-            self._make_room(self._count_uncopied_keys() * keys.KEY_BYTES, Urgency.NEW_WORK)
+            size = self._count_uncopied_keys() * keys.KEY_BYTES
+            # The keys must not take the room that a bounded store keeps for stopping its instances.
+            unallocated = (self.space.max_size or 2**62) - self.space.capacity
+            self._make_room(size + max(2 * size - unallocated, 0), Urgency.NEW_WORK)
             while self._has_uncopied_keys():
                 self._write(self._copy_keys)
         except StoreFull:
