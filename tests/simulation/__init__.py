@@ -3,6 +3,9 @@
 One seed decides everything: the settings, the programs, the order of events and the faults.
 `world.py` runs a seed. The checks believe only `Shadow`, a copy of what LMDB has committed.
 
+Among the faults are deploys of buggy code (`releases.py`), and restores of the store while workers
+and clients live on (`backups.py`). A restore takes the oracle back too, all but `Outside`.
+
     python -m tests.simulation --minutes 30
     python -m tests.simulation --seed 17 --trace
 """

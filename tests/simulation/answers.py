@@ -1,33 +1,54 @@
 """Checks each answer, at the moment when the engine gives it, against what is durable."""
 
 from durable_actors.model import requests
+from durable_actors.model.info import Status
 from durable_actors.model.values import ANY
+from tests.simulation import deploys
 from tests.simulation.violation import require
 
 _DURABLE = "answers follow their commit"
-_REFUSALS = {"AlreadyExists", "InstanceClosed", "NotFound", "Refused", "StoreFull"}
+_OWN = "a handle reaches only its own instance"
+_REFUSALS = {"AlreadyExists", "Blocked", "InstanceClosed", "NotFound", "Refused", "StoreFull"}
 
 
-def check(oracle, request, answer):
-    if isinstance(answer, requests.Rejected):
-        require(answer.error in _REFUSALS, "refusals have a reason", request, answer)
-        if isinstance(request, requests.Start) and request.if_exists == "fail":
-            # Such ids are fresh, so only the request itself can have taken them.
-            require(answer.error != "AlreadyExists", "a repeated request is harmless", answer)
+def check(oracle, release, request, answer):
+    if isinstance(request, requests.Addressed) and not oracle.is_own(request.ref):
+        is_turned_away = getattr(answer, "error", None) in ("NotFound", "StoreFull")
+        require(is_turned_away, _OWN, request, answer)
+    elif isinstance(answer, requests.Rejected):
+        _check_refusal(oracle, release, request, answer)
+    elif isinstance(answer, requests.Outcome) and answer.status is Status.BLOCKED:
+        # The store may still show an earlier release's block.
+        record = oracle.records.get(request.number)
+        if record is None or record.status is not Status.BLOCKED:
+            deploys.check_refusal(oracle.histories.runs[request.number], release, answer)
+    elif isinstance(request, requests.ReadResults):
+        require(all(map(oracle.is_own, request.refs[: len(answer)])), _OWN, request, answer)
     else:
         require(_is_durable(oracle, request, answer), _DURABLE, request, answer)
 
 
+def _check_refusal(oracle, release, request, answer):
+    require(answer.error in _REFUSALS, "refusals have a reason", request, answer)
+    match request, answer.error:
+        case _, "Blocked":
+            deploys.check_refusal(oracle.histories.runs[request.number], release, answer)
+        case requests.Start(if_exists="fail"), error:
+            # Such ids are fresh, so only the request itself can have taken them.
+            require(error != "AlreadyExists", "a repeated request is harmless", answer)
+        case requests.Start(if_exists="replace"), error:
+            require(error != "InstanceClosed", "a replacement takes the signal", request, answer)
+
+
 def _is_durable(oracle, request, answer):
-    histories = oracle.histories
+    histories, holders = oracle.histories, oracle.histories.signals.holders
     match request:
         case requests.Start(signal=signal):
             return all(ref.number in histories.runs for ref in answer) and (
-                signal is None
-                or histories.signals.get(ANY.unpack(signal.value)) == answer[0].number
+                signal is None or answer[0].number in holders.get(ANY.unpack(signal.value), ())
             )
         case requests.Send(requests.Ref(number), signal):
-            return histories.signals.get(ANY.unpack(signal.value)) == number
+            return number in holders.get(ANY.unpack(signal.value), ())
         case requests.Cancel(requests.Ref(number)):
             return any(run.is_cancelled or run.has_ended for run in histories.runs[number])
         case requests.Terminate(requests.Ref(number)):
@@ -44,7 +65,7 @@ def _is_durable(oracle, request, answer):
         case requests.AskUpdate(key=key):
             return (key in histories.updates) == (answer.ending == "cut off")
         case requests.AskQuery():
-            known = histories.signals.keys() | oracle.attempts.recorded.values()
+            known = holders.keys() | oracle.attempts.recorded.values()
             return answer.failure is None and known >= set(ANY.unpack(answer.value))
         case requests.ReadStream(requests.Ref(number), _, name, start) if number in oracle.records:
             stored = list(oracle.catalog.stream(number, name, start))

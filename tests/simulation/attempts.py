@@ -16,44 +16,54 @@ class Attempts:
         self._oracle = oracle
         #: The durable attempt of each job, by instance number, run and call.
         self._current = {}
-        #: What workers came to, by run id, call and attempt. A redrive keeps the run id.
-        self._results, self._failures = {}, set()
+        #: And the serial number of its call.
+        self._serials = {}
         #: The durable result, by run id and call.
         self.recorded = {}
         self._rated = []
 
     def on_scheduled(self, number, run, call):
+        self._oracle.outside.calls += 1
         self._current[number, run, call] = 1
+        self._serials[number, run, call] = self._oracle.outside.calls
 
     def on_job(self, number, job):
         call, retry = job.command.call, job.command.options.retry
         before = self._current[number, job.run, call]
         if job.attempt != before:
-            has_failed = (job.run_id, call, before) in self._failures
+            serial = self._serials[number, job.run, call]
+            has_failed = (serial, before) in self._oracle.outside.failures
             require(job.attempt == before + 1 and has_failed, _NO_SPENDING, number, job)
             require(retry and job.attempt <= retry.attempts, "retries are bounded", number, job)
             self._current[number, job.run, call] = job.attempt
 
     def on_settled(self, number, run, run_id, event):
         """For a result that is new, and not a redrive's copy."""
-        attempt = self._current[number, run, event.call]
-        key = run_id, event.call, attempt
+        outside, address = self._oracle.outside, (number, run, event.call)
+        key = self._serials[address], self._current[address]
         if isinstance(event, CallCompleted):
-            require(self._results.get(key) == event.value, "results are fenced", key, event)
-            require(key[:2] not in self.recorded, "a result is applied once", key)
-            self.recorded[key[:2]] = ANY.unpack(event.value)
+            require(outside.results.get(key) == event.value, "results are fenced", address, event)
+            require((run_id, event.call) not in self.recorded, "a result is applied once", address)
+            self.recorded[run_id, event.call] = ANY.unpack(event.value)
         elif isinstance(event, CallFailed):
             is_ours = any(name in event.failure.message for name in _ENGINE_TIMEOUTS)
-            require(is_ours or key in self._failures, _NO_SPENDING, number, key, event)
+            require(is_ours or key in outside.failures, _NO_SPENDING, address, event)
 
-    def on_dispatch(self, task_id, name, payload, assigned_at):
+    def check_claim(self, worker_id, task_id):
+        """The broker leaves this task with a worker that had it from an earlier engine."""
+        address = address_of(task_id)[:3]
+        serial, _ = self._oracle.outside.sent[worker_id, task_id]
+        require(serial == self._serials.get(address), "claims are fenced", worker_id, address)
+
+    def on_dispatch(self, worker_id, task_id, name, payload, assigned_at):
         number, run, call, attempt = job = address_of(task_id)
-        order = tasks.decode_order(payload)
+        order, outside = tasks.decode_order(payload), self._oracle.outside
         is_durable = attempt <= self._current.get((number, run, call), 0)
         runs = self._oracle.histories.runs
         is_durable = is_durable and runs[number][run - 1].id == order.run_id
         require(is_durable, "dispatch follows its commit", job)
         require((order.run_id, call) not in self.recorded, "what is recorded never reruns", job)
+        outside.sent[worker_id, task_id] = self._serials[number, run, call], outside.restores
         if name == "careful" and attempt > 1:
             checkpoint = order.checkpoint and ANY.unpack(order.checkpoint)
             require(checkpoint in (attempt - 1, attempt), "checkpoints are kept", job, checkpoint)
@@ -63,17 +73,13 @@ class Attempts:
             holds = len(rated) <= count or rated[-1] - rated[0] >= period - 1e-6
             require(holds, "rates hold", rated)
 
-    def on_ended(self, order, ending):
-        key = order.run_id, order.call, order.attempt
-        if isinstance(ending, bytes):
-            self._results[key] = ending
-        else:
-            self._failures.add(key)
-
-    def on_acknowledged(self, task_id):
+    def on_acknowledged(self, worker_id, task_id):
         """The worker now forgets its result, so the job must have no more need of it."""
         number, run, call, attempt = job = address_of(task_id)
-        if attempt == self._current[number, run, call]:
+        serial, restores = self._oracle.outside.sent[worker_id, task_id]
+        if restores < self._oracle.outside.restores and attempt > 1:
+            return  # it may have been dropped as too early, before the job got to that attempt
+        if (serial, attempt) == (self._serials.get(job[:3]), self._current.get(job[:3])):
             history = self._oracle.histories.runs[number][run - 1]
             is_stored = any(
                 (each.run, each.command.call) == (run, call)

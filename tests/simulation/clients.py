@@ -7,6 +7,7 @@ from durable_actors.client import operations
 from durable_actors.model import requests, wire
 from durable_actors.model.events import ReceiveStarted
 from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.timetable import Timetable
 from durable_actors.runtime.ledger import Ledger
 from durable_actors.workflow.names import Query, Update
@@ -17,8 +18,9 @@ from tests.simulation.workflows import CODE
 
 WISHES = {
     "start": 5,
+    "replace": 2,
     "send": 6,
-    "update": 3,
+    "update": 4,
     "query": 2,
     "wait": 2,
     "read": 1,
@@ -40,7 +42,10 @@ class Client(Party):
         self.asked = []
         self.unanswered = set()
         self._heard = Counter()
-        self._keyed = []
+        #: Requests with a key, which it may make again.
+        self._keyed_sends, self._keyed_starts = [], []
+        #: Every handle that it has had.
+        self._handles = []
         self._is_stirred = False
 
     def next_due(self):
@@ -57,7 +62,7 @@ class Client(Party):
         self.unanswered.add(ticket := len(self.asked))
         self._is_stirred = True
         world.note("ask", ticket, request)
-        world.oracle.on_request(request)
+        world.outside.on_request(request)
         is_harmless = wire.is_read(request) or getattr(request, "is_kept", False)
         receipt = None if is_harmless else world.random.randbytes(wire.RECEIPT_BYTES)
         self.session.ask(
@@ -74,16 +79,24 @@ class Client(Party):
         request = self.asked[ticket - 1]
         answer = wire.decode_answer(request, payload)
         self.world.note("answer", ticket, answer)
-        answers.check(self.world.oracle, request, answer)
+        answers.check(self.world.oracle, self.world.release, request, answer)
 
     def wish(self, kind):
         """Ask for something, mostly of an instance that it could apply to."""
-        random, records = self.world.random, self.world.oracle.records
-        if kind in ("start", "schedule") or not records:
-            return self.ask(self._schedule() if kind == "schedule" else self._start())
-        apt = [number for number, record in records.items() if _is_apt(kind, record)]
-        number = random.choice(apt if apt and random.random() < 0.9 else list(records))
-        self.ask(self._about(kind, records[number].ref(number), random.randbytes(8)))
+        random, oracle = self.world.random, self.world.oracle
+        records = oracle.records
+        if kind in ("start", "replace", "schedule") or not records:
+            make = {"schedule": self._schedule, "replace": self._replace}.get(kind, self._start)
+            return self.ask(make())
+        stale = [ref for ref in self._handles if ref.number in records and not oracle.is_own(ref)]
+        if stale and random.random() < 0.3:
+            self.world.faults["handle from before a restore"] += 1
+            ref = random.choice(stale)
+        else:
+            apt = [number for number, record in records.items() if _is_apt(kind, record)]
+            number = random.choice(apt if apt and random.random() < 0.9 else list(records))
+            self._handles.append(ref := oracle.handle(number))
+        self.ask(self._about(kind, ref, random.randbytes(8)))
 
     def unstick(self):
         """Do what only an operator can for things to end."""
@@ -91,7 +104,7 @@ class Client(Party):
         for schedule in oracle.catalog.schedules():
             self.ask(requests.DeleteSchedule(schedule.id))
         for number, record in oracle.records.items():
-            ref = record.ref(number)
+            ref = oracle.handle(number)
             if record.is_paused:
                 self.ask(requests.Resume(ref))
             elif record.status.is_open:
@@ -102,6 +115,11 @@ class Client(Party):
                         if len(ledger.unread) >= self.world.settings.max_unread_signals:
                             self.ask(requests.Terminate(ref, "its mailbox is full"))
 
+    def redrive_undos(self):
+        for number, record in self.world.oracle.records.items():
+            if UNDO_TAG in record.tags:
+                self.ask(requests.Redrive(self.world.oracle.handle(number)))
+
     def _token(self):
         return f"t{self.world.random.getrandbits(48):x}"
 
@@ -109,9 +127,10 @@ class Client(Party):
         name = name or self.world.random.choice(programs.SIGNALS)
         return operations.pack_signal(name, self._token())
 
-    def _call(self, depth):
+    def _call(self, depth, name=None):
         random = self.world.random
-        call = CODE[random.choice(programs.WORKFLOWS)](programs.draw(random, depth))
+        definition = CODE[name or random.choice(programs.WORKFLOWS)]
+        call = definition(programs.draw(random, depth), self._token())
         call.used = True
         return call.name, call.arguments
 
@@ -128,9 +147,23 @@ class Client(Party):
             request.signal = self._signal()
         return request
 
+    def _replace(self):
+        """Signal-with-start as it is mostly used: the same id and workflow, again and again."""
+        random = self.world.random
+        if self._keyed_starts and random.random() < 0.3:
+            return random.choice(self._keyed_starts)
+        known = [each for each in self.world.oracle.records.values() if each.id in programs.IDS]
+        old = random.choice(known) if known else None
+        call = self._call(random.choice([0, 1]), old and old.workflow)
+        new = requests.NewInstance(old.id if old else programs.IDS[0], *call)
+        request = requests.Start([new], "replace", signal=self._signal())
+        request.signal_key = random.choice([None, self._token()])
+        self._keyed_starts += [request] if request.signal_key else []
+        return request
+
     def _schedule(self):
         random = self.world.random
-        choice, now = random.choice, self.world.clock.wall()
+        choice, now = random.choice, self.world.clock.true_wall()
         if self.world.oracle.catalog.schedules() and random.random() < 0.8:
             return choice(
                 [
@@ -150,10 +183,10 @@ class Client(Party):
         choice = random.choice
         match kind:
             case "send":
-                if self._keyed and random.random() < 0.2:
-                    return choice(self._keyed)
+                if self._keyed_sends and random.random() < 0.2:
+                    return choice(self._keyed_sends)
                 request = requests.Send(ref, self._signal(), choice([None, self._token()]))
-                self._keyed += [request] if request.key else []
+                self._keyed_sends += [request] if request.key else []
                 return request
             case "update":
                 key = self._token()
@@ -167,7 +200,8 @@ class Client(Party):
                 return choice([requests.AwaitOutcome(ref, ticket), stream])
             case "read":
                 reads = [requests.Describe, requests.ReadHistory, requests.ListRuns]
-                return choice([*(read(ref) for read in reads), requests.ListInstances()])
+                others = [requests.ListInstances(), requests.ReadResults([ref])]
+                return choice([*(read(ref) for read in reads), *others])
             case "retry_now":
                 return choice([requests.RetryNow(ref), requests.RetryAll()])
             case "purge" if random.random() < 0.3:
@@ -178,7 +212,7 @@ class Client(Party):
 def _is_apt(kind, record):
     match kind:
         case "redrive":
-            return record.status is Status.FAILED
+            return record.status is Status.FAILED or UNDO_TAG in record.tags
         case "resume":
             return record.is_paused
         case "purge":

@@ -1,5 +1,7 @@
 """A real store whose transactions can be slow, fail, or be the last thing that its engine does."""
 
+import math
+
 from durable_actors.model.errors import StoreFull
 from durable_actors.store.checksums import unseal
 from durable_actors.store.layer import decode_layer
@@ -14,6 +16,7 @@ class FaultyStore(Store):
     def __init__(self, world):
         self._world = world
         self._failures_left = 0
+        self.failed_at = -math.inf
         #: Entries that their own commit deletes, as when an instance ends and is purged at once.
         self._fleeting = {}
         self._committing = {}
@@ -39,6 +42,7 @@ class FaultyStore(Store):
             self._failures_left = world.random.choice([1, 2, 3, 8, 20])
         if self._failures_left and not world.is_calm:
             self._failures_left -= 1
+            self.failed_at = world.clock.ticks()
             world.faults[f"failed {what}"] += 1
             world.note("failed", what)
             raise StoreFull("the simulated disk refused a write.")

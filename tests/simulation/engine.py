@@ -4,17 +4,16 @@ import math
 import traceback
 from random import Random
 
+from durable_actors.runtime import background
 from durable_actors.runtime.guard import Guard
 from durable_actors.runtime.loop import Loop
 from durable_actors.service import Service
-from durable_actors.workflow.registry import Registry
 from tests import audit
+from tests.simulation import deploys, releases
 from tests.simulation.disk import FaultyStore
 from tests.simulation.network import Switchboard
 from tests.simulation.violation import Violation
-from tests.simulation.workflows import CODE
 
-_REGISTRY = Registry(CODE.values())
 #: The share of commits after which touched instances are replayed, which is most of a run's cost.
 _AUDITED = 0.25
 
@@ -27,8 +26,9 @@ class Engine:
             world.oracle.shadow.compare(self.store)
             self.broker = Switchboard(world)
             random, guard = Random(world.random.getrandbits(64)), Guard(None, lambda: None)
+            registry = releases.registry_of(world.release)
             self.loop = Loop(
-                self.store, self.broker, world.clock, _REGISTRY, world.settings, guard, random
+                self.store, self.broker, world.clock, registry, world.settings, guard, random
             )
         except BaseException:
             self.store.close()
@@ -37,6 +37,7 @@ class Engine:
             self.broker, lambda *asked: self.loop.requests.append(asked), self.loop
         )
         self._wakes_at = 0.0
+        self._take_a_moment()
 
     def next_due(self):
         return 0 if self.broker.has_input else min(self._wakes_at, self.broker.next_probe())
@@ -45,16 +46,20 @@ class Engine:
         world, loop = self._world, self.loop
         world.events["turn"] += 1
         world.note("turn")
+        began = world.clock.ticks()
         loop.drain()
         loop.step()
         if loop.commit(is_last):
             if world.random.random() < _AUDITED:
                 self._audit()
             loop.act()
-        world.clock.advance(0.0002)
+        has_rested = began > self.store.failed_at + background._LONGEST_REST + 1
+        self._take_a_moment()
         opens_in = self.broker.time_to_wait()
         wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
         self._wakes_at = world.clock.ticks() + wait
+        if wait > 0 and has_rested:
+            deploys.check_statuses(world.oracle, world.release)
 
     def evict(self):
         live = list(self.loop.directory.live)
@@ -77,11 +82,13 @@ class Engine:
     def stop(self):
         """Without another commit or answer."""
         try:
-            self.loop.directory.evict(list(self.loop.directory.live))
-            self.loop.turn.letters.clear()
-            self.loop.step()  # unwinds the workflows, which the collector would do noisily
+            self.loop.unload()
         finally:
             self.store.close()
+
+    def _take_a_moment(self):
+        """Never the same, or two lives of a restored store could read the very same time."""
+        self._world.clock.advance(self._world.random.uniform(0.0001, 0.0003))
 
     def _audit(self):
         for instance in self.loop.directory.touched.values():

@@ -4,17 +4,26 @@ from dataclasses import dataclass, field
 
 from durable_actors.model import events
 from durable_actors.model.values import ANY
+from tests.simulation import deploys
+from tests.simulation.signals import Signals
+from tests.simulation.undos import Undos
 from tests.simulation.violation import require
-
-_SIGNAL_ONCE = "a signal is applied once"
+from tests.simulation.workflows import FATAL
 
 
 @dataclass
 class Run:
     id: str
+    workflow: str
     is_redriven: bool
-    #: Signals that it must take over from the run before it.
-    owed: list
+    #: Its entries so far are a redrive's copy of the run before it.
+    is_copying: bool
+    #: Signals that it must take over from the run before it, or as an heir from another instance.
+    owed: list = field(default_factory=list)
+    is_heir: bool = False
+    may_inherit_nothing: bool = False
+    #: The signal that its instance was started with.
+    first_signal: str | None = None
     #: Each open command, with the entry that has it.
     open: dict = field(default_factory=dict)
     signals: list = field(default_factory=list)
@@ -22,6 +31,14 @@ class Run:
     settled: list = field(default_factory=list)
     closed: events.Closed | None = None
     is_cancelled: bool = False
+    has_failed_handler: bool = False
+    #: How many inputs it holds.
+    held: int = 0
+    marks: set = field(default_factory=set)
+    #: What each of its updates has added, and how many have.
+    amount: int | None = None
+    credits: int = 0
+    undos: Undos = field(default_factory=Undos)
 
     @property
     def has_ended(self):
@@ -30,64 +47,74 @@ class Run:
 
 class Histories:
     def __init__(self, oracle, settings):
-        self._oracle, self._settings = oracle, settings
+        self._oracle = oracle
         self.runs = {}
-        #: The instance that received each signal, by the signal's value.
-        self.signals = {}
+        self.signals = Signals(oracle, settings)
         self.updates, self.verdicts = set(), {}
         self._results = set()
-        self._opened = []
         #: Settlements by another instance, whose part may come later in the same commit.
         self._sent, self._returned = [], []
 
-    def add(self, number, run_number, entry):
+    def add(self, number, run_number, entry, release):
         runs = self.runs.setdefault(number, [])
-        for event in entry.events:
-            if isinstance(event, events.Created):
+        for step in _steps(entry):
+            if isinstance(step[0], events.Created):
                 require(run_number == len(runs) + 1, "runs follow each other", number, run_number)
-                self._open(runs, event)
-            else:
-                run = runs[run_number - 1]
+                self._open(number, runs, step.pop(0))
+            run = runs[run_number - 1]
+            run.is_copying &= not isinstance(entry.events[0], events.Redriven)
+            for event in step:
                 require(not run.closed, "nothing follows a close", number, event)
                 self._apply(number, run_number, run, entry, event)
+                run.undos.add(event)
+            if not run.is_copying:
+                deploys.check_step(run, release, step)
 
     def end_commit(self):
         for token in self._sent:
-            require(token in self.signals, "a send that succeeded was delivered", token)
+            require(token in self.signals.holders, "a send that succeeded was delivered", token)
         for value in self._returned:
             require(value in self._results, "a child's result is its own", value)
-        for run in self._opened:
-            require(not run.owed, "signals carry over", run.id, run.owed)
-        self._sent, self._returned, self._opened = [], [], []
+        self._sent, self._returned = [], []
+        self.signals.end_commit()
 
-    def _open(self, runs, created):
+    def _open(self, number, runs, created):
         last = runs[-1] if runs else None
         require(last is None or last.closed, "runs follow each other", created)
         retry = created.options.retry
         require(created.attempt <= (retry.attempts if retry else 1), "retries are bounded", created)
         is_redriven = last is not None and last.id == created.run_id
-        owed = [] if last is None else list(last.signals if is_redriven else last.unread)
-        runs.append(Run(created.run_id, is_redriven, owed))
-        self._opened.append(runs[-1])
+        is_retried = last is not None and not is_redriven and last.closed.ending == "failed"
+        require(not (is_retried and last.undos.left), "no undo is lost in silence", created)
+        runs.append(Run(created.run_id, created.workflow, is_redriven, is_copying=is_redriven))
+        self.signals.on_created(number, runs, created)
 
     def _apply(self, number, run_number, run, entry, event):
         match event:
-            case events.Closed():
+            case events.Closed(ending) if not run.is_copying:
+                is_lost = run.has_failed_handler and ending in ("completed", "continued")
+                require(not is_lost, "a handler's failure ends its run", number, event)
                 run.closed = event
                 self._results.add(event.value)
             case events.CancelRequested("cancel"):
                 run.is_cancelled = True
+            case events.Held():
+                run.held += 1
+            case events.Released():
+                run.held -= 1
+            case events.PatchMarked(name):
+                run.marks.add(name)
             case events.SignalReceived():
-                self._receive(number, run, ANY.unpack(event.value))
+                self.signals.on_received(number, run, ANY.unpack(event.value))
             case events.SignalTaken():
-                token = run.signals[event.signal - 1]
-                require(token in run.unread, _SIGNAL_ONCE, number, token)
-                run.unread.remove(token)
+                self.signals.on_taken(number, run, event.signal)
+                run.has_failed_handler |= event.name == FATAL
             case events.UpdateAccepted(key):
                 require(run.is_redriven or key not in self.updates, "an update runs once", key)
                 self.updates.add(key)
             case events.UpdateCompleted(key):
                 self.verdicts.setdefault(key, []).append((event.value, event.failure))
+                deploys.on_update_completed(run, event)
             case events.TimerFired(call):
                 self._fire(run, entry, *self._take(number, run, call))
             case _ if isinstance(event, events.Opening):
@@ -96,16 +123,6 @@ class Histories:
                     self._oracle.attempts.on_scheduled(number, run_number, event.call)
             case _ if isinstance(event, events.Settlement):
                 self._settle(number, run_number, run, event)
-
-    def _receive(self, number, run, token):
-        if token in run.owed:
-            run.owed.remove(token)
-        else:
-            require(token not in self.signals, _SIGNAL_ONCE, number, token)
-            require(len(run.unread) < self._settings.max_unread_signals, "mailboxes are bounded")
-            self.signals[token] = number
-        run.signals.append(token)
-        run.unread.append(token)
 
     def _take(self, number, run, call):
         require(call in run.open, "a result is applied once", number, call)
@@ -132,3 +149,13 @@ class Histories:
                 self._returned.append(event.value)
             else:
                 self._sent.append(ANY.unpack(command.value))
+
+
+def _steps(entry):
+    """Its events, split before each input."""
+    steps = []
+    for event in entry.events:
+        if not steps or isinstance(event, events.Input | events.Released):
+            steps.append([])
+        steps[-1].append(event)
+    return steps

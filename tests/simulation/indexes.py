@@ -1,5 +1,6 @@
 """Works out from the records what every derived table must hold, and compares."""
 
+from durable_actors.model.info import Status
 from durable_actors.runtime import catalog as tables
 from durable_actors.runtime import views
 from durable_actors.runtime.ledger import Ledger
@@ -66,5 +67,10 @@ def _check_record(oracle, number, record):
         require(is_kept == (run >= record.oldest_run), _AGREE, "runs", run, record)
     ledger = Ledger.of(catalog.history(number, record.run)) if is_open else None
     has_jobs = bool(views.jobs_of(catalog, number, record, ledger))
-    require(record.busy == (has_jobs or (is_open and ledger.waits_to_retry)), _AGREE, record)
+    needs_code = is_open and (
+        ledger.waits_to_retry
+        or (bool(ledger.held) and not record.is_paused)
+        or (record.status is Status.BLOCKED and not record.is_blocked_by_check)
+    )
+    require(record.busy == (has_jobs or needs_code), _AGREE, record)
     require((record.done_at is None) == (is_open or has_jobs), _AGREE, record)

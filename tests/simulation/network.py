@@ -111,6 +111,8 @@ class Switchboard(Dispatcher):
         self._probed_at = world.clock.ticks()
         #: When each task that has yet to leave was given its place in a rate.
         self._assigned_at = {}
+        #: The claims that have yet to be judged, each a peer and a task.
+        self._claims = []
 
     @property
     def has_input(self):
@@ -132,6 +134,7 @@ class Switchboard(Dispatcher):
         return reports
 
     def flush(self):
+        self._check_claims()
         self._post()
         waiting = {peer: len(peer.outbox) for peer in self.peers.values()}
         self.assign()
@@ -148,6 +151,21 @@ class Switchboard(Dispatcher):
         self._world.note("lapse", peer.id)
         super().lose(peer)
 
+    def _check_claims(self):
+        """The engine has heard every report by now, and has removed the tasks that it disowns."""
+        for peer, task in self._claims:
+            if task.holder is peer and self._tasks.get(task.id) is task:
+                self._world.oracle.attempts.check_claim(peer.id, task.id)
+        self._claims = []
+
+    def _note_claims(self, peer):
+        outside = self._world.outside
+        for task in peer.held.values():
+            if ("claimed", task.id, b"") in self.reports:
+                self._claims.append((peer, task))
+                _, restores = outside.sent[peer.id, task.id]
+                self._world.faults["claim from before a restore"] += restores < outside.restores
+
     def _post(self):
         oracle = self._world.oracle
         for wire in () if self.must_wait else self.wires:
@@ -157,9 +175,9 @@ class Switchboard(Dispatcher):
                     self._world.note("to", peer.id, item[0], item[1].hex())
                     if item[0] == protocol.TASK:
                         assigned_at = self._assigned_at[peer, item[1]]
-                        oracle.attempts.on_dispatch(item[1], item[2], item[4], assigned_at)
+                        oracle.attempts.on_dispatch(peer.id, item[1], item[2], item[4], assigned_at)
                     elif item[0] == protocol.ACK:
-                        oracle.attempts.on_acknowledged(item[1])
+                        oracle.attempts.on_acknowledged(peer.id, item[1])
                 wire.send_down(items)
 
     def _read(self, wire):
@@ -188,6 +206,7 @@ class Switchboard(Dispatcher):
                     self._drop(earlier)
             wire.peer, revoked = self.join(hello, wire.party.key, wire.party.is_local)
             self._world.note("join", hello.id, [claim[0].hex() for claim in hello.holding], revoked)
+            self._note_claims(wire.peer)
         wire.is_greeted = True
         wire.send_down([(protocol.WELCOME, {"epoch": self.epoch, "revoked": revoked, "about": {}})])
 

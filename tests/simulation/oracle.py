@@ -1,13 +1,17 @@
 """Reads each commit back from LMDB, and judges the change that it makes."""
 
+from copy import deepcopy
+
 import msgspec
 
-from durable_actors.model import requests
-from durable_actors.model.events import Entry
+from durable_actors.model.events import Entry, UndosRedriven
 from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.values import ANY
 from durable_actors.runtime.catalog import _HISTORY_NAME, _JOBS, _RECORDS, _STREAMS, Catalog
+from tests.simulation import deploys
 from tests.simulation.attempts import Attempts
+from tests.simulation.clock import YEAR
 from tests.simulation.histories import Histories
 from tests.simulation.shadow import Shadow
 from tests.simulation.violation import require
@@ -18,23 +22,33 @@ _decode_entry = msgspec.msgpack.Decoder(Entry).decode
 
 class Oracle:
     def __init__(self, world):
-        self._world = world
+        self._world, self.outside = world, world.outside
         self.shadow = Shadow()
         self.catalog = Catalog(self.shadow)
         self.records = {}
         self.histories, self.attempts = Histories(self, world.settings), Attempts(self)
-        #: Numbers and ids that a client has asked to purge or replace, and statuses in bulk.
-        self._doomed, self._doomed_statuses = set(), set()
         self._clocks = self._life = None
 
-    def on_request(self, request):
-        match request:
-            case requests.Purge(requests.Ref(number)):
-                self._doomed.add(number)
-            case requests.Start(instances, "replace"):
-                self._doomed.update(new.id for new in instances)
-            case requests.PurgeMatching(matching):
-                self._doomed_statuses.update(matching.statuses)
+    def copy(self):
+        """For a backup. The copy shares the world, and what was done outside the store."""
+        shadow = self.shadow.copy()
+        memo = {id(each): each for each in (self._world, self._world.settings, self.outside)}
+        for run in (run for runs in self.histories.runs.values() for run in runs):
+            # Events never change, and copying them would take longer than the rest of a seed.
+            memo |= {id(each): each for each in (*run.open.values(), *run.settled, run.closed)}
+        memo |= {id(record): record for record in self.records.values()}
+        return deepcopy(self, memo | {id(self.shadow): shadow, id(self.catalog): Catalog(shadow)})
+
+    def handle(self, number):
+        """What a client keeps of an instance."""
+        ref = self.records[number].ref(number)
+        self.outside.handles[ref] = self.histories.runs[number][0].id
+        return ref
+
+    def is_own(self, ref):
+        """Whether this store has or had the instance that the handle was made for."""
+        runs = self.histories.runs.get(ref.number)
+        return runs is not None and runs[0].id == self.outside.handles[ref]
 
     def on_commit(self, layer, fleeting):
         world = self._world
@@ -45,16 +59,17 @@ class Oracle:
             for entry in map(_decode_entry, stretch.entries):
                 world.events["history event"] += len(entry.events)
                 world.note("history", number, run, entry)
-                self.histories.add(number, run, entry)
-        self.histories.end_commit()
+                world.events["redrive of undos"] += UndosRedriven() in entry.events[1:]
+                self.histories.add(number, run, entry, world.release)
         before = dict(self.records)
         numbers = sorted(map(int.from_bytes, layer.rows.get(_RECORDS, ())))
         for number in numbers:
             if (record := self.catalog.record(number)) is None:
                 self.records.pop(number, None)
             else:
-                require(record.status is not Status.BLOCKED, "nothing blocks", record)
+                self._check_record(number, before.get(number), record)
                 self.records[number] = record
+        self.histories.end_commit()
         for number in numbers:
             if number not in self.records:
                 self._check_purge(number, before)
@@ -67,22 +82,37 @@ class Oracle:
             elif table.startswith(_STREAMS):
                 self._check_streams(number)
 
+    def _check_record(self, number, before, record):
+        run, counts = self.histories.runs[number][-1], self._world.events
+        deploys.check_record(run, self._world.release, before, record)
+        is_left = record.status in (Status.FAILED, Status.CANCELLED) and bool(run.undos.left)
+        is_told = (UNDO_TAG in record.tags) == is_left
+        require(is_told, "no undo is lost in silence", sorted(run.undos.left), record)
+        if before is None:
+            counts["handover of signals"] += run.is_heir and len(run.signals) > 1
+        elif (before.status is Status.BLOCKED) != (record.status is Status.BLOCKED):
+            is_by_check = record.is_blocked_by_check or before.is_blocked_by_check
+            what = "block" if record.status is Status.BLOCKED else "end of a block"
+            counts[what + " by the background check" * is_by_check] += 1
+
     def _check_clocks(self, now):
         last, self._clocks = self._clocks, now
+        ahead = max(now.elapsed, now.wall - self._world.clock.true_wall())
+        require(ahead < YEAR / 2, "a wrong clock ends no wait", last, now)
         if last is not None:
             elapsed, uptime = now.elapsed - last.elapsed, now.uptime - last.uptime
             require(min(elapsed, uptime) > -1e-6, "engine time never goes back", last, now)
-            if self._life is self._world.engine and last.floor is None:
+            if self._life == self._world.boots and last.floor is None:
                 require(abs(elapsed - uptime) < 1e-6, "a clock step moves no timer", last, now)
-        self._life = self._world.engine
+        self._life = self._world.boots
 
     def _check_purge(self, number, before):
         self._world.note("purged", number)
         require(self.histories.runs[number][-1].has_ended, "nothing open is purged", number)
         record = before.get(number)
-        if record is None or {number, record.id} & self._doomed:
+        if record is None or number in self.outside.purged or record.id in self.outside.replaced:
             return
-        is_wanted = self._world.settings.retention or record.status in self._doomed_statuses
+        is_wanted = self._world.settings.retention or record.status in self.outside.purged_statuses
         require(is_wanted, "nothing is purged unasked", record)
         if (link := record.parent) is not None:
             is_needed = all(

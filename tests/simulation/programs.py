@@ -6,7 +6,7 @@ A program is a list of statements, and a statement is its kind followed by its a
 WORKFLOWS = ["plain", "plain", "generator", "retried", "timed"]
 #: Clients, parents and senders share these, so that they meet.
 IDS = ["i0", "i1", "i2", "i3"]
-SIGNALS = ["a", "b", "handled"]
+SIGNALS = [*["a", "b", "handled", "handled"] * 3, "fatal"]
 
 _SECONDS = [0, 0.1, 1, 4, 15]
 _LEAVES = {
@@ -30,7 +30,19 @@ def draw(random, depth=2):
     program = _block(random, depth, most=4)
     if random.random() < 0.15:
         program.append(["continue", random.choice(WORKFLOWS), draw(random, max(depth - 1, 0))])
+    elif depth and random.random() < 0.2:
+        undos = [_undo(random) for _ in range(random.randint(1, 3))]
+        program = [*undos, *program[: random.randint(0, 2)], ["fail"]]
+    elif depth and random.random() < 0.25:
+        program.insert(1, ["receive", "rare", None])  # so that deploys find instances at rest
     return program
+
+
+def _undo(random):
+    if random.random() < 0.2:
+        return ["undo", random.choice(WORKFLOWS), _block(random, 0), {}]
+    *call, options = _activity(random)
+    return ["undo", *call, options | random.choice([{}, {"retry": 1}])]
 
 
 def _block(random, depth, most=2):

@@ -29,6 +29,17 @@ class Shadow:
             require(stretch.first == len(log), "histories have no gaps", name, stretch.first)
             log += stretch.entries
 
+    def copy(self):
+        other = Shadow()
+        other.tables |= {name: dict(table) for name, table in self.tables.items()}
+        other.logs |= {name: list(log) for name, log in self.logs.items()}
+        return other
+
+    def keep_only(self, is_wanted):
+        for name, table in self.tables.items():
+            for key in [key for key in table if not is_wanted(name + key)]:
+                del table[key]
+
     def compare(self, store):
         """Names stay when their contents go, so what should be gone is looked for too."""
         for name in self.tables:

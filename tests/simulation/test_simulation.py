@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -6,13 +7,21 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from durable_actors.runtime import routes
+from durable_actors.model import requests
+from durable_actors.runtime import activities, clock, routes, starts
 from durable_actors.runtime.activities import task_id
+from durable_actors.runtime.code_check import CodeCheck
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.loop import Loop
 from durable_actors.runtime.messages import TaskReport
 from durable_actors.runtime.receipts import Receipts
 from durable_actors.store.store import Store
+from durable_actors.workflow import bugs, closing, replay
+from durable_actors.workflow.branches import Starter
+from durable_actors.workflow.handlers import Handlers, _HandlerBranch
+from durable_actors.workflow.run import Run
+from durable_actors.workflow.undos import undo_all
+from tests.simulation.attempts import Attempts
 from tests.simulation.violation import Violation
 from tests.simulation.world import World
 
@@ -109,3 +118,135 @@ def test_a_planted_fault_is_found(plant, checks, monkeypatch):
         for seed in range(300):
             World(seed).run()
     assert found.value.check in checks
+
+
+def bugs_fail(monkeypatch):
+    monkeypatch.setattr(bugs, "BUGS", frozenset())
+
+
+def handler_error_eats_signal(monkeypatch):
+    monkeypatch.setattr(Handlers, "_on_signal_handled", lambda handlers, name, branch: None)
+
+
+def handler_bug_eats_signal(monkeypatch):
+    check_for_bug = Run.check_for_bug
+
+    def only_outside_handlers(run, error, line):
+        if not isinstance(run.branch, _HandlerBranch):
+            check_for_bug(run, error, line)
+
+    handler_error_eats_signal(monkeypatch)
+    monkeypatch.setattr(Run, "check_for_bug", only_outside_handlers)
+
+
+def update_results_not_compared(monkeypatch):
+    monkeypatch.setattr(replay, "_compare_update", lambda *arguments: None)
+
+
+def no_background_check(monkeypatch):
+    monkeypatch.setattr(CodeCheck, "due", lambda check: math.inf)
+
+
+def check_that_never_unmarks(monkeypatch):
+    conclude = CodeCheck._conclude
+
+    def unforgiving(check, trial, reason):
+        conclude(check, trial, reason or trial.record.reason)
+
+    monkeypatch.setattr(CodeCheck, "_conclude", unforgiving)
+
+
+def task_ids_by_number_alone(monkeypatch):
+    def numbers(number, job):
+        return task_id(number, replace(job, since=0.0, run_id=""))
+
+    monkeypatch.setattr(activities, "task_id", numbers)
+
+
+def task_ids_by_number_alone_and_no_claim_judged(monkeypatch):
+    """The claim would give the fault away before its result could."""
+    task_ids_by_number_alone(monkeypatch)
+    monkeypatch.setattr(Attempts, "check_claim", lambda *arguments: None)
+
+
+def handles_by_number_alone(monkeypatch):
+    route_request = routes.route_request
+
+    def trusting(directory, request, reply):
+        if isinstance(request, requests.Addressed):
+            record = directory.turn.catalog.record(request.number)
+            request = replace(request, ref=record.ref(request.number)) if record else request
+        route_request(directory, request, reply)
+
+    monkeypatch.setattr(routes, "route_request", trusting)
+
+
+def replacement_drops_signals(monkeypatch):
+    monkeypatch.setattr(starts, "_hands_over", lambda old, new: False)
+
+
+def signal_key_ignored_by_replace(monkeypatch):
+    is_replaced = starts._is_replaced
+
+    def keyless(instance, request):
+        return is_replaced(instance, replace(request, signal_key=None))
+
+    monkeypatch.setattr(starts, "_is_replaced", keyless)
+
+
+def redriven_undo_gets_new_key(monkeypatch):
+    call = Starter.call
+
+    def anew(starter, made, given=None, is_undo=False, position=0):
+        return call(starter, made, given, is_undo)
+
+    monkeypatch.setattr(Starter, "call", anew)
+
+
+def failed_undo_is_forgotten(monkeypatch):
+    def forgetful(starter):
+        yield from undo_all(starter)
+        starter.run.undos.clear()
+
+    monkeypatch.setattr(closing, "undo_all", forgetful)
+
+
+def any_downtime_is_believed(monkeypatch):
+    monkeypatch.setattr(clock, "PLAUSIBLE_DOWNTIME", math.inf)
+
+
+_DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
+
+
+@pytest.mark.parametrize(
+    ("plant", "stress", "check"),
+    [
+        (bugs_fail, _DEPLOYS, "a bug fails no instance"),
+        (bugs_fail, _DEPLOYS, "a bug runs no undo"),
+        (handler_bug_eats_signal, [*_DEPLOYS, "send"], "a bug consumes no signal"),
+        (handler_error_eats_signal, ["send"], "a handler's failure ends its run"),
+        (update_results_not_compared, [*_DEPLOYS, "update"], "what cannot be replayed is marked"),
+        (no_background_check, _DEPLOYS, "what cannot be replayed is marked"),
+        (check_that_never_unmarks, _DEPLOYS, "what is fixed is unmarked"),
+        (task_ids_by_number_alone, _RESTORES, "claims are fenced"),
+        (task_ids_by_number_alone_and_no_claim_judged, _RESTORES, "results are fenced"),
+        (handles_by_number_alone, _RESTORES, "a handle reaches only its own instance"),
+        (replacement_drops_signals, ["replace"], "a replacement inherits unread signals"),
+        (signal_key_ignored_by_replace, ["replace"], "a signal is applied once"),
+        (redriven_undo_gets_new_key, ["failed undo"], "an undo keeps its key"),
+        (failed_undo_is_forgotten, ["failed undo"], "no undo is lost in silence"),
+        (any_downtime_is_believed, ["boot in the future"], "a wrong clock ends no wait"),
+    ],
+)
+def test_a_planted_fault_is_found_by_its_own_check(plant, stress, check, monkeypatch):
+    """These faults do harm of several kinds, so other checks may come first on other seeds."""
+    plant(monkeypatch)
+    assert any(failed_check(World(seed, stress=stress)) == check for seed in range(300))
+
+
+def failed_check(world):
+    try:
+        world.run()
+    except Violation as violation:
+        return violation.check
+    return None

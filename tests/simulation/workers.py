@@ -12,17 +12,20 @@ from durable_actors.worker.attempt import Attempt
 from durable_broker import Consumer, Offer, protocol
 from tests.simulation.network import Party, Wire
 from tests.simulation.violation import require
-from tests.simulation.workflows import CODE, CONCURRENCY, RATE
+from tests.simulation.workflows import CODE, CONCURRENCY, RATE, UNDO, Planned, label_of
 
 _LANES = {"free": lanes.SHORT, "rated": lanes.SHORT, "careful": lanes.LONG, "limited": lanes.LONG}
 _LIMITS = {"limited": (CONCURRENCY, None), "rated": (None, RATE)}
 _CANCELLED = Failure.of(TaskCancelled("the activity was cancelled"))
+_OUTAGE = Failure.of(Planned("the service is down"))
 
 
 @dataclass
 class Held:
     attempt: Attempt
     wire: Wire
+    #: The oracle's name for the call.
+    serial: int
     #: None until it has started.
     ends_at: float | None = None
     ending: tasks.Ending | None = None
@@ -61,7 +64,8 @@ class Worker(Party):
     def on_task(self, task_id, name, payload):
         require(task_id not in self.held, "a worker gets a task once", task_id)
         attempt = Attempt(task_id, CODE[name], tasks.decode_order(payload))
-        self.held[task_id] = Held(attempt, self.wire)
+        serial, _ = self.world.outside.sent[self.id, task_id]
+        self.held[task_id] = Held(attempt, self.wire, serial)
         if name == "limited":
             holders = [
                 (worker.id, held.attempt.task_id.hex())
@@ -90,7 +94,7 @@ class Worker(Party):
                     continue
                 self._start(held)
             if held.ends_at <= world.clock.ticks():
-                world.oracle.attempts.on_ended(held.attempt.order, held.ending)
+                world.outside.on_ended(held.serial, held.attempt.order.attempt, held.ending)
                 self._finish(task_id, held.ending)
 
     def _start(self, held):
@@ -99,6 +103,9 @@ class Worker(Party):
         performance.run(None, self.world.settings.max_value_size)
         held.ends_at = self.world.clock.ticks() + performance.length
         held.ending = performance.ending
+        is_undo = label_of(held.attempt.order.arguments).startswith(UNDO)
+        if is_undo and self.world.strikes("failed undo"):
+            held.ending = _OUTAGE
         for checkpoint in performance.checkpoints.values():
             self.session.note(held.attempt.task_id, checkpoint)
 

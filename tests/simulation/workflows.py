@@ -2,14 +2,35 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 from durable_actors import DurableError, Retry, TimedOut, activity, current_activity, workflow
+from durable_actors.model.values import UNTYPED
 from durable_actors.testing import takes
 
 CONCURRENCY = 2
 RATE = (2, 3.0)
 #: The stream on which a workflow tells of something that should be impossible.
 ALARM = "alarm"
+#: The signal whose handler fails, as it is meant to.
+FATAL = "fatal"
+#: How the marks begin that tell of an undo's registration, and of its discarding.
+UNDO, DISCARDED = "undo ", "discarded "
+#: The sites at which a release may have a bug, with the mistake that it makes there.
+BUGS = {
+    "body": lambda: {}["total"],
+    "branch": lambda: None.total,
+    "signal handler": lambda: 1 + "1",
+    "end of signal handler": lambda: [].pop(),
+    "update handler": lambda: 1 / 0,
+}
+
+
+class Variant(NamedTuple):
+    #: The site of its bug, if it has one.
+    bug: str | None = None
+    #: What each update adds to the balance.
+    amount: int = 100
 
 
 class Planned(Exception):
@@ -27,49 +48,58 @@ def _work(seconds, failures):
 
 
 @activity
-def free(seconds, failures):
+def free(seconds, failures, label=""):
     return _work(seconds, failures)
 
 
 @activity
-def careful(seconds, failures):
+def careful(seconds, failures, label=""):
     current_activity().heartbeat(current_activity().attempt)
     return _work(seconds, failures)
 
 
 @activity(concurrency=CONCURRENCY)
-def limited(seconds, failures):
+def limited(seconds, failures, label=""):
     return _work(seconds, failures)
 
 
 @activity(rate=RATE)
-def rated(seconds, failures):
+def rated(seconds, failures, label=""):
     return _work(seconds, failures)
 
 
-@workflow
-async def plain(ctx, program):
-    return await Interpreter(ctx).main(program)
+def define(variant):
+    """The workflows, by name. The constants that they close over count as their source."""
+    bug, amount = variant
+
+    @workflow
+    async def plain(ctx, program, label=""):
+        return await Interpreter(ctx, bug, amount).main(program)
+
+    @workflow
+    def generator(ctx, program, label=""):
+        return (yield Interpreter(ctx, bug, amount).main(program))
+
+    @workflow(retry=Retry(attempts=2, first_delay=2))
+    async def retried(ctx, program, label=""):
+        return await Interpreter(ctx, bug, amount).main(program)
+
+    @workflow(timeout=12, cleanup_timeout=3)
+    async def timed(ctx, program, label=""):
+        return await Interpreter(ctx, bug, amount).main(program)
+
+    return {each.name: each for each in (plain, generator, retried, timed)}
 
 
-@workflow
-def generator(ctx, program):
-    return (yield Interpreter(ctx).main(program))
+ACTIVITIES = (free, careful, limited, rated)
+CODE = {each.name: each for each in ACTIVITIES} | define(Variant())
 
 
-@workflow(retry=Retry(attempts=2, first_delay=2))
-async def retried(ctx, program):
-    return await Interpreter(ctx).main(program)
-
-
-@workflow(timeout=12, cleanup_timeout=3)
-async def timed(ctx, program):
-    return await Interpreter(ctx).main(program)
-
-
-CODE = {
-    each.name: each for each in (free, careful, limited, rated, plain, generator, retried, timed)
-}
+def label_of(arguments):
+    """What the oracle knows a call by. Only undos and clients' starts have a label."""
+    values, named = UNTYPED.unpack(arguments)
+    last = named.get("label", values[-1])
+    return last if isinstance(last, str) else ""
 
 
 def _options(options):
@@ -79,32 +109,55 @@ def _options(options):
 
 
 class Interpreter:
-    def __init__(self, ctx):
-        self.ctx = ctx
+    def __init__(self, ctx, bug, amount):
+        self.ctx, self.bug, self.amount = ctx, bug, amount
         #: Every result and signal, in the order in which the code saw them.
         self.seen = []
-        self.undos = []
-        self.handled = self.tokens = 0
+        self.undos = {}
+        self.handled = self.tokens = self.balance = 0
         self.time = ctx.now()
 
     async def main(self, program):
         ctx = self.ctx
         ctx.on_signal("handled", self.on_signal)
+        ctx.on_signal(FATAL, self.on_fatal)
         ctx.on_query("seen", lambda: self.seen)
         ctx.on_update("update", self.on_update, validate=lambda token, is_valid: is_valid)
-        await self.block(program)
+        await self.block(program[:1])
+        self.reach("body")
+        await self.block(program[1:])
         return f"{ctx.run_id}:{len(self.seen)}"
 
+    async def branch(self, program):
+        await self.block(program)
+        self.reach("branch")
+
     async def on_signal(self, token):
+        self.reach("signal handler")
         self.see(token)
         self.handled += 1
         await self.ctx.sleep(self.ctx.random.choice([0, 1]))
+        self.reach("end of signal handler")
+
+    def on_fatal(self, token):
+        raise Planned
 
     async def on_update(self, token, is_valid):
         self.handled += 1
         if self.ctx.random.random() < 0.5:
             self.see(await free(0.2, 0))
-        return token
+        self.reach("update handler")
+        self.balance += self.amount
+        return token, self.balance
+
+    def mark(self, name):
+        """Leave a word for the oracle in the history. Replay does not compare it."""
+        self.ctx.deprecate_patch(name)
+
+    def reach(self, site):
+        self.mark(site)
+        if site == self.bug:
+            BUGS[site]()
 
     def expect(self, holds, what):
         if not holds:
@@ -139,7 +192,7 @@ class Interpreter:
                 return self.ctx.sleep(seconds)
             case ["receive", name, timeout]:
                 return self.ctx.receive(name, timeout)
-        return self.ctx.spawn(self.block([statement]))
+        return self.ctx.spawn(self.branch([statement]))
 
     async def do_call(self, *arguments):
         self.see(await self.start(["call", *arguments]))
@@ -184,14 +237,17 @@ class Interpreter:
         self.ctx.set_memo(seen=len(self.seen))
         self.ctx.set_tags(colour=self.ctx.random.choice(["red", "blue", None]))
 
-    async def do_undo(self, name, seconds, failures, options):
-        self.undos.append(self.ctx.undo(CODE[name](seconds, failures), **_options(options)))
+    async def do_undo(self, name, *rest):
+        *arguments, options = rest
+        self.mark(label := f"{UNDO}{len(self.undos)}")
+        self.undos[label] = self.ctx.undo(CODE[name](*arguments, label), **_options(options))
 
     async def do_fail(self):
         raise Planned
 
     async def do_continue(self, name, program):
-        for undo in self.undos:
+        for label, undo in self.undos.items():
+            self.mark(DISCARDED + label)
             undo.discard()
         self.ctx.continue_as_new(CODE[name](program))
 
@@ -202,7 +258,7 @@ class Interpreter:
             running.add(index)
             self.expect(len(running) <= limit, "a gather went over its limit")
             try:
-                await self.block([statements[index]])
+                await self.branch([statements[index]])
             finally:
                 running.remove(index)
 
@@ -225,7 +281,7 @@ class Interpreter:
             await task
 
     async def do_spawn(self, program):
-        self.ctx.spawn(self.block(program))
+        self.ctx.spawn(self.branch(program))
 
     async def do_attempt(self, program):
         with suppress(DurableError, Planned):

@@ -9,16 +9,19 @@ from pathlib import Path
 from random import Random
 from unittest.mock import patch
 
+from durable_actors.model.info import Status
 from durable_actors.model.settings import Retention, Settings
-from durable_actors.runtime import alarms, loop, purging, turn
+from durable_actors.runtime import alarms, background, code_check, loop, purging, turn
 from durable_actors.store import fold, store
-from durable_actors.testing.clock import VirtualClock
 from durable_broker import requester
-from tests.simulation import indexes
+from tests.simulation import indexes, releases
+from tests.simulation.backups import Backups
 from tests.simulation.clients import WISHES, Client
+from tests.simulation.clock import FaultyClock
 from tests.simulation.disk import Crash
 from tests.simulation.engine import Engine
 from tests.simulation.oracle import Oracle
+from tests.simulation.outside import Outside
 from tests.simulation.violation import require
 from tests.simulation.workers import Worker
 
@@ -44,19 +47,21 @@ _CHANCES = {
     "eviction": 0.03,
     "clock step": 0.008,
     "suspend": 0.0005,
+    "deploy": 0.007,
+    "backup": 0.005,
+    "restore": 0.003,
+    "wipe": 0.0007,
+    "failed undo": 0.25,
+    "boot in the future": 0.08,
 }
 
 
-class SteppingClock(VirtualClock):
-    def step(self, seconds):
-        self._origin += seconds
-
-
 class World:
-    def __init__(self, seed, trace=None):
+    def __init__(self, seed, trace=None, stress=()):
+        """The faults and wishes that are named in `stress` come often, whatever the seed."""
         self.random = random = Random(seed)
         choice = random.choice
-        self.clock = SteppingClock(1_800_000_000.0)
+        self.clock = FaultyClock(1_800_000_000.0)
         self.settings = Settings(
             keep_runs=choice([1, 3]),
             cache_size=choice([0, 2, 100]),
@@ -66,11 +71,17 @@ class World:
         )
         self.events, self.faults = Counter(), Counter()
         self.is_calm = False
-        self.oracle = Oracle(self)
+        self.outside = Outside()
+        self.oracle, self.backups = Oracle(self), Backups(self)
+        #: All that have been deployed, and the one that the latest engine has.
+        self._releases, self.release = [releases.FIRST], releases.FIRST
+        self.boots = 0
         self.engine = self.path = None
         self.workers, self.clients = [], [Client(self), Client(self)]
-        self._chances = {kind: usual * choice([0, 1, 1, 3]) for kind, usual in _CHANCES.items()}
-        self._wishes = {kind: usual * choice([0, 1, 1, 3]) for kind, usual in WISHES.items()}
+        self._chances, self._wishes = (
+            {kind: n * (4 if kind in stress else choice([0, 1, 1, 3])) for kind, n in usual.items()}
+            for usual in (_CHANCES, WISHES)
+        )
         self._wishes["start"] = WISHES["start"]
         self._has_own_worker = choice([True, False])
         self._trace, self._digest = trace, blake2b(digest_size=8)
@@ -95,7 +106,7 @@ class World:
 
     def run(self):
         with ExitStack() as undo:
-            self.path = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
+            self.path = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)), "store")
             self._shrink_bounds(undo)
             undo.enter_context(patch.object(requester, "_now", self.clock.ticks))
             undo.callback(logging.disable, logging.root.manager.disable)
@@ -120,6 +131,10 @@ class World:
             (alarms, "PAGE", [2]),
             (loop, "RECOVER_PER_TURN", [2]),
             (purging, "PAGE", [2]),
+            (background, "SLICE", [0]),
+            (background, "_LONGEST_REST", [1]),
+            (code_check, "_PAGE", [2]),
+            (code_check, "_STORE_EVERY", [0]),
         ]:
             usual = [] if name == "FOLD_RECORDS" else [getattr(module, name)]
             value = self.random.choice(small + usual)
@@ -128,7 +143,14 @@ class World:
         self.note(self.settings)
 
     def _boot(self):
-        self.note("boot")
+        clock = self.clock
+        if self.oracle.catalog.meta() is None:
+            clock.correct()  # a new store has nothing to doubt the clock by
+        elif not clock.has_been_wrong and self.strikes("boot in the future"):
+            # Only once, since the engine believes a clock that is wrong for ten minutes in all.
+            clock.go_wrong(self.random.choice([1, 20, 400]))
+        self.boots, self.release = self.boots + 1, self._releases[-1]
+        self.note("boot", self.release)
         self.engine = Engine(self)
         if self._has_own_worker:
             self.workers.append(Worker(self, is_local=True))
@@ -139,12 +161,25 @@ class World:
         except Crash:
             is_last = True
         if is_last:
-            engine, self.engine = self.engine, None
-            engine.stop()
-            for wire in engine.broker.wires:
-                wire.cut()
-            self.workers = [worker for worker in self.workers if not worker.is_local]
-            indexes.check(self.oracle)
+            self._kill()
+
+    def _kill(self):
+        engine, self.engine = self.engine, None
+        engine.stop()
+        for wire in engine.broker.wires:
+            wire.cut()
+        self.workers = [worker for worker in self.workers if not worker.is_local]
+        indexes.check(self.oracle)
+
+    def _stop(self):
+        if self.engine and self.random.random() < 0.5:
+            self._turn(is_last=True)
+        elif self.engine:
+            self._kill()
+
+    def _deploy(self, release):
+        self._releases.append(release)
+        self._stop()
 
     def _storm(self):
         random, clock = self.random, self.clock
@@ -192,12 +227,34 @@ class World:
             self.engine.evict()
         if self.engine and self.strikes("restart"):
             self._turn(is_last=True)
+        if self.strikes("deploy"):
+            self._deploy(releases.draw(random, self._releases))
+        if self.engine and self.strikes("backup"):
+            self.backups.take()
+        if self.backups and self.strikes("restore"):
+            self._stop()
+            self.backups.restore()
+        if self.strikes("wipe"):
+            self._stop()
+            self.backups.wipe()
+
+    def _mend_code(self):
+        """Fix every bug, and go back to the arithmetic that blocked instances began with."""
+        release = releases.fixed(self._releases[-1])
+        for number, record in self.oracle.records.items():
+            run = self.oracle.histories.runs[number][-1]
+            if record.status is Status.BLOCKED and run.amount is not None:
+                release[run.workflow] = release[run.workflow]._replace(amount=run.amount)
+        if release != self._releases[-1]:
+            self._deploy(release)
+        if self.engine is None:
+            self._boot()
 
     def _calm(self):
         clock, self.is_calm = self.clock, True
         self.note("calm")
-        if self.engine is None:
-            self._boot()
+        self._mend_code()
+        self.clients[1].redrive_undos()
         look_at, give_up_at = clock.ticks(), clock.ticks() + _CALM_SECONDS
         for _ in range(_CALM_ROUNDS):
             for party in self._parties():
@@ -209,6 +266,7 @@ class World:
             if due > clock.ticks() >= look_at:
                 if not self._leftovers() or clock.ticks() > give_up_at:
                     break
+                self._mend_code()
                 self.clients[0].unstick()
                 look_at = clock.ticks() + _OPERATOR_LOOKS_EVERY
             else:

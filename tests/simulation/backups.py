@@ -1,0 +1,50 @@
+"""Takes the store back to an earlier moment, and the oracle's accounts of it too."""
+
+import shutil
+
+from durable_actors import maintenance
+from tests.simulation.oracle import Oracle
+
+_MOST = 3
+
+
+class Backups:
+    def __init__(self, world):
+        self._world = world
+        self._kept = []
+
+    def __bool__(self):
+        return bool(self._kept)
+
+    def take(self):
+        """Between two turns, as a file system's snapshot. LMDB cannot be opened twice in here."""
+        world = self._world
+        if len(self._kept) < _MOST:
+            folder = world.path.with_name(f"backup-{len(self._kept)}")
+            shutil.copytree(world.path, folder)
+            self._kept.append((folder, world.oracle.copy()))
+
+    def restore(self):
+        """By the command, or by putting the files back. No engine may run."""
+        world = self._world
+        folder, oracle = world.random.choice(self._kept)
+        self._forget(oracle.copy())
+        if world.random.random() < 0.3:
+            shutil.rmtree(maintenance.restore(folder, world.path).aside)
+            world.oracle.shadow.keep_only(world.oracle.catalog.is_worth_copying)
+        else:
+            shutil.rmtree(world.path)
+            shutil.copytree(folder, world.path)
+
+    def wipe(self):
+        self._forget(Oracle(self._world))
+        shutil.rmtree(self._world.path)
+        self._world.path.mkdir()
+
+    def _forget(self, oracle):
+        world = self._world
+        world.oracle = oracle
+        world.outside.restores += 1
+        for worker in world.workers:
+            for wire in worker.wires:
+                wire.has_lapsed = True  # no limit can count tasks that the store never knew of
