@@ -8,4 +8,5 @@ and clients live on (`backups.py`). A restore takes the oracle back too, all but
 
     python -m tests.simulation --minutes 30
     python -m tests.simulation --seed 17 --trace
+    python -m tests.simulation --stress deploy update
 """

@@ -54,6 +54,7 @@ _CHANCES = {
     "failed undo": 0.25,
     "boot in the future": 0.08,
 }
+STRESSES = [*_CHANCES, *WISHES]
 
 
 class World:
