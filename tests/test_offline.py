@@ -180,3 +180,19 @@ def test_it_creates_no_store_and_runs_no_code(store, stopped):
         offline.get("a").query("anything")
     with pytest.raises(Refused, match="closed"):
         offline.get("a")
+
+
+def test_retry_now_of_a_run_that_backs_off_lasts_until_an_engine_opens(open_engine, store):
+    is_up = []
+
+    @workflow(retry=Retry(first_delay=3600))
+    def job(ctx):
+        return int(*is_up or ["down"])
+
+    engine = open_engine(job)
+    waiting_on(engine.start(job(), "it"), "start")
+    engine.close()
+    is_up.append("1")
+    with Offline(store) as offline:
+        assert offline.get("it").retry_now() == 1
+    assert open_engine(job).get("it").result(20) == 1

@@ -14,7 +14,7 @@ import msgpack
 
 from durable_broker.errors import Malformed
 
-VERSION = 1
+VERSION = 2
 
 Item = tuple[Any, ...]
 

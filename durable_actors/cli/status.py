@@ -44,6 +44,8 @@ def _facts(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
 def _troubles(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
     if not found.is_running and found.instances.get(Status.RUNNING):
         yield "Nothing moves until an engine runs:", place.command("serve", "APP")
+    if found.damage:
+        yield f"The store is DAMAGED: {found.damage[0]}. For more:", place.command("verify")
     if found.is_full:
         yield "Work rests until there is room:", place.command("purge --status completed")
     if not all(queue.is_offered for queue in found.queues):

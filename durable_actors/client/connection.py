@@ -16,6 +16,7 @@ from durable_actors.model import coding
 from durable_actors.model.codec import Codec
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
+from durable_actors.model.logs import is_private
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import PeekOutcome, Request, Waiting
 from durable_actors.workflow.registry import Registry
@@ -65,7 +66,9 @@ class _Asking:
     def _around(self, request: Request[Any]) -> AbstractContextManager[None]:
         if not self._interceptors:
             return _NOTHING
-        return intercepting.around(self._interceptors, request, self._instance_id)
+        return intercepting.around(
+            self._interceptors, request, self._instance_id, is_private(self._codec)
+        )
 
 
 _NOTHING = contextlib.nullcontext()

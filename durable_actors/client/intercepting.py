@@ -35,11 +35,14 @@ _OPERATIONS: dict[type, str] = {
 
 @contextlib.contextmanager
 def around(
-    interceptors: tuple[Interceptor, ...], request: requests.Request[Any], instance_id: str | None
+    interceptors: tuple[Interceptor, ...],
+    request: requests.Request[Any],
+    instance_id: str | None,
+    is_private: bool,
 ) -> Iterator[None]:
     kind = type(request)
     operation = _OPERATIONS.get(kind) or re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
-    call = ClientCall(operation, getattr(request, "name", None), instance_id)
+    call = ClientCall(operation, getattr(request, "name", None), instance_id, is_private=is_private)
     if isinstance(request, requests.Start) and request.instances:
         call.name = request.instances[0].workflow
         call.instance_id = request.instances[0].id if len(request.instances) == 1 else None

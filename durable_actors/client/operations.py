@@ -28,6 +28,7 @@ from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import discard
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.names import Signal
+from durable_actors.workflow.namesakes import home_of
 from durable_actors.workflow.registry import Registry
 
 Calls = Iterable[Call[Any]] | Mapping[str, Call[Any]]
@@ -96,8 +97,12 @@ class Starting:
             self.request.signal_key = check_name(signal_key, "the signal's key")
 
     def checked(self, registry: Registry) -> requests.Start:
-        for definition in set(self._definitions):
+        # One call of each workflow speaks for the rest.
+        for definition, new in dict(
+            zip(self._definitions, self.request.instances, strict=True)
+        ).items():
             check_registered(definition, registry)
+            new.home = home_of(definition)
         return self.request
 
     @classmethod

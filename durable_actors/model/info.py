@@ -179,6 +179,8 @@ class EngineStatus(msgspec.Struct, frozen=True):
     is_full: bool = False
     queues: list[QueueInfo] = []
     workers: list[WorkerInfo] = []
+    #: What the engine's background check has found wrong with the store.
+    damage: list[str] = []
 
 
 class HistoryEvent(msgspec.Struct, frozen=True):

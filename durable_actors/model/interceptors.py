@@ -33,6 +33,8 @@ class ClientCall:
     instance_id: str | None = None
     #: Stored with a start, signal or update.
     headers: dict[str, str] = field(default_factory=dict)
+    #: As for a run.
+    is_private: bool = False
 
 
 @dataclass
@@ -49,6 +51,8 @@ class WorkflowRun:
     ending: str | None = None
     failure: Failure | None = None
     closed: datetime | None = None
+    #: The store's codec encodes the texts of errors, so they should not be exported either.
+    is_private: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class ActivityAttempt:
     #: When it was put in its queue, by the engine's wall clock.
     queued: datetime
     headers: dict[str, str]
+    #: As for a run.
+    is_private: bool = False
 
 
 class Interceptor:

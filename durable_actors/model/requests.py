@@ -147,6 +147,8 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
     arguments: bytes
     #: 0 is the latest.
     version: Count = 0
+    #: The module of the workflow that the client called, if that is known.
+    home: str = ""
 
 
 class Start(Request[list[Ref]]):

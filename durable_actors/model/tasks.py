@@ -20,6 +20,8 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     #: When it was queued, on the engine's wall clock.
     queued: float = 0.0
     headers: Headers = None
+    #: The module of the activity that the workflow called, if that is known.
+    home: str = ""
     attempt: int = 1
     last_attempt: bool = True
     timeout: float | None = None

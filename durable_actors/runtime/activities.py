@@ -202,6 +202,7 @@ def _enqueue(instance: Instance, job: Job) -> None:
     order = tasks.Order(
         instance.record.id, job.run_id, command.call, command.arguments, turn.now.wall, headers
     )
+    order.home = turn.registry.homes.get(command.name, "")
     watched = job.losses > 0
     if command.options is not NO_OPTIONS or job.is_stored:
         options = command.options

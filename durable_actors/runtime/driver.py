@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
@@ -91,10 +92,11 @@ class Driver:
         except (Superseded, Halt):
             return  # another thread has the loop now, so this one must touch nothing
         except BaseException as error:
-            log.critical("the engine has stopped after an unexpected error", exc_info=True)
             kind = StoreDamaged if isinstance(error, StoreDamaged) else Unreachable
             failure = kind(f"the engine has stopped: {error!r}")
             failure.__cause__ = error
+            with contextlib.suppress(Exception):  # the error may have come from a log's filter
+                log.critical("the engine has stopped after an unexpected error", exc_info=error)
             try:
                 self._dismiss(rejection(failure))
                 self._hang_up()

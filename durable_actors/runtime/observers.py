@@ -9,6 +9,7 @@ from typing import Any
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Closed, Created
 from durable_actors.model.interceptors import WorkflowRun, check_headers
+from durable_actors.model.logs import is_private
 from durable_actors.runtime import views
 from durable_actors.runtime.instance import Instance
 from durable_actors.runtime.ledger import Ledger
@@ -50,6 +51,7 @@ def _run(instance: Instance, created: Created, wall: float) -> WorkflowRun:
         created.attempt,
         views.moment(wall),
         dict(created.headers or {}),
+        is_private=is_private(instance.turn.settings.codec),
     )
 
 

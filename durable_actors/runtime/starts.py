@@ -140,6 +140,8 @@ def check_call(turn: Turn, new: NewInstance) -> Definition:
     definition = turn.registry.workflow(new.workflow, new.version)
     if definition is None:
         raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
+    if new.home:
+        turn.registry.compare_home(definition, new.home)
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     if turn.errands is None or not coding.is_coded(new.arguments):
@@ -183,7 +185,7 @@ def _is_replaced(instance: Instance, request: Start) -> bool:
 
 
 def _origin(instance: Instance) -> Origin:
-    if instance.ledger is not None and instance.record.run == 1:
+    if instance.ledger is not None and instance.record.run == 1 and not instance.is_damaged:
         return Origin(instance.ledger.created.workflow, instance.ledger.created.arguments)
     return instance.turn.catalog.origin(instance.number)
 

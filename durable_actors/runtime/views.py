@@ -148,7 +148,7 @@ def describe_stored(
 
 def status(catalog: Catalog[Any]) -> EngineStatus:
     counts = {status: catalog.count(status) for status in Status}
-    return EngineStatus(False, counts, catalog.store.file_size())
+    return EngineStatus(False, counts, catalog.store.file_size(), damage=catalog.damage())
 
 
 def describe_schedule(schedule: Schedule) -> ScheduleInfo:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 try:
     from opentelemetry import trace
@@ -49,7 +50,8 @@ class Tracing(Interceptor):
         if call.operation in _READS and not trace.get_current_span().get_span_context().is_valid:
             yield
             return
-        with self._tracer.start_as_current_span(
+        with self._span(
+            call.is_private,
             f"{call.operation} {call.name}" if call.name else call.operation,
             kind=trace.SpanKind.CLIENT,
             attributes=_attributes(operation=call.operation, instance_id=call.instance_id),
@@ -59,7 +61,8 @@ class Tracing(Interceptor):
 
     @contextlib.contextmanager
     def activity(self, attempt: ActivityAttempt) -> Iterator[None]:
-        with self._tracer.start_as_current_span(
+        with self._span(
+            attempt.is_private,
             f"activity {attempt.activity}",
             self._stored(attempt.headers),
             trace.SpanKind.CONSUMER,
@@ -83,8 +86,21 @@ class Tracing(Interceptor):
         span.set_attributes(_attributes(ending=run.ending))
         if run.failure is not None:
             span.set_attribute("error.type", run.failure.type)
-            span.set_status(trace.StatusCode.ERROR, run.failure.message)
+            span.set_status(trace.StatusCode.ERROR, None if run.is_private else run.failure.message)
         span.end(_nanoseconds(max(run.closed or datetime.now(UTC), run.created)))
+
+    @contextlib.contextmanager
+    def _span(self, is_private: bool, name: str, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """Of an error that the store would encrypt, a span has only the class."""
+        kwargs["record_exception"] = kwargs["set_status_on_exception"] = not is_private
+        with self._tracer.start_as_current_span(name, *args, **kwargs) as span:
+            try:
+                yield
+            except Exception as error:
+                if is_private:
+                    span.set_attribute("error.type", type(error).__name__)
+                    span.set_status(trace.StatusCode.ERROR)
+                raise
 
     def _start(self, name: str, run: WorkflowRun, parent: Context) -> trace.Span:
         attributes = _attributes(

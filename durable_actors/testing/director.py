@@ -75,6 +75,8 @@ class Director:
         self._check_caller(may_be_activity=True)
         if isinstance(request, requests.AskUpdate) and not request.is_kept:
             request.key = self._random.randbytes(12).hex()  # it goes into the history
+        if isinstance(request, requests.AskQuery | requests.AskUpdate):
+            self._checker.on_asked(request)
         answers: list[object] = []
         self._asked.append((request, answers))
         self._stage.loop.requests.append((request, answers.append, None))

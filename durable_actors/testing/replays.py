@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from durable_actors.model import coding
@@ -12,7 +13,9 @@ from durable_actors.model.errors import BadValue, Blocked, CodecFailed
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.exports import Export
 from durable_actors.model.info import Status
+from durable_actors.model.requests import AskQuery, AskUpdate
 from durable_actors.runtime.instance import Instance
+from durable_actors.testing import purity
 from durable_actors.testing.errors import Nondeterministic
 from durable_actors.workflow import replay as replaying
 from durable_actors.workflow.machine import Drift, Machine
@@ -70,6 +73,9 @@ class _Progress:
     steps: int = 0
     next_check: int = 1
     has_drifted: bool = False
+    #: The queries and validators that each run has answered, and whether there is a new one.
+    asked: dict[int, list[purity.Asked]] = field(default_factory=dict)
+    is_asked: bool = False
 
 
 class Checker:
@@ -79,12 +85,25 @@ class Checker:
         self._progress: dict[int, _Progress] = {}
         self._found: list[str] = []
 
+    def on_asked(self, request: AskQuery | AskUpdate) -> None:
+        """Hear of a request before the engine does."""
+        progress = self._progress.get(request.number)
+        if progress is not None and progress.entries:
+            asked = progress.asked.setdefault(progress.run, [])
+            asked.append(purity.Asked(request, progress.entries))
+            progress.is_asked = len(asked) <= EVERY_UNTIL or len(asked).bit_count() == 1
+
     def check(self, instance: Instance) -> bool:
         """Look at an instance after a commit. Returns whether its history grew."""
         record, ledger = instance.record, instance.ledger
         progress = self._progress.setdefault(instance.number, _Progress())
         entries = None if ledger is None else ledger.entries
-        if instance.is_purged or (progress.run, progress.entries) == (record.run, entries):
+        is_asked, progress.is_asked = progress.is_asked, False
+        if instance.is_purged:
+            return False
+        if (progress.run, progress.entries) == (record.run, entries):
+            if is_asked and record.status is not Status.BLOCKED:
+                self._look_at(instance, [record.run])
             return False
         runs = list(range(max(progress.run, record.oldest_run), record.run))
         progress.run, progress.entries = record.run, entries
@@ -94,9 +113,13 @@ class Checker:
             progress.next_check += 1 if progress.steps < EVERY_UNTIL else progress.steps
         if (is_due or ledger is None) and record.status is not Status.BLOCKED:
             runs.append(record.run)
+        self._look_at(instance, runs)
+        return True
+
+    def _look_at(self, instance: Instance, runs: list[int]) -> None:
+        progress = self._progress[instance.number]
         for run in runs:
             progress.has_drifted = progress.has_drifted or self._has_drifted(instance, run)
-        return True
 
     def raise_findings(self) -> None:
         if self._found:
@@ -115,6 +138,16 @@ class Checker:
             except CodecFailed:
                 return False  # what cannot be read says nothing of the code
         size = turn.max_plain_size
+        if asked := self._progress[instance.number].asked.get(run):
+            created = history[0].events[0]
+            assert isinstance(created, Created)
+            build = partial(Machine, turn.registry, instance.record.id, created, size)
+            if (found := purity.culprit(build, history, asked)) is not None:
+                self._found.append(
+                    f"{found} of {instance} changes the workflow's state, which a replay would not "
+                    "repeat. Have it only read, and make changes in a signal or update handler"
+                )
+                return True
         if reason := _drift(turn.registry, instance.record.id, history, size, compare_result=True):
             # The code cannot have changed, so the machine's advice on that would mislead.
             fact = reason.partition(". Restore ")[0]

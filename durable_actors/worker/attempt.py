@@ -17,7 +17,7 @@ from durable_actors.model.errors import CodecFailed, Refused, TimedOut
 from durable_actors.model.failure import Failure
 from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
-from durable_actors.model.logs import Log
+from durable_actors.model.logs import Log, is_private
 from durable_actors.model.tasks import Order, WorkerCodecFailed
 from durable_actors.model.values import ANY
 from durable_actors.workflow.definitions import Activity
@@ -101,6 +101,7 @@ class Attempt:
             order.attempt,
             queued,
             order.headers or {},
+            is_private(self.codec),
         )
         with contextlib.ExitStack() as stack:
             stack.enter_context(nested(each.activity(seen) for each in self._interceptors))

@@ -74,7 +74,7 @@ class Runner:
         self._codec = codec
         self._release = release
         self._consumer = Consumer(self, link.wake, self.id, {"build": build}, link.is_local)
-        self._activities = registry.activities
+        self._registry, self._activities = registry, registry.activities
         self._interceptors = interceptors
         self._queues = queues
         log_unserved(queues, (each.options.queue for each in self._activities.values()))
@@ -172,6 +172,8 @@ class Runner:
             if self._look_at is None:
                 self._look(is_busy=True)
             order = tasks.decode_order(payload)
+            if order.home != self._registry.homes[name]:
+                self._registry.compare_home(self._activities[name], order.home)
             self._executor.submit(
                 Attempt(task_id, self._activities[name], order, self._interceptors, self._codec)
             )

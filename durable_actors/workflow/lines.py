@@ -57,11 +57,16 @@ def package_that_raised(error: BaseException) -> str | None:
 
 
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> str:
-    library = os.path.dirname(os.__file__)
+    """A line in an installed package will do only if the application has none, or is one itself."""
+    library, installed = os.path.dirname(os.__file__), None
     for frame, number in frames:
         package, file = package_of(frame), frame.f_code.co_filename
         # A user's module may share a name with the standard library's, so ask the path too.
         standard = package in sys.stdlib_module_names and file.startswith((library, "<frozen"))
+        if package == PACKAGE and frame.f_code.co_name == "_confine":
+            break  # the step began here, so the frames beyond belong to its host
         if package != PACKAGE and not standard:
-            return line(file, number)
-    return UNKNOWN
+            if "-packages" not in file:
+                return line(file, number)
+            installed = installed or line(file, number)
+    return installed or UNKNOWN

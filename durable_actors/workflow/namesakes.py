@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import os
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -45,7 +46,7 @@ def home_of(definition: Definition) -> str:
     """The module of its function, for a process that cannot compare the functions themselves."""
     source = definition.source
     is_plain = isinstance(source, FunctionType) and definition.name == source.__name__
-    return module_name(source.__module__) if is_plain and not _is_stub(source) else ""
+    return module_name(source.__module__) if is_plain and not _declares(source) else ""
 
 
 def _stands_in(called: Definition, known: Definition) -> bool:
@@ -53,16 +54,20 @@ def _stands_in(called: Definition, known: Definition) -> bool:
     if called.source in known.implements or known.source in called.implements:
         return True
     is_double = known._name_given and not called._name_given and known.name != known.source.__name__
-    return is_double or called.__isabstractmethod__ or _is_stub(called.source)
+    return is_double or called.__isabstractmethod__ or _declares(called.source)
 
 
-def _is_stub(fn: FunctionType) -> bool:
-    """Whether it has no body to speak of, and so only declares what runs elsewhere."""
-    code = fn.__code__
+def _declares(fn: FunctionType) -> bool:
+    return _is_stub(fn.__code__, fn.__doc__)
+
+
+@lru_cache(maxsize=1024)
+def _is_stub(code: CodeType, doc: str | None) -> bool:
+    """Whether a function has no body to speak of, and so only declares what runs elsewhere."""
     if code.co_names == ("NotImplementedError",):
         return True
     is_empty = all(each.opname in _STUB_OPERATIONS for each in dis.get_instructions(code))
-    return is_empty and set(code.co_consts) <= {None, fn.__doc__}
+    return is_empty and set(code.co_consts) <= {None, doc}
 
 
 def _is_in_same_place(one: FunctionType, other: FunctionType) -> bool:

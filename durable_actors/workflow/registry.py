@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -11,6 +12,8 @@ from durable_actors.workflow import discovery, namesakes
 from durable_actors.workflow.definitions import Activity, Definition, Workflow
 
 _MOST_VETTED = 10_000
+
+log = logging.getLogger("durable_actors.workflow")
 
 
 class Registry:
@@ -23,6 +26,7 @@ class Registry:
         self.homes: dict[str, str] = {}
         #: Functions that were found to be what is registered under a name and version.
         self._vetted: dict[tuple[int, str, int], object] = {}
+        self._compared: set[tuple[str, str]] = set()
         is_list = isinstance(code, Iterable) and not isinstance(code, str)
         for definition in discovery.definitions_in(list(code) if is_list else [code]):
             self._add(definition)
@@ -67,6 +71,20 @@ class Registry:
         if called.kind == "activity":
             self.homes[called.name] = namesakes.home_of(called)
         return None
+
+    def compare_home(self, known: Definition, home: str) -> None:
+        """Warn once if another process calls `known` from another module.
+
+        From here, a namesake looks just like code that has moved in a deploy, so the call runs.
+        """
+        if home and (known.name, home) not in self._compared and len(self._compared) < _MOST_VETTED:
+            self._compared.add((known.name, home))
+            if (ours := namesakes.home_of(known)) not in ("", home):
+                log.warning(
+                    "%s was called from the module %r, and the one from %r runs; unless it has "
+                    "moved, give one of them another name=",
+                    *(known, home[:255], ours),
+                )
 
     def missing_workflow(self, name: str, version: int = 0) -> str:
         """Say that a workflow is unknown, and what to do."""

@@ -2,7 +2,8 @@
 
 During a step, a *trap* stands in for the running event loop. Most of asyncio springs it by using
 it. The rest only looks at it, and raises an error of its own, so those looks are watched too:
-`asyncio.run` asks `events._get_running_loop`, and `current_task` hashes the loop.
+`asyncio.run` asks `events._get_running_loop`, anyio asks `asyncio.get_running_loop`, and
+`current_task` hashes the loop. On any other loop, the two functions do just what they did.
 
 Every private hook of asyncio that we rely on is in this file.
 """
@@ -35,7 +36,8 @@ class _Trap:
 
     def __hash__(self) -> int:
         # `logging` and other libraries ask for the current task only to put its name in a record.
-        packages = [lines.package_of(frame) for frame, _ in walk_stack(sys._getframe(1))]
+        frames = [frame for frame, _ in walk_stack(sys._getframe(1))]
+        packages = [lines.package_of(f) for f in frames if f.f_code.co_name != "current_task"]
         in_step = packages[: packages.index(lines.PACKAGE)] if lines.PACKAGE in packages else []
         if ("anyio" in in_step or in_step[:1] == ["asyncio"]) and _watches_looks():
             _spring()
@@ -55,7 +57,7 @@ class _Hooks:
         self.is_attached = False
 
     def attach(self) -> None:
-        if "asyncio.runners" in sys.modules:
+        if hasattr(sys.modules.get("asyncio"), "run"):
             self._attach(sys.modules["asyncio.events"])
         elif not self._is_waiting:
             self._is_waiting = True
@@ -79,7 +81,15 @@ class _Hooks:
                 _spring()
             return loop
 
+        def get_running_loop() -> object:
+            loop = events.get_running_loop()
+            if loop is _TRAP and lines.package_of(sys._getframe(1)) == "anyio" and _watches_looks():
+                _spring()
+            return loop
+
         events._get_running_loop = _get_running_loop
+        # While asyncio is being imported, it has already taken the names of `events`.
+        vars(sys.modules["asyncio"])["get_running_loop"] = get_running_loop
 
 
 _HOOKS = _Hooks()

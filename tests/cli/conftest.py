@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.command import Shell
+from tests.runtime.conftest import clock  # noqa: F401
 
 APP = """
     import os, time

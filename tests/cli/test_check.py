@@ -134,3 +134,23 @@ def test_held_inputs_and_delayed_starts_are_checked_and_closed_instances_are_not
 def test_a_missing_store_does_not_pass_and_is_not_created(cli, store):
     assert "does not exist" in cli("check", "app", code=4).stderr
     assert not store.exists()
+
+
+RECORDING = """
+from durable_actors import workflow
+@workflow
+async def flow(ctx):
+    await ctx.receive("go")
+    ctx.log.error("going")
+    await ctx.record(lambda: open("ran", "w").close())
+"""
+
+
+def test_it_runs_no_recorded_function_for_an_input_that_is_held(cli, store):
+    cli.write("app.py", RECORDING)
+    process, _ = cli.serve("app")
+    with Client(store) as client:
+        client.start(workflow.named("flow")(), signal=("go", None), paused=True)
+    process.kill()
+    assert cli.json("check", "app") == {"checked": 1, "blocked": []}
+    assert not (cli.folder / "ran").exists()

@@ -361,3 +361,18 @@ def test_bash_completes_commands_options_and_safe_ids(do, engine, tmp_path):
         """
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == ["terminate", "--key --key-file", "order"]
+
+
+@pytest.mark.parametrize(
+    ("words", "purged"),
+    [("--until 30d", "old"), ("--since 1d", "long"), ("--until yesterday", "long old")],
+)
+def test_an_age_given_to_purge_counts_from_the_close(cli, open_engine, clock, words, purged):
+    clock.step_wall(-40 * 24 * 3600)
+    engine = open_engine(approval)
+    old, long = engine.start_many({"old": approval(), "long": approval()})
+    old.terminate()
+    clock.step_wall(40 * 24 * 3600)
+    long.terminate()
+    cli.json("purge", *words.split(), "--yes")
+    assert {info.id for info in engine.instances()} == {"old", "long"} - set(purged.split())

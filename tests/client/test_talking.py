@@ -1,11 +1,13 @@
 """Queries, updates, streams and an operator's levers, as any client sees them."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 
 import pytest
 
 from durable_actors import (
+    AsyncEngine,
     BadValue,
     InstanceClosed,
     NotFound,
@@ -92,3 +94,24 @@ def test_an_operator_can_pause_and_redrive(attach):
     with pytest.raises(WorkflowFailed, match="ZeroDivisionError"):
         handle.result()
     assert len(handle.runs()) == 2
+
+
+def test_an_update_is_sent_however_short_its_timeout(store):
+    @workflow
+    async def counter(ctx):
+        async def add():
+            await ctx.receive("go")
+            return "added"
+
+        ctx.on_update("add", add)
+        await ctx.receive("never")
+
+    async def main():
+        async with AsyncEngine(store, [counter]) as engine:
+            handle = await engine.start(counter())
+            with pytest.raises(TimeoutError, match="may still take effect"):
+                await handle.update("add", key="k", timeout=0)
+            await handle.send("go")
+            return await handle.update_result("k")
+
+    assert asyncio.run(main()) == "added"

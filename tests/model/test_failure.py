@@ -1,11 +1,21 @@
+import importlib
 import itertools
 import json
+import pickle
 
 import msgspec
 import pytest
 
 from durable_actors.model.classes import name_of
-from durable_actors.model.errors import ActivityFailed, ChildFailed, TimedOut
+from durable_actors.model.errors import (
+    ActivityFailed,
+    Cancelled,
+    ChildFailed,
+    DurableError,
+    Failed,
+    RetryLater,
+    TimedOut,
+)
 from durable_actors.model.failure import MAX_CHAIN, Failure
 from durable_actors.model.values import ANY
 
@@ -140,3 +150,62 @@ def test_matching_reaches_the_original_through_any_number_of_wrappers():
 
 def test_a_message_cannot_pass_for_one_that_a_codec_has_sealed():
     assert Failure.of(ValueError("\x00sealed:secret")).message == "\\x00sealed:secret"
+
+
+TOKEN = "made-up-token-123"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "kept"),
+    [
+        ({"api_key": TOKEN, "AccessToken": TOKEN, "db_passwd": TOKEN, "status": 5}, {"status": 5}),
+        ({"headers": {"Authorization": f"Bearer {TOKEN}", "Age": "1"}}, {"headers": {"Age": "1"}}),
+        ({"raw": [(b"Set-Cookie", TOKEN.encode()), (b"a", b"1")]}, {"raw": [(b"a", b"1")]}),
+        ({"request": {"body": [{"client_secret": TOKEN}]}}, {"request": {"body": [{}]}}),
+        ({"cmd": ["curl", f"X-Api-Key: {TOKEN}"]}, {"cmd": ["curl", "X-Api-Key: (hidden)"]}),
+        (
+            {"_token": TOKEN, "max_tokens": 5, "why": "token: old"},
+            {"max_tokens": 5, "why": "token: old"},
+        ),
+    ],
+)
+@pytest.mark.parametrize("wrap", ["alone", "quoted", "grouped"])
+def test_what_is_named_like_a_secret_is_not_stored(attributes, kept, wrap):
+    error = inner = Declined(f"refused {attributes}")
+    vars(inner).update(attributes)
+    if wrap != "alone":
+        error = ExceptionGroup("", [inner]) if wrap == "grouped" else OSError(str(inner))
+        error.__cause__ = None if wrap == "grouped" else inner
+    failure = Failure.of(error)
+    assert TOKEN.encode() not in msgspec.msgpack.encode(failure)
+    assert wrap == "grouped" or (failure.cause or failure).data == kept
+
+
+def test_a_secret_among_the_arguments_stays_out_of_the_message():
+    assert (
+        str(Failure.of(Declined(500, {"Cookie": TOKEN})))
+        == "Declined: (500, {'Cookie': '(hidden)'})"
+    )
+
+
+def all_errors(base):
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("durable_actors"):
+            yield from (kind, *all_errors(kind))
+
+
+class Throttled(RetryLater):
+    def __init__(self, *, seconds):
+        super().__init__("throttled", seconds)
+
+
+def test_every_error_can_be_pickled():
+    for module in ("testing", "http", "cli.main"):
+        importlib.import_module(f"durable_actors.{module}")
+    errors = [Cancelled("timeout"), RetryLater("busy", after=3), Throttled(seconds=4)]
+    for kind in set(all_errors(DurableError)) - {RetryLater}:
+        error = kind("it", Failure.of(OSError()), 2) if issubclass(kind, Failed) else kind("why")
+        errors.append(error)
+    for error in errors:
+        back = pickle.loads(pickle.dumps(error))
+        assert (type(back), str(back), vars(back)) == (type(error), str(error), vars(error))

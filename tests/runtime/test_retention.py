@@ -152,3 +152,12 @@ def test_a_bulk_purge_leaves_what_closed_after_the_time_given(open_engine):
     older.terminate()
     assert engine.purge(closed_by=counted_at) == 1
     assert [info.id for info in engine.instances()] == ["older"]
+
+
+@pytest.mark.parametrize("given", [{}, {"tags": {}}, {"workflow": None, "all": "no"}])
+def test_a_purge_with_no_filter_needs_all(open_engine, given):
+    engine = open_engine(*CODE)
+    engine.start(quick(7)).result()
+    with pytest.raises(Refused, match="pass all=True"):
+        engine.purge(**given)
+    assert engine.purge(all=True) == 1

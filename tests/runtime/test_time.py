@@ -1,11 +1,24 @@
+import ctypes
 import logging
+import struct
+import sys
 import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from durable_actors import Context, Retry, TimedOut, activity, current_activity, workflow
+from durable_actors import (
+    ActivityFailed,
+    ChildFailed,
+    Context,
+    Retry,
+    TimedOut,
+    activity,
+    current_activity,
+    workflow,
+)
 from durable_actors.runtime import loop
+from durable_actors.runtime.clock import SystemClock
 from durable_actors.store.store import Store
 from durable_actors.testing import VirtualEngine
 from durable_broker import Broker
@@ -237,3 +250,85 @@ def test_months_of_retries_neither_overflow_nor_grow_the_store(flow, caplog):
         attempts = handle.runs()[-1].number if flow is retries_itself else len(engine.calls(upload))
         assert attempts >= 90 * 12
         assert stored_rows_and_bytes(engine) == (rows, pytest.approx(size, abs=16))
+
+
+@pytest.fixture
+def boot_ahead(open_engine, clock, monkeypatch):
+    """Opens the engine again after what seems a long downtime, with no time server."""
+    clock.is_synchronised = lambda: False
+    engine = open_engine(*CODE)
+    engine.start_many({"nap": nap(), "appointment": appointment()})
+
+    def boot_ahead(seconds):
+        engine.close()
+        clock.step_wall(seconds)
+        return open_engine(*CODE)
+
+    return boot_ahead
+
+
+def running(engine):
+    return sum(engine.get(id).info().status == "running" for id in ("nap", "appointment"))
+
+
+def test_a_boot_a_year_ahead_ends_no_wait_if_the_clock_is_then_corrected(boot_ahead, clock):
+    engine = boot_ahead(YEAR)
+    clock.advance(500)
+    assert running(engine) == 2
+    assert engine.start(nap()).info().created < datetime.now(UTC) + timedelta(hours=1)
+    clock.step_wall(-YEAR + 1000)
+    assert running(engine) == 2
+    assert ends_after(engine.get("nap"), clock, HOUR - 1500)
+
+
+def test_a_long_downtime_counts_once_the_clock_is_synchronised(boot_ahead, clock):
+    engine = boot_ahead(YEAR)
+    assert running(engine) == 2
+    clock.is_synchronised = lambda: True
+    assert running(engine) == 0
+
+
+def test_or_after_ten_minutes_in_all_however_often_it_boots(boot_ahead, clock, open_engine):
+    engine = boot_ahead(YEAR)
+    for left in (2, 2, 0):
+        clock.advance(250)
+        assert running(engine) == left
+        engine = open_engine(*CODE)
+
+
+def test_a_plausible_downtime_is_believed_at_once(boot_ahead):
+    assert running(boot_ahead(6 * 24 * HOUR)) == 0
+
+
+def test_the_kernel_is_asked_as_adjtimex_describes(monkeypatch):
+    monkeypatch.undo()
+    timex = ctypes.create_string_buffer(512)
+    libc = ctypes.CDLL(None)
+    (libc.adjtimex if sys.platform == "linux" else libc.ntp_adjtime)(timex)
+    status = struct.unpack_from("@Illlli", timex)[5]
+    assert SystemClock().is_synchronised() == (not status & 0x40)  # STA_UNSYNC
+
+
+@pytest.mark.parametrize("wait", ["sleep", "receive", "wait_until", "activity", "child"])
+def test_a_deadline_that_passed_during_an_outage_means_now(wait):
+    @workflow
+    async def late(ctx):
+        deadline = ctx.now() + timedelta(hours=1)
+        await ctx.sleep(60)
+        left = deadline - ctx.now()
+        try:
+            await {
+                "sleep": lambda: ctx.sleep(left),
+                "receive": lambda: ctx.receive("reply", timeout=left),
+                "wait_until": lambda: ctx.wait_until(lambda: False, timeout=left.total_seconds()),
+                "activity": lambda: ctx.call(activity.named("absent")(), total_timeout=left),
+                "child": lambda: ctx.call(nap(), timeout=left),
+            }[wait]()
+        except (TimedOut, ActivityFailed, ChildFailed) as error:
+            assert isinstance(error, TimedOut) or error.matches(TimedOut)
+            return "timed out"
+
+    with VirtualEngine([late, nap]) as engine:
+        handle = engine.start(late())
+        engine.restart(downtime=2 * HOUR)
+        assert handle.result(0.01) == (None if wait == "sleep" else "timed out")

@@ -49,7 +49,7 @@ def passes(slices):
 
 def findings(store):
     with Reader(store) as reader:
-        return reader._catalog.damage()
+        return reader.status().damage
 
 
 def wreck_a_page(store):

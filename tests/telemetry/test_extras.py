@@ -7,7 +7,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry
 
-from durable_actors import Client, Worker, WorkflowFailed
+from durable_actors import Client, Worker, WorkflowFailed, activity, workflow
+from durable_actors.codecs import Encrypt
 from durable_actors.telemetry.otel import Tracing
 from durable_actors.telemetry.prometheus import Metrics
 from tests.telemetry.flows import ACTIVITIES, CODE, child, each_kind, fails, parent
@@ -104,3 +105,20 @@ def test_no_extra_is_imported_until_it_is_used():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     extras = {"opentelemetry", "prometheus_client", "PyInstaller", "starlette", "jinja2"}
     assert not extras & set(loaded)
+
+
+@pytest.mark.parametrize(
+    "codec", [None, Encrypt({"k": bytes(32)}, "k")], ids=["plain", "encrypted"]
+)
+def test_spans_hold_no_message_that_the_store_encrypts(open_engine, spans, traced, codec):
+    parse = activity(lambda card: int(card), name="parse")
+    flow = workflow(lambda ctx, card: parse(card), name="flow")
+    with pytest.raises(WorkflowFailed):
+        open_engine(flow, parse, codec=codec, **traced()).start(flow("4111-1111")).result()
+    failed = until(
+        lambda: (
+            len(found := [s for s in spans.get_finished_spans() if not s.status.is_ok]) == 2
+            and found
+        )
+    )
+    assert ["4111" in span.to_json() for span in failed] == [codec is None] * 2

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 from dataclasses import make_dataclass
 
 import pytest
 
-from durable_actors import Blocked, Signal, WorkflowCancelled, activity, workflow
+from durable_actors import Blocked, Signal, UpdateFailed, WorkflowCancelled, activity, workflow
 from tests.waiting import kinds, waiting_on
 from tests.workflow.scene import LONG, Gates, echo, fail, reaches, recorded, scheduled
 
@@ -238,3 +239,49 @@ def test_eviction_schedules_logs_and_warns_of_nothing(start, caplog, style):
     handle.result()
     assert sorted({*scheduled(handle)} - {"a"}) == ["call", "coroutine"]
     assert caplog.messages == ["[it] leaving"]
+
+
+@dataclasses.dataclass
+class Receipt:
+    cents: int
+    notes: frozenset[str] = frozenset()
+
+
+def account(fee=0, limit=250, error=ValueError, receipt=Receipt):
+    @workflow(name="account")
+    async def account(ctx):
+        cents = 0
+
+        def add(amount) -> receipt:
+            nonlocal cents
+            if cents + amount > limit:
+                raise error(f"over {limit}")
+            cents += amount - fee
+            return receipt(cents)
+
+        ctx.on_update("add", add)
+        await ctx.receive("go")
+
+    return account()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"fee": 1}, "now gives another result than it did"),
+        ({"limit": 150}, "now raises ValueError: over 150, and in the history it succeeded"),
+        ({"limit": 300}, "now succeeds, and in the history it failed"),
+        ({"limit": 299, "error": OSError}, None),
+        ({"receipt": dataclasses.make_dataclass("New", [("vat", int, 0)], bases=(Receipt,))}, None),
+    ],
+)
+def test_replay_compares_the_results_of_updates(start, change, reason):
+    handle = start(account())
+    handle.update("add", 100), handle.update("add", 100)
+    with pytest.raises(UpdateFailed):
+        handle.update("add", 100)
+    handle = start(account(**change))
+    if reason is not None:
+        blocked(handle, rf"update 'add' at test_drift.py:\d+ {reason}")
+        handle = start(account())
+    assert handle.update("add", 1)["cents"] == 201
