@@ -37,7 +37,10 @@ def steps(info: Info, place: Place, has_engine: bool) -> list[Step]:
 
 
 def _steps(info: Info, place: Place, has_engine: bool) -> Iterator[Step]:
-    if info.status is Status.FAILED:
+    if info.has_undos_left:
+        why = "Once the cause is fixed, run the undos that did not succeed again:"
+        yield Step(why, (place.command("redrive", info.id),))
+    elif info.status is Status.FAILED:
         why = "Once the cause is fixed, run it on from the failed call:"
         if info.parent_id:
             why = "If this failed its parent too, fix the cause and run both on from the failure:"

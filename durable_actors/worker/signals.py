@@ -115,12 +115,7 @@ class Listener:
 
     def catch_up(self) -> None:
         """Tell of every signal so far, also one that the kernel has yet to hand to a thread."""
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            pending = signal.sigpending()  # it shows only those that this thread blocks
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        for number in pending - blocked:
+        for number in _pending():
             self.tell(number)
         with self._lock:
             if self._subscribers:
@@ -215,6 +210,19 @@ class Listener:
             self._sentinel.stdin.close()
             self._sentinel.returncode = 0  # it is not this process's to wait for
         self._reset()
+
+
+def _pending() -> list[int]:
+    """The stop signals that no thread has been handed yet, where the system tells.
+
+    `sigpending` would not do. It needs them blocked, and the thread that unblocks one takes it, so
+    a main thread that waits for a lock would sleep through Ctrl-C.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        masks = dict(line.split() for line in status if line.startswith((b"ShdPnd", b"SigBlk")))
+        bits = int(masks[b"ShdPnd:"], 16) & ~int(masks[b"SigBlk:"], 16)
+        return [number for number in STOP_SIGNALS if bits >> (number - 1) & 1]
+    return []
 
 
 def _handlers() -> list[object]:

@@ -11,7 +11,7 @@ from tests.broker.network import ask, hello
 BAD = {
     "not valid msgpack": [b"\xc1"],
     "does not begin with a protocol version": [msgpack.packb("hi")],
-    "protocol version 2, and this side speaks 1": [msgpack.packb((2, []))],
+    "protocol version 1, and this side speaks 2": [msgpack.packb((1, []))],
     "no known kind": [frame([(99,)])],
     "wrong fields": [frame([hello(True), (DONE, 1, 2)])],
     "did not begin with a hello": [frame([(REQUEST, 1, b"")])],

@@ -6,6 +6,7 @@ import pickle
 import msgspec
 import pytest
 
+from durable_actors.http import HttpRefused, HttpUnavailable
 from durable_actors.model.classes import name_of
 from durable_actors.model.errors import (
     ActivityFailed,
@@ -200,10 +201,11 @@ class Throttled(RetryLater):
 
 
 def test_every_error_can_be_pickled():
-    for module in ("testing", "http", "cli.main"):
+    for module in ("testing", "cli.main"):
         importlib.import_module(f"durable_actors.{module}")
     errors = [Cancelled("timeout"), RetryLater("busy", after=3), Throttled(seconds=4)]
-    for kind in set(all_errors(DurableError)) - {RetryLater}:
+    errors += [HttpRefused("no", 403), HttpUnavailable("down", 503, after=5)]
+    for kind in set(all_errors(DurableError)) - set(map(type, errors)):
         error = kind("it", Failure.of(OSError()), 2) if issubclass(kind, Failed) else kind("why")
         errors.append(error)
     for error in errors:
