@@ -113,10 +113,9 @@ def main():
     target = Path(__file__).with_name(f"format-{FORMAT}.tar.xz")
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "state"))
-        maintenance.backup(Path(folder, "state"), Path(folder, "copy"))
         with tarfile.open(target, "x:xz") as archive:
             for name in ("format", "data.mdb"):
-                archive.add(Path(folder, "copy", name), name, filter=anonymous)
+                archive.add(Path(folder, "state", name), name, filter=anonymous)
 
 
 if __name__ == "__main__":
