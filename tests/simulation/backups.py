@@ -30,7 +30,8 @@ class Backups:
         folder, oracle = world.random.choice(self._kept)
         self._forget(oracle.copy())
         if world.random.random() < 0.3:
-            shutil.rmtree(maintenance.restore(folder, world.path).aside)
+            if aside := maintenance.restore(folder, world.path).aside:
+                shutil.rmtree(aside)
             world.oracle.shadow.keep_only(world.oracle.catalog.is_worth_copying)
         else:
             shutil.rmtree(world.path)

@@ -15,6 +15,8 @@ class Signals:
         #: The number of the instance that has each id.
         self._numbers = {}
         self._opened = []
+        #: Keys that an instance lacks if a purge came just before it, each with its number.
+        self._doubtful = set()
 
     def on_created(self, number, runs, created):
         """The last of `runs` is new. Work out what it is owed."""
@@ -45,6 +47,8 @@ class Signals:
             for token, holders in self.holders.items():
                 if holders[-1] == old and (token in run.owed or token in outside.keyed):
                     holders.append(number)
+                    if run.may_inherit_nothing:
+                        self._doubtful.add((token, number))
 
     def on_received(self, number, run, token):
         if token in run.owed:
@@ -63,6 +67,7 @@ class Signals:
             # A key goes with its instance. After that, a repeated start is a new one.
             last = holders[-1]
             is_forgotten = last != number and oracle.histories.runs[last][-1].has_ended
+            is_forgotten |= (token, number) in self._doubtful and token not in run.signals
             require(token in oracle.outside.keyed and is_forgotten, _ONCE, number, token)
         # A replacement takes its own signal, however many it has inherited.
         has_room = len(run.unread) < self._settings.max_unread_signals
@@ -78,6 +83,7 @@ class Signals:
             if run.is_heir:
                 is_whole = not run.owed or run.may_inherit_nothing
                 require(is_whole, "a replacement inherits unread signals", run.id, run.owed)
+                run.owed = []
             else:
                 require(not run.owed, "signals carry over", run.id, run.owed)
         self._opened = []
