@@ -4,6 +4,8 @@ Temporal spends an attempt on a lost worker, and hears of a cancel only through 
 is told to deliver without end, and the worker does the rest: it beats for as long as an attempt
 runs, keeps `timeout` and `heartbeat_timeout`, and applies the retry policy. The number of the
 attempt travels in the heartbeat with the checkpoint, and rises only on a failure.
+
+What an attempt raises while its process is stopping is no failure: that attempt is lost too.
 """
 
 from __future__ import annotations
@@ -24,13 +26,17 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from durable_actors.model import tasks
 from durable_actors.model.failure import Failure
+from durable_actors.model.options import Policy
 from durable_actors.model.settings import Settings
 from durable_actors.model.tasks import Ending, Order
 from durable_actors.temporal import payloads
 from durable_actors.temporal.payloads import Job, Pulse
+from durable_actors.worker import stops
 from durable_actors.worker.attempt import Attempt
 from durable_actors.workflow.definitions import Activity
+from durable_actors.workflow.registry import Registry
 
 #: Seconds between heartbeats, which is also how late a cancel may be heard.
 BEAT = 0.25
@@ -38,26 +44,41 @@ _ASYNC_PLACES = 100
 
 
 class Attempts:
-    def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, settings: Settings, loop: asyncio.AbstractEventLoop, stop: stops.Stop
+    ) -> None:
         self._size = settings.max_value_size
         self._threads = asyncio.Semaphore(settings.threads)
         #: Where async activities run.
         self._loop = loop
         self._count = settings.threads
-        self._given_up = False
+        self._stop, self._running = stop, 0
+        self._is_closing = self._given_up = False
 
     def places(self, activities: Iterable[Activity[..., Any]]) -> int:
         """How many tasks to take at once. Those that wait here are kept from other workers."""
         has_async = any(inspect.iscoroutinefunction(each.fn) for each in activities)
         return self._count + (_ASYNC_PLACES if has_async else 0)
 
+    def begin_closing(self) -> None:
+        """From now on, no lost attempt waits for a stop to be over."""
+        self._is_closing = True
+
     def give_up(self) -> None:
         """Stop every attempt at its next beat, and have it delivered again."""
         self._given_up = True
 
-    def definition_of(self, ours: Activity[..., Any]) -> Callable[..., Any]:
-        async def run(arguments: RawValue, job: RawValue) -> RawValue:
-            return await self._deliver(ours, payloads.unwrap(arguments), payloads.read(job, Job))
+    def definition_of(self, ours: Activity[..., Any], registry: Registry) -> Callable[..., Any]:
+        async def run(arguments: RawValue, raw_job: RawValue) -> RawValue:
+            job = payloads.read(raw_job, Job)
+            registry.compare_home(ours, job.home)
+            self._running += 1
+            try:
+                self._stop.look(is_busy=True)
+                return await self._deliver(ours, payloads.unwrap(arguments), job)
+            finally:
+                self._running -= 1
+                self._stop.look(is_busy=self._running > 0)
 
         return activity.defn(name=ours.name)(run)
 
@@ -70,7 +91,7 @@ class Attempts:
         order.last_attempt = retry is None or retry.is_last(pulse.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         attempt = Attempt(info.task_token, ours, order)
-        ending = await self._watch(attempt, pulse)
+        ending = await self._watch(attempt, pulse, retry)
         if isinstance(ending, bytes):
             return payloads.wrap(ending)
         error = payloads.error_of(ending, pulse.attempt)
@@ -83,7 +104,7 @@ class Attempts:
             error.message, *error.details, type=error.type, next_retry_delay=delay
         )
 
-    async def _watch(self, attempt: Attempt, pulse: Pulse) -> Ending:
+    async def _watch(self, attempt: Attempt, pulse: Pulse, retry: Policy | None) -> Ending:
         running = asyncio.create_task(self._run(attempt))
         try:
             while not running.done():
@@ -96,8 +117,7 @@ class Attempts:
                     if why is None or not why.cancel_requested or why.worker_shutdown:
                         raise _lost() from None
                 if not running.done():
-                    pulse.checkpoint = attempt.checkpoint
-                    activity.heartbeat(payloads.write(pulse))
+                    self._beat(attempt, pulse)
                     if self._given_up:
                         attempt.cancel()
                         raise _lost()
@@ -106,9 +126,32 @@ class Attempts:
                         return overrun
         finally:
             running.cancel()
-        if attempt.cancelled and isinstance(running.result(), Failure):
+        if isinstance(ending := running.result(), bytes):
+            return ending
+        if attempt.cancelled:
             raise asyncio.CancelledError
-        return running.result()
+        return await self._judge(attempt, pulse, retry, ending)
+
+    def _beat(self, attempt: Attempt, pulse: Pulse) -> None:
+        pulse.checkpoint = attempt.checkpoint
+        activity.heartbeat(payloads.write(pulse))
+        self._stop.look(is_busy=True)
+
+    async def _judge(
+        self, attempt: Attempt, pulse: Pulse, retry: Policy | None, raised: Failure
+    ) -> Failure:
+        """Return what the attempt raised, unless a stop has only cut it short."""
+        await asyncio.sleep(self._stop.doubt())
+        judged = self._stop.judge(attempt.started, raised)
+        if (failure := tasks.counted_failure(judged, retry)) is not None:
+            return failure
+        # It is held back, or it would be delivered again to this process as that stops.
+        until = monotonic() + stops.LENGTH
+        self._beat(attempt, pulse)
+        while not self._is_closing and monotonic() < until:
+            await asyncio.sleep(BEAT)
+            self._beat(attempt, pulse)
+        raise _lost()
 
     async def _run(self, attempt: Attempt) -> Ending:
         ended: Future[Ending] = Future()

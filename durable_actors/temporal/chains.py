@@ -12,12 +12,16 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import client as sdk
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from durable_actors.model import errors
 from durable_actors.model.info import Status
+from durable_actors.model.requests import Ref
+from durable_actors.temporal import payloads
+from durable_actors.temporal.payloads import View
 
 T = TypeVar("T")
 Run = sdk.WorkflowExecutionDescription
@@ -31,15 +35,30 @@ CLOSED = {
     Stage.TERMINATED: Status.TERMINATED,
 }
 POLL = 0.1
+#: Such a task met a new input as it closed its run, or was cut off, and is simply run again.
+_NO_FAULT = (
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_FORCE_CLOSE_COMMAND,
+)
 
 
-def number_of(instance_id: str, first_run: str) -> int:
-    return int.from_bytes(f"{first_run} {instance_id}".encode())
+def ref_of(instance_id: str, first_run: str) -> Ref:
+    """The number alone will do, as it spells out the id of a run."""
+    return Ref(int.from_bytes(f"{first_run} {instance_id}".encode()), 0.0)
 
 
 def chain_of(number: int) -> tuple[str, str]:
     first, _, instance_id = number.to_bytes((number.bit_length() + 7) // 8).decode().partition(" ")
     return instance_id, first
+
+
+def is_task_failing(error: RPCError) -> bool:
+    return "Workflow Task in failed state" in error.message
+
+
+async def stored_view(run: sdk.WorkflowExecution) -> View:
+    raw = await run.memo_value(payloads.MEMO, None, type_hint=RawValue)
+    return View() if raw is None else payloads.read(raw, View)
 
 
 class Chains:
@@ -81,11 +100,17 @@ class Chains:
         handle = self._client.get_workflow_handle(instance_id, run_id=run_id)
         return await anext(handle.fetch_history_events(page_size=1))
 
-    async def task_failure(self, run: Run) -> str:
+    async def block_reason(self, run: Run) -> str:
+        """Why its workflow task keeps failing, or nothing."""
+        is_failing = run.raw_description.pending_workflow_task.attempt > 1
+        return await self._task_failure(run) if is_failing else ""
+
+    async def _task_failure(self, run: Run) -> str:
         reason = ""
         async for event in self.handle(run).fetch_history_events():
             if event.HasField("workflow_task_failed_event_attributes"):
-                reason = event.workflow_task_failed_event_attributes.failure.message
+                failed = event.workflow_task_failed_event_attributes
+                reason = "" if failed.cause in _NO_FAULT else failed.failure.message
             elif event.HasField("workflow_task_completed_event_attributes"):
                 reason = ""
         return reason
@@ -98,8 +123,8 @@ class Chains:
         except sdk.WorkflowQueryFailedError as error:
             raise errors.Blocked(f"instance {run.id!r} is blocked: {error}") from None
         except RPCError as error:
-            if "Workflow Task in failed state" not in error.message:
+            if not is_task_failing(error):
                 raise
-            reason = await self.task_failure(run)
+            reason = await self._task_failure(run)
             raise errors.Blocked(f"instance {run.id!r} is blocked: {reason}") from None
         return answer

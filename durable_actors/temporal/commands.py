@@ -6,7 +6,7 @@ Each open call is a task of the SDK, and puts its outcome in the host's inbox.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -35,8 +35,16 @@ _ON_PARENT_CLOSE = {
 
 
 class Calls:
-    def __init__(self, run_id: str, lease: float, deliver: Callable[[events.Input], None]) -> None:
+    def __init__(
+        self,
+        run_id: str,
+        lease: float,
+        deliver: Callable[[events.Input], None],
+        on_queue: Callable[[str], None],
+        homes: Mapping[str, str],
+    ) -> None:
         self._run_id, self._lease, self._deliver = run_id, lease, deliver
+        self._on_queue, self._homes = on_queue, homes
         self._open: dict[int, tuple[events.Opening, Wait]] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._unheard: set[int] = set()
@@ -83,11 +91,13 @@ class Calls:
 
     def _activity(self, command: events.ActivityScheduled) -> None:
         limits.check_activity(command.name, command.options)
+        self._on_queue(command.options.queue)
         wait = Wait("activity", command.name, command.line)
         self._begin(command, wait, self._run_activity(command))
 
     async def _run_activity(self, command: events.ActivityScheduled) -> events.Input:
-        options, job = command.options, Job(self._run_id, command.call, command.options)
+        options = command.options
+        job = Job(self._run_id, command.call, options, self._homes.get(command.name, ""))
         try:
             result = await workflow.execute_activity(
                 command.name,

@@ -12,27 +12,29 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.service import RPCError, RPCStatusCode
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue, DurableError, NotFound, Refused, Unreachable
 from durable_actors.model.limits import Duration, check_name, seconds
 from durable_actors.model.ports import Reply
+from durable_actors.model.queues import check_queues
 from durable_actors.model.settings import GivenSettings, Settings
-from durable_actors.temporal import attempts, limits, payloads, stepper
-from durable_actors.temporal.definitions import definition_of
+from durable_actors.temporal import attempts, limits, payloads
 from durable_actors.temporal.instances import Instances
 from durable_actors.temporal.schedules import Schedules
+from durable_actors.temporal.workers import Workers
+from durable_actors.worker.stops import Stop
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import refuse_in_workflow
 
 _CONNECT_TIMEOUT = 10.0
+#: However short the grace, a close gives updates that nobody waits for this long to be accepted.
+_FLUSH_TIMEOUT = 2.0
 _NO_ANSWER = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
 #: The public names of the requests that have no route.
 _REFUSED: dict[type, str] = {
@@ -72,6 +74,7 @@ class TemporalConnection:
         for name, activity in self.registry.activities.items():
             limits.check_activity(name, activity.options)
         check_name(place.task_queue, "the task queue")
+        self._queues = check_queues(place.queues)
         if not isinstance(place.target, Client):
             self.address = check_name(place.target, "the address of the Temporal server")
         elif (
@@ -87,6 +90,7 @@ class TemporalConnection:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stop, self._connected = asyncio.Event(), asyncio.Event()
         self._grace = 0.0
+        self._process_stop = Stop()
         self._routes: dict[type, Callable[[Any], Awaitable[object]]] = {}
         self._asking: dict[object, asyncio.Task[None]] = {}
 
@@ -95,6 +99,8 @@ class TemporalConnection:
         with self._lock:
             if self._loop is None:
                 self._loop = loop = asyncio.new_event_loop()
+                if self._settings.threads and self.registry.activities:
+                    self._process_stop.open(activity_loop)
                 arguments = (loop, activity_loop or loop)
                 threading.Thread(None, self._main, "temporal", arguments, daemon=True).start()
                 atexit.register(self.close, 0)
@@ -105,6 +111,7 @@ class TemporalConnection:
             with contextlib.suppress(RuntimeError):  # it has stopped already
                 self._loop.call_soon_threadsafe(self._stop.set)
             self.ended.exception()
+            self._process_stop.close()
             atexit.unregister(self.close)
 
     def submit(self, request: requests.Request[Any], reply: Reply) -> None:
@@ -124,6 +131,7 @@ class TemporalConnection:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(self._serve(activities))
         except BaseException as error:
+            self._process_stop.close()
             self.ended.set_exception(error)
         else:
             self.ended.set_result(None)
@@ -133,16 +141,19 @@ class TemporalConnection:
             client = await self._connect()
             queue, size = self._place.task_queue, self._settings.max_value_size
             instances = Instances(client, queue, self.registry, size)
-            self._routes = instances.routes | Schedules(client, queue, instances.check).routes
-            runner = attempts.Attempts(self._settings, activity_loop)
-            workers = self._workers(client, runner)
-            running = [asyncio.create_task(worker.run()) for worker in workers]
+            schedules = Schedules(client, queue, instances.starts.check)
+            self._routes = instances.routes | schedules.routes
+            runner = attempts.Attempts(self._settings, activity_loop, self._process_stop)
+            workers = Workers(client, queue, self.registry, self._settings, runner)
+            workers.start(self._place.run_workflows, self._queues)
             self.ready.set_result(None)
             self._connected.set()
-            stopped = asyncio.create_task(self._stop.wait())
-            await asyncio.wait([stopped, *running], return_when=asyncio.FIRST_COMPLETED)
+            stopped: asyncio.Future[Any] = asyncio.create_task(self._stop.wait())
+            await asyncio.wait([stopped, workers.ended], return_when=asyncio.FIRST_COMPLETED)
+            runner.begin_closing()
+            await instances.messages.flush(_FLUSH_TIMEOUT)
             asyncio.get_running_loop().call_later(self._grace, runner.give_up)
-            await asyncio.gather(*(w.shutdown() for w in workers), *running)
+            await workers.shut_down()
         except Exception as error:
             if not self.ready.done():
                 self.ready.set_exception(error)
@@ -170,42 +181,14 @@ class TemporalConnection:
         except (RuntimeError, TimeoutError, ValueError) as error:
             raise self._unreachable(error) from None
 
-    def _workers(self, client: Client, runner: attempts.Attempts) -> list[Worker]:
-        place, registry, settings, workers = self._place, self.registry, self._settings, []
-        if place.run_workflows and registry.workflows:
-            worker = Worker(
-                client,
-                task_queue=place.task_queue,
-                workflows=[definition_of(n, registry, settings) for n in registry.workflows],
-                activities=[stepper.record],
-                no_remote_activities=True,
-                workflow_runner=UnsandboxedWorkflowRunner(),
-                max_cached_workflows=settings.cache_size,
-                # How long the runs that a dead worker had cached wait before another takes them.
-                sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
-            )
-            workers.append(worker)
-        if settings.threads and registry.activities:
-            ours = registry.activities.values()
-            queues = [place.queues] if isinstance(place.queues, str) else place.queues
-            beat = timedelta(seconds=attempts.BEAT)
-            for queue in set(queues or ["default", *(each.options.queue for each in ours)]):
-                worker = Worker(
-                    client,
-                    task_queue=limits.task_queue_of(place.task_queue, queue),
-                    activities=[runner.definition_of(each) for each in ours],
-                    max_concurrent_activities=runner.places(ours),
-                    max_heartbeat_throttle_interval=beat,
-                    default_heartbeat_throttle_interval=beat,
-                    graceful_shutdown_timeout=timedelta(days=365),  # `give_up` ends the grace
-                )
-                workers.append(worker)
-        return workers
-
     def _begin(self, request: requests.Request[Any], reply: Reply) -> None:
         if isinstance(request, requests.PeekOutcome) and request.ticket in self._asking:
             self._asking[request.ticket].cancel()
-        key = request.ticket if isinstance(request, requests.Waiting) else object()
+        # An update is sent however soon its caller stops waiting.
+        is_update = isinstance(request, requests.AskUpdate)
+        key = (
+            request.ticket if isinstance(request, requests.Waiting) and not is_update else object()
+        )
         self._asking[key] = task = asyncio.create_task(self._answer(request, reply))
         task.add_done_callback(lambda _: self._asking.pop(key, None))
 

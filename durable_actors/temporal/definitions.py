@@ -7,22 +7,19 @@ from collections.abc import Sequence
 from temporalio import workflow
 from temporalio.common import RawValue
 
-from durable_actors.model.settings import Settings
 from durable_actors.temporal import payloads
-from durable_actors.temporal.host import Host
-from durable_actors.workflow.registry import Registry
+from durable_actors.temporal.host import Host, Services
 
 
 class _Hosted:
     """Handlers are declared, not set by `run`, because the first messages come before it."""
 
-    registry: Registry
-    settings: Settings
+    services: Services
 
     @workflow.init
     def __init__(self, arguments: RawValue, carried: RawValue) -> None:
         inherited = payloads.read(carried, payloads.Carried)
-        self.host = Host(self.registry, self.settings, payloads.unwrap(arguments), inherited)
+        self.host = Host(self.services, payloads.unwrap(arguments), inherited)
 
     @workflow.signal(dynamic=True)
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
@@ -41,12 +38,12 @@ class _Hosted:
         self.host.validate(name, args)
 
 
-def definition_of(name: str, registry: Registry, settings: Settings) -> type:
+def definition_of(name: str, services: Services) -> type:
     # The SDK would take an annotated `self` for an argument.
     async def run(self, arguments: RawValue, carried: RawValue) -> RawValue:  # type: ignore[no-untyped-def]
         host: Host = self.host
         return await host.run()
 
     run.__qualname__ = "Hosted.run"  # the SDK refuses what looks like a local class
-    members = {"run": workflow.run(run), "registry": registry, "settings": settings}
+    members = {"run": workflow.run(run), "services": services}
     return workflow.defn(name=name, sandboxed=False)(type("Hosted", (_Hosted,), members))

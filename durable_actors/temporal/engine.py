@@ -20,7 +20,8 @@ class TemporalEngine(Instances):
     """An `Engine` on the Temporal server at `target`: "HOST:PORT", or a client of your own.
 
     Engines on one task queue share its work. `threads=0` runs no activities here,
-    `run_workflows=False` runs only activities, and with no code it is only a client.
+    `run_workflows=False` runs only activities, and with no code it is only a client. It serves
+    only the queue "default", unless `queues` names others or is "*".
 
     >>> with TemporalEngine("localhost:7233", [rollout, flash]) as engine:
     ...     engine.start(rollout("pump-7")).result()

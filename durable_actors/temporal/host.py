@@ -14,7 +14,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from temporalio import exceptions, workflow
@@ -25,42 +26,58 @@ from durable_actors.model.errors import BadValue, NotFound, Refused, TimedOut
 from durable_actors.model.events import CancelRequested, Closed, SignalReceived, UpdateAccepted
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Wait
+from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.requests import Verdict, rejection
 from durable_actors.model.settings import Settings
-from durable_actors.model.values import ANY, UNTYPED
+from durable_actors.model.values import UNTYPED
 from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.commands import MOMENT, Calls
+from durable_actors.temporal.journal import Originals
 from durable_actors.temporal.notices import Notices
 from durable_actors.temporal.payloads import Carried, Declined
-from durable_actors.temporal.stepper import Stepper
+from durable_actors.temporal.stepper import Stepper, rules_of_run
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
-#: The stepper has kept the first two. The last only marks a history for redrive, which is refused.
+#: The stepper has kept these, but for `Undoing`, which only matters to a redrive.
 _NEED_NO_ROUTE = (events.ValueRecorded, events.PatchMarked, events.Undoing, events.Matched)
 
 
+class Services(NamedTuple):
+    """What the hosts of one engine share."""
+
+    registry: Registry
+    settings: Settings
+    originals: Originals
+    #: Hears of the queue of each activity that is called. It may be called on any thread.
+    on_queue: Callable[[str], None]
+
+
 class Host:
-    def __init__(
-        self, registry: Registry, settings: Settings, arguments: bytes, carried: Carried
-    ) -> None:
+    def __init__(self, services: Services, arguments: bytes, carried: Carried) -> None:
+        registry, settings = services.registry, services.settings
         info, view = workflow.info(), carried.view
         # A reset changes the run's id, and replays what was derived from the original one.
         run_id = info.original_execution_run_id.replace("-", "")
         created = events.Created(info.workflow_type, arguments, run_id, version=view.version)
+        created.rules, created.options = rules_of_run(), carried.options or NO_OPTIONS
         if not view.version:
             created.version = _pin_latest(registry, info.workflow_type)
         self._stepper = Stepper(
-            partial(Machine, registry, info.workflow_id, created, settings.max_value_size)
+            partial(Machine, registry, info.workflow_id, created, settings.max_value_size),
+            services.originals,
         )
         view.version = self._stepper.machine.definition.version
         view.created = view.created or info.workflow_start_time.timestamp()
         self._name, self._arguments, self._carried = info.workflow_type, arguments, carried
         self._options = carried.options or self._stepper.machine.definition.options
-        self._inbox: deque[events.Input | Closed] = deque(carried.signals)
-        self._calls = Calls(run_id, settings.lease, self._inbox.append)
+        self._inbox: deque[events.Input | Closed] = deque()
+        self._calls = Calls(
+            run_id, settings.lease, self._deliver, services.on_queue, registry.homes
+        )
         self._notices = Notices(carried)
+        self._places = count()
         self._updates: dict[str, Declined | None] = {}
         self._is_started = self._is_stopping = self._is_cancelled = self._is_over = False
         #: Which timeout comes first, and which has run out.
@@ -71,7 +88,17 @@ class Host:
             self._notices.routes,
             {events.UpdateCompleted: self._update_completed},
         )
-        self._arm()
+        for signal in carried.signals:
+            self._deliver(signal, next(self._places))
+        if not carried.delay:
+            self._inbox.append(events.Started())
+        if created.rules == 1:  # a later run first pins its options
+            self._arm()
+
+    def _deliver(self, event: events.Input, place: int | None = None) -> None:
+        if isinstance(event, SignalReceived):
+            self._notices.expect(place)
+        self._inbox.append(event)
 
     async def run(self) -> RawValue:
         pump = asyncio.create_task(self._pump())
@@ -103,8 +130,6 @@ class Host:
             carried.deadline = now + carried.delay + options.total_timeout
         if carried.delay:
             self._after(carried.delay, events.Started())
-        else:
-            self._inbox.append(events.Started())
         total = None if carried.deadline is None else carried.deadline - now
         own = None if options.timeout is None else carried.delay + options.timeout
         named = ((total, "total_timeout"), (own, "timeout"))
@@ -116,18 +141,31 @@ class Host:
         asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._inbox.append, event)
 
     async def _pump(self) -> Closed:
+        if self._stepper.machine.run.rules > 1:
+            self._options = await self._stepper.pin(self._options)
+            self._arm()
         while True:
             if not self._inbox:
                 await workflow.wait_condition(lambda: bool(self._inbox))
             event = self._inbox.popleft()
             if isinstance(event, Closed):
-                return event
-            if not self._admit(event):
-                continue
-            for output in await self._stepper.step(event):
+                left = self._stepper.machine.undos_left()
+                return replace(event, reason=left, has_undos_left=bool(left))
+            for output in await self._step(event) if self._admit(event) else ():
                 if isinstance(output, Closed):
                     return output
                 self._carry_out(output)
+
+    async def _step(self, event: events.Input) -> list[events.Output]:
+        def objection() -> Declined | None:
+            if not isinstance(event, UpdateAccepted):
+                return None
+            return self._objection(event.name, event.arguments)
+
+        outputs = await self._stepper.step(event, objection)
+        if isinstance(event, UpdateAccepted):
+            self._updates[event.key] = outputs if isinstance(outputs, Declined) else None
+        return [] if isinstance(outputs, Declined) else outputs
 
     def _carry_out(self, output: events.Output) -> None:
         found = [routes[type(output)] for routes in self._routes if type(output) in routes]
@@ -144,12 +182,7 @@ class Host:
             self._notices.arrived(event)
         elif isinstance(event, CancelRequested):
             return self._stop(event)
-        elif isinstance(event, UpdateAccepted):
-            if (objection := self._objection(event.name, event.arguments)) is not None:
-                self._updates[event.key] = objection
-                return False
-            self._updates[event.key] = None
-        elif not isinstance(event, events.UndosRedriven):
+        elif not isinstance(event, UpdateAccepted | events.UndosRedriven):
             command = self._calls.settle(event.call)
             if isinstance(command, events.ActivityScheduled | events.ChildScheduled):
                 self._carried.view.calls_done += 1
@@ -171,24 +204,20 @@ class Host:
     # Signals, queries and updates. The second argument of a signal or update is the user's key.
 
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
-        if len(args) > 1:
-            key, known = args[1].payload.data.decode(errors="replace"), self._carried.keys.signals
-            if key in known:
-                return
-            known.add(key)
-        value = payloads.unwrap(args[0]) if args else ANY.pack(None)
-        self._inbox.append(SignalReceived(name, value))
+        place = next(self._places)
+        if (signal := payloads.new_signal(name, args, self._carried.keys.signals)) is not None:
+            self._deliver(signal, place)
 
     def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
-        if name == payloads.VIEW:
-            waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
-            return payloads.write(self._notices.view([] if self._is_over else waits))
         if name == payloads.KEYS:
             return payloads.write(self._carried.keys)
         if name == payloads.STREAM:
             return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
         if self._stepper.is_unsettled:
             return payloads.write({payloads.DECLINED: Declined()})
+        if name == payloads.VIEW:
+            waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
+            return payloads.write(self._notices.view([] if self._is_over else waits))
         try:
             if not self._is_started:
                 raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
@@ -271,18 +300,21 @@ class Host:
             carried.options = carried.options if closed.name == self._name else None
             carried.view.version, carried.attempt, carried.delay = closed.version, 1, 0
             self._hand_over(closed.name, closed.value)
-        elif (delay := self._retry_delay(closed.failure)) is not None:
+        elif (delay := self._retry_delay(closed)) is not None:
             carried.attempt, carried.delay = carried.attempt + 1, delay
             self._hand_over(self._name, self._arguments)
-        self._notices.store()
+        self._notices.close(closed)
         if closed.failure is not None:
             raise payloads.error_of(closed.failure, carried.attempt)
         if closed.ending == "cancelled":
             raise exceptions.CancelledError
         return payloads.wrap(closed.value)
 
-    def _retry_delay(self, failure: Failure | None) -> float | None:
-        retry, carried = self._options.retry, self._carried
+    def _retry_delay(self, closed: Closed) -> float | None:
+        retry, carried, failure = self._options.retry, self._carried, closed.failure
+        # Another attempt would build on what the last has left half undone.
+        if closed.has_undos_left and self._stepper.version > 1:
+            return None
         if not (failure and retry and retry.allows(carried.attempt, failure)) or self._is_cancelled:
             return None
         delay = retry.delay(carried.attempt, workflow.random().random())

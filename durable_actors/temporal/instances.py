@@ -1,4 +1,4 @@
-"""Starting, showing and stopping instances, as calls of Temporal's client."""
+"""Showing and stopping instances, as calls of Temporal's client."""
 
 from __future__ import annotations
 
@@ -9,22 +9,32 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from msgspec.structs import replace
 from temporalio import client as sdk
-from temporalio import exceptions
-from temporalio.common import RawValue, WorkflowIDReusePolicy
+from temporalio.api.enums.v1 import PendingActivityState, TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
-from durable_actors.model import errors, requests
-from durable_actors.model.errors import Refused
-from durable_actors.model.info import Info, RunInfo, Status
+from durable_actors.model import errors, queues, requests
+from durable_actors.model.info import Info, RunInfo, Status, Wait
 from durable_actors.model.labels import tag_text
-from durable_actors.model.limits import check_size
 from durable_actors.model.requests import Outcome
-from durable_actors.model.values import UNTYPED
-from durable_actors.temporal import history, payloads
-from durable_actors.temporal.chains import CLOSED, Chains, Run, Stage, chain_of, number_of
+from durable_actors.temporal import history, limits, payloads
+from durable_actors.temporal.chains import (
+    CLOSED,
+    POLL,
+    Chains,
+    Run,
+    Stage,
+    chain_of,
+    ref_of,
+    stored_view,
+)
 from durable_actors.temporal.messages import Messages
 from durable_actors.temporal.payloads import Carried, View
+from durable_actors.temporal.starts import Starts
 from durable_actors.workflow.registry import Registry
 
 #: How long `info` waits for a worker before it makes do with the memo.
@@ -33,13 +43,13 @@ _VIEW_TIMEOUT = timedelta(seconds=3)
 
 class Instances:
     def __init__(self, client: sdk.Client, task_queue: str, registry: Registry, size: int) -> None:
-        self._client, self._task_queue, self._registry = client, task_queue, registry
-        self._size, self._chains = size, Chains(client)
-        self._messages = Messages(self._chains, size)
+        self._client, self._task_queue, self._chains = client, task_queue, Chains(client)
+        self.messages = Messages(self._client, size)
+        self.starts = Starts(client, task_queue, registry, size, self.messages, self._outcome)
         self.routes: dict[type, Callable[[Any], Awaitable[object]]] = {
-            **self._messages.routes,
+            **self.messages.routes,
             requests.ReadHistory: self._history,
-            requests.Start: self._start,
+            requests.Start: self.starts.start,
             requests.Lookup: self._lookup,
             requests.ReadResults: self._read_results,
             requests.AwaitOutcome: self._await_outcome,
@@ -52,77 +62,7 @@ class Instances:
         }
 
     async def _lookup(self, request: requests.Lookup) -> requests.Ref:
-        return _ref(request.id, (await self._chains.run(request.id)).raw_info.first_run_id)
-
-    # Starting.
-
-    def check(self, workflow: str, version: int, arguments: bytes) -> int:
-        """Raise if a call cannot be run, as far as this process knows. Returns its version."""
-        check_size(arguments, self._size, f"the call of workflow {workflow!r}")
-        if (known := self._registry.workflow(workflow, version)) is not None:
-            known.parameters.unpack(arguments)
-            return known.version
-        if self._registry.workflows:
-            raise errors.NotFound(self._registry.missing_workflow(workflow, version))
-        return version
-
-    async def _start(self, request: requests.Start) -> list[requests.Ref]:
-        if request.paused:
-            raise Refused("an instance on Temporal cannot be paused, so it cannot start paused")
-        if request.signal is not None:
-            what = f"the value of signal {request.signal.name!r}"
-            check_size(request.signal.value, self._size, what)
-        versions = [self.check(n.workflow, n.version, n.arguments) for n in request.instances]
-        pairs = zip(request.instances, versions, strict=True)
-        return [await self._start_one(request, new, version) for new, version in pairs]
-
-    async def _start_one(
-        self, request: requests.Start, new: requests.NewInstance, version: int
-    ) -> requests.Ref:
-        tags = {name: value for name, value in request.tags.items() if value is not None}
-        carried = Carried(View(version=version, tags=tags, memo=request.memo), delay=request.delay)
-        carried.signals = [request.signal] if request.signal else []
-        reuse = WorkflowIDReusePolicy
-        try:
-            handle = await self._client.start_workflow(
-                new.workflow,
-                args=[payloads.wrap(new.arguments), payloads.write(carried)],
-                id=new.id,
-                task_queue=self._task_queue,
-                memo={payloads.MEMO: payloads.write(carried.view)},
-                id_reuse_policy=(
-                    reuse.ALLOW_DUPLICATE
-                    if request.if_exists == "replace"
-                    else reuse.REJECT_DUPLICATE
-                ),
-            )
-            return _ref(new.id, handle.first_execution_run_id or "")
-        except exceptions.WorkflowAlreadyStartedError:
-            if request.if_exists == "fail":
-                raise errors.AlreadyExists(f"instance {new.id!r} exists already") from None
-        ref = await self._lookup(requests.Lookup(new.id))
-        if request.if_exists == "same":
-            await self._check_same(ref.number, new)
-        if request.signal is not None:
-            await self._messages.send(requests.Send(ref, request.signal, request.signal_key))
-        return ref
-
-    async def _check_same(self, number: int, new: requests.NewInstance) -> None:
-        began = (
-            await self._chains.first_event(*chain_of(number))
-        ).workflow_execution_started_event_attributes
-        known = self._registry.workflow(new.workflow, new.version)
-        given = await self._client.data_converter.decode(began.input.payloads[:1], [RawValue])
-        parameters = known.parameters if known else UNTYPED
-        if began.workflow_type.name != new.workflow:
-            difference = f"workflow {began.workflow_type.name!r}"
-        elif not (given and parameters.same(payloads.unwrap(given[0]), new.arguments)):
-            difference = "other arguments"
-        else:
-            return
-        raise errors.AlreadyExists(
-            f"instance {new.id!r} exists already, with {difference}; choose another id"
-        )
+        return ref_of(request.id, (await self._chains.run(request.id)).raw_info.first_run_id)
 
     # Outcomes and views.
 
@@ -149,11 +89,11 @@ class Instances:
         outcome = Outcome(
             CLOSED.get(run.status or Stage.RUNNING, Status.RUNNING), run.workflow_type
         )
-        outcome.version = (await _stored(run)).version
+        view = await stored_view(run)
+        outcome.version, outcome.reason = view.version, view.reason
         if outcome.status is Status.RUNNING:
-            if run.raw_description.pending_workflow_task.attempt > 1:
-                outcome.reason = await self._chains.task_failure(run)
-                outcome.status = Status.BLOCKED if outcome.reason else Status.RUNNING
+            outcome.reason = await self._chains.block_reason(run)
+            outcome.status = Status.BLOCKED if outcome.reason else Status.RUNNING
             return outcome
         try:
             outcome.value = payloads.unwrap(
@@ -170,21 +110,56 @@ class Instances:
                     and outcome.failure.message == "Cancelled"
                 ):
                     # Temporal has no cancelled ending for a run that nobody asked to cancel.
-                    return Outcome(Status.CANCELLED, run.workflow_type)
-                outcome.reason = str(outcome.failure)
+                    return Outcome(Status.CANCELLED, run.workflow_type, reason=view.reason)
+                outcome.reason = "; ".join(filter(None, (str(outcome.failure), view.reason)))
         return outcome
 
     async def _describe(self, request: requests.Describe) -> Info:
         run = await self._chains.current(request.number)
-        outcome, view = await self._outcome(run), await _stored(run)
+        outcome, view = await self._outcome(run), await stored_view(run)
         if outcome.status is Status.RUNNING:
             try:
-                view = payloads.read(
-                    await self._chains.ask(run, payloads.VIEW, _VIEW_TIMEOUT), View
-                )
-            except (RPCError, errors.Blocked):
+                view = await self._live_view(run)
+            except (RPCError, errors.Blocked, TimeoutError):
                 view.notes.append("no worker answered, so waits and progress are not shown")
+            else:
+                view.waits = await self._with_advice(run, view.waits)
         return _info(run, outcome, view)
+
+    async def _live_view(self, run: Run) -> View:
+        async with asyncio.timeout(_VIEW_TIMEOUT.total_seconds()):
+            while True:
+                answer = await self._chains.ask(run, payloads.VIEW, _VIEW_TIMEOUT)
+                if payloads.declined(answer) is None:
+                    return payloads.read(answer, View)
+                await asyncio.sleep(POLL / 10)
+
+    async def _with_advice(self, run: Run, waits: list[Wait]) -> list[Wait]:
+        """Say of each activity that waits on a queue with no worker what would serve it."""
+        queued = {
+            each.activity_type.name: each.activity_options.task_queue.name
+            for each in run.raw_description.pending_activities
+            if each.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+        }
+        advice = {}
+        for task_queue in set(queued.values()) - {""}:
+            asked = DescribeTaskQueueRequest(
+                namespace=self._client.namespace,
+                task_queue=TaskQueue(name=task_queue),
+                task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+            )
+            if not (await self._client.workflow_service.describe_task_queue(asked)).pollers:
+                queue = limits.queue_of(run.task_queue, task_queue)
+                advice[task_queue] = (
+                    f"no worker offers it on the queue {queue!r}; "
+                    f"give a worker that has it {queues.how_to_serve(queue)}"
+                )
+        return [
+            replace(wait, detail=advice[queued[wait.name]])
+            if wait.kind == "activity" and queued.get(wait.name) in advice
+            else wait
+            for wait in waits
+        ]
 
     async def _list(self, request: requests.ListInstances) -> requests.InfoPage:
         query = f"TaskQueue = {_quoted(self._task_queue)} AND ExecutionStatus != 'ContinuedAsNew'"
@@ -192,7 +167,7 @@ class Instances:
             query += f" AND WorkflowType = {_quoted(request.workflow)}"
         infos = []
         async for listed in self._client.list_workflows(query):
-            view = await _stored(listed)
+            view = await stored_view(listed)
             created = view.created or listed.start_time.timestamp()
             if not (request.since or 0) <= created < (request.until or float("inf")) or any(
                 name not in view.tags or tag_text(view.tags[name]) != tag_text(value)
@@ -202,7 +177,7 @@ class Instances:
             with contextlib.suppress(errors.NotFound):
                 run = await self._chains.run(listed.id)
                 if run.run_id == listed.run_id:
-                    info = _info(run, await self._outcome(run), await _stored(run))
+                    info = _info(run, await self._outcome(run), await stored_view(run))
                     if request.statuses is None or info.status in request.statuses:
                         infos.append(info)
         return requests.InfoPage(sorted(infos, key=lambda info: info.created, reverse=True), None)
@@ -270,11 +245,6 @@ def _unless_closed() -> Iterator[None]:
             raise
 
 
-async def _stored(run: sdk.WorkflowExecution) -> View:
-    raw = await run.memo_value(payloads.MEMO, None, type_hint=RawValue)
-    return View() if raw is None else payloads.read(raw, View)
-
-
 def _info(run: Run, outcome: Outcome, view: View) -> Info:
     return Info(
         id=run.id,
@@ -301,8 +271,3 @@ def _info(run: Run, outcome: Outcome, view: View) -> Info:
 
 def _quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
-
-
-def _ref(instance_id: str, first_run_id: str) -> requests.Ref:
-    """The number alone will do, as it spells out the id of a run."""
-    return requests.Ref(number_of(instance_id, first_run_id), 0.0)

@@ -33,3 +33,7 @@ def check_activity(name: str, options: Options) -> None:
 
 def task_queue_of(base: str, queue: str) -> str:
     return base if queue == "default" else f"{base}/{queue}"
+
+
+def queue_of(base: str, task_queue: str) -> str:
+    return "default" if task_queue == base else task_queue.removeprefix(f"{base}/")

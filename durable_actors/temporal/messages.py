@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import msgspec
 from temporalio import client as sdk
 from temporalio import exceptions
 from temporalio.common import RawValue
@@ -15,14 +14,20 @@ from temporalio.service import RPCError, RPCStatusCode
 from durable_actors.model import errors, requests
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import Verdict
-from durable_actors.temporal import payloads
-from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, Stage
+from durable_actors.temporal import leftovers, payloads
+from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, Stage, is_task_failing
 from durable_actors.temporal.payloads import Declined, Keys
+
+#: How long a message waits for an earlier update to be accepted, which takes a worker.
+_ORDER_TIMEOUT = 2.0
 
 
 class Messages:
-    def __init__(self, chains: Chains, size: int) -> None:
-        self._chains, self._size = chains, size
+    def __init__(self, client: sdk.Client, size: int) -> None:
+        self._client, self._chains, self._size = client, Chains(client), size
+        #: Updates that no worker has accepted yet, by the instance's number and in their order.
+        #: A caller that does not wait for an update's result still expects it to come first.
+        self._unaccepted: dict[int, dict[asyncio.Future[None], str]] = {}
         self.routes: dict[type, Callable[[Any], Awaitable[object]]] = {
             requests.Send: self.send,
             requests.AskQuery: self._query,
@@ -30,6 +35,15 @@ class Messages:
             requests.AwaitUpdate: self._await_update,
             requests.ReadStream: self._stream,
         }
+
+    async def flush(self, timeout: float) -> None:
+        """Wait for the updates that are under way to be accepted."""
+        if updates := [each for some in self._unaccepted.values() for each in some]:
+            await asyncio.wait(updates, timeout=timeout)
+
+    async def _follow_updates(self, number: int) -> None:
+        if earlier := self._unaccepted.get(number):
+            await asyncio.wait([next(reversed(earlier))], timeout=_ORDER_TIMEOUT)
 
     async def _keys(self, run: Run) -> Keys:
         return payloads.read(await self._chains.ask(run, payloads.KEYS, None), Keys)
@@ -43,19 +57,20 @@ class Messages:
             await self._chains.handle(run).signal(signal.name, args=args)
             return True
 
+        await self._follow_updates(request.number)
         if not await self._chains.on_open(request.number, send):
             run = await self._chains.current(request.number)
-            if key is None or args[1].payload.data.decode() not in (await self._keys(run)).signals:
+            keys = () if key is None else (await leftovers.told(self._client, run)).keys
+            if not keys or payloads.key_text(args[1]) not in keys:
                 raise _closed(run, "signals")
 
     async def _query(self, request: requests.AskQuery) -> Verdict:
         arguments = payloads.wrap(request.arguments)
+        await self._follow_updates(request.number)
         while True:
             run = await self._chains.current(request.number)
             answer = await self._chains.ask(run, request.name, None, arguments)
-            try:
-                declined = payloads.read(answer, dict[str, Declined])[payloads.DECLINED]
-            except (msgspec.MsgspecError, KeyError):
+            if (declined := payloads.declined(answer)) is None:
                 return Verdict(payloads.unwrap(answer))
             if (verdict := _verdict(declined)) is not None:
                 return verdict
@@ -65,14 +80,53 @@ class Messages:
 
     async def _update(self, request: requests.AskUpdate) -> Verdict:
         check_size(request.arguments, self._size, f"update {request.name!r}")
+        queue = self._unaccepted.setdefault(request.number, {})
+        earlier = next(reversed(queue), None)
+        accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        queue[accepted] = request.key
+
+        def make_way() -> None:
+            if not accepted.done():
+                accepted.set_result(None)
+                del queue[accepted]
+                if not queue:
+                    del self._unaccepted[request.number]
+
+        try:
+            await self._refuse_if_blocked(request.number)
+            while earlier and not (await asyncio.wait([earlier], timeout=_ORDER_TIMEOUT))[0]:
+                await self._refuse_if_blocked(request.number)
+            return await self._send_update(request, make_way)
+        finally:
+            make_way()
+
+    async def _refuse_if_blocked(self, number: int) -> None:
+        run = await self._chains.current(number)
+        if reason := await self._chains.block_reason(run):
+            raise errors.Blocked(f"instance {run.id!r} is blocked: {reason}")
+
+    async def _send_update(
+        self, request: requests.AskUpdate, on_accepted: Callable[[], None]
+    ) -> Verdict:
         args = [payloads.wrap(request.arguments), *[payloads.write(request.key)] * request.is_kept]
 
         async def update(run: Run) -> Verdict | None:
-            return await _ending(
-                self._chains.handle(run).execute_update(
-                    request.name, args=args, id=request.key, result_type=RawValue
+            try:
+                handle = await self._chains.handle(run).start_update(
+                    request.name,
+                    args=args,
+                    id=request.key,
+                    result_type=RawValue,
+                    wait_for_stage=sdk.WorkflowUpdateStage.ACCEPTED,
                 )
-            )
+            except RPCError as error:
+                if not is_task_failing(error):
+                    raise
+                # The server may hold the update already, for fixed code to handle.
+                await asyncio.sleep(10 * POLL)
+                return None
+            on_accepted()
+            return await _ending(handle.result())
 
         while (verdict := await self._chains.on_open(request.number, update)) is None:
             if (run := await self._chains.current(request.number)).status in CLOSED:
@@ -83,6 +137,9 @@ class Messages:
         return verdict
 
     async def _await_update(self, request: requests.AwaitUpdate) -> Verdict:
+        queue = self._unaccepted.get(request.number, {})
+        if ours := [each for each, key in queue.items() if key == request.key]:
+            await asyncio.wait(ours)
         run = await self._chains.current(request.number)
         try:
             update = self._chains.handle(run).get_update_handle(request.key, result_type=RawValue)

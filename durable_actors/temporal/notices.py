@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +27,9 @@ class Notices:
         #: Signals that nothing has taken, by number. Those that were set aside are among them.
         self.unread: dict[int, events.SignalReceived] = {}
         self._set_aside: set[int] = set()
+        #: The places of the signals that are on their way to the machine, and of the unread ones.
+        self._coming: deque[int | None] = deque()
+        self._places: dict[int, int | None] = {}
         self.routes: dict[type, Callable[[Any], None]] = {
             events.ProgressSet: self._progress,
             events.TagsSet: self._tags,
@@ -48,9 +51,25 @@ class Notices:
         """Put the view in Temporal's memo, where it can be read without a worker."""
         workflow.upsert_memo({payloads.MEMO: payloads.write(self.view([]))})
 
+    def close(self, closed: events.Closed) -> None:
+        """Store the view of an instance that ends here."""
+        self._view.reason = closed.reason
+        self._view.left = [
+            signal if (place := self._places[number]) is None else place
+            for number, signal in self.unread.items()
+        ]
+        if closed.has_undos_left:
+            self._view.tags = {**self._view.tags, labels.UNDO_TAG: "failed"}
+        self.store()
+
+    def expect(self, place: int | None) -> None:
+        """`place` counts the run's inherited signals and then those in its history, from 0."""
+        self._coming.append(place)
+
     def arrived(self, signal: events.SignalReceived) -> None:
         self._signals += 1
         self.unread[self._signals] = signal
+        self._places[self._signals] = self._coming.popleft()
 
     def note(self, text: str) -> None:
         self._view.notes = [*self._view.notes, text][-_MAX_NOTES:]
@@ -58,7 +77,7 @@ class Notices:
             log.warning("instance %r: %s", workflow.info().workflow_id, text)
 
     def _taken(self, event: events.SignalTaken) -> None:
-        del self.unread[event.signal]
+        del self.unread[event.signal], self._places[event.signal]
 
     def _put_aside(self, event: events.SignalSetAside) -> None:
         self._set_aside.add(event.signal)

@@ -7,6 +7,7 @@ Otherwise it stays msgpack.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -20,6 +21,7 @@ from durable_actors.model.info import Wait
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import Options
 from durable_actors.model.requests import Rejected, Verdict
+from durable_actors.model.values import ANY
 
 T = TypeVar("T")
 
@@ -48,6 +50,10 @@ class View(msgspec.Struct, omit_defaults=True):
     unread: dict[str, int] = {}
     set_aside: dict[str, int] = {}
     calls_done: int = 0
+    #: Once it has closed: which undos did not succeed, and the signals that were never taken. Each
+    #: of those is its place among the run's signals, or itself if the run sent it.
+    reason: str = ""
+    left: list[int | SignalReceived] = []
 
 
 class Keys(msgspec.Struct, omit_defaults=True):
@@ -75,6 +81,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     run_id: str
     call: int
     options: Options
+    #: The module of the function that the workflow called, if that tells it from a namesake.
+    home: str = ""
 
 
 class Pulse(msgspec.Struct, omit_defaults=True):
@@ -127,9 +135,40 @@ def read(raw: RawValue, kind: type[T]) -> T:
     return msgspec.json.decode(raw.payload.data, type=kind)
 
 
+def pack(record: object) -> RawValue:
+    """For a record that holds packed values, which JSON would make a third larger."""
+    return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=msgspec.msgpack.encode(record)))
+
+
+def unpack(raw: RawValue, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(raw.payload.data, type=kind)
+
+
+def key_text(raw: RawValue) -> str:
+    """A signal's key as it is kept."""
+    return raw.payload.data.decode(errors="replace")
+
+
+def new_signal(name: str, args: Sequence[RawValue], keys: set[str]) -> SignalReceived | None:
+    """The signal that was sent with `args`, unless its key is among `keys`, which it joins."""
+    if len(args) > 1:
+        if (key := key_text(args[1])) in keys:
+            return None
+        keys.add(key)
+    return SignalReceived(name, unwrap(args[0]) if args else ANY.pack(None))
+
+
 def detail(plain: object, kind: type[T]) -> T:
     """A record that the SDK has already decoded from JSON."""
     return msgspec.json.decode(msgspec.json.encode(plain), type=kind)
+
+
+def declined(answer: RawValue) -> Declined | None:
+    """Why a query has no answer, or None if this is its answer."""
+    try:
+        return read(answer, dict[str, Declined])[DECLINED]
+    except (msgspec.MsgspecError, KeyError):
+        return None
 
 
 def error_of(failure: Failure, attempts: int) -> ApplicationError:

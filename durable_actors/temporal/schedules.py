@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any
 
@@ -17,8 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from durable_actors.model import requests
 from durable_actors.model.errors import AlreadyExists, NotFound, Unreachable
 from durable_actors.model.info import Firing, ScheduleInfo
-from durable_actors.model.timetable import Timetable
-from durable_actors.temporal import limits, payloads
+from durable_actors.temporal import payloads, timetables
 from durable_actors.temporal.payloads import Carried
 
 _PLAN = "durable_actors.plan"
@@ -28,8 +27,6 @@ _OVERLAP: dict[str | None, sdk.ScheduleOverlapPolicy] = {
     "allow": sdk.ScheduleOverlapPolicy.ALLOW_ALL,
     "cancel": sdk.ScheduleOverlapPolicy.CANCEL_OTHER,
 }
-#: Temporal's shortest catch-up window, and its default.
-_SHORTEST, _YEAR = 10.0, 365 * 86400.0
 
 
 class _Plan(msgspec.Struct):
@@ -76,18 +73,19 @@ class Schedules:
             task_queue=self._task_queue,
             memo={_PLAN: payloads.write(_Plan(request, now))},
         )
-        times = request.timetable.after(now, now)
-        period = -next(times) + next(times, now + _YEAR)
-        window = {"none": _SHORTEST, "latest": max(period, _SHORTEST), "all": _YEAR}
-        policy = sdk.SchedulePolicy(
-            _OVERLAP[request.overlap], timedelta(seconds=window[request.catch_up])
-        )
-        schedule = sdk.Schedule(action, _spec(request.timetable, now), policy)
+        # Checking a cron expression against the calendar takes a while.
+        spec = await asyncio.to_thread(timetables.spec, request.timetable, now)
+        window = await asyncio.to_thread(timetables.catch_up_window, request, now)
+        policy = sdk.SchedulePolicy(_OVERLAP[request.overlap], window)
+        schedule = sdk.Schedule(action, spec, policy)
         try:
             await self._client.create_schedule(request.id, schedule)
         except sdk.ScheduleAlreadyRunningError:
             handle, found, plan = await self._find(request.id)
             if plan.request == request:
+                if found.schedule.policy.catchup_window != window:
+                    found.schedule.policy = policy
+                    await handle.update(lambda _: sdk.ScheduleUpdate(found.schedule))
                 return
             if not replace:
                 raise AlreadyExists(
@@ -154,26 +152,6 @@ class Schedules:
             first, last = (datetime.fromtimestamp(t, UTC) for t in (times[0] - 0.5, times[-1]))
             await handle.backfill(sdk.ScheduleBackfill(first, last, _OVERLAP.get(request.overlap)))
         return len(times)
-
-
-def _spec(timetable: Timetable, anchor: int) -> sdk.ScheduleSpec:
-    if (every := timetable.every) is not None:
-        if every % 1:
-            raise limits.unsupported("a schedule's every= that is not whole seconds")
-        offset = timedelta(seconds=anchor % every)
-        return sdk.ScheduleSpec(
-            intervals=[sdk.ScheduleIntervalSpec(timedelta(seconds=every), offset)]
-        )
-    cron = timetable.cron or ""
-    _, _, day, _, weekday = cron.split()
-    if not day.startswith("*") and not weekday.startswith("*"):
-        # Cron fires on either, and Temporal only on both.
-        raise limits.unsupported("a cron expression with both a day of month and a day of week")
-    if "l" in day or "l" in weekday or "#" in weekday:
-        raise limits.unsupported("a cron expression with L or #")
-    if timetable.zone.startswith(("UTC+", "UTC-")):
-        raise limits.unsupported("a time zone given as an offset")
-    return sdk.ScheduleSpec(cron_expressions=[cron], time_zone_name=timetable.zone)
 
 
 def _firing(result: sdk.ScheduleActionResult) -> Firing:

@@ -1,32 +1,44 @@
 """Steps the machine so that it decides under Temporal's replay as it did live.
 
-Temporal replays by running the host again, so the machine gets the same inputs unasked. What it
-decided by itself is another matter. Patches are Temporal's. The values of `ctx.record`, and which
-signals were set aside, go through a local activity, whose result Temporal keeps as a marker.
+Temporal replays by running the host again, so the machine gets the same inputs unasked. Every live
+step is written to the `Journal`. A run that began under version 1 has earlier steps that are not.
+A patch marker shows at which step its journal begins.
 
-A marker can only be awaited, and a step cannot wait. So a replayed step that misses a decision
-halts; the marker is fetched, and a new machine is taken through the inputs so far.
+Version 1 left patches to Temporal, and wrote a marker only for a step that used `ctx.record` or set
+a signal aside. A marker can only be awaited, and a step cannot wait. So such a step halts when it
+misses a decision; the marker is fetched, and a new machine is taken through the inputs so far.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from datetime import timedelta
 
 import msgspec
-from temporalio import activity, workflow
-from temporalio.common import RawValue
+from temporalio import workflow
 
+from durable_actors.model import events
 from durable_actors.model.events import Input, Output, PatchMarked, SignalSetAside, ValueRecorded
+from durable_actors.model.options import Options
 from durable_actors.temporal import payloads
+from durable_actors.temporal.journal import Journal, Objection, Originals, keep
+from durable_actors.temporal.payloads import Declined
 from durable_actors.workflow.machine import Drift, Machine
 
-_DECISIONS = (ValueRecorded, SignalSetAside)
-_RECORD = "durable_actors.record"
+
+def rules_of_run() -> int:
+    """The version under which the running workflow began."""
+    return events.VERSION if _journal_begins(0) else 1
 
 
-class _Marker(msgspec.Struct):
+def _journal_begins(position: int) -> bool:
+    # The SDK keeps its first answer for a name, so each position has a name of its own.
+    return workflow.patched(f"durable_actors.journal.{position}")
+
+
+class _Decisions(msgspec.Struct):
+    """A marker of version 1."""
+
     decisions: list[ValueRecorded | SignalSetAside] = []
     #: The time of the step, and how many steps just before it had that time too. A query can split
     #: the workflow task at the marker, and replay gives both halves the time of the second.
@@ -34,12 +46,7 @@ class _Marker(msgspec.Struct):
     alike: int = 0
 
 
-@activity.defn(name=_RECORD)
-async def record(decisions: RawValue) -> RawValue:
-    return decisions
-
-
-class _Markers(dict[str, PatchMarked]):
+class _Patches(dict[str, PatchMarked]):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
 
@@ -54,36 +61,57 @@ class _Markers(dict[str, PatchMarked]):
 
 
 class _Past:
+    """What the steps of version 1 decided."""
+
     def __init__(self) -> None:
         self.values: dict[int, ValueRecorded] = {}
         self.set_aside: dict[int, SignalSetAside] = {}
-        self.markers: dict[str, PatchMarked] = _Markers()
+        self.markers: dict[str, PatchMarked] = _Patches()
         self.version = 1
 
     def matched(self, stored: str) -> bool | None:
-        return None
+        return None  # its failures have no homes, so they match by name alone
 
 
 class Stepper:
-    def __init__(self, build: Callable[[], Machine]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[[], Machine], originals: Originals) -> None:
+        self._build, self._originals = build, originals
         self.machine = build()
+        self._journal = Journal(self.machine, originals) if self.machine.run.rules > 1 else None
         self._past = _Past()
         self._replayed: list[tuple[Input, float]] = []
-        self._wall, self._alike = 0.0, 0
+        self._position = 0
         #: A step waits for its marker, so what the machine holds may yet be decided otherwise.
         self.is_unsettled = False
 
-    async def step(self, event: Input) -> list[Output]:
+    @property
+    def version(self) -> int:
+        """That under which the last step was first taken."""
+        return 1 if self._journal is None else events.VERSION
+
+    async def pin(self, options: Options) -> Options:
+        """The options that the run began with, given those that it would have today."""
         self.is_unsettled = True
-        outputs = await self._step(event)
+        kept = await keep(payloads.write(options))
+        self.is_unsettled = False
+        return payloads.read(kept, Options)
+
+    async def step(self, event: Input, objection: Objection) -> list[Output] | Declined:
+        self.is_unsettled = True
+        outputs = await self._step(event, objection)
         self.is_unsettled = False
         return outputs
 
-    async def _step(self, event: Input) -> list[Output]:
+    async def _step(self, event: Input, objection: Objection) -> list[Output] | Declined:
         wall = workflow.time()
-        while workflow.unsafe.is_replaying():
+        while self._journal is None:
+            self._position += 1
+            if _journal_begins(self._position):
+                self._journal, self._replayed = Journal(self.machine, self._originals), []
+                break
             try:
+                if (declined := objection()) is not None:
+                    return declined
                 outputs = self._replay(event, wall)
             except Drift:
                 if not self.machine.run.misses_decision:
@@ -92,11 +120,7 @@ class Stepper:
             else:
                 self._replayed.append((event, wall))
                 return outputs
-        self._replayed.clear()
-        self._wall, self._alike = wall, self._alike + 1 if wall == self._wall else 0
-        outputs = self.machine.step(event, wall)
-        await self._remember(outputs)
-        return outputs
+        return await self._journal.step(event, objection)
 
     def _replay(self, event: Input, wall: float) -> list[Output]:
         self.machine.run.past = self._past
@@ -107,7 +131,7 @@ class Stepper:
 
     async def _recall(self) -> float:
         """Learn the decisions of the step that halted, and return its time."""
-        marker = await _through_marker(_Marker())
+        marker = payloads.read(await keep(payloads.write(_Decisions())), _Decisions)
         if count := marker.alike:
             self._replayed[-count:] = [(event, marker.wall) for event, _ in self._replayed[-count:]]
         for decision in marker.decisions:
@@ -120,21 +144,3 @@ class Stepper:
         for event, wall in self._replayed:
             self._replay(event, wall)
         return marker.wall
-
-    async def _remember(self, outputs: list[Output]) -> None:
-        """Write markers in the order in which replay will ask for them."""
-        decisions = [output for output in outputs if isinstance(output, _DECISIONS)]
-        for output in outputs:
-            if isinstance(output, PatchMarked):
-                (workflow.deprecate_patch if output.is_deprecated else workflow.patched)(
-                    output.name
-                )
-            elif decisions and output is decisions[0]:
-                await _through_marker(_Marker(decisions, self._wall, self._alike))
-
-
-async def _through_marker(marker: _Marker) -> _Marker:
-    kept = await workflow.execute_local_activity(
-        record, payloads.write(marker), start_to_close_timeout=timedelta(seconds=10)
-    )
-    return payloads.read(kept, _Marker)

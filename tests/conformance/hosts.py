@@ -1,5 +1,6 @@
 """The two places where a workflow can run, behind the one face that the scenarios use."""
 
+import asyncio
 import contextlib
 import shutil
 import subprocess
@@ -55,6 +56,10 @@ class Embedded(Host):
     def client(self):
         return Client(self.store)
 
+    def stored_bytes(self, instance_id):
+        self.close()
+        return b"".join(path.read_bytes() for path in self.store.rglob("*") if path.is_file())
+
 
 class Temporal(Host):
     def __init__(self, address):
@@ -74,6 +79,19 @@ class Temporal(Host):
 
     def client(self):
         return self.make(())
+
+    def with_sdk(self, action):
+        """What `action` gives for a client of Temporal's own."""
+        from temporalio.client import Client
+
+        async def act():
+            return await action(await Client.connect(self.address))
+
+        return asyncio.run(act())
+
+    def stored_bytes(self, instance_id):
+        history = self.with_sdk(lambda sdk: sdk.get_workflow_handle(instance_id).fetch_history())
+        return b"".join(event.SerializeToString() for event in history.events)
 
 
 @contextlib.contextmanager

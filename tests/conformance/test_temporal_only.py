@@ -3,10 +3,11 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
-from durable_actors import Refused, Unreachable, activity, workflow
+from durable_actors import AlreadyExists, Refused, Unreachable, activity, workflow
 from tests.conformance.hosts import PATIENCE, Temporal
 from tests.conformance.test_messages import add, counter, double
 from tests.waiting import until
@@ -63,6 +64,86 @@ def test_a_stores_settings_are_refused_at_start_up(host, setting, value):
 def test_cron_that_temporal_reads_otherwise_is_refused(host, cron, what):
     with pytest.raises(Refused, match=what):
         host.open(waiter).schedules.create(host.id("odd"), waiter(), cron=cron)
+
+
+@pytest.mark.parametrize(
+    "plan, what",
+    [
+        ({"cron": "0,1 0 1 6 *", "overlap": "allow"}, "unevenly spaced"),
+        ({"cron": "* * * * 1-5", "overlap": "queue"}, "unevenly spaced"),
+        ({"cron": "0 9 * * *", "tz": "Europe/Oslo", "overlap": "allow"}, "unevenly spaced"),
+        ({"every": 60, "catch_up": "all"}, "give overlap='queue'"),
+        ({"cron": "30 2 * * *", "tz": "Europe/Oslo"}, "daylight saving"),
+        ({"cron": "0 1 1 11 *", "tz": "America/New_York"}, "daylight saving"),
+    ],
+)
+def test_a_schedule_that_would_fire_too_often_or_too_seldom_is_refused(host, plan, what):
+    with pytest.raises(Refused, match=what):
+        host.open(waiter).schedules.create(host.id("odd"), waiter(), **plan)
+
+
+@pytest.mark.parametrize(
+    "plan, least, most",
+    [
+        ({"cron": "0,1 0 1 6 *"}, timedelta(days=366), timedelta.max),
+        ({"cron": "0 0 29 2 *", "overlap": "cancel"}, timedelta(days=8 * 366), timedelta.max),
+        ({"cron": "0 3 * * *", "tz": "Europe/Oslo"}, timedelta(hours=25), timedelta.max),
+        ({"cron": "0 */6 * * *", "overlap": "allow"}, timedelta(hours=6), timedelta(hours=6)),
+        ({"cron": "@hourly", "catch_up": "none"}, timedelta(seconds=90), timedelta(seconds=90)),
+    ],
+)
+def test_the_catch_up_window_holds_the_times_that_are_to_fire(host, plan, least, most):
+    host.open(waiter).schedules.create(name := host.id("timed"), waiter(), **plan)
+    found = host.with_sdk(lambda sdk: sdk.get_schedule_handle(name).describe())
+    assert least <= found.schedule.policy.catchup_window <= most
+
+
+def test_a_batch_whose_id_is_taken_while_it_starts_says_how_far_it_came(host, monkeypatch):
+    from durable_actors.temporal.starts import Starts
+
+    @workflow
+    def rival(ctx):
+        pass
+
+    engine, create = host.open(waiter, rival), Starts._create
+    first, last = host.id("first"), host.id("last")
+
+    async def create_after_rival(self, new, *rest):
+        if new.id == first:
+            await asyncio.to_thread(engine.start, rival(), last)
+        return await create(self, new, *rest)
+
+    monkeypatch.setattr(Starts, "_create", create_after_rival)
+    with pytest.raises(AlreadyExists, match=f"first 1 of the 2 instances .* up to '{first}'"):
+        engine.start_many({first: waiter(), last: waiter()})
+
+
+def test_a_worker_tells_of_a_call_that_was_made_for_another_modules_namesake(host, caplog):
+    @workflow
+    async def flow(ctx):
+        return await twice(2)
+
+    twice = double
+
+    def elsewhere():
+        def double(value):
+            return value + value
+
+        double.__module__ = "another_module"
+        return activity(double)
+
+    with host.make([elsewhere()]):
+        assert host.open(flow, double, threads=0).start(flow()).result(PATIENCE) == 4
+    assert "tests.conformance.test_messages" in caplog.text
+    assert "another_module" in caplog.text
+
+
+def test_a_run_that_is_replayed_for_every_task_keeps_its_answers(host):
+    handle = host.open(counter, double, cache_size=1).start(counter())
+    other = host.engine.start(counter())
+    with ThreadPoolExecutor(4) as pool:
+        sums = pool.map(lambda each: each.update(add, 1, timeout=PATIENCE), [handle, other] * 6)
+        assert sorted(sums) == sorted([2, 4, 6, 8, 10, 12] * 2)
 
 
 def is_admitted(address, instance_id, key):

@@ -1,0 +1,51 @@
+"""What a closed instance was told and did not read. It comes from the history, with no worker."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from temporalio.api.common.v1 import Payloads
+from temporalio.client import Client
+from temporalio.common import RawValue
+
+from durable_actors.model.events import SignalReceived
+from durable_actors.temporal import payloads
+from durable_actors.temporal.chains import Run
+from durable_actors.temporal.payloads import Carried, View
+
+
+class Told(NamedTuple):
+    #: What the last run inherited and then was sent, in order. None stands for a repeated key.
+    signals: list[SignalReceived | None]
+    keys: set[str]
+
+    def left(self, view: View) -> list[SignalReceived]:
+        """Those that were never taken, given the view that the run stored as it closed."""
+        if view.left:
+            found = (self.signals[each] if isinstance(each, int) else each for each in view.left)
+            return [signal for signal in found if signal is not None]
+        # Version 1 only counted them. Those of one name are taken oldest first.
+        counts, left = Counter(view.unread), []
+        for signal in reversed(self.signals):
+            if signal is not None and counts[signal.name] > 0:
+                counts[signal.name] -= 1
+                left.append(signal)
+        return left[::-1]
+
+
+async def told(client: Client, run: Run) -> Told:
+    async def decoded(given: Payloads) -> list[RawValue]:
+        return await client.data_converter.decode(given.payloads, [RawValue] * len(given.payloads))
+
+    found = Told([], set())
+    async for event in client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history_events():
+        if event.HasField("workflow_execution_started_event_attributes"):
+            for raw in (await decoded(event.workflow_execution_started_event_attributes.input))[1:]:
+                carried = payloads.read(raw, Carried)
+                found = Told([*carried.signals], carried.keys.signals)
+        elif event.HasField("workflow_execution_signaled_event_attributes"):
+            sent = event.workflow_execution_signaled_event_attributes
+            args = await decoded(sent.input)
+            found.signals.append(payloads.new_signal(sent.signal_name, args, found.keys))
+    return found

@@ -1,0 +1,109 @@
+"""The SDK's workers of one engine: one for its workflows, and one for each queue of activities."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from datetime import timedelta
+
+from temporalio.client import Client
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from durable_actors.model import queues
+from durable_actors.model.settings import Settings
+from durable_actors.temporal import attempts, journal, limits
+from durable_actors.temporal.definitions import definition_of
+from durable_actors.temporal.host import Services
+from durable_actors.temporal.originals import Originals
+from durable_actors.workflow.registry import Registry
+
+_NEVER = timedelta(days=365)
+
+
+class Workers:
+    """Make it on the client's loop."""
+
+    def __init__(
+        self,
+        client: Client,
+        task_queue: str,
+        registry: Registry,
+        settings: Settings,
+        runner: attempts.Attempts,
+    ) -> None:
+        self._client, self._task_queue, self._registry = client, task_queue, registry
+        self._settings, self._runner = settings, runner
+        self._loop = asyncio.get_running_loop()
+        self._running: dict[Worker, asyncio.Task[None]] = {}
+        self._served: set[str] = set()
+        self._serves_all = False
+        #: Done once any of them has ended.
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+
+    def start(self, run_workflows: bool, served: queues.Served) -> None:
+        if run_workflows and self._registry.workflows:
+            self._serve_workflows()
+        if self._settings.threads and self._registry.activities:
+            named = [each.options.queue for each in self._registry.activities.values()]
+            queues.log_unserved(served, named)
+            self._serves_all = served is None
+            for queue in served or [queues.DEFAULT, *named]:
+                self._serve(queue)
+
+    async def shut_down(self) -> None:
+        """Raises the error of one that has failed."""
+        self._serves_all = False
+        await asyncio.sleep(0)  # one that was just added has to begin before it can stop
+        await asyncio.gather(*(each.shutdown() for each in self._running), *self._running.values())
+
+    def _on_queue(self, queue: str) -> None:
+        """Temporal polls queues only by name, so "*" learns of some from the calls made here."""
+
+        def serve() -> None:
+            if self._serves_all:
+                self._serve(queue)
+
+        if self._serves_all and queue not in self._served:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(serve)
+
+    def _serve_workflows(self) -> None:
+        originals = Originals(self._client)
+        services = Services(self._registry, self._settings, originals.read, self._on_queue)
+        worker = Worker(
+            self._client,
+            task_queue=self._task_queue,
+            workflows=[definition_of(name, services) for name in self._registry.workflows],
+            activities=[journal.record],
+            no_remote_activities=True,
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_cached_workflows=self._settings.cache_size,
+            # How long the runs that a dead worker had cached wait before another takes them.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+            graceful_shutdown_timeout=_NEVER,  # a marker that is being written is not cancelled
+        )
+        self._run(worker)
+
+    def _serve(self, queue: str) -> None:
+        if queue in self._served:
+            return
+        self._served.add(queue)
+        ours, beat = self._registry.activities.values(), timedelta(seconds=attempts.BEAT)
+        worker = Worker(
+            self._client,
+            task_queue=limits.task_queue_of(self._task_queue, queue),
+            activities=[self._runner.definition_of(each, self._registry) for each in ours],
+            max_concurrent_activities=self._runner.places(ours),
+            max_heartbeat_throttle_interval=beat,
+            default_heartbeat_throttle_interval=beat,
+            graceful_shutdown_timeout=_NEVER,  # `give_up` ends the grace
+        )
+        self._run(worker)
+
+    def _run(self, worker: Worker) -> None:
+        self._running[worker] = task = asyncio.create_task(worker.run())
+        task.add_done_callback(self._on_end)
+
+    def _on_end(self, task: asyncio.Task[None]) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)

@@ -1,0 +1,151 @@
+"""What an engine has accepted stays, and what it has refused leaves nothing behind."""
+
+import asyncio
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from durable_actors import AlreadyExists, NotFound, Signal, activity, workflow
+from tests.conformance.hosts import PATIENCE
+from tests.waiting import until, waiting_on
+
+item = Signal("item", int)
+
+
+@workflow
+async def batch(ctx, count):
+    await ctx.receive("go")
+    return [await ctx.receive(item) for _ in range(count)]
+
+
+@workflow
+async def other(ctx):
+    return await ctx.receive(item)
+
+
+@workflow
+async def log(ctx):
+    added = []
+    ctx.on_update("add", added.append)
+    ctx.on_query("added", lambda: added)
+    await ctx.receive("go")
+    return added
+
+
+def finish(handle):
+    handle.send("go")
+    return handle.result(PATIENCE)
+
+
+def test_a_refused_batch_starts_nothing(host):
+    engine, ids = host.open(batch), [host.id(str(n)) for n in range(25)]
+    engine.start(batch(0), id=ids[-1])
+    with pytest.raises(AlreadyExists, match=ids[-1]):
+        engine.start_many({name: batch(1) for name in ids})
+    for name in ids[:-1]:
+        with pytest.raises(NotFound):
+            engine.get(name)
+
+
+@pytest.mark.parametrize("if_exists", ["same", "attach", "replace"])
+def test_a_signal_key_makes_a_start_with_a_signal_safe_to_repeat(host, if_exists):
+    engine = host.open(batch)
+
+    def start(value):
+        given = {"signal": (item, value), "signal_key": f"key-{value}"}
+        return engine.start(batch(2), host.id("one"), if_exists, **given)
+
+    handle, *_ = [start(value) for value in (1, 1, 2, 2)]
+    assert finish(handle) == [1, 2]
+    assert start(1).info().run_id == start(2).info().run_id == handle.info().run_id
+    assert handle.info().unread_signals == {}
+
+
+def test_a_replacement_with_a_signal_inherits_unread_signals_and_keys(host, caplog):
+    @workflow
+    async def first_only(ctx, count):
+        await ctx.receive("go")
+        taken = [await ctx.receive(item) for _ in range(count)]
+        if count == 1:
+            await ctx.send(ctx.instance_id, item, 4)
+        return taken
+
+    engine, name = host.open(first_only), host.id("one")
+    old = engine.start(first_only(1), name, signal=(item.name, "no number"))
+    for value in (1, 2, 2, 3):
+        old.send(item, value, key=f"key-{value}")
+    assert finish(old) == [1]
+    new = engine.start(first_only(5), name, "replace", signal=(item, 5))
+    new.send(item, 1, key="key-1")
+    new.send(item, 6)
+    assert finish(new) == [2, 3, 4, 5, 6]
+    assert new.info().set_aside_signals == {"item": 1}
+    assert "drops" not in caplog.text
+
+
+@pytest.mark.parametrize("why", ["cancel", "terminate", "other workflow", "no signal"])
+def test_any_other_replacement_logs_what_it_drops(host, caplog, why):
+    engine, name = host.open(batch, other), host.id("one")
+    old = engine.start(batch(0), name, signal=(item, 1))
+    waiting_on(old, "signal")
+    getattr(old, why, lambda: finish(old))()
+    until(lambda: old.info().closed)
+    call = other() if why == "other workflow" else batch(1)
+    new = engine.start(call, name, "replace", signal=None if why == "no signal" else (item, 2))
+    if why == "no signal":
+        new.send(item, 2)
+    assert (new.result(PATIENCE) if why == "other workflow" else finish(new)[0]) == 2
+    until(lambda: "1 unread of signal 'item'" in caplog.text)
+
+
+def test_racing_replacements_lose_and_repeat_no_signal(host):
+    seen = []
+
+    @activity
+    def note(value):
+        seen.append(value)
+
+    @workflow
+    async def one(ctx):
+        await note(await ctx.receive(item))
+
+    engine, fillers = host.open(one, note), itertools.count(-1, -1)
+
+    def send(value):
+        engine.start(one(), host.id("one"), "replace", signal=(item, value))
+
+    def has_drained():
+        """Each instance takes one signal, so it takes more of them to push the rest through."""
+        if engine.get(host.id("one")).info().closed:
+            send(next(fillers))
+        return any(value < 0 for value in seen)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(send, range(16)))
+    until(has_drained, PATIENCE)
+    assert sorted(value for value in seen if value >= 0) == list(range(16))
+
+
+def test_updates_that_nobody_waits_for_are_sent_in_order(host):
+    handle = host.start(log())
+    waiting_on(handle, "signal")
+    for value in range(5):
+        try:
+            handle.update("add", value, timeout=0)
+        except TimeoutError:
+            continue
+    assert finish(handle) == [0, 1, 2, 3, 4]
+
+
+def test_an_async_update_with_no_time_to_wait_outlives_its_engine(host):
+    async def main():
+        async with host.make_async([log]) as engine:
+            handle = await engine.start(log())
+            await handle.query("added")
+            with pytest.raises(TimeoutError):
+                await handle.update("add", 4, timeout=0)
+            return handle.id
+
+    name = asyncio.run(main())
+    assert finish(host.open(log).get(name)) == [4]
