@@ -47,7 +47,7 @@ class Signals:
             for token, holders in self.holders.items():
                 if holders[-1] == old and (token in run.owed or token in outside.keyed):
                     holders.append(number)
-                    if run.may_inherit_nothing:
+                    if run.may_inherit_nothing or (token, old) in self._doubtful:
                         self._doubtful.add((token, number))
 
     def on_received(self, number, run, token):
