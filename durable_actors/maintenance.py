@@ -48,7 +48,10 @@ class Restored:
 
 
 def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
-    """Read every page, record and blob, and return what is wrong. An engine may be running."""
+    """Read every page, record and blob, and return what is wrong.
+
+    An engine may be running in another process.
+    """
     store = folder.absolute(path)
     problems: list[str] = []
     with contextlib.ExitStack() as stack:
@@ -74,7 +77,10 @@ def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
 
 
 def backup(path: StorePath, destination: StorePath, *, codec: Codec | None = None) -> None:
-    """Copy the store and its blobs, as of one moment, to a new folder. An engine may be running."""
+    """Copy the store and its blobs, as of one moment, to a new folder.
+
+    An engine may be running in another process.
+    """
     store = folder.absolute(path)
     with (
         _snapshot(store) as snapshot,

@@ -30,7 +30,7 @@ from durable_actors.model.errors import (
 )
 from durable_actors.model.info import Info, Status
 from durable_actors.model.limits import check_name, check_size
-from durable_actors.model.queues import DEFAULT, EVERY
+from durable_actors.model.queues import EVERY
 from durable_actors.model.settings import EngineSettings, Settings
 from durable_actors.model.values import ANY
 from durable_actors.reader import Reader
@@ -112,9 +112,7 @@ def _run_on(
     call: Call[Any],
     instance_id: str | None,
 ) -> None:
-    # Temporal is polled queue by queue, so "every queue" can only be those that the code names.
-    named = {DEFAULT, *(each.options.queue for each in app.registry.activities.values())}
-    with cluster.open(app.code, **{"queues": sorted(named), **app.settings}) as engine:
+    with cluster.open(app.code, **_own_settings(app)) as engine:
         earlier = _earlier_on(engine, call, instance_id)
         handle = engine.start(call, earlier.id if earlier else instance_id)
         output.subject = {"id": handle.id, "workflow": call.name}

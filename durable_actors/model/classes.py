@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 
 MAX_NAME = 255
 
@@ -53,6 +55,25 @@ def is_same(name: str, one: str, other: str) -> bool:
     if not one or not other or _plain(name, one) == _plain(name, other):
         return True
     return _has_moved(name, one, other) or _has_moved(name, other, one)
+
+
+def is_gone(home: str) -> bool:
+    """Whether this process could not import the module of `home`."""
+    module = home.partition(":")[0]
+    return module not in sys.modules and locate(module) is None
+
+
+def locate(module: str) -> ModuleSpec | None:
+    """As `find_spec`, which would import the packages above the module."""
+    first, *rest = module.split(".")
+    try:
+        spec = find_spec(first)
+    except (ImportError, ValueError):
+        return None
+    for part in rest:
+        if spec is not None:
+            spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec
 
 
 def _plain(name: str, home: str) -> str:

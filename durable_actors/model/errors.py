@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from durable_actors.model.failure import Failure
 
+#: What `except` takes.
+Kinds = type[BaseException] | tuple["Kinds", ...]
+
 
 class DurableError(Exception):
     """The base of all errors here, apart from `Cancelled`."""
@@ -119,7 +122,7 @@ class Failed(DurableError):
         tries = f" after {self.attempts} attempts" if self.attempts > 1 else ""
         return f"{self.subject} failed{tries}: {self.failure}"
 
-    def matches(self, *types: type[BaseException]) -> bool:
+    def matches(self, *types: Kinds) -> bool:
         """Whether the original error was one of `types`, or a subclass, or a group with one."""
         return self.failure.matches(*types)
 

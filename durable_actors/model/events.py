@@ -117,6 +117,8 @@ class ActivityScheduled(_Event, tag=20):
     arguments: bytes
     options: Options = NO_OPTIONS
     headers: Headers = None
+    #: It was called by its name alone, so nobody has checked the arguments.
+    is_named: bool = False
 
 
 class ChildScheduled(_Event, tag=21):

@@ -9,7 +9,6 @@ way. Each part is therefore gathered by itself, has a fallback, and has a bound.
 
 from __future__ import annotations
 
-import builtins
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ import msgspec
 from msgspec.structs import replace
 
 from durable_actors.model import classes
-from durable_actors.model.errors import Failed, Relayed, RetryLater
+from durable_actors.model.errors import Failed, Kinds, Relayed, RetryLater
 from durable_actors.model.limits import seconds, storable
 from durable_actors.model.redaction import Redactor
 from durable_actors.model.values import ANY
@@ -101,9 +100,13 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
         # A worker's bytes must not stop the engine.
         return max((_attempt(_delay, each, 0.0) for each in asked), default=0.0)
 
-    def matches(self, *types: builtins.type[BaseException]) -> bool:
+    def matches(self, *types: Kinds) -> bool:
         """Whether this, a failure that it wraps, or a member of a group is one of `types`."""
-        return self.is_any([(classes.name_of(t), classes.home_of(t)) for t in types], JUDGE.get())
+        kinds = [(classes.name_of(each), classes.home_of(each)) for each in _flattened(types)]
+        return self.is_any(kinds, JUDGE.get())
+
+    def all_homes(self) -> set[str]:
+        return {home for held in self._held() for home in held.homes}
 
     def is_any(self, kinds: Iterable[tuple[str, str]], judge: Judge = classes.is_same) -> bool:
         """`matches`, for classes that are given by name and home."""
@@ -121,6 +124,15 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 _RETRY_LATER = classes.name_of(RetryLater), classes.home_of(RetryLater)
+
+
+def _flattened(kinds: Kinds) -> Iterator[type[BaseException]]:
+    if isinstance(kinds, tuple):
+        yield from (each for inner in kinds for each in _flattened(inner))
+    elif isinstance(kinds, type):
+        yield kinds
+    else:
+        raise TypeError(f"matches takes exception classes, not a {type(kinds).__name__}")
 
 
 def _has_class(held: Failure | Member, name: str, home: str, judge: Judge) -> bool:

@@ -22,5 +22,7 @@ def child_id(run_id: str, call: int) -> str:
     return run_id[:12] + derive(run_id, "child", call).hex()[:20]
 
 
-def idempotency_key(run_id: str, call: int) -> str:
-    return derive(run_id, "key", call).hex()
+def idempotency_key(run_id: str, call: int, request: bytes = b"") -> str:
+    """After a restore, a run may make another `request` at the same position."""
+    key = derive(run_id, "key", call)
+    return (blake2b(request, digest_size=16, key=key).digest() if request else key).hex()

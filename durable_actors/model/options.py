@@ -214,3 +214,6 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "concurrency": lambda count, what: check_count(count, what, 1),
     "rate": _rate,
 }
+
+#: The timeout that stands for one which has run out already.
+AT_ONCE = 1e-6

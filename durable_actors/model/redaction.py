@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 HIDDEN = "(hidden)"
@@ -13,6 +14,13 @@ _SECRET = re.compile(r"(?i)authori[sz]ation|cookie|passw(?:or)?d|secret|token|ap
 _HEADER_LINE = re.compile(
     r"(?im)^((?:(?:proxy-)?authorization|(?:set-)?cookie|api-key|"
     r"(?:\w{1,20}-){1,5}(?:password|secret|token|api-?key)):[ \t]*)(\S[^\r\n]*)"
+)
+_NAME = r"[\w.-]{0,40}(?:authori[sz]ation|cookie|passw(?:or)?d|secret|token|api[-_.]?key)"
+#: A secret within a text: a quoted header, a member of a JSON object, or a parameter of a URL.
+_INLINE = (
+    re.compile(rf"""(?i)(['"]{_NAME}:[ \t]*)([^'"\r\n]+)"""),
+    re.compile(rf"""(?i)(['"]{_NAME}['"][ \t]*:[ \t]*['"])([^'"\r\n]+)"""),
+    re.compile(rf"""(?i)([?&]{_NAME}=)([^&\s'"]+)"""),
 )
 #: A shorter text is too likely to stand in a message by chance.
 _SHORTEST = 6
@@ -52,13 +60,20 @@ class Redactor:
             )
         if kind is bytes:
             return self.data(value.decode("latin-1")).encode("latin-1")
-        return _HEADER_LINE.sub(self._header_line, value) if kind is str else value
+        if kind is str:
+            for pattern in (_HEADER_LINE, *_INLINE) if _SECRET.search(value) else ():
+                value = pattern.sub(self._header_line, value)
+        elif (fields := _fields(value)) is not None:
+            self._pairs(fields, depth)  # it is not stored, but a message may quote it
+        return value
 
     def takes(self, name: object, value: object) -> bool:
         """Whether this is a secret, which is then remembered."""
         if not is_secret(name, value):
             return False
-        for each in value if isinstance(value, list | tuple) else [value]:
+        fields = None if type(value) is tuple else _fields(value)
+        several = [each for _, each in fields] if fields is not None else value
+        for each in several if isinstance(several, list | tuple) else [value]:
             self._remember(each.decode("latin-1") if isinstance(each, bytes) else each)
         return True
 
@@ -83,4 +98,17 @@ class Redactor:
     def _remember(self, secret: object) -> None:
         if isinstance(secret, str):
             # The last word of "Bearer abc" may be quoted without the first.
-            self._found.update(t for t in (secret, *secret.split()[-1:]) if len(t) >= _SHORTEST)
+            forms = secret, repr(secret)[1:-1], *secret.split()[-1:]
+            self._found.update(form for form in forms if len(form) >= _SHORTEST)
+
+
+def _fields(value: Any) -> list[tuple[Any, Any]] | None:
+    """The named parts of a mapping, a named tuple, a dataclass or a model."""
+    if isinstance(value, Mapping):
+        return list(islice(value.items(), _MOST_ITEMS))
+    if isinstance(value, tuple):
+        return list(zip(getattr(value, "_fields", ()), value, strict=False))
+    for kind in ("__dataclass_fields__", "__struct_fields__", "__pydantic_fields__"):
+        if (names := getattr(type(value), kind, None)) is not None:
+            return [(name, getattr(value, name, None)) for name in names]
+    return None

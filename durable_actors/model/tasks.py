@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from durable_actors.model.errors import BadValue, Failed, NonRetryable
+from durable_actors.model.errors import BadValue, Failed, NonRetryable, TimedOut
 from durable_actors.model.events import Headers
 from durable_actors.model.failure import MAX_CHAIN, Failure
 from durable_actors.model.options import Policy
@@ -22,6 +22,10 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     headers: Headers = None
     #: The module of the activity that the workflow called, if that is known.
     home: str = ""
+    #: Those of its run. Under version 1, its key does not depend on what is called.
+    rules: int = 1
+    #: The caller has checked the arguments, so if they do not fit, the worker has other code.
+    is_typed: bool = False
     attempt: int = 1
     last_attempt: bool = True
     timeout: float | None = None
@@ -31,6 +35,10 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 class WorkerCodecFailed(Exception):
     """It is no fault of the activity, so it blocks the instance and spends no attempt."""
+
+
+class ArgumentsUnfit(Exception):
+    """A worker has other code than the caller had. The call waits, and spends no attempt."""
 
 
 class AttemptInterrupted(Failed):
@@ -71,6 +79,16 @@ def interrupted(failure: Failure) -> Failure:
 
 def is_interrupted(failure: Failure) -> bool:
     return failure.wraps and failure.type == AttemptInterrupted.__name__
+
+
+def overdue() -> Failure:
+    return Failure.of(TimedOut("the activity's time had run out before it began"))
+
+
+def is_unfit(failure: Failure | None) -> bool:
+    if failure is not None and is_interrupted(failure):
+        failure = failure.cause
+    return failure is not None and failure.type == ArgumentsUnfit.__name__
 
 
 def counted_failure(failure: Failure, retry: Policy | None) -> Failure | None:

@@ -28,7 +28,7 @@ from durable_actors.model.events import (
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
-from durable_actors.model.options import NO_OPTIONS
+from durable_actors.model.options import AT_ONCE, NO_OPTIONS
 from durable_actors.runtime import views
 from durable_actors.runtime.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instance import Instance
@@ -46,6 +46,8 @@ FREE_LOSSES = 4
 MAX_LOSS_DELAY = 300.0
 #: How long a call waits when its worker's codec has failed, unless its instance is resumed.
 CODEC_DELAY = 60.0
+#: The shortest and longest wait of a call whose arguments a worker could not take.
+UNFIT_DELAYS = 0.1, 10.0
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -64,8 +66,11 @@ def schedule(instance: Instance, command: ActivityScheduled) -> None:
     instance.write(command)
     record = instance.record
     job = Job(record.run, record.run_id, command, instance.turn.now.elapsed)
+    job.rules = instance.ledger.created.rules  # type: ignore[union-attr]
     instance.jobs[record.run, command.call] = job
     if command.options is not NO_OPTIONS:
+        if AT_ONCE in (command.options.timeout, command.options.total_timeout):
+            return _end_later(instance, job, CallFailed(command.call, tasks.overdue(), 0))
         _arm_total(instance, job)
     _enqueue(instance, job)
 
@@ -145,6 +150,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         ending = tasks.decode_ending(report.payload, turn.settings.max_value_size)
         if isinstance(ending, bytes):
             _end(instance, job, CallCompleted(report.call, ending))
+        elif tasks.is_unfit(ending) and not job.is_cancelling:
+            _await_other_code(instance, job, ending)
         elif (failure := tasks.counted_failure(ending, job.command.options.retry)) is not None:
             _fail(instance, job, failure)
         else:
@@ -203,6 +210,7 @@ def _enqueue(instance: Instance, job: Job) -> None:
         instance.record.id, job.run_id, command.call, command.arguments, turn.now.wall, headers
     )
     order.home = turn.registry.homes.get(command.name, "")
+    order.rules, order.is_typed = job.rules, not command.is_named
     watched = job.losses > 0
     if command.options is not NO_OPTIONS or job.is_stored:
         options = command.options
@@ -282,6 +290,17 @@ def _fail(instance: Instance, job: Job, failure: Failure) -> None:
         turn.after_commit(turn.transport.remove, task_id(instance.number, job))
         job.attempt, job.failure, job.losses = job.attempt + 1, failure, 0
         _wait(instance, job, delay)
+
+
+def _await_other_code(instance: Instance, job: Job, failure: Failure) -> None:
+    """During a deploy, the next worker may have the right code already."""
+    if not tasks.is_unfit(job.failure):
+        _log(instance, job, "waits for a worker with the code that its caller had", failure)
+    turn = instance.turn
+    turn.after_commit(turn.transport.remove, task_id(instance.number, job))
+    job.failure = failure
+    shortest, longest = UNFIT_DELAYS
+    _wait(instance, job, min(shortest + (turn.now.elapsed - job.since) / 4, longest))
 
 
 def _lose(instance: Instance, job: Job) -> None:

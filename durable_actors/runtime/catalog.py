@@ -31,6 +31,8 @@ ELAPSED, WALL = b"e", b"w"
 #: Each of these is followed by an instance's number.
 _JOBS, _KEYS, _HISTORY = b"j", b"k", b"h"
 
+#: The signal keys that a line of replacements shares. Followed by the number of the first.
+_LEGACY = b"l"
 #: Followed by a generation.
 _RECEIPTS = b"q"
 #: The table's name, a digest and an instance's number.
@@ -194,11 +196,11 @@ class Catalog(Generic[V]):
     def jobs(self, number: int) -> list[Job]:
         return [self._read.job(data) for _, data in self.store.scan(_JOBS + number.to_bytes(8))]
 
-    def has_key(self, number: int, key: str) -> bool:
-        return self.store.get(_KEYS + number.to_bytes(8), key.encode()) is not None
-
-    def signal_keys(self, number: int) -> list[str]:
-        return [key.decode() for key, _ in self.store.scan(_KEYS + number.to_bytes(8))]
+    def has_key(self, number: int, record: Record, key: str) -> bool:
+        tables = [_KEYS + number.to_bytes(8)]
+        if record.legacy is not None:
+            tables.append(_LEGACY + record.legacy.to_bytes(8))
+        return any(self.store.get(table, key.encode()) is not None for table in tables)
 
     def verdict(self, number: int, key: str, is_kept: bool, now: Now) -> Verdict | None:
         if is_kept:
@@ -351,6 +353,14 @@ class WritableCatalog(Catalog[Store]):
     def put_key(self, number: int, key: str) -> None:
         self.store.put(_KEYS + number.to_bytes(8), key.encode(), b"")
 
+    def bequeath_keys(self, number: int, record: Record) -> int | None:
+        """Take an instance's signal keys from it, and return the `legacy` of its replacement."""
+        legacy, record.legacy = record.legacy, None
+        for key, _ in list(self.store.scan(_KEYS + number.to_bytes(8))):
+            legacy = legacy or number
+            self.store.put(_LEGACY + legacy.to_bytes(8), key, b"")
+        return legacy
+
     def put_verdict(self, number: int, key: str, is_kept: bool, now: Now, verdict: Verdict) -> None:
         if is_kept:
             self.store.put(
@@ -447,6 +457,8 @@ class WritableCatalog(Catalog[Store]):
     def delete_instance(self, number: int, record: Record) -> None:
         self.drop_rows_of(number, range(record.oldest_run, record.run + 1))
         self.store.put(_IDS, record.id.encode(), None)
+        if record.legacy is not None:
+            self.store.drop(_LEGACY + record.legacy.to_bytes(8))
         self.set_busy(number, False)
         self.move_alarm(ELAPSED, number, record.due, None)
         self.move_alarm(WALL, number, record.due_wall, None)

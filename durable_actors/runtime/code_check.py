@@ -60,6 +60,8 @@ class CodeCheck:
         self._progress: _Progress | None = None
         self._trial: _Trial | None = None
         self._stored_at = 0.0
+        #: The numbers that come next, last first. One stays until `next` has passed it.
+        self._page: list[int] = []
 
     def __str__(self) -> str:
         return f"instance {self._trial.record.id!r}" if self._trial else "a workflow"
@@ -86,7 +88,7 @@ class CodeCheck:
 
     def roll_back(self) -> None:
         self._drop_trial()
-        self._progress = None
+        self._progress, self._page = None, []
 
     def give_up(self, line: str) -> None:
         trial, self._trial = self._trial, None
@@ -116,10 +118,20 @@ class CodeCheck:
 
     def _look_ahead(self, progress: _Progress) -> None:
         """Move on by a page, or as far as the next instance that needs a trial."""
-        catalog, request = self._turn.catalog, ListInstances(_OPEN, start=progress.next)
-        seen = 0
-        for number, record in islice(listing.candidates(catalog, request), _PAGE):
-            seen, progress.next = seen + 1, number - 1
+        catalog, page = self._turn.catalog, self._page
+        if not page:
+            # Beginning a scan can cost as much as a page of it.
+            found = listing.candidates(catalog, ListInstances(_OPEN, start=progress.next))
+            page += reversed([number for number, _ in islice(found, _PAGE)])
+            if not page:
+                progress.next = 0
+        while page:
+            number = page[-1]
+            record = catalog.record(number) if number <= progress.next else None
+            progress.next = min(progress.next, number - 1)
+            if record is None or not record.status.is_open:
+                page.pop()
+                continue
             is_changed = progress.changed is None or record.workflow in progress.changed
             if record.busy or not is_changed:
                 continue
@@ -128,8 +140,6 @@ class CodeCheck:
                 return self._begin_trial(number, record)
             if instance.machine is None and self._directory.get(number) is instance:
                 instance.tell(Wake())
-        if seen < _PAGE:
-            progress.next = 0
 
     def _begin_trial(self, number: int, record: Record) -> None:
         length = self._turn.catalog.history_length(number, record.run)

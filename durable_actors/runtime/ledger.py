@@ -28,6 +28,7 @@ class Ledger:
         "had_children",
         "held",
         "is_reopened",
+        "is_undoing",
         "last_input",
         "muted",
         "open",
@@ -68,6 +69,7 @@ class Ledger:
         self.cancel_requested = False
         #: It had closed, and was redriven for its undos.
         self.is_reopened = False
+        self.is_undoing = False
 
     @classmethod
     def of(cls, history: Iterable[Entry]) -> Ledger:
@@ -122,6 +124,9 @@ class Ledger:
 
     def _reopen(self, event: events.UndosRedriven, elapsed: float) -> None:
         self.last_input, self.is_reopened = event, True
+
+    def _undo(self, event: events.Undoing, elapsed: float) -> None:
+        self.is_undoing = True
 
     def _open(self, event: events.Opening, elapsed: float) -> None:
         self.open[event.call] = (event, elapsed)
@@ -230,7 +235,7 @@ BOOKINGS: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.UpdateAccepted: Ledger._accept_update,
     events.UpdateCompleted: Ledger._complete_update,
     events.PatchMarked: Ledger._ignore,
-    events.Undoing: Ledger._ignore,
+    events.Undoing: Ledger._undo,
     events.Redriven: Ledger._redrive,
     events.UndosRedriven: Ledger._reopen,
     events.Hastened: Ledger._hasten,

@@ -36,6 +36,7 @@ from durable_actors.runtime.messages import Unblocked
 from durable_actors.runtime.records import Link
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
+_UNDOS_CUT = "its undos did not finish"
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -136,7 +137,12 @@ def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
 
 def on_terminate(instance: Instance, request: Terminate) -> None:
     if instance.ledger is not None:
-        close(instance, Closed("terminated", reason=request.reason, is_imposed=True))
+        closed = Closed("terminated", reason=request.reason, is_imposed=True)
+        if instance.ledger.is_undoing:
+            left = instance.machine.undos_left() if instance.machine else ""
+            closed.reason = "; ".join(filter(None, (closed.reason, left or _UNDOS_CUT)))
+            closed.has_undos_left = True
+        close(instance, closed)
 
 
 def on_stop_child(instance: Instance, letter: StopChild) -> None:
@@ -269,6 +275,8 @@ def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
     record.reason = "; ".join(str(part) for part in (closed.failure, closed.reason) if part)
     if closed.has_undos_left:
         record.tags = {**record.tags, UNDO_TAG: "failed"}
+    elif ledger.is_reopened:
+        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
     record.calls_done, record.attempts = ledger.calls_done, ledger.created.attempt
     if closed.ending in ("failed", "cancelled"):
         calls.remember_sends(instance, ledger)

@@ -3,6 +3,7 @@
 An instance that is closed and has nothing left running joins a queue, in order of *uptime*, so
 that no wall clock, however wrong, can make it old. A child whose parent's run is still open, or
 could be redriven, steps out of the queue when its turn comes. It is put back when that run is gone.
+One whose undos have failed steps out too, until it is redriven.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from itertools import islice
 
 from durable_actors.model.errors import Refused
 from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Purge, PurgeMatching, Tally
 from durable_actors.runtime import listing, views
@@ -83,7 +85,9 @@ def on_sweep(directory: Directory, request: Sweep, reply: Reply) -> None:
             turn.after_commit(turn.plan_sweep, done_at + age)
             return
         record = catalog.record(number)
-        if (
+        if record is not None and _owes_undos(record):
+            catalog.set_aside(number, number, done_at)
+        elif (
             record is not None
             and record.parent is not None
             and _is_needed(turn, record, _REVIVABLE)
@@ -95,10 +99,14 @@ def on_sweep(directory: Directory, request: Sweep, reply: Reply) -> None:
 
 
 def _is_needed(turn: Turn, record: Record, statuses: frozenset[Status]) -> bool:
-    """Whether the run that started it is its parent's current one, in one of these states."""
+    """Whether the run that started it is its parent's current one, and may yet need it."""
     if record.parent is None or (parent := turn.catalog.record(record.parent.number)) is None:
         return False
-    return parent.status in statuses and parent.run == record.parent.run
+    return (parent.status in statuses or _owes_undos(parent)) and parent.run == record.parent.run
+
+
+def _owes_undos(record: Record) -> bool:
+    return UNDO_TAG in record.tags and record.status is not Status.TERMINATED
 
 
 def _prune(directory: Directory, number: int, tally: Tally) -> None:

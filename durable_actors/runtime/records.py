@@ -67,6 +67,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     sends_refused: list[int] = []
     #: Only the background check has blocked it, so no engine need look at it on opening.
     is_blocked_by_check: bool = False
+    #: Names the table with the signal keys of the instances that it has replaced.
+    legacy: int | None = None
 
     def ref(self, number: int) -> Ref:
         return Ref(number, self.created)
@@ -133,3 +135,5 @@ class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     #: It was asked to stop, so it is not tried again.
     is_cancelling: bool = False
     is_stored: bool = False
+    #: Those of its run.
+    rules: int = 1

@@ -21,7 +21,6 @@ from durable_actors.model import events
 from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.info import Status
-from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
 from durable_actors.runtime import activities, calls, lifecycle, signals, starts, views
@@ -43,7 +42,6 @@ class _Plan(NamedTuple):
     failed: frozenset[int]
     #: Calls that the workflow had cancelled before the failure.
     stopped: frozenset[int]
-    is_for_undos: bool = False
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
@@ -92,7 +90,7 @@ def _plan_undos(catalog: Catalog[Any], instance: Instance) -> _Plan | None:
         and command.options.on_parent_close == "abandon"
     }
     held = [*reading.held, events.UndosRedriven()]
-    return _Plan(history[0], steps, held, frozenset(), _stopped(steps, opened) | abandoned, True)
+    return _Plan(history[0], steps, held, frozenset(), _stopped(steps, opened) | abandoned)
 
 
 def _check_idle(record: Record) -> None:
@@ -196,8 +194,6 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     ledger = instance.ledger = Ledger.of(entries)
     record.status, record.closed, record.reason = Status.RUNNING, None, ""
     record.unread, record.set_aside, instance.is_dirty = {}, {}, True
-    if plan.is_for_undos:
-        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for event in plan.held:
         _hold(instance, event)

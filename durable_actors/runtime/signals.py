@@ -21,7 +21,7 @@ from durable_actors.runtime.turn import Turn
 
 def on_send(instance: Instance, request: Send) -> None:
     catalog = instance.turn.catalog
-    if request.key is not None and catalog.has_key(instance.number, request.key):
+    if request.key is not None and catalog.has_key(instance.number, instance.record, request.key):
         return
     if instance.ledger is not None:
         catalog.admit(len(request.signal.value) + 100)

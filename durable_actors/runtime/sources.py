@@ -1,20 +1,23 @@
 """A digest of each workflow's source, to tell after a restart which workflows may have changed.
 
 A workflow's source is its function, the file of its module, and the files of the application's
-modules that this one takes anything from, however indirectly. Installed libraries do not count.
+modules that this one imports, however indirectly. Installed libraries do not count.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from hashlib import blake2b
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 
+from durable_actors.model.classes import locate
 from durable_actors.workflow import lines
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.namesakes import code_essence
@@ -22,6 +25,8 @@ from durable_actors.workflow.registry import Registry
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
+#: Parsing every file would take a hundred times as long, and a false find only costs a check.
+_IMPORT = re.compile(rb"(?:\bfrom +([.\w]+) +)?\bimport +(\([^)]*|.*)")
 
 
 def digests(registry: Registry) -> dict[str, bytes]:
@@ -56,47 +61,56 @@ class _Modules:
         self._packages = packages - {lines.PACKAGE}
         self._digests: dict[str, bytes] = {}
         self._uses: dict[str, set[str]] = {}
+        self._files: dict[str, str] = {}
 
     def digest(self, name: str) -> bytes:
         if name not in self._digests:
-            reached, new = set[str](), {name} & self._own.keys()
+            reached, new = set[str](), {name} if self._file(name) else set()
             while new:
                 reached |= new
                 new = {used for each in new for used in self._used_by(each)} - reached
-            files = (_file_digest(str(self._own[each]["__file__"])) for each in reached)
+            files = (_file_digest(self._file(each)) for each in reached)
             self._digests[name] = _digest(b"".join(sorted(files)))
         return self._digests[name]
 
-    @cached_property
-    def _own(self) -> dict[str, dict[str, object]]:
-        found = {}
-        for name, module in list(sys.modules.items()):
-            # Asked plainly, a module that is loaded lazily would load.
-            names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
-            if isinstance(file := names.get("__file__"), str) and (
+    def _file(self, name: str) -> str:
+        """The file of one of the application's modules, loaded or not. Any other has none."""
+        if name not in self._files:
+            file = _globals(name).get("__file__")
+            if name not in sys.modules and (spec := locate(name)) and spec.has_location:
+                file = spec.origin
+            is_own = isinstance(file, str) and (
                 _package(name) in self._packages or not _is_library(name, file)
-            ):
-                found[name] = names
-        return found
-
-    @cached_property
-    def _holders(self) -> dict[tuple[str, int], list[str]]:
-        """Who has each constant, since after `from config import FEE` nothing says whose it is."""
-        holders = defaultdict(list)
-        for module, names in self._own.items():
-            for name, value in list(names.items()):
-                if not (name.startswith("__") or callable(value) or _is_module(value)):
-                    holders[name, id(value)].append(module)
-        return holders
+            )
+            self._files[name] = str(file) if is_own else ""
+        return self._files[name]
 
     def _used_by(self, module: str) -> set[str]:
         if module not in self._uses:
-            used = set()
-            for name, value in list(self._own[module].items()):
-                used.add(_module_of(value))
-                used.update(self._holders.get((name, id(value)), ()))
-            self._uses[module] = used & self._own.keys()
+            # A package also holds each of its modules that anyone has imported so far.
+            used = {_module_of(value) for value in list(_globals(module).values())}
+            used = {name for name in used if name.rpartition(".")[0] != module}
+            used.update(_imports(module, self._file(module)))
+            self._uses[module] = set(filter(self._file, filter(None, used)))
         return self._uses[module]
+
+
+def _globals(name: str) -> dict[str, object]:
+    """Asked plainly, a module that is loaded lazily would load."""
+    module = sys.modules.get(name)
+    return object.__getattribute__(module, "__dict__") if _is_module(module) else {}
+
+
+def _imports(module: str, file: str) -> Iterator[str]:
+    """What the import statements of a file may name, also those inside its functions."""
+    package = module if file.endswith("__init__.py") else module.rpartition(".")[0]
+    with contextlib.suppress(OSError), open(file, "rb") as source:
+        for origin, names in _IMPORT.findall(source.read()):
+            with contextlib.suppress(ImportError):  # a relative one in a script
+                prefix = resolve_name(origin.decode(), package) if origin else ""
+                yield prefix
+                for name in re.findall(rb"\w[.\w]*", names):
+                    yield f"{prefix}.{name.decode()}".lstrip(".")
 
 
 def _is_module(value: object) -> bool:

@@ -38,13 +38,6 @@ class SignalWithStart(NamedTuple):
     reply: Reply
 
 
-class _Legacy(NamedTuple):
-    """What a closed instance hands to the one that replaces it."""
-
-    signals: Sequence[SignalReceived] = ()
-    keys: Sequence[str] = ()
-
-
 def on_start(directory: Directory, request: Start, reply: Reply) -> None:
     turn = directory.turn
     # Everything is checked before anything is changed.
@@ -54,7 +47,8 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
         for new, instance in zip(request.instances, found, strict=True)
         if instance is None or _is_replaced(instance, request)
     )
-    legacy = _Legacy()
+    # What a closed instance hands to the one that replaces it, if it does.
+    unread: list[SignalReceived] | None = None
     if (signal := request.signal) is not None:  # then there is exactly one instance
         check_size(
             signal.value, turn.settings.max_value_size, f"the value of signal {signal.name!r}"
@@ -62,18 +56,21 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
         if (old := found[0]) is not None and not size:
             return old.tell(SignalWithStart(directory, request, reply))
         if old is not None and _hands_over(old, request.instances[0]):
-            legacy = _legacy_of(old)
-        size += sum(len(each.value) for each in (*legacy.signals, signal))
+            unread = _untaken(old)
+        size += sum(len(each.value) for each in (*(unread or ()), signal))
     if size:
         turn.catalog.admit(size)
     refs: list[Ref] = []
     for new, instance in zip(request.instances, found, strict=True):
+        legacy = None
         if instance is not None and _is_replaced(instance, request):
-            if not legacy.signals:
+            if unread is not None:
+                legacy = turn.catalog.bequeath_keys(instance.number, instance.record)
+            if not unread:
                 _report_dropped(instance)
             purging.on_purge(instance)
             instance = None
-        refs.append((instance or _create(directory, request, new, legacy)).ref)
+        refs.append((instance or _create(directory, request, new, unread or (), legacy)).ref)
     turn.answers.append((reply, refs))
 
 
@@ -91,23 +88,29 @@ def on_signal_with_start(instance: Instance, message: SignalWithStart) -> None:
     instance.turn.answers.append((reply, answer))
 
 
-def _create(directory: Directory, request: Start, new: NewInstance, legacy: _Legacy) -> Instance:
+def _create(
+    directory: Directory,
+    request: Start,
+    new: NewInstance,
+    unread: Sequence[SignalReceived],
+    legacy: int | None,
+) -> Instance:
     turn = directory.turn
     known = turn.registry.workflow(new.workflow, new.version)
     assert known is not None
     created = Created(new.workflow, new.arguments, turn.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
-    record = Record(new.id, new.workflow, created.run_id, turn.now.wall)
+    record = Record(new.id, new.workflow, created.run_id, turn.now.wall, legacy=legacy)
     if request.tags or request.memo:
         record.tags, record.memo = notices.present(request.tags), request.memo
     instance = directory.create(record, created)
     if request.paused:
         steering.on_pause(instance, Pause(instance.ref))
     if request.signal is not None:
-        for signal in (*legacy.signals, request.signal):
+        for signal in (*unread, request.signal):
             instance.write(signal)
-        for key in filter(None, (*legacy.keys, request.signal_key)):
-            turn.catalog.put_key(instance.number, key)
+        if request.signal_key is not None:
+            turn.catalog.put_key(instance.number, request.signal_key)
     return instance
 
 
@@ -117,11 +120,10 @@ def _hands_over(old: Instance, new: NewInstance) -> bool:
     return not is_stopped and new.workflow in (old.record.workflow, _origin(old).workflow)
 
 
-def _legacy_of(old: Instance) -> _Legacy:
+def _untaken(old: Instance) -> list[SignalReceived]:
     catalog, record = old.turn.catalog, old.record
     has_signals = record.unread or record.set_aside
-    left = Ledger.of(catalog.history(old.number, record.run)).untaken() if has_signals else ()
-    return _Legacy(left, catalog.signal_keys(old.number))
+    return Ledger.of(catalog.history(old.number, record.run)).untaken() if has_signals else []
 
 
 def _report_dropped(old: Instance) -> None:
@@ -181,7 +183,7 @@ def _is_replaced(instance: Instance, request: Start) -> bool:
     if request.if_exists != "replace" or instance.ledger is not None:
         return False
     key = request.signal_key
-    return key is None or not instance.turn.catalog.has_key(instance.number, key)
+    return key is None or not instance.turn.catalog.has_key(instance.number, instance.record, key)
 
 
 def _origin(instance: Instance) -> Origin:

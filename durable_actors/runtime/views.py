@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from durable_actors.model import events, queues
+from durable_actors.model import events, queues, tasks
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
@@ -88,9 +88,10 @@ def results(catalog: Catalog[Any], refs: list[Ref]) -> list[Outcome]:
 def jobs_of(catalog: Catalog[Any], number: int, record: Record, ledger: Ledger | None) -> list[Job]:
     """The stored jobs of an instance, and those that only its history tells of."""
     jobs = {(job.run, job.command.call): job for job in catalog.jobs(number)}
+    rules = ledger.created.rules if ledger else 0
     for call, (command, since) in ledger.open.items() if ledger else ():
         if isinstance(command, events.ActivityScheduled) and (record.run, call) not in jobs:
-            jobs[record.run, call] = Job(record.run, record.run_id, command, since)
+            jobs[record.run, call] = Job(record.run, record.run_id, command, since, rules=rules)
     return [jobs[key] for key in sorted(jobs)]
 
 
@@ -196,6 +197,8 @@ def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
         detail = "it was asked to stop"
     elif not is_offered(command.name, queue := command.options.queue):
         detail = f"no worker offers this activity{on_queue(command.name, queue, is_offered)}"
+    elif tasks.is_unfit(job.failure):
+        detail = "its arguments do not fit the worker's code; start a worker with the caller's"
     else:
         detail = f"it was lost {job.losses} times" if job.losses > 1 else ""
     return Wait(

@@ -69,6 +69,11 @@ def opening(path: Path) -> Iterator[None]:
     except DAMAGE as error:
         raise StoreDamaged(f"the data in {path} is damaged, or not a store's: {error}") from None
     except (OSError, lmdb.Error) as error:
+        if "already open in this process" in str(error):
+            raise Refused(
+                f"the store at {path} is already open in this process, and LMDB allows that only "
+                "once; do this in another process, for example with the command line"
+            ) from None
         is_full = getattr(error, "errno", getattr(error, "code", 0)) in (errno.ENOSPC, errno.EDQUOT)
         kind = StoreFull if is_full else Refused
         raise kind(f"the store at {path} cannot be opened: {error}") from error

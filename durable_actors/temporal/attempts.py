@@ -41,6 +41,7 @@ from durable_actors.workflow.registry import Registry
 #: Seconds between heartbeats, which is also how late a cancel may be heard.
 BEAT = 0.25
 _ASYNC_PLACES = 100
+_LONGEST_UNFIT_DELAY = 10.0
 
 
 class Attempts:
@@ -87,6 +88,7 @@ class Attempts:
         beats = info.heartbeat_details
         pulse = payloads.detail(beats[0], Pulse) if beats else Pulse()
         order = Order(info.workflow_id or "", job.run_id, job.call, arguments)
+        order.is_typed = not job.is_named
         order.attempt, order.checkpoint = pulse.attempt, pulse.checkpoint
         order.last_attempt = retry is None or retry.is_last(pulse.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
@@ -95,6 +97,10 @@ class Attempts:
         if isinstance(ending, bytes):
             return payloads.wrap(ending)
         error = payloads.error_of(ending, pulse.attempt)
+        if tasks.is_unfit(ending):
+            activity.heartbeat(payloads.write(Pulse(pulse.attempt, attempt.checkpoint, ending)))
+            delay = timedelta(seconds=min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))
+            raise ApplicationError(error.message, type=error.type, next_retry_delay=delay)
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
         activity.heartbeat(payloads.write(Pulse(pulse.attempt + 1, attempt.checkpoint, ending)))

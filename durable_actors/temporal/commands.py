@@ -13,9 +13,10 @@ from typing import Any
 from temporalio import exceptions, workflow
 from temporalio.common import Priority, RawValue, RetryPolicy, WorkflowIDReusePolicy
 
-from durable_actors.model import errors, events
+from durable_actors.model import errors, events, tasks
 from durable_actors.model.failure import Failure
 from durable_actors.model.info import Wait
+from durable_actors.model.options import AT_ONCE
 from durable_actors.model.values import ANY
 from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.payloads import Carried, Job, Pulse, View
@@ -97,7 +98,10 @@ class Calls:
 
     async def _run_activity(self, command: events.ActivityScheduled) -> events.Input:
         options = command.options
+        if AT_ONCE in (options.timeout, options.total_timeout):
+            return events.CallFailed(command.call, tasks.overdue(), 0)
         job = Job(self._run_id, command.call, options, self._homes.get(command.name, ""))
+        job.is_named = command.is_named
         try:
             result = await workflow.execute_activity(
                 command.name,

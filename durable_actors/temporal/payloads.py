@@ -83,6 +83,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     options: Options
     #: The module of the function that the workflow called, if that tells it from a namesake.
     home: str = ""
+    is_named: bool = False
 
 
 class Pulse(msgspec.Struct, omit_defaults=True):

@@ -15,7 +15,7 @@ from contextvars import Context, ContextVar
 from datetime import datetime
 from typing import Any, Self
 
-from durable_actors.model import ids, tasks
+from durable_actors.model import tasks
 from durable_actors.model.errors import Refused
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import Duration, seconds
@@ -40,7 +40,7 @@ class Called(tuple[Any, ...]):
         args, kwargs = attempt.activity.parameters.unpack(order.arguments)
         called = cls(args)
         called.kwargs, called.attempt, called.time = kwargs, order.attempt, time
-        called.key = ids.idempotency_key(order.run_id, order.call)
+        called.key = attempt.key()
         called.instance_id = order.instance_id
         return called
 

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from durable_actors.model import coding, ids
 from durable_actors.model.codec import Codec
-from durable_actors.model.errors import CodecFailed, Refused, TimedOut
+from durable_actors.model.errors import BadValue, CodecFailed, Refused, TimedOut
 from durable_actors.model.failure import Failure
 from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log, is_private
-from durable_actors.model.tasks import Order, WorkerCodecFailed
+from durable_actors.model.tasks import ArgumentsUnfit, Order, WorkerCodecFailed
 from durable_actors.model.values import ANY
 from durable_actors.workflow.definitions import Activity
 
@@ -75,7 +75,12 @@ class Attempt:
     def call(self, on_checkpoint: Callable[[Attempt], None], max_value_size: int) -> Any:
         """Call the activity's function. Each attempt needs context variables of its own."""
         CURRENT.set((self, on_checkpoint, max_value_size))
-        args, kwargs = self.activity.parameters.unpack(self.order.arguments)
+        try:
+            args, kwargs = self.activity.parameters.unpack(self.order.arguments)
+        except BadValue as error:
+            if not self.order.is_typed:
+                raise
+            raise ArgumentsUnfit(f"its arguments do not fit the worker's code: {error}") from None
         if self._interceptors:
             return self._intercepted(partial(self.activity.fn, *args, **kwargs))
         return self.activity.fn(*args, **kwargs)
@@ -109,7 +114,9 @@ class Attempt:
             return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
 
     def key(self) -> str:
-        return ids.idempotency_key(self.order.run_id, self.order.call)
+        order = self.order
+        request = b"" if order.rules == 1 else self.activity.name.encode() + b"\0" + order.arguments
+        return ids.idempotency_key(order.run_id, order.call, request)
 
     def log_fields(self) -> dict[str, object]:
         return {

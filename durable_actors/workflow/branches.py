@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from durable_actors.model.errors import Cancelled, TaskCancelled
 from durable_actors.model.failure import leaves
 from durable_actors.model.limits import is_negative
-from durable_actors.model.options import Options, Retry
+from durable_actors.model.options import AT_ONCE, Options, Retry
 from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import Gather, discard
@@ -30,8 +30,6 @@ BODIES = (CoroutineType, GeneratorType)
 
 #: For an undo that has no policy of its own. Its attempts span about four minutes.
 UNDO_RETRY = Retry(attempts=10).policy()
-#: The timeout that stands for one which has run out already.
-_AT_ONCE = 1e-6
 _ZEROS = (0, timedelta(0))
 
 
@@ -98,7 +96,7 @@ class Starter:
         else:
             options = definition.options
             known = self.registry.activities.get(definition.name)
-            if known is None or known.source is not definition.source:
+            if known is not definition:
                 self._refuse_namesake(call, known)
         if given:
             if self.run.step_rules > 1:
@@ -129,7 +127,7 @@ class Starter:
 def _overdue_as_now(given: Mapping[str, Any]) -> dict[str, Any]:
     """`deadline - ctx.now()` may be zero or negative after an outage, and that is no mistake."""
     return {
-        name: _AT_ONCE if name.endswith("timeout") and (is_negative(v) or v in _ZEROS) else v
+        name: AT_ONCE if name.endswith("timeout") and (is_negative(v) or v in _ZEROS) else v
         for name, v in given.items()
     }
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from durable_actors.model.errors import BadValue
+from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.failure import MAX_CHAIN, Failure, leaves
 from durable_actors.model.limits import printable
 from durable_actors.workflow import lines
@@ -35,7 +35,7 @@ BUGS = frozenset(
     }
 )
 
-_CALLS, _DEALT_WITH = "_durable_calls", "_durable_dealt_with"
+_CALLS, _DEALT_WITH, _WAITED = "_durable_calls", "_durable_dealt_with", "_durable_waited"
 
 
 def is_bug(error: BaseException, run_id: str, fail_on: tuple[type[BaseException], ...]) -> bool:
@@ -48,7 +48,7 @@ def is_bug(error: BaseException, run_id: str, fail_on: tuple[type[BaseException]
 
 
 def _is_mistake(error: BaseException) -> bool:
-    if type(error) is BadValue:
+    if type(error) in (BadValue, Refused):
         # Neither the user's own, nor the engine's answer to a call that was made.
         return lines.package_that_raised(error) == lines.PACKAGE and _CALLS not in vars(error)
     return type(error) in BUGS
@@ -64,14 +64,25 @@ def deal_with(error: BaseException, run_id: str) -> None:
             link = link.__context__
 
 
+def note_wait(error: BaseException, line: str) -> None:
+    """The workflow waits for something while it handles `error`, so that step will be stored."""
+    for leaf in filter(_is_mistake, leaves(error)):
+        vars(leaf).setdefault(_WAITED, line)
+
+
 def describe(error: BaseException, fallback_line: str) -> str:
     """The reason of an instance that `error` blocks."""
     first = next(leaves(error))
     line = lines.of_error(first)
     where = fallback_line if line == lines.UNKNOWN else line
+    cure = "Fix the code and the instance carries on"
+    if waited := vars(first).get(_WAITED):
+        cure = (
+            f"It has since waited for {waited}, which is in its history, so have the fixed code "
+            "do that first unless ctx.patched(...), and the instance carries on"
+        )
     return printable(
-        f"the workflow has a bug at {where}: {Failure.of(first)}. Fix the "
-        "code and the instance carries on; to have it fail instead, "
+        f"the workflow has a bug at {where}: {Failure.of(first)}. {cure}; to have it fail instead, "
         f"add {type(first).__name__} to the workflow's fail_on"
     )
 

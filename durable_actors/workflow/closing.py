@@ -8,6 +8,7 @@ for them alone.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -38,6 +39,8 @@ class Closing:
         self._wants_undos = True
         self._is_undoing = False
         self._has_closed_before = False
+        #: By signal, the handlers that were still running when the run failed.
+        self._cut_short: Counter[str] | None = None
         #: Whether the error of the run's `failed_handler` has been taken into account.
         self._has_heard_handler = run.failed_handler is not None and root._error is None
         if self._has_heard_handler:
@@ -86,6 +89,8 @@ class Closing:
         # A timeout overrules any ending, and a cancel overrules continue-as-new.
         is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
         went_wrong = is_overruled or ending in ("failed", "cancelled")
+        if ending == "failed" and self._cut_short is None and run.handlers is not None:
+            self._cut_short = run.handlers.unfinished()
         if went_wrong and (run.undos or self._is_undoing):
             if not run.cancelled:
                 run.is_failing = True
@@ -124,7 +129,7 @@ class Closing:
         closed = replace(self.closed)
         if self._is_undoing and run.undos:
             closed.reason, closed.has_undos_left = describe_left(run.undos), True
-        if (run.unseen or run.pending) and not self._has_closed_before:
+        if (run.unseen or run.pending or self._cut_short) and not self._has_closed_before:
             notes = list(self._loose_ends())
             if len(notes) > MAX_NOTES:
                 notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
@@ -133,6 +138,8 @@ class Closing:
         run.outputs.append(closed)
 
     def _loose_ends(self) -> Iterator[str]:
+        for name, count in (self._cut_short or {}).items():
+            yield printable(f"the failure cut short the handling of {count:,} of signal {name!r}")
         for task in self._run.unseen:
             if isinstance(task._error, Cancelled):
                 continue  # the main body, which a handler's failure has cancelled

@@ -42,7 +42,8 @@ def _named_by(thing: object) -> Iterator[Definition]:
         yield thing
     elif isinstance(thing, ModuleType):
         for value in vars(thing).values():
-            if _is_definition(value) and not value.is_named:
+            # One that is unbound is another name for a method, which comes with its object.
+            if _is_definition(value) and not (value.is_named or vars(value).get("is_unbound")):
                 yield value
     elif isinstance(thing, type):
         raise BadValue(f"{thing.__name__} is a class; register an object of it")

@@ -9,6 +9,7 @@ copy of the context variables as they were when it was registered.
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import partial
@@ -61,6 +62,7 @@ class _Answerer(NamedTuple):
 
 class _HandlerBranch(Branch):
     _reports_failure = False
+    signal: str | None = None
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class Handlers:
     def __init__(self, starter: Starter) -> None:
         self.starter = starter
         self.run = starter.run
-        self.running: set[Branch] = set()
+        self.running: set[_HandlerBranch] = set()
         self._signals: dict[str, _Listener] = {}
         self._answerers: dict[str, dict[str, _Answerer]] = {"query": {}, "update": {}}
 
@@ -129,6 +131,10 @@ class Handlers:
     def is_same_result(self, name: str, one: bytes, other: bytes) -> bool:
         return same(self._answerers["update"][name].result, one, other)
 
+    def unfinished(self) -> Counter[str]:
+        """How many handlers of each signal are running."""
+        return Counter(sorted(each.signal for each in self.running if each.signal is not None))
+
     def deliver_one(self) -> bool:
         """Start the handler of the oldest signal that has one, if there is such a signal."""
         mailbox = self.starter.mailbox
@@ -138,7 +144,8 @@ class Handlers:
         listener = self._signals[name]
         for value in mailbox.take(name, listener.shape, 0, listener.line):
             arguments = [value] if listener.takes_value else []
-            _HandlerBranch(self, listener, arguments, partial(self._on_signal_handled, name))
+            on_end = partial(self._on_signal_handled, name)
+            _HandlerBranch(self, listener, arguments, on_end).signal = name
         return True
 
     def _on_signal_handled(self, name: str, branch: Branch) -> None:

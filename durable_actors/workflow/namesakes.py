@@ -5,16 +5,20 @@ Only the name is stored, so a call of another function of that name would run th
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import os
+from collections.abc import Iterable
+from enum import Enum
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from durable_actors.model.classes import module_name
 from durable_actors.workflow.definitions import Definition
 
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None))
+_VALUE_MODULES = ("datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid")
 #: What a function with an empty body is compiled to, in any supported Python.
 _STUB_OPERATIONS = frozenset(
     {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST", "COPY_FREE_VARS"}
@@ -25,6 +29,11 @@ _STUB_OPERATIONS = frozenset(
 def clash(called: Definition, known: Definition) -> str | None:
     """Why `known` must not run for a call of `called`, or None if it may."""
     ours, theirs = called.source, known.source
+    if _is_other_object(called._fn, known._fn):
+        return (
+            f"{called} was called on another object than the registered one, which would run in "
+            "its place; call it on the class, and pass what differs as an argument"
+        )
     if ours is theirs or not (isinstance(ours, FunctionType) and isinstance(theirs, FunctionType)):
         return None
     if _is_in_same_place(ours, theirs):
@@ -47,6 +56,24 @@ def home_of(definition: Definition) -> str:
     source = definition.source
     is_plain = isinstance(source, FunctionType) and definition.name == source.__name__
     return module_name(source.__module__) if is_plain and not _declares(source) else ""
+
+
+def has_body(definition: Definition) -> bool:
+    """Whether this is the code that runs, and not only a name or a declaration."""
+    source = definition.source
+    return isinstance(source, FunctionType) and not _declares(source)
+
+
+def _is_other_object(called: object, known: object) -> bool:
+    if not (isinstance(called, MethodType) and isinstance(known, MethodType)):
+        return False
+    one, other = called.__self__, known.__self__
+    return (
+        one is not other
+        and type(one) is type(other)
+        and _settings(getattr(one, "__dict__", {}).values())
+        != _settings(getattr(other, "__dict__", {}).values())
+    )
 
 
 def _stands_in(called: Definition, known: Definition) -> bool:
@@ -77,9 +104,25 @@ def _is_in_same_place(one: FunctionType, other: FunctionType) -> bool:
 
 
 def _essence(fn: FunctionType) -> tuple[object, ...]:
-    """What it does, wherever its lines stand: its code, and its constant defaults."""
+    """What it does, wherever its lines stand: its code, and the constants that it was given."""
     given = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    return code_essence(fn.__code__), [v if type(v) in _CONSTANTS else ... for v in given]
+    for cell in fn.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            given.append(cell.cell_contents)
+    return code_essence(fn.__code__), _settings(given)
+
+
+def _settings(values: Iterable[object]) -> list[object]:
+    """The values that are constants. A connection or a list may differ between two copies."""
+    return [
+        _settings(value) if type(value) is tuple else repr(value) if _is_constant(value) else ...
+        for value in values
+    ]
+
+
+def _is_constant(value: object) -> bool:
+    kind = type(value)
+    return kind in _CONSTANTS or kind.__module__ in _VALUE_MODULES or issubclass(kind, Enum)
 
 
 def code_essence(code: CodeType) -> tuple[Any, ...]:

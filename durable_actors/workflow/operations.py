@@ -35,7 +35,8 @@ from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import blame
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.names import Signal
-from durable_actors.workflow.run import Run
+from durable_actors.workflow.namesakes import has_body
+from durable_actors.workflow.run import RecordedError, Run
 from durable_actors.workflow.tasks import Cause, Task
 
 
@@ -92,8 +93,11 @@ class Invocation(Operation):
         self._definition, self._arguments, self._options = definition, arguments, options
         self._told = False
         if definition.kind == "activity":
+            is_named = definition._fn is None
             run.outputs.append(
-                ActivityScheduled(self._call, line, definition.name, arguments, options)
+                ActivityScheduled(
+                    self._call, line, definition.name, arguments, options, None, is_named
+                )
             )
         else:
             child = options.id or ids.child_id(run.run_id, self._call)
@@ -114,12 +118,15 @@ class Invocation(Operation):
         elif event.refused:
             self._settle(error=self._blamed(_refusal(event.failure)))
         else:
+            if has_body(self._definition):
+                self._run.note_homes(event.failure)
             kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
             self._settle(error=self._blamed(kind(self._label(), event.failure, event.attempts)))
 
     def _agrees(self, recorded: ActivityScheduled | ChildScheduled) -> bool:
         self._options = recorded.options  # they are what the engine goes by
-        return self._definition.parameters.same(recorded.arguments, self._arguments)
+        ours, self._arguments = self._arguments, recorded.arguments
+        return self._definition.parameters.same(recorded.arguments, ours)
 
     def _interrupt(self, cause: Cause) -> None:
         # The task stays open: cleanup may await it to learn how the call really ended.
@@ -164,7 +171,7 @@ class Send(Operation):
 class Record(Operation):
     """The result of a function that runs in place, and never on replay."""
 
-    __slots__ = ()
+    __slots__ = ("_raised",)
 
     def __init__(self, run: Run, line: str, fn: Callable[[], Any]) -> None:
         if not callable(fn) or inspect.iscoroutinefunction(fn):
@@ -172,6 +179,7 @@ class Record(Operation):
         shape = result_shape(fn)
         super().__init__(run, line)
         del run.pending[self._call]
+        self._raised: Exception | None = None
         if run.past is None and not run.is_rehearsal:
             event = self._evaluate(fn, shape)
         elif run.past is not None and (known := run.past.values.get(self._call)) is not None:
@@ -181,7 +189,11 @@ class Record(Operation):
             run.halt(f"the code now calls ctx.record at {line}, and the history does not")
         run.outputs.append(event)
         if event.failure:
-            self._settle(error=ActivityFailed(repr(self), event.failure))
+            error = ActivityFailed(repr(self), event.failure)
+            run.note_homes(event.failure)
+            if self._raised is not None:
+                run.recorded_error = RecordedError(run.outputs, error, self._raised)
+            self._settle(error=error)
         else:
             self._settle(self._unpack(shape, event.value))
 
@@ -191,6 +203,7 @@ class Record(Operation):
             packed = run.host("a function given to ctx.record", lambda: shape.pack(fn(), what))
             value = check_size(packed, run.max_value_size, what)
         except Exception as error:
+            self._raised = error
             return ValueRecorded(self._call, self._line, ANY.pack(None), Failure.of(error))
         return ValueRecorded(self._call, self._line, value)
 

@@ -25,7 +25,7 @@ class Registry:
         #: The module of each activity that workflows call, for a worker to compare with its own.
         self.homes: dict[str, str] = {}
         #: Functions that were found to be what is registered under a name and version.
-        self._vetted: dict[tuple[int, str, int], object] = {}
+        self._vetted: dict[tuple[int, int, str, int], object] = {}
         self._compared: set[tuple[str, str]] = set()
         is_list = isinstance(code, Iterable) and not isinstance(code, str)
         for definition in discovery.definitions_in(list(code) if is_list else [code]):
@@ -60,14 +60,16 @@ class Registry:
 
     def clash(self, called: Definition, known: Definition | None) -> str | None:
         """Why `known`, which is registered under its name, must not run for a call of `called`."""
-        key = id(called.source), called.name, called.version
+        # A method is bound anew for each call.
+        identity = getattr(called._fn, "__self__", called.source)
+        key = id(called.source), id(identity), called.name, called.version
         if called.is_named or key in self._vetted:
             return None
         if known is not None and (problem := namesakes.clash(called, known)):
             return problem
         if len(self._vetted) > _MOST_VETTED:
             self._vetted.clear()
-        self._vetted[key] = called.source  # kept alive, so that its id stays its own
+        self._vetted[key] = called  # kept alive, so that the ids stay its own
         if called.kind == "activity":
             self.homes[called.name] = namesakes.home_of(called)
         return None

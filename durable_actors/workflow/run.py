@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from random import Random
-from typing import Any, Literal, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
 from durable_actors.model import classes
 from durable_actors.model.errors import Refused
@@ -21,6 +21,7 @@ from durable_actors.model.events import (
     SignalSetAside,
     ValueRecorded,
 )
+from durable_actors.model.failure import Failure
 from durable_actors.workflow import bugs, lines
 
 T = TypeVar("T")
@@ -53,6 +54,14 @@ class Past(Protocol):
 
     def matched(self, stored: str) -> bool | None:
         """The next answer that `matches` gave about this stored class, if there is one."""
+
+
+class RecordedError(NamedTuple):
+    """What a function given to `ctx.record` has raised, in the step that has these outputs."""
+
+    outputs: list[Output]
+    wrapper: BaseException
+    raised: BaseException
 
 
 class Runnable(Protocol):
@@ -115,6 +124,8 @@ class Run:
         self.failed_handler: Any = None
         #: These are made when the workflow first needs them.
         self._matches: dict[tuple[str, str], bool] | None = None
+        self._own_homes: frozenset[str] = frozenset()
+        self.recorded_error: RecordedError | None = None
         self.handlers: Any = None
         self.random: Random | None = None
 
@@ -140,13 +151,22 @@ class Run:
         if (answer := known.get((stored, home))) is not None:
             return answer
         if self.guest not in (None, PREDICATE):
-            return classes.is_same(name, stored_home, home)
+            return self._is_same(name, stored_home, home)
         answer = None if self.past is None else self.past.matched(stored)
         if answer is None:
-            answer = classes.is_same(name, stored_home, home)
+            answer = self._is_same(name, stored_home, home)
         self.outputs.append(Matched(stored, answer))
         known[stored, home], self._matches = answer, known
         return answer
+
+    def note_homes(self, failure: Failure) -> None:
+        """`failure` came from code that this process has too, and so did its classes."""
+        self._own_homes |= failure.all_homes()
+
+    def _is_same(self, name: str, stored_home: str, home: str) -> bool:
+        return classes.is_same(name, stored_home, home) or (
+            stored_home in self._own_homes and classes.is_gone(stored_home)
+        )
 
     def cancel(self, cause: Literal["cancel", "timeout"]) -> None:
         if not self.cancelled:
@@ -193,6 +213,9 @@ class Run:
 
     def check_for_bug(self, error: BaseException, line: str) -> None:
         """Block the instance if `error`, which has left a branch, is a bug."""
+        recorded = self.recorded_error
+        if recorded and recorded.wrapper is error and recorded.outputs is self.outputs:
+            error = recorded.raised  # the step can still be undone, and the function with it
         if self.step_rules > 1 and bugs.is_bug(error, self.run_id, self.fail_on):
             self.halt(bugs.describe(error, line))
 
@@ -200,8 +223,10 @@ class Run:
         """An activity, a child or a send has been started, maybe while handling an error."""
         if handled is not None:
             bugs.deal_with(handled, self.run_id)
+            self.recorded_error = None
         if self.branch is not None and self.branch._handling is not None:
             bugs.deal_with(self.branch._handling, self.run_id)
+            self.recorded_error = None
 
     def next_tick(self) -> int:
         self.tick += 1

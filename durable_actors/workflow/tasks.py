@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 from durable_actors.model.errors import Refused, TaskCancelled
+from durable_actors.workflow import bugs
 from durable_actors.workflow.run import Halt, Run
 
 T_co = TypeVar("T_co", covariant=True)
@@ -94,6 +95,8 @@ class Task(Generic[T_co]):
     def __await__(self) -> Generator[Any, Any, T_co]:
         if self._run.disabled:
             raise Halt
+        if not self._at and (handled := sys.exception()) is not None:
+            bugs.note_wait(handled, repr(self))
         result: T_co = yield self
         return result
 

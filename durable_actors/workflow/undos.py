@@ -53,7 +53,10 @@ def undo_all(starter: Starter) -> Flow[None]:
         try:
             task = starter.call(undo._call, undo._options, is_undo=True, position=undo._position)
             undo._position, undo._failure = task._call, None
-            yield task
+            try:
+                yield task
+            finally:
+                undo._call.arguments = task._arguments  # as recorded: the key depends on them
         except Exception as error:
             undo._failure = Failure.of(error)
             run.outputs.append(Noted(undo._news()))

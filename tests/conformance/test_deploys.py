@@ -16,6 +16,7 @@ from durable_actors import (
     UpdateRejected,
     WorkflowFailed,
     activity,
+    current_activity,
     workflow,
 )
 from tests.conformance.hosts import PATIENCE
@@ -352,3 +353,92 @@ def test_changed_options_labels_streams_and_validators_replay(host):
     assert handle.result(PATIENCE) == [1, 1]
     assert list(handle.stream("log")) == ["first", "last"]
     assert (handle.info().memo, handle.info().tags) == ({"old": True}, {})
+
+
+@pytest.mark.parametrize("option", ["timeout", "total_timeout"])
+def test_an_activity_whose_time_has_run_out_is_not_started(host, option):
+    ran = []
+
+    @activity
+    def charge():
+        ran.append(True)
+
+    @workflow
+    async def late(ctx):
+        try:
+            await ctx.call(charge(), **{option: -1})
+        except ActivityFailed as error:
+            return [error.matches((KeyError, (TimedOut,))), await echo("after")]
+
+    assert host.run(late(), charge, echo) == [True, "after"]
+    assert not ran
+
+
+def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host):
+    @activity(name="ship")
+    def declared(order: str) -> str: ...
+
+    @activity(name="ship")
+    def newer(order: str, carrier: str) -> str:
+        return "newer"
+
+    @activity(name="ship")
+    def older(order: str) -> str:
+        return f"attempt {current_activity().attempt}"
+
+    @workflow
+    async def order(ctx):
+        with pytest.raises(ActivityFailed, match="carrier"):
+            await activity.named("ship")("unchecked")
+        return await declared("a")
+
+    handle = host.open(order, newer).start(order())
+    until(lambda: any("do not fit" in str(wait.last_failure) for wait in handle.info().waiting_on))
+    assert host.open(order, older).get(handle.id).result(PATIENCE) == "attempt 1"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda ctx: ctx.sleep(60).result(),
+        lambda ctx: current_activity(),
+        lambda ctx: ctx.record(lambda: {}["missing"]).result(),
+    ],
+)
+def test_a_misuse_of_the_library_or_a_bug_in_a_recorded_function_blocks(host, mistake):
+    @workflow
+    async def flow(ctx):
+        ctx.undo(echo("refund"))
+        mistake(ctx)
+
+    assert "has a bug" in block_reason(host.start(flow(), echo))
+
+
+def test_a_failure_matches_its_class_after_the_module_was_renamed(host, monkeypatch):
+    def declined_in(name):
+        module = types.ModuleType(name)
+        module.Declined = type("Declined", (Exception,), {"__module__": name})
+        monkeypatch.setitem(sys.modules, name, module)
+        return module.Declined
+
+    @activity(retry=None)
+    def charge():
+        raise declined
+
+    @workflow
+    async def flow(ctx):
+        try:
+            await charge()
+        except ActivityFailed as error:
+            await ctx.receive("go")
+            return error.matches(declined)
+
+    declined = declined_in("old_errors")
+    handle = host.start(flow(), charge)
+    waiting_on(handle, "signal")
+    host.close()
+    declined = declined_in("new_errors")
+    monkeypatch.delitem(sys.modules, "old_errors")
+    handle = host.open(flow, charge).get(handle.id)
+    handle.send("go")
+    assert handle.result(PATIENCE) is True

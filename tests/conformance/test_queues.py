@@ -64,7 +64,10 @@ def test_an_empty_list_of_queues_is_refused(host):
 
 def test_run_serves_more_than_the_default_queue(host, shell):
     shell.write("app.py", APP)
-    assert shell.json("run", "app.py", "reading", *host.options)["result"] == "measured"
+    assert shell.json("run", "app.py", "experiment", *host.options)["result"] == [
+        "measured",
+        "done",
+    ]
 
 
 def test_serve_and_worker_serve_the_queues_that_they_are_given(host, shell):

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import importlib
 import itertools
 import json
@@ -156,12 +158,22 @@ def test_a_message_cannot_pass_for_one_that_a_codec_has_sealed():
 TOKEN = "made-up-token-123"
 
 
+@dataclasses.dataclass
+class Login:
+    password: str
+
+
 @pytest.mark.parametrize(
     ("attributes", "kept"),
     [
         ({"api_key": TOKEN, "AccessToken": TOKEN, "db_passwd": TOKEN, "status": 5}, {"status": 5}),
         ({"headers": {"Authorization": f"Bearer {TOKEN}", "Age": "1"}}, {"headers": {"Age": "1"}}),
         ({"raw": [(b"Set-Cookie", TOKEN.encode()), (b"a", b"1")]}, {"raw": [(b"a", b"1")]}),
+        ({"cookies": {"session": TOKEN}, "password": TOKEN + "\\"}, {}),
+        ({"sent": collections.OrderedDict(Authorization=TOKEN), "login": Login(TOKEN)}, {}),
+        ({"cmd": f"curl -H 'Cookie: {TOKEN}' x"}, {"cmd": "curl -H 'Cookie: (hidden)' x"}),
+        ({"body": f'{{"api_key": "{TOKEN}"}}'}, {"body": '{"api_key": "(hidden)"}'}),
+        ({"url": f"/a?api_key={TOKEN}&b=1"}, {"url": "/a?api_key=(hidden)&b=1"}),
         ({"request": {"body": [{"client_secret": TOKEN}]}}, {"request": {"body": [{}]}}),
         ({"cmd": ["curl", f"X-Api-Key: {TOKEN}"]}, {"cmd": ["curl", "X-Api-Key: (hidden)"]}),
         (

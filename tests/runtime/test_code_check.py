@@ -164,7 +164,8 @@ def test_code_that_hangs_is_given_up_and_the_check_goes_on(store, open_engine):
 FILES = {
     "shop": "from durable_actors import workflow\nfrom rules import total\n"
     "@workflow\ndef order(ctx): return total()\n",
-    "rules": "from fees import FEE\ndef total(): return FEE\n",
+    "rules": "from fees import FEE as F\ndef total():\n from taxes import TAX\n return F + TAX\n",
+    "taxes": "TAX = 1\n",
     "fees": "FEE = 1.5\n",
     "unrelated": "def other(): ...\n",
 }

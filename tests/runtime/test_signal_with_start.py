@@ -98,3 +98,18 @@ def test_signals_that_meet_the_close_in_one_turn_go_to_the_replacement(open_engi
     new = engine.get("doc")
     assert answers == [None, [new._ref], [new._ref]]
     assert end(new) == [2, 3]
+
+
+def test_a_line_of_replacements_writes_each_key_once_and_a_purge_frees_them(open_engine, store):
+    once = workflow(lambda ctx: ctx.receive("s"), name="once")
+    engine = open_engine(once)
+
+    def start(number):
+        key = f"{number:0200}"
+        return engine.start(once(), "x", if_exists="replace", signal=("s", number), signal_key=key)
+
+    assert [start(number).result(10) for number in range(300)] == list(range(300))
+    assert start(0).result(10) == 299
+    assert (store / "data.mdb").stat().st_size < 6_000_000  # copies of the keys would take 9 MB
+    start(0).purge()
+    assert start(0).result(10) == 0

@@ -183,3 +183,34 @@ def test_between_processes_a_namesake_runs_with_a_warning(open_engine, store, lo
         "activity 'process'",
         "workflow 'main'",
     ]
+
+
+def made_for(setting):
+    @activity
+    def pay():
+        return str(setting)
+
+    return pay
+
+
+class Gateway:
+    def __init__(self, region):
+        self.region, self.connection = region, object()
+
+    @activity
+    def pay(self):
+        return self.region
+
+
+@pytest.mark.parametrize("make", [made_for, lambda region: Gateway(region).pay])
+def test_a_copy_with_other_settings_is_a_namesake(open_engine, make):
+    flow = workflow(lambda ctx, region: make(region)(), name="flow")
+    engine = open_engine(flow, make("eu"))
+    assert engine.start(flow("eu")).result(10) == "eu"
+    with pytest.raises(Blocked, match=r"defined again|another object"):
+        engine.start(flow("us")).result(10)
+
+
+def test_a_module_may_have_another_name_for_a_method(load):
+    source = "class Bank:\n @activity\n def pay(self): ...\nbank, pay = Bank(), Bank.pay"
+    assert list(Registry([load("app", source)]).activities) == ["Bank.pay"]

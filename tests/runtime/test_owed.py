@@ -1,0 +1,139 @@
+"""What is still owed, such as a refund or a signal's handling, stays in sight."""
+
+import pytest
+
+from durable_actors import (
+    Blocked,
+    Engine,
+    NonRetryable,
+    Retention,
+    Retry,
+    WorkflowFailed,
+    activity,
+    current_activity,
+    maintenance,
+    workflow,
+)
+from tests.waiting import until, waiting_on
+
+BANK = {"is_up": False}
+
+
+@activity
+def refund() -> None:
+    if not BANK["is_up"]:
+        raise NonRetryable("the bank is down")
+
+
+@activity(retry=Retry(first_delay=60))
+def release() -> None:
+    raise OSError
+
+
+@workflow
+async def refunding(ctx):
+    await refund()
+
+
+@workflow
+async def order(ctx):
+    ctx.undo(refunding())
+    raise ValueError
+
+
+@workflow
+def other(ctx):
+    pass
+
+
+def test_retention_and_purge_keep_what_a_failed_undo_needs(tmp_path, monkeypatch):
+    with Engine(tmp_path, [order, refunding, refund, other], retention=Retention(count=1)) as e:
+        handle = e.start(order())
+        with pytest.raises(WorkflowFailed):
+            handle.result(10)
+        for _ in range(3):
+            e.start(other()).result(10)
+        until(lambda: len(list(e.instances(workflow=other))) == 1)
+        assert e.purge(workflow=refunding) == 0
+        monkeypatch.setitem(BANK, "is_up", True)
+        handle.redrive()
+        until(lambda: not any(info.has_undos_left for info in e.instances()))
+        until(lambda: not list(e.instances("running")))
+        e.start(other()).result(10)
+        until(lambda: [info.workflow for info in e.instances()] == ["other"])
+
+
+def test_terminating_during_the_undos_names_those_that_are_left(tmp_path):
+    @workflow
+    async def saga(ctx):
+        ctx.undo(release())
+        ctx.undo(refund())
+        raise ValueError
+
+    with Engine(tmp_path, [saga, refund, release]) as engine:
+        handle = engine.start(saga())
+        waiting_on(handle, "activity", "release")
+        handle.terminate("stuck")
+        info = handle.info()
+    assert info.has_undos_left
+    assert all(word in info.reason for word in ("stuck", "the bank is down", "'release'"))
+
+
+def test_a_failure_says_which_handlers_it_cut_short(tmp_path):
+    @workflow
+    async def till(ctx):
+        async def pay(who):
+            if who is None:
+                raise ValueError
+            await ctx.sleep(60)
+
+        ctx.on_signal("pay", pay)
+        await ctx.sleep(60)
+
+    with Engine(tmp_path, [till]) as engine:
+        handle = engine.start(till())
+        for who in ("alice", "bob", None):
+            handle.send("pay", who)
+        assert handle.info().notes == ["the failure cut short the handling of 2 of signal 'pay'"]
+
+
+def test_a_bug_that_has_waited_in_a_finally_block_is_fixed_as_its_reason_says(tmp_path):
+    def deploy(is_fixed):
+        @workflow
+        async def flow(ctx):
+            if is_fixed and not ctx.patched("fix"):
+                await ctx.sleep(0.01)
+            try:
+                return "done" if is_fixed else None.typo
+            finally:
+                await ctx.sleep(0.01)
+
+        return flow
+
+    with Engine(tmp_path, [buggy := deploy(False)]) as e, pytest.raises(Blocked, match="patched"):
+        e.start(buggy(), id="x").result(10)
+    with Engine(tmp_path, [deploy(True)]) as engine:
+        assert engine.get("x").result(10) == "done"
+
+
+def test_after_a_restore_only_the_same_call_has_the_same_key(tmp_path):
+    bank = {}
+
+    @activity
+    def pay(who: str) -> str:
+        return bank.setdefault(current_activity().key, f"charged {who}")
+
+    @workflow
+    async def till(ctx):
+        return await pay(await ctx.receive("who"))
+
+    store, copy = tmp_path / "state", tmp_path / "copy"
+    with Engine(store, [till]) as engine:
+        engine.start(till(), id="x")
+    maintenance.backup(store, copy)
+    for who in ("alice", "bob", "alice"):
+        with Engine(store, [till, pay]) as engine:
+            engine.get("x").send("who", who)
+            assert engine.get("x").result(10) == f"charged {who}"
+        maintenance.restore(copy, store)
+    assert len(bank) == 2
