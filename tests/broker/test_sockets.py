@@ -149,8 +149,8 @@ def test_a_peer_is_told_that_its_broker_has_another_version(net):
     other = net.socket(zmq.ROUTER)
     other.bind(address := f"ipc://{net.folder}/other")
     client = net.client(address)
-    other.send_multipart([other.recv_multipart()[0], b"\x92\x02\x90"])
-    assert "speaks protocol version 2, and this peer speaks 1" in str(client.ended.exception(20))
+    other.send_multipart([other.recv_multipart()[0], b"\x92\x01\x90"])
+    assert "speaks protocol version 1, and this peer speaks 2" in str(client.ended.exception(20))
 
 
 def test_a_peer_that_hangs_up_on_a_busy_broker_does_not_abort_its_process(net):

@@ -93,6 +93,8 @@ def define(variant):
 
 ACTIVITIES = (free, careful, limited, rated)
 CODE = {each.name: each for each in ACTIVITIES} | define(Variant())
+#: A workflow of one variant is a namesake to an engine that has another.
+CALLED = CODE | {name: workflow.named(name) for name in define(Variant())}
 
 
 def label_of(arguments):
@@ -187,7 +189,7 @@ class Interpreter:
             case ["call", name, seconds, failures, options]:
                 return self.ctx.call(CODE[name](seconds, failures), **_options(options))
             case ["child", name, program, options]:
-                return self.ctx.call(CODE[name](program), **_options(options))
+                return self.ctx.call(CALLED[name](program), **_options(options))
             case ["sleep", seconds]:
                 return self.ctx.sleep(seconds)
             case ["receive", name, timeout]:
@@ -240,7 +242,7 @@ class Interpreter:
     async def do_undo(self, name, *rest):
         *arguments, options = rest
         self.mark(label := f"{UNDO}{len(self.undos)}")
-        self.undos[label] = self.ctx.undo(CODE[name](*arguments, label), **_options(options))
+        self.undos[label] = self.ctx.undo(CALLED[name](*arguments, label), **_options(options))
 
     async def do_fail(self):
         raise Planned
@@ -249,7 +251,7 @@ class Interpreter:
         for label, undo in self.undos.items():
             self.mark(DISCARDED + label)
             undo.discard()
-        self.ctx.continue_as_new(CODE[name](program))
+        self.ctx.continue_as_new(CALLED[name](program))
 
     async def do_gather(self, statements, limit, return_exceptions):
         running = set()

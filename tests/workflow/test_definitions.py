@@ -99,7 +99,7 @@ class Bank(Payments):
         return f"{cents} {self.currency}"
 
 
-@pytest.mark.parametrize("owner", [Payments, Bank, Bank("ignored")])
+@pytest.mark.parametrize("owner", [Payments, Bank, Bank("EUR")])
 def test_an_implementation_has_its_interfaces_name_and_options(start, owner):
     assert owner.charge.name == "Payments.charge"
     assert start(workflow(lambda ctx: owner.charge(5))(), Bank("EUR")).result() == "5 EUR"

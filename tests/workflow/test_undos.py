@@ -29,7 +29,7 @@ async def steps(ctx):
         raise ValueError
 
 
-trip = workflow(steps, name="trip")
+trip = workflow(steps, name="trip", fail_on=(Refused,))
 
 
 @pytest.mark.parametrize("ending", ["fail", "cancel", "timeout", "continue"])
