@@ -51,6 +51,8 @@ def check(oracle):
         keys = [name + key for key in contents] if len(name) == 1 else [name] * bool(contents)
         for key in keys:
             require(tables.owner_of(key) in (None, *records), "a purge leaves nothing", key)
+    legacies = {name[1:] for name, _ in rows(tables._LEGACY)}
+    agree("inherited keys", legacies, [legacy.to_bytes(8) for legacy, _ in having("legacy")])
     for schedule in schedules if not catalog.last_letter() else ():
         for number in schedule.running:
             require(number in records and records[number].status.is_open, _AGREE, schedule)

@@ -85,10 +85,7 @@ class Oracle:
     def _check_record(self, number, before, record):
         run, counts = self.histories.runs[number][-1], self._world.events
         deploys.check_record(run, self._world.release, before, record)
-        is_left = record.status in (Status.FAILED, Status.CANCELLED) and bool(run.undos.left)
-        # The tag stays while undos are redriven, and a terminate leaves those that had begun.
-        is_free = record.status.is_open or record.status is Status.TERMINATED
-        is_told = is_free or (UNDO_TAG in record.tags) == is_left
+        is_told = (UNDO_TAG in record.tags) == run.undos.deserve_tag(record.status)
         require(is_told, "no undo is lost in silence", sorted(run.undos.left), record)
         if before is None:
             counts["handover of signals"] += run.is_heir and len(run.signals) > 1

@@ -1,18 +1,13 @@
 """The versions of the code that can be deployed. A release has a `Variant` of each workflow."""
 
-from functools import cache
-
 from durable_actors.workflow.registry import Registry
-from tests.simulation.workflows import ACTIVITIES, BUGS, Variant, define
+from tests.simulation.workflows import BUGS, FIRST_RELEASE, code_of
 
-_define = cache(define)
 _AMOUNTS = (100, 99)
-
-FIRST = dict.fromkeys(_define(Variant()), Variant())
 
 
 def registry_of(release):
-    return Registry([*ACTIVITIES, *(_define(variant)[name] for name, variant in release.items())])
+    return Registry(code_of(release).values())
 
 
 def fixed(release):
@@ -22,7 +17,7 @@ def fixed(release):
 def draw(random, earlier):
     """The release to follow these: a fix, a rollback, a new bug or other arithmetic."""
     last = earlier[-1]
-    if last != FIRST and random.random() < 0.6:
+    if last != FIRST_RELEASE and random.random() < 0.6:
         return random.choice([fixed(last), *earlier[-2:-1]])
     if random.random() < 0.7:
         change = {"bug": random.choice(["body", *BUGS])}

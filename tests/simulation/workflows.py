@@ -68,33 +68,40 @@ def rated(seconds, failures, label=""):
     return _work(seconds, failures)
 
 
-def define(variant):
+def _define(code, variant):
     """The workflows, by name. The constants that they close over count as their source."""
     bug, amount = variant
 
     @workflow
     async def plain(ctx, program, label=""):
-        return await Interpreter(ctx, bug, amount).main(program)
+        return await Interpreter(ctx, code, bug, amount).main(program)
 
     @workflow
     def generator(ctx, program, label=""):
-        return (yield Interpreter(ctx, bug, amount).main(program))
+        return (yield Interpreter(ctx, code, bug, amount).main(program))
 
     @workflow(retry=Retry(attempts=2, first_delay=2))
     async def retried(ctx, program, label=""):
-        return await Interpreter(ctx, bug, amount).main(program)
+        return await Interpreter(ctx, code, bug, amount).main(program)
 
     @workflow(timeout=12, cleanup_timeout=3)
     async def timed(ctx, program, label=""):
-        return await Interpreter(ctx, bug, amount).main(program)
+        return await Interpreter(ctx, code, bug, amount).main(program)
 
     return {each.name: each for each in (plain, generator, retried, timed)}
 
 
-ACTIVITIES = (free, careful, limited, rated)
-CODE = {each.name: each for each in ACTIVITIES} | define(Variant())
-#: A workflow of one variant is a namesake to an engine that has another.
-CALLED = CODE | {name: workflow.named(name) for name in define(Variant())}
+def code_of(release):
+    """All definitions by name, given a `Variant` for each workflow. They call only each other."""
+    code = {each.name: each for each in (free, careful, limited, rated)}
+    defined = {variant: _define(code, variant) for variant in set(release.values())}
+    code.update((name, defined[variant][name]) for name, variant in release.items())
+    return code
+
+
+FIRST_RELEASE = dict.fromkeys(_define({}, Variant()), Variant())
+#: What clients and workers have.
+CODE = code_of(FIRST_RELEASE)
 
 
 def label_of(arguments):
@@ -111,8 +118,8 @@ def _options(options):
 
 
 class Interpreter:
-    def __init__(self, ctx, bug, amount):
-        self.ctx, self.bug, self.amount = ctx, bug, amount
+    def __init__(self, ctx, code, bug, amount):
+        self.ctx, self.code, self.bug, self.amount = ctx, code, bug, amount
         #: Every result and signal, in the order in which the code saw them.
         self.seen = []
         self.undos = {}
@@ -187,9 +194,9 @@ class Interpreter:
         """A task of the statement's own kind where there is one, and otherwise a branch."""
         match statement:
             case ["call", name, seconds, failures, options]:
-                return self.ctx.call(CODE[name](seconds, failures), **_options(options))
+                return self.ctx.call(self.code[name](seconds, failures), **_options(options))
             case ["child", name, program, options]:
-                return self.ctx.call(CALLED[name](program), **_options(options))
+                return self.ctx.call(self.code[name](program), **_options(options))
             case ["sleep", seconds]:
                 return self.ctx.sleep(seconds)
             case ["receive", name, timeout]:
@@ -242,7 +249,7 @@ class Interpreter:
     async def do_undo(self, name, *rest):
         *arguments, options = rest
         self.mark(label := f"{UNDO}{len(self.undos)}")
-        self.undos[label] = self.ctx.undo(CALLED[name](*arguments, label), **_options(options))
+        self.undos[label] = self.ctx.undo(self.code[name](*arguments, label), **_options(options))
 
     async def do_fail(self):
         raise Planned
@@ -251,7 +258,7 @@ class Interpreter:
         for label, undo in self.undos.items():
             self.mark(DISCARDED + label)
             undo.discard()
-        self.ctx.continue_as_new(CALLED[name](program))
+        self.ctx.continue_as_new(self.code[name](program))
 
     async def do_gather(self, statements, limit, return_exceptions):
         running = set()

@@ -24,6 +24,7 @@ from tests.simulation.oracle import Oracle
 from tests.simulation.outside import Outside
 from tests.simulation.violation import require
 from tests.simulation.workers import Worker
+from tests.simulation.workflows import FIRST_RELEASE
 
 _MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 _STORM_STEPS = 300
@@ -75,7 +76,7 @@ class World:
         self.outside = Outside()
         self.oracle, self.backups = Oracle(self), Backups(self)
         #: All that have been deployed, and the one that the latest engine has.
-        self._releases, self.release = [releases.FIRST], releases.FIRST
+        self._releases, self.release = [FIRST_RELEASE], FIRST_RELEASE
         self.boots = 0
         self.engine = self.path = None
         self.workers, self.clients = [], [Client(self), Client(self)]
