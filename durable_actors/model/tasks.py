@@ -56,10 +56,23 @@ _decode_ending = msgspec.msgpack.Decoder(Ending).decode
 _MAX_FAILURE_BYTES = 1024 * 1024
 
 
+#: Comes before the ending of an attempt that was asked to stop. msgpack never uses this byte.
+_CANCELLED = b"\xc1"
+
+
+def encode_ending(ending: Ending, is_cancelled: bool) -> bytes:
+    return _CANCELLED + encode(ending) if is_cancelled else encode(ending)
+
+
+def was_cancelled(payload: bytes) -> bool:
+    """Whether the attempt was asked to stop, so that it may have ended before its work did."""
+    return payload.startswith(_CANCELLED)
+
+
 def decode_ending(payload: bytes, max_value_size: int) -> Ending:
     """What a worker sent. Anything that we could not store becomes a failure."""
     try:
-        ending: Ending = _decode_ending(payload)
+        ending: Ending = _decode_ending(payload.removeprefix(_CANCELLED))
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return Failure.of(BadValue("the worker's result cannot be read"))
     if isinstance(ending, bytes):

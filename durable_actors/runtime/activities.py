@@ -146,6 +146,10 @@ def on_report(instance: Instance, report: TaskReport) -> None:
     turn = instance.turn
     if job is None or task_id(instance.number, job) != report.task_id:
         turn.effects.append((turn.transport.remove, report.task_id))
+    elif report.kind == "done" and tasks.was_cancelled(report.payload) and not job.is_cancelling:
+        # A restore has taken the cancel back, so this call still wants all its work done.
+        turn.after_commit(turn.transport.remove, report.task_id)
+        _lose(instance, job)
     elif report.kind == "done":
         ending = tasks.decode_ending(report.payload, turn.settings.max_value_size)
         if isinstance(ending, bytes):

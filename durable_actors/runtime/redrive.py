@@ -21,6 +21,7 @@ from durable_actors.model import events
 from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
 from durable_actors.runtime import activities, calls, lifecycle, signals, starts, views
@@ -194,6 +195,8 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     ledger = instance.ledger = Ledger.of(entries)
     record.status, record.closed, record.reason = Status.RUNNING, None, ""
     record.unread, record.set_aside, instance.is_dirty = {}, {}, True
+    if events.UndosRedriven() not in plan.held:  # it goes back to before any undo was due
+        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for event in plan.held:
         _hold(instance, event)

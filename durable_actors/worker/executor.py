@@ -220,7 +220,7 @@ class Executor:
             if self.held.get(attempt.task_id) is attempt:
                 if attempt.is_unsent:
                     self._send_checkpoint(attempt)
-                payload = None if ending is None else tasks.encode(ending)
+                payload = None if ending is None else tasks.encode_ending(ending, attempt.cancelled)
                 self._consumer.finish(attempt.task_id, payload)
                 del self.held[attempt.task_id]
         self._flush() if at_once else self._wake()

@@ -5,7 +5,16 @@ import threading
 
 import pytest
 
-from durable_actors import Client, Engine, NotFound, Worker, activity, maintenance, workflow
+from durable_actors import (
+    Client,
+    Engine,
+    NotFound,
+    Worker,
+    activity,
+    current_activity,
+    maintenance,
+    workflow,
+)
 from tests.waiting import until, waiting_on
 
 
@@ -54,6 +63,39 @@ def test_nothing_of_the_lost_time_reaches_another_call(store, tmp_path, how, has
                 for act in (alice.info, alice.result, alice.purge, lambda: list(alice.history())):
                     with pytest.raises(NotFound):
                         act()
+
+
+@pytest.mark.parametrize("how", ["returns", "raises"])
+def test_a_cancel_of_the_lost_time_cuts_no_call_short(store, tmp_path, how):
+    attempts, may_end = [], threading.Event()
+
+    @activity(name="flash")
+    def flash():
+        attempts.append(context := current_activity())
+        if len(attempts) > 1:
+            return "all of it"
+        may_end.wait(20)
+        if how == "raises":
+            raise OSError("stopped")
+        return "half of it" if context.cancelled else "all of it"
+
+    @workflow(name="update")
+    async def update(ctx):
+        return await flash()
+
+    with Engine(store, [update], threads=0, lease=0.5) as engine:
+        waiting_on(engine.start(update(), "device"), "activity")
+    maintenance.backup(store, tmp_path / "backup")
+    with Worker(store, [flash]):
+        with Engine(store, [update], threads=0, lease=0.5) as engine:
+            until(lambda: attempts)
+            engine.get("device").cancel()
+            until(lambda: attempts[0].cancelled)
+        may_end.set()
+        maintenance.restore(tmp_path / "backup", store)
+        with Engine(store, [update], threads=0) as engine:
+            assert engine.get("device").result(20) == "all of it"
+    assert [each.attempt for each in attempts] == [1, 1]
 
 
 def test_results_that_are_read_ahead_are_not_those_of_a_later_store(store):

@@ -64,6 +64,7 @@ class Attempts:
         require(is_durable, "dispatch follows its commit", job)
         require((order.run_id, call) not in self.recorded, "what is recorded never reruns", job)
         outside.sent[worker_id, task_id] = self._serials[number, run, call], outside.restores
+        outside.cancelled.pop((worker_id, task_id), None)
         if name == "careful" and attempt > 1:
             checkpoint = order.checkpoint and ANY.unpack(order.checkpoint)
             require(checkpoint in (attempt - 1, attempt), "checkpoints are kept", job, checkpoint)
@@ -73,11 +74,18 @@ class Attempts:
             holds = len(rated) <= count or rated[-1] - rated[0] >= period - 1e-6
             require(holds, "rates hold", rated)
 
+    def on_cancel(self, worker_id, task_id):
+        outside = self._oracle.outside
+        outside.cancelled.setdefault((worker_id, task_id), outside.restores)
+
     def on_acknowledged(self, worker_id, task_id):
         """The worker now forgets its result, so the job must have no more need of it."""
         number, run, call, attempt = job = address_of(task_id)
-        serial, restores = self._oracle.outside.sent[worker_id, task_id]
-        if restores < self._oracle.outside.restores and attempt > 1:
+        outside = self._oracle.outside
+        serial, restores = outside.sent[worker_id, task_id]
+        if outside.cancelled.get((worker_id, task_id), outside.restores) < outside.restores:
+            return  # it was cut short by a cancel that a restore has taken back
+        if restores < outside.restores and attempt > 1:
             return  # it may have been dropped as too early, before the job got to that attempt
         if (serial, attempt) == (self._serials.get(job[:3]), self._current.get(job[:3])):
             history = self._oracle.histories.runs[number][run - 1]

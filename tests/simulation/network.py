@@ -178,6 +178,8 @@ class Switchboard(Dispatcher):
                         oracle.attempts.on_dispatch(peer.id, item[1], item[2], item[4], assigned_at)
                     elif item[0] == protocol.ACK:
                         oracle.attempts.on_acknowledged(peer.id, item[1])
+                    elif item[0] == protocol.CANCEL:
+                        oracle.attempts.on_cancel(peer.id, item[1])
                 wire.send_down(items)
 
     def _read(self, wire):

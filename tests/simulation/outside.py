@@ -21,6 +21,8 @@ class Outside:
         self.calls = 0
         #: By worker and task id: the serial number of what it was sent, and `restores` at the time.
         self.sent = {}
+        #: And `restores` at the time when it was asked to stop, if it was.
+        self.cancelled = {}
         #: What workers came to, by serial number and attempt.
         self.results, self.failures = {}, set()
 

@@ -29,6 +29,7 @@ class Held:
     #: None until it has started.
     ends_at: float | None = None
     ending: tasks.Ending | None = None
+    is_cancelled: bool = False
 
 
 class Worker(Party):
@@ -77,8 +78,10 @@ class Worker(Party):
 
     def on_cancel(self, task_id):
         # A `def` activity that has started may never look.
-        held = self.held.get(task_id)
-        if held is not None and (held.ends_at is None or self.world.random.random() < 0.6):
+        if (held := self.held.get(task_id)) is None:
+            return
+        held.is_cancelled = True
+        if held.ends_at is None or self.world.random.random() < 0.6:
             self._finish(task_id, _CANCELLED)
 
     def on_revoke(self, task_id):
@@ -110,5 +113,6 @@ class Worker(Party):
             self.session.note(held.attempt.task_id, checkpoint)
 
     def _finish(self, task_id, ending):
-        del self.held[task_id]
-        self.session.finish(task_id, None if ending is None else tasks.encode(ending))
+        is_cancelled = self.held.pop(task_id).is_cancelled
+        payload = None if ending is None else tasks.encode_ending(ending, is_cancelled)
+        self.session.finish(task_id, payload)

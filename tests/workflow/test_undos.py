@@ -175,6 +175,28 @@ def test_undos_that_cleanup_timeout_cuts_short_can_be_redriven():
     assert (bank.done, len(bank.keys["b"])) == (["c", "b", "a"], 1)
 
 
+def test_a_child_that_is_redriven_with_its_parent_is_no_longer_tagged_for_its_undos():
+    @workflow(cleanup_timeout=1)
+    async def child(ctx):
+        ctx.undo(echo("undo"))
+        with ctx.shield():
+            await ctx.receive("go")
+
+    @workflow
+    async def parent(ctx):
+        await ctx.call(child(), id="child")
+
+    with VirtualEngine([parent, child, echo]) as engine:
+        handle = engine.start(parent())
+        engine.get("child").cancel()
+        assert ended(handle).status == "failed"
+        assert engine.get("child").info().has_undos_left
+        handle.redrive()
+        engine.get("child").send("go", None)
+        handle.result()
+        assert not list(engine.instances(tags={"durable.undo": "failed"}))
+
+
 def test_a_redrive_of_undos_does_not_repeat_an_abandoned_activity():
     @workflow
     async def flow(ctx):
