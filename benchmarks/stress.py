@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -28,11 +27,6 @@ async def nap(x: int) -> int:
 
 
 @activity
-def echo(data: bytes) -> bytes:
-    return data
-
-
-@activity
 def spin() -> None:
     me = current_activity()
     while not me.cancelled:
@@ -49,13 +43,6 @@ async def sequence_async(ctx: Context, x: int, steps: int) -> int:
 @workflow
 async def naps(ctx: Context, width: int) -> int:
     return sum(await ctx.gather(*(nap(i) for i in range(width))))
-
-
-@workflow
-async def carry(ctx: Context, data: bytes) -> int:
-    for _ in range(10):
-        data = await echo(data)
-    return len(data)
 
 
 @workflow
@@ -85,8 +72,8 @@ def nothing(ctx: Context) -> None:
 #: This module is also the APP of `serve`.
 code = [
     *CODE,
-    *(add_async, nap, echo, spin),
-    *(sequence_async, naps, carry, hog, count_signals, steps_then_wait, nothing),
+    *(add_async, nap, spin),
+    *(sequence_async, naps, hog, count_signals, steps_then_wait, nothing),
 ]
 
 
@@ -168,16 +155,6 @@ def cold_replay(n=100_000):
             handle.send("go")
             measures.check(handle.result(), n)
             return {"activities/s": n / (time.perf_counter() - began)}
-
-
-def values(size=1000):
-    count, data = min(1000, 20_000_000 // size), os.urandom(size)
-    with warm_engine(*code) as engine:
-        began = time.perf_counter()
-        results = [handle.result() for handle in engine.start_many([carry(data)] * count)]
-        took = time.perf_counter() - began
-    measures.check(results, [size] * count)
-    return {"activities/s": count * 10 / took}
 
 
 def signals(callers=1):

@@ -69,6 +69,16 @@ def of_dbos(name, unit, limit):
 TARGETS = [
     Target("`chain` / the floor", rate("chain"), rate("chain", ("floor",)), "at least", "1/5"),
     Target("`chain` / best peer", rate("chain"), rate("chain", PEERS), "at least", "12"),
+    Target(
+        "`chain_model` / best peer",
+        rate("chain_model"),
+        rate("chain_model", PEERS),
+        "at least",
+        "4",
+    ),
+    of_chain("pydantic models", "chain_model", "1/3"),
+    of_chain("dataclasses", "chain_dataclass", "1/3"),
+    of_chain("dicts", "chain_dict", "1/3"),
     of_chain("10,000 instances", "chain_10k", "0.7"),
     of_chain("100,000 instances", "chain_100k", "0.7"),
     of_chain("async activities", "chain_async", "0.7"),

@@ -6,20 +6,16 @@ from durable_actors.client.remote import AsyncClient, Client
 from durable_actors.engine import AsyncEngine, Engine
 from durable_actors.model.codec import Codec
 from durable_actors.model.errors import (
-    ActivityFailed,
     AlreadyExists,
     BadValue,
     Blocked,
     Cancelled,
-    ChildFailed,
     CodecFailed,
     DurableError,
     InstanceClosed,
     NonRetryable,
     NotFound,
-    QueryFailed,
     Refused,
-    Relayed,
     RetryLater,
     StoreDamaged,
     StoreFull,
@@ -27,13 +23,19 @@ from durable_actors.model.errors import (
     TaskCancelled,
     TimedOut,
     Unreachable,
-    UpdateFailed,
-    UpdateRejected,
     WorkflowCancelled,
-    WorkflowFailed,
     WorkflowTerminated,
 )
-from durable_actors.model.failure import Failure
+from durable_actors.model.failure import (
+    ActivityFailed,
+    ChildFailed,
+    Failure,
+    QueryFailed,
+    Relayed,
+    UpdateFailed,
+    UpdateRejected,
+    WorkflowFailed,
+)
 from durable_actors.model.info import (
     EngineStatus,
     Firing,

@@ -28,7 +28,6 @@ from durable_actors.client.awaiting import AsyncHandle
 from durable_actors.client.remote import AsyncClient
 from durable_actors.model.codec import Codec
 from durable_actors.model.errors import (
-    ActivityFailed,
     AlreadyExists,
     Cancelled,
     InstanceClosed,
@@ -37,12 +36,13 @@ from durable_actors.model.errors import (
     TimedOut,
     Unreachable,
     WorkflowCancelled,
-    WorkflowFailed,
     WorkflowTerminated,
 )
+from durable_actors.model.failure import ActivityFailed, WorkflowFailed
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import check_name
 from durable_actors.model.options import Retry
+from durable_actors.model.values import Shape, Walk
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.definitions import Definition, activity, workflow
@@ -99,6 +99,9 @@ class _Arguments:
         old, new = (_unpacked(data) for data in (recorded, current))
         return old[:2] == new[:2] and self._definition.parameters.same(old[3], new[3])
 
+    def unpack(self, recorded: bytes) -> object:
+        return self._definition.parameters.unpack(_unpacked(recorded)[3])
+
 
 def _unpacked(data: bytes) -> list[Any]:
     args, kwargs = _relay.parameters.unpack(data)
@@ -106,7 +109,7 @@ def _unpacked(data: bytes) -> list[Any]:
 
 
 @workflow(name="remote.call")
-async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: bytes) -> Any:
+async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: bytes) -> bytes:
     target, watch = _Target(engine, ctx.run_id), f"{ctx.run_id}-watch"
     ctx.on_signal("look", lambda: None)
     ctx.call(_watch(ctx.instance_id, target), id=watch, on_parent_close="abandon")
@@ -129,7 +132,7 @@ async def _prepare(target: _Target, name: str, version: int, arguments: bytes) -
         raise
 
 
-async def _follow(target: _Target) -> Any:
+async def _follow(target: _Target) -> bytes:
     try:
         await Remotes._release(target)
         return await Remotes._fetch(target)
@@ -222,9 +225,9 @@ class Remotes:
         await (await self._find(target)).resume()
 
     @activity(name="remote.fetch", retry=_UNTIL_ENDED)
-    async def _fetch(self, target: _Target) -> object:
+    async def _fetch(self, target: _Target) -> bytes:
         """Wait for the result."""
-        return await (await self._find(target)).result()
+        return await (await self._find(target))._packed_result()
 
     @activity(name="remote.cancel", retry=_UNTIL_ENDED)
     async def _cancel(self, target: _Target) -> None:
@@ -262,3 +265,18 @@ class Remotes:
     def _check_open(self) -> None:
         if self._is_closed:
             raise Unreachable("the connections to remote engines are closed")
+
+
+class _Passing(Shape):
+    """The result is only passed on, so it stays as the remote engine stored it."""
+
+    name = "a packed value"
+
+    def pack(self, value: Any, what: str = "value") -> bytes:
+        return bytes(value)
+
+    def unpack(self, data: bytes, what: str = "value", walk: Walk | None = None) -> bytes:
+        return data
+
+
+_relay.result = vars(Remotes)["_fetch"].result = _Passing()

@@ -35,8 +35,26 @@ async def fan(x: int, width: int) -> int:
     return sum(await asyncio.gather(*(add_async(x + i) for i in range(width))))
 
 
+def orders_workflow():
+    """DBOS pickles its values, models too."""
+    from benchmarks.orders import Order, advanced
+
+    @DBOS.step()
+    def step(order: Order) -> Order:
+        return advanced(order)
+
+    @DBOS.workflow()
+    def orders(order: Order, steps: int) -> Order:
+        for _ in range(steps):
+            order = step(order)
+        return order
+
+    return orders
+
+
 @contextlib.asynccontextmanager
-async def peer(folder):
+async def peer(folder, has_orders):
+    flows = {"sequence": sequence, "orders": orders_workflow() if has_orders else None}
     file = f"{folder}/dbos.sqlite"
     with contextlib.closing(sqlite3.connect(file)) as database:
         database.execute("PRAGMA journal_mode=WAL")
@@ -53,11 +71,11 @@ async def peer(folder):
             def run(workflow, x, n):
                 if workflow == "fan":
                     return fan(x, n)
-                return asyncio.wrap_future(threads.submit(sequence, x, n))
+                return asyncio.wrap_future(threads.submit(flows[workflow], x, n))
 
             yield run
     finally:
         DBOS.destroy()
 
 
-chain, latency, fanout, long, footprint = workloads.on(peer)
+chain, chain_model, latency, fanout, long, footprint = workloads.on(peer)

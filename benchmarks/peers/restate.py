@@ -47,10 +47,28 @@ async def run_fan(ctx: restate.WorkflowContext, arguments: list) -> int:
     return sum([await future for future in done])
 
 
+def orders_workflow():
+    """The SDK reads and writes pydantic models by their annotations."""
+    from benchmarks.orders import Order, advanced
+
+    async def step(order: Order) -> Order:
+        return advanced(order)
+
+    orders = restate.Workflow("orders")
+
+    @orders.main(name="run")
+    async def run_orders(ctx: restate.WorkflowContext, order: Order) -> Order:
+        for _ in range(int(ctx.key().partition("-")[2])):
+            order = await ctx.run_typed("step", step, order=order)
+        return order
+
+    return orders
+
+
 @contextlib.asynccontextmanager
-async def service(port):
+async def service(port, has_orders):
     logging.disable(logging.INFO)  # An access log would slow it down.
-    app = restate.app([sequence, fan])
+    app = restate.app([sequence, fan, *([orders_workflow()] if has_orders else [])])
     serving = asyncio.create_task(restate.serve(app, host="127.0.0.1", port=port))
     yield
     signal.raise_signal(signal.SIGTERM)  # This is how `restate.serve` is told to return.
@@ -58,13 +76,13 @@ async def service(port):
 
 
 @contextlib.asynccontextmanager
-async def peer(folder):
+async def peer(folder, has_orders):
     node, admin, ingress, port = servers.free_ports(4)
     Path(folder, "restate.toml").write_text(CONFIG.format(node=node, admin=admin, ingress=ingress))
     command, ids = ["restate-server", "-c", "restate.toml"], itertools.count()
     connector = aiohttp.TCPConnector(limit=0)
     async with (
-        service(port),
+        service(port, has_orders),
         aiohttp.ClientSession(connector=connector, raise_for_status=True) as http,
     ):
 
@@ -72,7 +90,15 @@ async def peer(folder):
             async with http.post(f"http://127.0.0.1:{port}/{path}", json=body) as reply:
                 return await reply.json()
 
+        async def run_orders(order, n):
+            url = f"http://127.0.0.1:{ingress}/orders/w{next(ids)}-{n}/run"
+            headers = {"content-type": "application/json"}
+            async with http.post(url, data=order.model_dump_json(), headers=headers) as reply:
+                return order.model_validate_json(await reply.read())
+
         def run(workflow, x, n):
+            if workflow == "orders":
+                return run_orders(x, n)
             return post(ingress, f"{workflow}/w{next(ids)}/run", [x, n])
 
         with servers.server(command, folder, AWS_EC2_METADATA_DISABLED="true"):
@@ -82,4 +108,4 @@ async def peer(folder):
             yield run
 
 
-chain, latency, fanout, long, footprint = workloads.on(peer, uvloop.run)
+chain, chain_model, latency, fanout, long, footprint = workloads.on(peer, uvloop.run)

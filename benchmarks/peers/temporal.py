@@ -51,26 +51,36 @@ class Fan:
 
 
 @contextlib.asynccontextmanager
-async def peer(folder):
+async def peer(folder, has_orders):
+    flows, activities, options = [Sequence, Fan], [add], {}
+    if has_orders:
+        from benchmarks.peers.temporal_orders import CLIENT, Orders, step
+
+        flows, activities, options = [*flows, Orders], [add, step], CLIENT
     (port,) = servers.free_ports(1)
     command = ["temporal", "server", "start-dev", "--port", str(port), *SETTINGS]
     with servers.server(command, folder, TEMPORAL_VERSION_CHECK_DISABLED="1"):
-        client = await servers.until_ready(lambda: Client.connect(f"127.0.0.1:{port}"))
+        client = await servers.until_ready(lambda: Client.connect(f"127.0.0.1:{port}", **options))
         ids = itertools.count()
 
         def run(name, x, n):
             return client.execute_workflow(
-                name, args=[x, n], id=f"w{next(ids)}", task_queue="bench", request_eager_start=True
+                name,
+                args=[x, n],
+                id=f"w{next(ids)}",
+                task_queue="bench",
+                request_eager_start=True,
+                result_type=type(x),
             )
 
         async with Worker(
             client,
             task_queue="bench",
-            workflows=[Sequence, Fan],
-            activities=[add],
+            workflows=flows,
+            activities=activities,
             workflow_runner=UnsandboxedWorkflowRunner(),
         ):
             yield run
 
 
-chain, latency, fanout, long, footprint = workloads.on(peer, uvloop.run)
+chain, chain_model, latency, fanout, long, footprint = workloads.on(peer, uvloop.run)

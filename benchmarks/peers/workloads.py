@@ -3,6 +3,8 @@
 A peer is an async context manager that takes an empty folder and gives `run`. Each activity adds
 one. `await run("sequence", x, n)` is a workflow of n activities in a row, starting from x, and
 `await run("fan", x, n)` is one that sums n parallel activities on x, x + 1 and so on.
+With `has_orders`, `await run("orders", order, n)` is a sequence on pydantic models. Only then is
+pydantic imported, which would otherwise count in `footprint`.
 """
 
 import asyncio
@@ -29,6 +31,17 @@ async def chain(run, n=1000):
     return {"activities/s": n * 10 / took, "bytes/activity": written / (n * 10)}
 
 
+async def chain_model(run, n=1000):
+    from benchmarks.orders import order
+
+    await asyncio.gather(*(run("orders", order(i), 3) for i in range(20)))
+    given, began = [order(i) for i in range(n)], time.perf_counter()
+    results = await asyncio.gather(*(run("orders", each, 10) for each in given))
+    took = time.perf_counter() - began
+    measures.check(results, [order(i + 10) for i in range(n)])
+    return {"activities/s": n * 10 / took}
+
+
 async def latency(run, n=200):
     return measures.percentiles([await timed(run, "sequence", i, 3) for i in range(n)])
 
@@ -49,11 +62,11 @@ async def footprint(run):
 
 
 def on(peer, run_loop=asyncio.run):
-    """`chain`, `latency`, `fanout`, `long` and `footprint`, as `benchmarks.one` calls them."""
+    """The workloads, as `benchmarks.one` calls them."""
 
     async def measure(workload, size):
         with tempfile.TemporaryDirectory() as folder:
-            async with peer(folder) as run:
+            async with peer(folder, has_orders=workload is chain_model) as run:
                 if workload is not footprint:
                     await asyncio.gather(*(timed(run, "sequence", i, 3) for i in range(20)))
                 return await workload(run, *size)
@@ -61,4 +74,4 @@ def on(peer, run_loop=asyncio.run):
     def bind(workload):
         return lambda *size: run_loop(measure(workload, size))
 
-    return map(bind, (chain, latency, fanout, long, footprint))
+    return map(bind, (chain, chain_model, latency, fanout, long, footprint))

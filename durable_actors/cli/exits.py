@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import click
 
-from durable_actors.model import errors
+from durable_actors.model import errors, failure
 
 
 class Code(IntEnum):
@@ -50,9 +50,9 @@ class Interrupted(KeyboardInterrupt):
 EXPECTED = (errors.DurableError, click.ClickException, Interrupted, OSError)
 
 _CODES: dict[type[BaseException], Code] = {
-    errors.WorkflowFailed: Code.FAILED,
-    errors.QueryFailed: Code.FAILED,
-    errors.UpdateFailed: Code.FAILED,
+    failure.WorkflowFailed: Code.FAILED,
+    failure.QueryFailed: Code.FAILED,
+    failure.UpdateFailed: Code.FAILED,
     StillOpen: Code.STILL_OPEN,
     errors.BadValue: Code.BAD_INPUT,
     click.ClickException: Code.BAD_INPUT,
@@ -85,7 +85,7 @@ def report(error: BaseException) -> Report:
     else:
         code = next((_CODES[base] for base in type(error).__mro__ if base in _CODES), Code.REFUSED)
     document: dict[str, object] = {"type": kind, "message": message}
-    if isinstance(error, errors.Failed):
+    if isinstance(error, failure.Failed):
         document["failure"] = error.failure
     return Report(code, message, error.frames if isinstance(error, BadApp) else "", document)
 

@@ -9,8 +9,7 @@ from durable_actors.cli.lookup import find
 from durable_actors.cli.options import engine_command, id_argument
 from durable_actors.cli.output import Output
 from durable_actors.cli.place import Place
-from durable_actors.model.errors import WorkflowFailed
-from durable_actors.model.failure import Failure
+from durable_actors.model.failure import Failure, WorkflowFailed
 from durable_actors.model.info import Info, Status, Wait
 from durable_actors.reader import Reader
 

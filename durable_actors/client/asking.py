@@ -6,7 +6,8 @@ from typing import Any
 
 from durable_actors.client.operations import Target, ticket
 from durable_actors.model import requests
-from durable_actors.model.errors import InstanceClosed, QueryFailed, UpdateFailed, UpdateRejected
+from durable_actors.model.errors import InstanceClosed
+from durable_actors.model.failure import QueryFailed, UpdateFailed, UpdateRejected
 from durable_actors.model.limits import check_name
 from durable_actors.model.requests import Verdict
 from durable_actors.workflow.names import Query, Question, Update

@@ -39,13 +39,23 @@ class AsyncHandle(Generic[T_co]):
         return f"<AsyncHandle {self.id!r}>"
 
     async def result(self, timeout: Duration | None = None) -> T_co:
-        limit, ticket = optional_seconds(timeout, "the timeout"), operations.ticket()
+        limit = optional_seconds(timeout, "the timeout")
+        outcome = await self._outcome(limit)
+        result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
+        return result
+
+    async def _packed_result(self) -> bytes:
+        outcome = await self._outcome(None)
+        operations.result_of(self._target, outcome, self._asker.registry, None)  # may raise
+        assert outcome is not None
+        return outcome.value
+
+    async def _outcome(self, limit: float | None) -> requests.Outcome | None:
+        ticket = operations.ticket()
         wait = requests.AwaitOutcome(self._ref, ticket)
         peek = requests.PeekOutcome(self._ref, ticket)
         outcome = await self._asker.wait(wait, limit)
-        outcome = outcome or await self._asker.ask_within(peek, operations.LAST_LOOK)
-        result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
-        return result
+        return outcome or await self._asker.ask_within(peek, operations.LAST_LOOK)
 
     async def info(self) -> Info:
         return await self._asker.ask(requests.Describe(self._ref))

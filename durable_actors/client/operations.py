@@ -15,10 +15,10 @@ from durable_actors.model.errors import (
     Blocked,
     Refused,
     WorkflowCancelled,
-    WorkflowFailed,
     WorkflowTerminated,
 )
 from durable_actors.model.events import SignalReceived
+from durable_actors.model.failure import WorkflowFailed
 from durable_actors.model.info import Status
 from durable_actors.model.limits import check_name, optional_seconds, storable
 from durable_actors.model.options import choice

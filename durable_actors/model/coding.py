@@ -28,6 +28,7 @@ _SEALED, _POINTER, _SEALED_TEXT = b"\xc1sealed:", b"\xc1pointer:", "\x00sealed:"
 _VALUES = frozenset({"value", "arguments"})
 _PRIVATE = _VALUES | {
     *("values", "checkpoint", "memo", "reason", "notes", "message", "traceback", "detail"),
+    *("defaults", "validated"),
     *("packed_data", "packed_memo", "packed_progress", "packed_value", "packed_arguments"),
 }
 

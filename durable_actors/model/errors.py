@@ -1,15 +1,9 @@
-"""Every exception that Durable Actors raises."""
+"""The exceptions that Durable Actors raises, apart from those in `failure` that relay another."""
 
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    from durable_actors.model.failure import Failure
-
-#: What `except` takes.
-Kinds = type[BaseException] | tuple["Kinds", ...]
+from typing import Any, Literal
 
 
 class DurableError(Exception):
@@ -107,52 +101,6 @@ class StoreFull(DurableError):
 
 class StoreDamaged(DurableError):
     """The store's files are not what an engine wrote."""
-
-
-class Failed(DurableError):
-    """An error that happened elsewhere and reached us as a stored `Failure`."""
-
-    def __init__(self, subject: str, failure: Failure, attempts: int = 1) -> None:
-        super().__init__(subject, failure, attempts)
-        self.subject = subject
-        self.failure = failure
-        self.attempts = attempts
-
-    def __str__(self) -> str:
-        tries = f" after {self.attempts} attempts" if self.attempts > 1 else ""
-        return f"{self.subject} failed{tries}: {self.failure}"
-
-    def matches(self, *types: Kinds) -> bool:
-        """Whether the original error was one of `types`, or a subclass, or a group with one."""
-        return self.failure.matches(*types)
-
-
-class Relayed(Failed):
-    """Raise this in an activity to fail with a `Failure` from elsewhere, unchanged."""
-
-
-class ActivityFailed(Failed):
-    """An activity failed and will not be tried again."""
-
-
-class ChildFailed(Failed):
-    """A child workflow failed, or was cancelled or terminated from outside."""
-
-
-class WorkflowFailed(Failed):
-    """The instance ended with an exception."""
-
-
-class QueryFailed(Failed):
-    """A query's handler raised."""
-
-
-class UpdateFailed(Failed):
-    """An update was accepted, and its handler raised."""
-
-
-class UpdateRejected(Failed, Refused):
-    """An update's validator raised, so nothing was changed."""
 
 
 #: Errors that travel by name in replies and histories. A stored name is looked up

@@ -50,6 +50,8 @@ class Created(_Event, tag=0):
     version: int = 1
     #: The `VERSION` under which the run began. It keeps those rules wherever replay needs them.
     rules: int = 1
+    #: Of the workflow's parameters, when the run was created.
+    defaults: dict[str, bytes] | None = None
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -275,6 +277,17 @@ class Hastened(_Event, tag=47):
     """The back-off before the run ends here."""
 
 
+class Delivered(_Event, tag=48):
+    """A value reached the workflow in another form than it was stored in."""
+
+    #: 0 for the run's arguments, a signal's number, an update's key, or minus a call's position.
+    key: int | str
+    #: Plain data, as it was once validated. Replay reads this in its place.
+    value: bytes = b""
+    #: The workflow had no annotation for an object, and so got plain data.
+    is_stripped: bool = False
+
+
 # Notices come out of a step like commands, but are stored beside the history.
 
 
@@ -325,7 +338,7 @@ Command = (
 )
 Notice = ProgressSet | TagsSet | MemoSet | Published | Noted
 #: The marks that the workflow's steps make.
-Mark = Listening | PatchMarked | Undoing | Matched
+Mark = Listening | PatchMarked | Undoing | Matched | Delivered
 Output = Command | Mark | Notice
 Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
 

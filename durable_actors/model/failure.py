@@ -9,35 +9,33 @@ way. Each part is therefore gathered by itself, has a fallback, and has a bound.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice, zip_longest
-from traceback import StackSummary, walk_tb
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from durable_actors.model import classes
-from durable_actors.model.errors import Failed, Kinds, Relayed, RetryLater
-from durable_actors.model.limits import seconds, storable
+from durable_actors.model import classes, tracebacks
+from durable_actors.model.errors import DurableError, Refused, RetryLater
+from durable_actors.model.limits import seconds
 from durable_actors.model.redaction import Redactor
+from durable_actors.model.tracebacks import MAX_TRACEBACK, clip
 from durable_actors.model.values import ANY
 
 T = TypeVar("T")
+#: What `except` takes.
+Kinds = type[BaseException] | tuple["Kinds", ...]
 
 MAX_MESSAGE = 2_000  # the bounds on text are in characters
-MAX_TRACEBACK = 8_000
-MAX_FRAMES = 50
 MAX_BASES = 64
 MAX_DATA = 16_384  # bytes
 MAX_CHAIN = 10  # a failure and its causes
 MAX_MEMBERS = 64  # different classes in a group
 
-_PACKAGE = __name__.partition(".")[0]
 _NO_DATA = ANY.pack({})
 
 
@@ -123,6 +121,52 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
         return _headline(self.type, self.message)
 
 
+class Failed(DurableError):
+    """An error that happened elsewhere and reached us as a stored `Failure`."""
+
+    def __init__(self, subject: str, failure: Failure, attempts: int = 1) -> None:
+        super().__init__(subject, failure, attempts)
+        self.subject = subject
+        self.failure = failure
+        self.attempts = attempts
+
+    def __str__(self) -> str:
+        tries = f" after {self.attempts} attempts" if self.attempts > 1 else ""
+        return f"{self.subject} failed{tries}: {self.failure}"
+
+    def matches(self, *types: Kinds) -> bool:
+        """Whether the original error was one of `types`, or a subclass, or a group with one."""
+        return self.failure.matches(*types)
+
+
+class Relayed(Failed):
+    """Raise this in an activity to fail with a `Failure` from elsewhere, unchanged."""
+
+
+class ActivityFailed(Failed):
+    """An activity failed and will not be tried again."""
+
+
+class ChildFailed(Failed):
+    """A child workflow failed, or was cancelled or terminated from outside."""
+
+
+class WorkflowFailed(Failed):
+    """The instance ended with an exception."""
+
+
+class QueryFailed(Failed):
+    """A query's handler raised."""
+
+
+class UpdateFailed(Failed):
+    """An update was accepted, and its handler raised."""
+
+
+class UpdateRejected(Failed, Refused):
+    """An update's validator raised, so nothing was changed."""
+
+
 _RETRY_LATER = classes.name_of(RetryLater), classes.home_of(RetryLater)
 
 
@@ -199,12 +243,12 @@ def _describe(error: BaseException, wraps: bool, redactor: Redactor) -> Failure:
     name = _attempt(_type_name, error, "") or "Exception"
     message = _attempt(partial(_message, redactor), error, "") or name
     ending = _headline(name, message) + _attempt(partial(_remarks, redactor), error, "")
-    frames: list[str] = _attempt(_frames, error, [])
+    frames: list[str] = _attempt(tracebacks.frames, error, [])
     lineage = _attempt(_lineage, error, Member(()))
     return Failure(
         type=name,
         message=message,
-        traceback=_traceback(frames, _clip(ending, MAX_TRACEBACK // 2)),
+        traceback=tracebacks.joined(frames, clip(ending, MAX_TRACEBACK // 2)),
         bases=lineage.bases,
         packed_data=data,
         wraps=wraps,
@@ -217,7 +261,7 @@ def _redacted(failure: Failure, redactor: Redactor) -> Failure:
     """An error often quotes its cause, whose secrets were found only after it was described."""
     texts = redactor.text(failure.message), redactor.text(failure.traceback)
     return replace(
-        failure, message=_clip(texts[0], MAX_MESSAGE), traceback=_clip(texts[1], MAX_TRACEBACK)
+        failure, message=clip(texts[0], MAX_MESSAGE), traceback=clip(texts[1], MAX_TRACEBACK)
     )
 
 
@@ -228,27 +272,16 @@ def _attempt(read: Callable[[Any], T], source: object, fallback: T) -> T:
         return fallback
 
 
-def _clip(text: str, limit: int) -> str:
-    """Valid UTF-8 of at most `limit` characters. Both ends tend to matter, so both stay."""
-    if len(text) > 2 * limit:
-        text = text[:limit] + text[-limit:]
-    text = storable(text)
-    if len(text) <= limit:
-        return text
-    half = (limit - len(" ... ")) // 2
-    return f"{text[:half]} ... {text[-half:]}"
-
-
 def _headline(name: str, message: str) -> str:
     return name if message == name else f"{name}: {message}"
 
 
 def _type_name(error: BaseException) -> str:
-    return _clip(type(error).__name__.strip(), classes.MAX_NAME)
+    return clip(type(error).__name__.strip(), classes.MAX_NAME)
 
 
 def _message(redactor: Redactor, error: BaseException) -> str:
-    return _clip(redactor.text(str(error).strip()), MAX_MESSAGE)
+    return clip(redactor.text(str(error).strip()), MAX_MESSAGE)
 
 
 def _lineage(error: BaseException) -> Member:
@@ -285,33 +318,6 @@ def _remarks(redactor: Redactor, error: BaseException) -> str:
             name, message = _type_name(member), _attempt(partial(_message, redactor), member, "")
             lines.append(f"  + {_headline(name, message or name)}")
     return "".join(f"\n{line}" for line in lines)
-
-
-def _frames(error: BaseException) -> list[str]:
-    theirs = (
-        (frame, line)
-        for frame, line in walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] != _PACKAGE
-    )
-    innermost = deque(theirs, maxlen=MAX_FRAMES + 1)  # one more, to show that some are cut
-    summary = StackSummary.extract(iter(innermost), limit=len(innermost))
-    texts = [_clip(text, MAX_TRACEBACK // 8) for text in summary.format()]
-    return ["  ...\n", *texts[1:]] if len(innermost) > MAX_FRAMES else texts
-
-
-def _traceback(frames: list[str], ending: str) -> str:
-    if not frames:
-        return ending
-    heading, cut = "Traceback (most recent call last):\n", "  ...\n"
-    room = MAX_TRACEBACK - len(heading) - len(cut) - len(ending)
-    kept: deque[str] = deque()
-    for frame in reversed(frames):
-        room -= len(frame)
-        if room < 0:
-            kept.appendleft(cut)
-            break
-        kept.appendleft(frame)
-    return heading + "".join(kept) + ending
 
 
 def _attributes(error: BaseException) -> dict[str, Any]:

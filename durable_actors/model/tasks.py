@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
-from durable_actors.model.errors import BadValue, Failed, NonRetryable, TimedOut
+from durable_actors.model.errors import BadValue, NonRetryable, TimedOut
 from durable_actors.model.events import Headers
-from durable_actors.model.failure import MAX_CHAIN, Failure
+from durable_actors.model.failure import MAX_CHAIN, Failed, Failure
 from durable_actors.model.options import Policy
 
 
@@ -31,6 +31,12 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     timeout: float | None = None
     heartbeat_timeout: float | None = None
     checkpoint: bytes | None = None
+    #: The arguments as an earlier delivery validated them.
+    validated: bytes | None = None
+
+
+#: A note is a checkpoint, or with this before it, validated arguments. No value begins with it.
+VALIDATED = b"\xc1validated:"
 
 
 class WorkerCodecFailed(Exception):

@@ -163,7 +163,10 @@ def on_report(instance: Instance, report: TaskReport) -> None:
             _lose(instance, job)
     elif report.kind == "note":
         if len(report.payload) <= turn.settings.max_value_size:
-            job.checkpoint = report.payload
+            if report.payload.startswith(tasks.VALIDATED):
+                job.validated = report.payload.removeprefix(tasks.VALIDATED)
+            else:
+                job.checkpoint = report.payload
             _save(instance, job)
     elif report.kind == "claimed":
         _reclaim(instance, job)
@@ -218,7 +221,11 @@ def _enqueue(instance: Instance, job: Job) -> None:
     watched = job.losses > 0
     if command.options is not NO_OPTIONS or job.is_stored:
         options = command.options
-        order.attempt, order.checkpoint = job.attempt, job.checkpoint
+        order.attempt, order.checkpoint, order.validated = (
+            job.attempt,
+            job.checkpoint,
+            job.validated,
+        )
         order.last_attempt = options.retry is None or options.retry.is_last(job.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         if options.total_timeout is not None:

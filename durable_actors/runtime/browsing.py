@@ -87,14 +87,19 @@ def screen_of_history(catalog: Catalog[Any], request: BrowseHistory) -> HistoryS
     return HistoryScreen(shown, commands, run, earlier)
 
 
+_BLOCK = 8
 _Backwards = Iterator[tuple[Position, events.Event, float]]
 
 
 def _backwards(catalog: Catalog[Any], number: int, run: int, before: Position | None) -> _Backwards:
     end = catalog.history_length(number, run), 0
     last, offset = min(before or end, end)
+    block: list[events.Entry] = []
     for index in range(last if offset else last - 1, -1, -1):
-        entry = next(catalog.history(number, run, index))
+        if not block:  # a large value is read from the one before it, so a few go together
+            first = max(index - _BLOCK + 1, 0)
+            block = list(islice(catalog.history(number, run, first), index + 1 - first))
+        entry = block.pop()
         count = min(offset, len(entry.events)) if index == last else len(entry.events)
         for place in reversed(range(count)):
             yield (index, place), entry.events[place], entry.wall

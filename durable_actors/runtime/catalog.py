@@ -6,15 +6,17 @@ import itertools
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Set
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 from typing import Generic, TypeVar
 
 import msgspec
 
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.info import Status
 from durable_actors.model.requests import REPEATABLE_FOR, Verdict
+from durable_actors.runtime import repeats
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.mail import Letter
 from durable_actors.runtime.records import Job, Origin, Record, Schedule, Term
@@ -170,7 +172,13 @@ class Catalog(Generic[V]):
 
     def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
-        return map(self._read.entry, self.store.entries(name, start))
+        stored = map(self._read.entry, self.store.entries(name, start))
+        return repeats.expanded(stored, start, partial(self._stored_entry, name))
+
+    def _stored_entry(self, name: bytes, index: int) -> Entry:
+        if (data := next(self.store.entries(name, index), None)) is None:
+            raise StoreDamaged("an entry of a history is missing from the store")
+        return self._read.entry(data)
 
     def history_length(self, number: int, run: int) -> int:
         return self.store.length(_HISTORY_NAME.pack(_HISTORY, number, run))
@@ -187,9 +195,13 @@ class Catalog(Generic[V]):
             return None
         return entry.events[-1], entry.wall
 
+    def stored_origin(self, number: int) -> Origin | None:
+        data = self.store.get(_ORIGINS, number.to_bytes(8))
+        return None if data is None else self._read.origin(data)
+
     def origin(self, number: int) -> Origin:
-        if (data := self.store.get(_ORIGINS, number.to_bytes(8))) is not None:
-            return self._read.origin(data)
+        if (origin := self.stored_origin(number)) is not None:
+            return origin
         created, _ = self.creation(number, 1)
         return Origin(created.workflow, created.arguments)
 
@@ -276,6 +288,7 @@ class WritableCatalog(Catalog[Store]):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._recounts: dict[str, int] = defaultdict(int)
+        self._bases = repeats.Bases()
 
     def _stored(self, item: T, number: int, run: int = 0) -> T:
         """The form in which a run, or an instance as a whole, stores `item`."""
@@ -332,15 +345,14 @@ class WritableCatalog(Catalog[Store]):
         self.store.put(_ORIGINS, number.to_bytes(8), _encode(self._stored(origin, number)))
 
     def append(self, number: int, run: int, index: int, entry: Entry) -> None:
-        self.store.append(
-            _HISTORY_NAME.pack(_HISTORY, number, run),
-            index,
-            _encode(self._stored(entry, number, run)),
-        )
+        name = _HISTORY_NAME.pack(_HISTORY, number, run)
+        entry = self._bases.condensed(name, index, entry, partial(self._stored_entry, name))
+        self.store.append(name, index, _encode(self._stored(entry, number, run)))
 
     def drop_history(self, number: int, run: int) -> None:
         self._let_go(number, run)
-        self.store.drop(_HISTORY_NAME.pack(_HISTORY, number, run))
+        self.store.drop(name := _HISTORY_NAME.pack(_HISTORY, number, run))
+        self._bases.forget(name)
 
     def put_job(self, number: int, job: Job) -> None:
         job.is_stored = True

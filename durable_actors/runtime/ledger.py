@@ -17,6 +17,7 @@ from durable_actors.model.events import Created, Entry, Event, Input, SignalRece
 
 class Ledger:
     __slots__ = (
+        "arguments",
         "calls_done",
         "cancel_requested",
         "children",
@@ -43,6 +44,8 @@ class Ledger:
 
     def __init__(self, created: Created, elapsed: float) -> None:
         self.created = created
+        #: Those for another attempt, which must not be validated again.
+        self.arguments = created.arguments
         self.created_at = elapsed
         self.starts_at = elapsed + created.delay
         self.started_at: float | None = None
@@ -124,6 +127,10 @@ class Ledger:
 
     def _reopen(self, event: events.UndosRedriven, elapsed: float) -> None:
         self.last_input, self.is_reopened = event, True
+
+    def _deliver(self, event: events.Delivered, elapsed: float) -> None:
+        if event.key == 0 and event.value:
+            self.arguments = event.value
 
     def _undo(self, event: events.Undoing, elapsed: float) -> None:
         self.is_undoing = True
@@ -240,6 +247,7 @@ BOOKINGS: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.UndosRedriven: Ledger._reopen,
     events.Hastened: Ledger._hasten,
     events.Matched: Ledger._ignore,
+    events.Delivered: Ledger._deliver,
     events.Held: Ledger._hold,
     events.Released: Ledger._release,
 }

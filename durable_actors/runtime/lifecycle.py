@@ -48,6 +48,9 @@ def open_run(instance: Instance, created: Created) -> None:
         created.deadline = elapsed + created.delay + created.options.total_timeout
     record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
     record.version, created.rules = created.version, events.VERSION
+    known = instance.turn.registry.workflow(created.workflow, created.version)
+    if known is not None and created.attempt == 1:
+        created.defaults = known.parameters.defaults or None
     if instance.turn.settings.interceptors:
         observers.run_opening(instance, created)
     instance.ledger = Ledger(created, elapsed)
@@ -243,10 +246,9 @@ def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | 
     turn.after_commit(
         log.warning, "%s failed and is run again in %.3g s: %s", str(instance), delay, news
     )
-    attempt = created.attempt + 1
-    return replace(
-        created, run_id=turn.new_id(), delay=delay, attempt=attempt, deadline=ledger.deadline
-    )
+    again = replace(created, arguments=ledger.arguments, run_id=turn.new_id(), delay=delay)
+    again.attempt, again.deadline = created.attempt + 1, ledger.deadline
+    return again
 
 
 def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:

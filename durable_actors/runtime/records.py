@@ -101,6 +101,8 @@ class Schedule(msgspec.Struct, array_like=True):
     recent: list[Firing] = []
     #: A few spans, in order, that cover every nominal time that has fired by the clock.
     spent: list[tuple[float, float]] = []
+    #: If its arguments were plain data: their validated form, which its instances get.
+    validated: bytes | None = None
 
 
 class Origin(msgspec.Struct, array_like=True):
@@ -137,3 +139,5 @@ class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     is_stored: bool = False
     #: Those of its run.
     rules: int = 1
+    #: If its arguments were plain data: the form in which a worker has validated them.
+    validated: bytes | None = None

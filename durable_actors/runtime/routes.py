@@ -232,6 +232,7 @@ RULES = Rules(
         events.PatchMarked: Instance.write,
         events.Undoing: Instance.write,
         events.Matched: Instance.write,
+        events.Delivered: Instance.write,
         events.CancelCall: calls.cancel,
         events.Closed: lifecycle.close,
         events.ValueRecorded: Instance.write,

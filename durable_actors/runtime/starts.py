@@ -15,6 +15,7 @@ from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import NewInstance, Pause, Ref, Send, Start, rejection
+from durable_actors.model.values import Walk
 from durable_actors.runtime import notices, purging, signals, steering
 from durable_actors.runtime.directory import Directory
 from durable_actors.runtime.instance import Instance
@@ -23,6 +24,7 @@ from durable_actors.runtime.mail import Rejoin, StartChild
 from durable_actors.runtime.records import Origin, Record
 from durable_actors.runtime.turn import Turn
 from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.delivery import repacked
 
 #: About what an instance takes in the store once its first step is done.
 _NEW_INSTANCE_BYTES = 600
@@ -41,7 +43,11 @@ class SignalWithStart(NamedTuple):
 def on_start(directory: Directory, request: Start, reply: Reply) -> None:
     turn = directory.turn
     # Everything is checked before anything is changed.
-    found = [_check(directory, request, new) for new in request.instances]
+    checked = [check_call(turn, new) for new in request.instances]
+    found = [
+        _check(directory, request, new, definition)
+        for new, (definition, _) in zip(request.instances, checked, strict=True)
+    ]
     size = sum(
         _NEW_INSTANCE_BYTES + len(new.arguments)
         for new, instance in zip(request.instances, found, strict=True)
@@ -61,7 +67,7 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
     if size:
         turn.catalog.admit(size)
     refs: list[Ref] = []
-    for new, instance in zip(request.instances, found, strict=True):
+    for new, instance, call in zip(request.instances, found, checked, strict=True):
         legacy = None
         if instance is not None and _is_replaced(instance, request):
             if unread is not None:
@@ -70,7 +76,7 @@ def on_start(directory: Directory, request: Start, reply: Reply) -> None:
                 _report_dropped(instance)
             purging.on_purge(instance)
             instance = None
-        refs.append((instance or _create(directory, request, new, unread or (), legacy)).ref)
+        refs.append((instance or _create(directory, request, new, call, unread or (), legacy)).ref)
     turn.answers.append((reply, refs))
 
 
@@ -92,18 +98,19 @@ def _create(
     directory: Directory,
     request: Start,
     new: NewInstance,
+    call: tuple[Definition, bytes],
     unread: Sequence[SignalReceived],
     legacy: int | None,
 ) -> Instance:
-    turn = directory.turn
-    known = turn.registry.workflow(new.workflow, new.version)
-    assert known is not None
-    created = Created(new.workflow, new.arguments, turn.new_id(), request.delay, known.options)
+    turn, (known, arguments) = directory.turn, call
+    created = Created(new.workflow, arguments, turn.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
     record = Record(new.id, new.workflow, created.run_id, turn.now.wall, legacy=legacy)
     if request.tags or request.memo:
         record.tags, record.memo = notices.present(request.tags), request.memo
     instance = directory.create(record, created)
+    if arguments is not new.arguments:  # a repeat of the start is compared with what was given
+        turn.catalog.put_origin(instance.number, Origin(new.workflow, new.arguments))
     if request.paused:
         steering.on_pause(instance, Pause(instance.ref))
     if request.signal is not None:
@@ -137,8 +144,8 @@ def _report_dropped(old: Instance) -> None:
         old.turn.after_commit(log.warning, news, str(old), record.status, ", ".join(dropped[:20]))
 
 
-def check_call(turn: Turn, new: NewInstance) -> Definition:
-    """Raise unless the engine can run this call."""
+def check_call(turn: Turn, new: NewInstance) -> tuple[Definition, bytes]:
+    """Raise unless the engine can run this call. Returns its arguments in their validated form."""
     definition = turn.registry.workflow(new.workflow, new.version)
     if definition is None:
         raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
@@ -147,13 +154,17 @@ def check_call(turn: Turn, new: NewInstance) -> Definition:
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     if turn.errands is None or not coding.is_coded(new.arguments):
-        definition.parameters.unpack(new.arguments)
-    return definition
+        arguments = definition.parameters.unpack(new.arguments, walk=(walk := Walk()))
+        if walk.has_validated:
+            packed = repacked(definition.parameters, arguments, turn.settings.max_value_size)
+            return definition, packed or new.arguments
+    return definition, new.arguments
 
 
-def _check(directory: Directory, request: Start, new: NewInstance) -> Instance | None:
+def _check(
+    directory: Directory, request: Start, new: NewInstance, definition: Definition
+) -> Instance | None:
     """Raise if `new` cannot be started. Otherwise return the instance that has its id."""
-    definition = check_call(directory.turn, new)
     instance = directory.find(new.id)
     if instance is None:
         return None
@@ -187,6 +198,8 @@ def _is_replaced(instance: Instance, request: Start) -> bool:
 
 
 def _origin(instance: Instance) -> Origin:
+    if origin := instance.turn.catalog.stored_origin(instance.number):
+        return origin
     if instance.ledger is not None and instance.record.run == 1 and not instance.is_damaged:
         return Origin(instance.ledger.created.workflow, instance.ledger.created.arguments)
     return instance.turn.catalog.origin(instance.number)

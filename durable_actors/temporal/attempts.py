@@ -88,7 +88,7 @@ class Attempts:
         beats = info.heartbeat_details
         pulse = payloads.detail(beats[0], Pulse) if beats else Pulse()
         order = Order(info.workflow_id or "", job.run_id, job.call, arguments)
-        order.is_typed = not job.is_named
+        order.is_typed, order.validated = not job.is_named, pulse.validated
         order.attempt, order.checkpoint = pulse.attempt, pulse.checkpoint
         order.last_attempt = retry is None or retry.is_last(pulse.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
@@ -98,12 +98,14 @@ class Attempts:
             return payloads.wrap(ending)
         error = payloads.error_of(ending, pulse.attempt)
         if tasks.is_unfit(ending):
-            activity.heartbeat(payloads.write(Pulse(pulse.attempt, attempt.checkpoint, ending)))
+            pulse.failure = ending
+            self._beat(attempt, pulse)
             delay = timedelta(seconds=min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))
             raise ApplicationError(error.message, type=error.type, next_retry_delay=delay)
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
-        activity.heartbeat(payloads.write(Pulse(pulse.attempt + 1, attempt.checkpoint, ending)))
+        following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, order.validated)
+        activity.heartbeat(payloads.write(following))
         wait = max(retry.delay(pulse.attempt, random.random()), ending.retry_after, 0.001)
         delay = timedelta(seconds=wait)
         raise ApplicationError(
@@ -139,7 +141,7 @@ class Attempts:
         return await self._judge(attempt, pulse, retry, ending)
 
     def _beat(self, attempt: Attempt, pulse: Pulse) -> None:
-        pulse.checkpoint = attempt.checkpoint
+        pulse.checkpoint, pulse.validated = attempt.checkpoint, attempt.order.validated
         activity.heartbeat(payloads.write(pulse))
         self._stop.look(is_busy=True)
 

@@ -41,7 +41,13 @@ from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
 #: The stepper has kept these, but for `Undoing`, which only matters to a redrive.
-_NEED_NO_ROUTE = (events.ValueRecorded, events.PatchMarked, events.Undoing, events.Matched)
+_NEED_NO_ROUTE = (
+    events.ValueRecorded,
+    events.PatchMarked,
+    events.Undoing,
+    events.Matched,
+    events.Delivered,
+)
 
 
 class Services(NamedTuple):

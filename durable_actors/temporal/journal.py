@@ -55,7 +55,7 @@ class _Marker(msgspec.Struct, omit_defaults=True):
     version: int = 0
     wall: float = 0.0
     declined: Declined | None = None
-    commands: list[events.Command | events.PatchMarked | events.Matched] = []
+    commands: list[events.Command | events.PatchMarked | events.Matched | events.Delivered] = []
     tags: list[events.TagsSet] = []
     memos: list[events.MemoSet] = []
     published: list[Published] = []
@@ -130,6 +130,9 @@ class Journal:
             kept: Any = output
             if isinstance(output, Closed):
                 kept = Closed(output.ending, name=output.name)
+            elif isinstance(output, events.Delivered):
+                kept = output if len(output.value) <= room else replace(output, value=b"")
+                room -= len(kept.value)
             elif field := _VALUE_FIELDS.get(type(output)):
                 value = getattr(output, field)
                 limit = min(room, _VALUE_BYTES) if self._is_sent(output) else room

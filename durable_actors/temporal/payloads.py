@@ -1,7 +1,7 @@
 """What travels through Temporal: our values and failures, and the records beside them.
 
 A value is sent as JSON, which Temporal's tools can show, if that gives back the very same bytes.
-Otherwise it stays msgpack.
+Otherwise it stays msgpack. A small value that holds objects of classes is sent as both.
 """
 
 from __future__ import annotations
@@ -34,6 +34,9 @@ VIEW, STREAM, KEYS = "durable_actors.view", "durable_actors.stream", "durable_ac
 DECLINED = "Declined"
 
 _JSON, _MSGPACK = b"json/plain", b"binary/msgpack"
+#: The metadata that has the value itself, where its JSON is only for show.
+_EXACT = "durable-actors-value"
+_SHOWN_BYTES = 16 * 1024
 
 
 class View(msgspec.Struct, omit_defaults=True):
@@ -92,6 +95,7 @@ class Pulse(msgspec.Struct, omit_defaults=True):
     attempt: int = 1
     checkpoint: bytes | None = None
     failure: Failure | None = None
+    validated: bytes | None = None
 
 
 class Declined(msgspec.Struct):
@@ -107,9 +111,11 @@ class _Fault(msgspec.Struct):
 
 def wrap(packed: bytes) -> RawValue:
     with contextlib.suppress(msgspec.MsgspecError, TypeError, ValueError, RecursionError):
-        text = msgspec.json.encode(msgspec.msgpack.decode(packed))
+        text = msgspec.json.encode(plain := ANY.unpack(packed))
         if len(text) <= MAX_VALUE_BYTES and _repack(text) == packed:
             return RawValue(Payload(metadata={"encoding": _JSON}, data=text))
+        if len(packed) <= _SHOWN_BYTES and _repack(text) == msgspec.msgpack.encode(plain):
+            return RawValue(Payload(metadata={"encoding": _JSON, _EXACT: packed}, data=text))
     return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=packed))
 
 
@@ -118,6 +124,8 @@ def unwrap(raw: RawValue) -> bytes:
     encoding = payload.metadata.get("encoding")
     if encoding == _MSGPACK:
         return payload.data
+    if _EXACT in payload.metadata:
+        return payload.metadata[_EXACT]
     if encoding == _JSON:
         with contextlib.suppress(msgspec.MsgspecError, OverflowError):
             return _repack(payload.data)

@@ -46,6 +46,11 @@ class _Decisions(msgspec.Struct):
     alike: int = 0
 
 
+class _Pinned(msgspec.Struct):
+    options: Options
+    defaults: dict[str, bytes]
+
+
 class _Patches(dict[str, PatchMarked]):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -66,6 +71,7 @@ class _Past:
     def __init__(self) -> None:
         self.values: dict[int, ValueRecorded] = {}
         self.set_aside: dict[int, SignalSetAside] = {}
+        self.delivered: dict[int | str, events.Delivered] = {}
         self.markers: dict[str, PatchMarked] = _Patches()
         self.version = 1
 
@@ -90,11 +96,13 @@ class Stepper:
         return 1 if self._journal is None else events.VERSION
 
     async def pin(self, options: Options) -> Options:
-        """The options that the run began with, given those that it would have today."""
+        """The options that the run began with, given today's. It keeps its defaults too."""
         self.is_unsettled = True
-        kept = await keep(payloads.write(options))
+        today = _Pinned(options, self.machine.definition.parameters.defaults)
+        kept = payloads.read(await keep(payloads.write(today)), _Pinned)
         self.is_unsettled = False
-        return payloads.read(kept, Options)
+        self.machine.defaults = kept.defaults
+        return kept.options
 
     async def step(self, event: Input, objection: Objection) -> list[Output] | Declined:
         self.is_unsettled = True

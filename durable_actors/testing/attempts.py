@@ -35,9 +35,9 @@ class Called(tuple[Any, ...]):
     time: datetime
 
     @classmethod
-    def of(cls, attempt: Attempt, time: datetime) -> Self:
+    def of(cls, attempt: Attempt, time: datetime, max_value_size: int) -> Self:
         order = attempt.order
-        args, kwargs = attempt.activity.parameters.unpack(order.arguments)
+        args, kwargs = attempt.arguments(max_value_size)
         called = cls(args)
         called.kwargs, called.attempt, called.time = kwargs, order.attempt, time
         called.key = attempt.key()

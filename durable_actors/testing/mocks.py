@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
 
-from durable_actors.model.errors import ActivityFailed, BadValue
+from durable_actors.model.errors import BadValue
+from durable_actors.model.failure import ActivityFailed
 from durable_actors.model.limits import check_name
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.definitions import Activity, Definition, Workflow

@@ -103,6 +103,10 @@ class InlineWorker:
         else:
             self._injector.perform(self._stage, performance, self._perform)
         now, reports = self._clock.ticks(), deque[tuple[float, Item]]()
+        if attempt.order.validated and attempt.order.attempt == 1:
+            reports.append(
+                (now, (protocol.NOTE, task_id, tasks.VALIDATED + attempt.order.validated))
+            )
         for time, checkpoint in performance.checkpoints.items():
             reports.append((now + time, (protocol.NOTE, task_id, checkpoint)))
         payload = None if performance.ending is None else tasks.encode(performance.ending)
@@ -119,6 +123,8 @@ class InlineWorker:
             except tasks.WorkerCodecFailed as error:
                 performance.ending = Failure.of(error)
                 return
-        with contextlib.suppress(BadValue):  # arguments that do not fit fail the attempt below
-            self._calls.setdefault(key, []).append(Called.of(performance.attempt, self._clock.now))
-        performance.run(self._loop, self._stage.loop.turn.settings.max_value_size)
+        size = self._stage.loop.turn.settings.max_value_size
+        with contextlib.suppress(BadValue, tasks.ArgumentsUnfit):  # the attempt below reports it
+            called = Called.of(performance.attempt, self._clock.now, size)
+            self._calls.setdefault(key, []).append(called)
+        performance.run(self._loop, size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import partial
@@ -18,9 +18,10 @@ from durable_actors.model.failure import Failure
 from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log, is_private
-from durable_actors.model.tasks import ArgumentsUnfit, Order, WorkerCodecFailed
-from durable_actors.model.values import ANY
+from durable_actors.model.tasks import VALIDATED, ArgumentsUnfit, Order, WorkerCodecFailed
+from durable_actors.model.values import ANY, Walk
 from durable_actors.workflow.definitions import Activity
+from durable_actors.workflow.delivery import repacked
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Attempt:
 
     __slots__ = (
         "_interceptors",
+        "_on_validated",
         "activity",
         "cancelled",
         "checkpoint",
@@ -53,7 +55,10 @@ class Attempt:
         order: Order,
         interceptors: tuple[Interceptor, ...] = (),
         codec: Codec | None = None,
+        on_validated: Callable[[bytes, bytes], None] | None = None,
     ) -> None:
+        """`on_validated` sends a note for the task, so that no later attempt validates again."""
+        self._on_validated = on_validated
         self.codec = codec
         self._interceptors = interceptors
         self.task_id = task_id
@@ -75,15 +80,24 @@ class Attempt:
     def call(self, on_checkpoint: Callable[[Attempt], None], max_value_size: int) -> Any:
         """Call the activity's function. Each attempt needs context variables of its own."""
         CURRENT.set((self, on_checkpoint, max_value_size))
-        try:
-            args, kwargs = self.activity.parameters.unpack(self.order.arguments)
-        except BadValue as error:
-            if not self.order.is_typed:
-                raise
-            raise ArgumentsUnfit(f"its arguments do not fit the worker's code: {error}") from None
+        args, kwargs = self.arguments(max_value_size)
         if self._interceptors:
             return self._intercepted(partial(self.activity.fn, *args, **kwargs))
         return self.activity.fn(*args, **kwargs)
+
+    def arguments(self, max_value_size: int) -> tuple[Sequence[Any], dict[str, Any]]:
+        order, parameters, walk = self.order, self.activity.parameters, Walk()
+        try:
+            arguments = parameters.unpack(order.validated or order.arguments, "", walk)
+        except BadValue as error:
+            if not (order.is_typed or order.validated):
+                raise
+            raise ArgumentsUnfit(f"its arguments do not fit the worker's code: {error}") from None
+        if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):
+            order.validated = packed
+            if self._on_validated is not None:
+                self._on_validated(self.task_id, VALIDATED + packed)
+        return arguments
 
     def fetch(self) -> None:
         """Make the order's values plain. It may wait for I/O."""

@@ -174,9 +174,14 @@ class Runner:
             order = tasks.decode_order(payload)
             if order.home != self._registry.homes[name]:
                 self._registry.compare_home(self._activities[name], order.home)
+            activity = self._activities[name]
             self._executor.submit(
-                Attempt(task_id, self._activities[name], order, self._interceptors, self._codec)
+                Attempt(task_id, activity, order, self._interceptors, self._codec, self._note)
             )
+
+    def _note(self, task_id: bytes, payload: bytes) -> None:
+        self._consumer.note(task_id, payload)
+        self._link.wake()
 
     def on_cancel(self, task_id: bytes) -> None:
         self._executor.cancel(task_id)

@@ -16,21 +16,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from durable_actors.model.errors import BadValue, NotFound, Refused, TaskCancelled
-from durable_actors.model.events import Noted, UpdateAccepted, UpdateCompleted
+from durable_actors.model.events import Delivered, Noted, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failure import Failure
 from durable_actors.model.limits import check_size, printable
 from durable_actors.model.values import (
-    ANY,
-    UNTYPED,
     Parameters,
     Shape,
+    Walk,
     result_shape,
     same,
-    shape_of,
 )
 from durable_actors.workflow.branches import Branch, Starter, call_plain
 from durable_actors.workflow.combinators import discard
+from durable_actors.workflow.delivery import deliver, repacked
 from durable_actors.workflow.names import Question, Signal
+
+_NOTHING = b"", b""
 
 
 class _Listener(NamedTuple):
@@ -49,15 +50,6 @@ class _Answerer(NamedTuple):
     result: Shape
     validate: Callable[..., object] | None
     variables: Context | None
-
-    def unpack(self, data: bytes) -> Sequence[Any]:
-        if shapes := self.name.argument_shapes:
-            plain, _ = UNTYPED.unpack(data)
-            if len(plain) != len(shapes):
-                raise BadValue(f"{self.name} takes {len(shapes)} arguments, not {len(plain)}")
-            what = f"an argument of {self.name}"
-            return [shape.unpack(ANY.pack(a), what) for shape, a in zip(shapes, plain, strict=True)]
-        return self.parameters.unpack(data)[0]
 
 
 class _HandlerBranch(Branch):
@@ -91,6 +83,8 @@ class Handlers:
         self.starter = starter
         self.run = starter.run
         self.running: set[_HandlerBranch] = set()
+        #: The plain arguments of the update that is about to be accepted, and their validated form.
+        self._validated = _NOTHING
         self._signals: dict[str, _Listener] = {}
         self._answerers: dict[str, dict[str, _Answerer]] = {"query": {}, "update": {}}
 
@@ -105,7 +99,7 @@ class Handlers:
         first = next(iter(parameters.signature.parameters), None)
         shape = signal.shape
         if signal.type is Any and first is not None:
-            shape = shape_of(parameters.annotation(first))
+            shape = parameters.shape(first)
         self._signals[signal.name] = _Listener(
             fn, line, shape, first is not None, self.run.copy_variables()
         )
@@ -121,7 +115,10 @@ class Handlers:
         if in_place is not None and _can_suspend(_callable(in_place, name)):
             raise TypeError(f"queries and validators cannot await, so {name} needs a plain `def`")
         result = result_shape(_callable(fn, name), flow=True) if name.type is Any else name.shape
-        parameters, variables = Parameters(fn, name.name), self.run.copy_variables()
+        parameters, variables = (
+            name.parameters or Parameters(fn, name.name),
+            self.run.copy_variables(),
+        )
         answerer = _Answerer(fn, line, name, parameters, result, validate, variables)
         self._answerers[name.kind][name.name] = answerer
 
@@ -164,7 +161,11 @@ class Handlers:
         run = self.run
         try:
             handler = self._find("update", event.name)
-            arguments = handler.unpack(event.arguments)
+            data, (given, validated) = event.arguments, self._validated
+            self._validated = _NOTHING
+            if run.past is None and given == data:
+                run.outputs.append(Delivered(event.key, data := validated))
+            arguments, _ = deliver(run, event.key, handler.parameters, data, "an argument")
         except (NotFound, BadValue) as error:
             run.halt(f"an update that was accepted no longer fits the code: {error}")
 
@@ -187,7 +188,7 @@ class Handlers:
     def query(self, name: str, data: bytes) -> bytes | Failure:
         """The packed answer, or how the query failed. Raises if it cannot even be asked."""
         handler = self._find("query", name)
-        arguments = handler.unpack(data)
+        arguments, _ = handler.parameters.unpack(data)
         try:
             answer = self._aside("a query", handler, partial(handler.fn, *arguments))
             discard(answer, depth=0)
@@ -198,7 +199,10 @@ class Handlers:
     def validate(self, name: str, data: bytes) -> Failure | None:
         """Why an update is rejected, or None. Raises if it cannot even be asked."""
         handler = self._find("update", name)
-        arguments = handler.unpack(data)
+        arguments, _ = unpacked = handler.parameters.unpack(data, walk=(walk := Walk()))
+        if walk.has_validated and not walk.stripped:
+            packed = repacked(handler.parameters, unpacked, self.run.max_value_size)
+            self._validated = (data, packed) if packed else _NOTHING
         if handler.validate is None:
             return None
         try:

@@ -31,6 +31,7 @@ from durable_actors.workflow import conditions, lines, trap
 from durable_actors.workflow.branches import Branch, Starter, call_plain
 from durable_actors.workflow.closing import Closing
 from durable_actors.workflow.context import Context
+from durable_actors.workflow.delivery import deliver
 from durable_actors.workflow.handlers import Handlers
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import CURRENT, Halt, Run
@@ -60,7 +61,16 @@ _BLANK.run(JUDGE.set, _judge)
 
 
 class Machine:
-    __slots__ = ("_arguments", "_closing", "_root", "_starter", "_variables", "definition", "run")
+    __slots__ = (
+        "_arguments",
+        "_closing",
+        "_root",
+        "_starter",
+        "_variables",
+        "defaults",
+        "definition",
+        "run",
+    )
 
     def __init__(
         self, registry: Registry, instance_id: str, created: Created, max_value_size: int
@@ -70,7 +80,7 @@ class Machine:
             raise Drift(registry.missing_workflow(created.workflow, created.version))
         self.definition = definition
         self.run = Run(instance_id, created, definition.fail_on, max_value_size)
-        self._arguments = created.arguments
+        self._arguments, self.defaults = created.arguments, created.defaults
         self._starter = Starter(self.run, registry)
         self._root: Branch | None = None
         self._closing: Closing | None = None
@@ -97,8 +107,11 @@ class Machine:
         return self._aside(lambda handlers: handlers.validate(name, arguments))
 
     def check_arguments(self) -> None:
-        """Raise `Drift` if the run, which has not started, could not take its arguments."""
+        """Raise `Drift` if the run has not started, and could not take its arguments."""
+        if self._root is not None:
+            return
         self._confine(Machine._unpack_arguments, self)
+        self.run.outputs.clear()
         if self.run.disabled:
             raise Drift(self.run.fault)
 
@@ -193,8 +206,12 @@ class Machine:
             mailbox.report()
 
     def _unpack_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        parameters = self.definition.parameters
         try:
-            return self.definition.parameters.unpack(self._arguments)
+            args, kwargs = deliver(self.run, 0, parameters, self._arguments, "an argument")
+            if self.defaults and self.defaults != parameters.defaults:
+                return parameters.with_defaults(args, kwargs, self.defaults)
+            return args, kwargs
         except BadValue as error:
             self.run.halt(f"the stored arguments no longer fit {self.where()}: {error}")
 

@@ -22,6 +22,7 @@ from durable_actors.model.events import (
     SignalTaken,
 )
 from durable_actors.model.values import Shape
+from durable_actors.workflow.delivery import deliver
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.operations import Operation
 from durable_actors.workflow.run import Run
@@ -112,7 +113,9 @@ class Mailbox:
             run.outputs.append(run.past.set_aside[letter.number])
             return []
         try:
-            value = shape.unpack(letter.value, f"the value of signal {name!r}")
+            value = deliver(
+                run, letter.number, shape, letter.value, f"the value of signal {name!r}"
+            )
         except BadValue as error:
             if run.past:
                 run.misses_decision = True

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from durable_actors.model.limits import check_name
-from durable_actors.model.values import ANY, UNTYPED, shape_of
+from durable_actors.model.values import UNTYPED, Parameters, shape_of
 
 T = TypeVar("T")
 
@@ -54,17 +54,11 @@ class Question(_Name, Generic[T]):
     ) -> None: ...
     def __init__(self, name: str, type: object = Any, *, args: Sequence[object] = ()) -> None:
         super().__init__(name, type)
-        self.argument_shapes = [shape_of(argument) for argument in args]
+        #: None if it leaves the types of its arguments to the handler.
+        self.parameters = Parameters.of_types(args, str(self)) if args else None
 
     def pack(self, arguments: tuple[object, ...]) -> bytes:
-        if shapes := self.argument_shapes:
-            if len(arguments) != len(shapes):
-                raise TypeError(f"{self} takes {len(shapes)} arguments, not {len(arguments)}")
-            arguments = tuple(
-                ANY.unpack(shape.pack(argument, f"an argument of {self}"))
-                for shape, argument in zip(shapes, arguments, strict=True)
-            )
-        return UNTYPED.pack(arguments, {})
+        return (self.parameters or UNTYPED).pack(arguments, {})
 
 
 class Query(Question[T]):

@@ -8,14 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model import ids
-from durable_actors.model.errors import (
-    BY_NAME,
-    ActivityFailed,
-    BadValue,
-    ChildFailed,
-    Refused,
-    WorkflowCancelled,
-)
+from durable_actors.model.errors import BY_NAME, BadValue, Refused, WorkflowCancelled
 from durable_actors.model.events import (
     ActivityScheduled,
     CallCancelled,
@@ -27,13 +20,14 @@ from durable_actors.model.events import (
     TimerStarted,
     ValueRecorded,
 )
-from durable_actors.model.failure import Failure
+from durable_actors.model.failure import ActivityFailed, ChildFailed, Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
 from durable_actors.model.values import ANY, Shape, result_shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import blame
 from durable_actors.workflow.calls import Call
+from durable_actors.workflow.delivery import deliver
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import has_body
 from durable_actors.workflow.run import RecordedError, Run
@@ -62,6 +56,17 @@ class Operation(Task[Any]):
         """Whether the history's command, of the same kind and name, has the same arguments."""
         return True
 
+    def _misfit(self, recorded: Any) -> str:
+        """For a message: why the recorded arguments, which do not agree, cannot even be read."""
+        try:
+            self._read(recorded)
+        except BadValue as error:
+            return f" ({error})"
+        return ""
+
+    def _read(self, recorded: Any) -> None:
+        pass
+
     def _cancel(self) -> None:
         self._run.outputs.append(CancelCall(self._call, self._line))
         super()._cancel()
@@ -72,7 +77,7 @@ class Operation(Task[Any]):
 
     def _unpack(self, shape: Shape, data: bytes) -> Any:
         try:
-            return shape.unpack(data, "the result")
+            return deliver(self._run, -self._call, shape, data, "the result")
         except BadValue as error:
             self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")
 
@@ -128,6 +133,9 @@ class Invocation(Operation):
         ours, self._arguments = self._arguments, recorded.arguments
         return self._definition.parameters.same(recorded.arguments, ours)
 
+    def _read(self, recorded: ActivityScheduled | ChildScheduled) -> None:
+        self._definition.parameters.unpack(recorded.arguments)
+
     def _interrupt(self, cause: Cause) -> None:
         # The task stays open: cleanup may await it to learn how the call really ended.
         self._told = True
@@ -166,6 +174,9 @@ class Send(Operation):
         return recorded.target == ours.target and same(
             self._signal.shape, recorded.value, ours.value
         )
+
+    def _read(self, recorded: SignalSent) -> None:
+        self._signal.shape.unpack(recorded.value)
 
 
 class Record(Operation):

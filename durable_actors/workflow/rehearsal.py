@@ -21,9 +21,9 @@ def rehearse(
     answers the inputs that are held, as far as it can without running a `ctx.record` function.
     """
     machine.run.is_rehearsal = True
-    watched(machine.check_arguments)  # a run that waits to start has no step that would
     steps, step = Steps(history), partial(watched, machine.step)
     yield from replaying(machine, steps, step)
+    watched(machine.check_arguments)
     for event in steps.held if now is not None else ():
         try:
             if any(isinstance(output, Closed) for output in step(event, now)):

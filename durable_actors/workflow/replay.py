@@ -41,6 +41,7 @@ class _Past:
     def __init__(self) -> None:
         self.values: dict[int, events.ValueRecorded] = {}
         self.set_aside: dict[int, events.SignalSetAside] = {}
+        self.delivered: dict[int | str, events.Delivered] = {}
         self.markers: dict[str, events.PatchMarked] = {}
         self.version = events.VERSION
         self._matches: dict[str, deque[bool]] = {}
@@ -53,12 +54,16 @@ class _Past:
         self.version = step.version
         if self.values:
             self.values.clear()
+        if self.delivered:
+            self.delivered.clear()
         for event in step.events:
             kind = type(event)
             if kind is events.ValueRecorded:
                 self.values[event.call] = event
             elif kind is events.SignalSetAside:
                 self.set_aside[event.signal] = event
+            elif kind is events.Delivered:
+                self.delivered[event.key] = event
             elif kind is events.PatchMarked:
                 self.markers[event.name] = event
             elif kind is events.Matched:
@@ -132,7 +137,8 @@ def _compare(machine: Machine, ours: Any, recorded: Any, compare_result: bool) -
     if isinstance(ours, events.Opening):
         task = machine.run.pending.get(ours.call)
         if task is not None and not task._agrees(recorded):
-            return f"the code now {_describe(machine, ours)} with other arguments than it did"
+            why = task._misfit(recorded)
+            return f"the code now {_describe(machine, ours)} with other arguments than it did{why}"
     if isinstance(ours, events.UpdateCompleted) and machine.run.rules > 1:
         return _compare_update(machine, ours, recorded)
     if (

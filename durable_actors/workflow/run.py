@@ -15,6 +15,7 @@ from durable_actors.model.errors import Refused
 from durable_actors.model.events import (
     VERSION,
     Created,
+    Delivered,
     Matched,
     Output,
     PatchMarked,
@@ -47,6 +48,7 @@ class Past(Protocol):
     values: dict[int, ValueRecorded]
     #: By signal number.
     set_aside: dict[int, SignalSetAside]
+    delivered: dict[int | str, Delivered]
     #: Those so far, by name.
     markers: dict[str, PatchMarked]
     #: The version that recorded the step which is being replayed.

@@ -12,7 +12,8 @@ from pathlib import Path
 from unittest import mock
 
 from durable_actors import Engine, maintenance
-from durable_actors.model.errors import Blocked, WorkflowFailed
+from durable_actors.model.errors import Blocked
+from durable_actors.model.failure import WorkflowFailed
 from durable_actors.runtime.clock import SystemClock
 from durable_actors.store.folder import FORMAT
 from tests.golden import flows

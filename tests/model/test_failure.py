@@ -10,16 +10,8 @@ import pytest
 
 from durable_actors.http import HttpRefused, HttpUnavailable
 from durable_actors.model.classes import name_of
-from durable_actors.model.errors import (
-    ActivityFailed,
-    Cancelled,
-    ChildFailed,
-    DurableError,
-    Failed,
-    RetryLater,
-    TimedOut,
-)
-from durable_actors.model.failure import MAX_CHAIN, Failure
+from durable_actors.model.errors import Cancelled, DurableError, RetryLater, TimedOut
+from durable_actors.model.failure import MAX_CHAIN, ActivityFailed, ChildFailed, Failed, Failure
 from durable_actors.model.values import ANY
 
 

@@ -2,7 +2,7 @@
 
 `typing.get_type_hints` is not used, because it is all or nothing: one name imported under
 `TYPE_CHECKING` would cost a function all of its annotations. Here each is evaluated by
-itself, in a `Scope`, and one that fails counts as no annotation.
+itself, in a `Scope`, and one that fails takes only built-in values.
 
 Recursion ends because nothing that can be recursive is built at once. A class builds its
 fields on first use, and a forward reference or a `type` alias is `Deferred`. Each is also
@@ -14,24 +14,28 @@ Type variables are not substituted into annotations. The scope maps them to shap
 from __future__ import annotations
 
 import dataclasses
+import sys
 import typing
 from collections import abc
 from enum import Enum
 from functools import lru_cache, partial
-from types import NoneType, UnionType
+from types import FunctionType, NoneType, UnionType
 from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
 
 from durable_actors.model.values.choices import Member, OneOf, Union
+from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
-from durable_actors.model.values.plain import ANY, Instance, Plain
-from durable_actors.model.values.pydantic_models import ModelShape, is_model
-from durable_actors.model.values.records import (
-    DataclassShape,
-    Field,
-    NamedTupleShape,
-    TypedDictShape,
+from durable_actors.model.values.plain import ANY, Instance, Unannotated
+from durable_actors.model.values.pydantic_models import ModelShape, Parsed, field_of, is_model
+from durable_actors.model.values.records import EMPTY, Field
+from durable_actors.model.values.scope import (
+    Scope,
+    Unresolved,
+    innermost,
+    own_annotations,
+    scope_of,
+    text_of,
 )
-from durable_actors.model.values.scope import Scope, Unresolved, own_annotations, scope_of, text_of
 from durable_actors.model.values.shape import Deferred, Shape
 
 _CACHE_SIZE = 1024
@@ -67,7 +71,7 @@ def _cached_shape(annotation: Any) -> Shape:
 
 
 def unresolved(error: Unresolved) -> Shape:
-    return Plain(
+    return Unannotated(
         f"The annotation {error}: define or import that name at module level, outside "
         "`if TYPE_CHECKING`"
     )
@@ -149,13 +153,17 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
     if issubclass(origin, Enum):
         return Member(origin)
     if is_model(origin):
-        return ModelShape(origin)
+        return ModelShape(origin, partial(_model_fields, origin))
     if dataclasses.is_dataclass(origin):
         return DataclassShape(origin, partial(_dataclass_fields, origin, args))
     if issubclass(origin, tuple) and hasattr(origin, "_field_defaults"):
         return NamedTupleShape(origin, partial(_named_tuple_fields, origin, args))
     if issubclass(origin, dict) and hasattr(origin, "__required_keys__"):
         return TypedDictShape(origin, partial(_typed_dict_fields, origin, args))
+    if hasattr(origin, "__get_pydantic_core_schema__") and "pydantic" in sys.modules:
+        # One such as `FutureDatetime` has no objects of its own, and only stands for a check.
+        is_check = origin.__init__ is object.__init__ and origin.__new__ is object.__new__
+        return ANY if is_check else Parsed(origin.__name__, origin, origin)
     try:
         return Instance(origin)
     except TypeError:  # a protocol that cannot be checked at run time
@@ -206,7 +214,7 @@ def _scopes(cls: type, args: tuple[Shape, ...]) -> dict[type, Scope]:
 def _field_shape(cls: type, name: str, scopes: dict[type, Scope]) -> Shape:
     for owner in cls.__mro__:
         # A plain base class may annotate the same name without declaring the field.
-        if "__dataclass_fields__" in vars(owner) or "_fields" in vars(owner):
+        if vars(owner).keys() & {"__dataclass_fields__", "_fields", "__private_attributes__"}:
             annotations = own_annotations(owner)
             if name in annotations:
                 return resolve(annotations[name], scopes[owner])
@@ -215,21 +223,37 @@ def _field_shape(cls: type, name: str, scopes: dict[type, Scope]) -> Shape:
 
 def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
     scopes = _scopes(cls, args)
-    return {
-        field.name: Field(
-            _field_shape(cls, field.name, scopes),
-            field.init
-            and field.default is dataclasses.MISSING
-            and field.default_factory is dataclasses.MISSING,
+    fields, infos = {}, getattr(cls, "__pydantic_fields__", {})
+    for field in dataclasses.fields(cls):
+        shape, factory = _field_shape(cls, field.name, scopes), field.default_factory
+        default: Any = factory if factory in EMPTY else None
+        if field.default is not dataclasses.MISSING:
+            default = partial(getattr, field, "default")
+        is_required = field.init and not default and factory is dataclasses.MISSING
+        info = infos.get(field.name)
+        fields[field.name] = (
+            field_of(info, shape, shape_of) if info else Field(shape, is_required, default)
         )
-        for field in dataclasses.fields(cls)
-    }
+    return fields
+
+
+def _model_fields(cls: Any, is_private: bool) -> dict[str, Field]:
+    if not cls.__pydantic_complete__:
+        cls.model_rebuild(raise_errors=False)
+    scopes, fields = _scopes(cls, ()), {}
+    for name, info in (cls.__private_attributes__ if is_private else cls.model_fields).items():
+        shape = (
+            _field_shape(cls, name, scopes) if is_private else resolve(info.annotation, scopes[cls])
+        )
+        fields[name] = field_of(info, shape, shape_of)
+    return fields
 
 
 def _named_tuple_fields(cls: Any, args: tuple[Shape, ...]) -> dict[str, Field]:
     scopes = _scopes(cls, args)
+    defaults = {name: partial(cls._field_defaults.get, name) for name in cls._field_defaults}
     return {
-        name: Field(_field_shape(cls, name, scopes), name not in cls._field_defaults)
+        name: Field(_field_shape(cls, name, scopes), name not in defaults, defaults.get(name))
         for name in cls._fields
     }
 
@@ -256,3 +280,44 @@ def _is_required(annotation: Any, scope: Scope, by_default: bool) -> bool:
             return _qualifier(origin) == "Required"
         annotation = get_args(annotation)[0]
     return by_default
+
+
+def result_shape(fn: abc.Callable[..., Any], *, flow: bool = False) -> Shape:
+    """The shape of the result of `fn`, once awaited. Names are resolved on first use.
+
+    With `flow`, `fn` is a workflow, and the result of a generator is what it returns.
+    """
+    if type(fn) is FunctionType and fn.__code__.co_name == "<lambda>" and not fn.__dict__:
+        return ANY
+    owner = innermost(fn)
+    if isinstance(owner, type):
+        return shape_of(owner)
+    if not isinstance(owner, FunctionType):
+        return ANY
+    annotation = own_annotations(owner).get("return", Any)
+    if annotation is None or type(annotation) is type or annotation is Any:
+        return shape_of(annotation)
+    return Deferred("result", partial(_result, annotation, owner, flow))
+
+
+def _result(annotation: Any, owner: FunctionType, flow: bool) -> Shape:
+    try:
+        return _unwrap(annotation, scope_of(owner), flow)
+    except Unresolved as error:
+        return unresolved(error)
+
+
+def _unwrap(annotation: Any, scope: Scope, flow: bool) -> Shape:
+    annotation = scope.evaluate(annotation)
+    origin, args = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is typing.Annotated:
+        return _unwrap(args[0], scope, flow)
+    if origin is typing.Union or origin is UnionType:
+        return Union([_unwrap(arg, scope, flow) for arg in args])
+    if origin is abc.Awaitable:
+        return _unwrap(args[0], scope, flow) if args else ANY
+    if origin is abc.Coroutine or (flow and origin is abc.Generator):
+        return _unwrap(args[2], scope, flow) if len(args) == 3 else ANY
+    if flow and origin is abc.Iterator:
+        return ANY
+    return build(annotation, scope)

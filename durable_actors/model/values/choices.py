@@ -1,58 +1,50 @@
-"""Shapes that choose among alternatives: enums, literals and unions.
-
-The bytes do not say which member of a union was meant. So `load` tries them all and
-insists that those which fit agree, and `dump` refuses a value for which they would not.
-The order of the members therefore never matters.
-
-Trying every member at every level of a recursive union would take exponential time. The
-memo keeps each union's verdict on each node, so that it is reached only once.
-"""
+"""Shapes that choose among alternatives: enums, literals and unions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
+from durable_actors.model.values import wire
+from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
 from durable_actors.model.values.plain import ANY, Plain
-from durable_actors.model.values.shape import Memo, Misfit, Shape, WrongType, type_name
-from durable_actors.model.values.wire import ATOMS
+from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk, WrongType, type_name
+
+_ENUM_VALUE = Plain("Give the enum's members built-in values")
 
 
 class Member(Shape):
     """A member of an enum, or a combination of flags, stored as its value."""
 
-    keeps_atoms = False
-
     def __init__(self, cls: type[Enum]) -> None:
-        self.name = cls.__name__
-        self._cls = cls
+        self.name, self._cls = cls.__name__, cls
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if type(value) is not self._cls:
-            raise WrongType(type(value), self.name)
-        try:
-            tree = _ENUM_VALUE.dump(value.value, depth, memo)
-        except Misfit as misfit:
-            raise misfit.within(".value") from None
-        if self.load(tree, depth, memo) != value:
+            raise wrong_type(value, [self._cls], self.name)
+        [tree] = _ENUM_VALUE.each(_ENUM_VALUE.dump, [value.value], depth, walk, ".value")
+        if self._find(tree, depth) != value:
             raise Misfit(f"this member of {self.name} cannot be found again by its value")
-        return tree
+        return wire.named(self.name, tree)
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        value = ANY.load(tree, depth, memo)
-        try:
-            member = self._cls(value)
-        except Exception:
-            member = None
-        # The lookup alone would take True for 1.
-        if member is None or type(member.value) is not type(value):
-            raise Misfit(f"found {type_name(type(value))} that is not a value of {self.name}")
-        return member
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if walk.is_exact and wire.class_name(tree) != self.name:
+            raise self.wrong_tree(tree)
+        walk.has_validated |= wire.code_of(tree) != wire.NAMED
+        return self._find(tree, depth)
 
-
-_ENUM_VALUE = Plain("Give the enum's members built-in values")
+    def _find(self, tree: Any, depth: int) -> Any:
+        value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
+        value = value if type(value) in wire.ATOMS else ANY.load(value, depth, Walk())
+        with contextlib.suppress(Exception):
+            # The lookup alone would take True for 1.
+            if type((member := self._cls(value)).value) is type(value):
+                return member
+        raise Misfit(f"found {type_name(type(value))} that is not a value of {self.name}")
 
 
 class OneOf(Shape):
@@ -60,118 +52,126 @@ class OneOf(Shape):
 
     def __init__(self, options: Sequence[Any]) -> None:
         self.name = f"Literal[{', '.join(map(repr, options))}]"
-        self._options = options
-        self.keeps_atoms = not any(isinstance(option, Enum) for option in options)
+        self._options: dict[type, list[Any]] = {}
+        for option in options:
+            self._options.setdefault(type(option), []).append(option)
+        self._enums = {kind: Member(kind) for kind in self._options if issubclass(kind, Enum)}
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        if not any(type(option) is type(value) for option in self._options):
-            raise WrongType(type(value), self.name)
-        if not any(equal(option, value) for option in self._options):
-            raise self._not_listed(value)
-        tree = ANY.dump(_stored(value), depth, memo)
-        self.load(tree, depth, memo)
-        return tree
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if (kind := type(value)) not in self._options:
+            raise WrongType(type_name(kind), self.name)
+        if value not in self._options[kind]:
+            raise Misfit(f"found {type_name(kind)} that is not one of {self.name}")
+        return self._enums.get(kind, ANY).dump(value, depth, walk)
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        value = ANY.load(tree, depth, memo)
-        found = [option for option in self._options if equal(_stored(option), value)]
-        if not found:
-            raise self._not_listed(value)
-        if len(found) > 1:
-            raise _ambiguous(type(found[0]).__name__, type(found[1]).__name__)
-        return found[0]
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if tree in self._options.get(type(tree), ()):
+            return tree
+        for shape in (*self._enums.values(), ANY):
+            with contextlib.suppress(Misfit):
+                value = shape.load(tree, depth, walk)
+                if value in self._options.get(type(value), ()):
+                    return value
+        raise Misfit(f"found a value that is not one of {self.name}")
 
-    def _not_listed(self, value: object) -> Misfit:
-        return Misfit(f"found {type_name(type(value))} that is not one of {self.name}")
-
-
-def _stored(option: object) -> object:
-    return option.value if isinstance(option, Enum) else option
-
-
-def _ambiguous(one: str, other: str) -> Misfit:
-    return Misfit(
-        f"the union is ambiguous, because once stored this fits both {one} and {other}",
-        "Make them differ, for example by a Literal field in each",
-    )
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        return kind is str and set(values).issubset(self._options.get(str, ())) and values
 
 
 class Union(Shape):
+    """A mark says which member was packed, so `load` first looks for one that fits *exactly*.
+
+    If none does, the data is plain or a class was renamed. Those that fit must then agree, so their
+    order never matters. Each verdict is kept, or recursion would take exponential time.
+    """
+
     def __init__(self, members: Sequence[Shape]) -> None:
         self.name = " | ".join(member.name for member in members)
-        self._members = members
-        # An enum could claim an atom that another member takes as it is, and a member that
-        # is not built yet could be an enum.
-        if all(member.keeps_atoms for member in members):
-            self.direct = frozenset().union(*(member.direct for member in members))
-        else:
-            self.keeps_atoms = False
+        self._given = members
+        self.direct = frozenset().union(*(member.direct for member in members))
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        return self._once(self._dump, value, depth, memo)
+    @cached_property
+    def _members(self) -> list[Shape]:
+        """Without `None`, which never gets past `direct`."""
+        built = [each.target if isinstance(each, Deferred) else each for each in self._given]
+        self.direct = frozenset().union(*(member.direct for member in built))
+        return [member for member in built if member.name != "None"] or built
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        return self._once(self._load, tree, depth, memo)
-
-    def _once(
-        self, step: Callable[[Any, int, Memo], Any], node: Any, depth: int, memo: Memo
-    ) -> Any:
-        if type(node) in ATOMS:
-            return node if type(node) in self.direct else step(node, depth, memo)
-        key = (step, id(node), depth)
-        if key not in memo:
-            # The node is kept with the verdict so that its id cannot be reused.
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        members, misfits = self._members, []
+        if type(value) in self.direct:
+            return value
+        for member in members:
             try:
-                memo[key] = node, step(node, depth, memo), None
-            except Misfit as misfit:
-                memo[key] = node, None, misfit
-        _, result, refused = memo[key]
-        if refused is not None:
-            raise refused.with_traceback(None)
-        return result
-
-    def _dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        misfits = []
-        for member in self._members:
-            try:
-                tree = member.dump(value, depth, memo)
+                tree = member.dump(value, depth, walk)
             except Misfit as misfit:
                 misfits.append(misfit)
                 continue
-            if self._fitting(tree, depth, memo, [], leave_out=member):
-                self.load(tree, depth, memo)  # raises unless they agree
+            if sum(other.name == member.name for other in members) > 1:
+                self.load(tree, depth, Walk())  # raises unless the namesakes agree
             return tree
         raise self._nearest(misfits)
 
-    def _load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        misfits: list[Misfit] = []
-        fits = self._fitting(tree, depth, memo, misfits)
-        if not fits:
-            raise self._nearest(misfits)
-        member, value = fits[0]
-        for rival, other in fits[1:]:
-            if not equal(value, other):
-                raise _ambiguous(member.name, rival.name)
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        members = self._members
+        if type(tree) in self.direct:
+            return tree
+        key = (id(self), id(tree), walk.is_exact) if len(members) > 1 else None
+        if key is None or type(tree) in wire.ATOMS:
+            return self._choose(tree, depth, walk)
+        if key not in walk.verdicts:
+            try:  # the tree is kept with the verdict, so that its id cannot be reused
+                walk.verdicts[key] = tree, self._choose(tree, depth, walk), None
+            except Misfit as misfit:
+                walk.verdicts[key] = tree, None, misfit
+        _, value, refused = walk.verdicts[key]
+        if refused is not None:
+            raise refused.with_traceback(None)
         return value
 
-    def _fitting(
-        self,
-        tree: Any,
-        depth: int,
-        memo: Memo,
-        misfits: list[Misfit],
-        leave_out: Shape | None = None,
-    ) -> list[tuple[Shape, Any]]:
-        fits = []
-        for member in self._members:
-            if member is not leave_out:
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        return len(self._members) == 1 and self._members[0].dump_table(kind, values, depth, walk)
+
+    def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        return len(self._members) == 1 and self._members[0].load_table(tree, depth, walk)
+
+    def _choose(self, tree: Any, depth: int, walk: Walk) -> Any:
+        name, was_exact, had_stripped = wire.class_name(tree), walk.is_exact, walk.stripped
+        # If the class is still there, no other may stand in for it.
+        members = [m for m in self._members if m.name.partition("[")[0] == name] or self._members
+        for walk.is_exact in (True, was_exact) if len(members) > 1 else (was_exact,):
+            fits, misfits = list[tuple[Shape, Any]](), []
+            for member in members:
                 try:
-                    fits.append((member, member.load(tree, depth, memo)))
+                    fits.append((member, member.load(tree, depth, walk)))
                 except Misfit as misfit:
                     misfits.append(misfit)
-        return fits
+                    walk.stripped = walk.stripped if fits else had_stripped
+            if fits or was_exact:
+                break
+        walk.is_exact = was_exact
+        if not fits:
+            raise self._nearest(misfits)
+        return fits[0][1] if len(fits) == 1 else _agreed(fits, tree)
 
     def _nearest(self, misfits: list[Misfit]) -> Misfit:
         """The complaint of the member that got furthest into the value."""
         best = max(misfits, key=lambda misfit: (len(misfit.path), type(misfit) is not WrongType))
         return WrongType(best.found, self.name) if type(best) is WrongType else best
+
+
+def _agreed(fits: list[tuple[Shape, Any]], tree: Any) -> Any:
+    def dropped(value: Any) -> int:
+        """A model ignores the keys that it does not know, so it fits more than it should."""
+        kept = getattr(value, "__pydantic_fields_set__", None)
+        return 0 if kept is None or type(tree) is not dict else len(tree) - len(kept)
+
+    fewest = min(dropped(value) for _, value in fits)
+    (member, value), *rivals = [fit for fit in fits if dropped(fit[1]) == fewest]
+    for rival, other in rivals:
+        if not equal(value, other):
+            raise Misfit(
+                f"the union is ambiguous, because this fits both {member.name} and {rival.name}",
+                "Make them differ, for example by a Literal field in each",
+            )
+    return value

@@ -2,169 +2,155 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any
 
-from msgspec.msgpack import Ext
-
-from durable_actors.model.values import wire
-from durable_actors.model.values.leaves import load_leaf
-from durable_actors.model.values.shape import Memo, Misfit, Shape, WrongType, damaged, deeper
+from durable_actors.model.values import tables, wire
+from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper, type_name
 
 SEQUENCES_AND_SETS: frozenset[type] = frozenset({list, tuple, set, frozenset})
 _ONLY_STR = frozenset({str})
 
 # Members and keys are values, so a path cannot name them.
-_MEMBER, _KEY, _VALUE = "[<member>]", "[<a key itself>]", "[<key>]"
+_LABELS: dict[type, str] = {set: "[<member>]", frozenset: "[<member>]"}
+_KEY, _VALUE = "[<a key itself>]", "[<key>]"
 
 
 def wrong_type(value: object, kinds: Collection[type], expected: str) -> Misfit:
     """Why `value`, whose exact type is not in `kinds`, is refused."""
+    found = type(value)
     for kind in kinds:
-        if issubclass(type(value), kind):
+        if issubclass(found, kind):
             return Misfit(
-                f"found {type(value).__name__}, expected {expected}, and a subclass would "
-                f"come back as {kind.__name__}",
-                f"Convert it to {kind.__name__}, or annotate its own class if that is a "
-                "dataclass, enum, named tuple or pydantic model",
+                f"found {found.__name__}, a subclass that would come back as {kind.__name__}",
+                f"Convert it to {kind.__name__}, or annotate its own class",
             )
-    return WrongType(type(value), expected)
+        if found is not kind and repr(found) == repr(kind):
+            return Misfit(
+                f"found an object of another definition of {kind.__name__}",
+                "Its module was reloaded, or its cell was run again: make the object again",
+            )
+    found_name = type_name(found)
+    return WrongType(
+        f"{found.__module__}.{found_name}" if found_name == expected else found_name, expected
+    )
 
 
-def _each(
-    shape: Shape,
-    step: Callable[[Any, int, Memo], Any],
-    items: Collection[Any],
-    depth: int,
-    memo: Memo,
-    label: str | None,
-) -> list[Any]:
-    """Apply `step`, the shape's `dump` or `load`, to the items of a container at `depth`."""
-    depth = deeper(depth)
-    direct = shape.direct
-    if direct.issuperset(map(type, items)):
-        return list(items)
-    done: list[Any] = []
+def _hashed(kind: type, items: Any) -> Any:
     try:
-        # A copy, since another thread may be changing the container.
-        for item in tuple(items):
-            done.append(item if type(item) in direct else step(item, depth, memo))
-    except Misfit as misfit:
-        raise misfit.within(label or f"[{len(done)}]") from None
-    return done
-
-
-def _unhashable() -> Misfit:
-    return Misfit("a key or set member does not come back hashable")
+        return kind(items)
+    except RecursionError:
+        raise
+    except Exception:
+        raise Misfit("a key or set member does not come back hashable") from None
 
 
 class Items(Shape):
     """Any number of one thing, in one of the containers `kinds`, which is kept."""
 
     def __init__(self, name: str, kinds: frozenset[type], item: Shape) -> None:
-        self.name = name
-        self._kinds = kinds
-        self._item = item
+        self.name, self._kinds, self._item = name, kinds, item
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         kind, item = type(value), self._item
         if kind not in self._kinds:
             raise wrong_type(value, self._kinds, self.name)
-        label = None if kind is list or kind is tuple else _MEMBER
-        return wire.join_items(kind, _each(item, item.dump, value, depth, memo, label))
+        items, depth = list(value), deeper(depth)  # a copy: another thread may be changing it
+        if kind is list:
+            return item.dump_list(items, depth, walk)
+        return wire.join_items(
+            kind, item.each(item.dump, items, depth, walk, _LABELS.get(kind, ""))
+        )
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         kind, item = wire.kind_of(tree), self._item
         # A real tuple is no part of a tree: the parser makes them of arrays used as keys.
         if kind not in self._kinds or type(tree) is not list:
-            raise wrong_tree(tree, self.name)
-        label = None if kind is list or kind is tuple else _MEMBER
-        items = _each(item, item.load, wire.split_items(kind, tree), depth, memo, label)
-        try:
-            return items if kind is list else kind(items)
-        except RecursionError:
-            raise
-        except Exception:
-            raise _unhashable() from None
+            return self.load_other(tree, depth, walk)
+        if kind is list:
+            return item.load_list(tree, deeper(depth), walk)
+        label = _LABELS.get(kind, "")
+        return _hashed(kind, item.each(item.load, tree[1:], deeper(depth), walk, label))
 
 
 class FixedTuple(Shape):
     def __init__(self, items: Sequence[Shape]) -> None:
         self.name = f"tuple[{', '.join(item.name for item in items) or '()'}]"
-        self._dumps = [item.dump for item in items]
-        self._loads = [item.load for item in items]
+        self._items = items
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if type(value) is not tuple:
             raise wrong_type(value, [tuple], self.name)
-        return wire.join_items(tuple, self._apply(self._dumps, value, depth, memo))
+        return wire.join_items(tuple, self._apply("dump", value, depth, walk))
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        if wire.kind_of(tree) is not tuple or type(tree) is not list:
-            raise wrong_tree(tree, self.name)
-        return tuple(self._apply(self._loads, wire.split_items(tuple, tree), depth, memo))
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if wire.code_of(tree) != wire.TUPLE:
+            return self.load_other(tree, depth, walk)
+        return tuple(self._apply("load", tree[1:], depth, walk))
 
-    def _apply(
-        self, steps: Sequence[Callable[..., Any]], items: Sequence[Any], depth: int, memo: Memo
-    ) -> list[Any]:
-        if len(items) != len(steps):
+    def _apply(self, step: str, items: Sequence[Any], depth: int, walk: Walk) -> list[Any]:
+        if len(items) != len(self._items):
             raise Misfit(f"found a tuple of length {len(items)}, expected {self.name}")
-        depth = deeper(depth)
-        done: list[Any] = []
-        try:
-            for step, item in zip(steps, items, strict=True):
-                done.append(step(item, depth, memo))
-        except Misfit as misfit:
-            raise misfit.within(f"[{len(done)}]") from None
-        return done
+        return [
+            shape.each(getattr(shape, step), [item], deeper(depth), walk, f"[{index}]")[0]
+            for index, (shape, item) in enumerate(zip(self._items, items, strict=True))
+        ]
 
 
 class Pairs(Shape):
     """A dict."""
 
     def __init__(self, name: str, key: Shape, value: Shape) -> None:
-        self.name = name
-        self._key = key
-        self._value = value
+        self.name, self._key, self._value = name, key, value
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if type(value) is not dict:
             raise wrong_type(value, [dict], self.name)
-        value = value.copy()  # keys and values must pair up even if another thread writes
-        if self._is_flat(value, depth):
-            return value
-        return wire.join_pairs(
-            _each(self._key, self._key.dump, value, depth, memo, _KEY),
-            _each(self._value, self._value.dump, value.values(), depth, memo, _VALUE),
-        )
+        # A copy, so that keys and values pair up even if another thread writes.
+        pairs, key, item, depth = value.copy(), self._key, self._value, deeper(depth)
+        if self._has_plain_keys(pairs):
+            return self._convert(item.dump, pairs, depth, walk)
+        keys = key.each(key.dump, pairs, depth, walk, _KEY)
+        return wire.join_pairs(keys, item.each(item.dump, pairs.values(), depth, walk, _VALUE))
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        if type(tree) is dict and self._is_flat(tree, depth):
-            return tree.copy()
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        key, item = self._key, self._value
+        if type(tree) is dict and self._has_plain_keys(tree):
+            return self._convert(item.load, tree.copy(), deeper(depth), walk)
         if wire.kind_of(tree) is not dict:
-            raise wrong_tree(tree, self.name)
-        keys, values = wire.split_pairs(tree)
-        if len(keys) != len(values):
-            raise damaged()
-        keys = _each(self._key, self._key.load, keys, depth, memo, _KEY)
-        values = _each(self._value, self._value.load, values, depth, memo, _VALUE)
+            return self.load_other(tree, depth, walk)
+        keys, values = (tree, tree.values()) if type(tree) is dict else (tree[1::2], tree[2::2])
+        keys = key.each(key.load, keys, deeper(depth), walk, _KEY)
+        values = item.each(item.load, values, deeper(depth), walk, _VALUE)
+        return _hashed(dict, zip(keys, values, strict=True))
+
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        if kind is not dict or not 0 < len(values[0]) <= tables.MOST_COLUMNS:
+            return None
+        values = list(map(dict.copy, values))
+        keys = set(map(tuple, values)) if self._has_plain_keys(chain(*values)) else ()
+        if len(keys) != 1 or len(text := "".join(values[0])) > 1024 or not text.isprintable():
+            return None
+        shapes, header = [self._value] * len(values[0]), wire.Header("", tuple(values[0]))
+        columns = tables.dump_columns(shapes, map(dict.values, values), depth, walk)
+        return [wire.marker(wire.TABLE, header), *columns]
+
+    def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        if tree[0].code != wire.TABLE or (header := wire.read_header(tree[0].data)).name:
+            return None
+        names = header.fields if str in self._key.direct else ()
+        return tables.load_rows([self._value] * len(names), names, tree, depth, walk)
+
+    def _has_plain_keys(self, keys: Any) -> bool:
+        return str in self._key.direct and _ONLY_STR.issuperset(map(type, keys))
+
+    def _convert(self, step: Any, pairs: dict[str, Any], depth: int, walk: Walk) -> Any:
+        direct = self._value.direct
         try:
-            return dict(zip(keys, values, strict=True))
-        except RecursionError:
-            raise
-        except Exception:
-            raise _unhashable() from None
-
-    def _is_flat(self, pairs: dict[Any, Any], depth: int) -> bool:
-        """Whether this is the commonest kind of dict, which is its own tree."""
-        deeper(depth)
-        return (
-            str in self._key.direct
-            and _ONLY_STR.issuperset(map(type, pairs))
-            and self._value.direct.issuperset(map(type, pairs.values()))
-        )
-
-
-def wrong_tree(tree: Any, expected: str) -> Misfit:
-    """Name the type that `tree` spells, and the one that was wanted."""
-    return WrongType(type(load_leaf(tree)) if type(tree) is Ext else wire.kind_of(tree), expected)
+            for key, part in pairs.items():
+                if type(part) not in direct:
+                    pairs[key] = step(part, depth, walk)
+        except Misfit as misfit:
+            raise misfit.within(_VALUE) from None
+        return pairs

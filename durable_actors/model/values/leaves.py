@@ -1,23 +1,21 @@
-"""Standard types that msgpack lacks, each as one extension.
-
-The codes and payloads are stored, so they never change. `wire` owns the codes below 16.
-"""
+"""Standard types that msgpack lacks, each as one extension. The payloads never change."""
 
 from __future__ import annotations
 
 import re
 import struct
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 from msgspec.msgpack import Ext
 
 from durable_actors.model.values import wire
-from durable_actors.model.values.shape import Misfit, damaged
+from durable_actors.model.values.shape import Misfit
 
 _MICROSECOND = timedelta(microseconds=1)
 _SPAN = struct.Struct(">iII")
@@ -35,13 +33,13 @@ def _read_text(data: bytes) -> str:
 
 def _write_zone(zone: tzinfo | None) -> str:
     """Nothing if naive, else `@key` or `microseconds[ name]`."""
-    if zone is None:
-        return ""
-    if type(zone) is not timezone:
-        from zoneinfo import ZoneInfo  # costs milliseconds to import, and few need it
-
-        if type(zone) is ZoneInfo and _ZONE_KEY.fullmatch(zone.key or ""):
-            return f"@{zone.key}"
+    if zone is None or zone is UTC:
+        return "0" if zone else ""
+    # By name, since `zoneinfo` costs milliseconds to import, and few need it.
+    if type(zone).__module__ == "zoneinfo" and _ZONE_KEY.fullmatch(
+        key := getattr(zone, "key", "") or ""
+    ):
+        return f"@{key}"
     try:
         # Only a zone whose offset never changes can answer without a date.
         offset, name = zone.utcoffset(None), zone.tzname(None)
@@ -57,6 +55,7 @@ def _write_zone(zone: tzinfo | None) -> str:
     return f"{offset // _MICROSECOND} {name}"
 
 
+@lru_cache(maxsize=256)
 def _read_zone(text: str) -> tzinfo | None:
     if not text:
         return None
@@ -75,52 +74,58 @@ def _read_zone(text: str) -> tzinfo | None:
 
 
 def _write_clock(value: datetime | time) -> bytes:
-    local = value.replace(tzinfo=None).isoformat()
-    return _write_text(f"{local} {value.fold} {_write_zone(value.tzinfo)}")
+    zone = _write_zone(value.tzinfo)
+    local = value.isoformat()[
+        : (19 if type(value) is datetime else 8) + 7 * bool(value.microsecond)
+    ]
+    return f"{local} {value.fold} {zone}".encode("utf-8", "surrogatepass")
 
 
-def _read_clock(kind: type[datetime] | type[time], data: bytes) -> datetime | time:
-    local, fold, zone = _read_text(data).split(" ", 2)
-    return kind.fromisoformat(local).replace(fold=int(fold), tzinfo=_read_zone(zone))
+def _read_clock(kind: Any, data: bytes) -> Any:
+    text, fold, zone = _read_text(data).split(" ", 2)
+    local = kind.fromisoformat(text)
+    if kind is datetime and fold == "0":
+        return datetime.combine(local, local.time(), _read_zone(zone))  # quicker than `replace`
+    return local.replace(fold=int(fold), tzinfo=_read_zone(zone))
 
 
-class _Leaf(NamedTuple):
-    code: int
-    write: Callable[[Any], bytes]
-    read: Callable[[bytes], Any]
-
-
-_LEAVES: dict[type, _Leaf] = {
-    datetime: _Leaf(16, _write_clock, lambda data: _read_clock(datetime, data)),
-    date: _Leaf(17, _write_text, lambda data: date.fromisoformat(data.decode())),
-    time: _Leaf(18, _write_clock, lambda data: _read_clock(time, data)),
-    timedelta: _Leaf(
-        19,
+#: In the order of their codes, from 16.
+_LEAVES: dict[type, tuple[Callable[[Any], bytes], Callable[[bytes], Any]]] = {
+    datetime: (_write_clock, partial(_read_clock, datetime)),
+    date: (_write_text, lambda data: date.fromisoformat(data.decode())),
+    time: (_write_clock, partial(_read_clock, time)),
+    timedelta: (
         lambda span: _SPAN.pack(span.days, span.seconds, span.microseconds),
         lambda data: timedelta(*_SPAN.unpack(data)),
     ),
-    Decimal: _Leaf(20, _write_text, lambda data: Decimal(data.decode())),
-    UUID: _Leaf(21, lambda uuid: uuid.bytes, lambda data: UUID(bytes=data)),
-    type(Path()): _Leaf(22, _write_text, lambda data: Path(_read_text(data))),
-    PurePosixPath: _Leaf(23, _write_text, lambda data: PurePosixPath(_read_text(data))),
-    PureWindowsPath: _Leaf(24, _write_text, lambda data: PureWindowsPath(_read_text(data))),
+    Decimal: (_write_text, lambda data: Decimal(data.decode())),
+    UUID: (lambda uuid: uuid.bytes, lambda data: UUID(bytes=data)),
+    type(Path()): (_write_text, lambda data: Path(_read_text(data))),
+    PurePosixPath: (_write_text, lambda data: PurePosixPath(_read_text(data))),
+    PureWindowsPath: (_write_text, lambda data: PureWindowsPath(_read_text(data))),
 }
+_WRITERS = {kind: (code, write) for code, (kind, (write, _)) in enumerate(_LEAVES.items(), 16)}
 _READERS: dict[int, Callable[[bytes], Any]] = {
     wire.BIG_INT: lambda data: int.from_bytes(data, "big", signed=True),
     wire.RAW_STR: _read_text,
-    **{leaf.code: leaf.read for leaf in _LEAVES.values()},
+    **{code: read for code, (_, read) in enumerate(_LEAVES.values(), 16)},
 }
 
 LEAF_TYPES = frozenset(_LEAVES)
 
 
 def dump_leaf(value: object) -> Ext:
-    leaf = _LEAVES[type(value)]
-    return Ext(leaf.code, leaf.write(value))
+    code, write = _WRITERS[type(value)]
+    return Ext(code, write(value))
 
 
-def load_leaf(tree: Ext) -> Any:
-    try:
-        return _READERS[tree.code](bytes(tree.data))
-    except (KeyError, ValueError, ArithmeticError, struct.error):
-        raise damaged() from None
+def load_leaf(tree: Any) -> Any:
+    return _READERS[tree.code](tree.data)
+
+
+def dump_decimals(values: list[Decimal]) -> list[Ext]:
+    return [Ext(wire.DECIMALS, " ".join(map(str, values)).encode())]
+
+
+def load_decimals(tree: list[Any]) -> list[Decimal]:
+    return list(map(Decimal, tree[0].data.decode().split()))

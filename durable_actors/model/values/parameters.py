@@ -12,6 +12,7 @@ arguments go straight to the encoder.
 
 from __future__ import annotations
 
+import contextlib
 import typing
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -20,13 +21,14 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from durable_actors.model.errors import BadValue
+from durable_actors.model.redaction import is_secret
 from durable_actors.model.values.annotations import resolve
-from durable_actors.model.values.equality import equal
+from durable_actors.model.values.classes import BY_NAME
+from durable_actors.model.values.equality import equal, same_data
 from durable_actors.model.values.plain import ANY
-from durable_actors.model.values.records import by_name
 from durable_actors.model.values.scope import Scope, Unresolved, innermost, scope_of, signature_of
-from durable_actors.model.values.shape import Misfit, Shape, convert, damaged, refusal
-from durable_actors.model.values.wire import MALFORMED, decode, encode
+from durable_actors.model.values.shape import REFUSED, Misfit, Shape, Walk, refusal
+from durable_actors.model.values.wire import decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _MAX_REMEMBERED = 128
@@ -52,6 +54,13 @@ class Parameters:
         self._skip = skip
         self._direct: set[tuple[type, ...]] = set()
         self._layouts: dict[tuple[object, ...], list[_Slot]] = {}
+
+    @classmethod
+    def of_types(cls, types: Sequence[object], name: str) -> Parameters:
+        parameters, kind = cls(lambda: None, name), Parameter.POSITIONAL_ONLY
+        given = [Parameter(f"arg{n}", kind, annotation=each) for n, each in enumerate(types, 1)]
+        parameters.signature = Signature(given)
+        return parameters
 
     @cached_property
     def signature(self) -> Signature:
@@ -95,33 +104,42 @@ class Parameters:
             slots = self._layout(len(args), kwargs)
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
-        trees = [
-            value if type(value) in shape.direct else convert(shape.dump, value, what)
-            for value, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True)
-        ]
+        trees, walk = [], Walk()
+        try:
+            for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
+                trees.append(part if type(part) in shape.direct else shape.dump(part, 0, walk))
+        except (Misfit, RecursionError) as error:
+            raise refusal(error, what) from None
         if not kwargs:
             self._remember(args, slots)
             return encode(trees)
         keywords = dict(zip(kwargs, trees[len(args) :], strict=True))
         return encode({"args": trees[: len(args)], "kwargs": keywords})
 
-    def unpack(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
+    def repack(self, arguments: tuple[Sequence[Any], dict[str, Any]]) -> bytes:
+        return self.pack(tuple(arguments[0]), arguments[1])
+
+    def unpack(
+        self, data: bytes, what: str = "", walk: Walk | None = None
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The `args` and `kwargs` to call `fn` with. Raises only `BadValue`."""
         try:
             tree = decode(data)
             if type(tree) is list and tuple(map(type, tree)) in self._direct:
                 return tree, {}
-            args, kwargs = _split(tree)
-        except (Misfit, *MALFORMED):
-            raise refusal(damaged(), f"the arguments of {self._name}") from None
+            args, kwargs = (tree, {}) if type(tree) is list else _split(**tree)
+        except REFUSED:
+            raise refusal(ValueError(), f"the arguments of {self._name}") from None
         try:
             slots = self._layout(len(args), kwargs)
         except TypeError:
             raise self._unbound(len(args), kwargs) from None
-        values = [
-            part if type(part) in shape.direct else convert(shape.load, part, what)
-            for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True)
-        ]
+        values, walk = [], walk or Walk()
+        try:
+            for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
+                values.append(part if type(part) in shape.direct else shape.load(part, 0, walk))
+        except REFUSED as error:
+            raise refusal(error, what) from None
         if not kwargs:
             self._remember(args, slots)
             return values, {}
@@ -129,15 +147,40 @@ class Parameters:
 
     def same(self, a: bytes, b: bytes) -> bool:
         """Whether `fn`, as it is today, would get the same arguments from both."""
-        if a == b:
-            return True
         try:
-            first, second = self._by_parameter(a), self._by_parameter(b)
-            return first.keys() == second.keys() and all(
-                equal(value, second[name]) for name, value in first.items()
-            )
+            return a == b or same_data(a, b) or equal(self._by_parameter(a), self._by_parameter(b))
         except (BadValue, RecursionError):
             return False
+
+    @cached_property
+    def defaults(self) -> dict[str, bytes]:
+        """Those that can be stored, packed. A secret is not, and so may be rotated."""
+        found = {}
+        for name, each in self.signature.parameters.items():
+            if each.default is not Parameter.empty and not is_secret(name, each.default):
+                for shape in (ANY, self.shape(name)):
+                    with contextlib.suppress(BadValue):
+                        found[name] = shape.pack(each.default)
+        return found
+
+    def with_defaults(
+        self, args: Sequence[Any], kwargs: dict[str, Any], stored: dict[str, bytes]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments, and those of the `defaults` of their time that have changed since."""
+        bound, exact = self._binder(*args, **kwargs), Walk()
+        exact.is_exact = True
+        for name in (stored.keys() & self._slots.keys()) - bound.arguments.keys():
+            if stored[name] != self.defaults.get(name):
+                shape, what = self._slots[name]
+                with contextlib.suppress(BadValue):  # `cents: int = None` does not fit its shape
+                    bound.arguments[name] = ANY.unpack(stored[name], what, exact)
+                    continue
+                bound.arguments[name] = shape.unpack(stored[name], what)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def shape(self, parameter_name: str) -> Shape:
+        return self._slots[parameter_name].shape
 
     def _by_parameter(self, data: bytes) -> dict[str, Any]:
         args, kwargs = self.unpack(data)
@@ -211,12 +254,8 @@ class Parameters:
         )
 
 
-def _split(tree: Any) -> tuple[list[Any], dict[str, Any]]:
-    if type(tree) is list:
-        return tree, {}
-    if type(tree) is dict and tree.keys() == {"args", "kwargs"} and type(tree["args"]) is list:
-        return tree["args"], by_name(tree["kwargs"], "keywords")
-    raise damaged()
+def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    return list.copy(args), BY_NAME.load(kwargs, 0, Walk())
 
 
 #: For calls by name: any arguments, with no annotations.

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
 from msgspec.msgpack import Ext
 
-from durable_actors.model.values.containers import SEQUENCES_AND_SETS, Items, Pairs, wrong_tree
-from durable_actors.model.values.leaves import LEAF_TYPES, dump_leaf, load_leaf
-from durable_actors.model.values.shape import Memo, Misfit, Shape, WrongType, damaged, type_name
-from durable_actors.model.values.wire import ATOMS, kind_of
+from durable_actors.model.values import leaves, wire
+from durable_actors.model.values.containers import SEQUENCES_AND_SETS, Items, Pairs, wrong_type
+from durable_actors.model.values.leaves import LEAF_TYPES
+from durable_actors.model.values.shape import Misfit, Shape, Walk, type_name
+from durable_actors.model.values.wire import ATOMS
 
-_BUILT_IN = ATOMS | LEAF_TYPES | SEQUENCES_AND_SETS | {dict}
+BUILT_IN = ATOMS | LEAF_TYPES | SEQUENCES_AND_SETS | {dict}
 # What type checkers accept beyond subclasses.
 _PROMOTED: dict[type, tuple[type, ...]] = {float: (int,), complex: (int, float)}
 
@@ -45,55 +47,55 @@ class Plain(Shape):
         key = _Key(self)
         sequence = Items(self.name, frozenset({list, tuple}), self)
         members = Items(self.name, frozenset({set, frozenset}), key)
-        self._containers: dict[type, Shape] = {
-            list: sequence,
-            tuple: sequence,
-            set: members,
-            frozenset: members,
-            dict: Pairs(self.name, key, self),
-        }
+        self._containers: dict[type, Shape] = {dict: Pairs(self.name, key, self)}
+        self._containers |= {list: sequence, tuple: sequence, set: members, frozenset: members}
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         kind = type(value)
-        if kind in ATOMS:
-            return value
         if kind in self._containers:
-            return self._containers[kind].dump(value, depth, memo)
-        if kind in LEAF_TYPES:
-            return dump_leaf(value)
+            return self._containers[kind].dump(value, depth, walk)
+        if kind in BUILT_IN:
+            return value if kind in ATOMS else leaves.dump_leaf(value)
         if kind is FrozenDict:
-            return self.dump(dict(value), depth, memo)
-        return self.dump_other(value, depth, memo)
+            return self.dump(dict(value), depth, walk)
+        return self.dump_other(value, depth, walk)
 
-    def dump_other(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump_other(self, value: Any, depth: int, walk: Walk) -> Any:
         kind = type(value)
-        if (
-            dataclasses.is_dataclass(kind)
-            or issubclass(kind, Enum)
-            or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
-            or hasattr(kind, "__pydantic_fields_set__")
-        ):
+        is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "__pydantic_fields_set__")
+        if is_record or issubclass(kind, Enum) or hasattr(kind, "_field_defaults"):
             raise Misfit(f"found {kind.__name__}, with no annotation to rebuild it", self._advice)
-        for base in kind.__mro__:
-            if base in _BUILT_IN:
-                raise Misfit(
-                    f"found {kind.__name__}, a subclass that would come back as {base.__name__}",
-                    f"Convert it to {base.__name__}",
-                )
+        if bases := [base for base in kind.__mro__ if base in BUILT_IN]:
+            raise wrong_type(value, bases, self.name)
         raise Misfit(
             f"found {kind.__name__}, which cannot be stored",
             "Use built-in types, or an annotated dataclass, enum, named tuple or pydantic model",
         )
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        kind = kind_of(tree)
-        if kind in ATOMS:
-            return tree
-        if kind in self._containers:
-            return self._containers[kind].load(tree, depth, memo)
-        if kind is Ext:
-            return load_leaf(tree)
-        raise damaged()
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if type(tree) is Ext:
+            return leaves.load_leaf(tree)
+        if (kind := wire.kind_of(tree)) in self._containers:
+            return self._containers[kind].load(tree, depth, walk)
+        return tree if kind in ATOMS else self.load_other(tree, depth, walk)
+
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        if kind is Decimal:
+            return leaves.dump_decimals(values)
+        return self._containers[dict].dump_table(kind, values, depth, walk)
+
+    def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        if tree[0].code == wire.DECIMALS:
+            return leaves.load_decimals(tree)
+        return self._containers[dict].load_table(tree, depth, walk)
+
+
+class Unannotated(Plain):
+    """For an annotation that cannot be resolved. Its reader expects a class, and not plain data."""
+
+    def load_other(self, tree: Any, depth: int, walk: Walk) -> Any:
+        found = wire.class_name(tree)
+        raise Misfit(f"found {found}, with no annotation to rebuild it", self._advice)
 
 
 class _Key(Shape):
@@ -103,16 +105,14 @@ class _Key(Shape):
     direct = ATOMS
 
     def __init__(self, plain: Plain) -> None:
-        self._plain = plain
+        self._plain, self.dump = plain, plain.dump  # type: ignore[method-assign]
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        return self._plain.dump(value, depth, memo)
-
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        return _freeze(self._plain.load(tree, depth, memo))
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        return _freeze(self._plain.load(tree, depth, walk))
 
 
 ANY: Shape = Plain()
+_UNDER_A_BASE = Plain("It is a subclass of what is annotated: annotate its own class")
 
 
 class Instance(Shape):
@@ -121,25 +121,26 @@ class Instance(Shape):
     def __init__(self, cls: type) -> None:
         self.name = type_name(cls)
         self._classes = (cls, *_PROMOTED.get(cls, ()))
-        self._kinds = frozenset(kind for kind in _BUILT_IN if issubclass(kind, self._classes))
+        self._kinds = frozenset(kind for kind in BUILT_IN if issubclass(kind, self._classes))
         self.direct = self._kinds & ATOMS
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        kind = type(value)
-        if kind in self._kinds:
-            return ANY.dump(value, depth, memo)
-        if not issubclass(kind, self._classes):
-            raise WrongType(kind, self.name)
-        return _UNDER_A_BASE.dump(value, depth, memo)
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if type(value) in self._kinds:
+            return ANY.dump(value, depth, walk)
+        if not issubclass(type(value), self._classes):
+            raise wrong_type(value, self._classes, self.name)
+        return _UNDER_A_BASE.dump(value, depth, walk)
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        if type(tree) is Ext:
-            value = load_leaf(tree)
-            if type(value) in self._kinds:
-                return value
-        elif kind_of(tree) in self._kinds:
-            return ANY.load(tree, depth, memo)
-        raise wrong_tree(tree, self.name)
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if type(tree) is Ext and type(value := leaves.load_leaf(tree)) in self._kinds:
+            return value
+        if wire.kind_of(tree) in self._kinds:
+            return ANY.load(tree, depth, walk)
+        return self.load_other(tree, depth, walk)
 
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        return kind is Decimal and kind in self._kinds and leaves.dump_decimals(values)
 
-_UNDER_A_BASE = Plain("It is a subclass of what is annotated: annotate its own class")
+    def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        is_ours = tree[0].code == wire.DECIMALS and Decimal in self._kinds
+        return is_ours and leaves.load_decimals(tree)

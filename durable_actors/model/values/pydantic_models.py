@@ -1,25 +1,30 @@
-"""The shape of a pydantic model, which is loaded by the model's own validation.
+"""Shapes for pydantic's models and types. If one exists, the application has imported pydantic.
 
-Validators can do anything, so the only way to know that a model will come back equal is
-to try: `dump` loads what it made and compares. It tries the fields as they are first,
-which keeps bytes, zones and tuples exact, then the model's own JSON form, which honours
-custom serializers.
-
-pydantic is never imported here. If a model exists, the application has imported it.
+pydantic lets a field hold what its annotation does not describe, and types that only it can read.
+So a field is stored in the first of these ways that gives it back: by its annotation, as it is, or
+as the JSON that its type parses. Failing those, the whole model is validated again.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import inspect
 import sys
+from collections.abc import Callable, Iterator
 from enum import Enum
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
+from durable_actors.model.values import wire
+from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
 from durable_actors.model.values.plain import ANY, Plain
-from durable_actors.model.values.records import changed, check_class, rejected
-from durable_actors.model.values.shape import Memo, Misfit, Shape
+from durable_actors.model.values.records import EMPTY, Field, Plan, Record, State
+from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk
+
+_GIVEN, _EXTRA, _PRIVATE = (f"__pydantic_{name}__" for name in ("fields_set", "extra", "private"))
+_parts = attrgetter("__dict__", _GIVEN, _EXTRA, _PRIVATE)
 
 
 def is_model(cls: type) -> bool:
@@ -27,10 +32,73 @@ def is_model(cls: type) -> bool:
     return main is not None and issubclass(cls, main.BaseModel) and hasattr(cls, "model_validate")
 
 
-class _Fields(Plain):
+class Parsed(Shape):
+    """A type such as a URL. With a class, only objects of that are looked at."""
+
+    def __init__(self, name: str, annotation: Any, cls: type = object) -> None:
+        self.name, self._annotation, self._cls = name, annotation, cls
+
+    @cached_property
+    def _adapter(self) -> Any:
+        return sys.modules["pydantic"].TypeAdapter(self._annotation)
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if not isinstance(value, self._cls) or isinstance(value, Iterator):
+            raise wrong_type(value, [], self.name)
+        with contextlib.suppress(Exception):
+            plain = self._adapter.dump_python(value, mode="json", round_trip=True, warnings="error")
+            tree = wire.named(self.name, ANY.dump(plain, depth, walk))
+            if equal(self.load(tree, depth, Walk()), value):
+                return tree
+        raise Misfit(f"{type(value).__name__} would not come back equal", "Use a plain type")
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if walk.is_exact and wire.class_name(tree) != self.name:
+            raise self.wrong_tree(tree)
+        plain = ANY.load(tree, depth, Walk())
+        try:
+            return self._adapter.validate_python(plain, strict=False)
+        except Exception:
+            raise Misfit(f"found {type(plain).__name__} that does not parse as its type") from None
+
+
+class _AnyWay(Deferred):
+    """A field. The name in a mark that begins with "~" says in which other way it is stored."""
+
+    def __init__(self, shape: Shape, info: Any, shape_of: Callable[[Any], Shape]) -> None:
+        self.name, self.direct, self.target = shape.name, shape.direct, shape
+        self._others = {"~": ANY, "~default": Deferred("", partial(shape_of, type(info.default)))}
+        if hasattr(info, "rebuild_annotation"):  # a private attribute has no type to parse
+            self._others["~parsed"] = Parsed("", info.annotation)
+            self._others["~annotated"] = Parsed("", info.rebuild_annotation())
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        try:
+            return self.target.dump(value, depth, walk)
+        except Misfit:
+            for name, shape in self._others.items():
+                with contextlib.suppress(Misfit):
+                    return wire.named(name, shape.dump(value, depth, walk))
+            raise
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if wire.code_of(tree) == wire.NAMED and (other := self._others.get(wire.class_name(tree))):
+            return other.load(tree[1], depth, Walk())
+        return self.target.load(tree, depth, walk)
+
+
+def field_of(info: Any, shape: Shape, shape_of: Callable[[Any], Shape]) -> Field:
+    """For the `FieldInfo` of a model or a pydantic dataclass, or for a private attribute."""
+    factory, is_constant = info.default_factory, "Undefined" not in type(info.default).__name__
+    default = info.get_default if is_constant and not factory else None
+    field = _AnyWay(shape, info, shape_of)
+    return Field(field, not (is_constant or factory), factory if factory in EMPTY else default)
+
+
+class _Input(Plain):
     """Reduces whatever is inside a model to the plain data that validation takes."""
 
-    def dump_other(self, value: Any, depth: int, memo: Memo) -> Any:
+    def dump_other(self, value: Any, depth: int, walk: Walk) -> Any:
         kind = type(value)
         if is_model(kind):
             parts = {name: getattr(value, name, None) for name in kind.model_fields}
@@ -38,68 +106,149 @@ class _Fields(Plain):
             plain = parts["root"] if root else parts | (value.__pydantic_extra__ or {})
         elif dataclasses.is_dataclass(kind):
             plain = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-        elif isinstance(value, Enum):
-            plain = value.value
-        elif isinstance(value, tuple) and hasattr(value, "_asdict"):
-            plain = value._asdict()
-        elif isinstance(value, dict):
-            plain = dict(value)
-        elif hasattr(kind, "__next__"):  # converting an iterator would use it up
-            return super().dump_other(value, depth, memo)
+        elif isinstance(value, Enum | dict) or hasattr(value, "_asdict"):
+            plain = (
+                value.value
+                if isinstance(value, Enum)
+                else dict(getattr(value, "_asdict", value.copy)())
+            )
+        elif isinstance(value, Iterator):  # converting it would use it up
+            return super().dump_other(value, depth, walk)
         else:
-            try:
-                plain = sys.modules["pydantic_core"].to_jsonable_python(value)
-            except Exception:
-                return super().dump_other(value, depth, memo)
-        return self.dump(plain, depth, memo)
+            plain = sys.modules["pydantic_core"].to_jsonable_python(value)
+        return self.dump(plain, depth, walk)
 
 
-_FIELDS = _Fields()
+_INPUT = _Input()
 
 
-class ModelShape(Shape):
-    def __init__(self, cls: Any) -> None:
-        self.name = cls.__name__
-        self.keeps_atoms = False  # a root model or a validator may take one
-        self._cls = cls
-        # Lax even for a strict model, which would refuse an enum's value for the enum.
-        self._options = {"strict": False}
-        if "by_name" in inspect.signature(cls.model_validate).parameters:  # pydantic 2.11
-            self._options["by_name"] = True
+class ModelShape(Record):
+    def __init__(self, cls: Any, declared: Callable[[bool], dict[str, Field]]) -> None:
+        super().__init__(cls, partial(declared, False))
+        self._find_private = partial(declared, True)
+        self.is_root = cls.__pydantic_root_model__
+        self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
+        slots = vars(sys.modules["pydantic.main"].BaseModel)
+        self._setters = [slots[name].__set__ for name in ("__dict__", _GIVEN, _EXTRA, _PRIVATE)]
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        check_class(value, self._cls)
-        try:
-            return self._checked(_FIELDS.dump(value, depth, memo), value, depth, memo)
-        except Misfit as misfit:
-            try:
-                plain = value.model_dump(
-                    mode="json",
-                    round_trip=True,
-                    by_alias="by_name" not in self._options,
-                    warnings=False,
+    @cached_property
+    def _private(self) -> dict[str, Field]:
+        return self._find_private()
+
+    def _is_ours(self, kind: Any) -> bool:
+        """`Page`, `Page[int]` and `Page[str]` stand for each other, if the fields fit."""
+        generic = getattr(kind, "__pydantic_generic_metadata__", {})
+        return (generic.get("origin") or kind) is self._origin
+
+    def _class_named(self, name: str) -> Any:
+        forms = [self._cls, self._origin, *filter(self._is_ours, self._origin.__subclasses__())]
+        return next((form for form in forms if form.__name__ == name), self._cls)
+
+    def _states(self, values: list[Any]) -> Any:
+        states, given, extras, privates = zip(*map(_parts, values), strict=True)
+        if given.count(given[0]) < len(given):
+            return None
+        if any(extras) or any(privates):
+            states = tuple(
+                state | (private or {}) | ({wire.EXTRA: extra} if extra else {})
+                for state, extra, private in zip(states, extras, privates, strict=True)
+            )
+        return states, frozenset(given[0])
+
+    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
+        set_state, set_given, set_extra, set_private = self._setters
+        cls, given, values = plan.cls, plan.given, []
+        is_simple = not plan.header.hidden and self._is_simple
+        for state in states:
+            values.append(value := object.__new__(cls))
+            set_state(value, state)
+            set_given(value, given.copy())
+            set_extra(value, None)
+            set_private(value, None)
+            if not is_simple:
+                self._sort_out(value, state)
+        return values
+
+    @cached_property
+    def _is_simple(self) -> bool:
+        return not self._private and self._cls.model_config.get("extra") != "allow"
+
+    def _sort_out(self, value: Any, state: State) -> None:
+        """Move the extra fields and private attributes from `state` to their own places."""
+        extra = state.pop(wire.EXTRA, {})
+        if self._cls.model_config.get("extra") == "allow":
+            object.__setattr__(value, _EXTRA, extra)
+            value.__pydantic_fields_set__.update(extra)
+        elif extra:
+            raise Misfit(f"extra fields are stored, and {self.name} does not allow them")
+        private = {name: state.pop(name) for name in self._private if name in state}
+        if self._private:
+            object.__setattr__(value, _PRIVATE, private)
+
+    def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
+        if not self._has_lost(left):
+            return self._partial(header, cells, False)
+        forms: list[Callable[[], State]] = [
+            dict,
+            lambda: {wire.WHOLE: _INPUT.dump(value, 0, Walk())},
+            lambda: {wire.WHOLE: value.model_dump(mode="json", round_trip=True, warnings=False)},
+        ]
+        lost = [n for n in left if n not in self._fields and self._has_lost({n: n})]
+        for form in forms[bool(left.keys() & self._fields.keys()) :]:
+            with contextlib.suppress(Exception):
+                tree = self._partial(header, cells | form(), True)
+                back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
+                is_whole = all(
+                    type(getattr(back, n, 0)) is type(getattr(value, n, 0)) for n in lost
                 )
-                return self._checked(ANY.dump(plain, depth, memo), value, depth, memo)
-            except Exception:
-                raise misfit from None
+                if is_whole and equal(back, value):
+                    return tree
+        raise next(iter(left.values()))
 
-    def _checked(self, tree: Any, value: Any, depth: int, memo: Memo) -> Any:
-        if not equal(self.load(tree, depth, memo), value):
-            raise changed(self._cls)
-        return tree
-
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        plain = ANY.load(tree, depth, memo)
+    def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
         try:
-            return self._cls.model_validate(plain, **self._options)
+            if state.pop(wire.WHOLE, self) is self:
+                [hooked] = self._build(plan, [copy])
+                object.__setattr__(hooked, _PRIVATE, None)  # or pydantic would set no defaults
+                hooked.model_post_init(None)
+            else:
+                hooked = self._cls.model_validate(copy[wire.WHOLE], strict=False, by_name=True)
         except Exception as error:
-            raise self._explain(error) from None
+            raise self._rejected(error) from None
+        [[derived], _], given = self._states([hooked]), set(self._fields) - set(plan.header.unset)
+        [value] = self._build(plan, [derived | state])
+        object.__setattr__(
+            value, _GIVEN, given - (plan.changes.keys() - plan.names) | set(value.model_extra or ())
+        )
+        return value
 
-    def _explain(self, error: Exception) -> Misfit:
-        if not isinstance(error, sys.modules["pydantic_core"].ValidationError):
-            return rejected(self._cls, error)
-        first = error.errors()[0]
-        misfit = Misfit(f"pydantic reports {first['type']!r} for {self.name}")
-        # Further into the location there may be dict keys, which are values.
-        name = first["loc"][0] if first["loc"] else None
-        return misfit.within(f".{name}") if name in self._cls.model_fields else misfit
+    def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        plain, fields = ANY.load(tree, depth, Walk()), self._cls.model_fields
+        # A model's own data goes by name, also where one field's alias is another's name.
+        is_crossed = any(f.validation_alias in [*fields.keys() - {n}] for n, f in fields.items())
+        by_alias = not (is_crossed and type(plain) is dict and plain.keys() == fields.keys())
+        try:  # lax even for a strict model, which would refuse an enum's value for the enum
+            return self._cls.model_validate(plain, strict=False, by_name=True, by_alias=by_alias)
+        except sys.modules["pydantic_core"].ValidationError as error:
+            first = error.errors()[0]
+            misfit = Misfit(f"pydantic reports {first['type']!r} for {self.name}")
+            raise self._placed(misfit, first["loc"], plain) from None
+        except Exception as error:
+            raise self._rejected(error) from None
+
+    def _placed(self, misfit: Misfit, location: tuple[Any, ...], plain: Any) -> Misfit:
+        """A location also has the keys of dicts, which are values, and the members of unions."""
+        declared, steps = repr(self._cls.__pydantic_core_schema__), []
+        for step in location:
+            is_name = (
+                f"{step!r}: {{'type': 'model-field'" in declared or f"alias': {step!r}" in declared
+            )
+            if isinstance(plain, list) and type(step) is int:
+                steps.append(f"[{step}]")
+            elif isinstance(plain, dict) and (is_name or step in plain):
+                steps.append(f".{step}" if is_name else "[<key>]")
+            else:
+                continue
+            plain = plain.get(step) if isinstance(plain, dict) else [*plain[step : step + 1], 0][0]
+        misfit.path = tuple(steps)
+        return misfit

@@ -1,56 +1,67 @@
 """What every shape has in common, and how a value is refused.
 
-A shape is an annotation made executable. `dump` turns a value into a tree (see `wire`)
-and `load` turns a tree into a value; both check as they go and share no mutable part
-with their input. A shape that finds something wrong raises `Misfit`, each enclosing shape
-adds its step of the path, and `pack` or `unpack` turns the result into a `BadValue`.
-
-Values may be secrets and messages end up in logs, so a `Misfit` is made only of what is
-in the code: type names, field names and positions.
+A shape is an annotation made executable. `dump` turns a value into a tree and `load` a tree into a
+value; both check as they go and share no mutable part with their input. One that finds something
+wrong raises `Misfit`, and each enclosing shape adds its step of the path. Values may be secrets, so
+a `Misfit` is made only of type names, field names and positions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
+
+from msgspec.msgpack import Ext
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.values.wire import MALFORMED, decode, encode
+from durable_actors.model.limits import printable
+from durable_actors.model.values import wire
 
 MAX_DEPTH = 100
+_SHORTEST_TABLE = 3
 
-#: What the unions have worked out so far in one `pack` or `unpack`.
-Memo: TypeAlias = dict[object, Any]
+
+class Walk:
+    """The state of one `pack` or `unpack`."""
+
+    #: An object was made from plain data, which may have run its class's code.
+    has_validated = False
+    #: Plain data was made from an object of this class.
+    stripped = ""
+    #: Neither is allowed, while a union looks for the member that was packed.
+    is_exact = False
+    #: Off once a table has failed. Its rows are then taken one by one, and show where.
+    has_tables = True
+
+    @cached_property
+    def verdicts(self) -> dict[object, Any]:
+        """What the unions have worked out so far."""
+        return {}
+
+
+Step = Callable[[Any, int, Walk], Any]
 
 
 class Misfit(Exception):
     """Part of a value does not fit its shape."""
 
-    def __init__(
-        self,
-        problem: str,
-        advice: str = "Change the value or the annotation",
-        path: tuple[str, ...] = (),
-    ) -> None:
-        self.problem = problem
-        self.advice = advice
-        self.path = path
+    def __init__(self, problem: str, advice: str = "Change the value or the annotation") -> None:
+        self.problem, self.advice = problem, advice
+        self.path: tuple[str, ...] = ()
 
     def within(self, step: str) -> Misfit:
-        return Misfit(self.problem, self.advice, (step, *self.path))
+        misfit = Misfit(self.problem, self.advice)
+        misfit.path = (step, *self.path)
+        return misfit
 
 
 class WrongType(Misfit):
     """The value is not even the right kind of thing, so a union looks elsewhere."""
 
-    def __init__(self, found: type, expected: str) -> None:
-        super().__init__(f"found {type_name(found)}, expected {expected}")
+    def __init__(self, found: str, expected: str) -> None:
+        super().__init__(f"found {found}, expected {expected}")
         self.found = found
-
-
-def damaged() -> Misfit:
-    return Misfit("the bytes are not a stored value", "Check where they came from")
 
 
 def type_name(kind: type) -> str:
@@ -60,25 +71,22 @@ def type_name(kind: type) -> str:
 def deeper(depth: int) -> int:
     """The depth of the items in a container that is at `depth`."""
     if depth >= MAX_DEPTH:
-        # Not a Misfit: no other member of a union would do better.
-        raise RecursionError
+        raise RecursionError  # not a Misfit: no other member of a union would do better
     return depth + 1
 
 
-def convert(step: Callable[[Any, int, Memo], Any], source: Any, what: str) -> Any:
-    """Run a shape's `dump` or `load` on a whole value."""
-    try:
-        return step(source, 0, {})
-    except Misfit as misfit:
-        raise refusal(misfit, what) from None
-    except RecursionError:
-        raise BadValue(
+def refusal(error: Exception, what: str) -> BadValue:
+    """For one of `REFUSED`."""
+    if isinstance(error, Misfit):
+        return BadValue(printable(f"{what}{''.join(error.path)}: {error.problem}. {error.advice}."))
+    if isinstance(error, RecursionError):
+        return BadValue(
             f"{what}: it is over {MAX_DEPTH} levels deep, or contains itself. Flatten it."
-        ) from None
+        )
+    return BadValue(f"{what}: the bytes are not a stored value. Check where they came from.")
 
 
-def refusal(misfit: Misfit, what: str) -> BadValue:
-    return BadValue(f"{what}{''.join(misfit.path)}: {misfit.problem}. {misfit.advice}.")
+REFUSED = (Misfit, RecursionError, *wire.MALFORMED)
 
 
 class Shape:
@@ -88,55 +96,104 @@ class Shape:
     name: str
     #: Types whose values all fit and are their own trees, so that they need no walk.
     direct: frozenset[type] = frozenset()
-    #: False if `load` might turn an atom into something else, as an enum does.
-    keeps_atoms = True
 
     def pack(self, value: object, what: str = "value") -> bytes:
         """Encode `value`, or raise a `BadValue` that calls it `what`."""
-        if type(value) in self.direct:
-            return encode(value)
-        return encode(convert(self.dump, value, what))
+        try:
+            return wire.encode(value if type(value) in self.direct else self.dump(value, 0, Walk()))
+        except (Misfit, RecursionError) as error:
+            raise refusal(error, what) from None
 
-    def unpack(self, data: bytes, what: str = "value") -> Any:
+    def unpack(self, data: bytes, what: str = "value", walk: Walk | None = None) -> Any:
         """Decode `data`, or raise a `BadValue` that calls it `what`."""
         try:
-            tree = decode(data)
-        except MALFORMED:
-            raise refusal(damaged(), what) from None
-        if type(tree) in self.direct:
-            return tree
-        return convert(self.load, tree, what)
+            tree = wire.decode(data)
+            return tree if type(tree) in self.direct else self.load(tree, 0, walk or Walk())
+        except REFUSED as error:
+            raise refusal(error, what) from None
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
+    repack = pack
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         raise NotImplementedError
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         raise NotImplementedError
 
-    def __repr__(self) -> str:
-        return f"<Shape {self.name}>"
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        """A compact tree for a list whose items all have the type `kind`, or None."""
+
+    def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        """The items of a compact tree, or None if they must be loaded one by one."""
+
+    def dump_list(self, values: list[Any], depth: int, walk: Walk) -> Any:
+        """The tree of a new list, whose items are at `depth`."""
+        kinds = set(map(type, values))
+        if kinds <= self.direct:
+            return values
+        if len(kinds) == 1 and len(values) >= _SHORTEST_TABLE and walk.has_tables:
+            try:
+                if tree := self.dump_table(kinds.pop(), values, depth, walk):
+                    return tree
+            except Misfit:
+                walk.has_tables = False
+        return self.each(self.dump, values, depth, walk)
+
+    def load_list(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        if self.direct.issuperset(map(type, tree)):
+            return list(tree)
+        if walk.has_tables and wire.code_of(tree) in (wire.TABLE, wire.DECIMALS):
+            try:
+                if values := self.load_table(tree, depth, walk):
+                    return values
+            except Misfit:
+                walk.has_tables = False
+        return self.each(self.load, wire.rows(tree), depth, walk)
+
+    def each(
+        self, step: Step, items: Collection[Any], depth: int, walk: Walk, label: str = ""
+    ) -> list[Any]:
+        """Apply `step`, which is `dump` or `load`, to items at `depth`."""
+        direct, done = self.direct, list[Any]()
+        try:
+            for item in items:
+                done.append(item if type(item) in direct else step(item, depth, walk))
+        except Misfit as misfit:
+            raise misfit.within(label or f"[{len(done)}]") from None
+        return done
+
+    def load_other(self, tree: Any, depth: int, walk: Walk) -> Any:
+        """For a tree of a kind that this shape does not write. An object's plain data may fit."""
+        if wire.kind_of(tree) is not wire.Marked or walk.is_exact:
+            raise self.wrong_tree(tree)
+        walk.stripped = wire.class_name(tree) or self.name
+        return self.load(wire.unmarked(tree), depth, walk)
+
+    def wrong_tree(self, tree: Any) -> Misfit:
+        found = wire.LEAF_NAMES[tree.code] if type(tree) is Ext else type_name(wire.kind_of(tree))
+        return WrongType(wire.class_name(tree) or found, self.name)
 
 
 class Deferred(Shape):
-    """A shape that is built on first use, when the names that it needs exist.
-
-    It is also the knot in a recursive alias.
-    """
-
-    keeps_atoms = False
+    """It is built on first use, when the names that it needs exist, and so can be recursive."""
 
     def __init__(self, name: str, build: Callable[[], Shape]) -> None:
-        self.name = name
-        self._build = build
+        self.name, self._build = name, build
 
     @cached_property
     def target(self) -> Shape:
         target = self._build()
-        self.direct = target.direct
+        self.name, self.direct = target.name, target.direct
         return target
 
-    def dump(self, value: Any, depth: int, memo: Memo) -> Any:
-        return self.target.dump(value, depth, memo)
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        return self.target.dump(value, depth, walk)
 
-    def load(self, tree: Any, depth: int, memo: Memo) -> Any:
-        return self.target.load(tree, depth, memo)
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        return self.target.load(tree, depth, walk)
+
+    def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
+        return self.target.dump_table(kind, values, depth, walk)
+
+    def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
+        return self.target.load_table(tree, depth, walk)

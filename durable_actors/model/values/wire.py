@@ -1,22 +1,14 @@
-"""Trees, and the msgpack bytes that store them.
+"""Trees, and the msgpack bytes that store them. `docs/store-format.md` shows every kind of tree.
 
-A tree is a value spelled with only what msgpack has:
-
-    None, bool, int, float, str, bytes, list    themselves
-    dict whose keys are all str                 itself
-    any other dict                              [PAIRS, key, value, key, value, ...]
-    tuple, set, frozenset                       [TUPLE, item, ...] and so on
-    datetime, Decimal and other leaves          an extension with a payload (see `leaves`)
-
-A marker such as TUPLE is an extension with no payload, so no value can be taken for one.
-Items follow their marker instead of being packed inside it, which keeps the whole value
-one pass for the parser however deeply it nests.
-
-The codes are stored, so they never change.
+A tree is a value spelled with only what msgpack has. A container that msgpack lacks is a list that
+begins with a marker, which is an extension. Items follow their marker and are not packed inside
+it, so that the whole value is one pass for the parser. The codes are stored, so they never change.
 """
 
 from __future__ import annotations
 
+import struct
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -25,15 +17,43 @@ from msgspec.msgpack import Ext
 #: Types that stand for themselves in a tree and hold nothing else.
 ATOMS: frozenset[type] = frozenset({type(None), bool, int, float, str, bytes})
 
-TUPLE, SET, FROZENSET, PAIRS = 1, 2, 3, 4
-BIG_INT, RAW_STR = 8, 9
+TUPLE, SET, FROZENSET, PAIRS, RECORD, TABLE, NAMED = range(1, 8)
+BIG_INT, RAW_STR, DECIMALS, DECIMAL = 8, 9, 10, 20
+_LEAVES = "datetime date time timedelta Decimal UUID Path PurePosixPath PureWindowsPath"
+LEAF_NAMES = {BIG_INT: "int", RAW_STR: "str", **dict(enumerate(_LEAVES.split(), 16))}
+#: Hidden cells: a model's extra fields, and the plain data to validate if nothing else will do.
+EXTRA, WHOLE = "*", "!"
 
-_KINDS: dict[int, type] = {TUPLE: tuple, SET: set, FROZENSET: frozenset, PAIRS: dict}
-_MARKERS = {kind: Ext(code, b"") for code, kind in _KINDS.items()}
+
+class Marked:
+    """The kind of a tree that was an object of some class."""
+
+
+class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
+    """Says what the cells of a record, or the columns of a table, are. Dicts have no `name`."""
+
+    name: str
+    fields: tuple[str, ...]
+    unset: tuple[str, ...] = ()
+    #: Attributes that are not fields. Their cells come last.
+    hidden: tuple[str, ...] = ()
+    #: Something that the class derives is not stored, so its hook has to run again.
+    is_partial: bool = False
+    is_root: bool = False
+
+
+_MARKERS: dict[type, Ext] = {
+    kind: Ext(code, b"") for code, kind in enumerate((tuple, set, frozenset, dict), TUPLE)
+}
+_KINDS = {marker.code: kind for kind, marker in _MARKERS.items()} | {RECORD: Marked, NAMED: Marked}
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
 _scan = msgspec.msgpack.Decoder(msgspec.Raw).decode
+read_header = lru_cache(maxsize=256)(msgspec.msgpack.Decoder(Header).decode)
+
+#: What reading bytes that nobody packed can raise.
+MALFORMED = (msgspec.DecodeError, ValueError, TypeError, LookupError, ArithmeticError, struct.error)
 
 
 def encode(tree: object) -> bytes:
@@ -45,14 +65,10 @@ def encode(tree: object) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """The tree in `data`. Raises one of `MALFORMED` if there is none."""
     # The decoder allocates whatever length a header claims. The scan allocates nothing,
     # and proves that everything claimed is really there.
     _scan(data)
     return _decode(data)
-
-
-MALFORMED = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
 
 
 def _escape(tree: Any) -> Any:
@@ -72,31 +88,59 @@ def _escape(tree: Any) -> Any:
     return tree
 
 
+def marker(code: int, header: Header) -> Ext:
+    return Ext(code, _encode(header))
+
+
+def named(name: str, tree: Any) -> list[Any]:
+    return [Ext(NAMED, name.encode()), tree]
+
+
 def join_items(kind: type, items: list[Any]) -> list[Any]:
-    return items if kind is list else [_MARKERS[kind], *items]
+    return [_MARKERS[kind], *items]
 
 
 def join_pairs(keys: list[Any], values: list[Any]) -> Any:
     if {str}.issuperset(map(type, keys)):
-        tree = dict(zip(keys, values, strict=True))
-        if len(tree) == len(keys):
-            return tree
+        return dict(zip(keys, values, strict=True))
     return [_MARKERS[dict], *(part for pair in zip(keys, values, strict=True) for part in pair)]
+
+
+def code_of(tree: Any) -> int:
+    """That of the extension that a list begins with, or 0."""
+    return tree[0].code if type(tree) is list and tree and type(tree[0]) is Ext else 0
 
 
 def kind_of(tree: Any) -> type:
     """The container type that `tree` spells, or else its own type."""
-    if type(tree) is list and tree and type(tree[0]) is Ext:
-        return _KINDS.get(tree[0].code, list)
-    return type(tree)
+    return _KINDS.get(code_of(tree)) or type(tree)
 
 
-def split_items(kind: type, tree: list[Any]) -> list[Any]:
-    return tree if kind is list else tree[1:]
+def class_name(tree: Any) -> str:
+    """The name in a tree's mark, without type arguments. It is empty if there is no mark."""
+    if code_of(tree) == RECORD:
+        return read_header(tree[0].data).name.partition("[")[0]
+    return str(tree[0].data.decode()) if code_of(tree) == NAMED else ""
 
 
-def split_pairs(tree: Any) -> tuple[list[Any], list[Any]]:
-    """Keys and values. Damaged bytes can leave the last key without a value."""
-    if type(tree) is dict:
-        return list(tree), list(tree.values())
-    return tree[1::2], tree[2::2]
+def rows(tree: list[Any]) -> list[Any]:
+    """The trees of a list's items, however compactly it is stored."""
+    if (code := code_of(tree)) == DECIMALS:
+        return [Ext(DECIMAL, text) for text in tree[0].data.split()]
+    if code != TABLE:
+        return tree
+    header, cells = read_header(tree[0].data), zip(*map(rows, tree[1:]), strict=True)
+    if header.name:
+        return [[Ext(RECORD, tree[0].data), *row] for row in cells]
+    return [dict(zip(header.fields, row, strict=True)) for row in cells]
+
+
+def unmarked(tree: list[Any]) -> Any:
+    """The plain data that a marked tree stands for. Marks further in stay."""
+    if code_of(tree) == NAMED:
+        return tree[1]
+    header = read_header(tree[0].data)
+    cells = dict(zip(header.fields + header.hidden, tree[1:], strict=True))
+    if header.is_root or WHOLE in cells:
+        return cells[WHOLE if WHOLE in cells else "root"]
+    return {name: cells[name] for name in header.fields} | cells.get(EXTRA, {})

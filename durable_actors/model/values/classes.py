@@ -1,0 +1,172 @@
+"""Shapes for the standard library's records: typed dicts, named tuples and dataclasses."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from inspect import getattr_static
+from types import MemberDescriptorType
+from typing import Any
+
+from durable_actors.model.values import wire
+from durable_actors.model.values.containers import Pairs, wrong_type
+from durable_actors.model.values.equality import equal
+from durable_actors.model.values.plain import Instance
+from durable_actors.model.values.records import Field, Plan, Record, State
+from durable_actors.model.values.scope import signature_of
+from durable_actors.model.values.shape import Misfit, Shape, Walk, deeper
+
+
+class _Untouched(Shape):
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        return tree
+
+
+#: Loads the keys of a dict, and leaves its values as trees.
+BY_NAME = Pairs("a dict by name", Instance(str), _Untouched())
+
+
+class _Declared(Record):
+    """Its plain data is a dict by field name."""
+
+    def _convert(self, step: str, parts: State, depth: int, walk: Walk) -> State:
+        for name, field in self._fields.items():
+            if field.required and name not in parts:
+                self._default(name, field)
+        done, depth = {}, deeper(depth)
+        for name, part in parts.items():
+            shape, label = self._shape(name), f".{name}" if name in self._fields else "[<key>]"
+            [done[name]] = shape.each(getattr(shape, step), [part], depth, walk, label)
+        return done
+
+    def _plain_fields(self, tree: Any, depth: int, walk: Walk) -> State:
+        if wire.kind_of(tree) is not dict:
+            raise self.wrong_tree(tree)
+        state = self._convert("load", BY_NAME.load(tree, depth, walk), depth, walk)
+        if not state.keys() <= self._fields.keys() and not isinstance(self, TypedDictShape):
+            known = ", ".join(self._fields) or "none"
+            problem = f"found a field that {self.name} does not have (it has {known})"
+            raise Misfit(problem, "Leave it out, or put the field back")
+        return state
+
+
+class TypedDictShape(_Declared):
+    """It is a plain dict. Type checkers allow extra keys, and keeping them loses nothing."""
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if type(value) is not dict:
+            raise wrong_type(value, [dict], self.name)
+        if not {str}.issuperset(map(type, value)):
+            raise Misfit(f"found a dict with a key that is not a str, expected {self.name}")
+        return self._convert("dump", value.copy(), depth, walk)
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        is_plain = wire.kind_of(tree) is dict
+        return (self._plain_fields if is_plain else self.load_other)(tree, depth, walk)
+
+    dump_table, load_table = Shape.dump_table, Shape.load_table
+
+
+class NamedTupleShape(_Declared):
+    def _states(self, values: list[Any]) -> Any:
+        return [dict(zip(self._fields, value, strict=False)) for value in values], None
+
+    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
+        # Not the constructor, which a subclass may have given other parameters.
+        return [tuple.__new__(self._cls, [s[name] for name in self._fields]) for s in states]
+
+    def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        state = self._cls._field_defaults | self._plain_fields(tree, depth, walk)
+        return tuple.__new__(self._cls, [state[name] for name in self._fields])
+
+
+class _Derived:
+    """Stands in a state for an attribute that only the class's hook can give back."""
+
+
+class DataclassShape(_Declared):
+    def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]]) -> None:
+        super().__init__(cls, fields)
+        self._declared = {field.name: field for field in dataclasses.fields(cls)}
+        self._init_names = {name for name, field in self._declared.items() if field.init}
+        held = [getattr_static(cls, name, None) for name in self._declared]
+        self._has_slots = any("__slots__" in vars(base) and base.__slots__ for base in cls.__mro__)
+        #: Setting attributes is not enough for a class with descriptors, or a built-in base.
+        self._needs_constructor = cls.__new__ is not object.__new__ or any(
+            hasattr(each, "__set__") and type(each) is not MemberDescriptorType for each in held
+        )
+        self._is_simple = not (self._has_slots or self._needs_constructor) and cls.__dictoffset__
+
+    @cached_property
+    def _is_constructible(self) -> bool:
+        """Not if the constructor needs more than the fields, as with an `InitVar`."""
+        with contextlib.suppress(TypeError):
+            return bool(signature_of(self._cls).bind(**dict.fromkeys(self._init_names)))
+        return False
+
+    def _states(self, values: list[Any]) -> Any:
+        if self._is_simple:
+            states = list(map(vars, values))
+            if states[0].keys() == self._declared.keys():
+                return states, None
+        return list(map(self._state, values)), None
+
+    def _state(self, value: Any) -> State:
+        held: Any = object.__getstate__(value)  # a dict, or with slots a pair of them
+        parts = held if type(held) is tuple else [held]
+        state = {name: each for part in parts for name, each in (part or {}).items()}
+        seen = {id(state.get(name)) for name in self._declared}
+        for name in state.keys() - self._declared.keys():
+            is_alias = type(state[name]) in (list, dict, set) and id(state[name]) in seen
+            # The hash of a str differs in the next process.
+            if is_alias or (name.strip("_").endswith("hash") and type(state[name]) is int):
+                state[name] = _Derived() if self._is_constructible else state[name]
+        if self._needs_constructor:
+            state[" constructor"] = _Derived()
+        return state | {n: getattr(value, n) for n in self._declared if hasattr(value, n)}
+
+    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
+        values = [self._cls.__new__(self._cls) for _ in states]
+        for value, state in zip(values, states, strict=True):
+            value.__dict__.update(state) if self._is_simple else self._set(value, state)
+        return values
+
+    def _set(self, value: Any, state: State) -> Any:
+        for name, part in state.items():
+            if getattr(value, name, _Derived) is not part:
+                with contextlib.suppress(*([] if name in self._declared else [AttributeError])):
+                    object.__setattr__(value, name, part)
+        return value
+
+    def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
+        for name in self._declared.keys() & left.keys():
+            raise left[name]
+        tree = self._partial(header, cells, self._is_constructible and self._has_lost(left))
+        self.load(tree, 0, Walk())  # so that a hook which fails does so now
+        return tree
+
+    def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
+        value = self._construct({name: copy[name] for name in self._declared if name in copy})
+        # What the hook derived may refer to the copy, which therefore stays if it is unchanged.
+        is_kept = {name for name in self._declared if equal(copy.get(name), state.get(name))}
+        return self._set(value, {n: copy[n] if n in is_kept else v for n, v in state.items()})
+
+    def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        return self._construct(self._plain_fields(tree, depth, walk))
+
+    def _construct(self, state: State) -> Any:
+        """Lets `__post_init__` check and derive, and puts the fields back if it changed them."""
+        try:
+            if self._is_constructible:
+                given = {name: state[name] for name in state if name in self._init_names}
+                return self._set(self._cls(**given), state)
+            for name, field in self._declared.items():
+                if name not in state and field.default_factory is not dataclasses.MISSING:
+                    state[name] = field.default_factory()
+                elif field.default is not dataclasses.MISSING:
+                    state.setdefault(name, field.default)
+            return self._set(self._cls.__new__(self._cls), state)
+        except Exception as error:
+            raise self._rejected(error) from None
