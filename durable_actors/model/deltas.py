@@ -15,6 +15,27 @@ _WINDOW = 32 * 1024
 _MOST_PROBES = 512
 
 
+#: A value's length, and a few of its bytes. It is enough to tell most unrelated values.
+Sketch = tuple[int, list[bytes]]
+
+
+def _samples(length: int) -> range:
+    return range(length // 12, length, length // 6 + 1)
+
+
+def sketch(base: bytes) -> Sketch:
+    return len(base), [base[start : start + _PROBE] for start in _samples(len(base))]
+
+
+def resembles(base: Sketch, value: bytes) -> bool:
+    length, probes = base
+    reach = _WINDOW + abs(len(value) - length)
+    return any(
+        value.find(probe, max(start - reach, 0), start + reach) >= 0
+        for start, probe in zip(_samples(length), probes, strict=True)
+    )
+
+
 def diff(base: bytes, value: bytes) -> list[Piece] | None:
     """The pieces of `value`, or None unless at least a quarter of it is found in `base`."""
     spans: list[tuple[int, int, int]] = []

@@ -53,8 +53,10 @@ log = logging.getLogger("durable_actors.engine")
 
 
 def task_id(number: int, job: Job) -> bytes:
-    call, run_id = job.command.call, job.run_id[-12:].encode()
-    return _TASK_ID.pack(number, job.run, call, job.attempt, job.since, run_id)
+    if not job.task:
+        call, run_id = job.command.call, job.run_id[-12:].encode()
+        job.task = _TASK_ID.pack(number, job.run, call, job.attempt, job.since, run_id)
+    return job.task
 
 
 def address_of(task: bytes) -> tuple[int, int, int, int]:
@@ -144,7 +146,7 @@ def release(instance: Instance, call: int) -> None:
 def on_report(instance: Instance, report: TaskReport) -> None:
     job = instance.jobs.get((report.run, report.call))
     turn = instance.turn
-    if job is None or task_id(instance.number, job) != report.task_id:
+    if job is None or (job.task or task_id(instance.number, job)) != report.task_id:
         turn.effects.append((turn.transport.remove, report.task_id))
     elif report.kind == "done" and tasks.was_cancelled(report.payload) and not job.is_cancelling:
         # A restore has taken the cancel back, so this call still wants all its work done.
@@ -214,10 +216,16 @@ def _enqueue(instance: Instance, job: Job) -> None:
     ledger = instance.ledger
     headers = None if ledger is None else ledger.created.headers
     order = tasks.Order(
-        instance.record.id, job.run_id, command.call, command.arguments, turn.now.wall, headers
+        instance.record.id,
+        job.run_id,
+        command.call,
+        command.arguments,
+        turn.now.wall,
+        headers,
+        turn.registry.homes.get(command.name, ""),
+        job.rules,
+        not command.is_named,
     )
-    order.home = turn.registry.homes.get(command.name, "")
-    order.rules, order.is_typed = job.rules, not command.is_named
     watched = job.losses > 0
     if command.options is not NO_OPTIONS or job.is_stored:
         options = command.options
@@ -299,7 +307,7 @@ def _fail(instance: Instance, job: Job, failure: Failure) -> None:
         delay = max(retry.delay(job.attempt, turn.random.random()), failure.retry_after)
         _log(instance, job, f"failed and is tried again in {delay:.3g} s", failure)
         turn.after_commit(turn.transport.remove, task_id(instance.number, job))
-        job.attempt, job.failure, job.losses = job.attempt + 1, failure, 0
+        job.attempt, job.task, job.failure, job.losses = job.attempt + 1, b"", failure, 0
         _wait(instance, job, delay)
 
 
@@ -362,7 +370,7 @@ def _end_later(instance: Instance, job: Job, event: Settlement) -> None:
 def _forget(instance: Instance, job: Job) -> None:
     turn = instance.turn
     del instance.jobs[job.run, job.command.call]
-    turn.effects.append((turn.transport.remove, task_id(instance.number, job)))
+    turn.effects.append((turn.transport.remove, job.task or task_id(instance.number, job)))
     if job.is_stored:
         turn.catalog.delete_job(instance.number, job)
     if instance.deadlines.active:

@@ -172,8 +172,8 @@ class Catalog(Generic[V]):
 
     def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
-        stored = map(self._read.entry, self.store.entries(name, start))
-        return repeats.expanded(stored, start, partial(self._stored_entry, name))
+        stored, fetch = self.store.entries(name, start), partial(self._stored_entry, name)
+        return repeats.expanded(stored, start, self._read, fetch)
 
     def _stored_entry(self, name: bytes, index: int) -> Entry:
         if (data := next(self.store.entries(name, index), None)) is None:
@@ -346,8 +346,14 @@ class WritableCatalog(Catalog[Store]):
 
     def append(self, number: int, run: int, index: int, entry: Entry) -> None:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
-        entry = self._bases.condensed(name, index, entry, partial(self._stored_entry, name))
-        self.store.append(name, index, _encode(self._stored(entry, number, run)))
+        data, stored = _encode(entry), entry
+        if self._bases.runs:
+            self._bases.rewind(name, index)
+        if len(data) >= repeats.LARGE or repeats.PREFIX in data:
+            stored = self._bases.condensed(name, index, entry, partial(self._stored_entry, name))
+        if (stored := self._stored(stored, number, run)) is not entry:
+            data = _encode(stored)
+        self.store.append(name, index, data)
 
     def drop_history(self, number: int, run: int) -> None:
         self._let_go(number, run)

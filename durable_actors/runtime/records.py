@@ -139,5 +139,7 @@ class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     is_stored: bool = False
     #: Those of its run.
     rules: int = 1
+    #: The id of the task for `attempt`, once it has been worked out.
+    task: bytes = b""
     #: If its arguments were plain data: the form in which a worker has validated them.
     validated: bytes | None = None

@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -18,19 +19,21 @@ from msgspec.structs import replace
 from durable_actors.model import coding, deltas, events
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Entry
+from durable_actors.runtime.rows import PLAIN, Readers
 
 #: The index of an entry, and of an event in it.
 Place = tuple[int, int]
 #: Reads one entry of the run as it is stored.
 Fetch = Callable[[int], Entry]
 
-_LARGE = 2048
+LARGE = 2048
 #: No packed value begins with this.
-_PREFIX = b"\xc1delta:"
+PREFIX = b"\xc1delta:"
 #: Reading one event in the middle of a history takes at most this many others.
 _LONGEST_CHAIN = 256
 #: How many values of a run are tried as bases, and in how many entries they are looked for.
 _BASES, _LOOK_BACK = 3, 64
+_MOST_RUNS = 2_000
 _MEMORY_BYTES = 8 * 1024 * 1024
 
 #: Not `Created` and `Closed`, which are read without the rest.
@@ -50,10 +53,11 @@ class _Delta(msgspec.Struct, array_like=True):
     pieces: list[deltas.Piece]
 
 
-class _Base(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Base:
     place: Place
     chain: int
-    value: bytes
+    sketch: deltas.Sketch
 
 
 _decode = msgspec.msgpack.Decoder(_Delta).decode
@@ -65,19 +69,25 @@ def _large_values(entry: Entry) -> list[tuple[int, Any, str, bytes]]:
     for index, event in enumerate(entry.events):
         if name := _FIELDS.get(type(event)):
             value = getattr(event, name)
-            if len(value) >= _LARGE or value[:7] == _PREFIX:
+            if len(value) >= LARGE or value[:7] == PREFIX:
                 found.append((index, event, name, value))
     return found
 
 
 def _delta(value: bytes, place: Place) -> _Delta | None:
-    if not value.startswith(_PREFIX):
+    if not value.startswith(PREFIX):
         return None
     with contextlib.suppress(msgspec.MsgspecError):
-        delta = _decode(value[len(_PREFIX) :])
+        delta = _decode(value[len(PREFIX) :])
         if delta.base is None or delta.base < place:
             return delta
     raise StoreDamaged("a value in a history does not fit those before it")
+
+
+def _value_at(place: Place, fetch: Fetch) -> bytes:
+    event = fetch(place[0]).events[place[1]]
+    value: bytes = getattr(event, _FIELDS[type(event)])
+    return value
 
 
 def _whole(place: Place, value: bytes, known: dict[Place, bytes], fetch: Fetch) -> bytes:
@@ -88,20 +98,23 @@ def _whole(place: Place, value: bytes, known: dict[Place, bytes], fetch: Fetch) 
             value = b"" if delta.base is None else known.pop(delta.base)
             break
         place = delta.base
-        event = fetch(place[0]).events[place[1]]
-        value = getattr(event, _FIELDS[type(event)])
+        value = _value_at(place, fetch)
     if not coding.is_coded(value):  # or it fails where it is needed, as its base does
         for pieces in reversed(chain):
             value = deltas.patched(value, pieces)
     return value
 
 
-def expanded(entries: Iterable[Entry], start: int, fetch: Fetch) -> Iterator[Entry]:
+def expanded(stored: Iterable[bytes], start: int, read: Readers, fetch: Fetch) -> Iterator[Entry]:
     """Entries from the index `start` on, with their values whole."""
     known: dict[Place, bytes] = {}
-    for position, entry in enumerate(entries, start):
-        for index, event, name, stored in _large_values(entry) if entry.version > 1 else ():
-            known[position, index] = value = _whole((position, index), stored, known, fetch)
+    for position, data in enumerate(stored, start):
+        entry = read.entry(data)
+        is_of_note = entry.version > 1 and (
+            read is not PLAIN or len(data) >= LARGE or PREFIX in data
+        )
+        for index, event, name, value in _large_values(entry) if is_of_note else ():
+            known[position, index] = value = _whole((position, index), value, known, fetch)
             setattr(event, name, value)
             if len(known) > 2 * _BASES:
                 del known[next(iter(known))]
@@ -113,68 +126,84 @@ class Bases:
 
     def __init__(self) -> None:
         self.runs: OrderedDict[bytes, list[_Base]] = OrderedDict()
+        #: Fewer than there are bases. One that is not here is read again if it looks of use.
+        self._values: OrderedDict[_Base, bytes] = OrderedDict()
         self._size = 0
+
+    def rewind(self, run: bytes, position: int) -> None:
+        """The run's next entry has this position. A commit that failed may have taken some back."""
+        if run in self.runs and any(base.place[0] >= position for base in self.runs[run]):
+            self.forget(run)
+
+    def forget(self, run: bytes) -> None:
+        for base in self.runs.pop(run, ()):
+            self._let_go(base)
 
     def condensed(self, run: bytes, position: int, entry: Entry, fetch: Fetch) -> Entry:
         """`entry`, which is not altered, as it is to be stored at `position`."""
-        # A commit that failed has taken its entries with it.
-        if run in self.runs and any(base.place[0] >= position for base in self.runs[run]):
-            self.forget(run)
         if not (found := _large_values(entry)):
             return entry
-        bases = self.forget(run) or _look_back(position, fetch)
-        entry = replace(entry, events=list(entry.events))
+        bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, fetch)
+        changed = {}
         for index, event, name, value in found:
-            delta = _best_delta(value, bases)
-            if delta is not None:
-                stored = _PREFIX + msgspec.msgpack.encode(delta)
-                entry.events[index] = replace(event, **{name: stored})
-                bases = [base for base in bases if base.place != delta.base]
+            if (delta := self._best_delta(value, bases, position, fetch)) is not None:
+                changed[index] = replace(event, **{name: PREFIX + msgspec.msgpack.encode(delta)})
             if not value.startswith(b"\xc1"):
-                new = _Base((position, index), delta.chain if delta else 0, value)
-                bases = [new, *bases[: _BASES - 1]]
-        self.runs[run] = bases
-        self._size += _size_of(bases)
-        while self._size > _MEMORY_BYTES and len(self.runs) > 1:
+                used = [base for base in bases if delta and base.place == delta.base]
+                for base in used or bases[_BASES - 1 :]:
+                    bases.remove(base)
+                    self._let_go(base)
+                bases.insert(0, self._keep((position, index), delta, value))
+        if len(self.runs) > _MOST_RUNS:
             self.forget(next(iter(self.runs)))
-        return entry
+        if not changed:
+            return entry
+        return replace(entry, events=[changed.get(*each) for each in enumerate(entry.events)])
 
-    def forget(self, run: bytes) -> list[_Base]:
-        bases = self.runs.pop(run, None)
-        self._size -= 0 if bases is None else _size_of(bases)
-        return bases or []
+    def _best_delta(
+        self, value: bytes, bases: list[_Base], end: int, fetch: Fetch
+    ) -> _Delta | None:
+        if value.startswith(PREFIX):  # a client can send any bytes
+            return _Delta(None, 0, [value])
+        best, least = None, len(value)
+        for base in bases:
+            if base.chain >= _LONGEST_CHAIN or not deltas.resembles(base.sketch, value):
+                continue
+            old = self._values.get(base, b"")
+            if not old and base.place[0] < end:
+                with contextlib.suppress(StoreDamaged):  # whoever needs it will say so
+                    old = _whole(base.place, _value_at(base.place, fetch), {}, fetch)
+            if pieces := deltas.diff(old, value):
+                size = sum(len(piece) + 5 if isinstance(piece, bytes) else 11 for piece in pieces)
+                if size < least:
+                    best, least = _Delta(base.place, base.chain + 1, pieces), size
+                if 20 * least < len(value):
+                    break
+        return best
 
+    def _look_back(self, end: int, fetch: Fetch) -> list[_Base]:
+        bases: list[_Base] = []
+        superseded: set[Place | None] = set()
+        with contextlib.suppress(StoreDamaged):
+            for position in reversed(range(max(end - _LOOK_BACK, 0), end)):
+                if len(bases) + len(superseded) > _BASES or (entry := fetch(position)).version == 1:
+                    break
+                for index, _, _, stored in reversed(_large_values(entry)):
+                    delta = _delta(stored, place := (position, index))
+                    if place not in superseded and len(bases) < _BASES:
+                        value = _whole(place, stored, {}, fetch)
+                        if not value.startswith(b"\xc1"):
+                            bases.append(self._keep(place, delta, value))
+                    superseded.update([delta.base] if delta else [])
+        return bases
 
-def _size_of(bases: list[_Base]) -> int:
-    return 300 + sum(len(base.value) for base in bases)
+    def _keep(self, place: Place, delta: _Delta | None, value: bytes) -> _Base:
+        base = _Base(place, delta.chain if delta else 0, deltas.sketch(value))
+        self._values[base] = value
+        self._size += len(value)
+        while self._size > _MEMORY_BYTES and len(self._values) > 1:
+            self._let_go(next(iter(self._values)))
+        return base
 
-
-def _best_delta(value: bytes, bases: list[_Base]) -> _Delta | None:
-    if value.startswith(_PREFIX):  # a client can send any bytes
-        return _Delta(None, 0, [value])
-    best, least = None, len(value)
-    for base in bases:
-        if base.chain < _LONGEST_CHAIN and (pieces := deltas.diff(base.value, value)):
-            size = sum(len(piece) + 5 if isinstance(piece, bytes) else 11 for piece in pieces)
-            if size < least:
-                best, least = _Delta(base.place, base.chain + 1, pieces), size
-            if 20 * least < len(value):
-                break
-    return best
-
-
-def _look_back(end: int, fetch: Fetch) -> list[_Base]:
-    bases: list[_Base] = []
-    superseded: set[Place | None] = set()
-    with contextlib.suppress(StoreDamaged):  # whoever needs what is damaged will say so
-        for position in reversed(range(max(end - _LOOK_BACK, 0), end)):
-            if (entry := fetch(position)).version == 1 or len(bases) + len(superseded) > _BASES:
-                break
-            for index, _, _, stored in reversed(_large_values(entry)):
-                delta = _delta(stored, place := (position, index))
-                if place not in superseded and len(bases) < _BASES:
-                    value = _whole(place, stored, {}, fetch)
-                    if not value.startswith(b"\xc1"):
-                        bases.append(_Base(place, delta.chain if delta else 0, value))
-                superseded.update([delta.base] if delta else [])
-    return bases
+    def _let_go(self, base: _Base) -> None:
+        self._size -= len(self._values.pop(base, b""))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
@@ -37,6 +38,7 @@ class Attempt:
         "checkpoint",
         "codec",
         "due",
+        "ending",
         "failure",
         "heard",
         "interrupt",
@@ -67,6 +69,9 @@ class Attempt:
         self.cancelled = False
         #: When it started, last gave a heartbeat, and last sent a checkpoint.
         self.started = self.heard = self.sent = 0.0
+        #: Held while its outcome is reported. With one lock for all attempts, a thread that lost
+        #: the GIL inside would make the others queue up, and switch at every task from then on.
+        self.ending = threading.Lock()
         #: When a timeout could next run out, or a failure that is held back is to be reported.
         self.due = 0.0
         #: What it raised and when, while the report of that is held back.

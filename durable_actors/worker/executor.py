@@ -52,7 +52,6 @@ class Executor:
         self.max_value_size = MAX_VALUE_BYTES
         #: When a thread last came free.
         self.last_progress = monotonic()
-        self._ending = threading.Lock()
         self._deadlines = Deadlines(self.held.__contains__)
 
     # On the thread that talks to the broker.
@@ -78,9 +77,10 @@ class Executor:
 
     def revoke(self, task_id: bytes) -> None:
         """Stop an attempt that is no longer ours, and say nothing of it."""
-        with self._ending:
-            attempt = self.held.pop(task_id, None)
-        if attempt is not None:
+        if (attempt := self.held.get(task_id)) is not None:
+            with attempt.ending:
+                if self.held.pop(task_id, None) is None:
+                    return
             self.pool.replace(attempt)
             attempt.cancel()
 
@@ -118,7 +118,7 @@ class Executor:
 
     def _check(self, attempt: Attempt, now: float) -> None:
         if attempt.sent + CHECKPOINT_INTERVAL <= now:
-            with self._ending:  # or the attempt's outcome could overtake its last checkpoint
+            with attempt.ending:  # or the attempt's outcome could overtake its last checkpoint
                 self._send_checkpoint(attempt)
         if attempt.failure is not None:
             return self._report(attempt, attempt.failure)
@@ -216,7 +216,7 @@ class Executor:
     def _finish(self, attempt: Attempt, ending: tasks.Ending | None, at_once: bool = False) -> None:
         """Report how an attempt ended, or with None that it is lost."""
         # The outcome is queued before the attempt leaves `held`, or a shutdown could miss it.
-        with self._ending:
+        with attempt.ending:
             if self.held.get(attempt.task_id) is attempt:
                 if attempt.is_unsent:
                     self._send_checkpoint(attempt)

@@ -86,6 +86,7 @@ class Runner:
         self._lanes = lanes.Lanes(self._activities)
         self._executor = Executor(self._consumer, link, self._lanes, threads)
         self._pool = self._executor.pool
+        self._on_validated = self._note
         self._credits: dict[str, int] = {}
         #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
@@ -176,7 +177,9 @@ class Runner:
                 self._registry.compare_home(self._activities[name], order.home)
             activity = self._activities[name]
             self._executor.submit(
-                Attempt(task_id, activity, order, self._interceptors, self._codec, self._note)
+                Attempt(
+                    task_id, activity, order, self._interceptors, self._codec, self._on_validated
+                )
             )
 
     def _note(self, task_id: bytes, payload: bytes) -> None:

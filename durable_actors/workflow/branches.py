@@ -84,7 +84,10 @@ class Starter:
             elif options.retry is None and "retry" not in (given or ()):
                 options = replace(options, retry=UNDO_RETRY)
         task = Invocation(run, call, options, pinned, position)
-        run.deal_with(call._handling)
+        if call._handling is not None or (
+            run.branch is not None and run.branch._handling is not None
+        ):
+            run.deal_with(call._handling)
         return task
 
     def options_of(self, call: Call[Any], given: Mapping[str, Any] | None) -> Options:
@@ -162,14 +165,10 @@ class Branch(Task[Any]):
         self._run.live[self] = None
         self._run.ready.append(self)
 
-    def _resume(self) -> None:
-        if self._variables is None:
-            self._advance()
-        else:
-            self._variables.run(self._advance)
-
-    def _advance(self) -> None:
+    def _resume(self, has_variables: bool = False) -> None:
         """Run until the branch blocks or ends."""
+        if self._variables is not None and not has_variables:
+            return self._variables.run(self._resume, True)
         run, body = self._run, self._body
         run.branch = self
         task, self._woken_by = self._woken_by, None

@@ -10,6 +10,7 @@ its host keeps the input, and tries again with a new machine.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import Context as Variables
 from typing import Any, TypeVar
@@ -161,13 +162,15 @@ class Machine:
         return answer
 
     def _confine(self, action: Callable[[Any], Any], argument: object) -> Any:
-        hidden = trap.arm()
+        hooks = trap.HOOKS
+        hidden = None if hooks.is_waiting and "asyncio" not in sys.modules else hooks.arm()
         try:
             return self._variables.run(action, argument)
         except Halt:
             return None
         finally:
-            trap.disarm(hidden)
+            if hooks.is_attached:
+                hooks.set_loop(hidden)
 
     def _step(self, event: Any) -> None:
         run = self.run

@@ -53,14 +53,14 @@ class _Hooks:
     def __init__(self) -> None:
         self.get_loop: Callable[[], object] = lambda: None
         self.set_loop: Callable[[object], None] = lambda loop: None
-        self._is_waiting = False
+        self.is_waiting = False
         self.is_attached = False
 
     def attach(self) -> None:
         if hasattr(sys.modules.get("asyncio"), "run"):
             self._attach(sys.modules["asyncio.events"])
-        elif not self._is_waiting:
-            self._is_waiting = True
+        elif not self.is_waiting:
+            self.is_waiting = True
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -91,18 +91,13 @@ class _Hooks:
         # While asyncio is being imported, it has already taken the names of `events`.
         vars(sys.modules["asyncio"])["get_running_loop"] = get_running_loop
 
-
-_HOOKS = _Hooks()
-
-
-def arm() -> object:
-    """Set the trap on this thread, and return the loop that it hides."""
-    if not _HOOKS.is_attached:
-        _HOOKS.attach()
-    hidden = _HOOKS.get_loop()
-    _HOOKS.set_loop(_TRAP)
-    return hidden
+    def arm(self) -> object:
+        """Set the trap on this thread, and return the loop that it hides."""
+        if not self.is_attached:
+            self.attach()
+        hidden = self.get_loop()
+        self.set_loop(_TRAP)
+        return hidden
 
 
-def disarm(hidden: object) -> None:
-    _HOOKS.set_loop(hidden)
+HOOKS = _Hooks()

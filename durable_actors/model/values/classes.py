@@ -11,6 +11,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 from durable_actors.model.values import wire
+from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import Pairs, wrong_type
 from durable_actors.model.values.equality import equal
 from durable_actors.model.values.plain import Instance
@@ -70,16 +71,15 @@ class TypedDictShape(_Declared):
 
 
 class NamedTupleShape(_Declared):
-    def _states(self, values: list[Any]) -> Any:
-        return [dict(zip(self._fields, value, strict=False)) for value in values], None
+    def _state(self, value: Any) -> Any:
+        return dict(zip(self._fields, value, strict=False)), None
 
-    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
+    def _build(self, plan: Any, state: State) -> Any:
         # Not the constructor, which a subclass may have given other parameters.
-        return [tuple.__new__(self._cls, [s[name] for name in self._fields]) for s in states]
+        return tuple.__new__(self._cls, [state[name] for name in self._fields])
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
-        state = self._cls._field_defaults | self._plain_fields(tree, depth, walk)
-        return tuple.__new__(self._cls, [state[name] for name in self._fields])
+        return self._build(None, self._cls._field_defaults | self._plain_fields(tree, depth, walk))
 
 
 class _Derived:
@@ -92,12 +92,14 @@ class DataclassShape(_Declared):
         self._declared = {field.name: field for field in dataclasses.fields(cls)}
         self._init_names = {name for name, field in self._declared.items() if field.init}
         held = [getattr_static(cls, name, None) for name in self._declared]
-        self._has_slots = any("__slots__" in vars(base) and base.__slots__ for base in cls.__mro__)
         #: Setting attributes is not enough for a class with descriptors, or a built-in base.
         self._needs_constructor = cls.__new__ is not object.__new__ or any(
             hasattr(each, "__set__") and type(each) is not MemberDescriptorType for each in held
         )
-        self._is_simple = not (self._has_slots or self._needs_constructor) and cls.__dictoffset__
+        has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+        if cls.__dictoffset__ and not (has_slots or self._needs_constructor):
+            self._recipe = Recipe("s = v.__dict__", "False", "v = new(cls); put(v, '__dict__', {})")
+            self._ingredients = {"new": object.__new__, "put": object.__setattr__}
 
     @cached_property
     def _is_constructible(self) -> bool:
@@ -106,14 +108,7 @@ class DataclassShape(_Declared):
             return bool(signature_of(self._cls).bind(**dict.fromkeys(self._init_names)))
         return False
 
-    def _states(self, values: list[Any]) -> Any:
-        if self._is_simple:
-            states = list(map(vars, values))
-            if states[0].keys() == self._declared.keys():
-                return states, None
-        return list(map(self._state, values)), None
-
-    def _state(self, value: Any) -> State:
+    def _state(self, value: Any) -> Any:
         held: Any = object.__getstate__(value)  # a dict, or with slots a pair of them
         parts = held if type(held) is tuple else [held]
         state = {name: each for part in parts for name, each in (part or {}).items()}
@@ -125,17 +120,14 @@ class DataclassShape(_Declared):
                 state[name] = _Derived() if self._is_constructible else state[name]
         if self._needs_constructor:
             state[" constructor"] = _Derived()
-        return state | {n: getattr(value, n) for n in self._declared if hasattr(value, n)}
+        return state | {n: getattr(value, n) for n in self._declared if hasattr(value, n)}, None
 
-    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
-        values = [self._cls.__new__(self._cls) for _ in states]
-        for value, state in zip(values, states, strict=True):
-            value.__dict__.update(state) if self._is_simple else self._set(value, state)
-        return values
+    def _build(self, plan: Plan, state: State) -> Any:
+        return self._set(self._cls.__new__(self._cls), state)
 
     def _set(self, value: Any, state: State) -> Any:
         for name, part in state.items():
-            if getattr(value, name, _Derived) is not part:
+            if not self._needs_constructor or getattr(value, name, _Derived) is not part:
                 with contextlib.suppress(*([] if name in self._declared else [AttributeError])):
                     object.__setattr__(value, name, part)
         return value

@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
-from durable_actors.model.values import tables, wire
+from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper, type_name
 
 SEQUENCES_AND_SETS: frozenset[type] = frozenset({list, tuple, set, frozenset})
 _ONLY_STR = frozenset({str})
+_DICTS = compiled.Recipe("s = v", "[*s] != keys", "v = {}")
 
 # Members and keys are values, so a path cannot name them.
 _LABELS: dict[type, str] = {set: "[<member>]", frozenset: "[<member>]"}
@@ -103,6 +104,7 @@ class Pairs(Shape):
 
     def __init__(self, name: str, key: Shape, value: Shape) -> None:
         self.name, self._key, self._value = name, key, value
+        self._layouts: dict[tuple[str, ...], compiled.Compiled] = {}
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if type(value) is not dict:
@@ -126,21 +128,26 @@ class Pairs(Shape):
         return _hashed(dict, zip(keys, values, strict=True))
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
-        if kind is not dict or not 0 < len(values[0]) <= tables.MOST_COLUMNS:
+        if kind is not dict or not self._has_plain_keys(chain(*values)):
             return None
-        values = list(map(dict.copy, values))
-        keys = set(map(tuple, values)) if self._has_plain_keys(chain(*values)) else ()
-        if len(keys) != 1 or len(text := "".join(values[0])) > 1024 or not text.isprintable():
-            return None
-        shapes, header = [self._value] * len(values[0]), wire.Header("", tuple(values[0]))
-        columns = tables.dump_columns(shapes, map(dict.values, values), depth, walk)
-        return [wire.marker(wire.TABLE, header), *columns]
+        quick = self._layout(tuple(values[0]))
+        return quick and quick.dump_table(values, deeper(depth), walk)
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         if tree[0].code != wire.TABLE or (header := wire.read_header(tree[0].data)).name:
             return None
-        names = header.fields if str in self._key.direct else ()
-        return tables.load_rows([self._value] * len(names), names, tree, depth, walk)
+        quick = str in self._key.direct and self._layout(header.fields)
+        return quick and quick.load_table(tree, deeper(depth), walk)
+
+    def _layout(self, keys: tuple[str, ...]) -> compiled.Compiled | None:
+        if (quick := self._layouts.get(keys)) is None and len(keys) <= compiled.MOST_COLUMNS:
+            if not 0 < len(text := "".join(keys)) <= 1024 or not text.isprintable():
+                return None
+            if len(self._layouts) > 256:
+                self._layouts.clear()
+            header, shapes = wire.Header("", keys), [self._value] * len(keys)
+            quick = self._layouts[keys] = compiled.functions(_DICTS, header, shapes, keys=[*keys])
+        return quick
 
     def _has_plain_keys(self, keys: Any) -> bool:
         return str in self._key.direct and _ONLY_STR.issuperset(map(type, keys))

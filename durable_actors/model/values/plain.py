@@ -122,9 +122,11 @@ class Instance(Shape):
         self.name = type_name(cls)
         self._classes = (cls, *_PROMOTED.get(cls, ()))
         self._kinds = frozenset(kind for kind in BUILT_IN if issubclass(kind, self._classes))
-        self.direct = self._kinds & ATOMS
+        self.direct, self._leaves = self._kinds & ATOMS, self._kinds & LEAF_TYPES
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if type(value) in self._leaves:
+            return leaves.dump_leaf(value)
         if type(value) in self._kinds:
             return ANY.dump(value, depth, walk)
         if not issubclass(type(value), self._classes):

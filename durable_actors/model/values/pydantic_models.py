@@ -17,14 +17,21 @@ from operator import attrgetter
 from typing import Any
 
 from durable_actors.model.values import wire
+from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
 from durable_actors.model.values.plain import ANY, Plain
 from durable_actors.model.values.records import EMPTY, Field, Plan, Record, State
 from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk
 
-_GIVEN, _EXTRA, _PRIVATE = (f"__pydantic_{name}__" for name in ("fields_set", "extra", "private"))
-_parts = attrgetter("__dict__", _GIVEN, _EXTRA, _PRIVATE)
+_PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+_parts = attrgetter(*_PARTS)
+_SIMPLE_MODEL = Recipe(
+    "s = v.__dict__",
+    "v.__pydantic_fields_set__ != given",
+    "v = new(cls); set_dict(v, {}); set_pydantic_fields_set(v, given.copy()); "
+    "set_pydantic_extra(v, None); set_pydantic_private(v, None)",
+)
 
 
 def is_model(cls: type) -> bool:
@@ -129,7 +136,11 @@ class ModelShape(Record):
         self.is_root = cls.__pydantic_root_model__
         self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
         slots = vars(sys.modules["pydantic.main"].BaseModel)
-        self._setters = [slots[name].__set__ for name in ("__dict__", _GIVEN, _EXTRA, _PRIVATE)]
+        self._ingredients = {f"set_{name[2:-2]}": slots[name].__set__ for name in _PARTS} | {
+            "new": object.__new__
+        }
+        if not cls.__private_attributes__ and cls.model_config.get("extra") != "allow":
+            self._recipe = _SIMPLE_MODEL
 
     @cached_property
     def _private(self) -> dict[str, Field]:
@@ -144,46 +155,29 @@ class ModelShape(Record):
         forms = [self._cls, self._origin, *filter(self._is_ours, self._origin.__subclasses__())]
         return next((form for form in forms if form.__name__ == name), self._cls)
 
-    def _states(self, values: list[Any]) -> Any:
-        states, given, extras, privates = zip(*map(_parts, values), strict=True)
-        if given.count(given[0]) < len(given):
-            return None
-        if any(extras) or any(privates):
-            states = tuple(
-                state | (private or {}) | ({wire.EXTRA: extra} if extra else {})
-                for state, extra, private in zip(states, extras, privates, strict=True)
-            )
-        return states, frozenset(given[0])
+    def _state(self, value: Any) -> Any:
+        state, given, extra, private = _parts(value)
+        return state | (private or {}) | ({wire.EXTRA: extra} if extra else {}), given
 
-    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
-        set_state, set_given, set_extra, set_private = self._setters
-        cls, given, values = plan.cls, plan.given, []
-        is_simple = not plan.header.hidden and self._is_simple
-        for state in states:
-            values.append(value := object.__new__(cls))
-            set_state(value, state)
-            set_given(value, given.copy())
-            set_extra(value, None)
-            set_private(value, None)
-            if not is_simple:
-                self._sort_out(value, state)
-        return values
-
-    @cached_property
-    def _is_simple(self) -> bool:
-        return not self._private and self._cls.model_config.get("extra") != "allow"
-
-    def _sort_out(self, value: Any, state: State) -> None:
-        """Move the extra fields and private attributes from `state` to their own places."""
-        extra = state.pop(wire.EXTRA, {})
-        if self._cls.model_config.get("extra") == "allow":
-            object.__setattr__(value, _EXTRA, extra)
-            value.__pydantic_fields_set__.update(extra)
-        elif extra:
-            raise Misfit(f"extra fields are stored, and {self.name} does not allow them")
+    def _build(self, plan: Plan, state: State) -> Any:
+        extra = state.pop(
+            wire.EXTRA, {} if self._cls.model_config.get("extra") == "allow" else None
+        )
         private = {name: state.pop(name) for name in self._private if name in state}
-        if self._private:
-            object.__setattr__(value, _PRIVATE, private)
+        given = plan.given.union(extra or ())
+        if plan.header.is_partial:
+            given |= (state.keys() & self._fields.keys()) - {
+                *plan.header.unset,
+                *filter(plan.changes.get, plan.changes),
+            }
+        value, parts = (
+            object.__new__(plan.cls),
+            (state, given, extra, private if self._private else None),
+        )
+        for name, part in zip(_PARTS, parts, strict=True):
+            if not self.is_root or part is not None:  # it has None for these in its class
+                object.__setattr__(value, name, part)
+        return value
 
     def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
         if not self._has_lost(left):
@@ -208,19 +202,14 @@ class ModelShape(Record):
     def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
         try:
             if state.pop(wire.WHOLE, self) is self:
-                [hooked] = self._build(plan, [copy])
-                object.__setattr__(hooked, _PRIVATE, None)  # or pydantic would set no defaults
+                hooked = self._build(plan, copy)
+                object.__setattr__(hooked, _PARTS[-1], None)  # or pydantic would set no defaults
                 hooked.model_post_init(None)
             else:
                 hooked = self._cls.model_validate(copy[wire.WHOLE], strict=False, by_name=True)
         except Exception as error:
             raise self._rejected(error) from None
-        [[derived], _], given = self._states([hooked]), set(self._fields) - set(plan.header.unset)
-        [value] = self._build(plan, [derived | state])
-        object.__setattr__(
-            value, _GIVEN, given - (plan.changes.keys() - plan.names) | set(value.model_extra or ())
-        )
-        return value
+        return self._build(plan, self._state(hooked)[0] | state)
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
         plain, fields = ANY.load(tree, depth, Walk()), self._cls.model_fields

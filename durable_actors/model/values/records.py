@@ -7,14 +7,13 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from functools import cached_property, lru_cache
-from operator import itemgetter
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from durable_actors.model.values import tables, wire
+from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.shape import Misfit, Shape, Walk, deeper
@@ -35,22 +34,30 @@ class Plan:
     """How to write or read the objects that have one header."""
 
     def __init__(self, header: wire.Header, cls: Any, shapes: list[Shape]) -> None:
-        self.header, self.cls, self.shapes = header, cls, shapes
-        self.names = header.fields + header.hidden
-        self.cells = list(zip(self.names, shapes, strict=True))
-        self.record, self.table = wire.marker(wire.RECORD, header), wire.marker(wire.TABLE, header)
+        self.header, self.cls = header, cls
+        self.mark = wire.marker(wire.RECORD, header)
+        self.cells = list(zip(header.fields + header.hidden, shapes, strict=True))
         self.given = set(header.fields).difference(header.unset)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
+        self.quick: compiled.Compiled | None = None
+
+
+_ANY_RECORD = compiled.Recipe("s, g = state_of(v)", "g != given", "v = build({})")
 
 
 class Record(Shape):
     is_root = False
+    #: For objects that have only fields, and what it uses besides `cls` and `given`.
+    _recipe: compiled.Recipe | None = None
+    _ingredients: Mapping[str, Any] = {}
 
     def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]]) -> None:
         self.name, self._cls, self._find_fields = cls.__name__, cls, fields
         self._writer: Callable[..., Plan] = lru_cache(maxsize=256)(self._plan_writing)
         self._reader = lru_cache(maxsize=256)(self._plan_reading)
+        #: Most objects are laid out as the one before.
+        self._latest: compiled.Compiled | None = None
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
@@ -61,11 +68,11 @@ class Record(Shape):
         """Attributes that the class declares, and that are not fields."""
         return {}
 
-    def _states(self, values: list[Any]) -> tuple[list[State], Collection[str] | None] | None:
-        """Their states, and the fields that were given if the class tracks that. None if uneven."""
+    def _state(self, value: Any) -> tuple[State, set[str] | None]:
+        """Also the fields that were given, if the class keeps track of that."""
         raise NotImplementedError
 
-    def _build(self, plan: Plan, states: list[State]) -> list[Any]:
+    def _build(self, plan: Plan, state: State) -> Any:
         raise NotImplementedError
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
@@ -100,11 +107,17 @@ class Record(Shape):
         return False
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
-        if (kind := type(value)) is not self._cls and not self._is_ours(kind):
+        inner = deeper(depth)
+        if (latest := self._latest) and walk.is_quick:
+            try:
+                if tree := latest.dump(value, inner, walk):
+                    return tree
+            except Misfit:
+                walk.is_quick = False
+        if type(value) is not self._cls and not self._is_ours(type(value)):
             raise wrong_type(value, [self._cls], self.name)
-        [state], given = self._states([value])  # type: ignore[misc]
-        plan, inner = self._writer(kind, given, *state), deeper(depth)
-        tree, left = [plan.record], {}
+        plan, state = self._plan_for(value)
+        tree, left = [plan.mark], {}
         for name, shape in plan.cells:
             part = state[name]
             try:
@@ -117,50 +130,68 @@ class Record(Shape):
                 left[name] = Misfit("it contains itself").within(f".{name}")
         if not left:
             return tree
-        cells = dict(zip((n for n in plan.names if n not in left), tree[1:], strict=True))
+        cells = dict(
+            zip((name for name, _ in plan.cells if name not in left), tree[1:], strict=True)
+        )
         return self._dump_partly(value, plan.header, cells, left)
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        if wire.code_of(tree) != wire.RECORD:
-            if walk.is_exact:
-                raise self.wrong_tree(tree)
+        is_record = wire.code_of(tree) == wire.RECORD
+        if walk.is_exact and not (
+            is_record and wire.class_name(tree) == self.name.partition("[")[0]
+        ):
+            raise self.wrong_tree(tree)
+        if not is_record:
             walk.has_validated = True
             return self._validate(tree, depth, walk)
-        if walk.is_exact and wire.class_name(tree) != self.name.partition("[")[0]:
-            raise self.wrong_tree(tree)
-        plan = self._reader(tree[0].data)
-        state = self._load_state(plan, tree, deeper(depth), walk)
+        plan, depth = self._reader(tree[0].data), deeper(depth)
+        if plan.quick and walk.is_quick:
+            try:
+                return plan.quick.load(tree, depth, walk)
+            except Misfit:
+                walk.is_quick = False
+        state = self._load_state(plan, tree, depth, walk)
         if plan.header.is_partial:  # the hook gets a copy, which it may change
-            return self._rebuild(plan, state, self._load_state(plan, tree, depth + 1, Walk()))
-        return self._build(plan, [state])[0]
+            return self._rebuild(plan, state, self._load_state(plan, tree, depth, Walk()))
+        return self._build(plan, state)
 
     def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
         """Run the class's hook on `copy`, and then overwrite what it did with `state`."""
-        return self._build(plan, [state])[0]
+        return self._build(plan, state)
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
-        if not (kind is self._cls or self._is_ours(kind)) or not (found := self._states(values)):
+        if kind is not self._cls and not self._is_ours(kind):
             return None
-        states, given = found
-        plan = self._writer(kind, given, *states[0])
-        names = plan.names
-        if not names or len(set(map(len, states))) > 1:
-            return None
-        try:
-            rows = list(map(itemgetter(*names), states))
-            rows = rows if len(names) > 1 else list(zip(rows))
-            return [plan.table, *tables.dump_columns(plan.shapes, rows, depth, walk)]
-        except (KeyError, RecursionError):
-            raise Misfit("they are uneven") from None
+        if (
+            kind is self._cls
+            and (latest := self._latest)
+            and (tree := latest.dump_table(values, deeper(depth), walk))
+        ):
+            return tree
+        quick = self._plan_for(values[0])[0].quick
+        return quick and quick.dump_table(values, deeper(depth), walk)
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         if tree[0].code != wire.TABLE or not (name := wire.read_header(tree[0].data).name):
             return None
-        plan = self._reader(tree[0].data)
-        if plan.changes or plan.header.is_partial or (walk.is_exact and name != self.name):
-            return None
-        states = tables.load_rows(plan.shapes, plan.names, tree, depth, walk)
-        return states and self._build(plan, states)
+        quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).quick
+        return quick and quick.load_table(tree, deeper(depth), walk)
+
+    def _plan_for(self, value: Any) -> tuple[Plan, State]:
+        state, given = self._state(value)
+        plan = self._writer(type(value), given if given is None else frozenset(given), *state)
+        if plan.cls is self._cls and not plan.header.hidden:
+            self._latest = plan.quick
+        return plan, state
+
+    def _compile(self, plan: Plan, given: set[str] | None) -> Plan:
+        if 0 < len(plan.cells) <= compiled.MOST_COLUMNS:
+            is_simple = not plan.header.hidden and len(plan.cells) == len(self._fields)
+            recipe = self._recipe if is_simple and self._recipe else _ANY_RECORD
+            names = {"cls": plan.cls, "given": given, "state_of": self._state, **self._ingredients}
+            shapes, build = [shape for _, shape in plan.cells], partial(self._build, plan)
+            plan.quick = compiled.functions(recipe, plan.header, shapes, build=build, **names)
+        return plan
 
     def _load_state(self, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> State:
         state = {}
@@ -179,14 +210,14 @@ class Record(Shape):
 
     def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Plan:
         fields = tuple(name for name in self._fields if name in names)
-        given = names if given is None else given
-        unset = [n for n in self._fields if n not in given or n not in names]
+        unset = [n for n in self._fields if n not in names or not (given is None or n in given)]
         unset += (name for name in self._private if name not in names)
         hidden = sorted(n for n in names if n not in self._fields and not n.endswith("__"))
         header = wire.Header(
             kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root
         )
-        return Plan(header, kind, [self._shape(name) for name in (*fields, *hidden)])
+        plan = Plan(header, kind, [self._shape(name) for name in (*fields, *hidden)])
+        return self._compile(plan, None if given is None else set(given))
 
     def _plan_reading(self, data: bytes) -> Plan:
         header = wire.read_header(data)
@@ -204,7 +235,7 @@ class Record(Shape):
                 order[name] = self._default(name, field)
         order |= {name: None for name in names if name not in order}
         plan.changes = {} if tuple(order) == names else order
-        return plan
+        return plan if plan.changes or header.is_partial else self._compile(plan, plan.given)
 
     def _default(self, name: str, field: Field) -> Callable[[], Any]:
         if field.default is None:

@@ -31,8 +31,8 @@ class Walk:
     stripped = ""
     #: Neither is allowed, while a union looks for the member that was packed.
     is_exact = False
-    #: Off once a table has failed. Its rows are then taken one by one, and show where.
-    has_tables = True
+    #: Off once compiled code has met a misfit. The general way then shows where it is.
+    is_quick = True
 
     @cached_property
     def verdicts(self) -> dict[object, Any]:
@@ -131,23 +131,23 @@ class Shape:
         kinds = set(map(type, values))
         if kinds <= self.direct:
             return values
-        if len(kinds) == 1 and len(values) >= _SHORTEST_TABLE and walk.has_tables:
+        if len(kinds) == 1 and len(values) >= _SHORTEST_TABLE and walk.is_quick:
             try:
                 if tree := self.dump_table(kinds.pop(), values, depth, walk):
                     return tree
             except Misfit:
-                walk.has_tables = False
+                walk.is_quick = False
         return self.each(self.dump, values, depth, walk)
 
     def load_list(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         if self.direct.issuperset(map(type, tree)):
             return list(tree)
-        if walk.has_tables and wire.code_of(tree) in (wire.TABLE, wire.DECIMALS):
+        if walk.is_quick and wire.code_of(tree) in (wire.TABLE, wire.DECIMALS):
             try:
                 if values := self.load_table(tree, depth, walk):
                     return values
             except Misfit:
-                walk.has_tables = False
+                walk.is_quick = False
         return self.each(self.load, wire.rows(tree), depth, walk)
 
     def each(
