@@ -63,22 +63,13 @@ _MAX_FAILURE_BYTES = 1024 * 1024
 
 
 #: Comes before the ending of an attempt that was asked to stop. msgpack never uses this byte.
-_CANCELLED = b"\xc1"
-
-
-def encode_ending(ending: Ending, is_cancelled: bool) -> bytes:
-    return _CANCELLED + encode(ending) if is_cancelled else encode(ending)
-
-
-def was_cancelled(payload: bytes) -> bool:
-    """Whether the attempt was asked to stop, so that it may have ended before its work did."""
-    return payload.startswith(_CANCELLED)
+CANCELLED = b"\xc1"
 
 
 def decode_ending(payload: bytes, max_value_size: int) -> Ending:
     """What a worker sent. Anything that we could not store becomes a failure."""
     try:
-        ending: Ending = _decode_ending(payload.removeprefix(_CANCELLED))
+        ending: Ending = _decode_ending(payload[1:] if payload[:1] == CANCELLED else payload)
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return Failure.of(BadValue("the worker's result cannot be read"))
     if isinstance(ending, bytes):

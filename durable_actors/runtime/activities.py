@@ -41,6 +41,7 @@ from durable_broker import Route
 #: Instance number, run, call and attempt; then the time of the call, and the random end of the
 #: run's id.
 _TASK_ID = struct.Struct(">QQIId12s")
+_ADDRESS = struct.Struct(">QQII20x")
 
 FREE_LOSSES = 4
 MAX_LOSS_DELAY = 300.0
@@ -61,7 +62,7 @@ def task_id(number: int, job: Job) -> bytes:
 
 def address_of(task: bytes) -> tuple[int, int, int, int]:
     """The instance's number, run, call and attempt. A worker can send any id, which gives zeros."""
-    return _TASK_ID.unpack(task)[:4] if len(task) == _TASK_ID.size else (0, 0, 0, 0)
+    return _ADDRESS.unpack(task) if len(task) == _ADDRESS.size else (0, 0, 0, 0)
 
 
 def schedule(instance: Instance, command: ActivityScheduled) -> None:
@@ -148,7 +149,7 @@ def on_report(instance: Instance, report: TaskReport) -> None:
     turn = instance.turn
     if job is None or (job.task or task_id(instance.number, job)) != report.task_id:
         turn.effects.append((turn.transport.remove, report.task_id))
-    elif report.kind == "done" and tasks.was_cancelled(report.payload) and not job.is_cancelling:
+    elif report.payload[:1] == tasks.CANCELLED and report.kind == "done" and not job.is_cancelling:
         # A restore has taken the cancel back, so this call still wants all its work done.
         turn.after_commit(turn.transport.remove, report.task_id)
         _lose(instance, job)
@@ -251,9 +252,9 @@ def _enqueue(instance: Instance, job: Job) -> None:
     key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
     route = turn.routes.get(key) or _new_route(turn, key, command)
     follows = ledger is not None and ledger.calls_done > 0
-    flags = watched, job.losses > 0, follows
+    payload, is_recovered = tasks.encode(order), job.losses > 0
     turn.effects.append(
-        (turn.transport.put, task, route, tasks.encode(order), instance.number, *flags)
+        (turn.transport.put, task, route, payload, instance.number, watched, is_recovered, follows)
     )
 
 

@@ -349,7 +349,7 @@ class WritableCatalog(Catalog[Store]):
         data, stored = _encode(entry), entry
         if self._bases.runs:
             self._bases.rewind(name, index)
-        if len(data) >= repeats.LARGE or repeats.PREFIX in data:
+        if len(data) >= repeats.LARGE or data.find(repeats.PREFIX) >= 0:
             stored = self._bases.condensed(name, index, entry, partial(self._stored_entry, name))
         if (stored := self._stored(stored, number, run)) is not entry:
             data = _encode(stored)

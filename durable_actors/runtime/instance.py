@@ -19,9 +19,9 @@ from itertools import chain
 from typing import Any, NamedTuple, Self, TypeVar
 
 import pykka
-from pykka._envelope import Envelope
 
 from durable_actors.model import events
+from durable_actors.model.envelope import Envelope
 from durable_actors.model.events import Created, Entry, Event, Held, Input, Output, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable

@@ -111,7 +111,7 @@ def expanded(stored: Iterable[bytes], start: int, read: Readers, fetch: Fetch) -
     for position, data in enumerate(stored, start):
         entry = read.entry(data)
         is_of_note = entry.version > 1 and (
-            read is not PLAIN or len(data) >= LARGE or PREFIX in data
+            read is not PLAIN or len(data) >= LARGE or data.find(PREFIX) >= 0
         )
         for index, event, name, value in _large_values(entry) if is_of_note else ():
             known[position, index] = value = _whole((position, index), value, known, fetch)

@@ -149,7 +149,8 @@ class Executor:
                 self._lanes.move(activity.name, lanes.WRAPPED)
                 self._wake()
                 return result
-            self._lanes.observe(activity.name, now - attempt.started)
+            if now - attempt.started >= lanes.QUICK or self._lanes.scores[activity.name]:
+                self._lanes.observe(activity.name, now - attempt.started)
             packed = attempt.pack(result, self.max_value_size)
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
             self.last_progress = now = monotonic()
@@ -157,7 +158,7 @@ class Executor:
             self._fail(attempt, error)
             return None
         # While more tasks wait, their results are worth gathering into one batch.
-        self._finish(attempt, packed, at_once=not (self.pool.has_backlog or self._lanes.changed))
+        self._finish(attempt, packed, self.pool.is_empty() and not self._lanes.changed)
         return None
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
@@ -220,7 +221,9 @@ class Executor:
             if self.held.get(attempt.task_id) is attempt:
                 if attempt.is_unsent:
                     self._send_checkpoint(attempt)
-                payload = None if ending is None else tasks.encode_ending(ending, attempt.cancelled)
+                payload = None if ending is None else tasks.encode(ending)
+                if attempt.cancelled and payload is not None:
+                    payload = tasks.CANCELLED + payload
                 self._consumer.finish(attempt.task_id, payload)
                 del self.held[attempt.task_id]
         self._flush() if at_once else self._wake()

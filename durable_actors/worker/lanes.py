@@ -21,7 +21,7 @@ WRAPPED = "wrapped"
 PREFETCH = 1_000
 ASYNC_AT_ONCE = 10_000
 
-_QUICK = 0.002
+QUICK = 0.002
 _VERY_SLOW = 0.25
 #: A slow run adds to a name's score and a quick one takes 1 off. The gap between 0 and
 #: `_LONG_SCORE` keeps a run that merely lost the GIL from changing the lane.
@@ -33,19 +33,17 @@ class Lanes:
         self.by_name = {
             name: ASYNC if is_async(activity.fn) else LONG for name, activity in activities.items()
         }
-        self._scores = dict.fromkeys(activities, 1)
+        self.scores = dict.fromkeys(activities, 1)
         #: Set from any thread when a name moves, and cleared by whoever tells the broker.
         self.changed = False
 
     def observe(self, name: str, seconds: float) -> None:
-        score = self._scores[name]
-        if seconds < _QUICK:
-            if not score:
-                return
-            score -= 1
+        score = self.scores[name]
+        if seconds < QUICK:
+            score = max(score - 1, 0)
         else:
             score = _LONG_SCORE if seconds > _VERY_SLOW else min(score + _PENALTY, _LONG_SCORE)
-        self._scores[name] = score
+        self.scores[name] = score
         if score in (0, _LONG_SCORE) and self.by_name[name] != WRAPPED:
             self.move(name, LONG if score else SHORT)
 

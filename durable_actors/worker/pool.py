@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pykka
-from pykka._envelope import Envelope
 
+from durable_actors.model.envelope import Envelope
 from durable_actors.worker.attempt import Attempt
 
 #: How many threads may be stuck in timed-out attempts before they are no longer replaced.
@@ -45,7 +45,8 @@ class Pool:
     def __init__(self, size: int, run: Callable[[Attempt], None]) -> None:
         self.size = size
         self._run = run
-        self._inbox: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
+        self.is_empty = self._inbox.empty
         self._actors: list[_WorkerActor] = []
         self._replaced: list[_WorkerActor] = []
 

@@ -76,7 +76,9 @@ class Starter:
     ) -> Invocation:
         """`position` is that of an earlier call, which this one makes again with the same key."""
         call.used = True
-        run, options, pinned = self.run, self.options_of(call, given), bool(given)
+        run, definition, pinned = self.run, call.definition, bool(given)
+        is_usual = not pinned and self.registry.activities.get(definition.name) is definition
+        options = definition.options if is_usual else self.options_of(call, given)
         if is_undo or run.is_undo:
             # A child is not retried as a whole, which would repeat its steps under new keys.
             if call.definition.kind == "workflow":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from durable_actors.model import ids
 from durable_actors.model.errors import BY_NAME, BadValue, Refused, WorkflowCancelled
@@ -32,6 +32,8 @@ from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import has_body
 from durable_actors.workflow.run import RecordedError, Run
 from durable_actors.workflow.tasks import Cause, Task
+
+_RESULT = "the result"
 
 
 class Operation(Task[Any]):
@@ -75,11 +77,8 @@ class Operation(Task[Any]):
         blame(error, [self._call])
         return error
 
-    def _unpack(self, shape: Shape, data: bytes) -> Any:
-        try:
-            return deliver(self._run, -self._call, shape, data, "the result")
-        except BadValue as error:
-            self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")
+    def _halt_on(self, error: BadValue) -> NoReturn:
+        self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")
 
 
 class Invocation(Operation):
@@ -115,7 +114,13 @@ class Invocation(Operation):
 
     def _on_input(self, event: CallCompleted | CallFailed | CallCancelled) -> None:
         if type(event) is CallCompleted:
-            self._settle(self._unpack(self._definition.result, event.value))
+            try:
+                value = deliver(
+                    self._run, -self._call, self._definition.result, event.value, _RESULT
+                )
+            except BadValue as error:
+                self._halt_on(error)
+            self._settle(value)
         elif not isinstance(event, CallFailed) or (
             self._told and event.failure.type == WorkflowCancelled.__name__
         ):
@@ -206,7 +211,10 @@ class Record(Operation):
                 run.recorded_error = RecordedError(run.outputs, error, self._raised)
             self._settle(error=error)
         else:
-            self._settle(self._unpack(shape, event.value))
+            try:
+                self._settle(deliver(run, -self._call, shape, event.value, _RESULT))
+            except BadValue as unfit:
+                self._halt_on(unfit)
 
     def _evaluate(self, fn: Callable[[], Any], shape: Shape) -> ValueRecorded:
         run, what = self._run, f"the result of {self!r}"

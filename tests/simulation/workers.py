@@ -114,5 +114,5 @@ class Worker(Party):
 
     def _finish(self, task_id, ending):
         is_cancelled = self.held.pop(task_id).is_cancelled
-        payload = None if ending is None else tasks.encode_ending(ending, is_cancelled)
+        payload = None if ending is None else tasks.CANCELLED * is_cancelled + tasks.encode(ending)
         self.session.finish(task_id, payload)

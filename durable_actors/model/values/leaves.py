@@ -73,12 +73,22 @@ def _read_zone(text: str) -> tzinfo | None:
     return timezone(offset, name) if named else timezone(offset)
 
 
+#: By identity, since zones of one offset are equal whatever their names. Each is kept alive.
+_ZONES: dict[int, tuple[str, tzinfo | None]] = {}
+
+
+def _remember(zone: tzinfo | None) -> tuple[str, tzinfo | None]:
+    if len(_ZONES) > 256:
+        _ZONES.clear()
+    return _ZONES.setdefault(id(zone), (_write_zone(zone), zone))
+
+
 def _write_clock(value: datetime | time) -> bytes:
-    zone = _write_zone(value.tzinfo)
+    zone = _ZONES.get(id(value.tzinfo)) or _remember(value.tzinfo)
     local = value.isoformat()[
         : (19 if type(value) is datetime else 8) + 7 * bool(value.microsecond)
     ]
-    return f"{local} {value.fold} {zone}".encode("utf-8", "surrogatepass")
+    return f"{local} {value.fold} {zone[0]}".encode("utf-8", "surrogatepass")
 
 
 def _read_clock(kind: Any, data: bytes) -> Any:

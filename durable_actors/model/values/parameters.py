@@ -98,7 +98,7 @@ class Parameters:
 
     def pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """Encode a call's arguments. `TypeError` if they do not bind, else `BadValue`."""
-        if not kwargs and tuple(map(type, args)) in self._direct:
+        if not kwargs and self._direct and (*map(type, args),) in self._direct:
             return encode(args)
         try:
             slots = self._layout(len(args), kwargs)
@@ -125,7 +125,7 @@ class Parameters:
         """The `args` and `kwargs` to call `fn` with. Raises only `BadValue`."""
         try:
             tree = decode(data)
-            if type(tree) is list and tuple(map(type, tree)) in self._direct:
+            if self._direct and type(tree) is list and (*map(type, tree),) in self._direct:
                 return tree, {}
             args, kwargs = (tree, {}) if type(tree) is list else _split(**tree)
         except REFUSED:

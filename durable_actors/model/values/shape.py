@@ -20,6 +20,7 @@ from durable_actors.model.values import wire
 
 MAX_DEPTH = 100
 _SHORTEST_TABLE = 3
+_COMPACT = (wire.TABLE, wire.DECIMALS)
 
 
 class Walk:
@@ -140,9 +141,9 @@ class Shape:
         return self.each(self.dump, values, depth, walk)
 
     def load_list(self, tree: list[Any], depth: int, walk: Walk) -> Any:
-        if self.direct.issuperset(map(type, tree)):
+        if not tree or (type(tree[0]) is not Ext and self.direct.issuperset(map(type, tree))):
             return list(tree)
-        if walk.is_quick and wire.code_of(tree) in (wire.TABLE, wire.DECIMALS):
+        if walk.is_quick and type(tree[0]) is Ext and tree[0].code in _COMPACT:
             try:
                 if values := self.load_table(tree, depth, walk):
                     return values

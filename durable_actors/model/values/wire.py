@@ -67,7 +67,8 @@ def encode(tree: object) -> bytes:
 def decode(data: bytes) -> Any:
     # The decoder allocates whatever length a header claims. The scan allocates nothing,
     # and proves that everything claimed is really there.
-    _scan(data)
+    if len(data) > 4:  # or it could claim little
+        _scan(data)
     return _decode(data)
 
 
@@ -113,7 +114,9 @@ def code_of(tree: Any) -> int:
 
 def kind_of(tree: Any) -> type:
     """The container type that `tree` spells, or else its own type."""
-    return _KINDS.get(code_of(tree)) or type(tree)
+    if type(tree) is list and tree and type(tree[0]) is Ext:
+        return _KINDS.get(tree[0].code, list)
+    return type(tree)
 
 
 def class_name(tree: Any) -> str:
