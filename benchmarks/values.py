@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from benchmarks import measures, orders
 from benchmarks.engine import warm_engine
-from durable_actors import Context, Engine, activity, workflow
+from durable_actors import Context, Engine, activity, maintenance, workflow
 
 
 @dataclass
@@ -126,8 +126,10 @@ def conversation(turns=400):
                 handle.send("say", _text(2 * turn))
                 while handle.info().calls_done <= turn:
                     time.sleep(0.001)
-        size, began = os.path.getsize(f"{folder}/data.mdb"), time.perf_counter()
+        began = time.perf_counter()
         with Engine(folder, [chat, answer]) as engine:
             engine.get("chat").send("end")
             measures.check(text := engine.get("chat").result(), 2 * turns * 560)
-            return {"replay s": time.perf_counter() - began, "file/text": size / text}
+            took = time.perf_counter() - began
+        allocated, used = maintenance.compact(folder)
+    return {"replay s": took, "stored/text": used / text, "file/text": allocated / text}

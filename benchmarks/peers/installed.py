@@ -8,9 +8,9 @@ from benchmarks.peers.servers import search_path
 
 #: Each peer's Python distributions, and its server.
 NEEDS = {
-    "dbos": (["dbos"], None),
-    "restate": (["restate-sdk", "aiohttp", "uvloop"], "restate-server"),
-    "temporal": (["temporalio", "uvloop"], "temporal"),
+    "dbos": (["dbos", "pydantic"], None),
+    "restate": (["restate-sdk", "aiohttp", "uvloop", "pydantic"], "restate-server"),
+    "temporal": (["temporalio", "uvloop", "pydantic"], "temporal"),
 }
 
 

@@ -9,7 +9,7 @@ import time as clock
 import tracemalloc
 import uuid
 from collections.abc import Awaitable, Coroutine, Generator, Iterable, Mapping, Sequence, Set
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
@@ -34,7 +34,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.values import ANY, UNTYPED, Parameters, result_shape, shape_of
+from durable_actors.model.values import ANY, UNTYPED, Parameters, result_shape, same, shape_of
 
 T = TypeVar("T")
 UserId = NewType("UserId", int)
@@ -124,6 +124,10 @@ class Account(pydantic.BaseModel, strict=True, extra="allow"):
     site: pydantic.HttpUrl | None = None
 
 
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
 def round_trip(annotation, value):
     shape = shape_of(annotation)
     return shape.unpack(shape.pack(value))
@@ -186,7 +190,8 @@ values = st.recursive(
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(values)
 def test_built_in_values_come_back_exactly_without_an_annotation(value):
-    assert spelled(ANY.unpack(ANY.pack(value))) == spelled(value)
+    for whole in (value, [{"a": value, "b": 1}] * 3, [value] * 3):
+        assert spelled(ANY.unpack(ANY.pack(whole))) == spelled(whole)
 
 
 EXAMPLES = [
@@ -230,11 +235,34 @@ EXAMPLES = [
     (Account, Account(userName="a", site=pydantic.HttpUrl("https://example.com/a"))),
     (pydantic.RootModel[list[Point]], pydantic.RootModel[list[Point]]([Point(1)])),
 ]
+#: Format 1 refused these.
+NEWER = [
+    (Point | Point3, Point(1)),
+    (Point | dict[str, int], Point(1)),
+    (Point | dict[str, int], {"x": 1, "y": 0}),
+    (Point | Any, Point(1)),
+    (str | Color, Color.RED),
+    (str | Color, "red"),
+    (Literal["red", Color.RED], Color.RED),
+    (list[Point] | list[Point3], [Point3(1)] * 3),
+    (pydantic.HttpUrl | str, pydantic.HttpUrl("https://example.com/a")),
+    (pydantic.HttpUrl | str, "https://example.com/a"),
+]
 
 
-@pytest.mark.parametrize(("annotation", "value"), EXAMPLES)
+@pytest.mark.parametrize(("annotation", "value"), EXAMPLES + NEWER)
 def test_annotated_values_come_back_exactly(annotation, value):
     assert repr(round_trip(annotation, value)) == repr(value)
+    assert repr(round_trip(list[annotation], [value] * 3)) == repr([value] * 3)
+
+
+def test_what_format_1_stored_reads_as_it_did_and_is_the_same_as_today():
+    """The release of format 1 packed `EXAMPLES` into the file, one to a line."""
+    stored = Path(__file__).with_name("format-1-values.txt").read_text().split()
+    for (annotation, value), text in zip(EXAMPLES, stored, strict=True):
+        shape, data = shape_of(annotation), bytes.fromhex(text)
+        assert repr(shape.unpack(data)) == repr(value)
+        assert same(shape, data, shape.pack(value))
 
 
 def test_stored_bytes_never_change():
@@ -287,10 +315,11 @@ class Seasonal(tzinfo):
         (Any, object(), "cannot be stored"),
         (Iterable[int], iter([1]), "found list_iterator"),
         (Any, datetime(2024, 1, 1, tzinfo=Seasonal()), "time zone"),
-        (Point | Point3, Point(1), "ambiguous"),
-        (Point | dict[str, int], Point(1), "ambiguous"),
-        (str | Color, Color.RED, "ambiguous"),
-        (str | Color, "red", "ambiguous"),
+        (Point | make_dataclass("Point", ["x", "y"]), Point(1), "ambiguous"),
+        (make_dataclass("Point", ["x"]), Point(1), "test_values.Point, expected Point"),
+        (list[Point], [Point(1), Point(2), Point(SECRET)], "it[2].x: found str"),
+        (list[dict[str, int]], [{"a": 1}, {"a": 1}, {"a": SECRET}], "it[2][<key>]: found str"),
+        (Login, Login(password=SECRET), "it.password: SecretStr would not come back equal"),
     ],
 )
 def test_what_would_not_come_back_is_refused_by_path(annotation, value, expected):
@@ -354,7 +383,7 @@ def test_stored_data_that_no_longer_fits_is_refused_without_quoting_it(annotatio
     assert SECRET not in str(caught.value)
 
 
-def test_post_init_runs_but_does_not_change_stored_fields():
+def test_what_post_init_did_is_kept():
     @dataclass
     class Price:
         cents: int
@@ -377,21 +406,6 @@ def test_a_dataclass_whose_constructor_needs_more_than_its_fields_comes_back():
             self.length = len(password)
 
     assert round_trip(Login, Login(SECRET)) == Login(SECRET)
-
-
-def test_a_class_that_changes_when_rebuilt_is_refused():
-    @dataclass
-    class Trail:
-        steps: list[int]
-
-        def __post_init__(self):
-            self.steps.append(0)
-
-    class Login(pydantic.BaseModel):
-        password: pydantic.SecretStr
-
-    assert "come back equal" in refusal(Trail, Trail([]))
-    assert "come back equal" in refusal(Login, Login(password=SECRET))
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="needs the type statement")
@@ -460,7 +474,8 @@ def test_any_bytes_decode_to_a_value_or_bad_value():
     rng = random.Random(1)
     arguments = UNTYPED.pack(({"color": "red"}, [1]), {"k": {"x": 1}})
     leaves = [SECOND_0230, time(1, tzinfo=UTC), date.min, timedelta.max, uuid.UUID(int=1)]
-    cases = [(shape_of(a), shape_of(a).pack(v)) for a, v in EXAMPLES]
+    cases = [(shape_of(a), shape_of(a).pack(v)) for a, v in EXAMPLES + NEWER]
+    cases += [(shape_of(list[a]), shape_of(list[a]).pack([v] * 3)) for a, v in EXAMPLES]
     cases += [(Parameters(fn, "fn"), arguments), (ANY, ANY.pack(leaves))] * 5
     for _ in range(20_000):
         decoder, data = rng.choice(cases)

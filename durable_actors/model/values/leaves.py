@@ -134,7 +134,7 @@ def load_leaf(tree: Any) -> Any:
 
 
 def dump_decimals(values: list[Decimal]) -> list[Ext]:
-    return [Ext(wire.DECIMALS, " ".join(map(str, values)).encode())]
+    return [Ext(wire.DECIMALS, " ".join([str(value) for value in values]).encode())]
 
 
 def load_decimals(tree: list[Any]) -> list[Decimal]:

@@ -1,0 +1,172 @@
+"""A workflow gets the same values on every replay, whatever the time and the code."""
+
+import dataclasses
+import uuid
+
+import pytest
+from pydantic import BaseModel, Field
+
+from durable_actors import Blocked, Retry, Update, activity, current_activity, workflow
+from tests.conformance.hosts import PATIENCE
+from tests.waiting import waiting_on
+
+
+class Ticket(BaseModel):
+    title: str
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+@dataclasses.dataclass
+class Order:
+    cents: int
+
+
+PLAIN = {"title": "a"}
+
+
+def test_plain_data_is_validated_once_wherever_it_enters(host):
+    @workflow
+    async def flow(ctx, first: Ticket):
+        seen = [first.id]
+
+        def note(ticket: Ticket) -> None:
+            seen.append(ticket.id)
+
+        ctx.on_signal("note", note)
+        ctx.on_update("note", note, validate=lambda ticket: validated.append(ticket.id))
+        ctx.on_query("seen", lambda: seen)
+        await ctx.receive("go")
+        return seen
+
+    validated = []
+    engine = host.open(flow)
+    handle = engine.start(workflow.named("flow")(PLAIN), "it")
+    handle.send("note", PLAIN)
+    handle.update("note", PLAIN)
+    before = handle.query("seen")
+    assert len(set(before)) == 3
+    assert before[-1] in validated
+    assert engine.start(workflow.named("flow")(PLAIN), "it").id == handle.id
+    handle = host.open(flow).get(handle.id)
+    handle.send("go")
+    assert handle.result(PATIENCE) == before
+
+
+def test_every_attempt_of_a_named_call_gets_what_the_first_validated(host):
+    seen = []
+
+    @activity
+    def file(ticket: Ticket) -> None:
+        seen.append(ticket.id)
+        assert current_activity().attempt == 2
+
+    @workflow
+    async def flow(ctx):
+        await ctx.call(activity.named("file")(PLAIN), retry=Retry(first_delay=0.01))
+
+    host.run(flow(), file)
+    assert seen == [seen[0]] * 2
+
+
+def test_every_attempt_of_a_named_child_gets_what_the_first_validated(host):
+    seen = set()
+
+    @workflow(retry=Retry(attempts=2, first_delay=0.01))
+    async def child(ctx, ticket: Ticket):
+        seen.add(ticket.id)
+        raise ValueError
+
+    @workflow
+    async def flow(ctx):
+        with pytest.raises(Exception, match="2 attempts"):
+            await workflow.named("child")(PLAIN)
+
+    host.run(flow(), child)
+    assert len(seen) == 1
+
+
+def test_a_typed_update_arrives_as_it_was(host):
+    @workflow
+    async def flow(ctx):
+        ctx.on_update(add, lambda ticket: sorted(ticket.model_fields_set))
+        await ctx.receive("go")
+
+    add = Update("add", args=[Ticket])
+    assert host.start(flow()).update(add, Ticket(title="a")) == ["title"]
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(host):
+    def version(amount, token):
+        @workflow
+        async def flow(ctx, /, cents: int = amount, order: Order = Order(amount), token=token):  # noqa: B008
+            await ctx.receive("go")
+            return [cents, order.cents, token]
+
+        return flow
+
+    handle = host.start(version(100, "old")())
+    waiting_on(handle, "signal")
+    handle = host.open(version(900, "new")).get(handle.id)
+    handle.send("go")
+    assert handle.result(PATIENCE) == [100, 100, "new"]
+
+
+@pytest.mark.parametrize("annotation", [object, dict, "Missing"])
+def test_an_object_never_turns_into_plain_data(host, annotation):
+    def version(kind):
+        @workflow
+        async def flow(ctx, order: kind):
+            await ctx.receive("go")
+            return type(order).__name__
+
+        return flow
+
+    handle = host.start((old := version(Order))(Order(5)))
+    waiting_on(handle, "signal")
+    handle = host.open(version(annotation)).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match="Order"):
+        handle.result(PATIENCE)
+    assert host.open(old).get(handle.id).result(PATIENCE) == "Order"
+
+
+def test_a_reader_that_never_had_an_annotation_still_gets_plain_data(host):
+    @activity
+    def make() -> Order:
+        return Order(5)
+
+    @workflow
+    async def flow(ctx):
+        order = await activity.named("make")()
+        await ctx.receive("go")
+        return order
+
+    handle = host.start(flow(), make)
+    waiting_on(handle, "signal")
+    handle = host.open(flow, make).get(handle.id)
+    handle.send("go")
+    assert handle.result(PATIENCE) == {"cents": 5}
+
+
+def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
+    def version(name):
+        kind = dataclasses.make_dataclass("Order", [(name, int, 0)])
+
+        @activity
+        def save(order: kind) -> None:
+            return None
+
+        @workflow
+        async def flow(ctx):
+            await save(kind(5))
+            await ctx.receive("go")
+
+        return flow, save
+
+    flow, save = version("cents")
+    handle = host.start(flow(), save)
+    waiting_on(handle, "signal")
+    handle = host.open(*version("amount")).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match="'cents' is not one of Order"):
+        handle.result(PATIENCE)

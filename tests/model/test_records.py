@@ -1,0 +1,304 @@
+"""Objects come back as they were, and a changed class never gives a guess."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import ipaddress
+import re
+import threading
+import uuid
+from dataclasses import InitVar, dataclass, field, make_dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
+
+import pydantic
+import pytest
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
+
+from durable_actors import BadValue
+from durable_actors.model.values import ANY, shape_of
+
+T = TypeVar("T")
+#: Each run of a class's own code.
+RAN = []
+
+
+class Color(enum.Enum):
+    RED = "red"
+
+
+def state(value):
+    """Everything about a value, with its types."""
+    if isinstance(value, BaseModel):
+        parts = vars(value), value.model_extra, value.__pydantic_private__
+        return type(value), sorted(value.model_fields_set), [*vars(value)], state(parts)
+    if dataclasses.is_dataclass(value):
+        return type(value), state(object.__getstate__(value))
+    if type(value) is dict:
+        return {key: state(each) for key, each in value.items()}
+    return [type(value), *map(state, value)] if type(value) in (list, tuple) else repr(value)
+
+
+def through(kind, value, reader=None):
+    return shape_of(reader or kind).unpack(shape_of(kind).pack(value))
+
+
+def model(kind, default=..., **config):
+    return create_model("Model", __config__=ConfigDict(**config), x=(kind, default))
+
+
+@dataclass
+class Scaled:
+    net: int
+    rate: InitVar[int]
+    steps: list[int] = field(default_factory=list)
+
+    def __post_init__(self, rate):
+        RAN.append(self)
+        self.steps.append(0)
+        self.gross, self._token = self.net + rate, uuid.uuid4()
+
+
+@dataclass(slots=True, frozen=True)
+class Slotted:
+    x: int
+    late: int = field(init=False)
+
+
+class Checked(BaseModel):
+    at: pydantic.FutureDatetime
+    site: Annotated[pydantic.HttpUrl, pydantic.AfterValidator(lambda url: RAN.append(url) or url)]
+    note: str | None = None
+    id: uuid.UUID = Field(default_factory=lambda: RAN.append(0) or uuid.uuid4())
+    _seen: list[Color] = PrivateAttr(default_factory=list)
+
+    def model_post_init(self, context):
+        RAN.append(self)
+        self._seen.append(Color.RED)
+
+    @functools.cached_property
+    def stamp(self):
+        return uuid.uuid4()
+
+
+class Page(BaseModel, Generic[T]):
+    rows: list[T]
+
+
+@pydantic.dataclasses.dataclass
+class Aliased:
+    user_id: int = Field(alias="userId")
+    price: Decimal = 0
+
+
+class Tagged(pydantic.RootModel[list[int]]):
+    _tag: str = "none"
+
+
+def checked():
+    value = Checked(at=datetime.now(UTC) + timedelta(1), site="https://example.com")
+    value.at -= timedelta(2)
+    assert value.stamp
+    return value
+
+
+def tagged():
+    value = Tagged([1])
+    value._tag = "some"
+    return value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Scaled(100, 25),
+        Slotted(1),
+        checked(),
+        tagged(),
+        Aliased(userId=1),
+        Page[int](rows=[1]),
+        Page[int].model_construct(),
+        model(Decimal, 0)(),
+        model(str, None)(),
+        model(str, Color.RED)(),
+        model(Path, "out")(),
+        model(Color, use_enum_values=True)(x="red"),
+        model(int, extra="allow")(x=1, more=(1,)),
+        model(int, 0, extra="allow")(),
+        model(list[Page[int]])(x=[]).model_copy(update={"x": [{"rows": []}]}),
+        model(pydantic.IPvAnyAddress)(x="10.0.0.1"),
+        model(dict[ipaddress.IPv4Address, Color])(x={"10.0.0.1": "red"}),
+        model(collections.deque[int])(x=[1]),
+        model(re.Pattern)(x="a+"),
+    ],
+)
+def test_an_object_comes_back_as_it_was_without_running_its_code(value):
+    RAN.clear()
+    kind = type(value)
+    assert state(through(kind, value)) == state(value)
+    assert state(through(list[kind], [value] * 3)) == state([value] * 3)
+    assert not RAN
+
+
+def test_objects_in_one_list_keep_their_own_set_fields_and_attributes():
+    kind, plain = model(int, 0), make_dataclass("Plain", ["x"])
+    values = [kind(x=0), kind(), kind(x=0)], [plain(1), plain(2), plain(3)]
+    values[1][2].late = True
+    back = through(tuple[list[kind], list[plain]], values)
+    assert state(back) == state(values)
+    back[0][0].model_fields_set.clear()
+    assert back[0][2].model_fields_set == {"x"}
+
+
+@pytest.mark.parametrize("kind", [Page, Page[int], Page[float]])
+@pytest.mark.parametrize("value", [Page(rows=[1]), Page[int](rows=[1])])
+def test_a_generic_model_keeps_its_own_form(kind, value):
+    assert state(through(kind, value)) == state(value)
+
+
+def test_a_dataclass_that_derives_something_unstorable_runs_its_hook_again():
+    @dataclass
+    class Rule:
+        words: list[str]
+
+        def __post_init__(self):
+            self.pattern, self.alias = re.compile(self.words[0]), self.words
+            self.id, self._hash = uuid.uuid4(), len(RAN)
+            RAN.append(self)
+
+    back = through(Rule, rule := Rule(["a+"]))
+    assert (back.pattern, back.id, back._hash) == (rule.pattern, rule.id, len(RAN) - 1)
+    assert back.alias is back.words
+
+
+def test_a_model_that_derives_something_unstorable_runs_only_that_hook():
+    class Guarded(Checked):
+        _lock: Any = PrivateAttr(default_factory=threading.Lock)
+
+    value = Guarded(at=datetime.now(UTC) + timedelta(1), site="https://example.com")
+    value.at -= timedelta(2)
+    back = through(Guarded, value)
+    assert (back.at, back.id, back._seen) == (value.at, value.id, [Color.RED])
+    assert (back.model_fields_set, back._lock.locked()) == ({"at", "site"}, False)
+
+
+def test_a_model_that_only_its_validators_can_rebuild_is_validated_again():
+    class Money:
+        def __init__(self, cents):
+            self.cents = cents
+
+        def __eq__(self, other):
+            return self.cents == other.cents
+
+    class Bill(BaseModel, arbitrary_types_allowed=True):
+        total: Money
+        note: str = ""
+        _pattern: Any = None
+
+        @pydantic.field_validator("total", mode="before")
+        @classmethod
+        def read(cls, given):
+            return Money(given)
+
+        @pydantic.field_serializer("total")
+        def write(self, total):
+            return total.cents
+
+        @pydantic.model_validator(mode="after")
+        def derive(self):
+            self._pattern = re.compile("a")
+            return self
+
+    back = through(Bill, bill := Bill(total=5))
+    assert (back, back.model_fields_set) == (bill, {"total"})
+    assert through(Bill, bill, Any) == {"total": 5, "note": ""}
+
+
+def dataclass_of(name, **fields):
+    def default(given):
+        return field(default_factory=given) if callable(given) else field(default=given)
+
+    return make_dataclass(
+        name, [(n, type(d() if callable(d) else d), default(d)) for n, d in fields.items()]
+    )
+
+
+def model_of(name, **fields):
+    def declared(given):
+        return (
+            (type(given()), Field(default_factory=given))
+            if callable(given)
+            else (type(given), given)
+        )
+
+    return create_model(name, **{n: declared(d) for n, d in fields.items()})
+
+
+@pytest.mark.parametrize("make", [dataclass_of, model_of])
+@pytest.mark.parametrize("count", [1, 3])
+class TestAChangedClass:
+    def read(self, make, count, **fields):
+        old, new = make("Order", cents=1, note="old"), make("Renamed", **fields)
+        return through(list[old | None], [old(cents=500)] * count, list[new | None])[-1]
+
+    def test_keeps_its_values_and_takes_constant_defaults(self, make, count):
+        back = self.read(make, count, tags=list, note="new", cents=2, rush=False)
+        assert [*vars(back).items()] == [
+            ("tags", []),
+            ("note", "old"),
+            ("cents", 500),
+            ("rush", False),
+        ]
+        assert getattr(back, "model_fields_set", {"cents"}) == {"cents"}
+
+    @pytest.mark.parametrize(
+        ("fields", "named"),
+        [
+            ({"amount": 1, "note": ""}, "'cents'"),
+            ({"note": ""}, "'cents'"),
+            ({"cents": "", "note": ""}, "[0].cents: found int"),
+            ({"cents": 1, "note": "", "id": uuid.uuid4}, "'id'"),
+        ],
+    )
+    def test_is_otherwise_refused_by_the_name_of_the_field(self, make, count, fields, named):
+        with pytest.raises(BadValue, match=re.escape(named)):
+            self.read(make, count, **fields)
+
+
+def test_no_other_member_of_a_union_stands_in_for_one_that_has_changed():
+    cat, dog, changed = dataclass_of("Cat", x=1), dataclass_of("Dog", x=1), dataclass_of("Cat", y=1)
+    assert type(through(cat | dog, cat())) is cat
+    with pytest.raises(BadValue, match="'x' is not one of Cat"):
+        through(cat | dog, cat(), changed | dog)
+    with pytest.raises(BadValue, match="ambiguous"):
+        through(cat | dog, cat(), dataclass_of("Bird", x=1) | dog)
+
+
+def test_plain_data_goes_to_the_model_that_drops_least_of_it():
+    found, missing = model_of("Found", path=""), model_of("Missing", reason="")
+    assert through(Any, {"path": "a"}, missing | found) == found(path="a")
+
+
+def test_a_model_with_crossed_aliases_reads_its_own_plain_data():
+    class Crossed(BaseModel):
+        id: str = Field(alias="uuid")
+        external_id: str = Field(alias="id")
+
+    value = Crossed(uuid="ours", id="theirs")
+    assert through(Any, through(Crossed, value, Any), Crossed) == value
+    assert through(Any, {"uuid": "ours", "id": "theirs"}, Crossed) == value
+
+
+def test_plain_data_that_fails_validation_is_refused_by_its_whole_path():
+    kind = model(dict[str, list[Page[int] | None]])
+    with pytest.raises(BadValue, match=re.escape("it.x[<key>][1].rows[0]: pydantic")) as caught:
+        shape_of(kind).unpack(ANY.pack({"x": {"hunter2": [None, {"rows": ["hunter2"]}]}}), "it")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_object_from_before_a_reload_says_so():
+    with pytest.raises(BadValue, match=r"another definition of Order.*reloaded"):
+        shape_of(dataclass_of("Order")).pack(dataclass_of("Order")())

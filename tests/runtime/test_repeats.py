@@ -1,0 +1,88 @@
+"""What a history repeats is stored once, and reads back whole from anywhere."""
+
+import os
+import random
+
+import pytest
+
+from durable_actors import Engine, activity, maintenance, workflow
+from durable_actors.codecs import Encrypt
+from durable_actors.model import deltas, events
+from durable_actors.runtime import repeats
+from durable_actors.runtime.catalog import WritableCatalog
+from durable_actors.store.store import Store
+from tests.waiting import until
+
+
+def edited(rng, value):
+    for _ in range(rng.randint(1, 4)):
+        at, fill = rng.randint(0, len(value)), rng.choice([rng.randbytes, bytes])
+        value = value[:at] + fill(rng.choice([0, 5, 900])) + value[at + rng.choice([0, 5, 900]) :]
+    return value
+
+
+@pytest.mark.parametrize("size", [20_000, 300_000])
+def test_a_few_edits_give_a_small_delta(size):
+    rng = random.Random(size)
+    for _ in range(50):
+        base = rng.choice([rng.randbytes(size), b"ab" * (size // 2)])
+        pieces = deltas.diff(base, value := edited(rng, base))
+        assert deltas.patched(base, pieces) == value
+        assert sum(len(piece) for piece in pieces) < 8_000
+    assert deltas.diff(base, rng.randbytes(size)) is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(repeats, "_LONGEST_CHAIN", 20)
+    monkeypatch.setattr(repeats, "_MEMORY_BYTES", 30_000)
+    rng, store = random.Random(seed), Store(tmp_path)
+    catalog, stored = WritableCatalog(store), []
+    lines = [b"a" + rng.randbytes(20_000) for _ in range(2)]
+    for _ in range(150):
+        which = rng.randrange(2)
+        lines[which] = edited(rng, lines[which])
+        values = rng.choices([*lines, b"small", repeats.PREFIX + b"forged"], k=2)
+        entry = events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, value) for value in values])
+        catalog.append(1, 1, len(stored), entry)
+        if rng.random() < 0.1:
+            store.rollback()
+            continue
+        store.commit()
+        stored.append(entry)
+        if rng.random() < 0.1:
+            store.fold()
+            catalog = WritableCatalog(store)
+    for start in (0, 1, 77, len(stored) - 1):
+        assert list(catalog.history(1, 1, start)) == stored[start:]
+    whole = sum(len(event.value) for entry in stored for event in entry.events)
+    assert sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2))) < whole / 3
+    store.close()
+
+
+@activity
+def answer(history: list[dict]) -> dict:
+    return {"role": "assistant", "text": os.urandom(500).hex()}
+
+
+@workflow
+async def chat(ctx, turns: int):
+    history = []
+    for _ in range(turns):
+        history.append(await answer(history))
+    await ctx.receive("end")
+    return history
+
+
+@pytest.mark.parametrize("codec", [None, Encrypt({"a": bytes(32)}, current="a")])
+def test_a_conversation_takes_little_more_room_than_its_text(tmp_path, codec):
+    with Engine(tmp_path, [chat, answer], codec=codec) as engine:
+        handle = engine.start(chat(300), id="it")
+        until(lambda: handle.info().calls_done == 300)
+    assert maintenance.compact(tmp_path)[1] < 5 * 300 * 1000
+    assert not maintenance.verify(tmp_path, codec=codec)
+    with Engine(tmp_path, [chat, answer], codec=codec) as engine:
+        engine.get("it").send("end")
+        history = engine.get("it").result(10)
+        calls = [e for e in engine.get("it").history() if e.kind == "activity_scheduled"]
+    assert calls[-1].arguments == ([history[:-1]], {})
