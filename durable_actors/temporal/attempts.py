@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import logging
 import random
 import threading
 from collections.abc import Awaitable, Callable, Iterable
@@ -42,6 +43,8 @@ from durable_actors.workflow.registry import Registry
 BEAT = 0.25
 _ASYNC_PLACES = 100
 _LONGEST_UNFIT_DELAY = 10.0
+
+log = logging.getLogger("durable_actors.worker")
 
 
 class Attempts:
@@ -98,10 +101,14 @@ class Attempts:
             return payloads.wrap(ending)
         error = payloads.error_of(ending, pulse.attempt)
         if tasks.is_unfit(ending):
+            if not tasks.is_unfit(pulse.failure):
+                log.warning("a call of %s waits for a worker with other code: %s", ours, ending)
             pulse.failure = ending
             self._beat(attempt, pulse)
             delay = timedelta(seconds=min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))
-            raise ApplicationError(error.message, type=error.type, next_retry_delay=delay)
+            raise ApplicationError(
+                error.message, *error.details, type=error.type, next_retry_delay=delay
+            )
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
         following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, order.validated)

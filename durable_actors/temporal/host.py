@@ -46,7 +46,6 @@ _NEED_NO_ROUTE = (
     events.PatchMarked,
     events.Undoing,
     events.Matched,
-    events.Delivered,
 )
 
 
@@ -92,7 +91,7 @@ class Host:
         self._routes: tuple[dict[type, Callable[[Any], None]], ...] = (
             self._calls.routes,
             self._notices.routes,
-            {events.UpdateCompleted: self._update_completed},
+            {events.UpdateCompleted: self._update_completed, events.Delivered: self._delivered},
         )
         for signal in carried.signals:
             self._deliver(signal, next(self._places))
@@ -279,6 +278,10 @@ class Host:
 
     def _update_completed(self, done: events.UpdateCompleted) -> None:
         self._updates[done.key] = Declined(Verdict(done.value, done.failure))
+
+    def _delivered(self, mark: events.Delivered) -> None:
+        if mark.key == 0 and mark.value:  # so that another attempt does not validate them again
+            self._arguments = mark.value
 
     # The end of the run.
 

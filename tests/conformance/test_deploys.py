@@ -374,7 +374,7 @@ def test_an_activity_whose_time_has_run_out_is_not_started(host, option):
     assert not ran
 
 
-def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host):
+def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host, caplog):
     @activity(name="ship")
     def declared(order: str) -> str: ...
 
@@ -393,7 +393,7 @@ def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host):
         return await declared("a")
 
     handle = host.open(order, newer).start(order())
-    until(lambda: any("do not fit" in str(wait.last_failure) for wait in handle.info().waiting_on))
+    until(lambda: "do not fit the worker's code" in caplog.text)
     assert host.open(order, older).get(handle.id).result(PATIENCE) == "attempt 1"
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from durable_actors import Blocked, Retry, Update, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
-from tests.waiting import waiting_on
+from tests.waiting import until, waiting_on
 
 
 class Ticket(BaseModel):
@@ -127,7 +127,9 @@ def test_an_object_never_turns_into_plain_data(host, annotation):
     handle.send("go")
     with pytest.raises(Blocked, match="Order"):
         handle.result(PATIENCE)
-    assert host.open(old).get(handle.id).result(PATIENCE) == "Order"
+    handle = host.open(old).get(handle.id)
+    until(lambda: handle.info().status != "blocked", PATIENCE)
+    assert handle.result(PATIENCE) == "Order"
 
 
 def test_a_reader_that_never_had_an_annotation_still_gets_plain_data(host):

@@ -1,5 +1,7 @@
 """What is still owed, such as a refund or a signal's handling, stays in sight."""
 
+import dataclasses
+
 import pytest
 
 from durable_actors import (
@@ -137,3 +139,23 @@ def test_after_a_restore_only_the_same_call_has_the_same_key(tmp_path):
             assert engine.get("x").result(10) == f"charged {who}"
         maintenance.restore(copy, store)
     assert len(bank) == 2
+
+
+def test_a_call_that_a_worker_cannot_take_says_which_field_is_why(tmp_path):
+    newer = dataclasses.make_dataclass("Order", ["cents", "coupon"])
+    older = dataclasses.make_dataclass("Order", ["cents"])
+
+    @activity(name="save")
+    def declared(order: newer) -> None: ...
+
+    @activity
+    def save(order: older) -> None:
+        raise AssertionError
+
+    flow = workflow(lambda ctx: declared(newer(5, "x")), name="flow")
+    with Engine(tmp_path, [flow, save]) as engine:
+        handle = engine.start(flow())
+        until(lambda: any(wait.last_failure for wait in handle.info().waiting_on))
+        [wait] = handle.info().waiting_on
+    assert (wait.attempt, "'coupon'" in wait.last_failure.message) == (1, True)
+    assert "start a worker with the caller's" in wait.detail

@@ -135,7 +135,7 @@ class DataclassShape(_Declared):
     def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
         for name in self._declared.keys() & left.keys():
             raise left[name]
-        tree = self._partial(header, cells, self._is_constructible and self._has_lost(left))
+        tree = self._partial(header, cells, self._is_constructible and bool(self._lost(left)))
         self.load(tree, 0, Walk())  # so that a hook which fails does so now
         return tree
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
@@ -25,7 +26,11 @@ from durable_actors.model.values.records import EMPTY, Field, Plan, Record, Stat
 from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk
 
 _PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+#: Stands for a field that only validating the whole model gives.
+_FROM_HOOK = object()
 _parts = attrgetter(*_PARTS)
+#: In the text of a model's schema, which has those of all that it holds.
+_FIELD_NAME = r"'(\w+)': {'type': '(?:model|typed-dict)-field'|(?:name|alias)': '([^']+)'"
 _SIMPLE_MODEL = Recipe(
     "s = v.__dict__",
     "v.__pydantic_fields_set__ != given",
@@ -89,8 +94,11 @@ class _AnyWay(Deferred):
             raise
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        if wire.code_of(tree) == wire.NAMED and (other := self._others.get(wire.class_name(tree))):
-            return other.load(tree[1], depth, Walk())
+        if wire.code_of(tree) == wire.NAMED:
+            if (way := wire.class_name(tree)) in self._others:
+                return self._others[way].load(tree[1], depth, Walk())
+            if way == wire.WHOLE:
+                return _FROM_HOOK
         return self.target.load(tree, depth, walk)
 
 
@@ -113,12 +121,10 @@ class _Input(Plain):
             plain = parts["root"] if root else parts | (value.__pydantic_extra__ or {})
         elif dataclasses.is_dataclass(kind):
             plain = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-        elif isinstance(value, Enum | dict) or hasattr(value, "_asdict"):
-            plain = (
-                value.value
-                if isinstance(value, Enum)
-                else dict(getattr(value, "_asdict", value.copy)())
-            )
+        elif isinstance(value, Enum):
+            plain = value.value
+        elif isinstance(value, dict) or hasattr(value, "_asdict"):
+            plain = dict(value) if isinstance(value, dict) else value._asdict()
         elif isinstance(value, Iterator):  # converting it would use it up
             return super().dump_other(value, depth, walk)
         else:
@@ -136,10 +142,10 @@ class ModelShape(Record):
         self.is_root = cls.__pydantic_root_model__
         self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
         slots = vars(sys.modules["pydantic.main"].BaseModel)
-        self._ingredients = {f"set_{name[2:-2]}": slots[name].__set__ for name in _PARTS} | {
-            "new": object.__new__
-        }
-        if not cls.__private_attributes__ and cls.model_config.get("extra") != "allow":
+        setters = {f"set_{name[2:-2]}": slots[name].__set__ for name in _PARTS}
+        self._ingredients = {"new": object.__new__, **setters}
+        self._takes_extra = cls.model_config.get("extra") == "allow"
+        if not (cls.__private_attributes__ or self._takes_extra):
             self._recipe = _SIMPLE_MODEL
 
     @cached_property
@@ -160,56 +166,46 @@ class ModelShape(Record):
         return state | (private or {}) | ({wire.EXTRA: extra} if extra else {}), given
 
     def _build(self, plan: Plan, state: State) -> Any:
-        extra = state.pop(
-            wire.EXTRA, {} if self._cls.model_config.get("extra") == "allow" else None
-        )
+        extra = state.pop(wire.EXTRA, {} if self._takes_extra else None)
         private = {name: state.pop(name) for name in self._private if name in state}
-        given = plan.given.union(extra or ())
-        if plan.header.is_partial:
-            given |= (state.keys() & self._fields.keys()) - {
-                *plan.header.unset,
-                *filter(plan.changes.get, plan.changes),
-            }
-        value, parts = (
-            object.__new__(plan.cls),
-            (state, given, extra, private if self._private else None),
-        )
+        parts = state, plan.given.union(extra or ()), extra, private if self._private else None
+        value = object.__new__(plan.cls)
         for name, part in zip(_PARTS, parts, strict=True):
             if not self.is_root or part is not None:  # it has None for these in its class
                 object.__setattr__(value, name, part)
         return value
 
     def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
-        if not self._has_lost(left):
+        if not (lost := self._lost(left)):
             return self._partial(header, cells, False)
-        forms: list[Callable[[], State]] = [
-            dict,
-            lambda: {wire.WHOLE: _INPUT.dump(value, 0, Walk())},
-            lambda: {wire.WHOLE: value.model_dump(mode="json", round_trip=True, warnings=False)},
-        ]
-        lost = [n for n in left if n not in self._fields and self._has_lost({n: n})]
-        for form in forms[bool(left.keys() & self._fields.keys()) :]:
+        for more in self._aids(value, has_fields=not self._fields.keys() & lost):
             with contextlib.suppress(Exception):
-                tree = self._partial(header, cells | form(), True)
+                tree = self._partial(header, cells | more(), True)
                 back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
-                is_whole = all(
-                    type(getattr(back, n, 0)) is type(getattr(value, n, 0)) for n in lost
-                )
-                if is_whole and equal(back, value):
+                kinds = [{type(getattr(each, name, 0)) for each in (back, value)} for name in lost]
+                if max(map(len, kinds)) == 1 and equal(back, value):
                     return tree
-        raise next(iter(left.values()))
+        raise left[lost[0]]
+
+    def _aids(self, value: Any, has_fields: bool) -> Iterator[Callable[[], State]]:
+        """What else to store: nothing, if `model_post_init` will do, or data to validate."""
+        if has_fields:
+            yield dict
+        yield lambda: {wire.WHOLE: _INPUT.dump(value, 0, Walk())}
+        yield lambda: {wire.WHOLE: value.model_dump(mode="json", round_trip=True, warnings=False)}
 
     def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
         try:
-            if state.pop(wire.WHOLE, self) is self:
+            if wire.WHOLE in state:
+                hooked = self._cls.model_validate(state.pop(wire.WHOLE), strict=False, by_name=True)
+            else:
                 hooked = self._build(plan, copy)
                 object.__setattr__(hooked, _PARTS[-1], None)  # or pydantic would set no defaults
                 hooked.model_post_init(None)
-            else:
-                hooked = self._cls.model_validate(copy[wire.WHOLE], strict=False, by_name=True)
         except Exception as error:
             raise self._rejected(error) from None
-        return self._build(plan, self._state(hooked)[0] | state)
+        stored = {name: part for name, part in state.items() if part is not _FROM_HOOK}
+        return self._build(plan, self._state(hooked)[0] | stored)
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
         plain, fields = ANY.load(tree, depth, Walk()), self._cls.model_fields
@@ -227,17 +223,13 @@ class ModelShape(Record):
 
     def _placed(self, misfit: Misfit, location: tuple[Any, ...], plain: Any) -> Misfit:
         """A location also has the keys of dicts, which are values, and the members of unions."""
-        declared, steps = repr(self._cls.__pydantic_core_schema__), []
+        names = re.findall(_FIELD_NAME, repr(self._cls.__pydantic_core_schema__))
+        declared = {name or alias for name, alias in names}
         for step in location:
-            is_name = (
-                f"{step!r}: {{'type': 'model-field'" in declared or f"alias': {step!r}" in declared
-            )
             if isinstance(plain, list) and type(step) is int:
-                steps.append(f"[{step}]")
-            elif isinstance(plain, dict) and (is_name or step in plain):
-                steps.append(f".{step}" if is_name else "[<key>]")
-            else:
-                continue
-            plain = plain.get(step) if isinstance(plain, dict) else [*plain[step : step + 1], 0][0]
-        misfit.path = tuple(steps)
+                misfit.path += (f"[{step}]",)
+                plain = plain[step] if step < len(plain) else None
+            elif isinstance(plain, dict) and (step in declared or step in plain):
+                misfit.path += (f".{step}" if step in declared else "[<key>]",)
+                plain = plain.get(step)
         return misfit

@@ -54,6 +54,7 @@ class Record(Shape):
 
     def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]]) -> None:
         self.name, self._cls, self._find_fields = cls.__name__, cls, fields
+        self._bare_name = self.name.partition("[")[0]
         self._writer: Callable[..., Plan] = lru_cache(maxsize=256)(self._plan_writing)
         self._reader = lru_cache(maxsize=256)(self._plan_reading)
         #: Most objects are laid out as the one before.
@@ -84,20 +85,20 @@ class Record(Shape):
         raise next(iter(left.values()))
 
     def _partial(self, header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
-        fields = tuple(name for name in header.fields if name in cells)
-        hidden = tuple(name for name in cells if name not in fields)
+        """A field that cannot be stored keeps its place, with a mark, and the hook supplies it."""
+        fields = {name: cells.pop(name, wire.named(wire.WHOLE, None)) for name in header.fields}
+        hidden = tuple(cells)
         unset = (*header.unset, *(name for name in header.hidden if name not in cells))
-        header = replace(header, fields=fields, unset=unset, hidden=hidden, is_partial=is_partial)
-        return [wire.marker(wire.RECORD, header), *cells.values()]
+        header = replace(header, unset=unset, hidden=hidden, is_partial=is_partial)
+        return [wire.marker(wire.RECORD, header), *fields.values(), *cells.values()]
 
-    def _has_lost(self, left: State) -> bool:
-        """Whether any of these attributes is more than a cache that fills again by itself."""
-        return not all(isinstance(getattr(self._cls, n, None), cached_property) for n in left)
+    def _lost(self, left: State) -> list[str]:
+        """Those of these attributes that are more than a cache, which fills again by itself."""
+        return [n for n in left if not isinstance(getattr(self._cls, n, None), cached_property)]
 
     def _rejected(self, error: Exception) -> Misfit:
-        problem = (
-            f"rebuilding {self.name} raised {type(error).__name__}"  # its text may quote values
-        )
+        # The error's own text may quote the value.
+        problem = f"rebuilding {self.name} raised {type(error).__name__}"
         return Misfit(problem, "Make the class accept the values of its own fields")
 
     def _class_named(self, name: str) -> Any:
@@ -130,16 +131,12 @@ class Record(Shape):
                 left[name] = Misfit("it contains itself").within(f".{name}")
         if not left:
             return tree
-        cells = dict(
-            zip((name for name, _ in plan.cells if name not in left), tree[1:], strict=True)
-        )
-        return self._dump_partly(value, plan.header, cells, left)
+        stored = [name for name, _ in plan.cells if name not in left]
+        return self._dump_partly(value, plan.header, dict(zip(stored, tree[1:], strict=True)), left)
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         is_record = wire.code_of(tree) == wire.RECORD
-        if walk.is_exact and not (
-            is_record and wire.class_name(tree) == self.name.partition("[")[0]
-        ):
+        if walk.is_exact and not (is_record and wire.class_name(tree) == self._bare_name):
             raise self.wrong_tree(tree)
         if not is_record:
             walk.has_validated = True
@@ -162,11 +159,8 @@ class Record(Shape):
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         if kind is not self._cls and not self._is_ours(kind):
             return None
-        if (
-            kind is self._cls
-            and (latest := self._latest)
-            and (tree := latest.dump_table(values, deeper(depth), walk))
-        ):
+        latest = self._latest if kind is self._cls else None
+        if latest and (tree := latest.dump_table(values, deeper(depth), walk)):
             return tree
         quick = self._plan_for(values[0])[0].quick
         return quick and quick.dump_table(values, deeper(depth), walk)
@@ -231,7 +225,7 @@ class Record(Shape):
         for name, field in (self._fields | self._private).items():
             if name in names:
                 order[name] = None
-            elif name not in header.unset and wire.WHOLE not in names:
+            elif name not in header.unset:
                 order[name] = self._default(name, field)
         order |= {name: None for name in names if name not in order}
         plan.changes = {} if tuple(order) == names else order
