@@ -101,8 +101,6 @@ class Schedule(msgspec.Struct, array_like=True):
     recent: list[Firing] = []
     #: A few spans, in order, that cover every nominal time that has fired by the clock.
     spent: list[tuple[float, float]] = []
-    #: If its arguments were plain data: their validated form, which its instances get.
-    validated: bytes | None = None
 
 
 class Origin(msgspec.Struct, array_like=True):

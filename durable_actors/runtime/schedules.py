@@ -44,7 +44,7 @@ def create(directory: Directory, request: requests.CreateSchedule) -> None:
     turn = directory.turn
     if len(request.id.encode()) > MAX_NAME_BYTES - _SUFFIX_BYTES:
         raise BadValue(f"a schedule's id has at most {MAX_NAME_BYTES - _SUFFIX_BYTES} bytes")
-    definition, validated = starts.check_call(
+    definition, _ = starts.check_call(
         turn, NewInstance(request.id, request.workflow, request.arguments)
     )
     plan = (request.timetable.checked(turn.now.wall), request.overlap, request.catch_up)
@@ -68,7 +68,6 @@ def create(directory: Directory, request: requests.CreateSchedule) -> None:
     elif schedule.timetable != plan[0]:
         schedule.last = max(schedule.last, turn.now.wall)
     schedule.workflow, schedule.arguments = request.workflow, request.arguments
-    schedule.validated = None if validated is request.arguments else validated
     schedule.timetable, schedule.overlap, schedule.catch_up = plan
     _advance(directory, schedule)
 
@@ -240,9 +239,7 @@ def _start(directory: Directory, schedule: Schedule, nominal: float) -> None:
     # Without its workflow, the instance is blocked until an engine has it.
     known = turn.registry.workflows.get(schedule.workflow)
     options, version = (known.options, known.version) if known else (NO_OPTIONS, 0)
-    created = Created(
-        schedule.workflow, schedule.validated or schedule.arguments, turn.new_id(), 0.0, options
-    )
+    created = Created(schedule.workflow, schedule.arguments, turn.new_id(), 0.0, options)
     created.version = version
     record = Record(instance_id, schedule.workflow, created.run_id, turn.now.wall)
     record.schedule = schedule.number

@@ -24,7 +24,7 @@ from durable_actors.runtime.mail import Rejoin, StartChild
 from durable_actors.runtime.records import Origin, Record
 from durable_actors.runtime.turn import Turn
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.delivery import repacked
+from durable_actors.workflow.delivery import validated
 
 #: About what an instance takes in the store once its first step is done.
 _NEW_INSTANCE_BYTES = 600
@@ -154,9 +154,13 @@ def check_call(turn: Turn, new: NewInstance) -> tuple[Definition, bytes]:
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     if turn.errands is None or not coding.is_coded(new.arguments):
-        arguments = definition.parameters.unpack(new.arguments, walk=(walk := Walk()))
+        walk = Walk()
+        walk.is_first = True
+        arguments = definition.parameters.unpack(new.arguments, walk=walk)
         if walk.has_validated:
-            packed = repacked(definition.parameters, arguments, turn.settings.max_value_size)
+            packed = validated(
+                definition.parameters, new.arguments, arguments, turn.settings.max_value_size
+            )
             return definition, packed or new.arguments
     return definition, new.arguments
 

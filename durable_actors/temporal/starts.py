@@ -21,7 +21,7 @@ from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import NewInstance, Outcome, Ref, Start
-from durable_actors.model.values import UNTYPED
+from durable_actors.model.values import UNTYPED, Walk
 from durable_actors.temporal import leftovers, payloads
 from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, ref_of, stored_view
 from durable_actors.temporal.messages import Messages
@@ -55,7 +55,7 @@ class Starts:
         """Raise if a call cannot be run, as far as this process knows. Returns its version."""
         check_size(arguments, self._size, f"the call of workflow {workflow!r}")
         if (known := self._registry.workflow(workflow, version)) is not None:
-            known.parameters.unpack(arguments)
+            known.parameters.unpack(arguments, walk=Walk.of(is_first=True))
             return known.version
         if self._registry.workflows:
             raise errors.NotFound(self._registry.missing_workflow(workflow, version))

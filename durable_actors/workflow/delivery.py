@@ -12,7 +12,7 @@ from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Delivered
-from durable_actors.model.values import Parameters, Shape, Walk
+from durable_actors.model.values import Parameters, Shape, Walk, difference
 from durable_actors.workflow.run import Run
 
 Reader = Shape | Parameters
@@ -22,26 +22,39 @@ def deliver(run: Run, key: int | str, reader: Reader, data: bytes, what: str) ->
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
     past, walk = run.past, Walk()
     if past is None:
+        walk.is_first = True
         value = reader.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
             return value
-        packed = repacked(reader, value, run.max_value_size) if walk.has_validated else b""
+        packed = validated(reader, data, value, run.max_value_size) if walk.has_validated else b""
         run.outputs.append(Delivered(key, packed, bool(walk.stripped)))
         return reader.unpack(packed, what) if packed else value
     if (mark := past.delivered.get(key)) is not None:
         run.outputs.append(mark)
-    value = reader.unpack((mark and mark.value) or data, what, walk)
-    if walk.stripped and not (mark and mark.is_stripped):
-        raise BadValue(
-            f"{what}: it holds an object of {walk.stripped}, which would now arrive as plain "
-            "data. Put its annotation back."
-        )
+    walk.may_strip = mark is not None and mark.is_stripped
+    value = reader.unpack(data := (mark and mark.value) or data, what, walk)
+    if walk.has_validated and past.version > 1:
+        _check_repeatable(reader, data, value)
     return value
 
 
+def validated(reader: Reader, data: bytes, value: Any, most: int) -> bytes:
+    """The form of `data` that has just been validated, or nothing if that cannot be stored."""
+    if not (packed := repacked(reader, value, most)):
+        _check_repeatable(reader, data, value)
+    return packed
+
+
 def repacked(reader: Reader, value: Any, most: int) -> bytes:
-    """A value that was just validated, or nothing if that form of it cannot be stored."""
     with contextlib.suppress(BadValue):
         if len(packed := reader.repack(value)) <= most:
             return packed
     return b""
+
+
+def _check_repeatable(reader: Reader, data: bytes, value: Any) -> None:
+    if (path := difference(value, reader.unpack(data))) is not None:
+        raise BadValue(
+            f"value{path}: it differs each time that the plain data is validated, and that "
+            "form is not stored. Pass that field, or give it a constant default."
+        )

@@ -28,7 +28,7 @@ from durable_actors.model.values import (
 )
 from durable_actors.workflow.branches import Branch, Starter, call_plain
 from durable_actors.workflow.combinators import discard
-from durable_actors.workflow.delivery import deliver, repacked
+from durable_actors.workflow.delivery import deliver, validated
 from durable_actors.workflow.names import Question, Signal
 
 _NOTHING = b"", b""
@@ -161,10 +161,10 @@ class Handlers:
         run = self.run
         try:
             handler = self._find("update", event.name)
-            data, (given, validated) = event.arguments, self._validated
+            data, (given, packed) = event.arguments, self._validated
             self._validated = _NOTHING
             if run.past is None and given == data:
-                run.outputs.append(Delivered(event.key, data := validated))
+                run.outputs.append(Delivered(event.key, data := packed))
             arguments, _ = deliver(run, event.key, handler.parameters, data, "an argument")
         except (NotFound, BadValue) as error:
             run.halt(f"an update that was accepted no longer fits the code: {error}")
@@ -188,7 +188,7 @@ class Handlers:
     def query(self, name: str, data: bytes) -> bytes | Failure:
         """The packed answer, or how the query failed. Raises if it cannot even be asked."""
         handler = self._find("query", name)
-        arguments, _ = handler.parameters.unpack(data)
+        arguments, _ = handler.parameters.unpack(data, walk=Walk.of(is_first=True))
         try:
             answer = self._aside("a query", handler, partial(handler.fn, *arguments))
             discard(answer, depth=0)
@@ -199,9 +199,11 @@ class Handlers:
     def validate(self, name: str, data: bytes) -> Failure | None:
         """Why an update is rejected, or None. Raises if it cannot even be asked."""
         handler = self._find("update", name)
-        arguments, _ = unpacked = handler.parameters.unpack(data, walk=(walk := Walk()))
+        arguments, _ = unpacked = handler.parameters.unpack(
+            data, walk=(walk := Walk.of(is_first=True))
+        )
         if walk.has_validated and not walk.stripped:
-            packed = repacked(handler.parameters, unpacked, self.run.max_value_size)
+            packed = validated(handler.parameters, data, unpacked, self.run.max_value_size)
             self._validated = (data, packed) if packed else _NOTHING
         if handler.validate is None:
             return None

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from pydantic import BaseModel, Field
 
-from durable_actors import Blocked, Retry, Update, activity, current_activity, workflow
+from durable_actors import Blocked, Retry, Signal, Update, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
 from tests.waiting import until, waiting_on
 
@@ -171,4 +171,38 @@ def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
     handle = host.open(*version("amount")).get(handle.id)
     handle.send("go")
     with pytest.raises(Blocked, match="'cents' is not one of Order"):
+        handle.result(PATIENCE)
+
+
+def test_a_client_may_send_a_smaller_class_of_its_own(host):
+    @workflow
+    async def flow(ctx):
+        ticket = await ctx.receive(Signal("ticket", Ticket))
+        ctx.on_query("id", lambda: ticket.id)
+        await ctx.receive("go")
+
+    draft = dataclasses.make_dataclass("Draft", ["title"])
+    handle = host.start(flow())
+    handle.send(Signal("ticket", draft), draft("a"))
+    waiting_on(handle, "signal", "go")
+    assert handle.query("id") == host.open(flow).get(handle.id).query("id")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [((dict, PLAIN), (Ticket, PLAIN), r"value\.id"), ((int, 60), (str, "60"), "argument wait")],
+)
+def test_a_new_annotation_never_gives_a_guess(host, old, new, named):
+    def version(kind, default):
+        @workflow
+        async def flow(ctx, wait: kind = default):
+            await ctx.receive("go")
+
+        return flow
+
+    handle = host.start(version(*old)(*([PLAIN] if old[0] is dict else [])))
+    waiting_on(handle, "signal")
+    handle = host.open(version(*new)).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match=named):
         handle.result(PATIENCE)

@@ -59,7 +59,7 @@ class Scaled:
     def __post_init__(self, rate):
         RAN.append(self)
         self.steps.append(0)
-        self.gross, self._token = self.net + rate, uuid.uuid4()
+        self.gross, self._token, self.color = self.net + rate, uuid.uuid4(), Color.RED
 
 
 @dataclass(slots=True, frozen=True)
@@ -79,10 +79,6 @@ class Checked(BaseModel):
         RAN.append(self)
         self._seen.append(Color.RED)
 
-    @functools.cached_property
-    def stamp(self):
-        return uuid.uuid4()
-
 
 class Page(BaseModel, Generic[T]):
     rows: list[T]
@@ -101,7 +97,6 @@ class Tagged(pydantic.RootModel[list[int]]):
 def checked():
     value = Checked(at=datetime.now(UTC) + timedelta(1), site="https://example.com")
     value.at -= timedelta(2)
-    assert value.stamp
     return value
 
 
@@ -133,6 +128,9 @@ def tagged():
         model(dict[ipaddress.IPv4Address, Color])(x={"10.0.0.1": "red"}),
         model(collections.deque[int])(x=[1]),
         model(re.Pattern)(x="a+"),
+        model(BaseModel | None, None)(),
+        model(collections.deque[Checked]).model_construct(x=collections.deque([checked()], 3)),
+        model(collections.defaultdict[str, list[Checked]])(x={"a": [checked()]}),
     ],
 )
 def test_an_object_comes_back_as_it_was_without_running_its_code(value):
@@ -166,12 +164,91 @@ def test_a_dataclass_that_derives_something_unstorable_runs_its_hook_again():
 
         def __post_init__(self):
             self.pattern, self.alias = re.compile(self.words[0]), self.words
-            self.id, self._hash = uuid.uuid4(), len(RAN)
-            RAN.append(self)
+            self.id, self._hash, self.connection = uuid.uuid4(), hash(seed), None
 
-    back = through(Rule, rule := Rule(["a+"]))
-    assert (back.pattern, back.id, back._hash) == (rule.pattern, rule.id, len(RAN) - 1)
+        def __hash__(self):
+            return self._hash
+
+    seed = 1
+    rule = Rule(["a+"])
+    rule.connection = threading.Lock()
+    data, seed = shape_of(Rule).pack(rule), 2
+    back = shape_of(Rule).unpack(data)
+    assert (back.pattern, back.id, hash(back), back.connection) == (rule.pattern, rule.id, 2, None)
     assert back.alias is back.words
+    rule.pattern, seed = re.compile("another"), 1
+    with pytest.raises(BadValue, match=r"value\.pattern"):
+        shape_of(Rule).pack(rule)
+
+
+@dataclass
+class Node:
+    kids: "list[Node]"
+
+    def __post_init__(self):
+        for kid in self.kids:
+            kid.parent = self
+
+
+def test_links_to_parents_come_back_however_deep_or_wide():
+    tree = Node([Node([]) for _ in range(500)])
+    for _ in range(20):
+        tree = Node([tree, Node([]), Node([])])
+    stack = through(list[Node], [tree] * 3)
+    while stack:
+        node = stack.pop()
+        assert all(kid.parent is node for kid in node.kids)
+        stack += node.kids
+
+
+class Cart(BaseModel):
+    lines: list[Page[int]]
+    _by_size: dict
+    _log: list = PrivateAttr(default_factory=list)
+    _parent: Any = None
+
+    def model_post_init(self, context):
+        self._by_size = {len(line.rows): line for line in self.lines}
+
+    @functools.cached_property
+    def size(self):
+        return RAN.append(self)
+
+
+def test_an_index_still_points_at_the_fields_and_a_cache_is_left_behind():
+    cart = Cart(lines=[Page[int](rows=[1])])
+    cart._log += [Color.RED, collections.Counter("aa"), Slotted(1), cart.size]
+    back = through(Cart, cart)
+    assert back._by_size[1] is back.lines[0]
+    assert state(back._log) == state(cart._log)
+    assert "size" not in vars(back)
+
+
+@pytest.mark.parametrize("name", ["_log", "_parent"])
+def test_a_private_attribute_that_would_be_reset_is_refused(name):
+    cart = Cart(lines=[])
+    setattr(cart, name, cart if name == "_parent" else [pydantic.SecretStr("a")])
+    for value in (cart, model(list[Cart])(x=[cart])):
+        with pytest.raises(BadValue, match=name):
+            shape_of(type(value)).pack(value)
+
+
+def test_a_default_is_parsed_if_the_model_says_so_and_an_extra_may_become_a_field():
+    old = model(int, extra="allow")(x=1, rush=True)
+    config = ConfigDict(extra="allow", validate_default=True)
+    new = create_model(
+        "Model", __config__=config, x=(int, ...), rush=(bool, False), fee=(Decimal, "1.5")
+    )
+    back = through(type(old), old, new)
+    assert (back.rush, back.fee, back.model_extra) == (True, Decimal("1.5"), {})
+
+
+@pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
+def test_a_member_may_be_renamed_but_not_renumbered(kind):
+    old = kind("Status", "NEW PAID")
+    assert through(old, old.PAID, kind("State", "NEW SETTLED")).name == "SETTLED"
+    with pytest.raises(BadValue, match="has another value now"):
+        through(old, old.PAID, kind("Status", "NEW CANCELLED PAID"))
 
 
 def test_a_model_that_derives_something_unstorable_runs_only_that_hook():
@@ -273,8 +350,11 @@ def test_no_other_member_of_a_union_stands_in_for_one_that_has_changed():
     assert type(through(cat | dog, cat())) is cat
     with pytest.raises(BadValue, match="'x' is not one of Cat"):
         through(cat | dog, cat(), changed | dog)
-    with pytest.raises(BadValue, match="ambiguous"):
-        through(cat | dog, cat(), dataclass_of("Bird", x=1) | dog)
+    for without in (dog, dog | None, dog | dataclass_of("Fish", y=1)):
+        with pytest.raises(BadValue, match=r"found Cat|'x' is not one of Fish"):
+            through(cat | dog, cat(), without)
+    renamed = dataclass_of("Kitten", x=1)
+    assert type(through(cat | dog | dict, cat(), renamed | dog | dict)) is renamed
 
 
 def test_plain_data_goes_to_the_model_that_drops_least_of_it():

@@ -10,9 +10,19 @@ plain data. Plain data under an annotation has no mark, and so is known to need 
 """
 
 from durable_actors.model.values.annotations import result_shape, shape_of
-from durable_actors.model.values.equality import same
+from durable_actors.model.values.equality import difference, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.shape import Shape, Walk
 
-__all__ = ["ANY", "UNTYPED", "Parameters", "Shape", "Walk", "result_shape", "same", "shape_of"]
+__all__ = [
+    "ANY",
+    "UNTYPED",
+    "Parameters",
+    "Shape",
+    "Walk",
+    "difference",
+    "result_shape",
+    "same",
+    "shape_of",
+]

@@ -22,12 +22,19 @@ from functools import lru_cache, partial
 from types import FunctionType, NoneType, UnionType
 from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
 
+from durable_actors.model.values.attributes import COLLECTIONS, Attribute, Collection
 from durable_actors.model.values.choices import Member, OneOf, Union
 from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
 from durable_actors.model.values.plain import ANY, Instance, Unannotated
-from durable_actors.model.values.pydantic_models import ModelShape, Parsed, field_of, is_model
-from durable_actors.model.values.records import EMPTY, Field
+from durable_actors.model.values.pydantic_models import (
+    ModelShape,
+    Parsed,
+    field_of,
+    is_check,
+    is_model,
+)
+from durable_actors.model.values.records import EMPTY, Field, names_used_by
 from durable_actors.model.values.scope import (
     Scope,
     Unresolved,
@@ -113,6 +120,8 @@ def build(annotation: Any, scope: Scope) -> Shape:
         return Union([build(arg, scope) for arg in args])
     if origin is tuple and hasattr(annotation, "__args__") and args[-1:] != (...,):
         return _tuple(args, scope)
+    if scope.is_pydantic and isinstance(origin, type) and is_check(origin):
+        return ANY
     if isinstance(origin, type) or type(origin).__name__ == "TypeAliasType":
         return _named(origin, tuple(build(arg, scope) for arg in args))
     return ANY
@@ -153,17 +162,18 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
     if issubclass(origin, Enum):
         return Member(origin)
     if is_model(origin):
-        return ModelShape(origin, partial(_model_fields, origin))
+        return ModelShape(origin, partial(_model_fields, origin), _attribute(origin))
     if dataclasses.is_dataclass(origin):
-        return DataclassShape(origin, partial(_dataclass_fields, origin, args))
+        return DataclassShape(origin, partial(_dataclass_fields, origin, args), _attribute(origin))
     if issubclass(origin, tuple) and hasattr(origin, "_field_defaults"):
         return NamedTupleShape(origin, partial(_named_tuple_fields, origin, args))
     if issubclass(origin, dict) and hasattr(origin, "__required_keys__"):
         return TypedDictShape(origin, partial(_typed_dict_fields, origin, args))
-    if hasattr(origin, "__get_pydantic_core_schema__") and "pydantic" in sys.modules:
-        # One such as `FutureDatetime` has no objects of its own, and only stands for a check.
-        is_check = origin.__init__ is object.__init__ and origin.__new__ is object.__new__
-        return ANY if is_check else Parsed(origin.__name__, origin, origin)
+    if origin in COLLECTIONS:
+        return Collection(origin, *(*args, ANY, ANY)[:2])
+    is_parsed = hasattr(origin, "__get_pydantic_core_schema__") and not is_check(origin)
+    if is_parsed and "pydantic" in sys.modules:
+        return Parsed(origin.__name__, origin, origin)
     try:
         return Instance(origin)
     except TypeError:  # a protocol that cannot be checked at run time
@@ -232,7 +242,7 @@ def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
         is_required = field.init and not default and factory is dataclasses.MISSING
         info = infos.get(field.name)
         fields[field.name] = (
-            field_of(info, shape, shape_of) if info else Field(shape, is_required, default)
+            field_of(cls, info, shape, shape_of) if info else Field(shape, is_required, default)
         )
     return fields
 
@@ -241,12 +251,18 @@ def _model_fields(cls: Any, is_private: bool) -> dict[str, Field]:
     if not cls.__pydantic_complete__:
         cls.model_rebuild(raise_errors=False)
     scopes, fields = _scopes(cls, ()), {}
-    for name, info in (cls.__private_attributes__ if is_private else cls.model_fields).items():
-        shape = (
-            _field_shape(cls, name, scopes) if is_private else resolve(info.annotation, scopes[cls])
-        )
-        fields[name] = field_of(info, shape, shape_of)
+    for name, info in ({} if is_private else cls.model_fields).items():
+        fields[name] = field_of(cls, info, resolve(info.annotation, scopes[cls]), shape_of)
+    for name, info in (cls.__private_attributes__ if is_private else {}).items():
+        field = field_of(cls, info, _field_shape(cls, name, scopes), shape_of)
+        # If it was added, its default is not what the hook would have made of it.
+        is_derived = name in names_used_by(cls.model_post_init)
+        fields[name] = field._replace(default=None) if is_derived else field
     return fields
+
+
+def _attribute(cls: type) -> Shape:
+    return Attribute(scope_of(cls), shape_of)
 
 
 def _named_tuple_fields(cls: Any, args: tuple[Shape, ...]) -> dict[str, Field]:

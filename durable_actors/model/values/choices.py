@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Sequence
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache, reduce
 from typing import Any
+
+from msgspec.structs import replace
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
-from durable_actors.model.values.plain import ANY, Plain
+from durable_actors.model.values.plain import ANY, Instance, Plain
+from durable_actors.model.values.records import Record
 from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk, WrongType, type_name
 
 _ENUM_VALUE = Plain("Give the enum's members built-in values")
@@ -29,20 +33,28 @@ class Member(Shape):
         [tree] = _ENUM_VALUE.each(_ENUM_VALUE.dump, [value.value], depth, walk, ".value")
         if self._find(tree, depth) != value:
             raise Misfit(f"this member of {self.name} cannot be found again by its value")
-        return wire.named(self.name, tree)
+        return wire.named(f"{self.name}[{value.name or ''}", tree)
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if walk.is_exact and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
         walk.has_validated |= wire.code_of(tree) != wire.NAMED
-        return self._find(tree, depth)
+        member, names = self._find(tree, depth), wire.detail(tree).split("|")
+        # A member may be renamed, but its name must not have moved to another value.
+        named = {} if member.name == names[0] else self._cls.__members__
+        if named.keys() >= set(names) and reduce(operator.or_, map(named.get, names)) != member:
+            raise Misfit(f"a member of {self.name} has another value now", "Put it back")
+        return member
 
     def _find(self, tree: Any, depth: int) -> Any:
         value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
         value = value if type(value) in wire.ATOMS else ANY.load(value, depth, Walk())
         with contextlib.suppress(Exception):
-            # The lookup alone would take True for 1.
-            if type((member := self._cls(value)).value) is type(value):
+            # The lookup alone would take True for 1, or whatever `_missing_` gives.
+            found = (member := self._cls(value)).value
+            if type(found) is type(value) and (
+                wire.code_of(tree) != wire.NAMED or equal(found, value)
+            ):
                 return member
         raise Misfit(f"found {type_name(type(value))} that is not a value of {self.name}")
 
@@ -88,6 +100,7 @@ class Union(Shape):
     def __init__(self, members: Sequence[Shape]) -> None:
         self.name = " | ".join(member.name for member in members)
         self._given = members
+        self._with_rivals = lru_cache(maxsize=256)(self._mark_rivals)
         self.direct = frozenset().union(*(member.direct for member in members))
 
     @cached_property
@@ -109,6 +122,8 @@ class Union(Shape):
                 continue
             if sum(other.name == member.name for other in members) > 1:
                 self.load(tree, depth, Walk())  # raises unless the namesakes agree
+            if len(members) > 1 and wire.code_of(tree) == wire.RECORD:
+                tree[0] = self._with_rivals(tree[0].data)
             return tree
         raise self._nearest(misfits)
 
@@ -135,10 +150,22 @@ class Union(Shape):
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         return len(self._members) == 1 and self._members[0].load_table(tree, depth, walk)
 
+    def _mark_rivals(self, data: bytes) -> Any:
+        header = wire.read_header(data)
+        others = (m for m in self._members if m.name != header.name and type(m) is not Instance)
+        rivals = [m.name for m in others if not isinstance(m, Record) or m.can_hold(header.fields)]
+        return wire.marker(wire.RECORD, replace(header, rivals=(*header.rivals, *rivals)))
+
     def _choose(self, tree: Any, depth: int, walk: Walk) -> Any:
         name, was_exact, had_stripped = wire.class_name(tree), walk.is_exact, walk.stripped
         # If the class is still there, no other may stand in for it.
-        members = [m for m in self._members if m.name.partition("[")[0] == name] or self._members
+        members = [m for m in self._members if m.name.partition("[")[0] == name]
+        if not members:
+            is_record = wire.code_of(tree) == wire.RECORD
+            rivals = wire.read_header(tree[0].data).rivals if is_record else ()
+            members = [m for m in self._members if m.name not in rivals]
+        if not members:
+            raise self.wrong_tree(tree)
         for walk.is_exact in (True, was_exact) if len(members) > 1 else (was_exact,):
             fits, misfits = list[tuple[Shape, Any]](), []
             for member in members:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from inspect import getattr_static
 from types import MemberDescriptorType
@@ -13,9 +13,9 @@ from typing import Any
 from durable_actors.model.values import wire
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import Pairs, wrong_type
-from durable_actors.model.values.equality import equal
+from durable_actors.model.values.equality import CONTAINERS, alike, parts_of
 from durable_actors.model.values.plain import Instance
-from durable_actors.model.values.records import Field, Plan, Record, State
+from durable_actors.model.values.records import Derived, Field, Plan, Record, State
 from durable_actors.model.values.scope import signature_of
 from durable_actors.model.values.shape import Misfit, Shape, Walk, deeper
 
@@ -82,13 +82,9 @@ class NamedTupleShape(_Declared):
         return self._build(None, self._cls._field_defaults | self._plain_fields(tree, depth, walk))
 
 
-class _Derived:
-    """Stands in a state for an attribute that only the class's hook can give back."""
-
-
 class DataclassShape(_Declared):
-    def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]]) -> None:
-        super().__init__(cls, fields)
+    def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape) -> None:
+        super().__init__(cls, fields, attribute)
         self._declared = {field.name: field for field in dataclasses.fields(cls)}
         self._init_names = {name for name, field in self._declared.items() if field.init}
         held = [getattr_static(cls, name, None) for name in self._declared]
@@ -112,38 +108,52 @@ class DataclassShape(_Declared):
         held: Any = object.__getstate__(value)  # a dict, or with slots a pair of them
         parts = held if type(held) is tuple else [held]
         state = {name: each for part in parts for name, each in (part or {}).items()}
-        seen = {id(state.get(name)) for name in self._declared}
-        for name in state.keys() - self._declared.keys():
-            is_alias = type(state[name]) in (list, dict, set) and id(state[name]) in seen
-            # The hash of a str differs in the next process.
-            if is_alias or (name.strip("_").endswith("hash") and type(state[name]) is int):
-                state[name] = _Derived() if self._is_constructible else state[name]
+        state |= {name: getattr(value, name) for name in self._declared if hasattr(value, name)}
         if self._needs_constructor:
-            state[" constructor"] = _Derived()
-        return state | {n: getattr(value, n) for n in self._declared if hasattr(value, n)}, None
+            state["(constructor)"] = Derived()
+        return self._mark_derived(value, state), None
 
     def _build(self, plan: Plan, state: State) -> Any:
         return self._set(self._cls.__new__(self._cls), state)
 
     def _set(self, value: Any, state: State) -> Any:
         for name, part in state.items():
-            if not self._needs_constructor or getattr(value, name, _Derived) is not part:
+            if not self._needs_constructor or getattr(value, name, Derived) is not part:
                 with contextlib.suppress(*([] if name in self._declared else [AttributeError])):
                     object.__setattr__(value, name, part)
         return value
 
-    def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
+    def _dump_specially(
+        self, value: Any, plan: Plan, cells: State, left: State, state: State, walk: Walk
+    ) -> Any:
         for name in self._declared.keys() & left.keys():
             raise left[name]
-        tree = self._partial(header, cells, self._is_constructible and bool(self._lost(left)))
-        self.load(tree, 0, Walk())  # so that a hook which fails does so now
-        return tree
+        # A link to a parent comes back when the parent's hook runs, and so has no check here.
+        parents = {
+            n: state[n].parent
+            for n in left
+            if type(state[n]) is Derived and state[n].parent is not None
+        }
+        walk.parents |= set(map(id, parents.values()))
+        left = {n: why for n, why in left.items() if n not in parents and hasattr(value, n)}
+        if left and self._is_constructible and not parents and id(value) not in walk.parents:
+            return self._dump_partly(value, plan, cells, left)
+        return self._partial(plan.header, cells, self._is_constructible)
 
-    def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
-        value = self._construct({name: copy[name] for name in self._declared if name in copy})
-        # What the hook derived may refer to the copy, which therefore stays if it is unchanged.
-        is_kept = {name for name in self._declared if equal(copy.get(name), state.get(name))}
-        return self._set(value, {n: copy[n] if n in is_kept else v for n, v in state.items()})
+    def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
+        yield dict
+
+    def _is_back(self, back: Any, value: Any, name: str) -> bool:
+        """Something unstorable that is attached later, such as a connection, may be left behind."""
+        was, now = getattr(value, name), getattr(back, name, None)
+        is_attached = now is None and not isinstance(was, CONTAINERS) and not parts_of(was)
+        return is_attached or alike(now, was)
+
+    def _run_hook(self, plan: Plan, state: State) -> Any:
+        return self._construct({name: state[name] for name in self._declared if name in state})
+
+    def _overwrite(self, value: Any, state: State) -> None:
+        self._set(value, state)
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
         return self._construct(self._plain_fields(tree, depth, walk))

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -19,6 +19,9 @@ from typing import Any
 from durable_actors.model.errors import BadValue
 from durable_actors.model.values.plain import ANY, BUILT_IN
 from durable_actors.model.values.shape import Shape, Walk
+
+CONTAINERS = (list, tuple, set, frozenset, dict, deque)
+_SCALARS = BUILT_IN.difference(CONTAINERS)
 
 
 def equal(a: object, b: object) -> bool:
@@ -39,27 +42,39 @@ def same_data(recorded: bytes, current: bytes) -> bool:
     return not walk.stripped and equal(plain, ANY.unpack(current))
 
 
-def _fingerprint(value: Any) -> tuple[type, Hashable]:
+def alike(a: object, b: object) -> bool:
+    """`equal` with private attributes, but what cannot be compared need only have its type."""
+    return _fingerprint(a, _Lenient) == _fingerprint(b, _Lenient)
+
+
+def difference(a: Any, b: Any) -> str | None:
+    """The fields that lead to where the two are not `alike`, or None if they are."""
+    with contextlib.suppress(RecursionError):  # private attributes may form a cycle
+        if alike(a, b):
+            return None
+    if equal(a, b):
+        return None
+    ours, theirs = dict(parts_of(a)), dict(parts_of(b))
+    for key in ours.keys() & theirs.keys():
+        if (path := difference(ours[key], theirs[key])) is not None:
+            return path if isinstance(a, CONTAINERS) else f".{key}{path}"
+    return ""
+
+
+def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a container or the fields of a record, each with a key."""
     kind = type(value)
-    if (kind is float and value != value) or (kind is Decimal and value.is_nan()):
-        return kind, "nan"
-    if kind is datetime or kind is time:
-        zone = value.utcoffset(), getattr(value.tzinfo, "key", None)
-        return kind, (value.replace(tzinfo=None), zone)
+    if isinstance(value, CONTAINERS) and not dataclasses.is_dataclass(kind):
+        return value.items() if isinstance(value, dict) else enumerate(value)
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind) if field.compare]
-        return kind, _fingerprint([getattr(value, name, None) for name in names])
-    if isinstance(value, list | tuple) and not isinstance(value, Enum):
-        return kind, tuple(map(_fingerprint, value))
-    if isinstance(value, set | frozenset | dict):
-        # Counted, because distinct members (two NaNs, say) can share a fingerprint.
-        members = value.items() if isinstance(value, dict) else value
-        return kind, frozenset(Counter(map(_fingerprint, members)).items())
-    if hasattr(kind, "__pydantic_fields_set__"):
-        fields = [getattr(value, name, None) for name in kind.model_fields]
-        origin = kind.__pydantic_generic_metadata__["origin"] or kind
-        return origin, _fingerprint([*fields, value.__pydantic_extra__])
-    return kind, value if kind in BUILT_IN else _Opaque(value)
+    else:
+        names = [*kind.model_fields, "model_extra"] if _is_model(kind) else []
+    return [(name, getattr(value, name, None)) for name in names]
+
+
+def _is_model(kind: type) -> bool:
+    return hasattr(kind, "__pydantic_fields_set__")
 
 
 class _Opaque:
@@ -75,3 +90,35 @@ class _Opaque:
         with contextlib.suppress(Exception):
             return self.value is other.value or bool(self.value == other.value)
         return False
+
+
+class _Lenient(_Opaque):
+    __hash__ = _Opaque.__hash__
+
+    def __eq__(self, other: Any) -> bool:
+        with contextlib.suppress(Exception):
+            is_by_identity = type(self.value).__eq__ is object.__eq__ or callable(self.value)
+            return is_by_identity or (self.value == other.value) is not False
+        return True
+
+
+def _fingerprint(value: Any, opaque: type[_Opaque] = _Opaque) -> tuple[type, Hashable]:
+    kind = type(value)
+    if (kind is float and value != value) or (kind is Decimal and value.is_nan()):
+        return kind, "nan"
+    if kind is datetime or kind is time:
+        zone = value.utcoffset(), getattr(value.tzinfo, "key", None)
+        return kind, (value.replace(tzinfo=None), zone)
+    if kind in _SCALARS or isinstance(value, Enum):
+        return kind, value if kind in _SCALARS else _Opaque(value)
+    if isinstance(value, set | frozenset | dict):
+        # Counted, because distinct members (two NaNs, say) can share a fingerprint.
+        members = value.items() if isinstance(value, dict) else value
+        return kind, frozenset(Counter(_fingerprint(each, opaque) for each in members).items())
+    if isinstance(value, CONTAINERS) or dataclasses.is_dataclass(kind) or _is_model(kind):
+        origin = getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
+        parts = [each for _, each in parts_of(value)]
+        if opaque is _Lenient and _is_model(kind):
+            parts.append(value.__pydantic_private__)
+        return origin, tuple([_fingerprint(each, opaque) for each in parts])
+    return kind, opaque(value)

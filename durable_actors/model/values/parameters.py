@@ -158,24 +158,28 @@ class Parameters:
         found = {}
         for name, each in self.signature.parameters.items():
             if each.default is not Parameter.empty and not is_secret(name, each.default):
-                for shape in (ANY, self.shape(name)):
+                # A default such as that of `cents: int = None` does not fit its annotation.
+                for key, shape in ((name, self.shape(name)), (f"{name}?", ANY)):
                     with contextlib.suppress(BadValue):
-                        found[name] = shape.pack(each.default)
+                        found[key] = shape.pack(each.default)
+                        break
         return found
 
     def with_defaults(
         self, args: Sequence[Any], kwargs: dict[str, Any], stored: dict[str, bytes]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The arguments, and those of the `defaults` of their time that have changed since."""
-        bound, exact = self._binder(*args, **kwargs), Walk()
-        exact.is_exact = True
-        for name in (stored.keys() & self._slots.keys()) - bound.arguments.keys():
-            if stored[name] != self.defaults.get(name):
+        bound = self._binder(*args, **kwargs)
+        for key, data in stored.items():
+            name = key.removesuffix("?")
+            if (
+                name in self._slots
+                and name not in bound.arguments
+                and data != self.defaults.get(key)
+            ):
                 shape, what = self._slots[name]
-                with contextlib.suppress(BadValue):  # `cents: int = None` does not fit its shape
-                    bound.arguments[name] = ANY.unpack(stored[name], what, exact)
-                    continue
-                bound.arguments[name] = shape.unpack(stored[name], what)
+                reader = shape if key == name else ANY
+                bound.arguments[name] = reader.unpack(data, what, Walk.of(may_strip=False))
         bound.apply_defaults()
         return bound.args, bound.kwargs
 

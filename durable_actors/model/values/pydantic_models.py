@@ -18,16 +18,16 @@ from operator import attrgetter
 from typing import Any
 
 from durable_actors.model.values import wire
+from durable_actors.model.values.attributes import Attribute
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
-from durable_actors.model.values.equality import equal
+from durable_actors.model.values.equality import alike, equal
 from durable_actors.model.values.plain import ANY, Plain
-from durable_actors.model.values.records import EMPTY, Field, Plan, Record, State
+from durable_actors.model.values.records import EMPTY, Derived, Field, Plan, Record, State
+from durable_actors.model.values.scope import scope_of
 from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk
 
 _PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
-#: Stands for a field that only validating the whole model gives.
-_FROM_HOOK = object()
 _parts = attrgetter(*_PARTS)
 #: In the text of a model's schema, which has those of all that it holds.
 _FIELD_NAME = r"'(\w+)': {'type': '(?:model|typed-dict)-field'|(?:name|alias)': '([^']+)'"
@@ -41,7 +41,7 @@ _SIMPLE_MODEL = Recipe(
 
 def is_model(cls: type) -> bool:
     main = sys.modules.get("pydantic.main")
-    return main is not None and issubclass(cls, main.BaseModel) and hasattr(cls, "model_validate")
+    return main is not None and main.BaseModel in cls.__mro__[1:] and hasattr(cls, "model_validate")
 
 
 class Parsed(Shape):
@@ -60,14 +60,16 @@ class Parsed(Shape):
         with contextlib.suppress(Exception):
             plain = self._adapter.dump_python(value, mode="json", round_trip=True, warnings="error")
             tree = wire.named(self.name, ANY.dump(plain, depth, walk))
-            if equal(self.load(tree, depth, Walk()), value):
+            if equal(back := self.load(tree, depth, Walk()), value) and alike(back, value):
                 return tree
         raise Misfit(f"{type(value).__name__} would not come back equal", "Use a plain type")
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if walk.is_exact and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
-        plain = ANY.load(tree, depth, Walk())
+        return self.parse(ANY.load(tree, depth, Walk()))
+
+    def parse(self, plain: Any) -> Any:
         try:
             return self._adapter.validate_python(plain, strict=False)
         except Exception:
@@ -77,9 +79,14 @@ class Parsed(Shape):
 class _AnyWay(Deferred):
     """A field. The name in a mark that begins with "~" says in which other way it is stored."""
 
-    def __init__(self, shape: Shape, info: Any, shape_of: Callable[[Any], Shape]) -> None:
+    def __init__(
+        self, shape: Shape, info: Any, attribute: Shape, shape_of: Callable[[Any], Shape]
+    ) -> None:
         self.name, self.direct, self.target = shape.name, shape.direct, shape
-        self._others = {"~": ANY, "~default": Deferred("", partial(shape_of, type(info.default)))}
+        self._others = {
+            "~": attribute,
+            "~default": Deferred("", partial(shape_of, type(info.default))),
+        }
         if hasattr(info, "rebuild_annotation"):  # a private attribute has no type to parse
             self._others["~parsed"] = Parsed("", info.annotation)
             self._others["~annotated"] = Parsed("", info.rebuild_annotation())
@@ -96,17 +103,28 @@ class _AnyWay(Deferred):
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if wire.code_of(tree) == wire.NAMED:
             if (way := wire.class_name(tree)) in self._others:
-                return self._others[way].load(tree[1], depth, Walk())
+                return self._others[way].load(tree[1], depth, Walk.of(is_exact=way == "~default"))
             if way == wire.WHOLE:
-                return _FROM_HOOK
+                return Derived()
         return self.target.load(tree, depth, walk)
 
 
-def field_of(info: Any, shape: Shape, shape_of: Callable[[Any], Shape]) -> Field:
+def is_check(cls: Any) -> bool:
+    """A class such as `FutureDatetime` has no objects of its own, and only stands for a check."""
+    has_objects = cls.__init__ is not object.__init__ or cls.__new__ is not object.__new__
+    return hasattr(cls, "__get_pydantic_core_schema__") and not has_objects
+
+
+def field_of(cls: Any, info: Any, shape: Shape, shape_of: Callable[[Any], Shape]) -> Field:
     """For the `FieldInfo` of a model or a pydantic dataclass, or for a private attribute."""
     factory, is_constant = info.default_factory, "Undefined" not in type(info.default).__name__
     default = info.get_default if is_constant and not factory else None
-    field = _AnyWay(shape, info, shape_of)
+    is_parsed = getattr(cls, "model_config", {}).get("validate_default")
+    if default and hasattr(info, "annotation") and (info.validate_default or is_parsed):
+        default = partial(Parsed("", info.rebuild_annotation()).parse, info.default)
+    # A private attribute need not have an annotation that says what it holds.
+    as_is = ANY if hasattr(info, "annotation") else Attribute(scope_of(cls), shape_of)
+    field = _AnyWay(shape, info, as_is, shape_of)
     return Field(field, not (is_constant or factory), factory if factory in EMPTY else default)
 
 
@@ -136,8 +154,10 @@ _INPUT = _Input()
 
 
 class ModelShape(Record):
-    def __init__(self, cls: Any, declared: Callable[[bool], dict[str, Field]]) -> None:
-        super().__init__(cls, partial(declared, False))
+    def __init__(
+        self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape
+    ) -> None:
+        super().__init__(cls, partial(declared, False), attribute)
         self._find_private = partial(declared, True)
         self.is_root = cls.__pydantic_root_model__
         self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
@@ -163,49 +183,53 @@ class ModelShape(Record):
 
     def _state(self, value: Any) -> Any:
         state, given, extra, private = _parts(value)
-        return state | (private or {}) | ({wire.EXTRA: extra} if extra else {}), given
+        state = state | (private or {}) | ({wire.EXTRA: extra} if extra else {})
+        return self._mark_derived(value, state), given
 
     def _build(self, plan: Plan, state: State) -> Any:
         extra = state.pop(wire.EXTRA, {} if self._takes_extra else None)
         private = {name: state.pop(name) for name in self._private if name in state}
         parts = state, plan.given.union(extra or ()), extra, private if self._private else None
+        if extra and plan.changes:
+            self._promote(state, extra)
         value = object.__new__(plan.cls)
         for name, part in zip(_PARTS, parts, strict=True):
             if not self.is_root or part is not None:  # it has None for these in its class
                 object.__setattr__(value, name, part)
         return value
 
-    def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
-        if not (lost := self._lost(left)):
-            return self._partial(header, cells, False)
-        for more in self._aids(value, has_fields=not self._fields.keys() & lost):
-            with contextlib.suppress(Exception):
-                tree = self._partial(header, cells | more(), True)
-                back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
-                kinds = [{type(getattr(each, name, 0)) for each in (back, value)} for name in lost]
-                if max(map(len, kinds)) == 1 and equal(back, value):
-                    return tree
-        raise left[lost[0]]
+    def _promote(self, state: State, extra: State) -> None:
+        """An extra field may have been declared since."""
+        for name in extra.keys() & self._fields.keys():
+            shape, tree = self._shape(name), ANY.dump(extra.pop(name), 0, Walk())
+            [state[name]] = shape.each(shape.load, [tree], 0, Walk.of(is_exact=True), f".{name}")
 
-    def _aids(self, value: Any, has_fields: bool) -> Iterator[Callable[[], State]]:
-        """What else to store: nothing, if `model_post_init` will do, or data to validate."""
-        if has_fields:
+    def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
+        """Nothing, if `model_post_init` will do, or else data to validate."""
+        if not self._fields.keys() & left.keys():
             yield dict
         yield lambda: {wire.WHOLE: _INPUT.dump(value, 0, Walk())}
         yield lambda: {wire.WHOLE: value.model_dump(mode="json", round_trip=True, warnings=False)}
 
-    def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
+    def _run_hook(self, plan: Plan, state: State) -> Any:
         try:
             if wire.WHOLE in state:
-                hooked = self._cls.model_validate(state.pop(wire.WHOLE), strict=False, by_name=True)
+                value = self._cls.model_validate(state[wire.WHOLE], strict=False, by_name=True)
             else:
-                hooked = self._build(plan, copy)
-                object.__setattr__(hooked, _PARTS[-1], None)  # or pydantic would set no defaults
-                hooked.model_post_init(None)
+                value = self._build(plan, state)
+                object.__setattr__(value, _PARTS[-1], None)  # or pydantic would set no defaults
+                value.model_post_init(None)
         except Exception as error:
             raise self._rejected(error) from None
-        stored = {name: part for name, part in state.items() if part is not _FROM_HOOK}
-        return self._build(plan, self._state(hooked)[0] | stored)
+        object.__setattr__(value, _PARTS[1], plan.given.union(value.model_extra or ()))
+        return value
+
+    def _overwrite(self, value: Any, state: State) -> None:
+        for name, part in state.items():
+            if name == wire.EXTRA:
+                object.__setattr__(value, _PARTS[2], part)
+            else:
+                (value.__pydantic_private__ if name in self._private else vars(value))[name] = part
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
         plain, fields = ANY.load(tree, depth, Walk()), self._cls.model_fields

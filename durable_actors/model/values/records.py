@@ -7,16 +7,19 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from durable_actors.model.values import compiled, wire
+from durable_actors.model.values.attributes import holds, identities
 from durable_actors.model.values.containers import wrong_type
+from durable_actors.model.values.equality import alike, equal
 from durable_actors.model.values.plain import ANY
-from durable_actors.model.values.shape import Misfit, Shape, Walk, deeper
+from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper
 
 State = dict[str, Any]
 #: The default factories that give the same on every replay.
@@ -28,6 +31,19 @@ class Field(NamedTuple):
     required: bool
     #: Gives its value in an object that was stored before it was added, if that is no guess.
     default: Callable[[], Any] | None = None
+
+
+class Derived:
+    """Stands in a state for an attribute that only a hook can give back."""
+
+    def __init__(self, parent: object = None) -> None:
+        #: The attribute, if it holds the object itself.
+        self.parent = parent
+
+
+def names_used_by(method: object) -> tuple[str, ...]:
+    code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
+    return () if code is None else code.co_names
 
 
 class Plan:
@@ -52,7 +68,10 @@ class Record(Shape):
     _recipe: compiled.Recipe | None = None
     _ingredients: Mapping[str, Any] = {}
 
-    def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]]) -> None:
+    def __init__(
+        self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
+    ) -> None:
+        self._attribute = attribute
         self.name, self._cls, self._find_fields = cls.__name__, cls, fields
         self._bare_name = self.name.partition("[")[0]
         self._writer: Callable[..., Plan] = lru_cache(maxsize=256)(self._plan_writing)
@@ -80,26 +99,61 @@ class Record(Shape):
         """Make an object from plain data."""
         raise NotImplementedError
 
-    def _dump_partly(self, value: Any, header: wire.Header, cells: State, left: State) -> Any:
-        """The tree of an object of which the attributes in `left` cannot be stored, and why not."""
+    def _run_hook(self, plan: Plan, state: State) -> Any:
+        """Make an object in the way that lets its class derive what is not stored."""
+        raise NotImplementedError
+
+    def _overwrite(self, value: Any, state: State) -> None:
+        raise NotImplementedError
+
+    def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
+        """Further cells, any of which may let the hook give back the attributes in `left`."""
+        return iter(())
+
+    def _dump_partly(self, value: Any, plan: Plan, cells: State, left: State) -> Any:
+        """`left` has the attributes that cannot be stored, and why not."""
+        for aid in self._aids(value, left):
+            with contextlib.suppress(Exception):
+                tree = self._partial(plan.header, cells | aid(), True)
+                back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
+                if equal(back, value) and all(self._is_back(back, value, name) for name in left):
+                    return tree
         raise next(iter(left.values()))
+
+    def _is_back(self, back: Any, value: Any, name: str) -> bool:
+        return alike(getattr(back, name), getattr(value, name))
 
     def _partial(self, header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
         """A field that cannot be stored keeps its place, with a mark, and the hook supplies it."""
-        fields = {name: cells.pop(name, wire.named(wire.WHOLE, None)) for name in header.fields}
-        hidden = tuple(cells)
+        fields = [cells.pop(name, wire.named(wire.WHOLE, None)) for name in header.fields]
         unset = (*header.unset, *(name for name in header.hidden if name not in cells))
-        header = replace(header, unset=unset, hidden=hidden, is_partial=is_partial)
-        return [wire.marker(wire.RECORD, header), *fields.values(), *cells.values()]
+        header = replace(header, unset=unset, hidden=tuple(cells), is_partial=is_partial)
+        return [wire.marker(wire.RECORD, header), *fields, *cells.values()]
 
-    def _lost(self, left: State) -> list[str]:
-        """Those of these attributes that are more than a cache, which fills again by itself."""
-        return [n for n in left if not isinstance(getattr(self._cls, n, None), cached_property)]
+    def _mark_derived(self, value: Any, state: State) -> State:
+        """Leave out what is cached, and put `Derived` for what only the hook can give back."""
+        held: set[int] | None = None
+        for name in state.keys() - self._fields.keys() - {wire.EXTRA}:
+            if isinstance(getattr(self._cls, name, None), cached_property):
+                del state[name]
+            elif "hash" in name and name in names_used_by(self._cls.__hash__):
+                state[name] = Derived()  # the hash of a str differs in the next process
+            elif holds(state[name], value):
+                state[name] = Derived(state[name])
+            elif ours := identities([state[name]]):
+                held = held or identities([value])
+                if not ours.isdisjoint(held):  # a copy would no longer follow the fields
+                    state[name] = Derived(state[name] if id(value) in ours else None)
+        return state
 
     def _rejected(self, error: Exception) -> Misfit:
         # The error's own text may quote the value.
         problem = f"rebuilding {self.name} raised {type(error).__name__}"
-        return Misfit(problem, "Make the class accept the values of its own fields")
+        misfit = Misfit(problem, "Make the class accept the values of its own fields")
+        if type(error).__name__ == "ValidationError" and hasattr(error, "error_count"):
+            first = [*error.errors()[0]["loc"], None][0]  # type: ignore[attr-defined]
+            return misfit.within(f".{first}") if first in self._fields else misfit
+        return misfit
 
     def _class_named(self, name: str) -> Any:
         return self._cls
@@ -111,59 +165,81 @@ class Record(Shape):
         inner = deeper(depth)
         if (latest := self._latest) and walk.is_quick:
             try:
-                if tree := latest.dump(value, inner, walk):
+                if (tree := latest.dump(value, inner, walk)) and id(value) not in walk.parents:
                     return tree
             except Misfit:
                 walk.is_quick = False
         if type(value) is not self._cls and not self._is_ours(type(value)):
             raise wrong_type(value, [self._cls], self.name)
         plan, state = self._plan_for(value)
-        tree, left = [plan.mark], {}
+        cells, left = {}, {}
         for name, shape in plan.cells:
             part = state[name]
             try:
-                tree.append(part if type(part) in shape.direct else shape.dump(part, inner, walk))
+                if type(part) is Derived:
+                    raise Misfit("it follows from the fields, and the class's hook gives another")
+                cells[name] = part if type(part) in shape.direct else shape.dump(part, inner, walk)
             except Misfit as misfit:
                 left[name] = misfit.within("[<key>]" if name == wire.EXTRA else f".{name}")
-            except RecursionError:
-                if name in self._fields:
-                    raise
-                left[name] = Misfit("it contains itself").within(f".{name}")
-        if not left:
-            return tree
-        stored = [name for name, _ in plan.cells if name not in left]
-        return self._dump_partly(value, plan.header, dict(zip(stored, tree[1:], strict=True)), left)
+        if not left and id(value) not in walk.parents:
+            return [plan.mark, *cells.values()]
+        return self._dump_specially(value, plan, cells, left, state, walk)
+
+    def _dump_specially(
+        self, value: Any, plan: Plan, cells: State, left: State, state: State, walk: Walk
+    ) -> Any:
+        return self._dump_partly(value, plan, cells, left)
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         is_record = wire.code_of(tree) == wire.RECORD
         if walk.is_exact and not (is_record and wire.class_name(tree) == self._bare_name):
             raise self.wrong_tree(tree)
-        if not is_record:
+        try:
+            plan = self._reader(tree[0].data) if is_record else None
+        except Misfit:
+            if not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
+                raise
+            plan, tree = None, wire.unmarked(tree)
+        if plan is None:
             walk.has_validated = True
             return self._validate(tree, depth, walk)
-        plan, depth = self._reader(tree[0].data), deeper(depth)
+        depth = deeper(depth)
         if plan.quick and walk.is_quick:
             try:
                 return plan.quick.load(tree, depth, walk)
             except Misfit:
                 walk.is_quick = False
         state = self._load_state(plan, tree, depth, walk)
-        if plan.header.is_partial:  # the hook gets a copy, which it may change
-            return self._rebuild(plan, state, self._load_state(plan, tree, depth, Walk()))
-        return self._build(plan, state)
+        if not plan.header.is_partial or walk.skips_hooks:
+            return self._build(plan, state)
+        # What the hook derives may refer to the fields, so those that it has not changed stay.
+        value = self._run_hook(plan, state)
+        stored = self._load_state(plan, tree, depth, Walk.of(skips_hooks=True))
+        fields = {n for n in stored if n in self._fields and type(stored[n]) is not Derived}
+        changed = {n for n in fields if not equal(getattr(value, n, Derived), stored[n])}
+        if changed := changed | (stored.keys() - self._fields.keys() - {wire.WHOLE}):
+            again = self._load_state(plan, tree, depth, Walk(), only=changed)
+            self._overwrite(value, {name: again[name] for name in again if name in changed})
+        return value
 
-    def _rebuild(self, plan: Plan, state: State, copy: State) -> Any:
-        """Run the class's hook on `copy`, and then overwrite what it did with `state`."""
-        return self._build(plan, state)
+    def _extends(self, header: wire.Header) -> bool:
+        """Whether that is another class, such as a client's own, whose fields ours all has."""
+        is_other = header.name != self.name and self.name not in header.rivals
+        return is_other and self.can_hold(header.fields)
+
+    def can_hold(self, fields: Collection[str]) -> bool:
+        return self._fields.keys() >= set(fields)
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         if kind is not self._cls and not self._is_ours(kind):
             return None
         latest = self._latest if kind is self._cls else None
-        if latest and (tree := latest.dump_table(values, deeper(depth), walk)):
-            return tree
-        quick = self._plan_for(values[0])[0].quick
-        return quick and quick.dump_table(values, deeper(depth), walk)
+        if not (latest and (tree := latest.dump_table(values, deeper(depth), walk))):
+            quick = self._plan_for(values[0])[0].quick
+            tree = quick and quick.dump_table(values, deeper(depth), walk)
+        if walk.parents:
+            raise Misfit("some of them may need their hooks")
+        return tree
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         if tree[0].code != wire.TABLE or not (name := wire.read_header(tree[0].data).name):
@@ -187,11 +263,17 @@ class Record(Shape):
             plan.quick = compiled.functions(recipe, plan.header, shapes, build=build, **names)
         return plan
 
-    def _load_state(self, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> State:
+    def _load_state(
+        self, plan: Plan, tree: list[Any], depth: int, walk: Walk, only: Collection[str] = ()
+    ) -> State:
         state = {}
         try:
             for (name, shape), cell in zip(plan.cells, tree[1:], strict=True):
-                state[name] = cell if type(cell) in shape.direct else shape.load(cell, depth, walk)
+                state[name] = (
+                    cell
+                    if type(cell) in shape.direct or (only and name not in only)
+                    else shape.load(cell, depth, walk)
+                )
         except Misfit as misfit:
             raise misfit.within(f".{name}") from None
         if plan.changes:
@@ -200,7 +282,9 @@ class Record(Shape):
 
     def _shape(self, name: str) -> Shape:
         field = self._fields.get(name) or self._private.get(name)
-        return ANY if field is None else field.shape
+        return (
+            field.shape if field else ANY if name in (wire.EXTRA, wire.WHOLE) else self._attribute
+        )
 
     def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Plan:
         fields = tuple(name for name in self._fields if name in names)
@@ -217,6 +301,8 @@ class Record(Shape):
         header = wire.read_header(data)
         names = header.fields + header.hidden
         plan = Plan(header, self._class_named(header.name), list(map(self._shape, names)))
+        if self.name in header.rivals and header.name != self.name:
+            raise WrongType(header.name, self.name)
         for name in names:
             if name.endswith("__") or (name in header.fields and name not in self._fields):
                 problem = f"the stored field {name[:100]!r} is not one of {self.name}"

@@ -47,6 +47,8 @@ class Scope:
     #: The forward references met so far, so that a recursive one leads back to itself.
     references: dict[str, Shape] = field(default_factory=dict)
 
+    is_pydantic: bool = False
+
     def evaluate(self, annotation: Any) -> Any:
         """The object that a quoted annotation names. Any other is returned as it is."""
         seen = set()
@@ -95,7 +97,8 @@ def scope_of(owner: Any) -> Scope:
         # Only nested classes: in `date: date = None` the default must not hide the type.
         nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
         local = {owner.__name__: owner} | nested | local
-    return Scope(_module_names(getattr(owner, "__module__", None)), local)
+    module = _module_names(getattr(owner, "__module__", None))
+    return Scope(module, local, is_pydantic=hasattr(owner, "__pydantic_fields__"))
 
 
 def innermost(fn: Any) -> Any:

@@ -30,10 +30,23 @@ class Walk:
     has_validated = False
     #: Plain data was made from an object of this class.
     stripped = ""
-    #: Neither is allowed, while a union looks for the member that was packed.
+    may_strip = True
+    #: The value arrives for the first time, and its validated form will be kept.
+    is_first = False
+    #: No hook is to run, since the result is only compared.
+    skips_hooks = False
+    #: The ids of objects that others inside them point back to.
+    parents: frozenset[int] = frozenset()
+    #: Nothing is validated or stripped, while a union looks for the member that was packed.
     is_exact = False
     #: Off once compiled code has met a misfit. The general way then shows where it is.
     is_quick = True
+
+    @classmethod
+    def of(cls, **flags: bool) -> Walk:
+        walk = cls()
+        vars(walk).update(flags)
+        return walk
 
     @cached_property
     def verdicts(self) -> dict[object, Any]:
@@ -167,6 +180,9 @@ class Shape:
         """For a tree of a kind that this shape does not write. An object's plain data may fit."""
         if wire.kind_of(tree) is not wire.Marked or walk.is_exact:
             raise self.wrong_tree(tree)
+        if not walk.may_strip:
+            problem = f"found {wire.class_name(tree)}, which would now arrive as plain data"
+            raise Misfit(problem, "Put its annotation back")
         walk.stripped = wire.class_name(tree) or self.name
         return self.load(wire.unmarked(tree), depth, walk)
 

@@ -40,6 +40,8 @@ class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     #: Something that the class derives is not stored, so its hook has to run again.
     is_partial: bool = False
     is_root: bool = False
+    #: The other members of its union that it could be taken for, if its class were gone.
+    rivals: tuple[str, ...] = ()
 
 
 _MARKERS: dict[type, Ext] = {
@@ -120,10 +122,15 @@ def kind_of(tree: Any) -> type:
 
 
 def class_name(tree: Any) -> str:
-    """The name in a tree's mark, without type arguments. It is empty if there is no mark."""
+    """The name in a tree's mark, without what is in brackets. It is empty if there is no mark."""
     if code_of(tree) == RECORD:
         return read_header(tree[0].data).name.partition("[")[0]
-    return str(tree[0].data.decode()) if code_of(tree) == NAMED else ""
+    return str(tree[0].data.decode()).partition("[")[0] if code_of(tree) == NAMED else ""
+
+
+def detail(tree: Any) -> str:
+    """What follows the bracket in the name of a tree that is `named`."""
+    return str(tree[0].data.decode()).partition("[")[2] if code_of(tree) == NAMED else ""
 
 
 def rows(tree: list[Any]) -> list[Any]:

@@ -1,0 +1,105 @@
+"""Attributes that are not fields, and the containers of `collections`, which they often are."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from enum import Enum
+from itertools import repeat
+from operator import is_
+from typing import Any
+
+from durable_actors.model.values import wire
+from durable_actors.model.values.containers import Items, Pairs, wrong_type
+from durable_actors.model.values.equality import parts_of
+from durable_actors.model.values.plain import BUILT_IN, Plain
+from durable_actors.model.values.scope import Scope
+from durable_actors.model.values.shape import Misfit, Shape, Walk
+
+COLLECTIONS = (deque, OrderedDict, defaultdict, Counter)
+_FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str)}
+_IMMUTABLE = BUILT_IN - {list, dict, set, tuple}
+
+
+class Collection(Shape):
+    """One of `COLLECTIONS`. Its mark has its `maxlen` or the name of its `default_factory`."""
+
+    def __init__(self, cls: Any, key: Shape, value: Shape) -> None:
+        self.name, self._cls, self._base = cls.__name__, cls, list if cls is deque else dict
+        self._plain = (
+            Items(self.name, frozenset({list}), key)
+            if cls is deque
+            else Pairs(self.name, key, value)
+        )
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if type(value) is not self._cls:
+            raise wrong_type(value, [self._cls], self.name)
+        if (factory := getattr(value, "default_factory", None)) not in (None, *_FACTORIES.values()):
+            raise Misfit("the factory of a defaultdict cannot be stored", "Use a built-in type")
+        detail = factory.__name__ if factory else getattr(value, "maxlen", None)
+        name = self.name if detail is None else f"{self.name}[{detail}"
+        return wire.named(name, self._plain.dump(self._base(value), depth, walk))
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if wire.class_name(tree) != self.name:
+            raise self.wrong_tree(tree)
+        items, detail = self._plain.load(tree[1], depth, walk), wire.detail(tree)
+        if self._cls is defaultdict:
+            return defaultdict(_FACTORIES.get(detail), items)
+        return deque(items, int(detail)) if detail else self._cls(items)
+
+
+class Attribute(Plain):
+    """It has no annotation, so a class in it is found by its name in its owner's module."""
+
+    def __init__(self, scope: Scope, shape_of: Callable[[Any], Shape]) -> None:
+        super().__init__()
+        self._scope, self._shape_of = scope, shape_of
+        self._collections = {each.__name__: Collection(each, self, self) for each in COLLECTIONS}
+
+    def _find(self, name: str) -> Shape | None:
+        cls = self._scope.local.get(name) or self._scope.module.get(name)
+        if name not in self._collections and isinstance(cls, type) and _is_stored_by_name(cls):
+            return self._shape_of(cls)
+        return self._collections.get(name)
+
+    def dump_other(self, value: Any, depth: int, walk: Walk) -> Any:
+        shape = self._find(type(value).__name__)
+        return (shape.dump if shape else super().dump_other)(value, depth, walk)
+
+    def load_other(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if (shape := self._find(name := wire.class_name(tree))) is None:
+            raise Misfit(f"found {name}, which its owner's module lacks", "Put that name back")
+        return shape.load(tree, depth, walk)
+
+
+def _is_stored_by_name(cls: type) -> bool:
+    marks = ("__pydantic_fields_set__", "_field_defaults")
+    return (
+        issubclass(cls, Enum)
+        or dataclasses.is_dataclass(cls)
+        or any(hasattr(cls, m) for m in marks)
+    )
+
+
+def holds(parent: Any, child: object) -> bool:
+    """A quick test for the usual link to a parent. `identities` would walk a tree for each node."""
+    fields = (
+        (part for _, part in parts_of(parent)) if dataclasses.is_dataclass(type(parent)) else ()
+    )
+    return any(type(part) is list and any(map(is_, part, repeat(child))) for part in fields)
+
+
+def identities(values: Iterable[Any]) -> set[int]:
+    """The ids of all the mutable objects that these are or hold."""
+    found, stack = set[int](), list(values)
+    while stack:
+        value = stack.pop()
+        if type(value) in _IMMUTABLE or isinstance(value, Enum) or id(value) in found:
+            continue
+        if type(value) is not tuple:
+            found.add(id(value))
+        stack += (part for _, part in parts_of(value))
+    return found
