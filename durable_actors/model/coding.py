@@ -3,6 +3,9 @@
 A field is plain, *sealed* (it went through `encode`) or a *pointer* (it went through `put` too).
 Each form keeps the field's type, so the engine can keep accounts of, and pass on, what it cannot
 read. A packed value never begins as the other two do, since msgpack has no use for 0xC1.
+
+A value that is stored as a delta, and of which some part cannot be decoded here, is *patched*: it
+has the base and each patch, so that it can be passed on to whoever has all the keys.
 """
 
 from __future__ import annotations
@@ -12,11 +15,13 @@ import contextlib
 import copy
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec.structs import force_setattr
 
+from durable_actors.model import deltas
 from durable_actors.model.codec import Codec
 from durable_actors.model.errors import CodecFailed
 from durable_actors.model.homes import NoEngine
@@ -25,6 +30,7 @@ from durable_actors.model.limits import printable
 T = TypeVar("T")
 
 _SEALED, _POINTER, _SEALED_TEXT = b"\xc1sealed:", b"\xc1pointer:", "\x00sealed:"
+_PATCHED = b"\xc1patched:"
 _VALUES = frozenset({"value", "arguments"})
 _PRIVATE = _VALUES | {
     *("values", "checkpoint", "memo", "reason", "notes", "message", "traceback", "detail"),
@@ -81,7 +87,20 @@ def _find(item: object, test: Callable[[Any], bool], names: frozenset[str]) -> l
 def is_coded(field: bytes | str) -> bool:
     if isinstance(field, str):
         return field.startswith(_SEALED_TEXT)
-    return field.startswith((_SEALED, _POINTER))
+    return field.startswith((_SEALED, _POINTER, _PATCHED))
+
+
+def patched(base: bytes, patch: bytes) -> bytes:
+    if not (is_coded(base) or is_coded(patch)):
+        return deltas.patched(base, patch)
+    return _PATCHED + msgspec.msgpack.encode([*(_parts(base) or [base]), patch])
+
+
+def _parts(field: bytes | str) -> list[bytes]:
+    if isinstance(field, bytes) and field.startswith(_PATCHED):
+        with contextlib.suppress(msgspec.MsgspecError):  # it fails where it is read
+            return msgspec.msgpack.decode(field[len(_PATCHED) :], type=list[bytes])
+    return []
 
 
 def _is_pointer(field: bytes | str) -> bool:
@@ -125,10 +144,12 @@ def _call(step: Callable[[Any], T], argument: object) -> T:
 
 def sealed(codec: Codec, item: T) -> T:
     def seal(field: bytes | str) -> bytes | str:
+        if parts := _parts(field):
+            return _PATCHED + msgspec.msgpack.encode(list(map(seal, parts)))
         if is_coded(field):
             return field
-        if isinstance(field, bytes):
-            return _SEALED + codec.encode(field)
+        if isinstance(field, bytes):  # a delta's patch is sealed already
+            return field if field.startswith(deltas.PREFIX) else _SEALED + codec.encode(field)
         return _SEALED_TEXT + base64.b64encode(codec.encode(field.encode())).decode()
 
     return rewrite(item, seal)
@@ -141,7 +162,8 @@ def unsealed(codec: Codec, item: T) -> T:
         try:
             return field if _is_pointer(field) else plain(codec, field)
         except CodecFailed:
-            return field
+            parts = _parts(field)
+            return _PATCHED + msgspec.msgpack.encode(list(map(unseal, parts))) if parts else field
 
     return rewrite(item, unseal)
 
@@ -150,6 +172,9 @@ def plain(codec: Codec, field: bytes | str) -> bytes | str:
     def decode(field: bytes | str) -> bytes | str:
         if isinstance(field, str):
             return codec.decode(base64.b64decode(field[len(_SEALED_TEXT) :])).decode()
+        if parts := _parts(field):
+            opened = (codec.decode(p[len(_SEALED) :]) if is_coded(p) else p for p in parts)
+            return reduce(deltas.patched, opened)
         if _is_pointer(field):
             return codec.decode(codec.get(_pointer(field).reference))
         return codec.decode(field[len(_SEALED) :])
@@ -188,8 +213,7 @@ def same(codec: Codec | None, compare: Callable[[bytes, bytes], bool], a: bytes,
     def digest(field: bytes) -> bytes:
         if _is_pointer(field):
             return codec.decode(_pointer(field).digest)
-        data = codec.decode(field[len(_SEALED) :]) if is_coded(field) else field
-        return hashlib.sha256(data).digest()
+        return hashlib.sha256(cast(bytes, plain(codec, field))).digest()
 
     return _call(digest, a) == _call(digest, b)
 

@@ -6,8 +6,16 @@ All comparing and searching happens in C.
 
 from __future__ import annotations
 
+import msgspec
+
 #: New bytes, or the start and end of a stretch of the base.
 Piece = bytes | tuple[int, int]
+
+#: Begins a stored delta. No packed value does.
+PREFIX = b"\xc1delta:"
+
+encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[Piece]).decode
 
 _PROBE = 32
 #: How far from the last match the next is looked for, beyond the difference in length.
@@ -36,8 +44,8 @@ def resembles(base: Sketch, value: bytes) -> bool:
     )
 
 
-def diff(base: bytes, value: bytes) -> list[Piece] | None:
-    """The pieces of `value`, or None unless at least a quarter of it is found in `base`."""
+def diff(base: bytes, value: bytes) -> bytes | None:
+    """The *patch* that gives `value`, or None unless a quarter of it is found in `base`."""
     spans: list[tuple[int, int, int]] = []
     view, reach = memoryview(base), _WINDOW + abs(len(value) - len(base))
     done = position = cursor = 0
@@ -65,12 +73,12 @@ def diff(base: bytes, value: bytes) -> list[Piece] | None:
     for position, start, length in spans:
         pieces += (value[done:position], (start, start + length))
         done = position + length
-    return [piece for piece in (*pieces, value[done:]) if piece]
+    return encode([piece for piece in (*pieces, value[done:]) if piece])
 
 
-def patched(base: bytes, pieces: list[Piece]) -> bytes:
+def patched(base: bytes, patch: bytes) -> bytes:
     view = memoryview(base)
-    return b"".join([p if isinstance(p, bytes) else view[p[0] : p[1]] for p in pieces])
+    return b"".join([p if isinstance(p, bytes) else view[p[0] : p[1]] for p in _decode(patch)])
 
 
 def _common_start(base: memoryview, value: bytes, position: int) -> int:

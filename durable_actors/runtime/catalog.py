@@ -172,8 +172,8 @@ class Catalog(Generic[V]):
 
     def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
-        stored, fetch = self.store.entries(name, start), partial(self._stored_entry, name)
-        return repeats.expanded(stored, start, self._read, fetch)
+        source = repeats.Source(partial(self._stored_entry, name), self._read.value)
+        return repeats.expanded(self.store.entries(name, start), start, self._read, source)
 
     def _stored_entry(self, name: bytes, index: int) -> Entry:
         if (data := next(self.store.entries(name, index), None)) is None:
@@ -350,7 +350,12 @@ class WritableCatalog(Catalog[Store]):
         if self._bases.runs:
             self._bases.rewind(name, index)
         if len(data) >= repeats.LARGE or data.find(repeats.PREFIX) >= 0:
-            stored = self._bases.condensed(name, index, entry, partial(self._stored_entry, name))
+            fetch, seal = (
+                partial(self._stored_entry, name),
+                partial(self._stored, number=number, run=run),
+            )
+            source = repeats.Source(fetch, self._read.value, seal)
+            stored = self._bases.condensed(name, index, entry, source)
         if (stored := self._stored(stored, number, run)) is not entry:
             data = _encode(stored)
         self.store.append(name, index, data)

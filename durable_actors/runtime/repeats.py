@@ -2,7 +2,7 @@
 
 A workflow that passes a growing list to each call would otherwise store its square. So a large
 value in an event is written as a *delta* against an earlier one of the same run, where that is much
-smaller. Only the catalog sees deltas. They are made before a codec seals the value.
+smaller. Only the catalog sees deltas. A codec seals only their patches.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -23,18 +24,18 @@ from durable_actors.runtime.rows import PLAIN, Readers
 
 #: The index of an entry, and of an event in it.
 Place = tuple[int, int]
-#: Reads one entry of the run as it is stored.
-Fetch = Callable[[int], Entry]
 
 LARGE = 2048
-#: No packed value begins with this.
-PREFIX = b"\xc1delta:"
+PREFIX = deltas.PREFIX
 #: Reading one event in the middle of a history takes at most this many others.
 _LONGEST_CHAIN = 256
+#: A base that has left the memory is read again only through this many. Beyond, a whole value is
+#: cheaper to write.
+_LONGEST_REBUILT = 12
 #: How many values of a run are tried as bases, and in how many entries they are looked for.
 _BASES, _LOOK_BACK = 3, 64
 _MOST_RUNS = 2_000
-_MEMORY_BYTES = 8 * 1024 * 1024
+_MEMORY_BYTES = 16 * 1024 * 1024
 
 #: Not `Created` and `Closed`, which are read without the rest.
 _FIELDS: dict[type, str] = {
@@ -50,7 +51,7 @@ class _Delta(msgspec.Struct, array_like=True):
     base: Place | None
     #: How many deltas lead from a whole value to this one.
     chain: int
-    pieces: list[deltas.Piece]
+    patch: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -84,28 +85,33 @@ def _delta(value: bytes, place: Place) -> _Delta | None:
     raise StoreDamaged("a value in a history does not fit those before it")
 
 
-def _value_at(place: Place, fetch: Fetch) -> bytes:
-    event = fetch(place[0]).events[place[1]]
-    value: bytes = getattr(event, _FIELDS[type(event)])
-    return value
+class Source(NamedTuple):
+    """The history of one run, as it is stored."""
+
+    fetch: Callable[[int], Entry]
+    #: These apply the codec, if there is one.
+    unseal: Callable[[bytes], bytes]
+    seal: Callable[[bytes], bytes] = bytes
+
+    def value_at(self, place: Place) -> bytes:
+        for index, _, _, value in _large_values(self.fetch(place[0])):
+            if index == place[1]:
+                return value
+        raise StoreDamaged("a value that a later one of its history repeats is missing")
 
 
-def _whole(place: Place, value: bytes, known: dict[Place, bytes], fetch: Fetch) -> bytes:
-    chain = []
+def _whole(place: Place, value: bytes, known: dict[Place, bytes], source: Source) -> bytes:
+    patches = []
     while (delta := _delta(value, place)) is not None:
-        chain.append(delta.pieces)
+        patches.append(delta.patch)
         if delta.base is None or delta.base in known:
             value = b"" if delta.base is None else known.pop(delta.base)
             break
-        place = delta.base
-        value = _value_at(place, fetch)
-    if not coding.is_coded(value):  # or it fails where it is needed, as its base does
-        for pieces in reversed(chain):
-            value = deltas.patched(value, pieces)
-    return value
+        value = source.value_at(place := delta.base)
+    return reduce(coding.patched, map(source.unseal, reversed(patches)), value)
 
 
-def expanded(stored: Iterable[bytes], start: int, read: Readers, fetch: Fetch) -> Iterator[Entry]:
+def expanded(stored: Iterable[bytes], start: int, read: Readers, source: Source) -> Iterator[Entry]:
     """Entries from the index `start` on, with their values whole."""
     known: dict[Place, bytes] = {}
     for position, data in enumerate(stored, start):
@@ -114,7 +120,7 @@ def expanded(stored: Iterable[bytes], start: int, read: Readers, fetch: Fetch) -
             read is not PLAIN or len(data) >= LARGE or data.find(PREFIX) >= 0
         )
         for index, event, name, value in _large_values(entry) if is_of_note else ():
-            known[position, index] = value = _whole((position, index), value, known, fetch)
+            known[position, index] = value = _whole((position, index), value, known, source)
             setattr(event, name, value)
             if len(known) > 2 * _BASES:
                 del known[next(iter(known))]
@@ -139,14 +145,15 @@ class Bases:
         for base in self.runs.pop(run, ()):
             self._let_go(base)
 
-    def condensed(self, run: bytes, position: int, entry: Entry, fetch: Fetch) -> Entry:
+    def condensed(self, run: bytes, position: int, entry: Entry, source: Source) -> Entry:
         """`entry`, which is not altered, as it is to be stored at `position`."""
         if not (found := _large_values(entry)):
             return entry
-        bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, fetch)
+        bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, source)
         changed = {}
         for index, event, name, value in found:
-            if (delta := self._best_delta(value, bases, position, fetch)) is not None:
+            if (delta := self._best_delta(value, bases, position, source)) is not None:
+                delta.patch = source.seal(delta.patch)
                 changed[index] = replace(event, **{name: PREFIX + msgspec.msgpack.encode(delta)})
             if not value.startswith(b"\xc1"):
                 used = [base for base in bases if delta and base.place == delta.base]
@@ -161,37 +168,40 @@ class Bases:
         return replace(entry, events=[changed.get(*each) for each in enumerate(entry.events)])
 
     def _best_delta(
-        self, value: bytes, bases: list[_Base], end: int, fetch: Fetch
+        self, value: bytes, bases: list[_Base], end: int, source: Source
     ) -> _Delta | None:
         if value.startswith(PREFIX):  # a client can send any bytes
-            return _Delta(None, 0, [value])
+            return _Delta(None, 0, deltas.encode([value]))
         best, least = None, len(value)
         for base in bases:
             if base.chain >= _LONGEST_CHAIN or not deltas.resembles(base.sketch, value):
                 continue
             old = self._values.get(base, b"")
-            if not old and base.place[0] < end:
+            if not old and base.place[0] < end and base.chain <= _LONGEST_REBUILT:
                 with contextlib.suppress(StoreDamaged):  # whoever needs it will say so
-                    old = _whole(base.place, _value_at(base.place, fetch), {}, fetch)
-            if pieces := deltas.diff(old, value):
-                size = sum(len(piece) + 5 if isinstance(piece, bytes) else 11 for piece in pieces)
-                if size < least:
-                    best, least = _Delta(base.place, base.chain + 1, pieces), size
+                    old = _whole(base.place, source.value_at(base.place), {}, source)
+            if old and not coding.is_coded(old) and (patch := deltas.diff(old, value)):
+                if len(patch) < least:
+                    best, least = _Delta(base.place, base.chain + 1, patch), len(patch)
                 if 20 * least < len(value):
                     break
         return best
 
-    def _look_back(self, end: int, fetch: Fetch) -> list[_Base]:
+    def _look_back(self, end: int, source: Source) -> list[_Base]:
         bases: list[_Base] = []
         superseded: set[Place | None] = set()
         with contextlib.suppress(StoreDamaged):
             for position in reversed(range(max(end - _LOOK_BACK, 0), end)):
-                if len(bases) + len(superseded) > _BASES or (entry := fetch(position)).version == 1:
+                if (
+                    len(bases) + len(superseded) > _BASES
+                    or (entry := source.fetch(position)).version == 1
+                ):
                     break
                 for index, _, _, stored in reversed(_large_values(entry)):
                     delta = _delta(stored, place := (position, index))
-                    if place not in superseded and len(bases) < _BASES:
-                        value = _whole(place, stored, {}, fetch)
+                    is_near = delta is None or delta.chain <= _LONGEST_REBUILT
+                    if is_near and place not in superseded and len(bases) < _BASES:
+                        value = _whole(place, stored, {}, source)
                         if not value.startswith(b"\xc1"):
                             bases.append(self._keep(place, delta, value))
                     superseded.update([delta.base] if delta else [])

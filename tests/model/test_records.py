@@ -111,6 +111,7 @@ def tagged():
     [
         Scaled(100, 25),
         Slotted(1),
+        make_dataclass("Odd", ["from__"])(1),
         checked(),
         tagged(),
         Aliased(userId=1),
@@ -176,7 +177,8 @@ def test_a_dataclass_that_derives_something_unstorable_runs_its_hook_again():
     back = shape_of(Rule).unpack(data)
     assert (back.pattern, back.id, hash(back), back.connection) == (rule.pattern, rule.id, 2, None)
     assert back.alias is back.words
-    rule.pattern, seed = re.compile("another"), 1
+    rule = Rule(["a+"])
+    rule.pattern = re.compile("another")
     with pytest.raises(BadValue, match=r"value\.pattern"):
         shape_of(Rule).pack(rule)
 
@@ -294,6 +296,13 @@ def test_a_model_that_only_its_validators_can_rebuild_is_validated_again():
     assert through(Bill, bill, Any) == {"total": 5, "note": ""}
 
 
+def test_extra_fields_that_have_a_type_come_back():
+    class Catalog(BaseModel, extra="allow"):
+        __pydantic_extra__: dict[str, Page[int]]
+
+    assert through(Catalog, value := Catalog(tea={"rows": [1]})) == value
+
+
 def dataclass_of(name, **fields):
     def default(given):
         return field(default_factory=given) if callable(given) else field(default=given)
@@ -322,7 +331,7 @@ class TestAChangedClass:
         return through(list[old | None], [old(cents=500)] * count, list[new | None])[-1]
 
     def test_keeps_its_values_and_takes_constant_defaults(self, make, count):
-        back = self.read(make, count, tags=list, note="new", cents=2, rush=False)
+        back = self.read(make, count, tags=list[str], note="new", cents=2, rush=False)
         assert [*vars(back).items()] == [
             ("tags", []),
             ("note", "old"),

@@ -265,6 +265,13 @@ def test_what_format_1_stored_reads_as_it_did_and_is_the_same_as_today():
         assert same(shape, data, shape.pack(value))
 
 
+def test_what_format_2_stored_reads_as_it_did():
+    stored = Path(__file__).with_name("format-2-values.txt").read_text().split()
+    for (annotation, value), text in zip(EXAMPLES + NEWER, stored, strict=True):
+        shape = shape_of(tuple[annotation, list[annotation]])
+        assert repr(shape.unpack(bytes.fromhex(text))) == repr((value, [value] * 3))
+
+
 def test_stored_bytes_never_change():
     leaves = [SECOND_0230, date(2024, 1, 2), time(1, tzinfo=UTC), timedelta(-1), Decimal("1.0")]
     value = [(1,), {2}, frozenset(), {3: "\udcff"}, {"a": 2**64}, uuid.UUID(int=1), Path("a")]

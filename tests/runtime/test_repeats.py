@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from durable_actors import Engine, activity, maintenance, workflow
+from durable_actors import Blocked, Engine, WorkflowFailed, activity, maintenance, workflow
 from durable_actors.codecs import Encrypt
 from durable_actors.model import deltas, events
 from durable_actors.runtime import repeats
@@ -26,9 +26,9 @@ def test_a_few_edits_give_a_small_delta(size):
     rng = random.Random(size)
     for _ in range(50):
         base = rng.choice([rng.randbytes(size), b"ab" * (size // 2)])
-        pieces = deltas.diff(base, value := edited(rng, base))
-        assert deltas.patched(base, pieces) == value
-        assert sum(len(piece) for piece in pieces) < 8_000
+        patch = deltas.diff(base, value := edited(rng, base))
+        assert deltas.patched(base, patch) == value
+        assert len(patch) < 8_000
     assert deltas.diff(base, rng.randbytes(size)) is None
 
 
@@ -86,3 +86,39 @@ def test_a_conversation_takes_little_more_room_than_its_text(tmp_path, codec):
         history = engine.get("it").result(10)
         calls = [e for e in engine.get("it").history() if e.kind == "activity_scheduled"]
     assert calls[-1].arguments == ([history[:-1]], {})
+
+
+@pytest.mark.parametrize("kept", ["old", "new"])
+def test_a_delta_outlives_a_redrive_for_which_a_key_is_missing(tmp_path, kept):
+    keys, padding, is_up = {"old": bytes(32), "new": bytes(range(32))}, os.urandom(4000).hex(), []
+
+    @activity
+    def balance(number: int) -> str:
+        assert number or is_up
+        return f"{number} {padding}"
+
+    @workflow
+    async def flow(ctx):
+        first = await balance(1)
+        await ctx.receive("go")
+        return [text[0] for text in (first, await balance(2), await balance(3), await balance(0))]
+
+    def opened(current, *others):
+        codec = Encrypt({name: keys[name] for name in (current, *others)}, current=current)
+        return Engine(tmp_path, [flow, balance], codec=codec)
+
+    with opened("old") as engine:
+        handle = engine.start(flow(), id="it")
+        until(lambda: handle.info().calls_done)
+    with opened("new", "old") as engine, pytest.raises(WorkflowFailed):
+        engine.start(flow(), id="it", signal=("go", None)).result(10)
+    is_up.append(True)
+    with opened(kept) as engine:
+        engine.get("it").redrive()
+        with pytest.raises(Blocked):
+            engine.get("it").result(10)
+    with opened("new", "old") as engine:
+        until(lambda: engine.get("it").info().status != "blocked")
+        engine.get("it").retry_now()
+        assert engine.get("it").result(10) == ["1", "2", "3", "0"]
+    assert padding[:100].encode() not in (tmp_path / "data.mdb").read_bytes()

@@ -34,7 +34,7 @@ from durable_actors.model.values.pydantic_models import (
     is_check,
     is_model,
 )
-from durable_actors.model.values.records import EMPTY, Field, names_used_by
+from durable_actors.model.values.records import Field, is_empty_container, names_used_by
 from durable_actors.model.values.scope import (
     Scope,
     Unresolved,
@@ -236,7 +236,7 @@ def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
     fields, infos = {}, getattr(cls, "__pydantic_fields__", {})
     for field in dataclasses.fields(cls):
         shape, factory = _field_shape(cls, field.name, scopes), field.default_factory
-        default: Any = factory if factory in EMPTY else None
+        default: Any = factory if is_empty_container(factory) else None
         if field.default is not dataclasses.MISSING:
             default = partial(getattr, field, "default")
         is_required = field.init and not default and factory is dataclasses.MISSING

@@ -26,14 +26,20 @@ class Member(Shape):
 
     def __init__(self, cls: type[Enum]) -> None:
         self.name, self._cls = cls.__name__, cls
+        self._trees: dict[str, list[Any]] = {}
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if type(value) is not self._cls:
             raise wrong_type(value, [self._cls], self.name)
+        if known := self._trees.get(value._name_):
+            return known
         [tree] = _ENUM_VALUE.each(_ENUM_VALUE.dump, [value.value], depth, walk, ".value")
         if self._find(tree, depth) != value:
             raise Misfit(f"this member of {self.name} cannot be found again by its value")
-        return wire.named(f"{self.name}[{value.name or ''}", tree)
+        named = wire.named(f"{self.name}[{value.name or ''}", tree)
+        if value.name in self._cls.__members__:
+            self._trees[value.name] = named
+        return named
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if walk.is_exact and wire.class_name(tree) != self.name:

@@ -134,8 +134,13 @@ class Pairs(Shape):
         return quick and quick.dump_table(values, deeper(depth), walk)
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
-        if tree[0].code != wire.TABLE or (header := wire.read_header(tree[0].data)).name:
+        if tree[0].code != wire.TABLE:
             return None
+        if (header := wire.read_header(tree[0].data)).name:
+            is_plain = not (header.hidden or header.is_root)
+            if walk.is_exact or not (is_plain and walk.may_strip and self._value.takes_objects):
+                return None
+            walk.stripped = header.name
         quick = str in self._key.direct and self._layout(header.fields)
         return quick and quick.load_table(tree, deeper(depth), walk)
 

@@ -38,8 +38,11 @@ def same(shape: Shape, a: bytes, b: bytes) -> bool:
 
 def same_data(recorded: bytes, current: bytes) -> bool:
     """Whether the first is the plain data of the second, as in format 1. It validates nothing."""
-    plain = ANY.unpack(recorded, walk=(walk := Walk()))
-    return not walk.stripped and equal(plain, ANY.unpack(current))
+    try:
+        plain, other = ANY.unpack(recorded, walk=Walk.of(may_strip=False)), ANY.unpack(current)
+        return ANY.pack(plain) == ANY.pack(other) or equal(plain, other)
+    except BadValue:
+        return False
 
 
 def alike(a: object, b: object) -> bool:

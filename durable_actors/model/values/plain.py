@@ -112,6 +112,7 @@ class _Key(Shape):
 
 
 ANY: Shape = Plain()
+ANY.takes_objects = True
 _UNDER_A_BASE = Plain("It is a subclass of what is annotated: annotate its own class")
 
 

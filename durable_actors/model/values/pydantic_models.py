@@ -23,7 +23,14 @@ from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import alike, equal
 from durable_actors.model.values.plain import ANY, Plain
-from durable_actors.model.values.records import EMPTY, Derived, Field, Plan, Record, State
+from durable_actors.model.values.records import (
+    Derived,
+    Field,
+    Plan,
+    Record,
+    State,
+    is_empty_container,
+)
 from durable_actors.model.values.scope import scope_of
 from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk
 
@@ -125,7 +132,9 @@ def field_of(cls: Any, info: Any, shape: Shape, shape_of: Callable[[Any], Shape]
     # A private attribute need not have an annotation that says what it holds.
     as_is = ANY if hasattr(info, "annotation") else Attribute(scope_of(cls), shape_of)
     field = _AnyWay(shape, info, as_is, shape_of)
-    return Field(field, not (is_constant or factory), factory if factory in EMPTY else default)
+    return Field(
+        field, not (is_constant or factory), factory if is_empty_container(factory) else default
+    )
 
 
 class _Input(Plain):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 from msgspec.structs import replace
 
@@ -23,7 +23,7 @@ from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, de
 
 State = dict[str, Any]
 #: The default factories that give the same on every replay.
-EMPTY = (list, dict, set, frozenset, tuple)
+_EMPTY = (list, dict, set, frozenset, tuple)
 
 
 class Field(NamedTuple):
@@ -39,6 +39,14 @@ class Derived:
     def __init__(self, parent: object = None) -> None:
         #: The attribute, if it holds the object itself.
         self.parent = parent
+
+
+def is_empty_container(factory: object) -> bool:
+    return (get_origin(factory) or factory) in _EMPTY
+
+
+def _is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 def names_used_by(method: object) -> tuple[str, ...]:
@@ -57,6 +65,15 @@ class Plan:
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
         self.quick: compiled.Compiled | None = None
+        self.compile: Callable[[], compiled.Compiled] | None = None
+        self._uses = 0
+
+    def use(self, times: int = 1) -> compiled.Compiled | None:
+        """Compiling pays only for a layout that comes again."""
+        self._uses += times
+        if self.quick is None and self.compile is not None and self._uses >= 3:
+            self.quick = self.compile()
+        return self.quick
 
 
 _ANY_RECORD = compiled.Recipe("s, g = state_of(v)", "g != given", "v = build({})")
@@ -112,15 +129,18 @@ class Record(Shape):
 
     def _dump_partly(self, value: Any, plan: Plan, cells: State, left: State) -> Any:
         """`left` has the attributes that cannot be stored, and why not."""
+        wrong = list(left)
         for aid in self._aids(value, left):
             with contextlib.suppress(Exception):
                 tree = self._partial(plan.header, cells | aid(), True)
                 back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
-                if equal(back, value) and all(self._is_back(back, value, name) for name in left):
+                wrong = [name for name in left if not self._is_back(back, value, name)]
+                if not wrong and equal(back, value):
                     return tree
-        raise next(iter(left.values()))
+        raise left[(wrong or list(left))[0]]
 
     def _is_back(self, back: Any, value: Any, name: str) -> bool:
+        name = "model_extra" if name == wire.EXTRA else name
         return alike(getattr(back, name), getattr(value, name))
 
     def _partial(self, header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
@@ -204,9 +224,9 @@ class Record(Shape):
             walk.has_validated = True
             return self._validate(tree, depth, walk)
         depth = deeper(depth)
-        if plan.quick and walk.is_quick:
+        if (quick := plan.quick or plan.use()) and walk.is_quick:
             try:
-                return plan.quick.load(tree, depth, walk)
+                return quick.load(tree, depth, walk)
             except Misfit:
                 walk.is_quick = False
         state = self._load_state(plan, tree, depth, walk)
@@ -235,7 +255,7 @@ class Record(Shape):
             return None
         latest = self._latest if kind is self._cls else None
         if not (latest and (tree := latest.dump_table(values, deeper(depth), walk))):
-            quick = self._plan_for(values[0])[0].quick
+            quick = self._plan_for(values[0])[0].use(3)
             tree = quick and quick.dump_table(values, deeper(depth), walk)
         if walk.parents:
             raise Misfit("some of them may need their hooks")
@@ -244,14 +264,14 @@ class Record(Shape):
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         if tree[0].code != wire.TABLE or not (name := wire.read_header(tree[0].data).name):
             return None
-        quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).quick
+        quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
         return quick and quick.load_table(tree, deeper(depth), walk)
 
     def _plan_for(self, value: Any) -> tuple[Plan, State]:
         state, given = self._state(value)
         plan = self._writer(type(value), given if given is None else frozenset(given), *state)
         if plan.cls is self._cls and not plan.header.hidden:
-            self._latest = plan.quick
+            self._latest = plan.use() or self._latest
         return plan, state
 
     def _compile(self, plan: Plan, given: set[str] | None) -> Plan:
@@ -260,7 +280,9 @@ class Record(Shape):
             recipe = self._recipe if is_simple and self._recipe else _ANY_RECORD
             names = {"cls": plan.cls, "given": given, "state_of": self._state, **self._ingredients}
             shapes, build = [shape for _, shape in plan.cells], partial(self._build, plan)
-            plan.quick = compiled.functions(recipe, plan.header, shapes, build=build, **names)
+            plan.compile = partial(
+                compiled.functions, recipe, plan.header, shapes, build=build, **names
+            )
         return plan
 
     def _load_state(
@@ -290,7 +312,7 @@ class Record(Shape):
         fields = tuple(name for name in self._fields if name in names)
         unset = [n for n in self._fields if n not in names or not (given is None or n in given)]
         unset += (name for name in self._private if name not in names)
-        hidden = sorted(n for n in names if n not in self._fields and not n.endswith("__"))
+        hidden = sorted(n for n in names if n not in self._fields and not _is_dunder(n))
         header = wire.Header(
             kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root
         )
@@ -304,7 +326,7 @@ class Record(Shape):
         if self.name in header.rivals and header.name != self.name:
             raise WrongType(header.name, self.name)
         for name in names:
-            if name.endswith("__") or (name in header.fields and name not in self._fields):
+            if name not in self._fields and (name in header.fields or _is_dunder(name)):
                 problem = f"the stored field {name[:100]!r} is not one of {self.name}"
                 raise Misfit(problem, "Put it back, under the same name")
         order: dict[str, Callable[[], Any] | None] = {}

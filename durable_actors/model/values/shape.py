@@ -111,6 +111,9 @@ class Shape:
     #: Types whose values all fit and are their own trees, so that they need no walk.
     direct: frozenset[type] = frozenset()
 
+    #: It reads any object as plain data.
+    takes_objects = False
+
     def pack(self, value: object, what: str = "value") -> bytes:
         """Encode `value`, or raise a `BadValue` that calls it `what`."""
         try:
