@@ -154,8 +154,7 @@ def check_call(turn: Turn, new: NewInstance) -> tuple[Definition, bytes]:
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     if turn.errands is None or not coding.is_coded(new.arguments):
-        walk = Walk()
-        walk.is_first = True
+        walk = Walk(is_first=True)
         arguments = definition.parameters.unpack(new.arguments, walk=walk)
         if walk.has_validated:
             packed = validated(

@@ -55,7 +55,7 @@ class Starts:
         """Raise if a call cannot be run, as far as this process knows. Returns its version."""
         check_size(arguments, self._size, f"the call of workflow {workflow!r}")
         if (known := self._registry.workflow(workflow, version)) is not None:
-            known.parameters.unpack(arguments, walk=Walk.of(is_first=True))
+            known.parameters.unpack(arguments, walk=Walk(is_first=True))
             return known.version
         if self._registry.workflows:
             raise errors.NotFound(self._registry.missing_workflow(workflow, version))

@@ -91,8 +91,7 @@ class Attempt:
         return self.activity.fn(*args, **kwargs)
 
     def arguments(self, max_value_size: int) -> tuple[Sequence[Any], dict[str, Any]]:
-        order, parameters, walk = self.order, self.activity.parameters, Walk()
-        walk.is_first = True
+        order, parameters, walk = self.order, self.activity.parameters, Walk(is_first=True)
         try:
             arguments = parameters.unpack(order.validated or order.arguments, "", walk)
         except BadValue as error:

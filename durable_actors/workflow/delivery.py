@@ -20,9 +20,9 @@ Reader = Shape | Parameters
 
 def deliver(run: Run, key: int | str, reader: Reader, data: bytes, what: str) -> Any:
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
-    past, walk = run.past, Walk()
+    past = run.past
+    walk = Walk(past is None)
     if past is None:
-        walk.is_first = True
         value = reader.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
             return value

@@ -188,7 +188,7 @@ class Handlers:
     def query(self, name: str, data: bytes) -> bytes | Failure:
         """The packed answer, or how the query failed. Raises if it cannot even be asked."""
         handler = self._find("query", name)
-        arguments, _ = handler.parameters.unpack(data, walk=Walk.of(is_first=True))
+        arguments, _ = handler.parameters.unpack(data, walk=Walk(is_first=True))
         try:
             answer = self._aside("a query", handler, partial(handler.fn, *arguments))
             discard(answer, depth=0)
@@ -200,7 +200,7 @@ class Handlers:
         """Why an update is rejected, or None. Raises if it cannot even be asked."""
         handler = self._find("update", name)
         arguments, _ = unpacked = handler.parameters.unpack(
-            data, walk=(walk := Walk.of(is_first=True))
+            data, walk=(walk := Walk(is_first=True))
         )
         if walk.has_validated and not walk.stripped:
             packed = validated(handler.parameters, data, unpacked, self.run.max_value_size)

@@ -323,7 +323,11 @@ class Seasonal(tzinfo):
         (Iterable[int], iter([1]), "found list_iterator"),
         (Any, datetime(2024, 1, 1, tzinfo=Seasonal()), "time zone"),
         (Point | make_dataclass("Point", ["x", "y"]), Point(1), "ambiguous"),
-        (make_dataclass("Point", ["x"]), Point(1), "test_values.Point, expected Point"),
+        (
+            dataclass(type("Point", (), {"__module__": "shop"})),
+            Point(1),
+            "test_values.Point, expected Point",
+        ),
         (list[Point], [Point(1), Point(2), Point(SECRET)], "it[2].x: found str"),
         (list[dict[str, int]], [{"a": 1}, {"a": 1}, {"a": SECRET}], "it[2][<key>]: found str"),
         (Login, Login(password=SECRET), "it.password: SecretStr would not come back equal"),

@@ -140,6 +140,8 @@ class Union(Shape):
         key = (id(self), id(tree), walk.is_exact) if len(members) > 1 else None
         if key is None or type(tree) in wire.ATOMS:
             return self._choose(tree, depth, walk)
+        if walk.verdicts is None:
+            walk.verdicts = {}
         if key not in walk.verdicts:
             try:  # the tree is kept with the verdict, so that its id cannot be reused
                 walk.verdicts[key] = tree, self._choose(tree, depth, walk), None

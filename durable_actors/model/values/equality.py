@@ -39,7 +39,7 @@ def same(shape: Shape, a: bytes, b: bytes) -> bool:
 def same_data(recorded: bytes, current: bytes) -> bool:
     """Whether the first is the plain data of the second, as in format 1. It validates nothing."""
     try:
-        plain, other = ANY.unpack(recorded, walk=Walk.of(may_strip=False)), ANY.unpack(current)
+        plain, other = ANY.unpack(recorded, walk=Walk(may_strip=False)), ANY.unpack(current)
         return ANY.pack(plain) == ANY.pack(other) or equal(plain, other)
     except BadValue:
         return False

@@ -179,7 +179,7 @@ class Parameters:
             ):
                 shape, what = self._slots[name]
                 reader = shape if key == name else ANY
-                bound.arguments[name] = reader.unpack(data, what, Walk.of(may_strip=False))
+                bound.arguments[name] = reader.unpack(data, what, Walk(may_strip=False))
         bound.apply_defaults()
         return bound.args, bound.kwargs
 

@@ -110,7 +110,7 @@ class _AnyWay(Deferred):
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if wire.code_of(tree) == wire.NAMED:
             if (way := wire.class_name(tree)) in self._others:
-                return self._others[way].load(tree[1], depth, Walk.of(is_exact=way == "~default"))
+                return self._others[way].load(tree[1], depth, Walk(is_exact=way == "~default"))
             if way == wire.WHOLE:
                 return Derived()
         return self.target.load(tree, depth, walk)
@@ -211,7 +211,7 @@ class ModelShape(Record):
         """An extra field may have been declared since."""
         for name in extra.keys() & self._fields.keys():
             shape, tree = self._shape(name), ANY.dump(extra.pop(name), 0, Walk())
-            [state[name]] = shape.each(shape.load, [tree], 0, Walk.of(is_exact=True), f".{name}")
+            [state[name]] = shape.each(shape.load, [tree], 0, Walk(is_exact=True), f".{name}")
 
     def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
         """Nothing, if `model_post_init` will do, or else data to validate."""

@@ -234,7 +234,7 @@ class Record(Shape):
             return self._build(plan, state)
         # What the hook derives may refer to the fields, so those that it has not changed stay.
         value = self._run_hook(plan, state)
-        stored = self._load_state(plan, tree, depth, Walk.of(skips_hooks=True))
+        stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True))
         fields = {n for n in stored if n in self._fields and type(stored[n]) is not Derived}
         changed = {n for n in fields if not equal(getattr(value, n, Derived), stored[n])}
         if changed := changed | (stored.keys() - self._fields.keys() - {wire.WHOLE}):

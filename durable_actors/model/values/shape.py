@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
+import msgspec
 from msgspec.msgpack import Ext
 
 from durable_actors.model.errors import BadValue
@@ -23,35 +24,26 @@ _SHORTEST_TABLE = 3
 _COMPACT = (wire.TABLE, wire.DECIMALS)
 
 
-class Walk:
+class Walk(msgspec.Struct):
     """The state of one `pack` or `unpack`."""
 
-    #: An object was made from plain data, which may have run its class's code.
-    has_validated = False
-    #: Plain data was made from an object of this class.
-    stripped = ""
-    may_strip = True
     #: The value arrives for the first time, and its validated form will be kept.
-    is_first = False
+    is_first: bool = False
+    #: An object was made from plain data, which may have run its class's code.
+    has_validated: bool = False
+    #: Plain data was made from an object of this class, if `may_strip`.
+    stripped: str = ""
+    may_strip: bool = True
+    #: Nothing is validated or stripped, while a union looks for the member that was packed.
+    is_exact: bool = False
     #: No hook is to run, since the result is only compared.
-    skips_hooks = False
+    skips_hooks: bool = False
+    #: Off once compiled code has met a misfit. The general way then shows where it is.
+    is_quick: bool = True
     #: The ids of objects that others inside them point back to.
     parents: frozenset[int] = frozenset()
-    #: Nothing is validated or stripped, while a union looks for the member that was packed.
-    is_exact = False
-    #: Off once compiled code has met a misfit. The general way then shows where it is.
-    is_quick = True
-
-    @classmethod
-    def of(cls, **flags: bool) -> Walk:
-        walk = cls()
-        vars(walk).update(flags)
-        return walk
-
-    @cached_property
-    def verdicts(self) -> dict[object, Any]:
-        """What the unions have worked out so far."""
-        return {}
+    #: What the unions have worked out so far.
+    verdicts: dict[object, Any] | None = None
 
 
 Step = Callable[[Any, int, Walk], Any]
