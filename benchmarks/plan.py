@@ -54,6 +54,7 @@ CASES = [
     alone("sleepers", "stress.sleepers", 5000, 10, every=2),
     alone("values_1kb", "values.blobs", 1000, 1000, every=2),
     alone("values_1mb", "values.blobs", 1_000_000, 1_000_000, every=2),
+    alone("values_1mb_fresh", "values.fresh_blobs", 1_000_000, 1_000_000, every=2),
     alone("conversation", "values.conversation", 400, 5, every=2),
     alone("signals_1", "stress.signals", 1, 1, every=2),
     alone("signals_64", "stress.signals", 64, 64, every=2),

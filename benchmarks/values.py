@@ -72,26 +72,31 @@ _NEXT_BYTE = bytes([*range(1, 256), 0])
 
 
 @activity
-def scramble(data: bytes) -> bytes:
-    """Its result has nothing in common with any value before it."""
-    return data.translate(_NEXT_BYTE)
+def pass_on(data: bytes, is_changed: bool) -> bytes:
+    """A changed result has nothing in common with any value before it."""
+    return data.translate(_NEXT_BYTE) if is_changed else data
 
 
 @workflow
-async def carry(ctx: Context, data: bytes) -> int:
+async def carry(ctx: Context, data: bytes, is_changed: bool) -> int:
     for _ in range(10):
-        data = await scramble(data)
+        data = await pass_on(data, is_changed)
     return len(data)
 
 
-def blobs(size=1000):
+def blobs(size=1000, is_changed=False):
     given = [os.urandom(size) for _ in range(min(1000, 20_000_000 // size))]
-    with warm_engine(scramble, carry) as engine:
+    with warm_engine(pass_on, carry) as engine:
         began = time.perf_counter()
-        results = [handle.result() for handle in engine.start_many(list(map(carry, given)))]
+        handles = engine.start_many([carry(data, is_changed) for data in given])
+        results = [handle.result() for handle in handles]
         took = time.perf_counter() - began
     measures.check(results, [size] * len(given))
     return {"activities/s": len(given) * 10 / took}
+
+
+def fresh_blobs(size):
+    return blobs(size, is_changed=True)
 
 
 class Message(BaseModel):

@@ -346,17 +346,16 @@ class WritableCatalog(Catalog[Store]):
 
     def append(self, number: int, run: int, index: int, entry: Entry) -> None:
         name = _HISTORY_NAME.pack(_HISTORY, number, run)
-        data, stored = _encode(entry), entry
-        if self._bases.runs:
-            self._bases.rewind(name, index)
-        if len(data) >= repeats.LARGE or data.find(repeats.PREFIX) >= 0:
+        # Encoding is the quickest test for large values, unless the run is known to have some.
+        data, stored = b"" if name in self._bases.runs else _encode(entry), entry
+        if not data or len(data) >= repeats.LARGE or data.find(repeats.PREFIX) >= 0:
             fetch, seal = (
                 partial(self._stored_entry, name),
                 partial(self._stored, number=number, run=run),
             )
             source = repeats.Source(fetch, self._read.value, seal)
             stored = self._bases.condensed(name, index, entry, source)
-        if (stored := self._stored(stored, number, run)) is not entry:
+        if (stored := self._stored(stored, number, run)) is not entry or not data:
             data = _encode(stored)
         self.store.append(name, index, data)
 

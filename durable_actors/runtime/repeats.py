@@ -136,17 +136,14 @@ class Bases:
         self._values: OrderedDict[_Base, bytes] = OrderedDict()
         self._size = 0
 
-    def rewind(self, run: bytes, position: int) -> None:
-        """The run's next entry has this position. A commit that failed may have taken some back."""
-        if run in self.runs and any(base.place[0] >= position for base in self.runs[run]):
-            self.forget(run)
-
     def forget(self, run: bytes) -> None:
         for base in self.runs.pop(run, ()):
             self._let_go(base)
 
     def condensed(self, run: bytes, position: int, entry: Entry, source: Source) -> Entry:
         """`entry`, which is not altered, as it is to be stored at `position`."""
+        if any(base.place[0] >= position for base in self.runs.get(run, ())):
+            self.forget(run)  # a commit has failed, and taken them back
         if not (found := _large_values(entry)):
             return entry
         bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, source)
