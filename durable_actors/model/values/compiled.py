@@ -1,6 +1,6 @@
 """Straight-line functions for the records, and tables of records, that have one layout.
 
-They are twice as quick as a loop over the fields. Their source is made of numbers and of fragments
+They are quicker than a general loop over fields. Their source is made of numbers and of fragments
 from this package, never of names or data. They give no path: after a `Misfit`, or a None for
 another layout, the caller goes the general way.
 """
