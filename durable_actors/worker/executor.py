@@ -158,7 +158,7 @@ class Executor:
             self._fail(attempt, error)
             return None
         # While more tasks wait, their results are worth gathering into one batch.
-        self._finish(attempt, packed, self.pool.is_empty() and not self._lanes.changed)
+        self._finish(attempt, packed, at_once=not (self.pool.has_backlog or self._lanes.changed))
         return None
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:

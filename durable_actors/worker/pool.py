@@ -46,7 +46,6 @@ class Pool:
         self.size = size
         self._run = run
         self._inbox: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
-        self.is_empty = self._inbox.empty
         self._actors: list[_WorkerActor] = []
         self._replaced: list[_WorkerActor] = []
 

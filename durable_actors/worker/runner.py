@@ -86,7 +86,6 @@ class Runner:
         self._lanes = lanes.Lanes(self._activities)
         self._executor = Executor(self._consumer, link, self._lanes, threads)
         self._pool = self._executor.pool
-        self._on_validated = self._note
         self._credits: dict[str, int] = {}
         #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
@@ -175,16 +174,10 @@ class Runner:
             order = tasks.decode_order(payload)
             if order.home != self._registry.homes[name]:
                 self._registry.compare_home(self._activities[name], order.home)
-            activity = self._activities[name]
+            activity, note = self._activities[name], self._consumer.note
             self._executor.submit(
-                Attempt(
-                    task_id, activity, order, self._interceptors, self._codec, self._on_validated
-                )
+                Attempt(task_id, activity, order, self._interceptors, self._codec, note)
             )
-
-    def _note(self, task_id: bytes, payload: bytes) -> None:
-        self._consumer.note(task_id, payload)
-        self._link.wake()
 
     def on_cancel(self, task_id: bytes) -> None:
         self._executor.cancel(task_id)

@@ -115,10 +115,8 @@ class Handlers:
         if in_place is not None and _can_suspend(_callable(in_place, name)):
             raise TypeError(f"queries and validators cannot await, so {name} needs a plain `def`")
         result = result_shape(_callable(fn, name), flow=True) if name.type is Any else name.shape
-        parameters, variables = (
-            name.parameters or Parameters(fn, name.name),
-            self.run.copy_variables(),
-        )
+        parameters = name.parameters or Parameters(fn, name.name)
+        variables = self.run.copy_variables()
         answerer = _Answerer(fn, line, name, parameters, result, validate, variables)
         self._answerers[name.kind][name.name] = answerer
 
@@ -199,9 +197,8 @@ class Handlers:
     def validate(self, name: str, data: bytes) -> Failure | None:
         """Why an update is rejected, or None. Raises if it cannot even be asked."""
         handler = self._find("update", name)
-        arguments, _ = unpacked = handler.parameters.unpack(
-            data, walk=(walk := Walk(is_first=True))
-        )
+        walk = Walk(is_first=True)
+        arguments, _ = unpacked = handler.parameters.unpack(data, walk=walk)
         if walk.has_validated and not walk.stripped:
             packed = validated(handler.parameters, data, unpacked, self.run.max_value_size)
             self._validated = (data, packed) if packed else _NOTHING

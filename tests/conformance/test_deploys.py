@@ -189,14 +189,19 @@ def test_a_negative_sleep_or_timeout_means_now(host):
     assert handle.result(PATIENCE) == "late"
 
 
-@pytest.mark.parametrize("was_same", [True, False])
-def test_an_answer_of_matches_outlives_a_move_of_the_class(host, monkeypatch, was_same):
+@pytest.fixture
+def declined_in(monkeypatch):
     def declined_in(name):
         module = types.ModuleType(name)
         module.Declined = type("Declined", (Exception,), {"__module__": name})
         monkeypatch.setitem(sys.modules, name, module)
         return module.Declined
 
+    return declined_in
+
+
+@pytest.mark.parametrize("was_same", [True, False])
+def test_an_answer_of_matches_outlives_a_move_of_the_class(host, declined_in, was_same):
     raised, other = declined_in("bank_errors"), declined_in("shop_errors")
 
     @activity(retry=None)
@@ -414,13 +419,7 @@ def test_a_misuse_of_the_library_or_a_bug_in_a_recorded_function_blocks(host, mi
     assert "has a bug" in block_reason(host.start(flow(), echo))
 
 
-def test_a_failure_matches_its_class_after_the_module_was_renamed(host, monkeypatch):
-    def declined_in(name):
-        module = types.ModuleType(name)
-        module.Declined = type("Declined", (Exception,), {"__module__": name})
-        monkeypatch.setitem(sys.modules, name, module)
-        return module.Declined
-
+def test_a_failure_matches_its_class_after_the_module_was_renamed(host, declined_in, monkeypatch):
     @activity(retry=None)
     def charge():
         raise declined

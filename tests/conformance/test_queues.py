@@ -33,10 +33,6 @@ APP = """
         return "done"
 
     @workflow
-    async def reading(ctx):
-        return await measure()
-
-    @workflow
     async def experiment(ctx):
         return [await measure(), await ctx.call(anywhere(), queue="bench")]
 """

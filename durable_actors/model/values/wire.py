@@ -44,10 +44,9 @@ class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     rivals: tuple[str, ...] = ()
 
 
-_MARKERS: dict[type, Ext] = {
-    kind: Ext(code, b"") for code, kind in enumerate((tuple, set, frozenset, dict), TUPLE)
-}
-_KINDS = {marker.code: kind for kind, marker in _MARKERS.items()} | {RECORD: Marked, NAMED: Marked}
+_CONTAINERS: dict[int, type] = {TUPLE: tuple, SET: set, FROZENSET: frozenset, PAIRS: dict}
+_MARKERS: dict[type, Ext] = {kind: Ext(code, b"") for code, kind in _CONTAINERS.items()}
+_KINDS = _CONTAINERS | {RECORD: Marked, NAMED: Marked}
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
