@@ -391,3 +391,11 @@ def test_plain_data_that_fails_validation_is_refused_by_its_whole_path():
 def test_an_object_from_before_a_reload_says_so():
     with pytest.raises(BadValue, match=r"another definition of Order.*reloaded"):
         shape_of(dataclass_of("Order")).pack(dataclass_of("Order")())
+
+
+@pytest.mark.parametrize("holder", ["alone", "parent", "child"])
+def test_unstorable_data_that_was_put_on_a_dataclass_is_refused(holder):
+    tree = Node([] if holder == "alone" else [Node([])])
+    (tree.kids[0] if holder == "child" else tree).token = pydantic.SecretStr("a")
+    with pytest.raises(BadValue, match=r"\.token"):
+        shape_of(Node).pack(tree)

@@ -13,7 +13,7 @@ from typing import Any
 from durable_actors.model.values import wire
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import Pairs, wrong_type
-from durable_actors.model.values.equality import CONTAINERS, alike, parts_of
+from durable_actors.model.values.equality import alike, parts_of
 from durable_actors.model.values.plain import Instance
 from durable_actors.model.values.records import Derived, Field, Plan, Record, State
 from durable_actors.model.values.scope import signature_of
@@ -136,7 +136,7 @@ class DataclassShape(_Declared):
         }
         walk.parents |= set(map(id, parents.values()))
         left = {n: why for n, why in left.items() if n not in parents and hasattr(value, n)}
-        if left and self._is_constructible and not parents and id(value) not in walk.parents:
+        if left and self._is_constructible:
             return self._dump_partly(value, plan, cells, left)
         return self._partial(plan.header, cells, self._is_constructible)
 
@@ -144,10 +144,10 @@ class DataclassShape(_Declared):
         yield dict
 
     def _is_back(self, back: Any, value: Any, name: str) -> bool:
-        """Something unstorable that is attached later, such as a connection, may be left behind."""
+        """A handle that was attached later, such as a connection, may be left behind. Data not."""
         was, now = getattr(value, name), getattr(back, name, None)
-        is_attached = now is None and not isinstance(was, CONTAINERS) and not parts_of(was)
-        return is_attached or alike(now, was)
+        is_handle = getattr_static(type(was), "__eq__") is object.__eq__ and not parts_of(was)
+        return (now is None and is_handle) or alike(now, was)
 
     def _run_hook(self, plan: Plan, state: State) -> Any:
         return self._construct({name: state[name] for name in self._declared if name in state})
