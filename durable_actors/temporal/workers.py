@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import warnings
 from datetime import timedelta
 
 from temporalio.client import Client
@@ -18,6 +19,9 @@ from durable_actors.temporal.originals import Originals
 from durable_actors.workflow.registry import Registry
 
 _NEVER = timedelta(days=365)
+#: The SDK evicts a run even while its marker is being written, and then takes the step again. With
+#: room for one run or none, two can drive each other out until their tasks time out.
+_LEAST_CACHE = 10
 
 
 class Workers:
@@ -68,6 +72,13 @@ class Workers:
                 self._loop.call_soon_threadsafe(serve)
 
     def _serve_workflows(self) -> None:
+        # The SDK says this when such an eviction comes just after the marker. That does no harm,
+        # but where warnings are errors it would stop the worker.
+        warnings.filterwarnings(
+            "ignore",
+            "Cannot find activity to cancel for token b.local_act_",
+            module=r"temporalio\.worker\.",
+        )
         originals = Originals(self._client)
         services = Services(self._registry, self._settings, originals.read, self._on_queue)
         worker = Worker(
@@ -77,7 +88,7 @@ class Workers:
             activities=[journal.record],
             no_remote_activities=True,
             workflow_runner=UnsandboxedWorkflowRunner(),
-            max_cached_workflows=self._settings.cache_size,
+            max_cached_workflows=max(self._settings.cache_size, _LEAST_CACHE),
             # How long the runs that a dead worker had cached wait before another takes them.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=_NEVER,  # a marker that is being written is not cancelled

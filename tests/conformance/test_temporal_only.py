@@ -4,6 +4,8 @@ import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -138,12 +140,41 @@ def test_a_worker_tells_of_a_call_that_was_made_for_another_modules_namesake(hos
     assert "another_module" in caplog.text
 
 
-def test_a_run_that_is_replayed_for_every_task_keeps_its_answers(host):
-    handle = host.open(counter, double, cache_size=1).start(counter())
-    other = host.engine.start(counter())
+@pytest.mark.parametrize("cache_size", [0, 1])
+def test_runs_that_drive_each_other_out_of_the_cache_keep_their_answers(host, cache_size):
+    begun = []
+
+    @workflow
+    async def counted(ctx):
+        begun.append(ctx.instance_id)
+        added = []
+
+        async def add_twice(amount: int) -> int:
+            added.append(await double(amount))
+            return sum(added)
+
+        ctx.on_update(add, add_twice)
+        await ctx.receive("stop")
+
+    engine = host.open(counted, double, cache_size=cache_size)
+    handles = [engine.start(counted()) for _ in range(16)]
+    twice = [each for each in handles for _ in range(2)]
     with ThreadPoolExecutor(4) as pool:
-        sums = pool.map(lambda each: each.update(add, 1, timeout=PATIENCE), [handle, other] * 6)
-        assert sorted(sums) == sorted([2, 4, 6, 8, 10, 12] * 2)
+        sums = pool.map(lambda each: each.update(add, 1, timeout=PATIENCE), twice * 3)
+        assert sorted(sums) == sorted([2, 4, 6, 8, 10, 12] * len(handles))
+    assert len(begun) > 2 * len(handles), "they were not replayed"
+
+
+def test_a_late_cancel_of_a_marker_does_not_stop_a_worker_whose_warnings_are_errors(host):
+    from temporalio.worker._activity import _ActivityWorker
+
+    host.open(counter, double)
+    idle = SimpleNamespace(_running_activities={})
+    # No test can time the eviction that causes it, so this one calls the SDK as its core would.
+    cancel = partial(_ActivityWorker._handle_cancel_activity_task, idle, cancel=None)
+    cancel(b"local_act_\x07\x00\x00\x00")
+    with pytest.raises(UserWarning, match="Cannot find activity"):
+        cancel(b"any other")
 
 
 def is_admitted(address, instance_id, key):
