@@ -15,6 +15,7 @@ from durable_actors.model.limits import Duration, check_name, optional_seconds
 from durable_actors.model.options import choice
 from durable_actors.model.timetable import Timetable
 from durable_actors.workflow.calls import Call
+from durable_actors.workflow.namesakes import home_of
 from durable_actors.workflow.registry import Registry
 
 
@@ -56,6 +57,7 @@ def _create(
         _overlap(overlap),
         catching_up,
         replace,
+        home_of(call.definition),
     )
 
 

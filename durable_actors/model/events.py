@@ -288,6 +288,13 @@ class Delivered(_Event, tag=48):
     is_stripped: bool = False
 
 
+class SignalReturned(_Event, tag=49):
+    """A failure cut its handler short before that had any effect, so it is unread again."""
+
+    signal: int
+    received: SignalReceived
+
+
 # Notices come out of a step like commands, but are stored beside the history.
 
 
@@ -338,7 +345,7 @@ Command = (
 )
 Notice = ProgressSet | TagsSet | MemoSet | Published | Noted
 #: The marks that the workflow's steps make.
-Mark = Listening | PatchMarked | Undoing | Matched | Delivered
+Mark = Listening | PatchMarked | Undoing | Matched | Delivered | SignalReturned
 Output = Command | Mark | Notice
 Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
 

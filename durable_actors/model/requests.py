@@ -147,7 +147,7 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
     arguments: bytes
     #: 0 is the latest.
     version: Count = 0
-    #: The module of the workflow that the client called, if that is known.
+    #: The module and digest of the workflow that the client called, if that is known.
     home: str = ""
 
 
@@ -212,6 +212,7 @@ class CreateSchedule(Request[None]):
     overlap: Overlap
     catch_up: CatchUp
     replace: bool
+    home: str = ""
 
 
 class ListSchedules(Request[list[ScheduleInfo]]):

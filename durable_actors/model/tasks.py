@@ -20,7 +20,7 @@ class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     #: When it was queued, on the engine's wall clock.
     queued: float = 0.0
     headers: Headers = None
-    #: The module of the activity that the workflow called, if that is known.
+    #: The module and digest of the activity that the workflow called, if that is known.
     home: str = ""
     #: Those of its run. Under version 1, its key does not depend on what is called.
     rules: int = 1
@@ -43,7 +43,7 @@ class WorkerCodecFailed(Exception):
     """It is no fault of the activity, so it blocks the instance and spends no attempt."""
 
 
-class ArgumentsUnfit(Exception):
+class WorkerUnfit(Exception):
     """A worker has other code than the caller had. The call waits, and spends no attempt."""
 
 
@@ -98,7 +98,7 @@ def overdue() -> Failure:
 def is_unfit(failure: Failure | None) -> bool:
     if failure is not None and is_interrupted(failure):
         failure = failure.cause
-    return failure is not None and failure.type == ArgumentsUnfit.__name__
+    return failure is not None and failure.type == WorkerUnfit.__name__
 
 
 def counted_failure(failure: Failure, retry: Policy | None) -> Failure | None:

@@ -173,6 +173,9 @@ class Ledger:
         del self.unread[event.signal]
         self._end_wait(event.call)
 
+    def _return(self, event: events.SignalReturned, elapsed: float) -> None:
+        self.unread[event.signal] = event.received
+
     def _set_aside(self, event: events.SignalSetAside, elapsed: float) -> None:
         self.set_aside[event.signal] = (self.unread.pop(event.signal), event.reason)
 
@@ -248,6 +251,7 @@ BOOKINGS: dict[type, Callable[[Ledger, Any, float], None]] = {
     events.Hastened: Ledger._hasten,
     events.Matched: Ledger._ignore,
     events.Delivered: Ledger._deliver,
+    events.SignalReturned: Ledger._return,
     events.Held: Ledger._hold,
     events.Released: Ledger._release,
 }

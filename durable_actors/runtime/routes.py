@@ -233,6 +233,7 @@ RULES = Rules(
         events.Undoing: Instance.write,
         events.Matched: Instance.write,
         events.Delivered: Instance.write,
+        events.SignalReturned: Instance.write,
         events.CancelCall: calls.cancel,
         events.Closed: lifecycle.close,
         events.ValueRecorded: Instance.write,

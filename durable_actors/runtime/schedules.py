@@ -45,7 +45,7 @@ def create(directory: Directory, request: requests.CreateSchedule) -> None:
     if len(request.id.encode()) > MAX_NAME_BYTES - _SUFFIX_BYTES:
         raise BadValue(f"a schedule's id has at most {MAX_NAME_BYTES - _SUFFIX_BYTES} bytes")
     definition, _ = starts.check_call(
-        turn, NewInstance(request.id, request.workflow, request.arguments)
+        turn, NewInstance(request.id, request.workflow, request.arguments, home=request.home)
     )
     plan = (request.timetable.checked(turn.now.wall), request.overlap, request.catch_up)
     schedule = turn.catalog.schedule_named(request.id)

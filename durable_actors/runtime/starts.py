@@ -149,8 +149,8 @@ def check_call(turn: Turn, new: NewInstance) -> tuple[Definition, bytes]:
     definition = turn.registry.workflow(new.workflow, new.version)
     if definition is None:
         raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
-    if new.home:
-        turn.registry.compare_home(definition, new.home)
+    if new.home and (clash := turn.registry.clash_with_home(definition, new.home)):
+        raise Refused(clash)
     if len(new.arguments) > turn.settings.max_value_size:
         check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
     if turn.errands is None or not coding.is_coded(new.arguments):

@@ -198,7 +198,7 @@ def _job_wait(job: Job, now: Now, is_offered: IsOffered) -> Wait:
     elif not is_offered(command.name, queue := command.options.queue):
         detail = f"no worker offers this activity{on_queue(command.name, queue, is_offered)}"
     elif tasks.is_unfit(job.failure):
-        detail = "its arguments do not fit the worker's code; start a worker with the caller's"
+        detail = "it does not fit the worker's code; start a worker with the caller's"
     else:
         detail = f"it was lost {job.losses} times" if job.losses > 1 else ""
     return Wait(

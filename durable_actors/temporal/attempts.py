@@ -75,18 +75,20 @@ class Attempts:
     def definition_of(self, ours: Activity[..., Any], registry: Registry) -> Callable[..., Any]:
         async def run(arguments: RawValue, raw_job: RawValue) -> RawValue:
             job = payloads.read(raw_job, Job)
-            registry.compare_home(ours, job.home)
+            clash = registry.clash_with_home(ours, job.home)
             self._running += 1
             try:
                 self._stop.look(is_busy=True)
-                return await self._deliver(ours, payloads.unwrap(arguments), job)
+                return await self._deliver(ours, payloads.unwrap(arguments), job, clash)
             finally:
                 self._running -= 1
                 self._stop.look(is_busy=self._running > 0)
 
         return activity.defn(name=ours.name)(run)
 
-    async def _deliver(self, ours: Activity[..., Any], arguments: bytes, job: Job) -> RawValue:
+    async def _deliver(
+        self, ours: Activity[..., Any], arguments: bytes, job: Job, clash: str | None
+    ) -> RawValue:
         info, options, retry = activity.info(), job.options, job.options.retry
         beats = info.heartbeat_details
         pulse = payloads.detail(beats[0], Pulse) if beats else Pulse()
@@ -96,6 +98,7 @@ class Attempts:
         order.last_attempt = retry is None or retry.is_last(pulse.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         attempt = Attempt(info.task_token, ours, order)
+        attempt.clash = clash
         ending = await self._watch(attempt, pulse, retry)
         if isinstance(ending, bytes):
             return payloads.wrap(ending)

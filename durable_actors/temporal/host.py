@@ -36,7 +36,7 @@ from durable_actors.temporal.journal import Originals
 from durable_actors.temporal.notices import Notices
 from durable_actors.temporal.payloads import Carried, Declined
 from durable_actors.temporal.stepper import Stepper, rules_of_run
-from durable_actors.workflow.machine import Machine
+from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
@@ -73,6 +73,10 @@ class Host:
             partial(Machine, registry, info.workflow_id, created, settings.max_value_size),
             services.originals,
         )
+        home, carried.home = carried.home, ""
+        self._clash = None
+        if not workflow.unsafe.is_replaying():  # once it has begun, its code is free to move
+            self._clash = registry.clash_with_home(self._stepper.machine.definition, home)
         view.version = self._stepper.machine.definition.version
         view.created = view.created or info.workflow_start_time.timestamp()
         self._name, self._arguments, self._carried = info.workflow_type, arguments, carried
@@ -146,6 +150,8 @@ class Host:
         asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._inbox.append, event)
 
     async def _pump(self) -> Closed:
+        if self._clash:
+            raise Drift(self._clash)
         if self._stepper.machine.run.rules > 1:
             self._options = await self._stepper.pin(self._options)
             self._arm()

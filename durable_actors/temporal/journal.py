@@ -47,7 +47,13 @@ _VALUE_FIELDS: dict[type, str] = {
     Published: "value",
 }
 #: These only show how the run is doing, so replay takes them from today's code.
-_UNRECORDED = (events.ProgressSet, events.Noted, events.Listening, events.Undoing)
+_UNRECORDED = (
+    events.ProgressSet,
+    events.Noted,
+    events.Listening,
+    events.Undoing,
+    events.SignalReturned,
+)
 
 
 class _Marker(msgspec.Struct, omit_defaults=True):

@@ -27,7 +27,7 @@ class Notices:
         #: Signals that nothing has taken, by number. Those that were set aside are among them.
         self.unread: dict[int, events.SignalReceived] = {}
         self._set_aside: set[int] = set()
-        #: The places of the signals that are on their way to the machine, and of the unread ones.
+        #: The places of the signals that are on their way to the machine, and of those it has had.
         self._coming: deque[int | None] = deque()
         self._places: dict[int, int | None] = {}
         self.routes: dict[type, Callable[[Any], None]] = {
@@ -38,6 +38,7 @@ class Notices:
             events.Noted: lambda notice: self.note(notice.text),
             events.SignalTaken: self._taken,
             events.SignalSetAside: self._put_aside,
+            events.SignalReturned: self._returned,
         }
 
     def view(self, waits: list[Wait]) -> View:
@@ -77,7 +78,10 @@ class Notices:
             log.warning("instance %r: %s", workflow.info().workflow_id, text)
 
     def _taken(self, event: events.SignalTaken) -> None:
-        del self.unread[event.signal], self._places[event.signal]
+        del self.unread[event.signal]
+
+    def _returned(self, event: events.SignalReturned) -> None:
+        self.unread = dict(sorted({**self.unread, event.signal: event.received}.items()))
 
     def _put_aside(self, event: events.SignalSetAside) -> None:
         self._set_aside.add(event.signal)

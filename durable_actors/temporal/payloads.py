@@ -76,6 +76,8 @@ class Carried(msgspec.Struct, omit_defaults=True):
     deadline: float | None = None
     signals: list[SignalReceived] = []
     streams: dict[str, list[bytes]] = {}
+    #: Of the workflow that a client called, for its first run.
+    home: str = ""
 
 
 class Job(msgspec.Struct, omit_defaults=True):
@@ -84,7 +86,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     run_id: str
     call: int
     options: Options
-    #: The module of the function that the workflow called, if that tells it from a namesake.
+    #: The module and digest of the function that the workflow called, if that is known.
     home: str = ""
     is_named: bool = False
 

@@ -66,6 +66,7 @@ class Schedules:
         self._check(request.workflow, 0, request.arguments)
         now, replace = int(time.time()), request.replace
         request.timetable, request.replace = request.timetable.checked(now), False
+        request.home = ""  # the schedule stays the same if its workflow changes
         action = sdk.ScheduleActionStartWorkflow(
             request.workflow,
             args=[payloads.wrap(request.arguments), payloads.write(Carried())],

@@ -75,7 +75,9 @@ class Starts:
                 some = batch[first : first + _CHECKS_AT_ONCE]
                 await asyncio.gather(*(self._check_id(request, new) for new in some))
         refs: list[Ref] = []
+        homes = {new.workflow: new.home for new in batch if new.home}
         for new, version in zip(batch, versions, strict=True):
+            new.home = homes.get(new.workflow, "")
             try:
                 refs.append(await self._start_one(request, new, version))
             except (errors.DurableError, RPCError) as error:
@@ -111,6 +113,7 @@ class Starts:
     async def _start_one(self, request: Start, new: NewInstance, version: int) -> Ref:
         while True:
             carried = _carried(request, version)
+            carried.home = new.home
             if ref := await self._create(new, carried, WorkflowIDReusePolicy.REJECT_DUPLICATE):
                 return ref
             with contextlib.suppress(errors.NotFound):  # it has been deleted or replaced since

@@ -124,7 +124,7 @@ class InlineWorker:
                 performance.ending = Failure.of(error)
                 return
         size = self._stage.loop.turn.settings.max_value_size
-        with contextlib.suppress(BadValue, tasks.ArgumentsUnfit):  # the attempt below reports it
+        with contextlib.suppress(BadValue, tasks.WorkerUnfit):  # the attempt below reports it
             called = Called.of(performance.attempt, self._clock.now, size)
             self._calls.setdefault(key, []).append(called)
         performance.run(self._loop, size)

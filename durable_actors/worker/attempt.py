@@ -19,7 +19,7 @@ from durable_actors.model.failure import Failure
 from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log, is_private
-from durable_actors.model.tasks import VALIDATED, ArgumentsUnfit, Order, WorkerCodecFailed
+from durable_actors.model.tasks import VALIDATED, Order, WorkerCodecFailed, WorkerUnfit
 from durable_actors.model.values import ANY, Walk
 from durable_actors.workflow.definitions import Activity
 from durable_actors.workflow.delivery import repacked
@@ -36,6 +36,7 @@ class Attempt:
         "activity",
         "cancelled",
         "checkpoint",
+        "clash",
         "codec",
         "due",
         "ending",
@@ -66,6 +67,8 @@ class Attempt:
         self.task_id = task_id
         self.activity = activity
         self.order = order
+        #: Why the activity is not the one that was called.
+        self.clash: str | None = None
         self.cancelled = False
         #: When it started, last gave a heartbeat, and last sent a checkpoint.
         self.started = self.heard = self.sent = 0.0
@@ -91,13 +94,15 @@ class Attempt:
         return self.activity.fn(*args, **kwargs)
 
     def arguments(self, max_value_size: int) -> tuple[Sequence[Any], dict[str, Any]]:
+        if self.clash:
+            raise WorkerUnfit(self.clash)
         order, parameters, walk = self.order, self.activity.parameters, Walk(is_first=True)
         try:
             arguments = parameters.unpack(order.validated or order.arguments, "", walk)
         except BadValue as error:
             if not (order.is_typed or order.validated):
                 raise
-            raise ArgumentsUnfit(f"its arguments do not fit the worker's code: {error}") from None
+            raise WorkerUnfit(f"its arguments do not fit the worker's code: {error}") from None
         if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):
             order.validated = packed
             if self._on_validated is not None:

@@ -172,12 +172,11 @@ class Runner:
             if self._look_at is None:
                 self._look(is_busy=True)
             order = tasks.decode_order(payload)
-            if order.home != self._registry.homes[name]:
-                self._registry.compare_home(self._activities[name], order.home)
             activity, note = self._activities[name], self._consumer.note
-            self._executor.submit(
-                Attempt(task_id, activity, order, self._interceptors, self._codec, note)
-            )
+            attempt = Attempt(task_id, activity, order, self._interceptors, self._codec, note)
+            if order.home != self._registry.homes[name]:
+                attempt.clash = self._registry.clash_with_home(activity, order.home)
+            self._executor.submit(attempt)
 
     def on_cancel(self, task_id: bytes) -> None:
         self._executor.cancel(task_id)

@@ -39,7 +39,7 @@ class Closing:
         self._wants_undos = True
         self._is_undoing = False
         self._has_closed_before = False
-        #: By signal, the handlers that were still running when the run failed.
+        #: By name, the signals whose handlers a failure has cut short after they had an effect.
         self._cut_short: Counter[str] | None = None
         #: Whether the error of the run's `failed_handler` has been taken into account.
         self._has_heard_handler = run.failed_handler is not None and root._error is None
@@ -89,8 +89,6 @@ class Closing:
         # A timeout overrules any ending, and a cancel overrules continue-as-new.
         is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
         went_wrong = is_overruled or ending in ("failed", "cancelled")
-        if ending == "failed" and self._cut_short is None and run.handlers is not None:
-            self._cut_short = run.handlers.unfinished()
         if went_wrong and (run.undos or self._is_undoing):
             if not run.cancelled:
                 run.is_failing = True
@@ -100,6 +98,7 @@ class Closing:
                 return False
             if self._wants_undos and run.undos:
                 self._wants_undos, self._is_undoing = False, True
+                self._settle_signals()
                 run.outputs.append(Undoing())
                 run.branch = None
                 undoing = Branch(self._starter, "its undos", undo_all(self._starter), None)
@@ -122,8 +121,15 @@ class Closing:
             for task in self._run.pending.values()
         )
 
+    def _settle_signals(self) -> None:
+        run = self._run
+        if run.handlers and (self.closed.ending == "failed" or run.cancelled == "timeout"):
+            run.handlers.return_signals()
+            self._cut_short = Counter(run.handlers.cut_short())
+
     def _close(self) -> None:
         run = self._run
+        self._settle_signals()
         if self.closed.ending == "continued":
             self._starter.workflow_of(run.successor)  # it may have gone while handlers ran
         closed = replace(self.closed)

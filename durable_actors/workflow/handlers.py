@@ -4,17 +4,21 @@ Signal and update handlers run as branches. A handler gets a signal only when ev
 is blocked, so signals that had queued up are seen one by one, just as if each came alone.
 Queries and validators run in place, and must leave the run as they found it. Each starts with a
 copy of the context variables as they were when it was registered.
+
+A run that fails cuts its signal handlers short. Such a signal is returned to the unread ones, if
+the run has had no effect outside itself since it was taken. An effect of any branch counts, since
+the handler may have left its work to another, and to handle the signal again would repeat that.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
+from durable_actors.model import events
 from durable_actors.model.errors import BadValue, NotFound, Refused, TaskCancelled
 from durable_actors.model.events import Delivered, Noted, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failure import Failure
@@ -32,6 +36,16 @@ from durable_actors.workflow.delivery import deliver, validated
 from durable_actors.workflow.names import Question, Signal
 
 _NOTHING = b"", b""
+_EFFECTS = frozenset(
+    {
+        events.ActivityScheduled,
+        events.ChildScheduled,
+        events.SignalSent,
+        events.ValueRecorded,
+        events.Published,
+        events.UpdateCompleted,
+    }
+)
 
 
 class _Listener(NamedTuple):
@@ -54,7 +68,6 @@ class _Answerer(NamedTuple):
 
 class _HandlerBranch(Branch):
     _reports_failure = False
-    signal: str | None = None
 
     def __init__(
         self,
@@ -83,6 +96,11 @@ class Handlers:
         self.starter = starter
         self.run = starter.run
         self.running: set[_HandlerBranch] = set()
+        #: By number, the names of the signals whose handlers have not come to their own end.
+        self._unfinished: dict[int, str] = {}
+        #: Those of them that have had no effect, up to this many of the step's outputs.
+        self._returnable: dict[int, events.SignalReturned] = {}
+        self._watched = 0
         #: The plain arguments of the update that is about to be accepted, and their validated form.
         self._validated = _NOTHING
         self._signals: dict[str, _Listener] = {}
@@ -126,9 +144,28 @@ class Handlers:
     def is_same_result(self, name: str, one: bytes, other: bytes) -> bool:
         return same(self._answerers["update"][name].result, one, other)
 
-    def unfinished(self) -> Counter[str]:
-        """How many handlers of each signal are running."""
-        return Counter(sorted(each.signal for each in self.running if each.signal is not None))
+    def _watch(self) -> None:
+        """Take note of the effects that this step has had so far."""
+        outputs = self.run.outputs
+        if self._returnable and not _EFFECTS.isdisjoint(map(type, outputs[self._watched :])):
+            self._returnable.clear()
+        self._watched = len(outputs)
+
+    def end_step(self) -> None:
+        self._watch()
+        self._watched = 0
+
+    def return_signals(self) -> None:
+        """Make those that can be handled again unread. No handler must run after this."""
+        self._watch()
+        for number, returned in self._returnable.items():
+            self.run.outputs.append(returned)
+            del self._unfinished[number]
+        self._returnable.clear()
+
+    def cut_short(self) -> list[str]:
+        """The name of each signal that stays taken, although its handler did not finish."""
+        return sorted(self._unfinished.values())
 
     def deliver_one(self) -> bool:
         """Start the handler of the oldest signal that has one, if there is such a signal."""
@@ -136,18 +173,23 @@ class Handlers:
         name = mailbox.oldest(self._signals)
         if name is None:
             return False
-        listener = self._signals[name]
+        listener, returned = self._signals[name], mailbox.return_of(name)
         for value in mailbox.take(name, listener.shape, 0, listener.line):
             arguments = [value] if listener.takes_value else []
-            on_end = partial(self._on_signal_handled, name)
-            _HandlerBranch(self, listener, arguments, on_end).signal = name
+            self._watch()
+            self._unfinished[returned.signal], self._returnable[returned.signal] = name, returned
+            on_end = partial(self._on_signal_handled, name, returned.signal)
+            _HandlerBranch(self, listener, arguments, on_end)
         return True
 
-    def _on_signal_handled(self, name: str, branch: Branch) -> None:
+    def _on_signal_handled(self, name: str, number: int, branch: Branch) -> None:
         run, error = self.run, branch._error
-        if error is None or (
-            isinstance(error, TaskCancelled) and (run.cancelled or run.rules == 1)
-        ):
+        is_cancelled = isinstance(error, TaskCancelled)
+        if is_cancelled and run.cancelled:
+            return
+        del self._unfinished[number]
+        self._returnable.pop(number, None)
+        if error is None or (is_cancelled and run.rules == 1):
             return
         if run.rules > 1 and run.failed_handler is None and not run.is_failing:
             run.failed_handler = branch

@@ -205,6 +205,8 @@ class Machine:
                     break
             elif run.handlers is None or not run.handlers.deliver_one():
                 break
+        if run.handlers is not None:
+            run.handlers.end_step()
         if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
 

@@ -18,6 +18,7 @@ from durable_actors.model.events import (
     Listening,
     ReceiveStarted,
     SignalReceived,
+    SignalReturned,
     SignalSetAside,
     SignalTaken,
 )
@@ -31,7 +32,7 @@ from durable_actors.workflow.run import Run
 class _Letter(NamedTuple):
     tick: int
     number: int
-    value: bytes
+    signal: SignalReceived
 
 
 class Undecided(Protocol):
@@ -54,7 +55,7 @@ class Mailbox:
 
     def add(self, signal: SignalReceived) -> None:
         self._count += 1
-        letter = _Letter(self._run.next_tick(), self._count, signal.value)
+        letter = _Letter(self._run.next_tick(), self._count, signal)
         self._letters.setdefault(signal.name, deque()).append(letter)
         self.flush()
 
@@ -104,6 +105,11 @@ class Mailbox:
     def tick_of(self, name: str) -> int:
         return self._letters[name][0].tick
 
+    def return_of(self, name: str) -> SignalReturned:
+        """What would undo taking the oldest signal of a name."""
+        letter = self._letters[name][0]
+        return SignalReturned(letter.number, letter.signal)
+
     def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
         """The value of the oldest signal of a name, or nothing if that is set aside."""
         run, letter = self._run, self._letters[name].popleft()
@@ -114,7 +120,7 @@ class Mailbox:
             return []
         try:
             value = deliver(
-                run, letter.number, shape, letter.value, f"the value of signal {name!r}"
+                run, letter.number, shape, letter.signal.value, f"the value of signal {name!r}"
             )
         except BadValue as error:
             if run.past:

@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import dis
 import os
+import sys
 from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache
+from hashlib import blake2b
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, Literal
 
 from durable_actors.model.classes import module_name
 from durable_actors.workflow.definitions import Definition
@@ -52,10 +54,37 @@ def clash(called: Definition, known: Definition) -> str | None:
 
 
 def home_of(definition: Definition) -> str:
-    """The module of its function, for a process that cannot compare the functions themselves."""
+    """Its module and a digest of its code, for a process that does not have the function itself.
+
+    It is empty if the name is all that counts: for a declaration, or a name that the user gave.
+    """
     source = definition.source
     is_plain = isinstance(source, FunctionType) and definition.name == source.__name__
-    return module_name(source.__module__) if is_plain and not _declares(source) else ""
+    return _home(source) if is_plain and not (definition._name_given or _declares(source)) else ""
+
+
+@lru_cache(maxsize=1024)
+def _home(fn: FunctionType) -> str:
+    essence = _essence(fn), _settings(map(fn.__globals__.get, fn.__code__.co_names))
+    digest = blake2b(repr(essence).encode(errors="replace"), digest_size=4).hexdigest()
+    return f"{module_name(fn.__module__)} {digest}"
+
+
+def compare_homes(home: str, known: Definition) -> Literal["same", "moved", "other"]:
+    """What `known` is to the function at `home`, which another process has called.
+
+    Within one module, other code is only another release. In another module, the same code has
+    most likely moved, and other code is a namesake, unless the old module still imports it.
+    """
+    module, _, digest = home.rpartition(" ")
+    ours, _, our_digest = home_of(known).rpartition(" ")
+    shorter, longer = sorted((module, ours), key=len)
+    # A script does not know its package.
+    if not shorter or f".{longer}".endswith(f".{shorter}"):
+        return "same"
+    if getattr(sys.modules.get(module), "__dict__", {}).get(known.name) is known:
+        return "same"
+    return "moved" if digest == our_digest else "other"
 
 
 def has_body(definition: Definition) -> bool:

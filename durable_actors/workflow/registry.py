@@ -22,11 +22,11 @@ class Registry:
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self._versions: dict[tuple[str, int], Workflow[..., Any]] = {}
         self.activities: dict[str, Activity[..., Any]] = {}
-        #: The module of each activity that workflows call, for a worker to compare with its own.
+        #: The home of each activity that workflows call, for a worker to compare with its own.
         self.homes: dict[str, str] = {}
         #: Functions that were found to be what is registered under a name and version.
         self._vetted: dict[tuple[int, int, str, int], object] = {}
-        self._compared: set[tuple[str, str]] = set()
+        self._moved: set[tuple[str, str]] = set()
         is_list = isinstance(code, Iterable) and not isinstance(code, str)
         for definition in discovery.definitions_in(list(code) if is_list else [code]):
             self._add(definition)
@@ -74,19 +74,23 @@ class Registry:
             self.homes[called.name] = namesakes.home_of(called)
         return None
 
-    def compare_home(self, known: Definition, home: str) -> None:
-        """Warn once if another process calls `known` from another module.
-
-        From here, a namesake looks just like code that has moved in a deploy, so the call runs.
-        """
-        if home and (known.name, home) not in self._compared and len(self._compared) < _MOST_VETTED:
-            self._compared.add((known.name, home))
-            if (ours := namesakes.home_of(known)) not in ("", home):
-                log.warning(
-                    "%s was called from the module %r, and the one from %r runs; unless it has "
-                    "moved, give one of them another name=",
-                    *(known, home[:255], ours),
-                )
+    def clash_with_home(self, known: Definition, home: str) -> str | None:
+        """Why `known` must not run for a call that another process has made of `home`."""
+        if (kind := namesakes.compare_homes(home, known)) == "same":
+            return None
+        theirs, ours = (each.rpartition(" ")[0][:255] for each in (home, namesakes.home_of(known)))
+        news = (
+            f"{known} was called from the module {theirs!r}, and this process has one in {ours!r}"
+        )
+        if kind == "other":
+            return (
+                f"{news} with other code. If it has moved, give it name={known.name!r} here; "
+                "if not, give one of the two another name="
+            )
+        if (known.name, home) not in self._moved and len(self._moved) < _MOST_VETTED:
+            self._moved.add((known.name, home))
+            log.warning("%s with the same code, so it is taken to have moved", news)
+        return None
 
     def missing_workflow(self, name: str, version: int = 0) -> str:
         """Say that a workflow is unknown, and what to do."""

@@ -236,7 +236,7 @@ def test_an_export_is_private_and_replays(do, engine, tmp_path):
 
 
 def test_schedules_are_managed(do, open_engine):
-    @workflow
+    @workflow(name="echo")
     def echo(ctx, text: str, number: int = 0):
         return text
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from durable_actors import AlreadyExists, NotFound, Signal, activity, workflow
+from durable_actors import AlreadyExists, NotFound, Retry, Signal, activity, workflow
 from tests.conformance.hosts import PATIENCE
 from tests.waiting import until, waiting_on
 
@@ -82,6 +82,78 @@ def test_a_replacement_with_a_signal_inherits_unread_signals_and_keys(host, capl
     assert finish(new) == [2, 3, 4, 5, 6]
     assert new.info().set_aside_signals == {"item": 1}
     assert "drops" not in caplog.text
+
+
+def make_till(seen, **options):
+    """Its handlers wait until it is opened, and one of them may fail it."""
+
+    @activity
+    def note(what):
+        seen.append(what)
+
+    @workflow(**options)
+    async def till(ctx, has_undo=False):
+        state, due = set(), []
+
+        async def pay(who):
+            if who == "fails":
+                raise ValueError(who)
+            if who == "opens":
+                return state.add("open")
+            if who == "tells":
+                due.append(who)
+            await ctx.wait_until(lambda: state)
+            await note(who)
+
+        if has_undo:
+            ctx.undo(note("undone"))
+        ctx.on_signal("pay", pay)
+        await ctx.wait_until(lambda: due or state)
+        if due:
+            await note("told")
+        await ctx.wait_until(lambda: state)
+
+    return till, note
+
+
+@pytest.mark.parametrize("has_undo", [False, True])
+def test_a_replacement_gets_the_signal_whose_handler_a_failure_cut_short(host, has_undo):
+    till, note = make_till(seen := [])
+    engine = host.open(till, note)
+
+    def pay(who):
+        given = {"signal": ("pay", who), "signal_key": who}
+        return engine.start(till(has_undo), host.id("one"), "replace", **given)
+
+    pay("alice")
+    failed = pay("fails")
+    until(lambda: failed.info().closed, PATIENCE)
+    assert (failed.info().unread_signals, failed.info().notes) == ({"pay": 1}, [])
+    for who in ("bob", "alice", "fails"):
+        pay(who)
+    pay("opens").result(PATIENCE)
+    assert sorted(seen) == ["alice", "bob", *["undone"] * has_undo]
+
+
+def test_the_next_attempt_gets_such_a_signal_unless_it_may_have_had_an_effect(host):
+    till, note = make_till(seen := [], retry=Retry(first_delay=0.01))
+    handle = host.open(till, note).start(till())
+    handle.send("pay", "tells")
+    until(lambda: seen, PATIENCE)
+    for who in ("alice", "fails"):
+        handle.send("pay", who)
+    until(lambda: handle.info().run > 1, PATIENCE)
+    handle.send("pay", "opens")
+    handle.result(PATIENCE)
+    assert seen == ["told", "alice"]
+    assert "the failure cut short the handling of 1 of signal 'pay'" in handle.info().notes
+
+
+def test_a_timeout_returns_such_a_signal_too(host):
+    till, note = make_till([], timeout=0.5)
+    handle = host.open(till, note).start(till(), signal=("pay", "alice"))
+    until(lambda: handle.info().closed, PATIENCE)
+    assert handle.info().unread_signals == {"pay": 1}
 
 
 @pytest.mark.parametrize("why", ["cancel", "terminate", "other workflow", "no signal"])

@@ -120,7 +120,7 @@ def test_a_batch_whose_id_is_taken_while_it_starts_says_how_far_it_came(host, mo
         engine.start_many({first: waiter(), last: waiter()})
 
 
-def test_a_worker_tells_of_a_call_that_was_made_for_another_modules_namesake(host, caplog):
+def test_a_call_waits_while_the_only_worker_has_a_namesake(host, caplog):
     @workflow
     async def flow(ctx):
         return await twice(2)
@@ -129,15 +129,33 @@ def test_a_worker_tells_of_a_call_that_was_made_for_another_modules_namesake(hos
 
     def elsewhere():
         def double(value):
-            return value + value
+            return "another result"
 
         double.__module__ = "another_module"
         return activity(double)
 
     with host.make([elsewhere()]):
-        assert host.open(flow, double, threads=0).start(flow()).result(PATIENCE) == 4
-    assert "tests.conformance.test_messages" in caplog.text
-    assert "another_module" in caplog.text
+        handle = host.open(flow, double, threads=0).start(flow())
+        until(lambda: "has one in 'another_module' with other code" in caplog.text, PATIENCE)
+    with host.make([double]):
+        assert handle.result(PATIENCE) == 4
+
+
+def test_an_instance_is_blocked_while_the_only_engine_has_a_namesake(host):
+    def elsewhere():
+        async def waiter(ctx):
+            return "another result"
+
+        waiter.__module__ = "another_module"
+        return workflow(waiter)
+
+    with host.client() as client:
+        with host.make([elsewhere()]):
+            handle = client.start(waiter(), signal=("go", None))
+            until(lambda: "'another_module' with other code" in handle.info().reason, PATIENCE)
+        host.open(waiter)
+        until(lambda: handle.info().closed, PATIENCE)
+        assert handle.result() is None
 
 
 @pytest.mark.parametrize("cache_size", [0, 1])

@@ -87,6 +87,7 @@ def test_a_failure_says_which_handlers_it_cut_short(tmp_path):
         async def pay(who):
             if who is None:
                 raise ValueError
+            ctx.publish("paying", who)
             await ctx.sleep(60)
 
         ctx.on_signal("pay", pay)

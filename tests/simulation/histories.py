@@ -28,6 +28,8 @@ class Run:
     open: dict = field(default_factory=dict)
     signals: list = field(default_factory=list)
     unread: list = field(default_factory=list)
+    #: The signals that it has taken since it last made a call or a send, by position.
+    without_effect: set = field(default_factory=set)
     settled: list = field(default_factory=list)
     closed: events.Closed | None = None
     is_cancelled: bool = False
@@ -109,6 +111,8 @@ class Histories:
             case events.SignalTaken():
                 self.signals.on_taken(number, run, event.signal)
                 run.has_failed_handler |= event.name == FATAL
+            case events.SignalReturned(position):
+                self.signals.on_returned(number, run, position)
             case events.UpdateAccepted(key):
                 require(run.is_redriven or key not in self.updates, "an update runs once", key)
                 self.updates.add(key)
@@ -119,6 +123,8 @@ class Histories:
                 self._fire(run, entry, *self._take(number, run, call))
             case _ if isinstance(event, events.Opening):
                 run.open[event.call] = event, entry
+                if not isinstance(event, events.Timed):
+                    run.without_effect.clear()
                 if isinstance(event, events.ActivityScheduled):
                     self._oracle.attempts.on_scheduled(number, run_number, event.call)
             case _ if isinstance(event, events.Settlement):

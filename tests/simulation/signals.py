@@ -77,6 +77,12 @@ class Signals:
         token = run.signals[position - 1]
         require(token in run.unread, _ONCE, number, token)
         run.unread.remove(token)
+        run.without_effect.add(position)
+
+    def on_returned(self, number, run, position):
+        require(position in run.without_effect, _ONCE, number, position)
+        run.without_effect.remove(position)
+        run.unread = sorted([*run.unread, run.signals[position - 1]], key=run.signals.index)
 
     def end_commit(self):
         for run in self._opened:

@@ -125,7 +125,7 @@ def bugs_fail(monkeypatch):
 
 
 def handler_error_eats_signal(monkeypatch):
-    monkeypatch.setattr(Handlers, "_on_signal_handled", lambda handlers, name, branch: None)
+    monkeypatch.setattr(Handlers, "_on_signal_handled", lambda handlers, *ending: None)
 
 
 def handler_bug_eats_signal(monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 
 from durable_actors import BadValue, Blocked, Client, Refused, Worker, activity, workflow
 from durable_actors.workflow.registry import Registry
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -171,18 +172,58 @@ def test_a_wrapper_may_supply_an_argument(open_engine):
         activity(lambda item: item)()
 
 
-def test_between_processes_a_namesake_runs_with_a_warning(open_engine, store, load, caplog):
+def test_a_call_waits_while_the_only_worker_has_a_namesake(open_engine, store, load, caplog):
     billing, post = load("billing", APP.format("billing")), load("post", APP.format("post"))
-    engine = open_engine(post.post_activity, billing.main, threads=0)
-    with Worker(store, [billing.process]), Client(store) as client:
-        for _ in range(2):
-            engine.start(post.post_activity()).result()
-            client.start(post.main()).result()
-    warnings = [text for text in caplog.messages if "was called from the module 'post'" in text]
-    assert [text.partition(" was")[0] for text in warnings] == [
-        "activity 'process'",
-        "workflow 'main'",
-    ]
+    engine = open_engine(post.post_activity, threads=0)
+    with Worker(store, [billing.process]):
+        handle = engine.start(post.post_activity())
+        until(lambda: "has one in 'billing' with other code" in caplog.text)
+        (wait,) = handle.info().waiting_on
+        assert "does not fit the worker's code" in wait.detail
+    with Worker(store, [post.process]):
+        assert handle.result() == "post"
+
+
+def test_a_client_cannot_start_or_schedule_a_namesake(open_engine, store, load):
+    billing, post = load("billing", APP.format("billing")), load("post", APP.format("post"))
+    engine = open_engine(billing)
+    with Client(store) as client:
+        with pytest.raises(Refused, match="called from the module 'post'"):
+            client.start(post.main())
+        with pytest.raises(Refused, match="called from the module 'post'"):
+            client.schedules.create("daily", post.main(), cron="@daily")
+    assert list(engine.instances()) == engine.schedules.list() == []
+
+
+MOVING = """
+    @activity
+    def process(): return {0!r}
+    @workflow
+    def main(ctx): return process()
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "result", "how"),
+    [
+        ("new", "as it was", ""),
+        ("new", "changed", "named"),
+        ("new", "changed", "imported"),
+        ("old", "changed", ""),
+        ("package.old", "changed", ""),
+    ],
+)
+def test_code_may_move_or_change_between_processes(open_engine, store, load, module, result, how):
+    old = load("old", MOVING.format("as it was"))
+    source = MOVING.format(result)
+    if how == "named":
+        source = source.replace("@activity", "@activity(name='process')")
+    new = load(module, source)
+    if how == "imported":
+        load("old", "from new import *")
+    open_engine(old.main, threads=0)
+    with Worker(store, [new.process]), Client(store) as client:
+        assert client.start(new.main()).result() == result
 
 
 def made_for(setting):
