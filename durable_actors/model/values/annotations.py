@@ -26,6 +26,7 @@ from durable_actors.model.values.attributes import COLLECTIONS, Attribute, Colle
 from durable_actors.model.values.choices import Member, OneOf, Union
 from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
+from durable_actors.model.values.derived import names_used_by
 from durable_actors.model.values.plain import ANY, Instance, Unannotated
 from durable_actors.model.values.pydantic_models import (
     ModelShape,
@@ -34,7 +35,7 @@ from durable_actors.model.values.pydantic_models import (
     is_check,
     is_model,
 )
-from durable_actors.model.values.records import Field, is_empty_container, names_used_by
+from durable_actors.model.values.records import Field, is_empty_container
 from durable_actors.model.values.scope import (
     Scope,
     Unresolved,

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum
-from itertools import repeat
-from operator import is_
 from typing import Any
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.containers import Items, Pairs, wrong_type
-from durable_actors.model.values.equality import parts_of
-from durable_actors.model.values.plain import BUILT_IN, Plain
+from durable_actors.model.values.plain import Plain
 from durable_actors.model.values.scope import Scope
 from durable_actors.model.values.shape import Misfit, Shape, Walk
 
 COLLECTIONS = (deque, OrderedDict, defaultdict, Counter)
 _FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str)}
-_IMMUTABLE = BUILT_IN - {list, dict, set, tuple}
 
 
 class Collection(Shape):
@@ -82,24 +78,3 @@ def _is_stored_by_name(cls: type) -> bool:
         or dataclasses.is_dataclass(cls)
         or any(hasattr(cls, m) for m in marks)
     )
-
-
-def holds(parent: Any, child: object) -> bool:
-    """A quick test for the usual link to a parent. `identities` would walk a tree for each node."""
-    fields = (
-        (part for _, part in parts_of(parent)) if dataclasses.is_dataclass(type(parent)) else ()
-    )
-    return any(type(part) is list and any(map(is_, part, repeat(child))) for part in fields)
-
-
-def identities(values: Iterable[Any]) -> set[int]:
-    """The ids of all the mutable objects that these are or hold."""
-    found, stack = set[int](), list(values)
-    while stack:
-        value = stack.pop()
-        if type(value) in _IMMUTABLE or isinstance(value, Enum) or id(value) in found:
-            continue
-        if type(value) is not tuple:
-            found.add(id(value))
-        stack += (part for _, part in parts_of(value))
-    return found

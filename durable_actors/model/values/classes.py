@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from inspect import getattr_static
 from types import MemberDescriptorType
@@ -13,9 +13,10 @@ from typing import Any
 from durable_actors.model.values import wire
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import Pairs, wrong_type
+from durable_actors.model.values.derived import Derived, Deriving, partial_tree
 from durable_actors.model.values.equality import alike, parts_of
 from durable_actors.model.values.plain import Instance
-from durable_actors.model.values.records import Derived, Field, Plan, Record, State
+from durable_actors.model.values.records import Field, Left, Plan, Record, State
 from durable_actors.model.values.scope import signature_of
 from durable_actors.model.values.shape import Misfit, Shape, Walk, deeper
 
@@ -82,7 +83,7 @@ class NamedTupleShape(_Declared):
         return self._build(None, self._cls._field_defaults | self._plain_fields(tree, depth, walk))
 
 
-class DataclassShape(_Declared):
+class DataclassShape(_Declared, Deriving):
     def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape) -> None:
         super().__init__(cls, fields, attribute)
         self._declared = {field.name: field for field in dataclasses.fields(cls)}
@@ -123,8 +124,8 @@ class DataclassShape(_Declared):
                     object.__setattr__(value, name, part)
         return value
 
-    def _dump_specially(
-        self, value: Any, plan: Plan, cells: State, left: State, state: State, walk: Walk
+    def _dump_partly(
+        self, value: Any, plan: Plan, state: State, cells: State, left: Left, walk: Walk
     ) -> Any:
         for name in self._declared.keys() & left.keys():
             raise left[name]
@@ -137,11 +138,8 @@ class DataclassShape(_Declared):
         walk.parents |= set(map(id, parents.values()))
         left = {n: why for n, why in left.items() if n not in parents and hasattr(value, n)}
         if left and self._is_constructible:
-            return self._dump_partly(value, plan, cells, left)
-        return self._partial(plan.header, cells, self._is_constructible)
-
-    def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
-        yield dict
+            return super()._dump_partly(value, plan, state, cells, left, walk)
+        return partial_tree(plan.header, cells, self._is_constructible)
 
     def _is_back(self, back: Any, value: Any, name: str) -> bool:
         """A handle that was attached later, such as a connection, may be left behind. Data not."""

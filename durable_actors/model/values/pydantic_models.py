@@ -21,13 +21,13 @@ from durable_actors.model.values import wire
 from durable_actors.model.values.attributes import Attribute
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
+from durable_actors.model.values.derived import Derived, Deriving
 from durable_actors.model.values.equality import alike, equal
 from durable_actors.model.values.plain import ANY, Plain
 from durable_actors.model.values.records import (
-    Derived,
     Field,
+    Left,
     Plan,
-    Record,
     State,
     is_empty_container,
 )
@@ -162,7 +162,7 @@ class _Input(Plain):
 _INPUT = _Input()
 
 
-class ModelShape(Record):
+class ModelShape(Deriving):
     def __init__(
         self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape
     ) -> None:
@@ -213,7 +213,7 @@ class ModelShape(Record):
             shape, tree = self._shape(name), ANY.dump(extra.pop(name), 0, Walk())
             [state[name]] = shape.each(shape.load, [tree], 0, Walk(is_exact=True), f".{name}")
 
-    def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
+    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
         """Nothing, if `model_post_init` will do, or else data to validate."""
         if not self._fields.keys() & left.keys():
             yield dict

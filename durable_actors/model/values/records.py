@@ -7,21 +7,18 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
-from msgspec.structs import replace
-
 from durable_actors.model.values import compiled, wire
-from durable_actors.model.values.attributes import holds, identities
 from durable_actors.model.values.containers import wrong_type
-from durable_actors.model.values.equality import alike, equal
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper
 
 State = dict[str, Any]
+#: The attributes that cannot be stored, and why not.
+Left = dict[str, Misfit]
 #: The default factories that give the same on every replay.
 _EMPTY = (list, dict, set, frozenset, tuple)
 
@@ -33,25 +30,12 @@ class Field(NamedTuple):
     default: Callable[[], Any] | None = None
 
 
-class Derived:
-    """Stands in a state for an attribute that only a hook can give back."""
-
-    def __init__(self, parent: object = None) -> None:
-        #: The attribute, if it holds the object itself.
-        self.parent = parent
-
-
 def is_empty_container(factory: object) -> bool:
     return (get_origin(factory) or factory) in _EMPTY
 
 
 def _is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
-
-
-def names_used_by(method: object) -> tuple[str, ...]:
-    code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
-    return () if code is None else code.co_names
 
 
 class Plan:
@@ -116,65 +100,6 @@ class Record(Shape):
         """Make an object from plain data."""
         raise NotImplementedError
 
-    def _run_hook(self, plan: Plan, state: State) -> Any:
-        """Make an object in the way that lets its class derive what is not stored."""
-        raise NotImplementedError
-
-    def _overwrite(self, value: Any, state: State) -> None:
-        raise NotImplementedError
-
-    def _aids(self, value: Any, left: State) -> Iterator[Callable[[], State]]:
-        """Further cells, any of which may let the hook give back the attributes in `left`."""
-        return iter(())
-
-    def _dump_partly(self, value: Any, plan: Plan, cells: State, left: State) -> Any:
-        """`left` has the attributes that cannot be stored, and why not."""
-        wrong = list(left)
-        for aid in self._aids(value, left):
-            with contextlib.suppress(Exception):
-                tree = self._partial(plan.header, cells | aid(), True)
-                back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
-                wrong = [name for name in left if not self._is_back(back, value, name)]
-                if not wrong and equal(back, value):
-                    return tree
-        raise left[(wrong or list(left))[0]]
-
-    def _is_back(self, back: Any, value: Any, name: str) -> bool:
-        name = "model_extra" if name == wire.EXTRA else name
-        return alike(getattr(back, name), getattr(value, name))
-
-    def _partial(self, header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
-        """A field that cannot be stored keeps its place, with a mark, and the hook supplies it."""
-        fields = [cells.pop(name, wire.named(wire.WHOLE, None)) for name in header.fields]
-        unset = (*header.unset, *(name for name in header.hidden if name not in cells))
-        header = replace(header, unset=unset, hidden=tuple(cells), is_partial=is_partial)
-        return [wire.marker(wire.RECORD, header), *fields, *cells.values()]
-
-    def _mark_derived(self, value: Any, state: State) -> State:
-        """Leave out what is cached, and put `Derived` for what only the hook can give back."""
-        held: set[int] | None = None
-        for name in state.keys() - self._fields.keys() - {wire.EXTRA}:
-            if isinstance(getattr(self._cls, name, None), cached_property):
-                del state[name]
-            elif "hash" in name and name in names_used_by(self._cls.__hash__):
-                state[name] = Derived()  # the hash of a str differs in the next process
-            elif holds(state[name], value):
-                state[name] = Derived(state[name])
-            elif ours := identities([state[name]]):
-                held = held or identities([value])
-                if not ours.isdisjoint(held):  # a copy would no longer follow the fields
-                    state[name] = Derived(state[name] if id(value) in ours else None)
-        return state
-
-    def _rejected(self, error: Exception) -> Misfit:
-        # The error's own text may quote the value.
-        problem = f"rebuilding {self.name} raised {type(error).__name__}"
-        misfit = Misfit(problem, "Make the class accept the values of its own fields")
-        if type(error).__name__ == "ValidationError" and hasattr(error, "error_count"):
-            first = [*error.errors()[0]["loc"], None][0]  # type: ignore[attr-defined]
-            return misfit.within(f".{first}") if first in self._fields else misfit
-        return misfit
-
     def _class_named(self, name: str) -> Any:
         return self._cls
 
@@ -191,24 +116,23 @@ class Record(Shape):
                 walk.is_quick = False
         if type(value) is not self._cls and not self._is_ours(type(value)):
             raise wrong_type(value, [self._cls], self.name)
-        plan, state = self._plan_for(value)
+        return self._dump_state(value, *self._plan_for(value), inner, walk)
+
+    def _dump_state(self, value: Any, plan: Plan, state: State, depth: int, walk: Walk) -> Any:
+        cells, left = self._dump_cells(plan, state, depth, walk)
+        for misfit in left.values():
+            raise misfit
+        return [plan.mark, *cells.values()]
+
+    def _dump_cells(self, plan: Plan, state: State, depth: int, walk: Walk) -> tuple[State, Left]:
         cells, left = {}, {}
         for name, shape in plan.cells:
             part = state[name]
             try:
-                if type(part) is Derived:
-                    raise Misfit("it follows from the fields, and the class's hook gives another")
-                cells[name] = part if type(part) in shape.direct else shape.dump(part, inner, walk)
+                cells[name] = part if type(part) in shape.direct else shape.dump(part, depth, walk)
             except Misfit as misfit:
                 left[name] = misfit.within("[<key>]" if name == wire.EXTRA else f".{name}")
-        if not left and id(value) not in walk.parents:
-            return [plan.mark, *cells.values()]
-        return self._dump_specially(value, plan, cells, left, state, walk)
-
-    def _dump_specially(
-        self, value: Any, plan: Plan, cells: State, left: State, state: State, walk: Walk
-    ) -> Any:
-        return self._dump_partly(value, plan, cells, left)
+        return cells, left
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         is_record = wire.code_of(tree) == wire.RECORD
@@ -229,18 +153,10 @@ class Record(Shape):
                 return quick.load(tree, depth, walk)
             except Misfit:
                 walk.is_quick = False
-        state = self._load_state(plan, tree, depth, walk)
-        if not plan.header.is_partial or walk.skips_hooks:
-            return self._build(plan, state)
-        # What the hook derives may refer to the fields, so those that it has not changed stay.
-        value = self._run_hook(plan, state)
-        stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True))
-        fields = {n for n in stored if n in self._fields and type(stored[n]) is not Derived}
-        changed = {n for n in fields if not equal(getattr(value, n, Derived), stored[n])}
-        if changed := changed | (stored.keys() - self._fields.keys() - {wire.WHOLE}):
-            again = self._load_state(plan, tree, depth, Walk(), only=changed)
-            self._overwrite(value, {name: again[name] for name in again if name in changed})
-        return value
+        return self._assemble(plan, tree, depth, walk)
+
+    def _assemble(self, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> Any:
+        return self._build(plan, self._load_state(plan, tree, depth, walk))
 
     def _extends(self, header: wire.Header) -> bool:
         """Whether that is another class, such as a client's own, whose fields ours all has."""
