@@ -97,8 +97,7 @@ class Attempts:
         order.attempt, order.checkpoint = pulse.attempt, pulse.checkpoint
         order.last_attempt = retry is None or retry.is_last(pulse.attempt)
         order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
-        attempt = Attempt(info.task_token, ours, order)
-        attempt.clash = clash
+        attempt = Attempt(info.task_token, ours, order, order.checkpoint, clash=clash)
         ending = await self._watch(attempt, pulse, retry)
         if isinstance(ending, bytes):
             return payloads.wrap(ending)

@@ -77,7 +77,9 @@ class InlineWorker:
                 codec = self._stage.loop.turn.settings.codec
                 is_child = activity.name in self._registry.stands_for
                 interceptors = () if is_child else self._stage.loop.turn.settings.interceptors
-                self._unstarted[task_id] = Attempt(task_id, activity, order, interceptors, codec)
+                self._unstarted[task_id] = Attempt(
+                    task_id, activity, order, order.checkpoint, interceptors, codec
+                )
             elif kind == protocol.CANCEL:
                 self._cancel(task_id)
         for task_id in self._injector.choose(list(self._unstarted)):

@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+
 from durable_actors.model import coding, ids
 from durable_actors.model.codec import Codec
 from durable_actors.model.errors import BadValue, CodecFailed, Refused, TimedOut
@@ -27,69 +29,41 @@ from durable_actors.workflow.delivery import repacked
 T = TypeVar("T")
 
 
-class Attempt:
+class Attempt(msgspec.Struct, eq=False):
     """A task that a worker holds."""
 
-    __slots__ = (
-        "_interceptors",
-        "_on_validated",
-        "activity",
-        "cancelled",
-        "checkpoint",
-        "clash",
-        "codec",
-        "due",
-        "ending",
-        "failure",
-        "heard",
-        "interrupt",
-        "is_unsent",
-        "order",
-        "raised",
-        "sent",
-        "started",
-        "task_id",
-    )
-
-    def __init__(
-        self,
-        task_id: bytes,
-        activity: Activity[..., Any],
-        order: Order,
-        interceptors: tuple[Interceptor, ...] = (),
-        codec: Codec | None = None,
-        on_validated: Callable[[bytes, bytes], None] | None = None,
-    ) -> None:
-        """`on_validated` sends a note for the task, so that no later attempt validates again."""
-        self._on_validated = on_validated
-        self.codec = codec
-        self._interceptors = interceptors
-        self.task_id = task_id
-        self.activity = activity
-        self.order = order
-        #: Why the activity is not the one that was called.
-        self.clash: str | None = None
-        self.cancelled = False
-        #: When it started, last gave a heartbeat, and last sent a checkpoint.
-        self.started = self.heard = self.sent = 0.0
-        #: Held while its outcome is reported. With one lock for all attempts, a thread that lost
-        #: the GIL inside would make the others queue up, and switch at every task from then on.
-        self.ending = threading.Lock()
-        #: When a timeout could next run out, or a failure that is held back is to be reported.
-        self.due = 0.0
-        #: What it raised and when, while the report of that is held back.
-        self.failure: Failure | None = None
-        self.raised = 0.0
-        self.checkpoint = order.checkpoint
-        self.is_unsent = False
-        #: Stops an attempt that runs on an event loop.
-        self.interrupt: Callable[[], object] | None = None
+    task_id: bytes
+    activity: Activity[..., Any]
+    order: Order
+    checkpoint: bytes | None
+    interceptors: tuple[Interceptor, ...] = ()
+    codec: Codec | None = None
+    #: Sends a note for the task, so that no later attempt validates its arguments again.
+    on_validated: Callable[[bytes, bytes], None] | None = None
+    #: Why the activity is not the one that was called.
+    clash: str | None = None
+    cancelled: bool = False
+    #: When it started, last gave a heartbeat, and last sent a checkpoint.
+    started: float = 0.0
+    heard: float = 0.0
+    sent: float = 0.0
+    is_unsent: bool = False
+    #: Held while its outcome is reported. With one lock for all attempts, a thread that lost
+    #: the GIL inside would make the others queue up, and switch at every task from then on.
+    ending: threading.Lock = msgspec.field(default_factory=threading.Lock)
+    #: When a timeout could next run out, or a failure that is held back is to be reported.
+    due: float = 0.0
+    #: What it raised and when, while the report of that is held back.
+    failure: Failure | None = None
+    raised: float = 0.0
+    #: Stops an attempt that runs on an event loop.
+    interrupt: Callable[[], object] | None = None
 
     def call(self, on_checkpoint: Callable[[Attempt], None], max_value_size: int) -> Any:
         """Call the activity's function. Each attempt needs context variables of its own."""
         CURRENT.set((self, on_checkpoint, max_value_size))
         args, kwargs = self.arguments(max_value_size)
-        if self._interceptors:
+        if self.interceptors:
             return self._intercepted(partial(self.activity.fn, *args, **kwargs))
         return self.activity.fn(*args, **kwargs)
 
@@ -105,8 +79,8 @@ class Attempt:
             raise WorkerUnfit(f"its arguments do not fit the worker's code: {error}") from None
         if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):
             order.validated = packed
-            if self._on_validated is not None:
-                self._on_validated(self.task_id, VALIDATED + packed)
+            if self.on_validated is not None:
+                self.on_validated(self.task_id, VALIDATED + packed)
         return arguments
 
     def fetch(self) -> None:
@@ -133,7 +107,7 @@ class Attempt:
             is_private(self.codec),
         )
         with contextlib.ExitStack() as stack:
-            stack.enter_context(nested(each.activity(seen) for each in self._interceptors))
+            stack.enter_context(nested(each.activity(seen) for each in self.interceptors))
             result = call()
             return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
 
@@ -155,7 +129,7 @@ class Attempt:
         data = self.activity.result.pack(result, what)
         if self.codec is not None:
             data = self._through(coding.offloaded, data)
-        return check_size(data, max_value_size, what)
+        return data if len(data) <= max_value_size else check_size(data, max_value_size, what)
 
     def deadline(self) -> float:
         """When a timeout runs out, unless a heartbeat comes first."""

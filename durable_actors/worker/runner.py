@@ -173,7 +173,9 @@ class Runner:
                 self._look(is_busy=True)
             order = tasks.decode_order(payload)
             activity, note = self._activities[name], self._consumer.note
-            attempt = Attempt(task_id, activity, order, self._interceptors, self._codec, note)
+            attempt = Attempt(
+                task_id, activity, order, order.checkpoint, self._interceptors, self._codec, note
+            )
             if order.home != self._registry.homes[name]:
                 attempt.clash = self._registry.clash_with_home(activity, order.home)
             self._executor.submit(attempt)

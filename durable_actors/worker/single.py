@@ -47,7 +47,7 @@ async def run_attempt(
     stop.open(asyncio.get_running_loop())
     try:
         stop.look(is_busy=True)
-        ending = await _run(_Single(activity, order, key))
+        ending = await _run(_Single(b"", activity, order, None, given_key=key))
         if isinstance(ending, bytes):
             return ending
         await asyncio.sleep(stop.doubt())
@@ -72,12 +72,10 @@ async def _run(single: _Single) -> Ending:
 
 
 class _Single(Attempt):
-    def __init__(self, activity: Activity[..., Any], order: Order, key: str) -> None:
-        super().__init__(b"", activity, order)
-        self._key = key
+    given_key: str = ""
 
     def key(self) -> str:
-        return self._key
+        return self.given_key
 
     def begin(self) -> Ending | Awaitable[Any]:
         try:

@@ -64,7 +64,8 @@ class Worker(Party):
 
     def on_task(self, task_id, name, payload):
         require(task_id not in self.held, "a worker gets a task once", task_id)
-        attempt = Attempt(task_id, CODE[name], tasks.decode_order(payload))
+        order = tasks.decode_order(payload)
+        attempt = Attempt(task_id, CODE[name], order, order.checkpoint)
         serial, _ = self.world.outside.sent[self.id, task_id]
         self.held[task_id] = Held(attempt, self.wire, serial)
         if name == "limited":
