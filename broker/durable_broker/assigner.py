@@ -7,7 +7,7 @@ task goes to the consumer with most credit left, if its name's limits allow.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from durable_broker.greetings import Limits
@@ -67,7 +67,7 @@ class Assigner:
     ) -> tuple[Peer, list[Task]] | None:
         at_once, rate = self._limits(route)
         peer, room = None, 0
-        for candidate in self._peers.values():
+        for candidate in self._candidates(route, rate is not None):
             if (free := candidate.room(route, rate is not None)) > room:
                 peer, room = candidate, free
         if peer is None:
@@ -98,6 +98,12 @@ class Assigner:
             self.windows[route.name].add(len(tasks), rate[1], clock())
             self.windows_changed = True
         return peer, tasks
+
+    def _candidates(self, route: Route, has_rate: bool) -> Iterable[Peer]:
+        if route.turn is None:
+            return self._peers.values()
+        able = [peer for peer in self._peers.values() if peer.room(route, has_rate) > 0]
+        return able and [able[route.turn % len(able)]]
 
     def _limits(self, route: Route) -> Limits:
         """The strictest of the limits that the task and the consumers give for its name."""

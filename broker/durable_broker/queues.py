@@ -20,6 +20,8 @@ class Route(NamedTuple):
     #: Limits on all tasks of this name: how many at once, and how many in how many seconds.
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
+    #: For a task that is to try every consumer: whose turn it is among those with room.
+    turn: int | None = None
 
 
 class Task:

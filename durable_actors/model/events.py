@@ -121,6 +121,8 @@ class ActivityScheduled(_Event, tag=20):
     headers: Headers = None
     #: It was called by its name alone, so nobody has checked the arguments.
     is_named: bool = False
+    #: The module and digest of the function that was called. None is the registered one's.
+    home: str | None = None
 
 
 class ChildScheduled(_Event, tag=21):
@@ -292,7 +294,7 @@ class SignalReturned(_Event, tag=49):
     """A failure cut its handler short before that had any effect, so it is unread again."""
 
     signal: int
-    received: SignalReceived
+    name: str
 
 
 # Notices come out of a step like commands, but are stored beside the history.

@@ -74,6 +74,7 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     def of(cls, error: BaseException) -> Failure:
         """Describe `error`, raised or not. This never raises."""
         redactor = Redactor()
+        _attempt(partial(_find_secrets, redactor), error, None)
         chain = [_redacted(link, redactor) for link in _shorten(_chain(error, redactor))]
         failure = replace(chain.pop(), cause=None)
         while chain:
@@ -200,6 +201,15 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
             yield found
 
 
+def _find_secrets(redactor: Redactor, error: BaseException) -> None:
+    """Any attribute or message may quote one, even from an error that `from None` has hidden."""
+    link: BaseException | None = error
+    for _ in range(MAX_CHAIN):
+        if link is not None:
+            _attempt(partial(_data, redactor), link, None)
+            link = link.__context__ if link.__cause__ is None else link.__cause__
+
+
 def _chain(error: BaseException, redactor: Redactor) -> list[Failure]:
     """`error` and its causes, outermost first."""
     chain: list[Failure] = []
@@ -239,7 +249,7 @@ def _cause(error: BaseException) -> BaseException | None:
 
 
 def _describe(error: BaseException, wraps: bool, redactor: Redactor) -> Failure:
-    data = _attempt(partial(_data, redactor), error, _NO_DATA)  # first: it finds the secrets
+    data = _attempt(partial(_data, redactor), error, _NO_DATA)
     name = _attempt(_type_name, error, "") or "Exception"
     message = _attempt(partial(_message, redactor), error, "") or name
     ending = _headline(name, message) + _attempt(partial(_remarks, redactor), error, "")
@@ -258,7 +268,7 @@ def _describe(error: BaseException, wraps: bool, redactor: Redactor) -> Failure:
 
 
 def _redacted(failure: Failure, redactor: Redactor) -> Failure:
-    """An error often quotes its cause, whose secrets were found only after it was described."""
+    """A wrapped failure, or a note, may quote a secret too."""
     texts = redactor.text(failure.message), redactor.text(failure.traceback)
     return replace(
         failure, message=clip(texts[0], MAX_MESSAGE), traceback=clip(texts[1], MAX_TRACEBACK)

@@ -22,6 +22,14 @@ def child_id(run_id: str, call: int) -> str:
     return run_id[:12] + derive(run_id, "child", call).hex()[:20]
 
 
+def run_after(run_id: str, call: int = 0) -> str:
+    """The id of the run that a call starts, or with no call, of the instance's next run.
+
+    Keys follow from a run's id, so one that is begun again after a restore must have the same.
+    """
+    return run_id[:12] + derive(run_id, "run", call).hex()[:20]
+
+
 def idempotency_key(run_id: str, call: int, request: bytes = b"") -> str:
     """After a restore, a run may make another `request` at the same position."""
     key = derive(run_id, "key", call)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 HIDDEN = "(hidden)"
@@ -16,16 +17,19 @@ _HEADER_LINE = re.compile(
     r"(?:\w{1,20}-){1,5}(?:password|secret|token|api-?key)):[ \t]*)(\S[^\r\n]*)"
 )
 _NAME = r"[\w.-]{0,40}(?:authori[sz]ation|cookie|passw(?:or)?d|secret|token|api[-_.]?key)"
-#: A secret within a text: a quoted header, a member of a JSON object, or a parameter of a URL.
+#: A secret within a text: a quoted header, a member of a JSON object, or a parameter or option.
 _INLINE = (
     re.compile(rf"""(?i)(['"]{_NAME}:[ \t]*)([^'"\r\n]+)"""),
     re.compile(rf"""(?i)(['"]{_NAME}['"][ \t]*:[ \t]*['"])([^'"\r\n]+)"""),
-    re.compile(rf"""(?i)([?&]{_NAME}=)([^&\s'"]+)"""),
+    re.compile(rf"""(?i)((?:^|[?&]|(?<![\w-])--){_NAME}=)([^&\s'"]+)"""),
 )
 #: A shorter text is too likely to stand in a message by chance.
 _SHORTEST = 6
 _MOST_ITEMS = 20_000
+_MOST_SECRETS = 1_000
 _DEEPEST = 100
+#: How far in objects of any class are looked at. Beyond lies all that a program has.
+_DEEPEST_OBJECT = 3
 
 
 def is_secret(name: object, value: object = None) -> bool:
@@ -51,6 +55,8 @@ class Redactor:
             raise OverflowError
         kind = type(value)
         if kind is dict:
+            if self.takes(value.get("name", value.get("key")), value.get("value")):
+                value = {key: each for key, each in value.items() if key != "value"}
             return dict(self._pairs(value.items(), depth))
         if kind in (list, tuple, set, frozenset):
             return kind(
@@ -63,7 +69,8 @@ class Redactor:
         if kind is str:
             for pattern in (_HEADER_LINE, *_INLINE) if _SECRET.search(value) else ():
                 value = pattern.sub(self._header_line, value)
-        elif (fields := _fields(value)) is not None:
+            return self.text(value)
+        if (fields := _fields(value, depth <= _DEEPEST_OBJECT)) is not None:
             self._pairs(fields, depth)  # it is not stored, but a message may quote it
         return value
 
@@ -71,9 +78,12 @@ class Redactor:
         """Whether this is a secret, which is then remembered."""
         if not is_secret(name, value):
             return False
-        fields = None if type(value) is tuple else _fields(value)
-        several = [each for _, each in fields] if fields is not None else value
-        for each in several if isinstance(several, list | tuple) else [value]:
+        left = [value]
+        for each in islice(left, _MOST_ITEMS):  # which grows
+            if isinstance(each, list | tuple | set | frozenset):
+                left += islice(each, _MOST_ITEMS - min(len(left), _MOST_ITEMS))
+            elif len(left) < _MOST_ITEMS and (fields := _fields(each)):
+                left += (part for _, part in fields)
             self._remember(each.decode("latin-1") if isinstance(each, bytes) else each)
         return True
 
@@ -96,14 +106,14 @@ class Redactor:
         return found[1] + HIDDEN
 
     def _remember(self, secret: object) -> None:
-        if isinstance(secret, str):
+        if isinstance(secret, str) and len(self._found) < _MOST_SECRETS:
             # The last word of "Bearer abc" may be quoted without the first.
             forms = secret, repr(secret)[1:-1], *secret.split()[-1:]
             self._found.update(form for form in forms if len(form) >= _SHORTEST)
 
 
-def _fields(value: Any) -> list[tuple[Any, Any]] | None:
-    """The named parts of a mapping, a named tuple, a dataclass or a model."""
+def _fields(value: Any, of_any_class: bool = False) -> list[tuple[Any, Any]] | None:
+    """The named parts of a mapping, a named tuple, a dataclass, a model or another object."""
     if isinstance(value, Mapping):
         return list(islice(value.items(), _MOST_ITEMS))
     if isinstance(value, tuple):
@@ -111,4 +121,6 @@ def _fields(value: Any) -> list[tuple[Any, Any]] | None:
     for kind in ("__dataclass_fields__", "__struct_fields__", "__pydantic_fields__"):
         if (names := getattr(type(value), kind, None)) is not None:
             return [(name, getattr(value, name, None)) for name in names]
+    if of_any_class and not (callable(value) or isinstance(value, ModuleType)):
+        return list(getattr(value, "__dict__", {}).items())
     return None

@@ -95,6 +95,16 @@ def overdue() -> Failure:
     return Failure.of(TimedOut("the activity's time had run out before it began"))
 
 
+def unserved(queue_timeout: float | None) -> Failure:
+    problem = f"found no worker within its queue_timeout of {queue_timeout or 0:g} s"
+    return Failure.of(TimedOut(f"the activity {problem}"))
+
+
+def unfinished(total_timeout: float | None) -> Failure:
+    problem = f"did not succeed within its total_timeout of {total_timeout or 0:g} s"
+    return Failure.of(TimedOut(f"the activity {problem}"))
+
+
 def is_unfit(failure: Failure | None) -> bool:
     if failure is not None and is_interrupted(failure):
         failure = failure.cause

@@ -17,7 +17,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from durable_actors.model import queues, tasks
-from durable_actors.model.errors import TimedOut
 from durable_actors.model.events import (
     ActivityScheduled,
     CallCancelled,
@@ -197,17 +196,16 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
             _enqueue(instance, job)
         return
     if deadline.kind == "total":
-        problem = f"did not succeed within its total_timeout of {options.total_timeout:g} s"
+        failure = tasks.unfinished(options.total_timeout)
     elif instance.turn.now.is_before_uptime(job.queue_until):
         _arm_queue(instance, job)
         return
     elif instance.turn.transport.state(task_id(instance.number, job)) != "out":
-        problem = f"found no worker within its queue_timeout of {options.queue_timeout:g} s"
+        failure = tasks.unserved(options.queue_timeout)
     else:
         return
-    failure = Failure.of(TimedOut(f"the activity {problem}")).caused_by(job.failure)
     tried = job.attempt - (job.not_before is not None and job.failure is not None)
-    _end(instance, job, CallFailed(deadline.call, failure, tried))
+    _end(instance, job, CallFailed(deadline.call, failure.caused_by(job.failure), tried))
 
 
 def _enqueue(instance: Instance, job: Job) -> None:
@@ -223,7 +221,7 @@ def _enqueue(instance: Instance, job: Job) -> None:
         command.arguments,
         turn.now.wall,
         headers,
-        turn.registry.homes.get(command.name, ""),
+        turn.registry.homes.get(command.name, "") if command.home is None else command.home,
         job.rules,
         not command.is_named,
     )
@@ -251,6 +249,8 @@ def _enqueue(instance: Instance, job: Job) -> None:
     task = task_id(instance.number, job)
     key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
     route = turn.routes.get(key) or _new_route(turn, key, command)
+    if job.refusals and tasks.is_unfit(job.failure):
+        route = route._replace(turn=job.refusals)
     follows = ledger is not None and ledger.calls_done > 0
     payload, is_recovered = tasks.encode(order), job.losses > 0
     turn.effects.append(
@@ -318,9 +318,13 @@ def _await_other_code(instance: Instance, job: Job, failure: Failure) -> None:
         _log(instance, job, "waits for a worker with the code that its caller had", failure)
     turn = instance.turn
     turn.after_commit(turn.transport.remove, task_id(instance.number, job))
-    job.failure = failure
-    shortest, longest = UNFIT_DELAYS
+    job.failure, job.refusals = failure, job.refusals + 1
+    (shortest, longest), queue_until = UNFIT_DELAYS, job.queue_until
     _wait(instance, job, min(shortest + (turn.now.elapsed - job.since) / 4, longest))
+    if queue_until is not None:  # it has yet to find its worker
+        job.queue_until = queue_until
+        _save(instance, job)
+        _arm_queue(instance, job, earliest=turn.now.elapsed + MOMENT)
 
 
 def _lose(instance: Instance, job: Job) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from durable_actors.model import ids
 from durable_actors.model.events import (
     ActivityScheduled,
     CallFailed,
@@ -22,10 +23,11 @@ def start_child(instance: Instance, command: ChildScheduled) -> None:
     command.headers = instance.ledger.created.headers
     instance.write(command)
     link, name = _link(instance, command), instance.record.id
-    is_again = command.is_again
-    instance.turn.post(
-        Rejoin(link, name, command, True) if is_again else StartChild(link, name, command)
-    )
+    if command.is_again:
+        instance.turn.post(Rejoin(link, name, command, is_redriven=True))
+    else:
+        run_id = ids.run_after(instance.record.run_id, command.call)
+        instance.turn.post(StartChild(link, name, command, run_id))
 
 
 def on_settle(instance: Instance, letter: Settle) -> None:

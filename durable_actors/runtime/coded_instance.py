@@ -17,7 +17,6 @@ from durable_actors.model import coding
 from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import Created, Entry, Held, Input, Output, ProgressSet
 from durable_actors.model.info import Status
-from durable_actors.runtime import activities
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.errands import Errands
 from durable_actors.runtime.instance import Instance, NotYet
@@ -150,8 +149,6 @@ class CodedInstance(Instance):
     def unblock(self) -> None:
         super().unblock()
         self._is_resumed = True
-        failed = [job for job in self.jobs.values() if activities.is_codec_failure(job.failure)]
-        activities.hasten(self, failed)
 
     def drop_machine(self) -> None:
         super().drop_machine()

@@ -72,7 +72,7 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
     events.CancelCall: ("call_cancel_requested", _nothing),
     events.SignalTaken: ("signal_taken", _nothing),
     events.SignalSetAside: ("signal_set_aside", lambda event: {"detail": event.reason}),
-    events.SignalReturned: ("signal_returned", lambda event: {"name": event.received.name}),
+    events.SignalReturned: ("signal_returned", _nothing),
     events.WaitStarted: ("condition_started", _nothing),
     events.WaitEnded: ("condition_met", _nothing),
     events.UpdateAccepted: (

@@ -7,8 +7,10 @@ instance still keeps its accounts, and a reader can show what any instance waits
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from durable_actors.model import events
 from durable_actors.model.errors import StoreDamaged
@@ -33,6 +35,7 @@ class Ledger:
         "last_input",
         "muted",
         "open",
+        "returned",
         "set_aside",
         "signals",
         "started_at",
@@ -61,6 +64,8 @@ class Ledger:
         self.signals = 0
         self.unread: dict[int, SignalReceived] = {}
         self.set_aside: dict[int, tuple[SignalReceived, str]] = {}
+        #: The names of signals that were taken and are unread again. The history has their values.
+        self.returned: dict[int, str] | None = None
         #: Updates whose handlers have not ended, by key.
         self.updates: dict[str, events.UpdateAccepted] = {}
         #: When `total_timeout` ends.
@@ -101,13 +106,16 @@ class Ledger:
             return self.deadline
         return min(self.started_at + timeout, self.deadline or float("inf"))
 
-    def untaken(self) -> list[SignalReceived]:
+    def untaken(self, history: Iterable[Entry]) -> list[SignalReceived]:
         """The signals that are unread or were set aside, in the order of their arrival."""
         left = self.unread | {number: signal for number, (signal, _) in self.set_aside.items()}
+        if self.returned:
+            left |= _signals(history, self.returned.keys())
         return [left[number] for number in sorted(left)]
 
     def unread_counts(self) -> dict[str, int]:
-        return dict(Counter(signal.name for signal in self.unread.values()))
+        names = (signal.name for signal in self.unread.values())
+        return dict(Counter([*names, *(self.returned or {}).values()]))
 
     def set_aside_counts(self) -> dict[str, int]:
         return dict(Counter(signal.name for signal, _ in self.set_aside.values()))
@@ -174,7 +182,8 @@ class Ledger:
         self._end_wait(event.call)
 
     def _return(self, event: events.SignalReturned, elapsed: float) -> None:
-        self.unread[event.signal] = event.received
+        self.returned = self.returned or {}
+        self.returned[event.signal] = event.name
 
     def _set_aside(self, event: events.SignalSetAside, elapsed: float) -> None:
         self.set_aside[event.signal] = (self.unread.pop(event.signal), event.reason)
@@ -217,6 +226,17 @@ class Ledger:
     def _release(self, event: events.Released, elapsed: float) -> None:
         assert isinstance(self.held, deque)
         self.held.popleft()
+
+
+def _signals(history: Iterable[Entry], numbers: Container[object]) -> dict[int, SignalReceived]:
+    """Each in the form in which it was validated, so that it is not validated again."""
+    found, number = {}, 0
+    for event in (event for entry in history for event in entry.events):
+        if isinstance(event, SignalReceived) and (number := number + 1) in numbers:
+            found[number] = event
+        elif isinstance(event, events.Delivered) and event.key in numbers and event.value:
+            found[int(event.key)] = replace(found[int(event.key)], value=event.value)
+    return found
 
 
 #: What each kind of event does to a ledger.

@@ -6,7 +6,7 @@ import logging
 
 from msgspec.structs import replace
 
-from durable_actors.model import events
+from durable_actors.model import events, ids
 from durable_actors.model.errors import (
     TimedOut,
     WorkflowCancelled,
@@ -34,6 +34,7 @@ from durable_actors.runtime.ledger import Ledger
 from durable_actors.runtime.mail import ScheduledRunEnded, Settle, StopChild, StopScheduled
 from durable_actors.runtime.messages import Unblocked
 from durable_actors.runtime.records import Link
+from durable_actors.workflow.closing import cut_short
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
 _UNDOS_CUT = "its undos did not finish"
@@ -132,9 +133,9 @@ def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     elif instance.turn.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.ledger)
     else:
-        cut = Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",))
-        cut.reason = instance.machine.undos_left() if instance.machine else ""
-        cut.is_imposed, cut.has_undos_left = True, bool(cut.reason)
+        returned, cut = instance.machine.cut_short() if instance.machine else ([], cut_short())
+        for mark in returned:
+            instance.write(mark)
         close(instance, cut)
 
 
@@ -224,7 +225,9 @@ def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | 
         definition = turn.registry.workflow(closed.name, closed.version)
         assert definition is not None, "the machine has checked"
         options = created.options if pinned else definition.options
-        successor = Created(closed.name, closed.value, turn.new_id(), MOMENT, options, pinned)
+        successor = Created(
+            closed.name, closed.value, ids.run_after(created.run_id), MOMENT, options, pinned
+        )
         successor.deadline, successor.version = ledger.deadline, definition.version
         successor.headers = created.headers
         return successor
@@ -246,13 +249,16 @@ def _successor(instance: Instance, ledger: Ledger, closed: Closed) -> Created | 
     turn.after_commit(
         log.warning, "%s failed and is run again in %.3g s: %s", str(instance), delay, news
     )
-    again = replace(created, arguments=ledger.arguments, run_id=turn.new_id(), delay=delay)
+    again = replace(
+        created, arguments=ledger.arguments, run_id=ids.run_after(created.run_id), delay=delay
+    )
     again.attempt, again.deadline = created.attempt + 1, ledger.deadline
     return again
 
 
 def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
     catalog, record = instance.turn.catalog, instance.record
+    untaken = ledger.untaken(catalog.history(instance.number, record.run))
     if record.run == 1:
         catalog.put_origin(instance.number, catalog.origin(instance.number))
     record.run, record.sends_in_mail = record.run + 1, {}
@@ -263,7 +269,7 @@ def _hand_over(instance: Instance, ledger: Ledger, successor: Created) -> None:
             catalog.drop_history(instance.number, record.oldest_run)
             record.oldest_run += 1
     open_run(instance, successor)
-    for signal in ledger.untaken():
+    for signal in untaken:
         instance.write(signal)
 
 
@@ -282,7 +288,7 @@ def _end(instance: Instance, ledger: Ledger, closed: Closed) -> None:
     record.calls_done, record.attempts = ledger.calls_done, ledger.created.attempt
     if closed.ending in ("failed", "cancelled"):
         calls.remember_sends(instance, ledger)
-    if ledger.unread or ledger.set_aside:
+    if ledger.unread or ledger.set_aside or ledger.returned:
         record.unread, record.set_aside = ledger.unread_counts(), ledger.set_aside_counts()
         record.notes = [*record.notes, *ledger.set_aside_notes()]
     turn.effects.append((turn.waits.notify, instance.number, views.outcome(record, closed)))

@@ -16,6 +16,8 @@ class StartChild(_Letter, tag=0):
     parent: Link
     parent_id: str
     command: ChildScheduled
+    #: For the child. Format 1 has none.
+    run_id: str = ""
 
 
 class StopChild(_Letter, tag=1):

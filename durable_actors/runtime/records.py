@@ -141,3 +141,5 @@ class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     task: bytes = b""
     #: If its arguments were plain data: the form in which a worker has validated them.
     validated: bytes | None = None
+    #: How often a worker with other code has given it back.
+    refusals: int = 0

@@ -47,7 +47,10 @@ class _Plan(NamedTuple):
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
     catalog, record = instance.turn.catalog, instance.record
-    if record.status in _REDRIVEN_WITH_PARENT and (plan := _plan_undos(catalog, instance)):
+    may_owe = record.status in _REDRIVEN_WITH_PARENT or (
+        not record.status.is_open and UNDO_TAG in record.tags
+    )
+    if may_owe and (plan := _plan_undos(catalog, instance)):
         return _carry_out(instance, plan)
     if record.status is not Status.FAILED:
         raise Refused(f"{instance} is {record.status}; only a failed one can be redriven")

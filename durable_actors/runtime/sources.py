@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from importlib.util import resolve_name
+from itertools import accumulate
 from types import FunctionType, ModuleType
 
 from durable_actors.model.classes import locate
@@ -26,7 +27,7 @@ from durable_actors.workflow.registry import Registry
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
 #: Parsing every file would take a hundred times as long, and a false find only costs a check.
-_IMPORT = re.compile(rb"(?:\bfrom +([.\w]+) +)?\bimport +(\([^)]*|.*)")
+_IMPORT = re.compile(r"(?:\bfrom\s+([.\w]+)\s+)?\bimport(?:_module)?\b *(\((?:#.*|[^)])*|.*)")
 
 
 def digests(registry: Registry) -> dict[str, bytes]:
@@ -104,13 +105,13 @@ def _globals(name: str) -> dict[str, object]:
 def _imports(module: str, file: str) -> Iterator[str]:
     """What the import statements of a file may name, also those inside its functions."""
     package = module if file.endswith("__init__.py") else module.rpartition(".")[0]
-    with contextlib.suppress(OSError), open(file, "rb") as source:
-        for origin, names in _IMPORT.findall(source.read()):
+    with contextlib.suppress(OSError), open(file, encoding="utf-8", errors="replace") as source:
+        for origin, names in _IMPORT.findall(source.read().replace("\\\n", " ")):
             with contextlib.suppress(ImportError):  # a relative one in a script
-                prefix = resolve_name(origin.decode(), package) if origin else ""
-                yield prefix
-                for name in re.findall(rb"\w[.\w]*", names):
-                    yield f"{prefix}.{name.decode()}".lstrip(".")
+                prefix = resolve_name(origin, package) if origin else ""
+                for name in ["", *re.findall(r"\w[.\w]*", names)]:
+                    # The packages above a module are imported with it.
+                    yield from accumulate(f"{prefix}.{name}".strip(".").split("."), "{}.{}".format)
 
 
 def _is_module(value: object) -> bool:
@@ -133,7 +134,7 @@ def _package(module: str) -> str:
 def _is_library(name: str, file: str) -> bool:
     return (
         file.startswith(_STANDARD_LIBRARY)
-        or "-packages" in file
+        or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
         or _package(name) in (lines.PACKAGE, "durable_broker")
     )
 

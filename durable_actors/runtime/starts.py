@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from durable_actors.model import coding
@@ -129,16 +130,14 @@ def _hands_over(old: Instance, new: NewInstance) -> bool:
 
 def _untaken(old: Instance) -> list[SignalReceived]:
     catalog, record = old.turn.catalog, old.record
-    has_signals = record.unread or record.set_aside
-    return Ledger.of(catalog.history(old.number, record.run)).untaken() if has_signals else []
+    history = partial(catalog.history, old.number, record.run)
+    return Ledger.of(history()).untaken(history()) if record.unread or record.set_aside else []
 
 
 def _report_dropped(old: Instance) -> None:
     record = old.record
     counts = Counter(record.unread) + Counter(record.set_aside)
     dropped = [f"{count:,} unread of signal {name!r}" for name, count in counts.items()]
-    if UNDO_TAG in record.tags:
-        dropped.append("the undos that failed")
     if dropped:
         news = "%s was %s and is replaced, which drops %s"
         old.turn.after_commit(log.warning, news, str(old), record.status, ", ".join(dropped[:20]))
@@ -189,6 +188,8 @@ def _check(
         raise AlreadyExists(f"{instance} exists already, with {difference}; choose another id")
     if _is_replaced(instance, request):
         purging.check_purgeable(instance)
+        if UNDO_TAG in instance.record.tags:
+            raise Refused(f"{instance} still owes undos; redrive or purge it before you replace it")
     return instance
 
 
@@ -228,7 +229,7 @@ def on_start_child(directory: Directory, letter: StartChild | Rejoin) -> None:
     created = Created(
         command.name,
         command.arguments,
-        turn.new_id(),
+        letter.run_id or turn.new_id(),
         options=command.options,
         pinned=command.pinned,
         headers=command.headers,

@@ -36,6 +36,8 @@ def on_resume(instance: Instance, request: Resume) -> None:
             instance.mark_running()
     if record.status is Status.BLOCKED:
         instance.unblock()
+    failed = [job for job in instance.jobs.values() if activities.is_codec_failure(job.failure)]
+    activities.hasten(instance, failed)
 
 
 def on_retry_now(instance: Instance, request: RetryNow | Hasten) -> int:

@@ -14,8 +14,10 @@ import asyncio
 import contextlib
 import inspect
 import logging
+import math
 import random
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextvars import Context
@@ -105,6 +107,10 @@ class Attempts:
         if tasks.is_unfit(ending):
             if not tasks.is_unfit(pulse.failure):
                 log.warning("a call of %s waits for a worker with other code: %s", ours, ending)
+            pulse.unfit_since = pulse.unfit_since or info.current_attempt_scheduled_time.timestamp()
+            if time.time() - pulse.unfit_since > (options.queue_timeout or math.inf):
+                late = tasks.unserved(options.queue_timeout).caused_by(ending)
+                raise payloads.error_of(late, pulse.attempt)
             pulse.failure = ending
             self._beat(attempt, pulse)
             delay = timedelta(seconds=min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))

@@ -100,8 +100,8 @@ class Calls:
         options = command.options
         if AT_ONCE in (options.timeout, options.total_timeout):
             return events.CallFailed(command.call, tasks.overdue(), 0)
-        job = Job(self._run_id, command.call, options, self._homes.get(command.name, ""))
-        job.is_named = command.is_named
+        home = self._homes.get(command.name, "") if command.home is None else command.home
+        job = Job(self._run_id, command.call, options, home, command.is_named)
         try:
             result = await workflow.execute_activity(
                 command.name,
@@ -227,8 +227,7 @@ def _activity_failed(
         if error.retry_state is not exceptions.RetryState.TIMEOUT:
             return events.CallFailed(command.call, last, attempts)
     if is_queued and options.queue_timeout is not None:
-        problem = f"found no worker within its queue_timeout of {options.queue_timeout:g} s"
+        failure = tasks.unserved(options.queue_timeout)
     else:
-        problem = f"did not succeed within its total_timeout of {options.total_timeout or 0:g} s"
-    failure = Failure.of(errors.TimedOut(f"the activity {problem}")).caused_by(last)
-    return events.CallFailed(command.call, failure, attempts)
+        failure = tasks.unfinished(options.total_timeout)
+    return events.CallFailed(command.call, failure.caused_by(last), attempts)

@@ -36,6 +36,7 @@ from durable_actors.temporal.journal import Originals
 from durable_actors.temporal.notices import Notices
 from durable_actors.temporal.payloads import Carried, Declined
 from durable_actors.temporal.stepper import Stepper, rules_of_run
+from durable_actors.workflow.closing import cut_short
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.registry import Registry
 
@@ -160,8 +161,12 @@ class Host:
                 await workflow.wait_condition(lambda: bool(self._inbox))
             event = self._inbox.popleft()
             if isinstance(event, Closed):
-                left = self._stepper.machine.undos_left()
-                return replace(event, reason=left, has_undos_left=bool(left))
+                if not event.is_imposed:  # it was cancelled before it started
+                    return event
+                returned, closed = self._stepper.machine.cut_short()
+                for mark in returned:
+                    self._carry_out(mark)
+                return closed
             for output in await self._step(event) if self._admit(event) else ():
                 if isinstance(output, Closed):
                     return output
@@ -208,8 +213,7 @@ class Host:
         if not self._is_started:
             self._inbox.appendleft(Closed("cancelled"))
         elif (limit := self._options.cleanup_timeout) is not None:
-            cut = Closed("cancelled", notes=("cleanup was cut short by cleanup_timeout",))
-            self._after(limit, cut)
+            self._after(limit, cut_short())
         return self._is_started
 
     # Signals, queries and updates. The second argument of a signal or update is the user's key.
@@ -288,6 +292,8 @@ class Host:
     def _delivered(self, mark: events.Delivered) -> None:
         if mark.key == 0 and mark.value:  # so that another attempt does not validate them again
             self._arguments = mark.value
+        elif isinstance(mark.key, int) and mark.key > 0 and mark.value:
+            self._notices.validated(mark.key, mark.value)
 
     # The end of the run.
 

@@ -27,6 +27,8 @@ class Notices:
         #: Signals that nothing has taken, by number. Those that were set aside are among them.
         self.unread: dict[int, events.SignalReceived] = {}
         self._set_aside: set[int] = set()
+        #: Those that handlers have taken, and that a failure may yet return.
+        self._handled: dict[int, events.SignalReceived] = {}
         #: The places of the signals that are on their way to the machine, and of those it has had.
         self._coming: deque[int | None] = deque()
         self._places: dict[int, int | None] = {}
@@ -78,10 +80,19 @@ class Notices:
             log.warning("instance %r: %s", workflow.info().workflow_id, text)
 
     def _taken(self, event: events.SignalTaken) -> None:
-        del self.unread[event.signal]
+        signal = self.unread.pop(event.signal)
+        if not event.call:
+            self._handled[event.signal] = signal
+
+    def validated(self, number: int, value: bytes) -> None:
+        """If the signal is returned, it is in this form, which its place in the history lacks."""
+        self.unread[number] = replace(self.unread[number], value=value)
+        self._places[number] = None
 
     def _returned(self, event: events.SignalReturned) -> None:
-        self.unread = dict(sorted({**self.unread, event.signal: event.received}.items()))
+        self.unread = dict(
+            sorted({**self.unread, event.signal: self._handled[event.signal]}.items())
+        )
 
     def _put_aside(self, event: events.SignalSetAside) -> None:
         self._set_aside.add(event.signal)

@@ -98,6 +98,8 @@ class Pulse(msgspec.Struct, omit_defaults=True):
     checkpoint: bytes | None = None
     failure: Failure | None = None
     validated: bytes | None = None
+    #: Since when the attempt has waited for a worker with the right code.
+    unfit_since: float = 0.0
 
 
 class Declined(msgspec.Struct):

@@ -22,7 +22,7 @@ from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nest
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log, is_private
 from durable_actors.model.tasks import VALIDATED, Order, WorkerCodecFailed, WorkerUnfit
-from durable_actors.model.values import ANY, Walk
+from durable_actors.model.values import ANY, Walk, canonical
 from durable_actors.workflow.definitions import Activity
 from durable_actors.workflow.delivery import repacked
 
@@ -113,7 +113,9 @@ class Attempt(msgspec.Struct, eq=False):
 
     def key(self) -> str:
         order = self.order
-        request = b"" if order.rules == 1 else self.activity.name.encode() + b"\0" + order.arguments
+        if order.rules == 1:
+            return ids.idempotency_key(order.run_id, order.call)
+        request = self.activity.name.encode() + b"\0" + canonical(order.arguments)
         return ids.idempotency_key(order.run_id, order.call, request)
 
     def log_fields(self) -> dict[str, object]:

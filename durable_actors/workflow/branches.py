@@ -15,7 +15,7 @@ from durable_actors.model.errors import Cancelled, TaskCancelled
 from durable_actors.model.failure import leaves
 from durable_actors.model.limits import is_negative
 from durable_actors.model.options import AT_ONCE, Options, Retry
-from durable_actors.workflow import lines
+from durable_actors.workflow import lines, namesakes
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.combinators import Gather, discard
 from durable_actors.workflow.definitions import Definition
@@ -85,12 +85,17 @@ class Starter:
                 options, pinned = replace(options, is_undo=True), True
             elif options.retry is None and "retry" not in (given or ()):
                 options = replace(options, retry=UNDO_RETRY)
-        task = Invocation(run, call, options, pinned, position)
+        home = None if is_usual else self._home_of(definition)
+        task = Invocation(run, call, options, pinned, position, home)
         if call._handling is not None or (
             run.branch is not None and run.branch._handling is not None
         ):
             run.deal_with(call._handling)
         return task
+
+    def _home_of(self, definition: Definition) -> str | None:
+        home = "" if definition.is_named else namesakes.home_of(definition)
+        return None if home == self.registry.homes.get(definition.name, "") else home
 
     def options_of(self, call: Call[Any], given: Mapping[str, Any] | None) -> Options:
         definition = call.definition

@@ -11,8 +11,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from durable_actors.model.classes import OURS, name_of
 from durable_actors.model.errors import BadValue, Refused
-from durable_actors.model.failure import MAX_CHAIN, Failure, leaves
+from durable_actors.model.failure import MAX_CHAIN, ActivityFailed, Failure, leaves
 from durable_actors.model.limits import printable
 from durable_actors.workflow import lines
 
@@ -35,6 +36,9 @@ BUGS = frozenset(
     }
 )
 
+_BUG_NAMES = frozenset(each.__name__ for each in BUGS)
+
+_RECORDED = "_durable_recorded"
 _CALLS, _DEALT_WITH, _WAITED = "_durable_calls", "_durable_dealt_with", "_durable_waited"
 
 
@@ -51,7 +55,22 @@ def _is_mistake(error: BaseException) -> bool:
     if type(error) in (BadValue, Refused):
         # Neither the user's own, nor the engine's answer to a call that was made.
         return lines.package_that_raised(error) == lines.PACKAGE and _CALLS not in vars(error)
-    return type(error) in BUGS
+    return type(error) in BUGS or _RECORDED in vars(error)
+
+
+def note_recorded(
+    error: ActivityFailed, fail_on: tuple[type[BaseException], ...], step: object
+) -> None:
+    """A function given to `ctx.record` is workflow code, so its bug is one of the workflow.
+
+    That is judged by the stored failure, which is all that a replay has. `step` stands for the
+    live step in which it ran.
+    """
+    failure = error.failure
+    is_ours = failure.homes[:1] == (OURS,) and failure.type in (BadValue.__name__, Refused.__name__)
+    is_mistake = is_ours or (failure.type in _BUG_NAMES and not failure.homes)
+    if is_mistake and not any(name_of(each) in failure.bases for each in fail_on):
+        vars(error)[_RECORDED] = step
 
 
 def deal_with(error: BaseException, run_id: str) -> None:
@@ -70,8 +89,8 @@ def note_wait(error: BaseException, line: str) -> None:
         vars(leaf).setdefault(_WAITED, line)
 
 
-def describe(error: BaseException, fallback_line: str) -> str:
-    """The reason of an instance that `error` blocks."""
+def describe(error: BaseException, fallback_line: str, step: object) -> str:
+    """The reason of an instance that `error` blocks in `step`."""
     first = next(leaves(error))
     line = lines.of_error(first)
     where = fallback_line if line == lines.UNKNOWN else line
@@ -81,9 +100,12 @@ def describe(error: BaseException, fallback_line: str) -> str:
             f"It has since waited for {waited}, which is in its history, so have the fixed code "
             "do that first unless ctx.patched(...), and the instance carries on"
         )
+    if vars(first).get(_RECORDED, step) is not step:
+        cure = "That failure is in its history, so catch it and record again, and it carries on"
+    failure = first.failure if isinstance(first, ActivityFailed) else Failure.of(first)
     return printable(
-        f"the workflow has a bug at {where}: {Failure.of(first)}. {cure}; to have it fail instead, "
-        f"add {type(first).__name__} to the workflow's fail_on"
+        f"the workflow has a bug at {where}: {failure}. {cure}; to have it fail instead, "
+        f"add {failure.type} to the workflow's fail_on"
     )
 
 

@@ -8,7 +8,6 @@ for them alone.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -31,6 +30,14 @@ def _failed(error: BaseException) -> Closed:
     return Closed("failed", failure=Failure.of(error), failed_calls=failed_calls(error))
 
 
+def cut_short(undos_left: str = "") -> Closed:
+    """The end of a run whose cleanup has taken too long."""
+    notes = ("cleanup was cut short by cleanup_timeout",)
+    closed = Closed("cancelled", reason=undos_left, notes=notes)
+    closed.is_imposed, closed.has_undos_left = True, bool(undos_left)
+    return closed
+
+
 class Closing:
     def __init__(self, starter: Starter, definition: Definition, root: Branch) -> None:
         self._starter = starter
@@ -39,8 +46,8 @@ class Closing:
         self._wants_undos = True
         self._is_undoing = False
         self._has_closed_before = False
-        #: By name, the signals whose handlers a failure has cut short after they had an effect.
-        self._cut_short: Counter[str] | None = None
+        #: Notes on the signals whose handlers a failure has cut short after they had an effect.
+        self._cut_short: list[str] = []
         #: Whether the error of the run's `failed_handler` has been taken into account.
         self._has_heard_handler = run.failed_handler is not None and root._error is None
         if self._has_heard_handler:
@@ -124,8 +131,8 @@ class Closing:
     def _settle_signals(self) -> None:
         run = self._run
         if run.handlers and (self.closed.ending == "failed" or run.cancelled == "timeout"):
-            run.handlers.return_signals()
-            self._cut_short = Counter(run.handlers.cut_short())
+            run.outputs += run.handlers.return_signals()
+            self._cut_short = run.handlers.describe_unfinished()
 
     def _close(self) -> None:
         run = self._run
@@ -144,8 +151,7 @@ class Closing:
         run.outputs.append(closed)
 
     def _loose_ends(self) -> Iterator[str]:
-        for name, count in (self._cut_short or {}).items():
-            yield printable(f"the failure cut short the handling of {count:,} of signal {name!r}")
+        yield from self._cut_short
         for task in self._run.unseen:
             if isinstance(task._error, Cancelled):
                 continue  # the main body, which a handler's failure has cancelled

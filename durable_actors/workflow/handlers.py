@@ -13,6 +13,7 @@ the handler may have left its work to another, and to handle the signal again wo
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import partial
@@ -31,6 +32,7 @@ from durable_actors.model.values import (
     same,
 )
 from durable_actors.workflow.branches import Branch, Starter, call_plain
+from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.combinators import discard
 from durable_actors.workflow.delivery import deliver, validated
 from durable_actors.workflow.names import Question, Signal
@@ -147,25 +149,31 @@ class Handlers:
     def _watch(self) -> None:
         """Take note of the effects that this step has had so far."""
         outputs = self.run.outputs
-        if self._returnable and not _EFFECTS.isdisjoint(map(type, outputs[self._watched :])):
-            self._returnable.clear()
+        if self._returnable and any(map(_is_effect, outputs[self._watched :])):
+            self.note_effect()
         self._watched = len(outputs)
 
     def end_step(self) -> None:
         self._watch()
         self._watched = 0
 
-    def return_signals(self) -> None:
-        """Make those that can be handled again unread. No handler must run after this."""
-        self._watch()
-        for number, returned in self._returnable.items():
-            self.run.outputs.append(returned)
-            del self._unfinished[number]
+    def note_effect(self) -> None:
         self._returnable.clear()
 
-    def cut_short(self) -> list[str]:
-        """The name of each signal that stays taken, although its handler did not finish."""
-        return sorted(self._unfinished.values())
+    def return_signals(self) -> list[events.SignalReturned]:
+        """The marks for those that can be handled again. No handler must run after this."""
+        self._watch()
+        returned, self._returnable = list(self._returnable.values()), {}
+        for mark in returned:
+            del self._unfinished[mark.signal]
+        return returned
+
+    def describe_unfinished(self) -> list[str]:
+        """Notes on the signals that stay taken, although their handlers did not finish."""
+        return [
+            printable(f"the failure cut short the handling of {count:,} of signal {name!r}")
+            for name, count in sorted(Counter(self._unfinished.values()).items())
+        ]
 
     def deliver_one(self) -> bool:
         """Start the handler of the oldest signal that has one, if there is such a signal."""
@@ -178,17 +186,21 @@ class Handlers:
             arguments = [value] if listener.takes_value else []
             self._watch()
             self._unfinished[returned.signal], self._returnable[returned.signal] = name, returned
-            on_end = partial(self._on_signal_handled, name, returned.signal)
+            on_end = partial(self._on_signal_handled, name, returned.signal, self.run.calls)
             _HandlerBranch(self, listener, arguments, on_end)
         return True
 
-    def _on_signal_handled(self, name: str, number: int, branch: Branch) -> None:
+    def _on_signal_handled(self, name: str, number: int, calls: int, branch: Branch) -> None:
+        """The run had made `calls` when it took the signal."""
         run, error = self.run, branch._error
         is_cancelled = isinstance(error, TaskCancelled)
         if is_cancelled and run.cancelled:
             return
-        del self._unfinished[number]
-        self._returnable.pop(number, None)
+        # The failure of an earlier call, which the handler has only waited for, cuts it short too.
+        blamed = () if error is None or run.rules == 1 else failed_calls(error)
+        if not blamed or blamed[-1] > calls:
+            del self._unfinished[number]
+            self._returnable.pop(number, None)
         if error is None or (is_cancelled and run.rules == 1):
             return
         if run.rules > 1 and run.failed_handler is None and not run.is_failing:
@@ -273,6 +285,11 @@ class Handlers:
     def _pack(self, handler: _Answerer, value: object) -> bytes:
         what = f"the result of {handler.name}"
         return check_size(handler.result.pack(value, what), self.run.max_value_size, what)
+
+
+def _is_effect(output: events.Output) -> bool:
+    """A signal that a receive has taken is not returned, and a handler may need it again."""
+    return type(output) in _EFFECTS or (isinstance(output, events.SignalTaken) and output.call > 0)
 
 
 def _can_suspend(fn: object) -> bool:

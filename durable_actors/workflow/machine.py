@@ -18,10 +18,12 @@ from typing import Any, TypeVar
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import (
     CancelRequested,
+    Closed,
     Created,
     Input,
     Output,
     SignalReceived,
+    SignalReturned,
     Started,
     UndosRedriven,
     UpdateAccepted,
@@ -30,7 +32,7 @@ from durable_actors.model.failure import JUDGE, Failure
 from durable_actors.model.limits import printable
 from durable_actors.workflow import conditions, lines, trap
 from durable_actors.workflow.branches import Branch, Starter, call_plain
-from durable_actors.workflow.closing import Closing
+from durable_actors.workflow.closing import Closing, cut_short
 from durable_actors.workflow.context import Context
 from durable_actors.workflow.delivery import deliver
 from durable_actors.workflow.handlers import Handlers
@@ -119,6 +121,16 @@ class Machine:
     def undos_left(self) -> str:
         """Names the undos that would be lost if the run were cut short now, if there are any."""
         return describe_left(self.run.undos)
+
+    def cut_short(self) -> tuple[list[SignalReturned], Closed]:
+        """How the run ends if its host stops its cleanup now: the marks, and the close."""
+        run, returned = self.run, list[SignalReturned]()
+        closed = cut_short(self.undos_left())
+        if run.handlers is not None and run.cancelled == "timeout":
+            # While undos are left, a redrive would let the handlers go on.
+            returned = [] if run.undos else run.handlers.return_signals()
+            closed.notes += tuple(run.handlers.describe_unfinished())
+        return returned, closed
 
     @property
     def is_closing(self) -> bool:

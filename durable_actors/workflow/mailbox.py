@@ -32,7 +32,7 @@ from durable_actors.workflow.run import Run
 class _Letter(NamedTuple):
     tick: int
     number: int
-    signal: SignalReceived
+    value: bytes
 
 
 class Undecided(Protocol):
@@ -55,7 +55,7 @@ class Mailbox:
 
     def add(self, signal: SignalReceived) -> None:
         self._count += 1
-        letter = _Letter(self._run.next_tick(), self._count, signal)
+        letter = _Letter(self._run.next_tick(), self._count, signal.value)
         self._letters.setdefault(signal.name, deque()).append(letter)
         self.flush()
 
@@ -107,8 +107,7 @@ class Mailbox:
 
     def return_of(self, name: str) -> SignalReturned:
         """What would undo taking the oldest signal of a name."""
-        letter = self._letters[name][0]
-        return SignalReturned(letter.number, letter.signal)
+        return SignalReturned(self._letters[name][0].number, name)
 
     def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
         """The value of the oldest signal of a name, or nothing if that is set aside."""
@@ -120,7 +119,7 @@ class Mailbox:
             return []
         try:
             value = deliver(
-                run, letter.number, shape, letter.signal.value, f"the value of signal {name!r}"
+                run, letter.number, shape, letter.value, f"the value of signal {name!r}"
             )
         except BadValue as error:
             if run.past:

@@ -19,6 +19,8 @@ from typing import Any, Literal
 from durable_actors.model.classes import module_name
 from durable_actors.workflow.definitions import Definition
 
+#: Comes before the module of a script, which does not know its package.
+_ANY_PACKAGE = "."
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None))
 _VALUE_MODULES = ("datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid")
 #: What a function with an empty body is compiled to, in any supported Python.
@@ -56,18 +58,22 @@ def clash(called: Definition, known: Definition) -> str | None:
 def home_of(definition: Definition) -> str:
     """Its module and a digest of its code, for a process that does not have the function itself.
 
-    It is empty if the name is all that counts: for a declaration, or a name that the user gave.
+    It is empty if the name is all that counts: for a declaration, an implementation of one, or a
+    name that the user gave.
     """
-    source = definition.source
-    is_plain = isinstance(source, FunctionType) and definition.name == source.__name__
-    return _home(source) if is_plain and not (definition._name_given or _declares(source)) else ""
+    is_by_name = definition._name_given or definition.implements or definition.__isabstractmethod__
+    return _home(definition.source) if has_body(definition) and not is_by_name else ""
 
 
 @lru_cache(maxsize=1024)
 def _home(fn: FunctionType) -> str:
-    essence = _essence(fn), _settings(map(fn.__globals__.get, fn.__code__.co_names))
+    used = map(fn.__globals__.get, fn.__code__.co_names)
+    # A path often says where the file is, or differs between hosts.
+    essence = _essence(fn), _settings(each for each in used if not isinstance(each, os.PathLike))
     digest = blake2b(repr(essence).encode(errors="replace"), digest_size=4).hexdigest()
-    return f"{module_name(fn.__module__)} {digest}"
+    module = module_name(fn.__module__)
+    is_script = module != fn.__module__ and "." not in module
+    return f"{_ANY_PACKAGE * is_script}{module} {digest}"
 
 
 def compare_homes(home: str, known: Definition) -> Literal["same", "moved", "other"]:
@@ -78,9 +84,9 @@ def compare_homes(home: str, known: Definition) -> Literal["same", "moved", "oth
     """
     module, _, digest = home.rpartition(" ")
     ours, _, our_digest = home_of(known).rpartition(" ")
-    shorter, longer = sorted((module, ours), key=len)
-    # A script does not know its package.
-    if not shorter or f".{longer}".endswith(f".{shorter}"):
+    if module.startswith(_ANY_PACKAGE) or ours.startswith(_ANY_PACKAGE):
+        module, ours = (each.rpartition(".")[2] for each in (module, ours))
+    if not (module and ours) or module == ours:
         return "same"
     if getattr(sys.modules.get(module), "__dict__", {}).get(known.name) is known:
         return "same"

@@ -25,12 +25,12 @@ from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
 from durable_actors.model.values import ANY, Shape, result_shape, same
 from durable_actors.workflow import lines
-from durable_actors.workflow.bugs import blame
+from durable_actors.workflow.bugs import blame, note_recorded
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.delivery import deliver
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import has_body
-from durable_actors.workflow.run import RecordedError, Run
+from durable_actors.workflow.run import Run
 from durable_actors.workflow.tasks import Cause, Task
 
 _RESULT = "the result"
@@ -87,7 +87,13 @@ class Invocation(Operation):
     __slots__ = ("_arguments", "_definition", "_options", "_told")
 
     def __init__(
-        self, run: Run, call: Call[Any], options: Options, pinned: bool, position: int
+        self,
+        run: Run,
+        call: Call[Any],
+        options: Options,
+        pinned: bool,
+        position: int,
+        home: str | None,
     ) -> None:
         definition, arguments = call.definition, call.arguments
         if len(arguments) > run.max_value_size:
@@ -100,7 +106,7 @@ class Invocation(Operation):
             is_named = definition._fn is None
             run.outputs.append(
                 ActivityScheduled(
-                    self._call, line, definition.name, arguments, options, None, is_named
+                    self._call, line, definition.name, arguments, options, None, is_named, home
                 )
             )
         else:
@@ -187,7 +193,7 @@ class Send(Operation):
 class Record(Operation):
     """The result of a function that runs in place, and never on replay."""
 
-    __slots__ = ("_raised",)
+    __slots__ = ()
 
     def __init__(self, run: Run, line: str, fn: Callable[[], Any]) -> None:
         if not callable(fn) or inspect.iscoroutinefunction(fn):
@@ -195,7 +201,6 @@ class Record(Operation):
         shape = result_shape(fn)
         super().__init__(run, line)
         del run.pending[self._call]
-        self._raised: Exception | None = None
         if run.past is None and not run.is_rehearsal:
             event = self._evaluate(fn, shape)
         elif run.past is not None and (known := run.past.values.get(self._call)) is not None:
@@ -207,8 +212,7 @@ class Record(Operation):
         if event.failure:
             error = ActivityFailed(repr(self), event.failure)
             run.note_homes(event.failure)
-            if self._raised is not None:
-                run.recorded_error = RecordedError(run.outputs, error, self._raised)
+            note_recorded(error, run.fail_on, run.outputs if run.past is None else None)
             self._settle(error=error)
         else:
             try:
@@ -222,7 +226,6 @@ class Record(Operation):
             packed = run.host("a function given to ctx.record", lambda: shape.pack(fn(), what))
             value = check_size(packed, run.max_value_size, what)
         except Exception as error:
-            self._raised = error
             return ValueRecorded(self._call, self._line, ANY.pack(None), Failure.of(error))
         return ValueRecorded(self._call, self._line, value)
 

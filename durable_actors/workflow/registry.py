@@ -22,7 +22,7 @@ class Registry:
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self._versions: dict[tuple[str, int], Workflow[..., Any]] = {}
         self.activities: dict[str, Activity[..., Any]] = {}
-        #: The home of each activity that workflows call, for a worker to compare with its own.
+        #: The home of each activity, for a worker to compare with its own.
         self.homes: dict[str, str] = {}
         #: Functions that were found to be what is registered under a name and version.
         self._vetted: dict[tuple[int, int, str, int], object] = {}
@@ -70,15 +70,15 @@ class Registry:
         if len(self._vetted) > _MOST_VETTED:
             self._vetted.clear()
         self._vetted[key] = called  # kept alive, so that the ids stay its own
-        if called.kind == "activity":
-            self.homes[called.name] = namesakes.home_of(called)
         return None
 
     def clash_with_home(self, known: Definition, home: str) -> str | None:
         """Why `known` must not run for a call that another process has made of `home`."""
         if (kind := namesakes.compare_homes(home, known)) == "same":
             return None
-        theirs, ours = (each.rpartition(" ")[0][:255] for each in (home, namesakes.home_of(known)))
+        theirs, ours = (
+            each.rpartition(" ")[0].lstrip(".")[:255] for each in (home, namesakes.home_of(known))
+        )
         news = (
             f"{known} was called from the module {theirs!r}, and this process has one in {ours!r}"
         )

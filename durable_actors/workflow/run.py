@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from random import Random
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
 from durable_actors.model import classes
 from durable_actors.model.errors import Refused
@@ -58,14 +58,6 @@ class Past(Protocol):
         """The next answer that `matches` gave about this stored class, if there is one."""
 
 
-class RecordedError(NamedTuple):
-    """What a function given to `ctx.record` has raised, in the step that has these outputs."""
-
-    outputs: list[Output]
-    wrapper: BaseException
-    raised: BaseException
-
-
 class Runnable(Protocol):
     def _resume(self) -> None: ...
 
@@ -100,7 +92,6 @@ class Run:
         "pending",
         "random",
         "ready",
-        "recorded_error",
         "rules",
         "run_id",
         "successor",
@@ -165,7 +156,6 @@ class Run:
         #: These are made when the workflow first needs them.
         self._matches: dict[tuple[str, str], bool] | None = None
         self._own_homes: frozenset[str] = frozenset()
-        self.recorded_error: RecordedError | None = None
         self.handlers: Any = None
         self.random: Random | None = None
 
@@ -253,20 +243,15 @@ class Run:
 
     def check_for_bug(self, error: BaseException, line: str) -> None:
         """Block the instance if `error`, which has left a branch, is a bug."""
-        recorded = self.recorded_error
-        if recorded and recorded.wrapper is error and recorded.outputs is self.outputs:
-            error = recorded.raised  # the step can still be undone, and the function with it
         if self.step_rules > 1 and bugs.is_bug(error, self.run_id, self.fail_on):
-            self.halt(bugs.describe(error, line))
+            self.halt(bugs.describe(error, line, self.outputs))
 
     def deal_with(self, handled: BaseException | None) -> None:
         """An activity, a child or a send has been started, maybe while handling an error."""
         if handled is not None:
             bugs.deal_with(handled, self.run_id)
-            self.recorded_error = None
         if self.branch is not None and self.branch._handling is not None:
             bugs.deal_with(self.branch._handling, self.run_id)
-            self.recorded_error = None
 
     def next_tick(self) -> int:
         self.tick += 1

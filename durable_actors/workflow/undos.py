@@ -32,6 +32,8 @@ class Undo:
         self._position = 0
         self._failure: Failure | None = None
         self._run.undos[self] = None
+        if self._run.handlers is not None:
+            self._run.handlers.note_effect()
 
     def discard(self) -> None:
         """The step no longer needs undoing."""

@@ -1,12 +1,22 @@
 """What an engine has accepted stays, and what it has refused leaves nothing behind."""
 
 import asyncio
+import dataclasses
 import itertools
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from durable_actors import AlreadyExists, NotFound, Retry, Signal, activity, workflow
+from durable_actors import (
+    ActivityFailed,
+    AlreadyExists,
+    NotFound,
+    Retry,
+    Signal,
+    activity,
+    workflow,
+)
 from tests.conformance.hosts import PATIENCE
 from tests.waiting import until, waiting_on
 
@@ -147,6 +157,86 @@ def test_the_next_attempt_gets_such_a_signal_unless_it_may_have_had_an_effect(ho
     handle.result(PATIENCE)
     assert seen == ["told", "alice"]
     assert "the failure cut short the handling of 1 of signal 'pay'" in handle.info().notes
+
+
+@pytest.mark.parametrize(
+    ("how", "unread"),
+    [("shared call", 2), ("slow cleanup", 2), ("undo", 0), ("receive", 0), ("own error", 1)],
+)
+def test_which_signals_a_failure_returns(host, gate, how, unread):
+    @activity
+    def log_in():
+        gate.wait(PATIENCE)
+        raise OSError
+
+    @activity
+    def refund():
+        pass
+
+    limits = {"timeout": 2, "cleanup_timeout": 0.1} if how == "slow cleanup" else {}
+
+    @workflow(**limits)
+    async def till(ctx):
+        session, taken = ctx.call(log_in()), []
+
+        async def pay(who):
+            taken.append(who)
+            if how == "undo":
+                ctx.undo(refund())
+            if how == "receive":
+                await ctx.receive("amount")
+            try:
+                await session
+            except ActivityFailed:
+                if how == "own error" and who == "alice":
+                    raise ValueError(who) from KeyError()
+                raise
+            finally:
+                if limits:
+                    await ctx.sleep(60)
+
+        ctx.on_signal("pay", pay)
+        ctx.on_query("taken", lambda: len(taken))
+        await ctx.sleep(60)
+
+    handle = host.open(till, log_in, refund).start(till(), signal=("pay", "alice"))
+    handle.send("pay", "bob")
+    for cents in (1, 2):
+        handle.send("amount", cents)
+    if not limits:
+        until(lambda: handle.query("taken") == 2, PATIENCE)
+        gate.set()
+    until(lambda: handle.info().closed, PATIENCE)
+    assert handle.info().unread_signals.get("pay", 0) == unread
+
+
+@pytest.mark.parametrize("how", ["replace", "retry"])
+def test_a_returned_signal_is_not_validated_again(host, how):
+    seen = []
+
+    @dataclasses.dataclass
+    class Sale:
+        cents: int
+        id: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
+
+    @workflow(retry=Retry(first_delay=0.01) if how == "retry" else None)
+    async def till(ctx):
+        async def sell(sale: Sale):
+            seen.append((ctx.run_id, sale.id))
+            await ctx.sleep(60)
+
+        ctx.on_signal("sale", sell)
+        ctx.on_signal("fail", lambda: int("no number"))
+        await ctx.sleep(60)
+
+    engine, name = host.open(till), host.id("one")
+    handle = engine.start(till(), name, signal=("sale", {"cents": 5}))
+    handle.send("fail")
+    if how == "replace":
+        until(lambda: handle.info().closed, PATIENCE)
+        engine.start(till(), name, "replace", signal=("other", None))
+    until(lambda: len(dict(seen)) == 2, PATIENCE)
+    assert len({made_up for _, made_up in seen}) == 1
 
 
 def test_a_timeout_returns_such_a_signal_too(host):

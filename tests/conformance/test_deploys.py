@@ -1,5 +1,6 @@
 """What a bug, a fix and other changes of the code do to an open instance."""
 
+import contextlib
 import contextvars
 import dataclasses
 import decimal
@@ -402,6 +403,22 @@ def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host, caplog):
     assert host.open(order, older).get(handle.id).result(PATIENCE) == "attempt 1"
 
 
+def test_queue_timeout_ends_the_wait_for_a_worker_with_the_right_code(host):
+    @activity(name="ship", queue_timeout=1)
+    def declared(order: str) -> str: ...
+
+    @activity(name="ship")
+    def newer(order: str, carrier: str) -> str:
+        return "newer"
+
+    @workflow
+    async def order(ctx):
+        return await declared("a")
+
+    with pytest.raises(WorkflowFailed, match="within its queue_timeout"):
+        host.start(order(), newer).result(PATIENCE)
+
+
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -417,6 +434,26 @@ def test_a_misuse_of_the_library_or_a_bug_in_a_recorded_function_blocks(host, mi
         mistake(ctx)
 
     assert "has a bug" in block_reason(host.start(flow(), echo))
+
+
+def test_a_bug_in_a_recorded_function_blocks_even_if_it_is_met_in_a_later_step(host):
+    @workflow(name="flow")
+    async def buggy(ctx):
+        ctx.undo(echo("refund"))
+        return await ctx.gather(ctx.record(lambda: {}["missing"]), echo("step"))
+
+    @workflow(name="flow")
+    async def fixed(ctx):
+        ctx.undo(echo("refund"))
+        with contextlib.suppress(ActivityFailed):
+            return await ctx.gather(ctx.record(lambda: "found"), echo("step"))
+        return await ctx.record(lambda: "found later")
+
+    handle = host.start(buggy(), echo)
+    assert "KeyError: 'missing'. That failure is in its history" in block_reason(handle)
+    handle = host.open(fixed, echo).get(handle.id)
+    until(lambda: handle.info().closed, PATIENCE)
+    assert handle.result() == "found later"
 
 
 def test_a_failure_matches_its_class_after_the_module_was_renamed(host, declined_in, monkeypatch):

@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import pickle
+import types
 
 import msgspec
 import pytest
@@ -166,6 +167,12 @@ class Login:
         ({"cmd": f"curl -H 'Cookie: {TOKEN}' x"}, {"cmd": "curl -H 'Cookie: (hidden)' x"}),
         ({"body": f'{{"api_key": "{TOKEN}"}}'}, {"body": '{"api_key": "(hidden)"}'}),
         ({"url": f"/a?api_key={TOKEN}&b=1"}, {"url": "/a?api_key=(hidden)&b=1"}),
+        ({"url": f"/bot{TOKEN}/send", "token": TOKEN}, {"url": "/bot(hidden)/send"}),
+        ({"secrets": {"bank": {"live": [TOKEN]}}}, {}),
+        ({"request": types.SimpleNamespace(headers={"Authorization": TOKEN})}, {}),
+        ({"body": f"password={TOKEN}&user=b"}, {"body": "password=(hidden)&user=b"}),
+        ({"cmd": ["ftp", f"--password={TOKEN}"]}, {"cmd": ["ftp", "--password=(hidden)"]}),
+        ({"sent": [{"name": "Cookie", "value": TOKEN}]}, {"sent": [{"name": "Cookie"}]}),
         ({"request": {"body": [{"client_secret": TOKEN}]}}, {"request": {"body": [{}]}}),
         ({"cmd": ["curl", f"X-Api-Key: {TOKEN}"]}, {"cmd": ["curl", "X-Api-Key: (hidden)"]}),
         (
@@ -184,6 +191,12 @@ def test_what_is_named_like_a_secret_is_not_stored(attributes, kept, wrap):
     failure = Failure.of(error)
     assert TOKEN.encode() not in msgspec.msgpack.encode(failure)
     assert wrap == "grouped" or (failure.cause or failure).data == kept
+
+
+def test_a_secret_of_an_error_that_from_none_has_hidden_stays_out_of_the_message():
+    inner, error = Declined(), OSError(f"refused {TOKEN}")
+    inner.token, error.__context__, error.__suppress_context__ = TOKEN, inner, True
+    assert Failure.of(error).message == "refused (hidden)"
 
 
 def test_a_secret_among_the_arguments_stays_out_of_the_message():

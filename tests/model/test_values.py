@@ -34,7 +34,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.values import ANY, UNTYPED, Parameters, result_shape, same, shape_of
+from durable_actors.model.values import (
+    ANY,
+    UNTYPED,
+    Parameters,
+    canonical,
+    result_shape,
+    same,
+    shape_of,
+)
 
 T = TypeVar("T")
 UserId = NewType("UserId", int)
@@ -518,3 +526,19 @@ def test_lengths_that_bytes_only_claim_cost_no_memory_or_time(data):
     finally:
         tracemalloc.stop()
     assert clock.process_time() - started < 1
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ({"a": 1, "b": {2: 3, 4: 5}}, {"b": {4: 5, 2: 3}, "a": 1}, True),
+        ({0, 8}, {8, 0}, True),
+        ([{"a": 1, "b": 2}] * 3, [{"a": 1, "b": 2}, *[{"b": 2, "a": 1}] * 2], True),
+        ({"a": 1, "b": 2}, {"a": 2, "b": 1}, False),
+        ([1, 2], [2, 1], False),
+        ([1, 2], (1, 2), False),
+    ],
+)
+def test_the_canonical_form_ignores_only_the_order_of_sets_and_dicts(one, other, is_same):
+    assert ANY.pack(one) != ANY.pack(other)
+    assert (canonical(ANY.pack(one)) == canonical(ANY.pack(other))) is is_same

@@ -165,7 +165,10 @@ FILES = {
     "shop": "from durable_actors import workflow\nfrom rules import total\n"
     "@workflow\ndef order(ctx): return total()\n",
     "rules": "from fees import FEE as F\ndef total():\n from taxes import TAX\n return F + TAX\n",
-    "taxes": "TAX = 1\n",
+    "taxes": "TAX = 1\ndef later():\n from \\\n zölle import (  # (a)\n z)\n"
+    " importlib.import_module('levies')\n",
+    "zölle": "z = 1\n",
+    "levies": "LEVY = 1\n",
     "fees": "FEE = 1.5\n",
     "unrelated": "def other(): ...\n",
 }

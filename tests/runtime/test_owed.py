@@ -8,6 +8,7 @@ from durable_actors import (
     Blocked,
     Engine,
     NonRetryable,
+    Refused,
     Retention,
     Retry,
     WorkflowFailed,
@@ -140,6 +141,69 @@ def test_after_a_restore_only_the_same_call_has_the_same_key(tmp_path):
             assert engine.get("x").result(10) == f"charged {who}"
         maintenance.restore(copy, store)
     assert len(bank) == 2
+
+
+@pytest.mark.parametrize("how", ["child", "continued", "retried"])
+def test_a_run_that_begins_again_after_a_restore_has_the_same_keys(tmp_path, how):
+    keys, orders = [], [["a", "b"], ["b", "a"]]
+
+    @activity
+    def pay(items: dict) -> None:
+        keys.append(current_activity().key)
+
+    @workflow(retry=Retry(first_delay=0.001))
+    async def till(ctx, items=None):
+        if items is None and (items := await ctx.receive("go")) and how == "retried":
+            await ctx.send(ctx.instance_id, "go", None)
+            raise ValueError
+        if how == "retried" or items == "pay":
+            return await pay(dict.fromkeys(await ctx.record(lambda: orders[len(keys)])))
+        return await till("pay") if how == "child" else ctx.continue_as_new(till("pay"))
+
+    store, copy = tmp_path / "state", tmp_path / "copy"
+    with Engine(store, [till]) as engine:
+        engine.start(till(), id="x")
+    maintenance.backup(store, copy)
+    for _ in orders:
+        with Engine(store, [till, pay]) as engine:
+            engine.get("x").send("go", True)
+            engine.get("x").result(10)
+        maintenance.restore(copy, store)
+    assert len(keys) == 2
+    assert keys[0] == keys[1]
+
+
+def test_an_instance_that_owes_undos_is_not_replaced(tmp_path):
+    with Engine(tmp_path, [order, refunding, refund]) as engine:
+        handle = engine.start(order(), id="x")
+        until(lambda: handle.info().closed)
+        with pytest.raises(Refused, match="still owes undos"):
+            engine.start(order(), id="x", if_exists="replace", signal=("more", 1))
+        assert handle.info().has_undos_left
+
+
+def test_undos_that_a_terminate_has_cut_short_can_be_redriven(tmp_path):
+    done = []
+
+    @activity(retry=Retry(first_delay=60))
+    def slow() -> None:
+        done.append(None)
+        if len(done) == 1:
+            raise OSError
+
+    @workflow
+    async def saga(ctx):
+        ctx.undo(slow())
+        raise ValueError
+
+    with Engine(tmp_path, [saga, slow]) as engine:
+        handle = engine.start(saga())
+        until(lambda: done)
+        handle.terminate()
+        handle.redrive()
+        with pytest.raises(WorkflowFailed):
+            handle.result(10)
+        assert (len(done), handle.info().has_undos_left) == (2, False)
 
 
 def test_a_call_that_a_worker_cannot_take_says_which_field_is_why(tmp_path):

@@ -9,8 +9,9 @@ import textwrap
 import pytest
 
 from durable_actors import BadValue, Blocked, Client, Refused, Worker, activity, workflow
+from durable_actors.workflow.namesakes import home_of
 from durable_actors.workflow.registry import Registry
-from tests.waiting import until
+from tests.waiting import until, waiting_on
 
 
 @pytest.fixture
@@ -184,6 +185,36 @@ def test_a_call_waits_while_the_only_worker_has_a_namesake(open_engine, store, l
         assert handle.result() == "post"
 
 
+def test_each_call_keeps_to_its_own_function_whatever_workers_are_up(open_engine, store, load):
+    billing, post = load("billing", APP.format("billing")), load("post", APP.format("post"))
+    flows = post.post_activity, billing.billing_activity
+    waiting_on(open_engine(*flows, threads=0).start(post.post_activity(), id="early"), "activity")
+    engine = open_engine(*flows, threads=0)
+    with Worker(store, [billing.process], threads=8):
+        assert engine.start(billing.billing_activity()).result() == "billing"
+        late = engine.start(post.post_activity())
+        with Worker(store, [post.process], threads=1):
+            assert (engine.get("early").result(10), late.result(10)) == ("post", "post")
+
+
+GATEWAY = """
+    class Gateway:
+        @activity
+        def pay(self): return {0!r}
+    @activity
+    def send(): return {0!r}
+"""
+
+
+@pytest.mark.parametrize(("one", "other"), [("live", "sandbox"), ("billing.tasks", "tasks")])
+def test_a_method_or_a_module_of_the_same_last_name_can_be_a_namesake(load, one, other):
+    called, known = (load(name, GATEWAY.format(name)) for name in (one, other))
+    registry = Registry([known.Gateway(), known.send])
+    for each in (called.Gateway.pay, called.send):
+        clash = registry.clash_with_home(registry.activities[each.name], home_of(each))
+        assert f"called from the module {one!r}" in clash
+
+
 def test_a_client_cannot_start_or_schedule_a_namesake(open_engine, store, load):
     billing, post = load("billing", APP.format("billing")), load("post", APP.format("post"))
     engine = open_engine(billing)
@@ -196,8 +227,9 @@ def test_a_client_cannot_start_or_schedule_a_namesake(open_engine, store, load):
 
 
 MOVING = """
+    HERE = __import__("pathlib").Path(__file__)
     @activity
-    def process(): return {0!r}
+    def process(): return HERE and {0!r}
     @workflow
     def main(ctx): return process()
 """
@@ -210,7 +242,6 @@ MOVING = """
         ("new", "changed", "named"),
         ("new", "changed", "imported"),
         ("old", "changed", ""),
-        ("package.old", "changed", ""),
     ],
 )
 def test_code_may_move_or_change_between_processes(open_engine, store, load, module, result, how):
@@ -255,3 +286,10 @@ def test_a_copy_with_other_settings_is_a_namesake(open_engine, make):
 def test_a_module_may_have_another_name_for_a_method(load):
     source = "class Bank:\n @activity\n def pay(self): ...\nbank, pay = Bank(), Bank.pay"
     assert list(Registry([load("app", source)]).activities) == ["Bank.pay"]
+
+
+def test_a_script_is_its_module_in_any_package(load):
+    script = load("__mp_main__", GATEWAY.format("changed"))
+    script.__spec__, script.__file__ = None, "/somewhere/tasks.py"
+    called = load("billing.tasks", GATEWAY.format("as it was"))
+    assert Registry([script.send]).clash_with_home(script.send, home_of(called.send)) is None

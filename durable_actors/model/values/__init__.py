@@ -14,6 +14,7 @@ from durable_actors.model.values.equality import difference, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.shape import Shape, Walk
+from durable_actors.model.values.wire import canonical
 
 __all__ = [
     "ANY",
@@ -21,6 +22,7 @@ __all__ = [
     "Parameters",
     "Shape",
     "Walk",
+    "canonical",
     "difference",
     "result_shape",
     "same",

@@ -144,6 +144,24 @@ def rows(tree: list[Any]) -> list[Any]:
     return [dict(zip(header.fields, row, strict=True)) for row in cells]
 
 
+def canonical(data: bytes) -> bytes:
+    """The same bytes for packed values that differ only in the order of their sets and dicts."""
+    return _canonical(decode(data))
+
+
+def _canonical(tree: Any) -> bytes:
+    if type(tree) is dict:
+        tree = [_MARKERS[dict], *(part for pair in tree.items() for part in pair)]
+    if type(tree) is not list:
+        return encode(tree)
+    code, parts = code_of(tree), [msgspec.Raw(_canonical(each)) for each in rows(tree)]
+    if code == PAIRS:
+        parts[1:] = map(msgspec.Raw, map(_encode, zip(parts[1::2], parts[2::2], strict=True)))
+    if code in (SET, FROZENSET, PAIRS):
+        parts[1:] = sorted(parts[1:], key=bytes)
+    return _encode(parts)
+
+
 def unmarked(tree: list[Any]) -> Any:
     """The plain data that a marked tree stands for. Marks further in stay."""
     if code_of(tree) == NAMED:
