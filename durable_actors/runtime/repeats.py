@@ -33,7 +33,7 @@ _LONGEST_CHAIN = 256
 #: cheaper to write.
 _LONGEST_REBUILT = 12
 #: How many values of a run are tried as bases, and in how many entries they are looked for.
-_BASES, _LOOK_BACK = 3, 64
+_BASES, _LOOK_BACK = 8, 64
 _MOST_RUNS = 2_000
 _MEMORY_BYTES = 16 * 1024 * 1024
 
@@ -122,9 +122,17 @@ def expanded(stored: Iterable[bytes], start: int, read: Readers, source: Source)
         for index, event, name, value in _large_values(entry) if is_of_note else ():
             known[position, index] = value = _whole((position, index), value, known, source)
             setattr(event, name, value)
-            if len(known) > 2 * _BASES:
+            if len(known) > _BASES + 2:
                 del known[next(iter(known))]
         yield entry
+
+
+def _spare(bases: list[_Base], position: int) -> list[_Base]:
+    """The one to let go for a new one, if there is no room: a stale one, or else the smallest."""
+    if len(bases) < _BASES:
+        return []
+    is_stale = bases[-1].place[0] < position - _LOOK_BACK
+    return [bases[-1] if is_stale else min(reversed(bases), key=lambda base: base.sketch[0])]
 
 
 class Bases:
@@ -154,7 +162,7 @@ class Bases:
                 changed[index] = replace(event, **{name: PREFIX + msgspec.msgpack.encode(delta)})
             if not value.startswith(b"\xc1"):
                 used = [base for base in bases if delta and base.place == delta.base]
-                for base in used or bases[_BASES - 1 :]:
+                for base in used or _spare(bases, position):
                     bases.remove(base)
                     self._let_go(base)
                 bases.insert(0, self._keep((position, index), delta, value))

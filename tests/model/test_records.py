@@ -19,7 +19,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
 
 from durable_actors import BadValue
-from durable_actors.model.values import ANY, shape_of
+from durable_actors.model.values import ANY, Walk, shape_of
 
 T = TypeVar("T")
 #: Each run of a class's own code.
@@ -229,7 +229,8 @@ def test_an_index_still_points_at_the_fields_and_a_cache_is_left_behind():
 @pytest.mark.parametrize("name", ["_log", "_parent"])
 def test_a_private_attribute_that_would_be_reset_is_refused(name):
     cart = Cart(lines=[])
-    setattr(cart, name, cart if name == "_parent" else [pydantic.SecretStr("a")])
+    outside = model(list[Cart])(x=[cart])
+    setattr(cart, name, outside if name == "_parent" else [pydantic.SecretStr("a")])
     for value in (cart, model(list[Cart])(x=[cart])):
         with pytest.raises(BadValue, match=name):
             shape_of(type(value)).pack(value)
@@ -251,6 +252,82 @@ def test_a_member_may_be_renamed_but_not_renumbered(kind):
     assert through(old, old.PAID, kind("State", "NEW SETTLED")).name == "SETTLED"
     with pytest.raises(BadValue, match="has another value now"):
         through(old, old.PAID, kind("Status", "NEW CANCELLED PAID"))
+    assert through(old, old.NEW, kind("Status", "FRESH PAID")).name == "FRESH"
+    for members in ("PAID", "PAID SHIPPED"):
+        with pytest.raises(BadValue, match="is gone"):
+            through(old, old.NEW, kind("Status", members))
+
+
+def test_a_name_for_several_flags_may_come_to_stand_for_more():
+    old = enum.Flag("Right", {"READ": 1, "WRITE": 2, "ALL": 3})
+    new = enum.Flag("Right", {"READ": 1, "WRITE": 2, "ADMIN": 4, "ALL": 7})
+    assert through(old, old.ALL, new) == new.READ | new.WRITE
+
+
+@pytest.mark.parametrize("count", [0, 1, 4])
+@pytest.mark.parametrize("kind", ["enum", "dataclass"])
+def test_a_unions_member_is_not_taken_for_its_rival_at_any_depth(kind, count):
+    def define(name):
+        return enum.Enum(name, {"A": 1}) if kind == "enum" else make_dataclass(name, ["x"])
+
+    charge, refund, renamed = map(define, ["Charge", "Refund", "Debit"])
+    value = [charge(1)] * count or charge(1)
+    wrap = (lambda each: list[each]) if count else (lambda each: each)
+    written = wrap(charge) | wrap(refund)
+    back = through(written, value, wrap(renamed) | wrap(refund))
+    assert back == ([renamed(1)] * count or renamed(1))
+    with pytest.raises(BadValue, match="found Charge"):
+        through(written, value, wrap(refund))
+
+
+def test_plain_data_is_tidied_by_a_hook_but_never_converted_twice():
+    @dataclass
+    class User:
+        email: str
+
+        def __post_init__(self):
+            self.email = self.email.strip()
+
+    @dataclass
+    class Price:
+        amount: int
+
+        def __post_init__(self):
+            self.amount *= 100
+
+    def first(kind, plain):
+        return shape_of(kind).unpack(ANY.pack(plain), walk=Walk(is_first=True))
+
+    assert first(User, {"email": " a@b "}).email == "a@b"
+    assert first(Price, {"amount": 500}).amount == 500
+    assert first(collections.deque[int], [1, 2]) == collections.deque([1, 2])
+
+
+def test_an_added_attribute_that_a_hook_derives_does_not_take_its_placeholder():
+    @dataclass
+    class Sum:
+        x: int
+        total: int = field(init=False, default=0)
+
+        def __post_init__(self):
+            self.add_up()
+
+        def add_up(self):
+            self.total = self.x
+
+    class Checked(BaseModel):
+        x: int
+        _total: int = 0
+
+        @pydantic.model_validator(mode="after")
+        def add_up(self):
+            self._total = self.x
+            return self
+
+    old = model(int)
+    for new in (Sum, Checked):
+        with pytest.raises(BadValue, match=r"total' of \w+ is missing"):
+            through(old, old(x=1), new)
 
 
 def test_a_model_that_derives_something_unstorable_runs_only_that_hook():

@@ -60,6 +60,22 @@ def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, mo
     store.close()
 
 
+@pytest.mark.parametrize(("conversations", "tools"), [(1, 12), (6, 0)])
+def test_other_large_values_do_not_crowd_a_conversation_out(tmp_path, conversations, tools):
+    rng, store = random.Random(1), Store(tmp_path)
+    catalog = WritableCatalog(store)
+    texts = [b"a" + rng.randbytes(4_000) for _ in range(conversations)]
+    for turn in range(60):
+        texts = [text + rng.randbytes(1_000) for text in texts]
+        values = [*texts, *(b"a" + rng.randbytes(2_500) for _ in range(tools))]
+        entry = events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, value) for value in values])
+        catalog.append(1, 1, turn, entry)
+    store.commit()
+    stored = sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2)))
+    store.close()
+    assert stored < 1.1 * (sum(map(len, texts)) + 60 * tools * 2_500)
+
+
 @activity
 def answer(history: list[dict]) -> dict:
     return {"role": "assistant", "text": os.urandom(500).hex()}

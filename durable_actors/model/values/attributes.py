@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -15,7 +16,7 @@ from durable_actors.model.values.scope import Scope
 from durable_actors.model.values.shape import Misfit, Shape, Walk
 
 COLLECTIONS = (deque, OrderedDict, defaultdict, Counter)
-_FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str)}
+_FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str, Decimal)}
 
 
 class Collection(Shape):
@@ -33,12 +34,18 @@ class Collection(Shape):
         if type(value) is not self._cls:
             raise wrong_type(value, [self._cls], self.name)
         if (factory := getattr(value, "default_factory", None)) not in (None, *_FACTORIES.values()):
-            raise Misfit("the factory of a defaultdict cannot be stored", "Use a built-in type")
+            raise Misfit(
+                "the factory of a defaultdict cannot be stored",
+                f"Use one of {', '.join(_FACTORIES)}",
+            )
         detail = factory.__name__ if factory else getattr(value, "maxlen", None)
         name = self.name if detail is None else f"{self.name}[{detail}"
         return wire.named(name, self._plain.dump(self._base(value), depth, walk))
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if wire.kind_of(tree) is self._base and not walk.is_exact and self._cls is not defaultdict:
+            walk.has_validated = True
+            return self._cls(self._plain.load(tree, depth, walk))
         if wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
         items, detail = self._plain.load(tree[1], depth, walk), wire.detail(tree)
@@ -61,11 +68,18 @@ class Attribute(Plain):
             return self._shape_of(cls)
         return self._collections.get(name)
 
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if walk.links and id(value) in walk.links:
+            return wire.named(wire.LINKED, list(walk.links[id(value)]))
+        return super().dump(value, depth, walk)
+
     def dump_other(self, value: Any, depth: int, walk: Walk) -> Any:
         shape = self._find(type(value).__name__)
         return (shape.dump if shape else super().dump_other)(value, depth, walk)
 
     def load_other(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if walk.links and wire.class_name(tree) == wire.LINKED:
+            return walk.links(tree[1])
         if (shape := self._find(name := wire.class_name(tree))) is None:
             raise Misfit(f"found {name}, which its owner's module lacks", "Put that name back")
         return shape.load(tree, depth, walk)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Sequence
-from enum import Enum
+from enum import Enum, Flag
 from functools import cached_property, lru_cache, reduce
+from itertools import dropwhile, islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ from durable_actors.model.values.records import Record
 from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk, WrongType, type_name
 
 _ENUM_VALUE = Plain("Give the enum's members built-in values")
+
+
+def _names(member: Enum) -> str:
+    """Flags go by their single bits, since a name for several may come to stand for others."""
+    return "|".join(str(each.name) for each in (member if isinstance(member, Flag) else [member]))
 
 
 class Member(Shape):
@@ -36,7 +42,7 @@ class Member(Shape):
         [tree] = _ENUM_VALUE.each(_ENUM_VALUE.dump, [value.value], depth, walk, ".value")
         if self._find(tree, depth) != value:
             raise Misfit(f"this member of {self.name} cannot be found again by its value")
-        named = wire.named(f"{self.name}[{value.name or ''}", tree)
+        named = wire.named(f"{self.name}[{_names(value)}[{self._after(value)}", tree)
         if value.name in self._cls.__members__:
             self._trees[value.name] = named
         return named
@@ -45,12 +51,31 @@ class Member(Shape):
         if walk.is_exact and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
         walk.has_validated |= wire.code_of(tree) != wire.NAMED
-        member, names = self._find(tree, depth), wire.detail(tree).split("|")
-        # A member may be renamed, but its name must not have moved to another value.
-        named = {} if member.name == names[0] else self._cls.__members__
-        if named.keys() >= set(names) and reduce(operator.or_, map(named.get, names)) != member:
-            raise Misfit(f"a member of {self.name} has another value now", "Put it back")
+        names, after, rivals, *_ = f"{wire.detail(tree)}[[".split("[")
+        if self.name in rivals.split() and wire.class_name(tree) != self.name:
+            raise self.wrong_tree(tree)
+        member = self._find(tree, depth)
+        if names and names != _names(member) and not self._was_renamed(member, names, after):
+            raise Misfit(
+                f"a member of {self.name} is gone, or has another value now", "Put it back"
+            )
         return member
+
+    def marks(self) -> set[str]:
+        return {self.name}
+
+    def _after(self, member: Enum) -> str:
+        """The next member, to which `auto()` would give this one's number if that were removed."""
+        is_numbered = isinstance(member.value, int) and member.name in self._cls.__members__
+        later = dropwhile(lambda each: each is not member, self._cls if is_numbered else ())
+        return next((each.name for each in islice(later, 1, None)), "")
+
+    def _was_renamed(self, member: Enum, names: str, after: str) -> bool:
+        """Whether the value still means what it did, although it has other names."""
+        known = self._cls.__members__
+        if known.keys() >= set(parts := names.split("|")):
+            return bool(reduce(operator.or_, map(known.get, parts)) == member)
+        return len(parts) == 1 and (not after or known.get(after, member) is not member)
 
     def _find(self, tree: Any, depth: int) -> Any:
         value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
@@ -130,6 +155,8 @@ class Union(Shape):
                 self.load(tree, depth, Walk())  # raises unless the namesakes agree
             if len(members) > 1 and wire.code_of(tree) == wire.RECORD:
                 tree[0] = self._with_rivals(tree[0].data)
+            elif len(members) > 1 and self._marks:
+                return wire.with_rivals(tree, self._marks - member.marks())
             return tree
         raise self._nearest(misfits)
 
@@ -157,6 +184,14 @@ class Union(Shape):
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         return len(self._members) == 1 and self._members[0].load_table(tree, depth, walk)
+
+    def marks(self) -> set[str]:
+        return self._marks
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        self._marks = set()  # an alias may lead back here
+        return {name for member in self._members for name in member.marks()}
 
     def _mark_rivals(self, data: bytes) -> Any:
         header = wire.read_header(data)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from inspect import getattr_static
 from types import MemberDescriptorType
@@ -13,21 +15,16 @@ from typing import Any
 from durable_actors.model.values import wire
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import Pairs, wrong_type
-from durable_actors.model.values.derived import Derived, Deriving, partial_tree
-from durable_actors.model.values.equality import alike, parts_of
+from durable_actors.model.values.derived import Derived, Deriving
+from durable_actors.model.values.equality import attributes_of, equal, parts_of
+from durable_actors.model.values.links import late_fields
 from durable_actors.model.values.plain import Instance
 from durable_actors.model.values.records import Field, Left, Plan, Record, State
 from durable_actors.model.values.scope import signature_of
-from durable_actors.model.values.shape import Misfit, Shape, Walk, deeper
-
-
-class _Untouched(Shape):
-    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        return tree
-
+from durable_actors.model.values.shape import Misfit, Shape, Untouched, Walk, deeper
 
 #: Loads the keys of a dict, and leaves its values as trees.
-BY_NAME = Pairs("a dict by name", Instance(str), _Untouched())
+BY_NAME = Pairs("a dict by name", Instance(str), Untouched())
 
 
 class _Declared(Record):
@@ -90,11 +87,11 @@ class DataclassShape(_Declared, Deriving):
         self._init_names = {name for name, field in self._declared.items() if field.init}
         held = [getattr_static(cls, name, None) for name in self._declared]
         #: Setting attributes is not enough for a class with descriptors, or a built-in base.
-        self._needs_constructor = cls.__new__ is not object.__new__ or any(
+        self._needs_hook = cls.__new__ is not object.__new__ or any(
             hasattr(each, "__set__") and type(each) is not MemberDescriptorType for each in held
         )
         has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-        if cls.__dictoffset__ and not (has_slots or self._needs_constructor):
+        if cls.__dictoffset__ and not (has_slots or self._needs_hook or late_fields(cls)):
             self._recipe = Recipe("s = v.__dict__", "False", "v = new(cls); put(v, '__dict__', {})")
             self._ingredients = {"new": object.__new__, "put": object.__setattr__}
 
@@ -106,62 +103,55 @@ class DataclassShape(_Declared, Deriving):
         return False
 
     def _state(self, value: Any) -> Any:
-        held: Any = object.__getstate__(value)  # a dict, or with slots a pair of them
-        parts = held if type(held) is tuple else [held]
-        state = {name: each for part in parts for name, each in (part or {}).items()}
+        state = attributes_of(value)
         state |= {name: getattr(value, name) for name in self._declared if hasattr(value, name)}
-        if self._needs_constructor:
-            state["(constructor)"] = Derived()
-        return self._mark_derived(value, state), None
+        return self._mark_derived(state), None
 
     def _build(self, plan: Plan, state: State) -> Any:
         return self._set(self._cls.__new__(self._cls), state)
 
     def _set(self, value: Any, state: State) -> Any:
         for name, part in state.items():
-            if not self._needs_constructor or getattr(value, name, Derived) is not part:
+            if not self._needs_hook or getattr(value, name, Derived) is not part:
                 with contextlib.suppress(*([] if name in self._declared else [AttributeError])):
                     object.__setattr__(value, name, part)
         return value
 
-    def _dump_partly(
-        self, value: Any, plan: Plan, state: State, cells: State, left: Left, walk: Walk
-    ) -> Any:
-        for name in self._declared.keys() & left.keys():
-            raise left[name]
-        # A link to a parent comes back when the parent's hook runs, and so has no check here.
-        parents = {
-            n: state[n].parent
-            for n in left
-            if type(state[n]) is Derived and state[n].parent is not None
-        }
-        walk.parents |= set(map(id, parents.values()))
-        left = {n: why for n, why in left.items() if n not in parents and hasattr(value, n)}
-        if left and self._is_constructible:
-            return super()._dump_partly(value, plan, state, cells, left, walk)
-        return partial_tree(plan.header, cells, self._is_constructible)
+    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
+        if self._is_constructible and not self._declared.keys() & left.keys():
+            yield dict
 
-    def _is_back(self, back: Any, value: Any, name: str) -> bool:
+    def _may_drop(self, name: str, was: object, now: object, leads_back: bool) -> bool:
         """A handle that was attached later, such as a connection, may be left behind. Data not."""
-        was, now = getattr(value, name), getattr(back, name, None)
-        is_handle = getattr_static(type(was), "__eq__") is object.__eq__ and not parts_of(was)
-        return (now is None and is_handle) or alike(now, was)
+        has_no_equals = getattr_static(type(was), "__eq__") is object.__eq__ and not parts_of(was)
+        is_handle = leads_back or has_no_equals or type(was) is weakref.ref
+        return not self._is_constructible or (is_handle and (now is None or now == []))
 
     def _run_hook(self, plan: Plan, state: State) -> Any:
-        return self._construct({name: state[name] for name in self._declared if name in state})
+        fields = {name: state[name] for name in self._declared if name in state}
+        return self._set(self._construct(fields), fields)
 
     def _overwrite(self, value: Any, state: State) -> None:
         self._set(value, state)
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
-        return self._construct(self._plain_fields(tree, depth, walk))
+        state = self._plain_fields(tree, depth, walk)
+        value = self._construct(state)
+        is_tidied = walk.is_first and any(getattr(value, n, None) is not state[n] for n in state)
+        # Tidying, such as `.strip()`, is kept. A hook that would change its own result again is
+        # not heeded, since the data may be that of an object on which it has run already.
+        if is_tidied:
+            tidy = {name: getattr(value, name) for name in state if name in self._init_names}
+            if equal(self._construct(copy.deepcopy(tidy)), value):
+                state |= tidy
+        return self._set(value, state)
 
     def _construct(self, state: State) -> Any:
-        """Lets `__post_init__` check and derive, and puts the fields back if it changed them."""
+        """Lets `__post_init__` check and derive."""
         try:
             if self._is_constructible:
                 given = {name: state[name] for name in state if name in self._init_names}
-                return self._set(self._cls(**given), state)
+                return self._cls(**given)
             for name, field in self._declared.items():
                 if name not in state and field.default_factory is not dataclasses.MISSING:
                     state[name] = field.default_factory()

@@ -74,6 +74,9 @@ class Items(Shape):
         label = _LABELS.get(kind, "")
         return _hashed(kind, item.each(item.load, tree[1:], deeper(depth), walk, label))
 
+    def marks(self) -> set[str]:
+        return self._item.marks()
+
 
 class FixedTuple(Shape):
     def __init__(self, items: Sequence[Shape]) -> None:
@@ -89,6 +92,9 @@ class FixedTuple(Shape):
         if wire.code_of(tree) != wire.TUPLE:
             return self.load_other(tree, depth, walk)
         return tuple(self._apply("load", tree[1:], depth, walk))
+
+    def marks(self) -> set[str]:
+        return {name for item in self._items for name in item.marks()}
 
     def _apply(self, step: str, items: Sequence[Any], depth: int, walk: Walk) -> list[Any]:
         if len(items) != len(self._items):
@@ -143,6 +149,9 @@ class Pairs(Shape):
             walk.stripped = header.name
         quick = str in self._key.direct and self._layout(header.fields)
         return quick and quick.load_table(tree, deeper(depth), walk)
+
+    def marks(self) -> set[str]:
+        return self._key.marks() | self._value.marks()
 
     def _layout(self, keys: tuple[str, ...]) -> compiled.Compiled | None:
         if (quick := self._layouts.get(keys)) is None and len(keys) <= compiled.MOST_COLUMNS:

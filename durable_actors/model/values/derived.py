@@ -1,43 +1,51 @@
-"""Objects with attributes that only their class's hook can give back.
+"""Objects with attributes beside their fields, which a hook such as `__post_init__` has derived.
 
-A compiled pattern cannot be stored, and a copy of an index would no longer follow the fields that
-it points into. Such an object is stored *partly*. Reading it runs the hook, and then overwrites the
-result with what was stored. Writing it tries that once, and refuses it if it would differ.
+Most are stored as they are, and those that point at other parts of the value as links. The rest,
+such as a compiled pattern, only a hook can give back. Their object is stored *partly*: reading it
+runs the hook, and then overwrites the result with what was stored. Writing it tries that once.
+What does not come back is a *debt*, which the hook of an object further out may still pay.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from enum import Enum
-from functools import cached_property
-from itertools import repeat
-from operator import is_
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from durable_actors.model.values import wire
-from durable_actors.model.values.equality import alike, equal, parts_of
-from durable_actors.model.values.plain import BUILT_IN
+from durable_actors.model.values.equality import alike, covers, equal
+from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
 from durable_actors.model.values.records import Left, Plan, Record, State
 from durable_actors.model.values.shape import Misfit, Walk
 
-_IMMUTABLE = BUILT_IN - {list, dict, set, tuple}
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
 
 
 class Derived:
     """Stands in a state for an attribute that only a hook can give back."""
 
-    def __init__(self, parent: object = None) -> None:
-        #: The attribute, if it holds the object itself.
-        self.parent = parent
+    def __init__(self, leads_back: bool = False) -> None:
+        #: It leads out of the value and back, as the parent of an item that is passed alone does.
+        self.leads_back = leads_back
+
+
+class _Trial(NamedTuple):
+    """A way to store an object partly, and what reading that gives."""
+
+    tree: list[Any]
+    back: Any
+    missing: list[str]
+    paid: list[Debt]
 
 
 class Deriving(Record):
-    """The shape of a class that may have a hook, such as `__post_init__`."""
+    """The shape of a class that may have a hook."""
+
+    #: Setting its attributes is not enough to make one.
+    _needs_hook = False
 
     def _run_hook(self, plan: Plan, state: State) -> Any:
         """Make an object in the way that lets its class derive what is not stored."""
@@ -48,60 +56,139 @@ class Deriving(Record):
 
     def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
         """Further cells, any of which may let the hook give back the attributes in `left`."""
-        yield dict
+        raise NotImplementedError
 
-    def _is_back(self, back: Any, value: Any, name: str) -> bool:
-        name = "model_extra" if name == wire.EXTRA else name
-        return alike(getattr(back, name), getattr(value, name))
+    def _may_drop(self, name: str, was: object, now: object, leads_back: bool) -> bool:
+        """Whether an attribute may be left behind, if no hook gives it back."""
+        return False
 
-    def _mark_derived(self, value: Any, state: State) -> State:
-        """Leave out what is cached, and put `Derived` for what only the hook can give back."""
-        held: set[int] | None = None
-        for name in state.keys() - self._fields.keys() - {wire.EXTRA}:
+    @cached_property
+    def _given_fields(self) -> frozenset[str]:
+        return frozenset({*self._fields, wire.EXTRA}).difference(late_fields(self._cls))
+
+    def _mark_derived(self, state: State) -> State:
+        """Leave out what is cached, and put `Derived` for a hash, which differs by process."""
+        for name in state.keys() - self._fields.keys():
             if isinstance(getattr(self._cls, name, None), cached_property):
                 del state[name]
             elif "hash" in name and name in names_used_by(self._cls.__hash__):
-                state[name] = Derived()  # the hash of a str differs in the next process
-            elif _holds(state[name], value):
-                state[name] = Derived(state[name])
-            elif ours := _identities([state[name]]):
-                held = held or _identities([value])
-                if not ours.isdisjoint(held):  # a copy would no longer follow the fields
-                    state[name] = Derived(state[name] if id(value) in ours else None)
+                state[name] = Derived()
         return state
 
-    def _dump_state(self, value: Any, plan: Plan, state: State, depth: int, walk: Walk) -> Any:
-        cells, left = self._dump_cells(plan, state, depth, walk)
-        if not left and id(value) not in walk.parents:
-            return [plan.mark, *cells.values()]
-        left |= {n: _FOLLOWS.within(f".{n}") for n in left if type(state[n]) is Derived}
-        return self._dump_partly(value, plan, state, cells, left, walk)
+    def _flat_state(self, value: Any) -> tuple[State, set[str] | None]:
+        state, given = self._state(value)
+        is_flat = all(is_immutable(state[name]) for name in state.keys() - self._given_fields)
+        return state if is_flat and not self._needs_hook else {}, given
 
-    def _dump_partly(
-        self, value: Any, plan: Plan, state: State, cells: State, left: Left, walk: Walk
-    ) -> Any:
-        wrong = list(left)
+    def _dump_object(self, value: Any, depth: int, walk: Walk) -> Any:
+        state, given = self._state(value)
+        for name in sorted(state.keys() - self._given_fields):
+            if not (is_immutable(state[name]) or type(state[name]) is Derived):
+                self._link(value, state, name, depth, walk)
+        plan, known = self._plan(value, state, given), len(walk.graph.debts) if walk.graph else 0
+        cells, left = self._dump_cells(plan, state, depth, walk)
+        debts = walk.graph.debts[known:] if walk.graph else []
+        if not (left or debts or self._needs_hook):
+            return [plan.mark, *cells.values()]
+        graph = Graph.of(walk)
+        home = graph.places.get(id(value))
+        debts = [debt for debt in debts if (debt.owner, debt.name) not in graph.paid]
+        trial = self._best_trial(value, plan, cells, left, home, debts)
+        for name in trial.missing if trial else left:
+            mark = state[name] if type(state[name]) is Derived else None
+            misfit = left[name] if mark is None else _FOLLOWS.within(f".{name}")
+            if name in self._fields or name == wire.EXTRA:
+                raise misfit
+            was, now = getattr(value, name), getattr(trial and trial.back, name, None)
+            may_drop = self._may_drop(name, was, now, mark is not None and mark.leads_back)
+            graph.debts.append(Debt(home, name, was, None if may_drop else misfit))
+            walk.is_quick = False  # compiled code further out would not try its hook
+        if trial and (trial.paid or self._needs_hook or any(_has(trial.back, n) for n in left)):
+            graph.paid.update((debt.owner, debt.name) for debt in trial.paid)
+            return trial.tree
+        return _partial_tree(plan.header, cells, False)
+
+    def _link(self, value: Any, state: State, name: str, depth: int, walk: Walk) -> None:
+        """If an attribute points at other parts of the value, put a cell of links for it."""
+        graph = Graph.of(walk)
+        reach, home = graph.reach(value, name, state[name]), graph.places.get(id(value))
+        if reach.is_tangled and name not in self._fields:
+            state[name] = Derived(reach.leads_back)
+        elif reach.targets:
+            above = graph.anchor(home, reach.targets.values())
+            start = 0 if above is None else len(home or ()) - above
+            links = {key: path[start:] for key, path in reach.targets.items()}
+            try:
+                tree = self._attribute.dump(state[name], depth, Walk(is_quick=False, links=links))
+            except Misfit:
+                state[name] = state[name] if name in self._fields else Derived()
+                return
+            state[wire.LINKED + name] = [above, tree]
+            # A reader with no annotation sees only fields, so those keep a copy if they can.
+            if name not in self._fields or above != 0 or () in links.values():
+                del state[name]
+
+    def _best_trial(
+        self, value: Any, plan: Plan, cells: State, left: Left, home: Any, debts: list[Debt]
+    ) -> _Trial | None:
+        best = None
         for aid in self._aids(value, left):
             with contextlib.suppress(Exception):
-                tree = partial_tree(plan.header, cells | aid(), True)
+                tree = _partial_tree(plan.header, cells | aid(), True)
                 back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
-                wrong = [name for name in left if not self._is_back(back, value, name)]
-                if not wrong and equal(back, value):
-                    return tree
-        raise left[(wrong or list(left))[0]]
+                if not (left or debts) or equal(back, value):
+                    missing = [n for n in left if not _is_back(back, n, _attribute(value, n))]
+                    follow = partial(Graph(back).follow, ())
+                    paid = [
+                        debt
+                        for debt in debts
+                        if debt.owner is not None
+                        and is_within(debt.owner, home)
+                        and _is_back(follow(debt.owner[len(home) :]), debt.name, debt.value)
+                    ]
+                    trial = _Trial(tree, back, missing, paid)
+                    if not missing and len(paid) == len(debts):
+                        return trial
+                    best = best or trial
+        return best
 
     def _assemble(self, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> Any:
-        if not plan.header.is_partial or walk.skips_hooks:
-            return super()._assemble(plan, tree, depth, walk)
-        # What the hook derives may refer to the fields, so those that it has not changed stay.
-        value = self._run_hook(plan, self._load_state(plan, tree, depth, walk))
-        stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True))
-        fields = {n for n in stored if n in self._fields and type(stored[n]) is not Derived}
-        changed = {n for n in fields if not equal(getattr(value, n, Derived), stored[n])}
-        if changed := changed | (stored.keys() - self._fields.keys() - {wire.WHOLE}):
-            again = self._load_state(plan, tree, depth, Walk(), only=changed)
-            self._overwrite(value, {name: again[name] for name in again if name in changed})
+        state = self._load_state(plan, tree, depth, walk)
+        linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
+        if plan.header.is_partial and not walk.skips_hooks:
+            value = self._run_hook(plan, state)
+            self._restore(value, plan, tree, depth, walk)
+        else:
+            value = self._build(plan, state)
+        for name, (above, cell) in () if walk.skips_hooks else linked.items():
+            # Links within the object are resolved at once, so that hooks further out find them.
+            put = partial(self._put_linked, value, name, cell, above or None)
+            put(Graph(value)) if above == 0 else Graph.of(walk).waiting.append(put)
         return value
+
+    def _restore(self, value: Any, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> None:
+        """What the hook derives may refer to the fields, so those that it has not changed stay."""
+        stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True))
+        changed = {
+            name
+            for name, part in stored.items()
+            if not (name.startswith((wire.WHOLE, wire.LINKED)) or type(part) is Derived)
+            and not (name in self._fields and covers(getattr(value, name, Derived), part))
+        }
+        if changed:
+            again = self._load_state(plan, tree, depth, walk, only=changed)
+            self._overwrite(value, {name: again[name] for name in again if name in changed})
+
+    def _put_linked(
+        self, value: Any, name: str, cell: Any, above: int | None, graph: Graph
+    ) -> None:
+        if (home := graph.places.get(id(value)) if above else ()) is None:
+            return  # it was only tried out
+        walk = Walk(links=partial(graph.follow, home[:-above] if above else ()))
+        try:
+            self._overwrite(value, {name: self._attribute.load(cell, 0, walk)})
+        except Misfit as misfit:
+            raise misfit.within(f".{name}") from None
 
     def _rejected(self, error: Exception) -> Misfit:
         # The error's own text may quote the value.
@@ -113,7 +200,19 @@ class Deriving(Record):
         return misfit
 
 
-def partial_tree(header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
+def _attribute(value: object, name: str) -> Any:
+    return getattr(value, "model_extra" if name == wire.EXTRA else name, Derived)
+
+
+def _has(value: object, name: str) -> bool:
+    return _attribute(value, name) is not Derived
+
+
+def _is_back(back: object, name: str, was: object) -> bool:
+    return alike(_attribute(back, name), was)
+
+
+def _partial_tree(header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
     """A field that cannot be stored keeps its place, with a mark, and the hook supplies it."""
     fields = [cells.pop(name, wire.named(wire.WHOLE, None)) for name in header.fields]
     unset = (*header.unset, *(name for name in header.hidden if name not in cells))
@@ -124,24 +223,3 @@ def partial_tree(header: wire.Header, cells: State, is_partial: bool) -> list[An
 def names_used_by(method: object) -> tuple[str, ...]:
     code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
     return () if code is None else code.co_names
-
-
-def _holds(parent: Any, child: object) -> bool:
-    """A quick test for the usual link to a parent, which saves walking a tree for each node."""
-    fields = (
-        (part for _, part in parts_of(parent)) if dataclasses.is_dataclass(type(parent)) else ()
-    )
-    return any(type(part) is list and any(map(is_, part, repeat(child))) for part in fields)
-
-
-def _identities(values: Iterable[Any]) -> set[int]:
-    """The ids of all the mutable objects that these are or hold."""
-    found, stack = set[int](), list(values)
-    while stack:
-        value = stack.pop()
-        if type(value) in _IMMUTABLE or isinstance(value, Enum) or id(value) in found:
-            continue
-        if type(value) is not tuple:
-            found.add(id(value))
-        stack += (part for _, part in parts_of(value))
-    return found

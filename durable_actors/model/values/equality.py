@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterable
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
+from operator import attrgetter
 from typing import Any
 
 from durable_actors.model.errors import BadValue
@@ -76,6 +77,32 @@ def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
     return [(name, getattr(value, name, None)) for name in names]
 
 
+def is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(type(value)) or _is_model(type(value))
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    """All that a dataclass or a model holds, in fields or not."""
+    if _is_model(type(record)):
+        return {**vars(record), **(record.__pydantic_private__ or {}), **(record.model_extra or {})}
+    held: Any = object.__getstate__(record)  # a dict, or with slots a pair of them
+    parts = held if type(held) is tuple else [held]
+    return {name: each for part in parts for name, each in (part or {}).items()}
+
+
+def covers(actual: Any, stored: Any) -> bool:
+    """Whether `actual` has all that `stored` has, down to attributes that are never compared."""
+    if type(actual) is type(stored) and is_record(stored):
+        has, given = attributes_of(actual), attrgetter("__pydantic_fields_set__")
+        return (not _is_model(type(stored)) or given(actual) == given(stored)) and all(
+            name in has and covers(has[name], part) for name, part in attributes_of(stored).items()
+        )
+    if type(actual) is type(stored) and isinstance(stored, list | tuple | deque | dict):
+        ours, theirs = (x.items() if isinstance(x, dict) else x for x in (actual, stored))
+        return len(ours) == len(theirs) and all(map(covers, ours, theirs))
+    return equal(actual, stored)
+
+
 def _is_model(kind: type) -> bool:
     return hasattr(kind, "__pydantic_fields_set__")
 
@@ -117,7 +144,9 @@ def _fingerprint(value: Any, opaque: type[_Opaque] = _Opaque) -> tuple[type, Has
     if isinstance(value, set | frozenset | dict):
         # Counted, because distinct members (two NaNs, say) can share a fingerprint.
         members = value.items() if isinstance(value, dict) else value
-        return kind, frozenset(Counter(_fingerprint(each, opaque) for each in members).items())
+        counts = frozenset(Counter(_fingerprint(each, opaque) for each in members).items())
+        factory = getattr(value, "default_factory", None) if opaque is _Lenient else None
+        return kind, (counts, factory and _fingerprint(factory(), opaque))
     if isinstance(value, CONTAINERS) or dataclasses.is_dataclass(kind) or _is_model(kind):
         origin = getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
         parts = [each for _, each in parts_of(value)]

@@ -107,7 +107,9 @@ class Parameters:
         trees, walk = [], Walk()
         try:
             for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
-                trees.append(part if type(part) in shape.direct else shape.dump(part, 0, walk))
+                trees.append(
+                    part if type(part) in shape.direct else shape.dump_whole(part, 0, walk)
+                )
         except (Misfit, RecursionError) as error:
             raise refusal(error, what) from None
         if not kwargs:
@@ -137,7 +139,9 @@ class Parameters:
         values, walk = [], walk or Walk()
         try:
             for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
-                values.append(part if type(part) in shape.direct else shape.load(part, 0, walk))
+                values.append(
+                    part if type(part) in shape.direct else shape.load_whole(part, 0, walk)
+                )
         except REFUSED as error:
             raise refusal(error, what) from None
         if not kwargs:

@@ -104,13 +104,15 @@ class _AnyWay(Deferred):
         except Misfit:
             for name, shape in self._others.items():
                 with contextlib.suppress(Misfit):
-                    return wire.named(name, shape.dump(value, depth, walk))
+                    return wire.named(name, shape.dump_whole(value, depth, Walk()))
             raise
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if wire.code_of(tree) == wire.NAMED:
             if (way := wire.class_name(tree)) in self._others:
-                return self._others[way].load(tree[1], depth, Walk(is_exact=way == "~default"))
+                return self._others[way].load_whole(
+                    tree[1], depth, Walk(is_exact=way == "~default")
+                )
             if way == wire.WHOLE:
                 return Derived()
         return self.target.load(tree, depth, walk)
@@ -193,7 +195,7 @@ class ModelShape(Deriving):
     def _state(self, value: Any) -> Any:
         state, given, extra, private = _parts(value)
         state = state | (private or {}) | ({wire.EXTRA: extra} if extra else {})
-        return self._mark_derived(value, state), given
+        return self._mark_derived(state), given
 
     def _build(self, plan: Plan, state: State) -> Any:
         extra = state.pop(wire.EXTRA, {} if self._takes_extra else None)

@@ -14,7 +14,15 @@ from typing import Any, NamedTuple, get_origin
 from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.plain import ANY
-from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper
+from durable_actors.model.values.shape import (
+    Apart,
+    Misfit,
+    Shape,
+    Untouched,
+    Walk,
+    WrongType,
+    deeper,
+)
 
 State = dict[str, Any]
 #: The attributes that cannot be stored, and why not.
@@ -45,6 +53,8 @@ class Plan:
         self.header, self.cls = header, cls
         self.mark = wire.marker(wire.RECORD, header)
         self.cells = list(zip(header.fields + header.hidden, shapes, strict=True))
+        #: The attributes that have links.
+        self.linked = [name[1:] for name in header.hidden if name.startswith(wire.LINKED)]
         self.given = set(header.fields).difference(header.unset)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
@@ -72,7 +82,7 @@ class Record(Shape):
     def __init__(
         self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
     ) -> None:
-        self._attribute = attribute
+        self._attribute = Apart(attribute)
         self.name, self._cls, self._find_fields = cls.__name__, cls, fields
         self._bare_name = self.name.partition("[")[0]
         self._writer: Callable[..., Plan] = lru_cache(maxsize=256)(self._plan_writing)
@@ -93,6 +103,10 @@ class Record(Shape):
         """Also the fields that were given, if the class keeps track of that."""
         raise NotImplementedError
 
+    def _flat_state(self, value: Any) -> tuple[State, set[str] | None]:
+        """For compiled code. It is empty if the object has to go the general way."""
+        return self._state(value)
+
     def _build(self, plan: Plan, state: State) -> Any:
         raise NotImplementedError
 
@@ -110,15 +124,17 @@ class Record(Shape):
         inner = deeper(depth)
         if (latest := self._latest) and walk.is_quick:
             try:
-                if (tree := latest.dump(value, inner, walk)) and id(value) not in walk.parents:
+                if (tree := latest.dump(value, inner, walk)) and walk.is_quick:
                     return tree
             except Misfit:
                 walk.is_quick = False
         if type(value) is not self._cls and not self._is_ours(type(value)):
             raise wrong_type(value, [self._cls], self.name)
-        return self._dump_state(value, *self._plan_for(value), inner, walk)
+        return self._dump_object(value, inner, walk)
 
-    def _dump_state(self, value: Any, plan: Plan, state: State, depth: int, walk: Walk) -> Any:
+    def _dump_object(self, value: Any, depth: int, walk: Walk) -> Any:
+        state, given = self._state(value)
+        plan = self._plan(value, state, given)
         cells, left = self._dump_cells(plan, state, depth, walk)
         for misfit in left.values():
             raise misfit
@@ -163,6 +179,9 @@ class Record(Shape):
         is_other = header.name != self.name and self.name not in header.rivals
         return is_other and self.can_hold(header.fields)
 
+    def marks(self) -> set[str]:
+        return {self.name}
+
     def can_hold(self, fields: Collection[str]) -> bool:
         return self._fields.keys() >= set(fields)
 
@@ -171,10 +190,8 @@ class Record(Shape):
             return None
         latest = self._latest if kind is self._cls else None
         if not (latest and (tree := latest.dump_table(values, deeper(depth), walk))):
-            quick = self._plan_for(values[0])[0].use(3)
+            quick = self._plan(values[0], *self._state(values[0])).use(3)
             tree = quick and quick.dump_table(values, deeper(depth), walk)
-        if walk.parents:
-            raise Misfit("some of them may need their hooks")
         return tree
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
@@ -183,18 +200,22 @@ class Record(Shape):
         quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
         return quick and quick.load_table(tree, deeper(depth), walk)
 
-    def _plan_for(self, value: Any) -> tuple[Plan, State]:
-        state, given = self._state(value)
+    def _plan(self, value: Any, state: State, given: set[str] | None) -> Plan:
         plan = self._writer(type(value), given if given is None else frozenset(given), *state)
         if plan.cls is self._cls and not plan.header.hidden:
             self._latest = plan.use() or self._latest
-        return plan, state
+        return plan
 
     def _compile(self, plan: Plan, given: set[str] | None) -> Plan:
-        if 0 < len(plan.cells) <= compiled.MOST_COLUMNS:
+        if 0 < len(plan.cells) <= compiled.MOST_COLUMNS and not plan.linked:
             is_simple = not plan.header.hidden and len(plan.cells) == len(self._fields)
             recipe = self._recipe if is_simple and self._recipe else _ANY_RECORD
-            names = {"cls": plan.cls, "given": given, "state_of": self._state, **self._ingredients}
+            names = {
+                "cls": plan.cls,
+                "given": given,
+                "state_of": self._flat_state,
+                **self._ingredients,
+            }
             shapes, build = [shape for _, shape in plan.cells], partial(self._build, plan)
             plan.compile = partial(
                 compiled.functions, recipe, plan.header, shapes, build=build, **names
@@ -219,10 +240,13 @@ class Record(Shape):
         return state
 
     def _shape(self, name: str) -> Shape:
-        field = self._fields.get(name) or self._private.get(name)
-        return (
-            field.shape if field else ANY if name in (wire.EXTRA, wire.WHOLE) else self._attribute
-        )
+        if name in self._fields:
+            return self._fields[name].shape
+        if name in self._private:
+            return Apart(self._private[name].shape)
+        if name.startswith(wire.LINKED):
+            return Untouched()
+        return ANY if name in (wire.EXTRA, wire.WHOLE) else self._attribute
 
     def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Plan:
         fields = tuple(name for name in self._fields if name in names)

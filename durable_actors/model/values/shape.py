@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 from msgspec.msgpack import Ext
+from msgspec.structs import replace
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.limits import printable
@@ -40,8 +41,11 @@ class Walk(msgspec.Struct):
     skips_hooks: bool = False
     #: Off once compiled code has met a misfit. The general way then shows where it is.
     is_quick: bool = True
-    #: The ids of objects that others inside them point back to.
-    parents: frozenset[int] = frozenset()
+    #: The whole value that is being packed, and its `links.Graph` once that is needed.
+    root: Any = None
+    graph: Any = None
+    #: Inside an attribute with links: their paths by the ids of their objects, or what follows one.
+    links: Any = None
     #: What the unions have worked out so far.
     verdicts: dict[object, Any] | None = None
 
@@ -109,7 +113,9 @@ class Shape:
     def pack(self, value: object, what: str = "value") -> bytes:
         """Encode `value`, or raise a `BadValue` that calls it `what`."""
         try:
-            return wire.encode(value if type(value) in self.direct else self.dump(value, 0, Walk()))
+            return wire.encode(
+                value if type(value) in self.direct else self.dump_whole(value, 0, Walk())
+            )
         except (Misfit, RecursionError) as error:
             raise refusal(error, what) from None
 
@@ -117,7 +123,7 @@ class Shape:
         """Decode `data`, or raise a `BadValue` that calls it `what`."""
         try:
             tree = wire.decode(data)
-            return tree if type(tree) in self.direct else self.load(tree, 0, walk or Walk())
+            return tree if type(tree) in self.direct else self.load_whole(tree, 0, walk or Walk())
         except REFUSED as error:
             raise refusal(error, what) from None
 
@@ -128,6 +134,25 @@ class Shape:
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         raise NotImplementedError
+
+    def marks(self) -> set[str]:
+        """The names of the outermost classes in its values, by which a union tells them apart."""
+        return set()
+
+    def dump_whole(self, value: Any, depth: int, walk: Walk) -> Any:
+        """`dump` for a value of its own, outside of which no link leads."""
+        walk.root, walk.graph = value, None
+        tree = self.dump(value, depth, walk)
+        if walk.graph is not None:
+            walk.graph.close(value)
+        return tree
+
+    def load_whole(self, tree: Any, depth: int, walk: Walk) -> Any:
+        walk.graph = None
+        value = self.load(tree, depth, walk)
+        if walk.graph is not None:
+            walk.graph.close(value)
+        return value
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         """A compact tree for a list whose items all have the type `kind`, or None."""
@@ -142,7 +167,7 @@ class Shape:
             return values
         if len(kinds) == 1 and len(values) >= _SHORTEST_TABLE and walk.is_quick:
             try:
-                if tree := self.dump_table(kinds.pop(), values, depth, walk):
+                if (tree := self.dump_table(kinds.pop(), values, depth, walk)) and walk.is_quick:
                     return tree
             except Misfit:
                 walk.is_quick = False
@@ -186,6 +211,31 @@ class Shape:
         return WrongType(wire.class_name(tree) or found, self.name)
 
 
+class Untouched(Shape):
+    """Leaves a tree as it is."""
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        return value
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        return tree
+
+
+class Apart(Shape):
+    """A value of its own inside another, as an attribute that is no field is."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.name, self.direct, self._shape = shape.name, shape.direct, shape
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        return self._shape.dump_whole(value, depth, replace(walk))
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        value = self._shape.load_whole(tree, depth, inner := replace(walk))
+        walk.has_validated, walk.stripped = inner.has_validated, inner.stripped
+        return value
+
+
 class Deferred(Shape):
     """It is built on first use, when the names that it needs exist, and so can be recursive."""
 
@@ -203,6 +253,9 @@ class Deferred(Shape):
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         return self.target.load(tree, depth, walk)
+
+    def marks(self) -> set[str]:
+        return self.target.marks()
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         return self.target.dump_table(kind, values, depth, walk)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 from msgspec.msgpack import Ext
+from msgspec.structs import replace
 
 #: Types that stand for themselves in a tree and hold nothing else.
 ATOMS: frozenset[type] = frozenset({type(None), bool, int, float, str, bytes})
@@ -23,6 +24,8 @@ _LEAVES = "datetime date time timedelta Decimal UUID Path PurePosixPath PureWind
 LEAF_NAMES = {BIG_INT: "int", RAW_STR: "str", **dict(enumerate(_LEAVES.split(), 16))}
 #: Hidden cells: a model's extra fields, and the plain data to validate if nothing else will do.
 EXTRA, WHOLE = "*", "!"
+#: The name of a link, and the start of that of a hidden cell whose attribute has links.
+LINKED = "&"
 
 
 class Marked:
@@ -142,6 +145,20 @@ def rows(tree: list[Any]) -> list[Any]:
     if header.name:
         return [[Ext(RECORD, tree[0].data), *row] for row in cells]
     return [dict(zip(header.fields, row, strict=True)) for row in cells]
+
+
+def with_rivals(tree: Any, rivals: set[str]) -> Any:
+    """`tree`, whose outermost objects say that they are of none of these classes."""
+    if rivals and type(tree) is dict:
+        return {key: with_rivals(part, rivals) for key, part in tree.items()}
+    if not rivals or type(tree) is not list:
+        return tree
+    if (code := code_of(tree)) == NAMED and tree[0].data.count(b"[") > 1:  # an enum's member
+        parts = [*tree[0].data.decode().split("[", 3), ""]
+        return named("[".join([*parts[:3], " ".join([parts[3], *sorted(rivals)])]), tree[1])
+    if code in (RECORD, TABLE) and (header := read_header(tree[0].data)).name:
+        return [marker(code, replace(header, rivals=(*header.rivals, *sorted(rivals)))), *tree[1:]]
+    return [with_rivals(part, rivals) for part in tree]
 
 
 def canonical(data: bytes) -> bytes:
