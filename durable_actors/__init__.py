@@ -3,8 +3,7 @@
 from durable_actors.client.awaiting import AsyncHandle
 from durable_actors.client.blocking import Handle
 from durable_actors.client.remote import AsyncClient, Client
-from durable_actors.engine import AsyncEngine, Engine
-from durable_actors.model.codec import Codec
+from durable_actors.hosts.engine import AsyncEngine, Engine
 from durable_actors.model.errors import (
     AlreadyExists,
     BadValue,
@@ -26,7 +25,7 @@ from durable_actors.model.errors import (
     WorkflowCancelled,
     WorkflowTerminated,
 )
-from durable_actors.model.failure import (
+from durable_actors.model.failures.failure import (
     ActivityFailed,
     ChildFailed,
     Failure,
@@ -50,6 +49,7 @@ from durable_actors.model.info import (
 )
 from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun
 from durable_actors.model.options import Retry
+from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.settings import Retention
 from durable_actors.remotes import Remotes, remote
 from durable_actors.worker.attempt import ActivityContext, current_activity
@@ -57,11 +57,11 @@ from durable_actors.worker.remote import AsyncWorker, Worker
 from durable_actors.worker.runner import WorkerStatus
 from durable_actors.worker.single import activities_in, run_attempt
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.context import Context
-from durable_actors.workflow.definitions import Activity, Flow, Workflow, activity, workflow
+from durable_actors.workflow.decorators import Activity, Flow, Workflow, activity, workflow
+from durable_actors.workflow.machine.context import Context
+from durable_actors.workflow.machine.tasks import Task
+from durable_actors.workflow.machine.undos import Undo
 from durable_actors.workflow.names import Query, Signal, Update
-from durable_actors.workflow.tasks import Task
-from durable_actors.workflow.undos import Undo
 
 __all__ = [
     "Activity",

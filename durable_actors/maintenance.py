@@ -13,11 +13,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from durable_actors.model.codec import Codec, check_codec
 from durable_actors.model.errors import Refused, StoreDamaged
 from durable_actors.model.limits import printable
-from durable_actors.runtime import catalog, coded_catalog, custody, repair
-from durable_actors.runtime.holds import Holds
+from durable_actors.model.payloads.codec import Codec, check_codec
+from durable_actors.runtime.payloads import ownership
+from durable_actors.runtime.payloads.references import BlobReferences
+from durable_actors.runtime.tables import keys, repair
+from durable_actors.runtime.tables.opening import check as check_codec_of
+from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.store import blobs, copies, deed, folder, inspection, replacing, rows
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
@@ -64,7 +68,7 @@ def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
             if (store / folder.DATA).is_file():
                 problems += rows.problems(store)
             if snapshot is not None:
-                for instance_id, flaw in repair.flaws(catalog.Catalog(snapshot)):
+                for instance_id, flaw in repair.flaws(Tables(snapshot)):
                     problems.append(f"instance {instance_id!r}: {flaw}")
                 for _ in _blobs(store, snapshot, codec, problems.append, is_strict=True):
                     pass
@@ -138,7 +142,7 @@ def compact(path: StorePath) -> tuple[int, int]:
         copies.compact(store, _worth_copying)
         if marked_at is not None:
             with contextlib.closing(Snapshot(store)) as snapshot:
-                custody.note_original(store, snapshot, marked_at)
+                ownership.note_original(store, snapshot, marked_at)
     return before, (store / folder.DATA).stat().st_size
 
 
@@ -153,17 +157,17 @@ def salvage(path: StorePath, destination: StorePath, *, codec: Codec | None = No
 
     def on_loss(problem: str, key: bytes | None) -> None:
         report.damage.append(problem)
-        if key is None or (key and not catalog.is_derived(key)):
-            owners.add(None if key is None else catalog.owner_of(key))
+        if key is None or (key and not keys.is_derived(key)):
+            owners.add(None if key is None else keys.owner_of(key))
 
     with (
         contextlib.closing(folder.Lock(store)),
         copies.new_store(store, folder.absolute(destination)) as draft,
     ):
-        copies.copy_sound(store, draft, lambda key: not catalog.is_derived(key), on_loss)
+        copies.copy_sound(store, draft, lambda key: not keys.is_derived(key), on_loss)
         with contextlib.closing(Store(draft)) as new:
             report.kept = repair.rebuild(
-                catalog.WritableCatalog(new),
+                WritableTables(new),
                 damaged={owner for owner in owners if owner is not None},
                 is_incomplete=None in owners,
                 on_lost=report.lost.__setitem__,
@@ -185,7 +189,7 @@ def _snapshot(store: Path) -> Iterator[Snapshot]:
 
 
 def _worth_copying(store: View) -> copies.Wanted:
-    return catalog.Catalog(store).is_worth_copying
+    return Tables(store).is_worth_copying
 
 
 def _refuse(outcome: str) -> Callable[[str], None]:
@@ -203,16 +207,16 @@ def _blobs(
     is_strict: bool = False,
 ) -> Iterator[tuple[str, bytes]]:
     """Each blob that is held. With `is_strict`, it must be where an engine would look for it."""
-    tables, holds = catalog.Catalog(view), Holds(view)
+    tables, references = Tables(view), BlobReferences(view)
     if (codec := check_codec(codec)) is not None:
-        coded_catalog.check(tables, codec)
-        codec = custody.for_reading(store, holds, codec)
-    if not any(holds.held()):
+        check_codec_of(tables, codec)
+        codec = ownership.for_reading(store, references, codec)
+    if not any(references.held()):
         return
-    source, known = custody.Source(store, holds, codec), deed.read(store)
+    source, known = ownership.BlobSource(store, references, codec), deed.read(store)
     is_strict = is_strict and known is not None and known.is_held_by(store)
-    for number, reference in holds.held():
-        get = source.get_kept if is_strict and not holds.is_borrowed(reference) else source.get
+    for number, reference in references.held():
+        get = source.get_kept if is_strict and not references.is_borrowed(reference) else source.get
         try:
             data = get(reference)
         except Refused:

@@ -26,7 +26,6 @@ from typing import Any, Self, TypeVar, cast
 
 from durable_actors.client.awaiting import AsyncHandle
 from durable_actors.client.remote import AsyncClient
-from durable_actors.model.codec import Codec
 from durable_actors.model.errors import (
     AlreadyExists,
     Cancelled,
@@ -38,14 +37,16 @@ from durable_actors.model.errors import (
     WorkflowCancelled,
     WorkflowTerminated,
 )
-from durable_actors.model.failure import ActivityFailed, WorkflowFailed
+from durable_actors.model.failures.failure import ActivityFailed, WorkflowFailed
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import check_name
 from durable_actors.model.options import Retry
+from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.values import Shape, Walk
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.context import Context
-from durable_actors.workflow.definitions import Definition, activity, workflow
+from durable_actors.workflow.decorators import activity, workflow
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.context import Context
 
 T = TypeVar("T")
 

@@ -2,10 +2,10 @@
 
 import traceback
 
-from durable_actors.model import coding
-from durable_actors.runtime import views
-from durable_actors.runtime.ledger import Ledger
-from durable_actors.runtime.loop import Loop
+from durable_actors.model.payloads import encoding
+from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.replay import replay
 
@@ -30,35 +30,37 @@ def machine_state(machine):
     }
 
 
-def ledger_state(ledger, codec=None):
-    state = {name: getattr(ledger, name) for name in Ledger.__slots__}
-    state |= {"held": list(ledger.held)}
-    return coding.unsealed(codec, state) if codec else state
+def run_state_state(run_state, codec=None):
+    state = {name: getattr(run_state, name) for name in RunState.__slots__}
+    state |= {"held": list(run_state.held)}
+    return encoding.decoded(codec, state) if codec else state
 
 
 def check(instance):
     turn, number, record = instance.turn, instance.number, instance.record
     codec = turn.settings.codec
     # What was loaded while its key was missing is still sealed in memory.
-    assert turn.catalog.record(number) == (coding.unsealed(codec, record) if codec else record)
-    ledger = None
-    if instance.ledger is not None:
-        history = list(turn.catalog.history(number, record.run))
-        ledger = Ledger.of(history)
-        assert ledger_state(ledger, codec) == ledger_state(instance.ledger, codec)
+    assert turn.tables.record(number) == (encoding.decoded(codec, record) if codec else record)
+    run_state = None
+    if instance.run_state is not None:
+        history = list(turn.tables.history(number, record.run))
+        run_state = RunState.of(history)
+        assert run_state_state(run_state, codec) == run_state_state(instance.run_state, codec)
         # A machine whose commands are being offloaded is one step ahead of its history.
         if instance.machine is not None and getattr(instance, "_stepped_at", None) is None:
-            history = coding.fetched(codec, history) if codec else history
+            history = encoding.fetched(codec, history) if codec else history
             machine = Machine(turn.registry, record.id, history[0].events[0], turn.max_plain_size)
             try:
                 replay(machine, history)
                 assert machine_state(machine) == machine_state(instance.machine)
             finally:
                 machine.dispose()
-    stored = views.jobs_of(turn.catalog, number, record, ledger)
-    assert [(job.run, job.command, job.attempt, job.checkpoint) for job in stored] == [
-        (job.run, job.command, job.attempt, job.checkpoint)
-        for _, job in sorted(instance.jobs.items())
+    stored = describe.pending_activities_of(turn.tables, number, record, run_state)
+    assert [
+        (pending.run, pending.command, pending.attempt, pending.checkpoint) for pending in stored
+    ] == [
+        (pending.run, pending.command, pending.attempt, pending.checkpoint)
+        for _, pending in sorted(instance.pending_activities.items())
     ]
 
 
@@ -67,8 +69,8 @@ def audited(report):
     act = Loop.act
 
     def checked_act(loop):
-        for instance in loop.directory.touched.values():
-            entries = instance.ledger.entries if instance.ledger else 0
+        for instance in loop.cache.touched.values():
+            entries = instance.run_state.entries if instance.run_state else 0
             if not instance.is_purged and (entries <= EVERY_UNTIL or entries.bit_count() == 1):
                 try:
                     check(instance)

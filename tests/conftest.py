@@ -4,7 +4,7 @@ pytest.register_assert_rewrite("tests.audit")
 
 from durable_actors import Engine  # noqa: E402
 from durable_actors.runtime.clock import SystemClock  # noqa: E402
-from durable_actors.runtime.loop import Loop  # noqa: E402
+from durable_actors.runtime.loop.loop import Loop  # noqa: E402
 from tests.audit import audited  # noqa: E402
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from durable_actors import Client
-from durable_actors.cli import bundled
+from durable_actors.cli.processes import bundled
 from tests.command import Shell, read_until
 from tests.waiting import until, waiting_on
 

@@ -147,7 +147,9 @@ def failure_of(handle):
 
 def signed(secret=SECRET, age=0, name="shift"):
     arguments = shift.parameters.pack((Point(1),), {})
-    body = msgspec.json.encode(protocol.Request(name, arguments, "i", "r", "the-key", 7, False))
+    body = msgspec.json.encode(
+        protocol.AttemptRequest(name, arguments, "i", "r", "the-key", 7, False)
+    )
     return body, {protocol.HEADER: protocol.sign_request(secret.encode(), body, time.time() - age)}
 
 

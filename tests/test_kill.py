@@ -15,9 +15,9 @@ from random import Random
 import pytest
 
 from durable_actors import Context, Engine, Retry, activity, current_activity, workflow
-from durable_actors.reader import Reader
-from durable_actors.runtime import activities
-from durable_actors.runtime.loop import Loop
+from durable_actors.hosts.reader import Reader
+from durable_actors.runtime.instances import activities
+from durable_actors.runtime.loop.loop import Loop
 from durable_actors.store import fold
 from durable_actors.store import store as store_module
 from tests.audit import audited
@@ -173,7 +173,7 @@ def test_a_busy_engine_loses_and_repeats_nothing_when_killed_at_random(store, op
 def test_a_checkpoint_survives_a_kill_which_spends_no_attempt(store, open_engine):
     def is_stored():
         with Reader(store) as reader:
-            return any(job.checkpoint for job in reader._catalog.jobs(1))
+            return any(pending.checkpoint for pending in reader._tables.pending_activities(1))
 
     with program(store, "resumable") as (_, lines):
         until(lines)

@@ -17,7 +17,7 @@ from durable_actors import (
     maintenance,
     workflow,
 )
-from durable_actors.reader import Reader
+from durable_actors.hosts.reader import Reader
 from durable_actors.store.store import Store
 
 pytestmark = pytest.mark.no_audit

@@ -18,7 +18,7 @@ from durable_actors import (
     maintenance,
     workflow,
 )
-from durable_actors.reader import Reader
+from durable_actors.hosts.reader import Reader
 from durable_actors.store.store import Store
 from durable_broker import Keyring
 from tests.test_maintenance import RUINS, contents, finish, hold, populate, spoil

@@ -12,7 +12,7 @@ from typing import Any
 
 from durable_broker.greetings import Limits
 from durable_broker.peers import Peer
-from durable_broker.queues import Line, Route, Task
+from durable_broker.queues import Line, QueuedTask, Route
 from durable_broker.rates import Window
 
 
@@ -27,7 +27,7 @@ class Assigner:
         #: When a rate next lets a queued task go.
         self.opens_at: float | None = None
 
-    def push(self, task: Task, route: Route, group: Hashable) -> None:
+    def push(self, task: QueuedTask, route: Route, group: Hashable) -> None:
         line = self.lines.get(route)
         if line is None:
             line = self.lines[route] = Line()
@@ -37,7 +37,7 @@ class Assigner:
         """Whether a consumer of the previous broker may be running tasks of this name."""
         return any(peer.is_expected and name in peer.offer.lanes for peer in self._peers.values())
 
-    def assign(self, clock: Callable[[], float]) -> Iterator[tuple[Peer, list[Task]]]:
+    def assign(self, clock: Callable[[], float]) -> Iterator[tuple[Peer, list[QueuedTask]]]:
         self.opens_at = None
         levels: dict[int, list[Route]] = {}
         for route in self.lines:
@@ -53,7 +53,7 @@ class Assigner:
                             served.append(route)
                 routes = served
 
-    def hand(self, peer: Peer, tasks: list[Task], lane: str) -> None:
+    def hand(self, peer: Peer, tasks: list[QueuedTask], lane: str) -> None:
         """Make `peer` the holder of tasks of one name."""
         held = peer.held
         for task in tasks:
@@ -64,7 +64,7 @@ class Assigner:
 
     def _serve(
         self, route: Route, is_shared: bool, clock: Callable[[], float]
-    ) -> tuple[Peer, list[Task]] | None:
+    ) -> tuple[Peer, list[QueuedTask]] | None:
         at_once, rate = self._limits(route)
         peer, room = None, 0
         for candidate in self._candidates(route, rate is not None):
@@ -86,7 +86,7 @@ class Assigner:
         if room <= 0:
             return None
         line = self.lines.pop(route)
-        tasks: list[Task] = []
+        tasks: list[QueuedTask] = []
         while len(tasks) < room and (task := line.pop()) is not None:
             tasks.append(task)
         if line.size:

@@ -8,7 +8,7 @@ so a late or repeated result goes nowhere. The holder keeps its result until `re
 owner calls once the result is safe.
 
 A consumer that reconnects says what it holds. If it is back in time, or if the broker is a new
-one, those *claims* stand. The broker stores nothing, so it gives its owner a *memo* to keep for
+one, those *claims* stand. The broker stores nothing, so it gives its owner a *recovery state* for
 the next one: which consumers to wait for, and how much of each rate is used.
 """
 
@@ -30,10 +30,10 @@ from durable_broker.errors import Malformed
 from durable_broker.greetings import MAX_TEXT, Hello, Offer
 from durable_broker.peers import UNKNOWN_LANE, Peer
 from durable_broker.protocol import Item
-from durable_broker.queues import Route, Task
+from durable_broker.queues import QueuedTask, Route
 from durable_broker.rates import Window
 
-ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "memo"]
+ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "recovery"]
 Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload
 
 #: A consumer that dies or freezes loses its tasks within this many seconds.
@@ -52,19 +52,19 @@ class Dispatcher:
         self.must_wait = False
         self._secret = secret
         self._clock: Callable[[], float] = monotonic
-        self._tasks: dict[bytes, Task] = {}
+        self._tasks: dict[bytes, QueuedTask] = {}
         self._assigner = Assigner(self.peers)
         #: Tasks that an expected consumer may be running.
-        self._withheld: list[tuple[Task, Route, Hashable]] = []
+        self._withheld: list[tuple[QueuedTask, Route, Hashable]] = []
         #: Ids that were removed and are still held, each with the task that waits to reuse it.
-        self._stopping: dict[bytes, tuple[Task, Route, Hashable] | None] = {}
+        self._stopping: dict[bytes, tuple[QueuedTask, Route, Hashable] | None] = {}
 
     # For the owner.
 
-    def restore(self, memo: bytes | None, clock: Callable[[], float]) -> None:
+    def restore(self, recovery_state: bytes | None, clock: Callable[[], float]) -> None:
         """Take over from the previous broker. `clock` must run on from the one that it had."""
         self._clock = clock
-        consumers, windows = msgpack.unpackb(memo) if memo else ((), {})
+        consumers, windows = msgpack.unpackb(recovery_state) if recovery_state else ((), {})
         for key, peer_id, names in consumers:
             peer = self.peers[key, peer_id] = Peer(key, peer_id)
             peer.offer = Offer(dict.fromkeys(names, ""), {})
@@ -87,7 +87,7 @@ class Dispatcher:
         a restart, so it first waits for the consumers that may still be running it. One that
         `follows` an earlier task of its group mostly goes ahead of groups that have yet to begin.
         """
-        task = Task(task_id, route.name, payload, watched, follows)
+        task = QueuedTask(task_id, route.name, payload, watched, follows)
         if self._tasks.setdefault(task_id, task) is not task:
             return
         if task_id in self._stopping:  # or a report on the old task would pass for the new one's
@@ -156,7 +156,7 @@ class Dispatcher:
                     self.must_wait = True
         if assigner.windows_changed:
             assigner.windows_changed = False
-            self._report_memo()
+            self._report_recovery_state()
 
     def time_to_wait(self) -> float | None:
         """How soon a rate will let a queued task go, if one is held back."""
@@ -203,7 +203,7 @@ class Dispatcher:
                 before = peer.offer
                 peer.take_offer(Offer.read(item[1]))
                 if not peer.is_local and before.lanes.keys() != peer.offer.lanes.keys():
-                    self._report_memo()
+                    self._report_recovery_state()
             elif kind == protocol.BYE:
                 return self.lose(peer)
             else:
@@ -228,7 +228,7 @@ class Dispatcher:
                 self._release(peer, task_id, "lost", b"")
             if not peer.is_local:
                 self._stop_withholding()
-                self._report_memo()
+                self._report_recovery_state()
 
     def _claim(
         self, peer: Peer, is_successor: bool, task_id: bytes, name: str, token: bytes
@@ -246,7 +246,7 @@ class Dispatcher:
         expected = self._token(peer.key, task_id, name) if peer.key else b""
         if not is_successor or not hmac.compare_digest(token, expected):
             return False
-        task = self._tasks.setdefault(task_id, Task(task_id, name, b"", False))
+        task = self._tasks.setdefault(task_id, QueuedTask(task_id, name, b"", False))
         self._assigner.hand(peer, [task], UNKNOWN_LANE)
         self.reports.append(("claimed", task_id, b""))
         return True
@@ -256,7 +256,7 @@ class Dispatcher:
         facts = msgpack.packb((key, task_id, name))
         return blake2b(facts, key=self._secret, digest_size=12).digest()
 
-    def _cancel(self, task: Task) -> None:
+    def _cancel(self, task: QueuedTask) -> None:
         task.is_cancelled = True
         task.holder.outbox.append((protocol.CANCEL, task.id))
 
@@ -286,13 +286,13 @@ class Dispatcher:
             else:
                 self._assigner.push(*entry)
 
-    def _report_memo(self) -> None:
+    def _report_recovery_state(self) -> None:
         consumers: list[Any] = [
             (peer.key, peer.id, list(peer.offer.lanes))
             for peer in self.peers.values()
             if not peer.is_local
         ]
         windows = {name: list(window.batches) for name, window in self._assigner.windows.items()}
-        self.reports = [report for report in self.reports if report[0] != "memo"]
-        self.reports.append(("memo", b"", msgpack.packb((consumers, windows))))
+        self.reports = [report for report in self.reports if report[0] != "recovery"]
+        self.reports.append(("recovery", b"", msgpack.packb((consumers, windows))))
         self.must_wait = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from durable_broker import protocol
 from durable_broker.greetings import Offer
 from durable_broker.protocol import Item
-from durable_broker.queues import Route, Task
+from durable_broker.queues import QueuedTask, Route
 
 #: The lane of a claimed task until its holder's offer arrives.
 UNKNOWN_LANE = ""
@@ -21,7 +21,7 @@ class Peer:
         self.about: dict[str, str] = {}
         self.offer = Offer({}, {})
         self.used: dict[str, int] = {}
-        self.held: dict[bytes, Task] = {}
+        self.held: dict[bytes, QueuedTask] = {}
         self.outbox: list[Item] = []
         self.is_draining = False
         #: While it is not connected: how much longer its tasks are kept for it.

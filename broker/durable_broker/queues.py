@@ -24,7 +24,7 @@ class Route(NamedTuple):
     turn: int | None = None
 
 
-class Task:
+class QueuedTask:
     __slots__ = (
         "follows",
         "holder",
@@ -65,7 +65,7 @@ class Line:
 
     def __init__(self) -> None:
         # A group's only task is kept bare, as a deque takes 600 bytes.
-        self._groups: dict[Hashable, Task | deque[Task]] = {}
+        self._groups: dict[Hashable, QueuedTask | deque[QueuedTask]] = {}
         self._turns: deque[Hashable] = deque()
         self._express: deque[Hashable] = deque()
         self._streak = 0
@@ -73,7 +73,7 @@ class Line:
         self.size = 0
         self._tidy_at = 10_000
 
-    def push(self, task: Task, group: Hashable) -> None:
+    def push(self, task: QueuedTask, group: Hashable) -> None:
         self.size += 1
         waiting = self._groups.setdefault(group, task)
         if waiting is task:
@@ -85,7 +85,7 @@ class Line:
         if self.size > self._tidy_at:
             self._tidy()
 
-    def pop(self) -> Task | None:
+    def pop(self) -> QueuedTask | None:
         groups, turns = self._groups, self._turns
         while groups:
             self.size -= 1

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import click
 
-from durable_actors.model import errors, failure
+from durable_actors.model import errors
+from durable_actors.model.failures import failure
 
 
 class Code(IntEnum):

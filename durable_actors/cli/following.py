@@ -7,11 +7,11 @@ from collections.abc import Generator
 from itertools import islice
 
 from durable_actors.cli.lookup import find
-from durable_actors.cli.output import say
 from durable_actors.cli.place import Place
+from durable_actors.cli.rendering.output import say
+from durable_actors.hosts.reader import Reader
 from durable_actors.model.errors import NotFound, Unreachable
 from durable_actors.model.info import HistoryEvent
-from durable_actors.reader import Reader
 
 _INTERVAL = 0.2
 #: Each look reads the run from its start. The engine gets this many times as long for its own work.

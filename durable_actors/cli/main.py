@@ -9,29 +9,31 @@ from typing import NoReturn
 
 import click
 
-from durable_actors.cli import completion, exits, interrupts
-from durable_actors.cli.bundle import bundle
-from durable_actors.cli.check import check
-from durable_actors.cli.groups import Sections
-from durable_actors.cli.history import export, history, runs
-from durable_actors.cli.keys import key
-from durable_actors.cli.listing import list_instances
-from durable_actors.cli.messages import query, send, update
-from durable_actors.cli.output import Output
-from durable_actors.cli.results import result, stream
-from durable_actors.cli.run import run
-from durable_actors.cli.schedules import schedule
-from durable_actors.cli.serve import serve
-from durable_actors.cli.show import show
-from durable_actors.cli.start import start
-from durable_actors.cli.status import status
-from durable_actors.cli.steering import pause, redrive, resume, retry
-from durable_actors.cli.stopping import cancel, purge, terminate
-from durable_actors.cli.telemetry import tell, tell_error
-from durable_actors.cli.ui import ui
-from durable_actors.cli.upkeep import backup, compact, restore, salvage, verify
-from durable_actors.cli.worker import worker
-from durable_actors.cli.workers import workers
+from durable_actors.cli import exits
+from durable_actors.cli.commands.administration import pause, redrive, resume, retry
+from durable_actors.cli.commands.bundle import bundle
+from durable_actors.cli.commands.check import check
+from durable_actors.cli.commands.history import export, history, runs
+from durable_actors.cli.commands.keys import key
+from durable_actors.cli.commands.listing import list_instances
+from durable_actors.cli.commands.messages import query, send, update
+from durable_actors.cli.commands.results import result, stream
+from durable_actors.cli.commands.run import run
+from durable_actors.cli.commands.schedules import schedule
+from durable_actors.cli.commands.serve import serve
+from durable_actors.cli.commands.show import show
+from durable_actors.cli.commands.start import start
+from durable_actors.cli.commands.status import status
+from durable_actors.cli.commands.stopping import cancel, purge, terminate
+from durable_actors.cli.commands.ui import ui
+from durable_actors.cli.commands.upkeep import backup, compact, restore, salvage, verify
+from durable_actors.cli.commands.worker import worker
+from durable_actors.cli.commands.workers import workers
+from durable_actors.cli.parsing import completion
+from durable_actors.cli.parsing.groups import Sections
+from durable_actors.cli.processes import interrupts
+from durable_actors.cli.processes.telemetry import tell, tell_error
+from durable_actors.cli.rendering.output import Output
 
 _SECTIONS = {
     "Run": (run, start, schedule, serve, worker),

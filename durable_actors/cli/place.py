@@ -17,11 +17,11 @@ import click
 from durable_actors import links
 from durable_actors.cli.exits import suggestion
 from durable_actors.client.remote import Client
-from durable_actors.model.codec import Codec
+from durable_actors.hosts.offline import Offline
+from durable_actors.hosts.reader import Reader
 from durable_actors.model.errors import NotFound, Refused, StoreLocked, Unreachable
+from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.settings import GivenSettings
-from durable_actors.offline import Offline
-from durable_actors.reader import Reader
 from durable_actors.store.folder import is_store, require_store
 from durable_broker import addresses
 

@@ -7,15 +7,15 @@ from typing import Any
 from durable_actors.client.operations import Target, ticket
 from durable_actors.model import requests
 from durable_actors.model.errors import InstanceClosed
-from durable_actors.model.failure import QueryFailed, UpdateFailed, UpdateRejected
+from durable_actors.model.failures.failure import QueryFailed, UpdateFailed, UpdateRejected
 from durable_actors.model.limits import check_name
-from durable_actors.model.requests import Verdict
+from durable_actors.model.requests import HandlerResult
 from durable_actors.workflow.names import Query, Question, Update
 
 
 class Asking:
     def __init__(
-        self, target: Target, name: Question[Any], request: requests.Waiting[Verdict]
+        self, target: Target, name: Question[Any], request: requests.Waiting[HandlerResult]
     ) -> None:
         self._subject = f"{name} of instance {target.id!r}"
         self._name = name
@@ -44,7 +44,7 @@ class Asking:
         request = requests.AwaitUpdate(target.ref, ticket(), check_name(key, "the update's key"))
         return cls(target, update or Update(key), request)
 
-    def result(self, verdict: Verdict | None) -> Any:
+    def result(self, verdict: HandlerResult | None) -> Any:
         if verdict is None:
             raise TimeoutError(f"{self._subject} has not ended yet, and may still take effect")
         if verdict.ending == "cut off":

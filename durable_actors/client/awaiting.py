@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from durable_actors.client import operations, pages
 from durable_actors.client.asking import Asking
-from durable_actors.client.connection import AsyncAsker
+from durable_actors.client.connection import AsyncChannel
 from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.schedules import AsyncSchedules
 from durable_actors.model import requests
@@ -26,8 +26,8 @@ T_co = TypeVar("T_co", covariant=True)
 class AsyncHandle(Generic[T_co]):
     """A `Handle` whose methods are awaited."""
 
-    def __init__(self, asker: AsyncAsker, target: Target) -> None:
-        self._asker = asker.about(target.id)
+    def __init__(self, channel: AsyncChannel, target: Target) -> None:
+        self._channel = channel.about(target.id)
         self._target = target
         self._ref = target.ref
 
@@ -41,12 +41,12 @@ class AsyncHandle(Generic[T_co]):
     async def result(self, timeout: Duration | None = None) -> T_co:
         limit = optional_seconds(timeout, "the timeout")
         outcome = await self._outcome(limit)
-        result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
+        result: T_co = operations.result_of(self._target, outcome, self._channel.registry, limit)
         return result
 
     async def _packed_result(self) -> bytes:
         outcome = await self._outcome(None)
-        operations.result_of(self._target, outcome, self._asker.registry, None)  # may raise
+        operations.result_of(self._target, outcome, self._channel.registry, None)  # may raise
         assert outcome is not None
         return outcome.value
 
@@ -54,11 +54,11 @@ class AsyncHandle(Generic[T_co]):
         ticket = operations.ticket()
         wait = requests.AwaitOutcome(self._ref, ticket)
         peek = requests.PeekOutcome(self._ref, ticket)
-        outcome = await self._asker.wait(wait, limit)
-        return outcome or await self._asker.ask_within(peek, operations.LAST_LOOK)
+        outcome = await self._channel.wait(wait, limit)
+        return outcome or await self._channel.ask_within(peek, operations.LAST_LOOK)
 
     async def info(self) -> Info:
-        return await self._asker.ask(requests.Describe(self._ref))
+        return await self._channel.ask(requests.Describe(self._ref))
 
     @overload
     async def send(self, signal: Signal[T], value: T, key: str | None = None) -> None: ...
@@ -69,20 +69,20 @@ class AsyncHandle(Generic[T_co]):
     async def send(
         self, signal: Signal[Any] | str, value: Any = None, key: str | None = None
     ) -> None:
-        await self._asker.ask(operations.send(self._target, signal, value, key))
+        await self._channel.ask(operations.send(self._target, signal, value, key))
 
     def history(self, run: RunInfo | int | str | None = None) -> AsyncIterator[HistoryEvent]:
         return self._events(pages.HistoryReading(self._target, run))
 
     async def _events(self, reading: pages.HistoryReading) -> AsyncIterator[HistoryEvent]:
         while reading.request is not None:
-            for event in reading.take(await self._asker.ask(reading.request)):
+            for event in reading.take(await self._channel.ask(reading.request)):
                 yield event
 
     async def export(self, run: RunInfo | int | str | None = None) -> bytes:
         exporting = pages.Exporting(self._target, run)
         while exporting.request is not None:
-            exporting.take(await self._asker.ask(exporting.request))
+            exporting.take(await self._channel.ask(exporting.request))
         return exporting.export.encode()
 
     def stream(self, name: str, start: int = 0) -> AsyncIterator[Any]:
@@ -90,7 +90,7 @@ class AsyncHandle(Generic[T_co]):
 
     async def _values(self, following: pages.Following) -> AsyncIterator[Any]:
         while following.request is not None:
-            for value in following.take(await self._asker.wait(following.request, None)):
+            for value in following.take(await self._channel.wait(following.request, None)):
                 yield value
 
     @overload
@@ -136,37 +136,37 @@ class AsyncHandle(Generic[T_co]):
 
     async def _ask(self, asking: Asking, timeout: Duration | None) -> Any:
         limit = optional_seconds(timeout, "the timeout")
-        return asking.result(await self._asker.wait(asking.request, limit))
+        return asking.result(await self._channel.wait(asking.request, limit))
 
     async def pause(self) -> None:
-        await self._asker.ask(requests.Pause(self._ref))
+        await self._channel.ask(requests.Pause(self._ref))
 
     async def redrive(self) -> None:
-        await self._asker.ask(requests.Redrive(self._ref))
+        await self._channel.ask(requests.Redrive(self._ref))
 
     async def retry_now(self) -> int:
-        return await self._asker.ask(requests.RetryNow(self._ref))
+        return await self._channel.ask(requests.RetryNow(self._ref))
 
     async def runs(self) -> list[RunInfo]:
-        return await self._asker.ask(requests.ListRuns(self._ref))
+        return await self._channel.ask(requests.ListRuns(self._ref))
 
     async def cancel(self) -> None:
-        await self._asker.ask(requests.Cancel(self._ref))
+        await self._channel.ask(requests.Cancel(self._ref))
 
     async def resume(self) -> None:
-        await self._asker.ask(requests.Resume(self._ref))
+        await self._channel.ask(requests.Resume(self._ref))
 
     async def terminate(self, reason: str = "") -> None:
-        await self._asker.ask(operations.terminate(self._target, reason))
+        await self._channel.ask(operations.terminate(self._target, reason))
 
     async def purge(self) -> None:
-        await self._asker.ask(requests.Purge(self._ref))
+        await self._channel.ask(requests.Purge(self._ref))
 
 
 class AsyncInstances:
     """`Instances` whose methods are awaited."""
 
-    _asker: AsyncAsker
+    _channel: AsyncChannel
 
     async def start(
         self,
@@ -189,7 +189,9 @@ class AsyncInstances:
         return await self._start(Starting.many(calls))
 
     async def get(self, id: str) -> AsyncHandle[Any]:
-        return AsyncHandle(self._asker, Target(id, await self._asker.ask(operations.lookup(id))))
+        return AsyncHandle(
+            self._channel, Target(id, await self._channel.ask(operations.lookup(id)))
+        )
 
     def instances(
         self,
@@ -203,12 +205,12 @@ class AsyncInstances:
 
     @property
     def schedules(self) -> AsyncSchedules:
-        return AsyncSchedules(self._asker)
+        return AsyncSchedules(self._channel)
 
     async def retry_now(self) -> int:
         tally, count = requests.Tally(0, 0), 0
         while tally.next is not None:
-            tally = await self._asker.ask(requests.RetryAll(tally.next))
+            tally = await self._channel.ask(requests.RetryAll(tally.next))
             count += tally.count
         return count
 
@@ -227,23 +229,23 @@ class AsyncInstances:
         matching, count = operations.list_instances(status, workflow, tags, since, until), 0
         request = operations.purge_matching(matching, closed_by, closed_since, all)
         while True:
-            tally = await self._asker.ask(request)
+            tally = await self._channel.ask(request)
             count, matching.start = count + tally.count, tally.next
             if tally.next is None:
                 return count
 
     async def status(self) -> EngineStatus:
-        return await self._asker.ask(requests.GetStatus())
+        return await self._channel.ask(requests.GetStatus())
 
     async def workers(self) -> list[WorkerInfo]:
-        return await self._asker.ask(requests.ListWorkers())
+        return await self._channel.ask(requests.ListWorkers())
 
     async def drain(self, id: str | None = None, *, build: str | None = None) -> list[WorkerInfo]:
-        return await self._asker.ask(operations.drain_workers(id, build))
+        return await self._channel.ask(operations.drain_workers(id, build))
 
     async def _pages(self, request: requests.ListInstances) -> AsyncIterator[Info]:
         while True:
-            page = await self._asker.ask(request)
+            page = await self._channel.ask(request)
             for info in page.infos:
                 yield info
             if page.next is None:
@@ -251,5 +253,5 @@ class AsyncInstances:
             request.start = page.next
 
     async def _start(self, starting: Starting) -> list[AsyncHandle[Any]]:
-        refs = await self._asker.ask(starting.checked(self._asker.registry))
-        return [AsyncHandle(self._asker, target) for target in starting.targets(refs)]
+        refs = await self._channel.ask(starting.checked(self._channel.registry))
+        return [AsyncHandle(self._channel, target) for target in starting.targets(refs)]

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from durable_actors.client import operations, pages
 from durable_actors.client.asking import Asking
-from durable_actors.client.connection import Asker
+from durable_actors.client.connection import Channel
 from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.schedules import Schedules
 from durable_actors.model import requests
@@ -27,10 +27,14 @@ class Handle(Generic[T_co]):
     """One instance, across all its runs. It never reaches a later one with the same id."""
 
     def __init__(
-        self, asker: Asker, target: Target, siblings: pages.Siblings | None = None, index: int = 0
+        self,
+        channel: Channel,
+        target: Target,
+        siblings: pages.Siblings | None = None,
+        index: int = 0,
     ) -> None:
         self._siblings, self._index = siblings, index
-        self._asker = asker.about(target.id)
+        self._channel = channel.about(target.id)
         self._target = target
         self._ref = target.ref
 
@@ -50,7 +54,7 @@ class Handle(Generic[T_co]):
         """
         limit = optional_seconds(timeout, "the timeout")
         outcome = self._read_ahead(limit) or self._await_outcome(limit)
-        result: T_co = operations.result_of(self._target, outcome, self._asker.registry, limit)
+        result: T_co = operations.result_of(self._target, outcome, self._channel.registry, limit)
         return result
 
     def _read_ahead(self, limit: float | None) -> requests.Outcome | None:
@@ -59,18 +63,18 @@ class Handle(Generic[T_co]):
             return None
         if (outcome := siblings.pop(self._index)) is not None:
             return outcome
-        siblings.take(self._index, self._asker.ask_within(siblings.request(self._index), limit))
+        siblings.take(self._index, self._channel.ask_within(siblings.request(self._index), limit))
         return siblings.pop(self._index)
 
     def _await_outcome(self, limit: float | None) -> requests.Outcome | None:
         ticket = operations.ticket()
-        outcome = self._asker.wait(requests.AwaitOutcome(self._ref, ticket), limit)
+        outcome = self._channel.wait(requests.AwaitOutcome(self._ref, ticket), limit)
         peek = requests.PeekOutcome(self._ref, ticket)
-        return outcome or self._asker.ask_within(peek, operations.LAST_LOOK)
+        return outcome or self._channel.ask_within(peek, operations.LAST_LOOK)
 
     def info(self) -> Info:
         """Its status, and what it waits for."""
-        return self._asker.ask(requests.Describe(self._ref))
+        return self._channel.ask(requests.Describe(self._ref))
 
     @overload
     def send(self, signal: Signal[T], value: T, key: str | None = None) -> None: ...
@@ -80,7 +84,7 @@ class Handle(Generic[T_co]):
     def send(self, signal: str, value: object = None, key: str | None = None) -> None: ...
     def send(self, signal: Signal[Any] | str, value: Any = None, key: str | None = None) -> None:
         """Send a signal, and return once it is durable. A repeated `key` is ignored."""
-        self._asker.ask(operations.send(self._target, signal, value, key))
+        self._channel.ask(operations.send(self._target, signal, value, key))
 
     def history(self, run: RunInfo | int | str | None = None) -> Iterator[HistoryEvent]:
         """The events of the current run, or of one given by its number or id."""
@@ -88,13 +92,13 @@ class Handle(Generic[T_co]):
 
     def _events(self, reading: pages.HistoryReading) -> Iterator[HistoryEvent]:
         while reading.request is not None:
-            yield from reading.take(self._asker.ask(reading.request))
+            yield from reading.take(self._channel.ask(reading.request))
 
     def export(self, run: RunInfo | int | str | None = None) -> bytes:
         """The history of a run, with all its values, as JSON for `testing.replay`."""
         exporting = pages.Exporting(self._target, run)
         while exporting.request is not None:
-            exporting.take(self._asker.ask(exporting.request))
+            exporting.take(self._channel.ask(exporting.request))
         return exporting.export.encode()
 
     def stream(self, name: str, start: int = 0) -> Iterator[Any]:
@@ -103,7 +107,7 @@ class Handle(Generic[T_co]):
 
     def _values(self, following: pages.Following) -> Iterator[Any]:
         while following.request is not None:
-            yield from following.take(self._asker.wait(following.request, None))
+            yield from following.take(self._channel.wait(following.request, None))
 
     @overload
     def query(self, name: Query[T], *args: object) -> T: ...
@@ -152,46 +156,46 @@ class Handle(Generic[T_co]):
 
     def _ask(self, asking: Asking, timeout: Duration | None) -> Any:
         limit = optional_seconds(timeout, "the timeout")
-        return asking.result(self._asker.wait(asking.request, limit))
+        return asking.result(self._channel.wait(asking.request, limit))
 
     def pause(self) -> None:
         """Run no more of its code and start no more attempts. What comes for it is kept."""
-        self._asker.ask(requests.Pause(self._ref))
+        self._channel.ask(requests.Pause(self._ref))
 
     def redrive(self) -> None:
         """Run a failed instance again from its failed call, with the same keys."""
-        self._asker.ask(requests.Redrive(self._ref))
+        self._channel.ask(requests.Redrive(self._ref))
 
     def retry_now(self) -> int:
         """End the back-off of its waiting retries, and count them."""
-        return self._asker.ask(requests.RetryNow(self._ref))
+        return self._channel.ask(requests.RetryNow(self._ref))
 
     def runs(self) -> list[RunInfo]:
         """The runs whose histories are kept, oldest first."""
-        return self._asker.ask(requests.ListRuns(self._ref))
+        return self._channel.ask(requests.ListRuns(self._ref))
 
     def cancel(self) -> None:
         """Raise `Cancelled` in the workflow, so that it can clean up."""
-        self._asker.ask(requests.Cancel(self._ref))
+        self._channel.ask(requests.Cancel(self._ref))
 
     def resume(self) -> None:
         """End a pause, or try a blocked instance again."""
-        self._asker.ask(requests.Resume(self._ref))
+        self._channel.ask(requests.Resume(self._ref))
 
     def terminate(self, reason: str = "") -> None:
         """End the instance at once, without running its code."""
-        self._asker.ask(operations.terminate(self._target, reason))
+        self._channel.ask(operations.terminate(self._target, reason))
 
     def purge(self) -> None:
         """Delete a closed instance, and free its id."""
         self._siblings = None
-        self._asker.ask(requests.Purge(self._ref))
+        self._channel.ask(requests.Purge(self._ref))
 
 
 class Instances:
     """Starting and finding instances: what an engine and a client have in common."""
 
-    _asker: Asker
+    _channel: Channel
 
     def start(
         self,
@@ -221,7 +225,7 @@ class Instances:
 
     def get(self, id: str) -> Handle[Any]:
         """The instance with this id. Raises `NotFound`."""
-        return Handle(self._asker, Target(id, self._asker.ask(operations.lookup(id))))
+        return Handle(self._channel, Target(id, self._channel.ask(operations.lookup(id))))
 
     def instances(
         self,
@@ -237,13 +241,13 @@ class Instances:
     @property
     def schedules(self) -> Schedules:
         """Creates, lists and steers schedules."""
-        return Schedules(self._asker)
+        return Schedules(self._channel)
 
     def retry_now(self) -> int:
         """End the back-off of every waiting retry, as when an uplink is back, and count them."""
         tally, count = requests.Tally(0, 0), 0
         while tally.next is not None:
-            tally = self._asker.ask(requests.RetryAll(tally.next))
+            tally = self._channel.ask(requests.RetryAll(tally.next))
             count += tally.count
         return count
 
@@ -267,33 +271,33 @@ class Instances:
         matching, count = operations.list_instances(status, workflow, tags, since, until), 0
         request = operations.purge_matching(matching, closed_by, closed_since, all)
         while True:
-            tally = self._asker.ask(request)
+            tally = self._channel.ask(request)
             count, matching.start = count + tally.count, tally.next
             if tally.next is None:
                 return count
 
     def status(self) -> EngineStatus:
         """Counts of instances, the store's size, queues and workers."""
-        return self._asker.ask(requests.GetStatus())
+        return self._channel.ask(requests.GetStatus())
 
     def workers(self) -> list[WorkerInfo]:
         """The workers that the engine knows, its own among them."""
-        return self._asker.ask(requests.ListWorkers())
+        return self._channel.ask(requests.ListWorkers())
 
     def drain(self, id: str | None = None, *, build: str | None = None) -> list[WorkerInfo]:
         """Have one worker, or all of one build, finish their tasks and leave."""
-        return self._asker.ask(operations.drain_workers(id, build))
+        return self._channel.ask(operations.drain_workers(id, build))
 
     def _pages(self, request: requests.ListInstances) -> Iterator[Info]:
         while True:
-            page = self._asker.ask(request)
+            page = self._channel.ask(request)
             yield from page.infos
             if page.next is None:
                 return
             request.start = page.next
 
     def _start(self, starting: Starting) -> list[Handle[Any]]:
-        refs = self._asker.ask(starting.checked(self._asker.registry))
+        refs = self._channel.ask(starting.checked(self._channel.registry))
         siblings = pages.Siblings(refs) if len(refs) > 1 else None
         targets = enumerate(starting.targets(refs))
-        return [Handle(self._asker, target, siblings, index) for index, target in targets]
+        return [Handle(self._channel, target, siblings, index) for index, target in targets]

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
-from durable_actors.client import coded, intercepting
+from durable_actors.client import intercepting, payloads
 from durable_actors.client.operations import accepted
-from durable_actors.model import coding
-from durable_actors.model.codec import Codec
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.logs import is_private
+from durable_actors.model.payloads import encoding
+from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import PeekOutcome, Request, Waiting
 from durable_actors.workflow.registry import Registry
@@ -24,7 +24,7 @@ from durable_actors.workflow.registry import Registry
 A = TypeVar("A")
 
 
-class Connection(Protocol):
+class Endpoint(Protocol):
     def submit(self, request: Request[Any], reply: Reply) -> None:
         """Send a request. `reply` is called with the answer, on any thread."""
 
@@ -32,7 +32,7 @@ class Connection(Protocol):
 class _Asking:
     def __init__(
         self,
-        connection: Connection,
+        connection: Endpoint,
         registry: Registry,
         interceptors: tuple[Interceptor, ...] = (),
         codec: Codec | None = None,
@@ -47,21 +47,21 @@ class _Asking:
         """An asker that tells its interceptors which instance its requests are for."""
         if not self._interceptors:
             return self
-        asker = copy.copy(self)
-        asker._instance_id = instance_id
-        return asker
+        channel = copy.copy(self)
+        channel._instance_id = instance_id
+        return channel
 
     def _outgoing(self, request: Request[A]) -> Request[A]:
-        if self._codec is None or not coded.needs_offloading(self._codec, request):
+        if self._codec is None or not payloads.needs_offloading(self._codec, request):
             return request
-        return coding.offloaded(self._codec, request)
+        return encoding.offloaded(self._codec, request)
 
     def _incoming(self, request: Request[Any], answer: Any) -> Any:
         if self._codec is None:
             return answer
-        if coded.needs_fetching(request, answer):
-            return coding.fetched(self._codec, answer)
-        return coded.without_coded(request, coding.unsealed(self._codec, answer))
+        if payloads.needs_fetching(request, answer):
+            return encoding.fetched(self._codec, answer)
+        return payloads.without_encoded(request, encoding.decoded(self._codec, answer))
 
     def _around(self, request: Request[Any]) -> AbstractContextManager[None]:
         if not self._interceptors:
@@ -74,7 +74,7 @@ class _Asking:
 _NOTHING = contextlib.nullcontext()
 
 
-class Asker(_Asking):
+class Channel(_Asking):
     def ask(self, request: Request[A]) -> A:
         answer: Any = self.ask_within(request, None)
         return answer  # type: ignore[no-any-return]
@@ -108,12 +108,12 @@ class Asker(_Asking):
         return answer
 
 
-def _forget(connection: Connection, request: Waiting[Any]) -> None:
+def _forget(connection: Endpoint, request: Waiting[Any]) -> None:
     # Or the engine would keep the wait for as long as the instance lives.
     connection.submit(PeekOutcome(request.ref, request.ticket), lambda answer: None)
 
 
-class AsyncAsker(_Asking):
+class AsyncChannel(_Asking):
     #: For the loop that asked last.
     _mailbox: _Mailbox | None = None
 
@@ -139,7 +139,7 @@ class AsyncAsker(_Asking):
             mailbox = self._mailbox = _Mailbox(loop)
         future: asyncio.Future[Any] = loop.create_future()
         with self._around(request):
-            if self._codec is not None and coded.needs_offloading(self._codec, request):
+            if self._codec is not None and payloads.needs_offloading(self._codec, request):
                 request = await asyncio.to_thread(self._outgoing, request)
             self.connection.submit(request, partial(mailbox.put, future))
             if timeout is not None and not (await asyncio.wait([future], timeout=timeout))[0]:
@@ -147,7 +147,7 @@ class AsyncAsker(_Asking):
             result: A = accepted(await future)
             if self._codec is not None:
                 incoming = partial(self._incoming, request, result)
-                is_slow = coded.needs_fetching(request, result)
+                is_slow = payloads.needs_fetching(request, result)
                 result = await asyncio.to_thread(incoming) if is_slow else incoming()
         return result
 

@@ -18,15 +18,15 @@ from durable_actors.model.errors import (
     WorkflowTerminated,
 )
 from durable_actors.model.events import SignalReceived
-from durable_actors.model.failure import WorkflowFailed
+from durable_actors.model.failures.failure import WorkflowFailed
 from durable_actors.model.info import Status
 from durable_actors.model.limits import check_name, optional_seconds, storable
 from durable_actors.model.options import choice
-from durable_actors.model.requests import NewInstance, Outcome, Rejected
+from durable_actors.model.requests import NewInstance, Outcome, Rejection
 from durable_actors.model.values import ANY
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.combinators import discard
 from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.combinators import discard
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import home_of
 from durable_actors.workflow.registry import Registry
@@ -50,7 +50,7 @@ class Target(NamedTuple):
 
 
 def accepted(answer: Any) -> Any:
-    if type(answer) is Rejected:
+    if type(answer) is Rejection:
         raise BY_NAME.get(answer.error, Refused)(answer.message)
     return answer
 

@@ -11,18 +11,19 @@ from typing import Any, Self
 
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
-from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.client.connection import AsyncChannel, Channel
 from durable_actors.client.operations import accepted
 from durable_actors.links import Place, open_link
-from durable_actors.model import homes, requests, wire
-from durable_actors.model.codec import Codec, check_codec, name_of
+from durable_actors.model import requests, wire
 from durable_actors.model.errors import DurableError, Refused
-from durable_actors.model.homes import Home, NoEngine
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, optional_seconds
+from durable_actors.model.payloads import homes
+from durable_actors.model.payloads.codec import Codec, check_codec, name_of
+from durable_actors.model.payloads.homes import Home, NoEngine
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import Rejected, Request
+from durable_actors.model.requests import Rejection, Request
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import refuse_in_workflow
 from durable_broker import BrokerError, Key, NoAnswer, Requester
@@ -70,7 +71,7 @@ class _Remote:
                 reply(wire.decode_answer(request, answer))
             else:
                 kind = "Unreachable" if isinstance(answer, NoAnswer) else "Refused"
-                reply(Rejected(kind, str(answer)))
+                reply(Rejection(kind, str(answer)))
 
         if wire.is_read(request) or getattr(request, "is_kept", False):
             self._requester.ask(wire.encode_request(request, None, self._codec_name), on_answer)
@@ -150,7 +151,7 @@ class Client(Instances):
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout, codec)
-        self._asker = Asker(self._remote, registry, hooks, homes.at(codec, self._remote.home))
+        self._channel = Channel(self._remote, registry, hooks, homes.at(codec, self._remote.home))
 
     def close(self) -> None:
         """Let go of the connection. Instances carry on."""
@@ -178,7 +179,9 @@ class AsyncClient(AsyncInstances):
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout, codec)
-        self._asker = AsyncAsker(self._remote, registry, hooks, homes.at(codec, self._remote.home))
+        self._channel = AsyncChannel(
+            self._remote, registry, hooks, homes.at(codec, self._remote.home)
+        )
 
     async def close(self) -> None:
         await asyncio.to_thread(self._remote.close)

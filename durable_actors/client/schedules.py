@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 from zoneinfo import ZoneInfo
 
 from durable_actors.client import operations
-from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.client.connection import AsyncChannel, Channel
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue
 from durable_actors.model.info import CatchUp, Firing, Overlap, ScheduleInfo
@@ -85,8 +85,8 @@ def _backfill(
 class Schedules:
     """Workflows that start by the wall clock."""
 
-    def __init__(self, asker: Asker) -> None:
-        self._asker = asker
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
 
     def create(self, id: str, call: Call[Any], **plan: Unpack[Plan]) -> None:
         """Start `call` by `cron` in the zone `tz`, or `every` so often from now on.
@@ -96,58 +96,58 @@ class Schedules:
 
         >>> engine.schedules.create("nightly", report(), cron="30 2 * * *", tz="Europe/Oslo")
         """
-        self._asker.ask(_create(self._asker.registry, id, call, **plan))
+        self._channel.ask(_create(self._channel.registry, id, call, **plan))
 
     def pause(self, id: str) -> None:
-        self._asker.ask(requests.PauseSchedule(_id(id), True))
+        self._channel.ask(requests.PauseSchedule(_id(id), True))
 
     def resume(self, id: str) -> None:
         """What fell due during the pause is not caught up."""
-        self._asker.ask(requests.PauseSchedule(_id(id), False))
+        self._channel.ask(requests.PauseSchedule(_id(id), False))
 
     def trigger(self, id: str, overlap: Overlap | None = None) -> Firing:
         """Fire now, even if the schedule is paused."""
-        return self._asker.ask(_trigger(id, overlap))
+        return self._channel.ask(_trigger(id, overlap))
 
     def backfill(
         self, id: str, start: datetime, end: datetime, overlap: Overlap | None = None
     ) -> int:
         """Fire the past times from `start` up to `end` that have no instance, and count them."""
-        return self._asker.ask(_backfill(id, start, end, overlap))
+        return self._channel.ask(_backfill(id, start, end, overlap))
 
     def delete(self, id: str) -> None:
         """Its instances are left as they are."""
-        self._asker.ask(requests.DeleteSchedule(_id(id)))
+        self._channel.ask(requests.DeleteSchedule(_id(id)))
 
     def list(self) -> list[ScheduleInfo]:
-        return self._asker.ask(requests.ListSchedules())
+        return self._channel.ask(requests.ListSchedules())
 
 
 class AsyncSchedules:
     """`Schedules` whose methods are awaited."""
 
-    def __init__(self, asker: AsyncAsker) -> None:
-        self._asker = asker
+    def __init__(self, channel: AsyncChannel) -> None:
+        self._channel = channel
 
     async def create(self, id: str, call: Call[Any], **plan: Unpack[Plan]) -> None:
-        await self._asker.ask(_create(self._asker.registry, id, call, **plan))
+        await self._channel.ask(_create(self._channel.registry, id, call, **plan))
 
     async def pause(self, id: str) -> None:
-        await self._asker.ask(requests.PauseSchedule(_id(id), True))
+        await self._channel.ask(requests.PauseSchedule(_id(id), True))
 
     async def resume(self, id: str) -> None:
-        await self._asker.ask(requests.PauseSchedule(_id(id), False))
+        await self._channel.ask(requests.PauseSchedule(_id(id), False))
 
     async def trigger(self, id: str, overlap: Overlap | None = None) -> Firing:
-        return await self._asker.ask(_trigger(id, overlap))
+        return await self._channel.ask(_trigger(id, overlap))
 
     async def backfill(
         self, id: str, start: datetime, end: datetime, overlap: Overlap | None = None
     ) -> int:
-        return await self._asker.ask(_backfill(id, start, end, overlap))
+        return await self._channel.ask(_backfill(id, start, end, overlap))
 
     async def delete(self, id: str) -> None:
-        await self._asker.ask(requests.DeleteSchedule(_id(id)))
+        await self._channel.ask(requests.DeleteSchedule(_id(id)))
 
     async def list(self) -> list[ScheduleInfo]:
-        return await self._asker.ask(requests.ListSchedules())
+        return await self._channel.ask(requests.ListSchedules())

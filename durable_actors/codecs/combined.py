@@ -6,9 +6,9 @@ import copy
 from collections.abc import Callable
 from typing import Self
 
-from durable_actors.model import homes
-from durable_actors.model.codec import Codec
 from durable_actors.model.errors import BadValue
+from durable_actors.model.payloads import homes
+from durable_actors.model.payloads.codec import Codec
 
 
 class Combined(Codec):

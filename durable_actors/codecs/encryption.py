@@ -6,8 +6,8 @@ import hmac
 import os
 from collections.abc import Mapping
 
-from durable_actors.model.codec import Codec
 from durable_actors.model.errors import BadValue, Refused
+from durable_actors.model.payloads.codec import Codec
 
 _SALT_BYTES = 24
 # Each value has a key of its own, made from its salt, so no count of values wears a key out.

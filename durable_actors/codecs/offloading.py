@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from durable_actors.model.codec import Codec
 from durable_actors.model.errors import BadValue, Refused
-from durable_actors.model.homes import Home, LocalFolder
+from durable_actors.model.payloads.codec import Codec
+from durable_actors.model.payloads.homes import Home, LocalFolder
 from durable_actors.store import blobs
 
 _LOCAL_SCHEME = re.compile(r"^(file|local):(//)?")

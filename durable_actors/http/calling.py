@@ -24,7 +24,7 @@ from durable_actors import (
     current_activity,
 )
 from durable_actors.http import protocol
-from durable_actors.http.protocol import HEADER, Reply, Request
+from durable_actors.http.protocol import HEADER, AttemptRequest, Reply
 
 # A host that only serves need not have httpx, so it is imported where it is used.
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class _Endpoint:
 
         async def call(*args: Any, **kwargs: Any) -> Any:
             current = current_activity()
-            request = Request(
+            request = AttemptRequest(
                 activity.name,
                 activity.parameters.pack(args, kwargs),
                 current.instance_id,

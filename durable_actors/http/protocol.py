@@ -28,7 +28,7 @@ Secrets = str | bytes | Sequence[str | bytes]
 _SIGNATURE = re.compile(r"t=([0-9]{1,12}),v1=([0-9a-f]{64})")
 
 
-class Request(msgspec.Struct):
+class AttemptRequest(msgspec.Struct):
     activity: str
     arguments: bytes
     instance_id: str

@@ -11,7 +11,7 @@ import msgspec
 
 from durable_actors import Failure, activities_in, run_attempt
 from durable_actors.http import protocol
-from durable_actors.http.protocol import HEADER, Reply, Request, Secrets
+from durable_actors.http.protocol import HEADER, AttemptRequest, Reply, Secrets
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -107,7 +107,7 @@ class ActivityApp:
         if (secret := self._signer(signature, body)) is None:
             return _UNSIGNED
         try:
-            request = msgspec.json.decode(body, type=Request)
+            request = msgspec.json.decode(body, type=AttemptRequest)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return _refusal(400, "the body is not a request for an activity")
         if (activity := self._activities.get(request.activity)) is None:

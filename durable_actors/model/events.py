@@ -16,7 +16,7 @@ from typing import Literal
 
 import msgspec
 
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
 
@@ -345,10 +345,10 @@ Command = (
     | UpdateCompleted
     | Closed
 )
-Notice = ProgressSet | TagsSet | MemoSet | Published | Noted
+Metadata = ProgressSet | TagsSet | MemoSet | Published | Noted
 #: The marks that the workflow's steps make.
 Mark = Listening | PatchMarked | Undoing | Matched | Delivered | SignalReturned
-Output = Command | Mark | Notice
+Output = Command | Mark | Metadata
 Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
 
 INPUTS = frozenset(Input.__args__)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import UNDO_TAG, Tag
 from durable_actors.model.values import ANY, UNTYPED
 

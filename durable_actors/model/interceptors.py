@@ -16,7 +16,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.redaction import is_secret
 
 MAX_HEADER_BYTES = 8 * 1024

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from durable_actors.model.codec import Codec
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import printable
+from durable_actors.model.payloads.codec import Codec
 
 _WITHHELD = "(withheld, as the store's codec encodes it; `durable-actors show` has it)"
 

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from durable_actors.model import classes
 from durable_actors.model.errors import BadValue, NonRetryable
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures import classes
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, check_count, check_name, seconds
 
 OnParentClose = Literal["cancel", "abandon", "terminate"]

@@ -10,8 +10,8 @@ Reply = Callable[[Any], None]
 
 #: What became of a task: it ended, its worker sent a checkpoint, its worker was lost, it was
 #: given back unstarted, it is about to go to a worker (if it is watched), or a worker still has
-#: it from an earlier engine. A "memo" is not about a task: it is to be stored for `restore`.
-ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "memo"]
+#: it from an earlier engine. "recovery" is no task's news, but state to store for `restore`.
+ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "recovery"]
 Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload
 
 
@@ -37,7 +37,7 @@ class Transport(Protocol):
 
     def receive(self) -> list[Report]: ...
 
-    def restore(self, memo: bytes | None, clock: Callable[[], float]) -> None:
+    def restore(self, recovery_state: bytes | None, clock: Callable[[], float]) -> None:
         """Take over from the previous engine's transport."""
 
     def put(

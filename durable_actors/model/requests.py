@@ -12,7 +12,7 @@ import msgspec
 
 from durable_actors.model.errors import DurableError
 from durable_actors.model.events import Entry, Headers, SignalReceived
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import (
     CatchUp,
     EngineStatus,
@@ -68,7 +68,7 @@ class Outcome(_Answer):
     version: int = 1
 
 
-class Verdict(_Answer):
+class HandlerResult(_Answer):
     """How a query or update ended."""
 
     value: bytes = b""
@@ -126,15 +126,15 @@ class HistoryScreen(_Answer):
     earlier: Position | None
 
 
-class Rejected(_Answer):
+class Rejection(_Answer):
     """The answer to a request that failed. `error` is a key of `errors.BY_NAME`."""
 
     error: str
     message: str
 
 
-def rejection(error: DurableError) -> Rejected:
-    return Rejected(type(error).__name__, str(error))
+def rejection(error: DurableError) -> Rejection:
+    return Rejection(type(error).__name__, str(error))
 
 
 class Request(msgspec.Struct, Generic[A_co], array_like=True, tag=True):
@@ -271,12 +271,12 @@ class AwaitOutcome(Waiting[Outcome]):
     """Answered once the instance is closed or blocked."""
 
 
-class AskQuery(Waiting[Verdict]):
+class AskQuery(Waiting[HandlerResult]):
     name: str
     arguments: bytes
 
 
-class AskUpdate(Waiting[Verdict]):
+class AskUpdate(Waiting[HandlerResult]):
     """Its key makes it safe to repeat."""
 
     name: str
@@ -287,7 +287,7 @@ class AskUpdate(Waiting[Verdict]):
     headers: Headers = None
 
 
-class AwaitUpdate(Waiting[Verdict]):
+class AwaitUpdate(Waiting[HandlerResult]):
     key: str
 
 

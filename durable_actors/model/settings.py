@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
-from durable_actors.model.codec import Codec, check_codec
 from durable_actors.model.errors import BadValue
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.limits import (
@@ -17,6 +16,7 @@ from durable_actors.model.limits import (
     optional_seconds,
     seconds,
 )
+from durable_actors.model.payloads.codec import Codec, check_codec
 from durable_actors.model.queues import DEFAULT, Served, check_queues
 
 MIN_STORE_BYTES = 2 * 1024 * 1024

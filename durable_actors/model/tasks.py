@@ -6,11 +6,11 @@ import msgspec
 
 from durable_actors.model.errors import BadValue, NonRetryable, TimedOut
 from durable_actors.model.events import Headers
-from durable_actors.model.failure import MAX_CHAIN, Failed, Failure
+from durable_actors.model.failures.failure import MAX_CHAIN, Failed, Failure
 from durable_actors.model.options import Policy
 
 
-class Order(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """One attempt of an activity, for a worker to run."""
 
     instance_id: str
@@ -55,7 +55,7 @@ class AttemptInterrupted(Failed):
 Ending = bytes | Failure
 
 encode = msgspec.msgpack.Encoder().encode
-decode_order = msgspec.msgpack.Decoder(Order).decode
+decode_task = msgspec.msgpack.Decoder(ActivityTask).decode
 _decode_ending = msgspec.msgpack.Decoder(Ending).decode
 
 #: Far more than `Failure.of` makes.

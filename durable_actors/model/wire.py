@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 
 from durable_actors.model import labels, requests
-from durable_actors.model.codec import mismatch
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.events import Headers
 from durable_actors.model.interceptors import check_headers
 from durable_actors.model.limits import check_name
-from durable_actors.model.requests import Rejected, Request
+from durable_actors.model.payloads.codec import mismatch
+from durable_actors.model.requests import Rejection, Request
 
 RECEIPT_BYTES = 12
 
@@ -43,7 +43,7 @@ _decode_envelope = msgspec.msgpack.Decoder(_CodedEnvelope).decode
 _decode_request: Callable[[msgspec.Raw], Any] = msgspec.msgpack.Decoder(
     functools.reduce(operator.or_, _kinds(Request))
 ).decode
-_decode_rejected = msgspec.msgpack.Decoder(Rejected).decode
+_decode_rejected = msgspec.msgpack.Decoder(Rejection).decode
 
 
 def encode_request(request: Request[Any], receipt: bytes | None, codec: str | None = None) -> bytes:
@@ -93,7 +93,7 @@ def _check(request: Request[Any]) -> None:
 
 
 def encode_answer(answer: object) -> bytes:
-    return (b"!" if isinstance(answer, Rejected) else b"=") + _encode(answer)
+    return (b"!" if isinstance(answer, Rejection) else b"=") + _encode(answer)
 
 
 def decode_answer(request: Request[Any], data: bytes) -> object:
@@ -101,7 +101,7 @@ def decode_answer(request: Request[Any], data: bytes) -> object:
     try:
         return decode(memoryview(data)[1:])
     except msgspec.MsgspecError as error:
-        return Rejected("Unreachable", f"the engine's answer cannot be read: {error}")
+        return Rejection("Unreachable", f"the engine's answer cannot be read: {error}")
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from pathlib import Path
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder, head
 from durable_actors.store.head import Head
-from durable_actors.store.pages import Meta, Pages
+from durable_actors.store.pages import MetaPage, Pages
 
 #: Up to this size, every page is checked whenever a store is opened. Beyond it that would make
 #: opening slow, and the engine checks it in the background.
@@ -40,7 +40,7 @@ def check_newest(store: Path) -> None:
             raise StoreDamaged(f"the last commit in {file.name} is damaged; {ADVICE}")
 
 
-def serial_of(pages: Pages, meta: Meta) -> int:
+def serial_of(pages: Pages, meta: MetaPage) -> int:
     rows = dict(pages.rows(meta, meta.root, on_loss=lambda problem: None))
     with contextlib.suppress(StoreDamaged):
         return Head.read(rows.get(head.KEY)).serial

@@ -28,7 +28,7 @@ _NO_PAGE = 2 ** (8 * _NUMBER.size) - 1
 _PAGE_SIZES = [2**power for power in range(12, 16)]
 
 
-class Meta(NamedTuple):
+class MetaPage(NamedTuple):
     page_size: int
     root: int
     last_page: int
@@ -79,18 +79,18 @@ class Pages:
         if not self.metas:
             raise StoreDamaged(f"{file.name} is not an LMDB file, or its beginning is damaged")
 
-    def _meta_at(self, offset: int) -> Meta | None:
+    def _meta_at(self, offset: int) -> MetaPage | None:
         data = os.pread(self._descriptor, _META.size, offset + _PAGE.size)
         if len(data) < _META.size:
             return None
         fields = _META.unpack(data)
-        meta = Meta(fields[4], *fields[-3:])
+        meta = MetaPage(fields[4], *fields[-3:])
         is_sound = fields[0] == _MAGIC and meta.page_size in _PAGE_SIZES
         return meta if is_sound and offset in (0, meta.page_size) else None
 
     def rows(
         self,
-        meta: Meta,
+        meta: MetaPage,
         root: int,
         on_loss: Callable[[str], None],
         start: bytes = b"",
@@ -122,7 +122,7 @@ class Pages:
             else:
                 yield from ((n.key, self._value(meta, n)) for n in nodes if n.key >= start)
 
-    def _value(self, meta: Meta, node: _Node) -> bytes:
+    def _value(self, meta: MetaPage, node: _Node) -> bytes:
         if not node.flags & _BIG_VALUE:
             return node.body
         where = int.from_bytes(node.body, sys.byteorder) * meta.page_size
@@ -132,7 +132,7 @@ class Pages:
         return self._read(where + _PAGE.size, node.size) if node.size <= room else b""
 
     def misfiled(
-        self, meta: Meta, number: int, low: bytes = b"", high: bytes | None = None
+        self, meta: MetaPage, number: int, low: bytes = b"", high: bytes | None = None
     ) -> Iterator[int]:
         """The leaves that a search would miss, in a tree of well-formed pages."""
         if number == _NO_PAGE:

@@ -30,15 +30,15 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from durable_actors.model import tasks
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.options import Policy
 from durable_actors.model.settings import Settings
-from durable_actors.model.tasks import Ending, Order
+from durable_actors.model.tasks import ActivityTask, Ending
 from durable_actors.temporal import payloads
-from durable_actors.temporal.payloads import Job, Pulse
+from durable_actors.temporal.payloads import ActivityDetails, Pulse
 from durable_actors.worker import stops
 from durable_actors.worker.attempt import Attempt
-from durable_actors.workflow.definitions import Activity
+from durable_actors.workflow.decorators import Activity
 from durable_actors.workflow.registry import Registry
 
 #: Seconds between heartbeats, which is also how late a cancel may be heard.
@@ -76,12 +76,12 @@ class Attempts:
 
     def definition_of(self, ours: Activity[..., Any], registry: Registry) -> Callable[..., Any]:
         async def run(arguments: RawValue, raw_job: RawValue) -> RawValue:
-            job = payloads.read(raw_job, Job)
-            clash = registry.clash_with_home(ours, job.home)
+            details = payloads.read(raw_job, ActivityDetails)
+            clash = registry.clash_with_home(ours, details.home)
             self._running += 1
             try:
                 self._stop.look(is_busy=True)
-                return await self._deliver(ours, payloads.unwrap(arguments), job, clash)
+                return await self._deliver(ours, payloads.unwrap(arguments), details, clash)
             finally:
                 self._running -= 1
                 self._stop.look(is_busy=self._running > 0)
@@ -89,17 +89,21 @@ class Attempts:
         return activity.defn(name=ours.name)(run)
 
     async def _deliver(
-        self, ours: Activity[..., Any], arguments: bytes, job: Job, clash: str | None
+        self,
+        ours: Activity[..., Any],
+        arguments: bytes,
+        details: ActivityDetails,
+        clash: str | None,
     ) -> RawValue:
-        info, options, retry = activity.info(), job.options, job.options.retry
+        info, options, retry = activity.info(), details.options, details.options.retry
         beats = info.heartbeat_details
         pulse = payloads.detail(beats[0], Pulse) if beats else Pulse()
-        order = Order(info.workflow_id or "", job.run_id, job.call, arguments)
-        order.is_typed, order.validated = not job.is_named, pulse.validated
-        order.attempt, order.checkpoint = pulse.attempt, pulse.checkpoint
-        order.last_attempt = retry is None or retry.is_last(pulse.attempt)
-        order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
-        attempt = Attempt(info.task_token, ours, order, order.checkpoint, clash=clash)
+        task = ActivityTask(info.workflow_id or "", details.run_id, details.call, arguments)
+        task.is_typed, task.validated = not details.is_named, pulse.validated
+        task.attempt, task.checkpoint = pulse.attempt, pulse.checkpoint
+        task.last_attempt = retry is None or retry.is_last(pulse.attempt)
+        task.timeout, task.heartbeat_timeout = options.timeout, options.heartbeat_timeout
+        attempt = Attempt(info.task_token, ours, task, task.checkpoint, clash=clash)
         ending = await self._watch(attempt, pulse, retry)
         if isinstance(ending, bytes):
             return payloads.wrap(ending)
@@ -119,7 +123,7 @@ class Attempts:
             )
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
-        following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, order.validated)
+        following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, task.validated)
         activity.heartbeat(payloads.write(following))
         wait = max(retry.delay(pulse.attempt, random.random()), ending.retry_after, 0.001)
         delay = timedelta(seconds=wait)
@@ -156,7 +160,7 @@ class Attempts:
         return await self._judge(attempt, pulse, retry, ending)
 
     def _beat(self, attempt: Attempt, pulse: Pulse) -> None:
-        pulse.checkpoint, pulse.validated = attempt.checkpoint, attempt.order.validated
+        pulse.checkpoint, pulse.validated = attempt.checkpoint, attempt.task.validated
         activity.heartbeat(payloads.write(pulse))
         self._stop.look(is_busy=True)
 

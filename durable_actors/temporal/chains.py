@@ -21,7 +21,7 @@ from durable_actors.model import errors
 from durable_actors.model.info import Status
 from durable_actors.model.requests import Ref
 from durable_actors.temporal import payloads
-from durable_actors.temporal.payloads import View
+from durable_actors.temporal.payloads import InstanceView
 
 T = TypeVar("T")
 Run = sdk.WorkflowExecutionDescription
@@ -56,9 +56,9 @@ def is_task_failing(error: RPCError) -> bool:
     return "Workflow Task in failed state" in error.message
 
 
-async def stored_view(run: sdk.WorkflowExecution) -> View:
+async def stored_view(run: sdk.WorkflowExecution) -> InstanceView:
     raw = await run.memo_value(payloads.MEMO, None, type_hint=RawValue)
-    return View() if raw is None else payloads.read(raw, View)
+    return InstanceView() if raw is None else payloads.read(raw, InstanceView)
 
 
 class Chains:

@@ -14,12 +14,12 @@ from temporalio import exceptions, workflow
 from temporalio.common import Priority, RawValue, RetryPolicy, WorkflowIDReusePolicy
 
 from durable_actors.model import errors, events, tasks
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Wait
 from durable_actors.model.options import AT_ONCE
 from durable_actors.model.values import ANY
 from durable_actors.temporal import limits, payloads
-from durable_actors.temporal.payloads import Carried, Job, Pulse, View
+from durable_actors.temporal.payloads import ActivityDetails, Carried, InstanceView, Pulse
 
 #: The shortest timer. One of no length would not let other inputs in.
 MOMENT = 0.001
@@ -101,11 +101,11 @@ class Calls:
         if AT_ONCE in (options.timeout, options.total_timeout):
             return events.CallFailed(command.call, tasks.overdue(), 0)
         home = self._homes.get(command.name, "") if command.home is None else command.home
-        job = Job(self._run_id, command.call, options, home, command.is_named)
+        details = ActivityDetails(self._run_id, command.call, options, home, command.is_named)
         try:
             result = await workflow.execute_activity(
                 command.name,
-                args=[payloads.wrap(command.arguments), payloads.write(job)],
+                args=[payloads.wrap(command.arguments), payloads.write(details)],
                 result_type=RawValue,
                 task_queue=limits.task_queue_of(workflow.info().task_queue, options.queue),
                 start_to_close_timeout=_NO_TIMEOUT,
@@ -126,7 +126,7 @@ class Calls:
         self._begin(command, wait, self._run_child(command))
 
     async def _run_child(self, command: events.ChildScheduled) -> events.Input:
-        carried = Carried(View(version=command.version))
+        carried = Carried(InstanceView(version=command.version))
         carried.options = command.options if command.pinned else None
         try:
             child = await workflow.start_child_workflow(

@@ -25,8 +25,8 @@ from durable_actors.model.ports import Reply
 from durable_actors.model.queues import check_queues
 from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.temporal import attempts, limits, payloads
-from durable_actors.temporal.instances import Instances
-from durable_actors.temporal.schedules import Schedules
+from durable_actors.temporal.instances import TemporalInstances
+from durable_actors.temporal.schedules import TemporalSchedules
 from durable_actors.temporal.workers import Workers
 from durable_actors.worker.stops import Stop
 from durable_actors.workflow.registry import Registry
@@ -49,7 +49,7 @@ _REFUSED: dict[type, str] = {
 
 
 @dataclass(frozen=True)
-class Place:
+class Server:
     """Where an engine connects, and which work it takes there."""
 
     target: str | Client
@@ -62,7 +62,7 @@ class Place:
 
 
 class TemporalConnection:
-    def __init__(self, place: Place, code: Iterable[object], given: GivenSettings) -> None:
+    def __init__(self, place: Server, code: Iterable[object], given: GivenSettings) -> None:
         self.registry, settings = Registry(code), Settings.checked(given)
         limits.check_settings(given)
         if given.get("max_value_size", 0) > payloads.MAX_VALUE_BYTES:
@@ -140,8 +140,8 @@ class TemporalConnection:
         try:
             client = await self._connect()
             queue, size = self._place.task_queue, self._settings.max_value_size
-            instances = Instances(client, queue, self.registry, size)
-            schedules = Schedules(client, queue, instances.starts.check)
+            instances = TemporalInstances(client, queue, self.registry, size)
+            schedules = TemporalSchedules(client, queue, instances.starts.check)
             self._routes = instances.routes | schedules.routes
             runner = attempts.Attempts(self._settings, activity_loop, self._process_stop)
             workers = Workers(client, queue, self.registry, self._settings, runner)

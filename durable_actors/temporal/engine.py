@@ -10,10 +10,10 @@ from temporalio.client import Client, TLSConfig
 
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
-from durable_actors.client.connection import Asker, AsyncAsker
+from durable_actors.client.connection import AsyncChannel, Channel
 from durable_actors.model.limits import Duration
 from durable_actors.model.settings import GivenSettings
-from durable_actors.temporal.connection import Place, TemporalConnection
+from durable_actors.temporal.connection import Server, TemporalConnection
 
 
 class TemporalEngine(Instances):
@@ -40,9 +40,9 @@ class TemporalEngine(Instances):
         queues: Iterable[str] | None = None,
         **settings: Unpack[GivenSettings],
     ) -> None:
-        place = Place(target, namespace, task_queue, tls, api_key, run_workflows, queues)
+        place = Server(target, namespace, task_queue, tls, api_key, run_workflows, queues)
         self._connection = TemporalConnection(place, code, settings)
-        self._asker = Asker(self._connection, self._connection.registry)
+        self._channel = Channel(self._connection, self._connection.registry)
         self._connection.open(None)
         self._connection.ready.result()
 
@@ -82,9 +82,9 @@ class AsyncTemporalEngine(AsyncInstances):
         queues: Iterable[str] | None = None,
         **settings: Unpack[GivenSettings],
     ) -> None:
-        place = Place(target, namespace, task_queue, tls, api_key, run_workflows, queues)
+        place = Server(target, namespace, task_queue, tls, api_key, run_workflows, queues)
         self._connection = TemporalConnection(place, code, settings)
-        self._asking = AsyncAsker(self._connection, self._connection.registry)
+        self._asking = AsyncChannel(self._connection, self._connection.registry)
         # One that is made outside a loop, as a module's global is, opens at its first use.
         if asyncio._get_running_loop() is not None:
             self._open()
@@ -94,7 +94,7 @@ class AsyncTemporalEngine(AsyncInstances):
         return self._connection
 
     @property
-    def _asker(self) -> AsyncAsker:  # type: ignore[override]
+    def _channel(self) -> AsyncChannel:  # type: ignore[override]
         self._open()
         return self._asking
 

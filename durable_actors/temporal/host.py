@@ -24,20 +24,19 @@ from temporalio.common import RawValue
 from durable_actors.model import events
 from durable_actors.model.errors import BadValue, NotFound, Refused, TimedOut
 from durable_actors.model.events import CancelRequested, Closed, SignalReceived, UpdateAccepted
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Wait
 from durable_actors.model.options import NO_OPTIONS
-from durable_actors.model.requests import Verdict, rejection
+from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import UNTYPED
 from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.commands import MOMENT, Calls
 from durable_actors.temporal.journal import Originals
-from durable_actors.temporal.notices import Notices
+from durable_actors.temporal.metadata import RunMetadata
 from durable_actors.temporal.payloads import Carried, Declined
 from durable_actors.temporal.stepper import Stepper, rules_of_run
-from durable_actors.workflow.closing import cut_short
-from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
@@ -86,7 +85,7 @@ class Host:
         self._calls = Calls(
             run_id, settings.lease, self._deliver, services.on_queue, registry.homes
         )
-        self._notices = Notices(carried)
+        self._notices = RunMetadata(carried)
         self._places = count()
         self._updates: dict[str, Declined | None] = {}
         self._is_started = self._is_stopping = self._is_cancelled = self._is_over = False
@@ -240,7 +239,7 @@ class Host:
         except (NotFound, BadValue, Refused) as error:
             return payloads.write({payloads.DECLINED: Declined(rejected=rejection(error))})
         if isinstance(answer, Failure):
-            return payloads.write({payloads.DECLINED: Declined(Verdict(failure=answer))})
+            return payloads.write({payloads.DECLINED: Declined(HandlerResult(failure=answer))})
         return payloads.wrap(answer)
 
     def _page(self, stream: str, start: int) -> list[bytes]:
@@ -263,7 +262,9 @@ class Host:
             failure = machine.validate(name, arguments)
         except (NotFound, BadValue, Refused) as error:
             return Declined(rejected=rejection(error))
-        return None if failure is None else Declined(Verdict(failure=failure, ending="rejected"))
+        return (
+            None if failure is None else Declined(HandlerResult(failure=failure, ending="rejected"))
+        )
 
     def validate(self, name: str, args: Sequence[RawValue]) -> None:
         """Reject without a trace, unless earlier inputs could still change the verdict."""
@@ -277,7 +278,7 @@ class Host:
         if (verdict := kept.get(key)) is None:
             self._inbox.append(UpdateAccepted(key, name, _arguments(args)))
             await workflow.wait_condition(lambda: self._is_over or bool(self._updates.get(key)))
-            ending = self._updates.pop(key, Declined()) or Declined(Verdict(ending="cut off"))
+            ending = self._updates.pop(key, Declined()) or Declined(HandlerResult(ending="cut off"))
             if (verdict := ending.answer) is None or verdict.ending == "rejected":
                 raise _error(ending)
             if len(args) > 1:
@@ -287,7 +288,7 @@ class Host:
         return payloads.wrap(verdict.value)
 
     def _update_completed(self, done: events.UpdateCompleted) -> None:
-        self._updates[done.key] = Declined(Verdict(done.value, done.failure))
+        self._updates[done.key] = Declined(HandlerResult(done.value, done.failure))
 
     def _delivered(self, mark: events.Delivered) -> None:
         if mark.key == 0 and mark.value:  # so that another attempt does not validate them again

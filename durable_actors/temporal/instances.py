@@ -33,7 +33,7 @@ from durable_actors.temporal.chains import (
     stored_view,
 )
 from durable_actors.temporal.messages import Messages
-from durable_actors.temporal.payloads import Carried, View
+from durable_actors.temporal.payloads import Carried, InstanceView
 from durable_actors.temporal.starts import Starts
 from durable_actors.workflow.registry import Registry
 
@@ -41,7 +41,7 @@ from durable_actors.workflow.registry import Registry
 _VIEW_TIMEOUT = timedelta(seconds=3)
 
 
-class Instances:
+class TemporalInstances:
     def __init__(self, client: sdk.Client, task_queue: str, registry: Registry, size: int) -> None:
         self._client, self._task_queue, self._chains = client, task_queue, Chains(client)
         self.messages = Messages(self._client, size)
@@ -126,12 +126,12 @@ class Instances:
                 view.waits = await self._with_advice(run, view.waits)
         return _info(run, outcome, view)
 
-    async def _live_view(self, run: Run) -> View:
+    async def _live_view(self, run: Run) -> InstanceView:
         async with asyncio.timeout(_VIEW_TIMEOUT.total_seconds()):
             while True:
                 answer = await self._chains.ask(run, payloads.VIEW, _VIEW_TIMEOUT)
                 if payloads.declined(answer) is None:
-                    return payloads.read(answer, View)
+                    return payloads.read(answer, InstanceView)
                 await asyncio.sleep(POLL / 10)
 
     async def _with_advice(self, run: Run, waits: list[Wait]) -> list[Wait]:
@@ -245,7 +245,7 @@ def _unless_closed() -> Iterator[None]:
             raise
 
 
-def _info(run: Run, outcome: Outcome, view: View) -> Info:
+def _info(run: Run, outcome: Outcome, view: InstanceView) -> Info:
     return Info(
         id=run.id,
         workflow=run.workflow_type,

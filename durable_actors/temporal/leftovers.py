@@ -12,7 +12,7 @@ from temporalio.common import RawValue
 from durable_actors.model.events import SignalReceived
 from durable_actors.temporal import payloads
 from durable_actors.temporal.chains import Run
-from durable_actors.temporal.payloads import Carried, View
+from durable_actors.temporal.payloads import Carried, InstanceView
 
 
 class Told(NamedTuple):
@@ -20,7 +20,7 @@ class Told(NamedTuple):
     signals: list[SignalReceived | None]
     keys: set[str]
 
-    def left(self, view: View) -> list[SignalReceived]:
+    def left(self, view: InstanceView) -> list[SignalReceived]:
         """Those that were never taken, given the view that the run stored as it closed."""
         if view.left:
             found = (self.signals[each] if isinstance(each, int) else each for each in view.left)

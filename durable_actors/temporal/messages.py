@@ -13,7 +13,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from durable_actors.model import errors, requests
 from durable_actors.model.limits import check_size
-from durable_actors.model.requests import Verdict
+from durable_actors.model.requests import HandlerResult
 from durable_actors.temporal import leftovers, payloads
 from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, Stage, is_task_failing
 from durable_actors.temporal.payloads import Declined, Keys
@@ -64,21 +64,21 @@ class Messages:
             if not keys or payloads.key_text(args[1]) not in keys:
                 raise _closed(run, "signals")
 
-    async def _query(self, request: requests.AskQuery) -> Verdict:
+    async def _query(self, request: requests.AskQuery) -> HandlerResult:
         arguments = payloads.wrap(request.arguments)
         await self._follow_updates(request.number)
         while True:
             run = await self._chains.current(request.number)
             answer = await self._chains.ask(run, request.name, None, arguments)
             if (declined := payloads.declined(answer)) is None:
-                return Verdict(payloads.unwrap(answer))
+                return HandlerResult(payloads.unwrap(answer))
             if (verdict := _verdict(declined)) is not None:
                 return verdict
             if run.status in CLOSED:
                 raise errors.Blocked(f"instance {run.id!r} cannot be replayed to answer a query")
             await asyncio.sleep(POLL)
 
-    async def _update(self, request: requests.AskUpdate) -> Verdict:
+    async def _update(self, request: requests.AskUpdate) -> HandlerResult:
         check_size(request.arguments, self._size, f"update {request.name!r}")
         queue = self._unaccepted.setdefault(request.number, {})
         earlier = next(reversed(queue), None)
@@ -107,10 +107,10 @@ class Messages:
 
     async def _send_update(
         self, request: requests.AskUpdate, on_accepted: Callable[[], None]
-    ) -> Verdict:
+    ) -> HandlerResult:
         args = [payloads.wrap(request.arguments), *[payloads.write(request.key)] * request.is_kept]
 
-        async def update(run: Run) -> Verdict | None:
+        async def update(run: Run) -> HandlerResult | None:
             try:
                 handle = await self._chains.handle(run).start_update(
                     request.name,
@@ -136,7 +136,7 @@ class Messages:
             await asyncio.sleep(POLL)
         return verdict
 
-    async def _await_update(self, request: requests.AwaitUpdate) -> Verdict:
+    async def _await_update(self, request: requests.AwaitUpdate) -> HandlerResult:
         queue = self._unaccepted.get(request.number, {})
         if ours := [each for each, key in queue.items() if key == request.key]:
             await asyncio.wait(ours)
@@ -167,19 +167,19 @@ class Messages:
             await asyncio.sleep(2 * POLL)
 
 
-async def _ending(update: Awaitable[RawValue]) -> Verdict | None:
+async def _ending(update: Awaitable[RawValue]) -> HandlerResult | None:
     try:
-        return Verdict(payloads.unwrap(await update))
+        return HandlerResult(payloads.unwrap(await update))
     except sdk.WorkflowUpdateFailedError as error:
         cause = error.cause
         if isinstance(cause, exceptions.ApplicationError) and cause.type == payloads.DECLINED:
             return _verdict(payloads.detail(cause.details[0], Declined))
         if getattr(cause, "type", None) == "AcceptedUpdateCompletedWorkflow":
-            return Verdict(ending="cut off")
-        return Verdict(failure=payloads.failure_of(cause)[0])
+            return HandlerResult(ending="cut off")
+        return HandlerResult(failure=payloads.failure_of(cause)[0])
 
 
-def _verdict(declined: Declined) -> Verdict | None:
+def _verdict(declined: Declined) -> HandlerResult | None:
     if (rejected := declined.rejected) is not None:
         raise errors.BY_NAME.get(rejected.error, errors.Refused)(rejected.message)
     return declined.answer

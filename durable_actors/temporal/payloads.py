@@ -16,11 +16,11 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from durable_actors.model.events import SignalReceived
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Wait
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import Options
-from durable_actors.model.requests import Rejected, Verdict
+from durable_actors.model.requests import HandlerResult, Rejection
 from durable_actors.model.values import ANY
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ _EXACT = "durable-actors-value"
 _SHOWN_BYTES = 16 * 1024
 
 
-class View(msgspec.Struct, omit_defaults=True):
+class InstanceView(msgspec.Struct, omit_defaults=True):
     """What is shown of an instance. The memo has it as of the last change of tags or memo."""
 
     run: int = 1
@@ -61,13 +61,13 @@ class View(msgspec.Struct, omit_defaults=True):
 
 class Keys(msgspec.Struct, omit_defaults=True):
     signals: set[str] = set()
-    updates: dict[str, Verdict] = {}
+    updates: dict[str, HandlerResult] = {}
 
 
 class Carried(msgspec.Struct, omit_defaults=True):
     """A run's second argument: all that it inherits from its starter or from the run before."""
 
-    view: View = msgspec.field(default_factory=View)
+    view: InstanceView = msgspec.field(default_factory=InstanceView)
     keys: Keys = msgspec.field(default_factory=Keys)
     #: None is those of the definition.
     options: Options | None = None
@@ -80,7 +80,7 @@ class Carried(msgspec.Struct, omit_defaults=True):
     home: str = ""
 
 
-class Job(msgspec.Struct, omit_defaults=True):
+class ActivityDetails(msgspec.Struct, omit_defaults=True):
     """An activity's second argument."""
 
     run_id: str
@@ -104,8 +104,8 @@ class Pulse(msgspec.Struct, omit_defaults=True):
 
 class Declined(msgspec.Struct):
     #: With neither, the run could not answer just then, and should be asked again.
-    answer: Verdict | None = None
-    rejected: Rejected | None = None
+    answer: HandlerResult | None = None
+    rejected: Rejection | None = None
 
 
 class _Fault(msgspec.Struct):

@@ -34,7 +34,7 @@ class _Plan(msgspec.Struct):
     anchor: int
 
 
-class Schedules:
+class TemporalSchedules:
     def __init__(
         self, client: sdk.Client, task_queue: str, check: Callable[[str, int, bytes], int]
     ) -> None:

@@ -25,7 +25,7 @@ from durable_actors.model.values import UNTYPED, Walk
 from durable_actors.temporal import leftovers, payloads
 from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, ref_of, stored_view
 from durable_actors.temporal.messages import Messages
-from durable_actors.temporal.payloads import Carried, View
+from durable_actors.temporal.payloads import Carried, InstanceView
 from durable_actors.workflow.registry import Registry
 
 #: The type, the task queue and the start of the id of a workflow that only stands for a lock.
@@ -186,7 +186,7 @@ class Starts:
         return first.workflow_type == new.workflow
 
     async def _dropped(
-        self, old: Run, status: Status, view: View, kept: list[SignalReceived]
+        self, old: Run, status: Status, view: InstanceView, kept: list[SignalReceived]
     ) -> list[str]:
         if status is Status.TERMINATED:  # it had no chance to count them
             told = await leftovers.told(self._client, old)
@@ -227,7 +227,9 @@ class Starts:
 
 def _carried(request: Start, version: int) -> Carried:
     tags = {name: value for name, value in request.tags.items() if value is not None}
-    carried = Carried(View(version=version, tags=tags, memo=request.memo), delay=request.delay)
+    carried = Carried(
+        InstanceView(version=version, tags=tags, memo=request.memo), delay=request.delay
+    )
     if request.signal is not None:
         carried.signals = [request.signal]
         if request.signal_key is not None:

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import Refused
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, seconds
 from durable_actors.testing.errors import Stuck
 from durable_actors.worker.attempt import Attempt
@@ -36,12 +36,12 @@ class Called(tuple[Any, ...]):
 
     @classmethod
     def of(cls, attempt: Attempt, time: datetime, max_value_size: int) -> Self:
-        order = attempt.order
+        task = attempt.task
         args, kwargs = attempt.arguments(max_value_size)
         called = cls(args)
-        called.kwargs, called.attempt, called.time = kwargs, order.attempt, time
+        called.kwargs, called.attempt, called.time = kwargs, task.attempt, time
         called.key = attempt.key()
-        called.instance_id = order.instance_id
+        called.instance_id = task.instance_id
         return called
 
     @property

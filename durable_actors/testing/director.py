@@ -173,7 +173,7 @@ class Director:
             self._checker.raise_findings()
 
     def _check(self) -> None:
-        for instance in self._stage.loop.directory.touched.values():
+        for instance in self._stage.loop.cache.touched.values():
             self._has_stepped |= self._checker.check(instance)
 
     def _answer_activity(self, is_done: Callable[[], bool]) -> None:
@@ -187,7 +187,11 @@ class Director:
         if isinstance(request, requests.Addressed):
             number = request.number
         else:
-            busy = (number for number, instance in loop.directory.live.items() if instance.jobs)
-            number = next(busy, 0) or next(iter(loop.directory.live), 0)
+            busy = (
+                number
+                for number, instance in loop.cache.live.items()
+                if instance.pending_activities
+            )
+            number = next(busy, 0) or next(iter(loop.cache.live), 0)
         waits = f": {explanations.waits(loop.turn, number)}" if number else ""
         return f"{problem}, at {self._clock.now:%Y-%m-%d %H:%M:%S} of virtual time{waits}"

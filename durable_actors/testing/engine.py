@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from durable_actors.client import operations
 from durable_actors.client.blocking import Handle, Instances
-from durable_actors.client.connection import Asker
+from durable_actors.client.connection import Channel
 from durable_actors.client.operations import SignalAndValue, Tags
 from durable_actors.model import ids
 from durable_actors.model.errors import BadValue, NotFound
@@ -30,7 +30,7 @@ START = datetime(2030, 1, 1, tzinfo=UTC)
 MAX_TURNS = 20_000
 
 
-class _VirtualAsker(Asker):
+class _VirtualAsker(Channel):
     connection: Director
 
     def ask_within(self, request: Request[T], timeout: float | None) -> T | None:
@@ -81,7 +81,7 @@ class VirtualEngine(Instances):
         injector = Injector(faults or NO_FAULTS, seed)
         max_turns = check_count(max_turns, "max_turns", 1)
         self._director = Director(registry, checked, self._clock, self._random, injector, max_turns)
-        self._asker = _VirtualAsker(self._director, registry, checked.interceptors, checked.codec)
+        self._channel = _VirtualAsker(self._director, registry, checked.interceptors, checked.codec)
 
     @property
     def now(self) -> datetime:
@@ -96,7 +96,7 @@ class VirtualEngine(Instances):
         """Crash, and open the store again, with other `code` if given. Handles stay usable."""
         length, registry = seconds(downtime, "the downtime"), self._director.registry
         if code is not None:
-            registry = self._asker.registry = MockedRegistry(code, self._mocks, registry.raised)
+            registry = self._channel.registry = MockedRegistry(code, self._mocks, registry.raised)
         self._director.restart(registry, length)
 
     def calls(self, target: Definition | str) -> list[Called]:

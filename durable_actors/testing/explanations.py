@@ -10,9 +10,9 @@ from itertools import islice
 from durable_actors.client.blocking import Instances
 from durable_actors.model.events import ChildScheduled
 from durable_actors.model.info import HistoryEvent, Wait
-from durable_actors.runtime import views
-from durable_actors.runtime.ledger import Ledger
-from durable_actors.runtime.turn import Turn
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.visibility import describe
 
 MAX_WAITS = 10
 MAX_INSTANCES = 20
@@ -28,18 +28,18 @@ def waits(turn: Turn, number: int) -> str:
 
 
 def _waits(turn: Turn, number: int) -> Iterator[str]:
-    catalog = turn.catalog
-    record = views.record_of(catalog, number)
-    info = views.describe_stored(catalog, number, record, turn.now, turn.transport.is_offered)
+    tables = turn.tables
+    record = describe.record_of(tables, number)
+    info = describe.describe_stored(tables, number, record, turn.now, turn.transport.is_offered)
     subject = f"instance {info.id!r} of {info.workflow}"
     if info.status != "running" or not info.waiting_on:
         yield f"{subject} is {info.status}" + (f": {info.reason}" if info.reason else "")
         return
     for wait in info.waiting_on:
         yield f"{subject} waits for {_wait(turn, wait)}"
-    ledger = Ledger.of(catalog.history(number, record.run))
-    for command, _ in ledger.open.values():
-        if isinstance(command, ChildScheduled) and (child := catalog.number_of(command.id)):
+    run_state = RunState.of(tables.history(number, record.run))
+    for command, _ in run_state.open.values():
+        if isinstance(command, ChildScheduled) and (child := tables.number_of(command.id)):
             yield from _waits(turn, child)
 
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from random import Random
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, seconds
-from durable_actors.runtime import activities
-from durable_actors.runtime.records import Job
+from durable_actors.runtime.instances import activities
+from durable_actors.runtime.tables.rows import PendingActivity
 from durable_actors.testing.attempts import Performance
 from durable_actors.testing.errors import InjectedFault
 from durable_actors.testing.stage import Stage
@@ -84,11 +84,15 @@ class Injector:
         self, stage: Stage, performance: Performance, run: Callable[[Performance], None]
     ) -> None:
         """Run an attempt, or not, and perhaps change how it ends."""
-        if self.faults is NO_FAULTS or (job := _job(stage, performance)) is None:
+        if self.faults is NO_FAULTS or (pending := _pending_activity(stage, performance)) is None:
             return run(performance)
-        faults, call, retry = self.faults, (job.run_id, job.command.call), job.command.options.retry
+        faults, call, retry = (
+            self.faults,
+            (pending.run_id, pending.command.call),
+            pending.command.options.retry,
+        )
         failure = Failure.of(InjectedFault("explore made this attempt fail"))
-        is_retried = retry is not None and retry.allows(job.attempt, failure)
+        is_retried = retry is not None and retry.allows(pending.attempt, failure)
         is_spared = self._suffered[call] >= FAULTS_PER_CALL
         failures = 0 if is_spared else faults.failures
         fails = self._happens(failures if is_retried else faults.final_failures)
@@ -97,7 +101,7 @@ class Injector:
             run(performance)
         ending = performance.ending
         if isinstance(ending, Failure):
-            is_last = retry is not None and retry.is_last(job.attempt)
+            is_last = retry is not None and retry.is_last(pending.attempt)
             if retry and is_last and self._owed[call] and retry.allows(0, ending):
                 self._owed[call] -= 1
                 self._note(performance, "was delivered again, for the attempt that a fault used")
@@ -116,32 +120,34 @@ class Injector:
     def excuse(self, stage: Stage) -> None:
         """Before a commit: end the back-offs that faults have caused."""
         if self.faults is not NO_FAULTS:
-            for instance in stage.loop.directory.touched.values():
-                activities.hasten(instance, filter(_waits_for_a_fault, instance.jobs.values()))
+            for instance in stage.loop.cache.touched.values():
+                activities.hasten(
+                    instance, filter(_waits_for_a_fault, instance.pending_activities.values())
+                )
 
     def _happens(self, chance: float) -> bool:
         return chance > 0 and self._random.random() < chance
 
     def _spoil(self, performance: Performance, ending: Failure | None, news: str) -> None:
-        order = performance.attempt.order
-        self._suffered[order.run_id, order.call] += 1
+        task = performance.attempt.task
+        self._suffered[task.run_id, task.call] += 1
         performance.ending, performance.length = ending, 0.0
         performance.checkpoints.clear()
         self._note(performance, news)
 
     def _note(self, performance: Performance, news: str) -> None:
-        order, name = performance.attempt.order, performance.attempt.activity.name
+        task, name = performance.attempt.task, performance.attempt.activity.name
         self.log.append(
-            f"{order.instance_id} call {order.call}: attempt {order.attempt} of {name} {news}"
+            f"{task.instance_id} call {task.call}: attempt {task.attempt} of {name} {news}"
         )
 
 
-def _job(stage: Stage, performance: Performance) -> Job | None:
+def _pending_activity(stage: Stage, performance: Performance) -> PendingActivity | None:
     number, run, call, _ = activities.address_of(performance.attempt.task_id)
-    instance = stage.loop.directory.live.get(number)
-    return None if instance is None else instance.jobs.get((run, call))
+    instance = stage.loop.cache.live.get(number)
+    return None if instance is None else instance.pending_activities.get((run, call))
 
 
-def _waits_for_a_fault(job: Job) -> bool:
-    is_injected = job.failure is not None and job.failure.matches(InjectedFault)
-    return is_injected or job.losses > activities.FREE_LOSSES
+def _waits_for_a_fault(pending: PendingActivity) -> bool:
+    is_injected = pending.failure is not None and pending.failure.matches(InjectedFault)
+    return is_injected or pending.losses > activities.FREE_LOSSES

@@ -13,10 +13,11 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.failure import ActivityFailed
+from durable_actors.model.failures.failure import ActivityFailed
 from durable_actors.model.limits import check_name
-from durable_actors.workflow.context import Context
-from durable_actors.workflow.definitions import Activity, Definition, Workflow
+from durable_actors.workflow.decorators import Activity, Workflow
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.context import Context
 from durable_actors.workflow.registry import Registry
 
 D = TypeVar("D", bound=Definition)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from durable_actors.model import events
 from durable_actors.model.errors import BadValue, NotFound
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.requests import AskQuery, AskUpdate
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replay

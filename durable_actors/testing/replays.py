@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from durable_actors.model import coding
 from durable_actors.model.errors import BadValue, Blocked, CodecFailed
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.exports import Export
 from durable_actors.model.info import Status
+from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import AskQuery, AskUpdate
-from durable_actors.runtime.instance import Instance
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.testing import purity
 from durable_actors.testing.errors import Nondeterministic
 from durable_actors.workflow import replay as replaying
@@ -95,9 +95,9 @@ class Checker:
 
     def check(self, instance: Instance) -> bool:
         """Look at an instance after a commit. Returns whether its history grew."""
-        record, ledger = instance.record, instance.ledger
+        record, run_state = instance.record, instance.run_state
         progress = self._progress.setdefault(instance.number, _Progress())
-        entries = None if ledger is None else ledger.entries
+        entries = None if run_state is None else run_state.entries
         is_asked, progress.is_asked = progress.is_asked, False
         if instance.is_purged:
             return False
@@ -111,7 +111,7 @@ class Checker:
         is_due = progress.steps >= progress.next_check
         if is_due:
             progress.next_check += 1 if progress.steps < EVERY_UNTIL else progress.steps
-        if (is_due or ledger is None) and record.status is not Status.BLOCKED:
+        if (is_due or run_state is None) and record.status is not Status.BLOCKED:
             runs.append(record.run)
         self._look_at(instance, runs)
         return True
@@ -128,13 +128,13 @@ class Checker:
 
     def _has_drifted(self, instance: Instance, run: int) -> bool:
         turn = instance.turn
-        history = list(turn.catalog.history(instance.number, run))
+        history = list(turn.tables.history(instance.number, run))
         last = history[-1].events[-1]
         if isinstance(last, Closed) and last.is_imposed:
             return False  # it may have been blocked, by code that was changed on purpose
         if turn.settings.codec is not None:
             try:
-                history = coding.fetched(turn.settings.codec, history)
+                history = encoding.fetched(turn.settings.codec, history)
             except CodecFailed:
                 return False  # what cannot be read says nothing of the code
         size = turn.max_plain_size

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from durable_actors import service
+from durable_actors.hosts import service
 from durable_actors.model.ports import Clock, Report
 from durable_actors.model.settings import Settings
-from durable_actors.runtime.catalog import ELAPSED, WALL
-from durable_actors.runtime.guard import Guard
-from durable_actors.runtime.loop import LONGEST_WAIT, Loop
+from durable_actors.runtime.loop.loop import LONGEST_WAIT, Loop
+from durable_actors.runtime.tables.keys import ELAPSED, WALL
+from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
 from durable_broker import Peer
@@ -60,9 +60,9 @@ class Stage:
         self._clock = clock
         self.store = Store(path)
         self.queues = Queues(settings.lease)
-        guard = Guard(None, lambda: None)  # never started: a debugger may hold a step up
+        watchdog = Watchdog(None, lambda: None)  # never started: a debugger may hold a step up
         settings = replace(settings, queues=None)  # its worker serves every queue
-        self.loop = Loop(self.store, self.queues, clock, registry, settings, guard, random)
+        self.loop = Loop(self.store, self.queues, clock, registry, settings, watchdog, random)
         self.loop.turn.services = service.broker_requests(self.queues, self.loop)
         self._turned_at = clock.ticks()
         self._rate_opens_in = math.inf

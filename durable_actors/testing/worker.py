@@ -9,7 +9,7 @@ from collections import deque
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import BadValue, TaskCancelled
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.testing.attempts import Called, Performance
 from durable_actors.testing.clock import VirtualClock
 from durable_actors.testing.faults import Injector
@@ -73,12 +73,12 @@ class InlineWorker:
         """Read what the broker sent, run attempts, and report all that is due."""
         for kind, task_id, *rest in self._queues.sent.pop(self._peer, ()):
             if kind == protocol.TASK:
-                activity, order = self._registry.activities[rest[0]], tasks.decode_order(rest[2])
+                activity, task = self._registry.activities[rest[0]], tasks.decode_task(rest[2])
                 codec = self._stage.loop.turn.settings.codec
                 is_child = activity.name in self._registry.stands_for
                 interceptors = () if is_child else self._stage.loop.turn.settings.interceptors
                 self._unstarted[task_id] = Attempt(
-                    task_id, activity, order, order.checkpoint, interceptors, codec
+                    task_id, activity, task, task.checkpoint, interceptors, codec
                 )
             elif kind == protocol.CANCEL:
                 self._cancel(task_id)
@@ -101,13 +101,13 @@ class InlineWorker:
         if attempt.activity.name in self._registry.stands_for:
             self._perform(performance)  # with no faults: a child is started exactly once
             if (error := performance.error) is not None:
-                self._registry.raised[attempt.order.run_id] = error, error.__traceback__
+                self._registry.raised[attempt.task.run_id] = error, error.__traceback__
         else:
             self._injector.perform(self._stage, performance, self._perform)
         now, reports = self._clock.ticks(), deque[tuple[float, Item]]()
-        if attempt.order.validated and attempt.order.attempt == 1:
+        if attempt.task.validated and attempt.task.attempt == 1:
             reports.append(
-                (now, (protocol.NOTE, task_id, tasks.VALIDATED + attempt.order.validated))
+                (now, (protocol.NOTE, task_id, tasks.VALIDATED + attempt.task.validated))
             )
         for time, checkpoint in performance.checkpoints.items():
             reports.append((now + time, (protocol.NOTE, task_id, checkpoint)))

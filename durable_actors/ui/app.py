@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 
 from durable_actors.model import errors
 from durable_actors.ui import actions, pages
-from durable_actors.ui.gate import HEADERS, Authorize, Gate
+from durable_actors.ui.gate import HEADERS, AccessGate, Authorize
 from durable_actors.ui.rendering import Page, render
 from durable_actors.ui.source import Access, Source, access
 
@@ -60,7 +60,7 @@ class Dashboard:
         #: None if the host app decides who comes in.
         self.token = token
         self._source = source
-        self._gate = Gate(token, authorize, [hosts] if isinstance(hosts, str) else hosts)
+        self._gate = AccessGate(token, authorize, [hosts] if isinstance(hosts, str) else hosts)
         self._read_only = read_only
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -28,7 +28,7 @@ HEADERS = {
 }
 
 
-class Gate:
+class AccessGate:
     def __init__(self, token: str | None, authorize: Authorize | None, hosts: Iterable[str]):
         self._token = token or ""
         self._authorize = authorize

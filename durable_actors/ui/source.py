@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
+from durable_actors.hosts.reader import Reader
 from durable_actors.model.requests import Request
-from durable_actors.reader import Reader
 
 A = TypeVar("A")
 
@@ -37,17 +37,17 @@ def access(source: Source, loop: asyncio.AbstractEventLoop) -> Iterator[Access]:
     if isinstance(source, AsyncInstances):
         # An `AsyncEngine` may open at its first use, which must be on its loop.
         async def ask(request: Request[Any]) -> Any:
-            return await source._asker.ask(request)
+            return await source._channel.ask(request)
 
         yield Access(
             lambda request: asyncio.run_coroutine_threadsafe(ask(request), loop).result(),
             _why_read_only(source),
         )
     elif isinstance(source, Instances):
-        yield Access(source._asker.ask, _why_read_only(source))
+        yield Access(source._channel.ask, _why_read_only(source))
     else:
         with source() as opened:
-            yield Access(opened._asker.ask, _why_read_only(opened))
+            yield Access(opened._channel.ask, _why_read_only(opened))
 
 
 def _why_read_only(source: Instances | AsyncInstances) -> str:

@@ -14,17 +14,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from durable_actors.model import coding, ids
-from durable_actors.model.codec import Codec
+from durable_actors.model import ids
 from durable_actors.model.errors import BadValue, CodecFailed, Refused, TimedOut
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.interceptors import ActivityAttempt, Interceptor, nested
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import Log, is_private
-from durable_actors.model.tasks import VALIDATED, Order, WorkerCodecFailed, WorkerUnfit
+from durable_actors.model.payloads import encoding
+from durable_actors.model.payloads.codec import Codec
+from durable_actors.model.tasks import VALIDATED, ActivityTask, WorkerCodecFailed, WorkerUnfit
 from durable_actors.model.values import ANY, Walk, canonical
-from durable_actors.workflow.definitions import Activity
-from durable_actors.workflow.delivery import repacked
+from durable_actors.workflow.decorators import Activity
+from durable_actors.workflow.machine.delivery import repacked
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ class Attempt(msgspec.Struct, eq=False):
 
     task_id: bytes
     activity: Activity[..., Any]
-    order: Order
+    task: ActivityTask
     checkpoint: bytes | None
     interceptors: tuple[Interceptor, ...] = ()
     codec: Codec | None = None
@@ -70,23 +71,23 @@ class Attempt(msgspec.Struct, eq=False):
     def arguments(self, max_value_size: int) -> tuple[Sequence[Any], dict[str, Any]]:
         if self.clash:
             raise WorkerUnfit(self.clash)
-        order, parameters, walk = self.order, self.activity.parameters, Walk(is_first=True)
+        task, parameters, walk = self.task, self.activity.parameters, Walk(is_first=True)
         try:
-            arguments = parameters.unpack(order.validated or order.arguments, "", walk)
+            arguments = parameters.unpack(task.validated or task.arguments, "", walk)
         except BadValue as error:
-            if not (order.is_typed or order.validated):
+            if not (task.is_typed or task.validated):
                 raise
             raise WorkerUnfit(f"its arguments do not fit the worker's code: {error}") from None
         if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):
-            order.validated = packed
+            task.validated = packed
             if self.on_validated is not None:
                 self.on_validated(self.task_id, VALIDATED + packed)
         return arguments
 
     def fetch(self) -> None:
         """Make the order's values plain. It may wait for I/O."""
-        self.order = self._through(coding.fetched, self.order)
-        self.checkpoint = self.order.checkpoint
+        self.task = self._through(encoding.fetched, self.task)
+        self.checkpoint = self.task.checkpoint
 
     def _through(self, step: Callable[[Codec, T], T], item: T) -> T:
         assert self.codec is not None
@@ -96,14 +97,14 @@ class Attempt(msgspec.Struct, eq=False):
             raise WorkerCodecFailed(str(error)) from None
 
     def _intercepted(self, call: Callable[[], Any]) -> Any:
-        order, queued = self.order, datetime.fromtimestamp(self.order.queued, UTC)
+        task, queued = self.task, datetime.fromtimestamp(self.task.queued, UTC)
         seen = ActivityAttempt(
-            order.instance_id,
-            order.run_id,
+            task.instance_id,
+            task.run_id,
             self.activity.name,
-            order.attempt,
+            task.attempt,
             queued,
-            order.headers or {},
+            task.headers or {},
             is_private(self.codec),
         )
         with contextlib.ExitStack() as stack:
@@ -112,38 +113,38 @@ class Attempt(msgspec.Struct, eq=False):
             return _within(stack.pop_all(), result) if inspect.isawaitable(result) else result
 
     def key(self) -> str:
-        order = self.order
-        if order.rules == 1:
-            return ids.idempotency_key(order.run_id, order.call)
-        request = self.activity.name.encode() + b"\0" + canonical(order.arguments)
-        return ids.idempotency_key(order.run_id, order.call, request)
+        task = self.task
+        if task.rules == 1:
+            return ids.idempotency_key(task.run_id, task.call)
+        request = self.activity.name.encode() + b"\0" + canonical(task.arguments)
+        return ids.idempotency_key(task.run_id, task.call, request)
 
     def log_fields(self) -> dict[str, object]:
         return {
-            "instance_id": self.order.instance_id,
-            "run_id": self.order.run_id,
+            "instance_id": self.task.instance_id,
+            "run_id": self.task.run_id,
             "activity": self.activity.name,
-            "attempt": self.order.attempt,
+            "attempt": self.task.attempt,
         }
 
     def pack(self, result: object, max_value_size: int) -> bytes:
         what = self.activity.result_label
         data = self.activity.result.pack(result, what)
         if self.codec is not None:
-            data = self._through(coding.offloaded, data)
+            data = self._through(encoding.offloaded, data)
         return data if len(data) <= max_value_size else check_size(data, max_value_size, what)
 
     def deadline(self) -> float:
         """When a timeout runs out, unless a heartbeat comes first."""
-        limits = ((self.started, self.order.timeout), (self.heard, self.order.heartbeat_timeout))
+        limits = ((self.started, self.task.timeout), (self.heard, self.task.heartbeat_timeout))
         return min((since + limit for since, limit in limits if limit), default=float("inf"))
 
     def overrun(self, now: float) -> Failure | None:
-        order = self.order
-        if order.timeout and self.started + order.timeout <= now:
-            problem = f"ran for longer than its timeout of {order.timeout:g} s"
-        elif order.heartbeat_timeout and self.heard + order.heartbeat_timeout <= now:
-            problem = f"was silent for its heartbeat_timeout of {order.heartbeat_timeout:g} s"
+        task = self.task
+        if task.timeout and self.started + task.timeout <= now:
+            problem = f"ran for longer than its timeout of {task.timeout:g} s"
+        elif task.heartbeat_timeout and self.heard + task.heartbeat_timeout <= now:
+            problem = f"was silent for its heartbeat_timeout of {task.heartbeat_timeout:g} s"
         else:
             return None
         return Failure.of(TimedOut(f"the attempt {problem}"))
@@ -172,22 +173,22 @@ class ActivityContext:
     @property
     def instance_id(self) -> str:
         """The instance that called the activity."""
-        return self._attempt.order.instance_id
+        return self._attempt.task.instance_id
 
     @property
     def run_id(self) -> str:
         """The run that called the activity."""
-        return self._attempt.order.run_id
+        return self._attempt.task.run_id
 
     @property
     def attempt(self) -> int:
         """From 1. A crash or shutdown does not spend an attempt."""
-        return self._attempt.order.attempt
+        return self._attempt.task.attempt
 
     @property
     def last_attempt(self) -> bool:
         """Whether the retry policy allows none after this one."""
-        return self._attempt.order.last_attempt
+        return self._attempt.task.last_attempt
 
     @property
     def key(self) -> str:

@@ -24,14 +24,14 @@ from typing import Any
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import TaskCancelled
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
 from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
-from durable_actors.worker.deadlines import Deadlines
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
+from durable_actors.worker.timeouts import Timeouts
 from durable_broker import Consumer, Link
 
 #: Each stored checkpoint is a synced write, so they are spaced by at least this much.
@@ -52,7 +52,7 @@ class Executor:
         self.max_value_size = MAX_VALUE_BYTES
         #: When a thread last came free.
         self.last_progress = monotonic()
-        self._deadlines = Deadlines(self.held.__contains__)
+        self._deadlines = Timeouts(self.held.__contains__)
 
     # On the thread that talks to the broker.
 
@@ -189,8 +189,8 @@ class Executor:
         attempt.started = attempt.heard = monotonic()
         if attempt.cancelled:
             raise TaskCancelled("the activity was cancelled before it started")
-        order = attempt.order
-        if order.timeout or order.heartbeat_timeout:
+        task = attempt.task
+        if task.timeout or task.heartbeat_timeout:
             self._watch(attempt)
         return attempt.call(self._on_checkpoint, self.max_value_size)
 

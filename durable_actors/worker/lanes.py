@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from durable_actors.workflow.definitions import Activity
+from durable_actors.workflow.decorators import Activity
 
 LONG, SHORT, ASYNC = "long", "short", "async"
 #: Begins on a thread and ends on the loop, so it is of no use while every thread is busy.

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from typing import Self, TypedDict, Unpack
 
 from durable_actors.links import Place, open_link
-from durable_actors.model.codec import Codec, check_codec
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, check_count, check_name, seconds
+from durable_actors.model.payloads.codec import Codec, check_codec
 from durable_actors.model.queues import check_queues
 from durable_actors.model.settings import Settings
 from durable_actors.worker.runner import Runner, WorkerStatus

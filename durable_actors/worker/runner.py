@@ -17,12 +17,13 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from durable_actors.model import homes, tasks
-from durable_actors.model.codec import Codec, mismatch, name_of
+from durable_actors.model import tasks
 from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES, printable
+from durable_actors.model.payloads import homes
+from durable_actors.model.payloads.codec import Codec, mismatch, name_of
 from durable_actors.model.queues import Served, log_unserved
 from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
@@ -171,13 +172,13 @@ class Runner:
         else:
             if self._look_at is None:
                 self._look(is_busy=True)
-            order = tasks.decode_order(payload)
+            task = tasks.decode_task(payload)
             activity, note = self._activities[name], self._consumer.note
             attempt = Attempt(
-                task_id, activity, order, order.checkpoint, self._interceptors, self._codec, note
+                task_id, activity, task, task.checkpoint, self._interceptors, self._codec, note
             )
-            if order.home != self._registry.homes[name]:
-                attempt.clash = self._registry.clash_with_home(activity, order.home)
+            if task.home != self._registry.homes[name]:
+                attempt.clash = self._registry.clash_with_home(activity, task.home)
             self._executor.submit(attempt)
 
     def on_cancel(self, task_id: bytes) -> None:

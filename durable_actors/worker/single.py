@@ -9,13 +9,13 @@ from time import monotonic
 from typing import Any
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
-from durable_actors.model.tasks import Ending, Order
+from durable_actors.model.tasks import ActivityTask, Ending
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.stops import Stop
-from durable_actors.workflow.definitions import Activity
+from durable_actors.workflow.decorators import Activity
 from durable_actors.workflow.registry import Registry
 
 
@@ -42,12 +42,14 @@ async def run_attempt(
     What the activity raises while the process is stopping comes wrapped in a failure of the type
     `AttemptInterrupted`. An activity that relays it is lost, and spends no attempt.
     """
-    order = Order(instance_id, run_id, 0, arguments, attempt=attempt, last_attempt=last_attempt)
+    task = ActivityTask(
+        instance_id, run_id, 0, arguments, attempt=attempt, last_attempt=last_attempt
+    )
     started, stop = monotonic(), Stop()
     stop.open(asyncio.get_running_loop())
     try:
         stop.look(is_busy=True)
-        ending = await _run(_Single(b"", activity, order, None, given_key=key))
+        ending = await _run(_Single(b"", activity, task, None, given_key=key))
         if isinstance(ending, bytes):
             return ending
         await asyncio.sleep(stop.doubt())

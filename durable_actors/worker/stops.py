@@ -20,7 +20,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from durable_actors.model import tasks
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.worker.signals import listener
 

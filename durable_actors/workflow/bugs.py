@@ -11,9 +11,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from durable_actors.model.classes import OURS, name_of
 from durable_actors.model.errors import BadValue, Refused
-from durable_actors.model.failure import MAX_CHAIN, ActivityFailed, Failure, leaves
+from durable_actors.model.failures.classes import OURS, name_of
+from durable_actors.model.failures.failure import MAX_CHAIN, ActivityFailed, Failure, leaves
 from durable_actors.model.limits import printable
 from durable_actors.workflow import lines
 

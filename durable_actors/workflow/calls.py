@@ -5,13 +5,11 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from durable_actors.model.errors import Refused
+from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.run import CURRENT, Halt
-
-if TYPE_CHECKING:
-    from durable_actors.workflow.definitions import Definition
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -16,7 +16,7 @@ from hashlib import blake2b
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Literal
 
-from durable_actors.model.classes import module_name
+from durable_actors.model.failures.classes import module_name
 from durable_actors.workflow.definitions import Definition
 
 #: Comes before the module of a script, which does not know its package.

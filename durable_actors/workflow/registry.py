@@ -9,7 +9,8 @@ from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.workflow import discovery, namesakes
-from durable_actors.workflow.definitions import Activity, Definition, Workflow
+from durable_actors.workflow.decorators import Activity, Workflow
+from durable_actors.workflow.definitions import Definition
 
 _MOST_VETTED = 10_000
 

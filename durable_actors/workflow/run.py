@@ -10,7 +10,6 @@ from contextvars import Context, ContextVar, copy_context
 from random import Random
 from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
-from durable_actors.model import classes
 from durable_actors.model.errors import Refused
 from durable_actors.model.events import (
     VERSION,
@@ -22,7 +21,8 @@ from durable_actors.model.events import (
     SignalSetAside,
     ValueRecorded,
 )
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures import classes
+from durable_actors.model.failures.failure import Failure
 from durable_actors.workflow import bugs, lines
 
 T = TypeVar("T")

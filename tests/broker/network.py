@@ -65,7 +65,7 @@ class Network:
             self.broker.flush()
             self.broker.wait(0.002)
             for report in self.broker.receive():
-                if report[0] == "memo":
+                if report[0] == "recovery":
                     self.memo = report[2]
                 else:
                     self.reports.append(report)

@@ -3,7 +3,7 @@ import pytest
 from durable_broker import Route
 from durable_broker.dispatcher import GRACE, LEASE, Dispatcher
 from durable_broker.protocol import ACK, BYE, DONE, NOTE, RETURN, TASK
-from durable_broker.queues import Line, Task
+from durable_broker.queues import Line, QueuedTask
 from tests.broker.bench import Wired
 
 
@@ -42,8 +42,8 @@ class Bench:
                 consumer.post()
                 consumer.hear()
         reports, self.dispatcher.reports = self.reports, []
-        self.memo = next((r[2] for r in reports if r[0] == "memo"), self.memo)
-        return [report for report in reports if report[0] != "memo"]
+        self.memo = next((r[2] for r in reports if r[0] == "recovery"), self.memo)
+        return [report for report in reports if report[0] != "recovery"]
 
 
 @pytest.fixture
@@ -316,7 +316,8 @@ def test_groups_that_carry_on_go_ahead_without_starving_those_that_begin():
     line = Line()
     for group in range(200):
         line.push(
-            Task(b"", "follows" if group >= 100 else "begins", b"", False, group >= 100), group
+            QueuedTask(b"", "follows" if group >= 100 else "begins", b"", False, group >= 100),
+            group,
         )
     order = [line.pop().name for _ in range(200)]
     assert order[:64] == (["follows"] * 31 + ["begins"]) * 2

@@ -42,7 +42,7 @@ class World:
         dispatcher = self.dispatcher
         reports, dispatcher.reports = dispatcher.reports, []
         for kind, task_id, payload in reports:
-            if kind == "memo":
+            if kind == "recovery":
                 self.memo = payload
             elif kind == "done":
                 assert payload == task_id

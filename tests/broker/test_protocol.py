@@ -76,7 +76,7 @@ def test_a_spoilt_hello_or_offer_is_called_malformed_or_does_no_harm(seed):
             dispatcher.handle(dispatcher.join(Hello.read(first[1]))[0], rest)
         dispatcher.assign()
         for kind, _, memo in dispatcher.reports:
-            if kind == "memo":
+            if kind == "recovery":
                 Dispatcher().restore(memo, float)
 
 

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from durable_actors import BadValue, workflow
-from durable_actors.cli.arguments import call_of
+from durable_actors.cli.parsing.arguments import call_of
 
 
 class Colour(enum.Enum):

@@ -10,9 +10,10 @@ from datetime import datetime, timedelta
 import pytest
 
 from durable_actors import Retry, WorkflowCancelled, activity, workflow
-from durable_actors.cli import main, moments, times
-from durable_actors.cli.output import Output
-from durable_actors.offline import Offline
+from durable_actors.cli import main
+from durable_actors.cli.parsing import moments, times
+from durable_actors.cli.rendering.output import Output
+from durable_actors.hosts.offline import Offline
 from durable_actors.testing import replay
 from tests.command import COMMAND, read_until
 from tests.waiting import until, waiting_on
@@ -213,7 +214,7 @@ def test_stopping_many_counts_and_asks_first(do, engine, monkeypatch, verb):
 def test_purging_many_takes_only_closed_matches_and_shows_a_bar(do, engine, monkeypatch):
     for name in "abcde":
         engine.start(approval(), name).terminate()
-    monkeypatch.setattr("durable_actors.cli.stopping._PURGE_STEP", 2)
+    monkeypatch.setattr("durable_actors.cli.commands.stopping._PURGE_STEP", 2)
     do("purge order", 4)
     do("purge a")
     assert do("purge --all --json", 4)["matched"] == 4

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from durable_actors.offline import Offline
+from durable_actors.hosts.offline import Offline
 from tests.command import read_until
 from tests.waiting import until
 
@@ -101,7 +101,7 @@ def test_an_engine_that_dies_is_an_error(cli):
     cli.write(
         "doomed.py",
         """
-        from durable_actors.runtime.loop import Loop
+        from durable_actors.runtime.loop.loop import Loop
         Loop.act = lambda *args: 1 / 0
         """,
     )

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from durable_actors import Client, workflow
-from durable_actors.cli.supervisor import next_delay
+from durable_actors.cli.processes.supervisor import next_delay
 from tests.command import read_until
 from tests.waiting import until
 

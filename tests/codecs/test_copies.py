@@ -21,8 +21,8 @@ from durable_actors import (
     maintenance,
 )
 from durable_actors.codecs import Offload
-from durable_actors.offline import Offline
-from durable_actors.reader import Reader
+from durable_actors.hosts.offline import Offline
+from durable_actors.hosts.reader import Reader
 from tests.codecs.sample import BIG, CODE, child, files, go, relay
 from tests.waiting import until, waiting_on
 

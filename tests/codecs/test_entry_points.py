@@ -12,8 +12,8 @@ from durable_actors import (
     Worker,
 )
 from durable_actors.codecs import Offload
-from durable_actors.offline import Offline
-from durable_actors.reader import Reader
+from durable_actors.hosts.offline import Offline
+from durable_actors.hosts.reader import Reader
 from durable_actors.temporal import limits
 from durable_actors.testing import VirtualEngine
 from tests.codecs.sample import (

@@ -3,7 +3,7 @@
 import pytest
 
 from durable_actors import AlreadyExists, Client, Engine, maintenance
-from durable_actors.runtime import background, strays
+from durable_actors.runtime.background import chores, strays
 from tests.codecs.sample import BIG, CODE, again, files
 from tests.codecs.test_copies import begin, finish
 from tests.runtime.conftest import clock  # noqa: F401
@@ -27,7 +27,7 @@ def a_day_passes(clock, monkeypatch):  # noqa: F811
         until(lambda: len(looks) > count)
 
     monkeypatch.setattr(strays.Strays, "work", noted)
-    monkeypatch.setattr(background, "SHARE", 0.9)
+    monkeypatch.setattr(chores, "SHARE", 0.9)
     return a_day_passes
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from durable_actors import WorkflowCancelled, WorkflowFailed, maintenance
-from durable_actors.reader import Reader
+from durable_actors.hosts.reader import Reader
 from tests.golden import flows
 from tests.golden.write import WRITTEN_AT, clock_at
 from tests.waiting import until

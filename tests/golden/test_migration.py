@@ -12,8 +12,8 @@ import lmdb
 import pytest
 
 from durable_actors import maintenance
-from durable_actors.offline import Offline
-from durable_actors.reader import Reader
+from durable_actors.hosts.offline import Offline
+from durable_actors.hosts.reader import Reader
 from durable_actors.store import keys
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store

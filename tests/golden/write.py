@@ -13,7 +13,7 @@ from unittest import mock
 
 from durable_actors import Engine, maintenance
 from durable_actors.model.errors import Blocked
-from durable_actors.model.failure import WorkflowFailed
+from durable_actors.model.failures.failure import WorkflowFailed
 from durable_actors.runtime.clock import SystemClock
 from durable_actors.store.folder import FORMAT
 from tests.golden import flows
@@ -27,7 +27,7 @@ def clock_at(wall):
     """Engines that open inside this context have a wall clock that starts at `wall`."""
     clock, offset = SystemClock(), wall - time.time()
     clock.wall = lambda: time.time() + offset
-    return mock.patch("durable_actors.engine.SystemClock", lambda: clock)
+    return mock.patch("durable_actors.hosts.engine.SystemClock", lambda: clock)
 
 
 def write_folded_part(engine):

@@ -10,9 +10,15 @@ import msgspec
 import pytest
 
 from durable_actors.http import HttpRefused, HttpUnavailable
-from durable_actors.model.classes import name_of
 from durable_actors.model.errors import Cancelled, DurableError, RetryLater, TimedOut
-from durable_actors.model.failure import MAX_CHAIN, ActivityFailed, ChildFailed, Failed, Failure
+from durable_actors.model.failures.classes import name_of
+from durable_actors.model.failures.failure import (
+    MAX_CHAIN,
+    ActivityFailed,
+    ChildFailed,
+    Failed,
+    Failure,
+)
 from durable_actors.model.values import ANY
 
 

@@ -13,7 +13,7 @@ from durable_actors import BadValue, DurableError, Signal, activity, links, work
 from durable_actors.client import operations
 from durable_actors.model import requests, tasks, wire
 from durable_actors.model.events import SignalReceived
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.values import ANY
 from durable_actors.worker.executor import Executor
 from durable_broker import Requester

@@ -18,7 +18,7 @@ from durable_actors import (
     activity,
     workflow,
 )
-from durable_actors.runtime.loop import Loop
+from durable_actors.runtime.loop.loop import Loop
 from durable_broker import Connection
 from tests.waiting import kinds, until
 from tests.workflow.scene import echo

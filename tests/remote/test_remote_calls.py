@@ -170,7 +170,7 @@ def test_a_caller_reaches_only_what_it_started(site, server, tmp_path):
             one.get(taken)
     messages = set()
     for ref in [*(server.get(id)._ref for id in ("x", "one/planted", "other/x")), Ref(99, 0.0)]:
-        forged = Handle(one._asker, Target("x", ref))
+        forged = Handle(one._channel, Target("x", ref))
         for act in (forged.info, forged.cancel, forged.terminate, forged.result, forged.export):
             with pytest.raises(NotFound) as caught:
                 act()

@@ -3,9 +3,9 @@ import threading
 import pytest
 
 from durable_actors import StoreFull
-from durable_actors import engine as engine_module
-from durable_actors.runtime import intake
+from durable_actors.hosts import engine as engine_module
 from durable_actors.runtime.clock import SystemClock
+from durable_actors.runtime.loop import intake
 from durable_actors.store.store import Store
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from durable_actors import Blocked, Engine, activity, workflow
 from durable_actors.codecs import Offload
+from durable_actors.hosts.reader import Reader
 from durable_actors.model.settings import Settings
-from durable_actors.reader import Reader
-from durable_actors.runtime import background, sources
+from durable_actors.runtime.background import chores, sources
 from durable_actors.testing.clock import VirtualClock
 from durable_actors.testing.stage import Stage
 from durable_actors.workflow.registry import Registry
@@ -61,7 +61,7 @@ def work(store, *flows, until=lambda: False, **settings):
     while (wait := stage.time_to_wait()) < 3600 and not until():
         clock.advance(wait)
         stage.turn(lambda: None, lambda: None)
-        assert not stage.loop.directory.live
+        assert not stage.loop.cache.live
     stage.crash()
     return clock.ticks()
 
@@ -124,17 +124,17 @@ def test_a_long_history_is_replayed_in_slices(store, monkeypatch):
         return count
 
     fill(store, 1, counting(1))
-    lengths, slice_ = [], background.Background._slice
+    lengths, slice_ = [], chores.Background._slice
 
     def timed(*arguments):
         began = clocks[0].ticks()
         slice_(*arguments)
         lengths.append(clocks[0].ticks() - began)
 
-    monkeypatch.setattr(background.Background, "_slice", timed)
+    monkeypatch.setattr(chores.Background, "_slice", timed)
     work(store, counting(2))
     assert statuses(store) == {"count-0": "blocked"}
-    assert max(lengths) < 2 * background.SLICE
+    assert max(lengths) < 2 * chores.SLICE
 
 
 def test_it_fetches_no_blob(store, tmp_path, monkeypatch):

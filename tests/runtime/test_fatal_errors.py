@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from durable_actors import Context, Unreachable, activity, workflow
-from durable_actors.runtime.directory import Directory
+from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.store.store import Store
 from durable_broker import Broker
 from tests.waiting import until
@@ -16,7 +16,7 @@ async def waits(ctx: Context) -> None:
 
 
 @pytest.mark.parametrize(
-    ("part", "method"), [(Directory, "create"), (Store, "commit"), (Broker, "flush")]
+    ("part", "method"), [(Cache, "create"), (Store, "commit"), (Broker, "flush")]
 )
 def test_every_waiting_caller_gets_the_error_that_stopped_the_engine(
     open_engine, monkeypatch, part, method
@@ -25,7 +25,7 @@ def test_every_waiting_caller_gets_the_error_that_stopped_the_engine(
     loop = engine._parts.driver.loop
 
     def fail(*arguments):
-        if method == "flush" and loop.directory.last_number < 2:
+        if method == "flush" and loop.cache.last_number < 2:
             return real(*arguments)
         raise ZeroDivisionError("planted")
 

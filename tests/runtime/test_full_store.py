@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from durable_actors import Context, Engine, Retention, StoreFull, activity, workflow
-from durable_actors.runtime import intake
+from durable_actors.runtime.loop import intake
 from tests.machine import unavailable
 from tests.waiting import until
 

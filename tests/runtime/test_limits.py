@@ -14,8 +14,8 @@ from durable_actors import (
     current_activity,
     workflow,
 )
-from durable_actors.runtime import alarms
-from durable_actors.runtime.deadlines import Deadline, Deadlines
+from durable_actors.runtime.instances.deadlines import Deadline, Deadlines
+from durable_actors.runtime.turn import alarms
 from durable_actors.store import fold
 from durable_actors.store import store as store_module
 from tests.waiting import kinds, until, waiting_on
@@ -135,7 +135,7 @@ def test_a_step_that_was_too_large_runs_once_the_limit_is_raised_and_still_repla
 def test_waiting_instances_beyond_the_cache_leave_memory(open_engine):
     engine = open_engine(*CODE, cache_size=3)
     handles = engine.start_many([deaf() for _ in range(50)])
-    until(lambda: len(engine._parts.driver.loop.directory.live) == 3)
+    until(lambda: len(engine._parts.driver.loop.cache.live) == 3)
     for handle in handles:
         handle.send("never")
         handle.result()

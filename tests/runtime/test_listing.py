@@ -3,7 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from durable_actors import BadValue, Client, workflow
-from durable_actors.runtime import catalog, listing, rows
+from durable_actors.runtime.payloads import pipeline
+from durable_actors.runtime.tables import keys
+from durable_actors.runtime.visibility import listing
 from durable_actors.store import store as store_module
 from tests.waiting import until
 
@@ -105,7 +107,7 @@ def test_pages_join_up_even_when_they_come_back_empty(restart, monkeypatch, stor
 
 
 def test_since_and_until_hold_when_the_clock_has_stepped_back(clock, restart, monkeypatch):
-    monkeypatch.setattr(catalog, "_BLOCK", 2)
+    monkeypatch.setattr(keys, "BLOCK", 2)
     engine, zero = restart(), clock.wall()
     for name, step in zip("abcdef", (0, 2, 2, -3, 4, 2), strict=True):
         clock.step_wall(step * HOUR)
@@ -125,8 +127,8 @@ def test_a_filter_reads_only_the_instances_that_its_index_names(open_engine, mon
     engine.start(labelled(), "needle", tags={"rare": True})
     engine.start_many([quick() for _ in range(50)])
     until(lambda: ids(engine, "running") == ["needle"])
-    decoded, decode = [], rows.PLAIN.record
-    monkeypatch.setattr(rows.PLAIN, "record", lambda data: decoded.append(1) or decode(data))
+    decoded, decode = [], pipeline.PLAIN.record
+    monkeypatch.setattr(pipeline.PLAIN, "record", lambda data: decoded.append(1) or decode(data))
     for by in ({"status": "running"}, {"workflow": labelled}, {"tags": {"rare": True}}):
         assert ids(engine, **by) == ["needle"]
     assert len(decoded) == 3

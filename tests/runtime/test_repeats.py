@@ -7,9 +7,10 @@ import pytest
 
 from durable_actors import Blocked, Engine, WorkflowFailed, activity, maintenance, workflow
 from durable_actors.codecs import Encrypt
-from durable_actors.model import deltas, events
-from durable_actors.runtime import repeats
-from durable_actors.runtime.catalog import WritableCatalog
+from durable_actors.model import events
+from durable_actors.model.payloads import deltas
+from durable_actors.runtime.tables import repeats
+from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.store.store import Store
 from tests.waiting import until
 
@@ -37,14 +38,14 @@ def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, mo
     monkeypatch.setattr(repeats, "_LONGEST_CHAIN", 20)
     monkeypatch.setattr(repeats, "_MEMORY_BYTES", 30_000)
     rng, store = random.Random(seed), Store(tmp_path)
-    catalog, stored = WritableCatalog(store), []
+    tables, stored = WritableTables(store), []
     lines = [b"a" + rng.randbytes(20_000) for _ in range(2)]
     for _ in range(150):
         which = rng.randrange(2)
         lines[which] = edited(rng, lines[which])
         values = rng.choices([*lines, b"small", repeats.PREFIX + b"forged"], k=2)
         entry = events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, value) for value in values])
-        catalog.append(1, 1, len(stored), entry)
+        tables.append(1, 1, len(stored), entry)
         if rng.random() < 0.1:
             store.rollback()
             continue
@@ -52,9 +53,9 @@ def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, mo
         stored.append(entry)
         if rng.random() < 0.1:
             store.fold()
-            catalog = WritableCatalog(store)
+            tables = WritableTables(store)
     for start in (0, 1, 77, len(stored) - 1):
-        assert list(catalog.history(1, 1, start)) == stored[start:]
+        assert list(tables.history(1, 1, start)) == stored[start:]
     whole = sum(len(event.value) for entry in stored for event in entry.events)
     assert sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2))) < whole / 3
     store.close()
@@ -63,13 +64,13 @@ def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, mo
 @pytest.mark.parametrize(("conversations", "tools"), [(1, 12), (6, 0)])
 def test_other_large_values_do_not_crowd_a_conversation_out(tmp_path, conversations, tools):
     rng, store = random.Random(1), Store(tmp_path)
-    catalog = WritableCatalog(store)
+    tables = WritableTables(store)
     texts = [b"a" + rng.randbytes(4_000) for _ in range(conversations)]
     for turn in range(60):
         texts = [text + rng.randbytes(1_000) for text in texts]
         values = [*texts, *(b"a" + rng.randbytes(2_500) for _ in range(tools))]
         entry = events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, value) for value in values])
-        catalog.append(1, 1, turn, entry)
+        tables.append(1, 1, turn, entry)
     store.commit()
     stored = sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2)))
     store.close()

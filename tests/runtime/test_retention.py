@@ -1,7 +1,7 @@
 import pytest
 
 from durable_actors import Context, NotFound, Refused, Retention, StoreFull, activity, workflow
-from durable_actors.runtime import purging
+from durable_actors.runtime.instances import purging
 from tests.waiting import until, waiting_on
 
 DAY = 86_400

@@ -6,8 +6,8 @@ import pytest
 
 from durable_actors import BadValue, DurableError, InstanceClosed, Signal, workflow
 from durable_actors.client import operations
+from durable_actors.hosts.offline import Offline
 from durable_actors.model import requests
-from durable_actors.offline import Offline
 
 edit = Signal("edit", int)
 

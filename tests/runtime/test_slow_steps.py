@@ -4,7 +4,7 @@ import time
 import pytest
 
 from durable_actors import Blocked, Context, activity, workflow
-from durable_actors.runtime import guard
+from durable_actors.runtime.turn import watchdog
 from tests.waiting import kinds, until
 
 pytestmark = pytest.mark.no_audit
@@ -122,7 +122,7 @@ def test_a_stuck_finally_block_holds_up_neither_others_nor_the_close(open_engine
 
 
 def test_a_slow_step_is_logged_with_its_line(open_engine, caplog, monkeypatch):
-    monkeypatch.setattr(guard, "WARN_AFTER", 0.05)
+    monkeypatch.setattr(watchdog, "WARN_AFTER", 0.05)
 
     @workflow
     def slow(ctx: Context) -> None:

@@ -17,8 +17,8 @@ from durable_actors import (
     current_activity,
     workflow,
 )
-from durable_actors.runtime import loop
 from durable_actors.runtime.clock import SystemClock
+from durable_actors.runtime.loop import loop
 from durable_actors.store.store import Store
 from durable_actors.testing import VirtualEngine
 from durable_broker import Broker

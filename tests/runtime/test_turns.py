@@ -7,12 +7,12 @@ import pytest
 from durable_actors import AlreadyExists, Context, Retry, StoreFull, activity, workflow
 from durable_actors.client import operations
 from durable_actors.model import requests, tasks
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY
-from durable_actors.runtime import alarms
-from durable_actors.runtime.guard import Guard
-from durable_actors.runtime.loop import Loop
+from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.turn import alarms
+from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
@@ -46,7 +46,7 @@ class Stage(Dispatcher):
     def __init__(self, store, clock):
         super().__init__()
         self.clock, self.delivered = clock, []
-        registry, guard = Registry([job, nap]), Guard(None, print)
+        registry, guard = Registry([job, nap]), Watchdog(None, print)
         self.loop = Loop(store, self, clock, registry, Settings(), guard, Random(0))
         self.worker, _ = self.join(Hello("worker", True, b"", (), {}), is_local=True)
         self.offer(1)
@@ -147,7 +147,7 @@ def test_a_full_store_does_not_deny_a_request_that_it_carried_out_before(stage, 
     stage.loop.drain()
     stage.loop.step()
     assert not stage.loop.commit()
-    assert answers == [numbers, requests.Rejected("StoreFull", "full")]
+    assert answers == [numbers, requests.Rejection("StoreFull", "full")]
 
 
 @pytest.mark.parametrize("ending", [(RETURN,), (DONE, None)], ids=["returned", "lost"])
@@ -172,7 +172,7 @@ def test_a_task_that_is_given_back_after_its_queue_timeout_still_times_out(stage
 def test_a_queue_timeout_leaves_a_worker_its_time_to_come_back_after_a_restart(stage):
     number = stage.start(job(2))
     stage.turns()
-    stage.loop.directory.evict([number.number])
+    stage.loop.cache.evict([number.number])
     stage.loop.step()
     reopened = Stage(stage.loop._store, stage.clock)
     reopened.offer(0)
@@ -190,7 +190,7 @@ def test_losses_spend_no_attempt_and_back_off_from_the_fifth_to_five_minutes(sta
         assert len(stage.delivered) == (loss + 1 if loss < 5 else loss)
         stage.turns(1, after=300)
         assert len(stage.delivered) == loss + 1
-    assert {tasks.decode_order(item[4]).attempt for item in stage.delivered} == {1}
+    assert {tasks.decode_task(item[4]).attempt for item in stage.delivered} == {1}
     assert "lost 19 times" in stage.info(number).waiting_on[0].detail
 
 

@@ -15,7 +15,7 @@ def check(oracle, release, request, answer):
     if isinstance(request, requests.Addressed) and not oracle.is_own(request.ref):
         is_turned_away = getattr(answer, "error", None) in ("NotFound", "StoreFull")
         require(is_turned_away, _OWN, request, answer)
-    elif isinstance(answer, requests.Rejected):
+    elif isinstance(answer, requests.Rejection):
         _check_refusal(oracle, release, request, answer)
     elif isinstance(answer, requests.Outcome) and answer.status is Status.BLOCKED:
         # The store may still show an earlier release's block.
@@ -68,6 +68,6 @@ def _is_durable(oracle, request, answer):
             known = holders.keys() | oracle.attempts.recorded.values()
             return answer.failure is None and known >= set(ANY.unpack(answer.value))
         case requests.ReadStream(requests.Ref(number), _, name, start) if number in oracle.records:
-            stored = list(oracle.catalog.stream(number, name, start))
+            stored = list(oracle.tables.stream(number, name, start))
             return stored[: len(answer.values)] == answer.values
     return True

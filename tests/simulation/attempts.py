@@ -3,7 +3,7 @@
 from durable_actors.model import tasks
 from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.values import ANY
-from durable_actors.runtime.activities import address_of
+from durable_actors.runtime.instances.activities import address_of
 from tests.simulation.violation import require
 from tests.simulation.workflows import RATE
 
@@ -27,15 +27,17 @@ class Attempts:
         self._current[number, run, call] = 1
         self._serials[number, run, call] = self._oracle.outside.calls
 
-    def on_job(self, number, job):
-        call, retry = job.command.call, job.command.options.retry
-        before = self._current[number, job.run, call]
-        if job.attempt != before:
-            serial = self._serials[number, job.run, call]
+    def on_job(self, number, pending):
+        call, retry = pending.command.call, pending.command.options.retry
+        before = self._current[number, pending.run, call]
+        if pending.attempt != before:
+            serial = self._serials[number, pending.run, call]
             has_failed = (serial, before) in self._oracle.outside.failures
-            require(job.attempt == before + 1 and has_failed, _NO_SPENDING, number, job)
-            require(retry and job.attempt <= retry.attempts, "retries are bounded", number, job)
-            self._current[number, job.run, call] = job.attempt
+            require(pending.attempt == before + 1 and has_failed, _NO_SPENDING, number, pending)
+            require(
+                retry and pending.attempt <= retry.attempts, "retries are bounded", number, pending
+            )
+            self._current[number, pending.run, call] = pending.attempt
 
     def on_settled(self, number, run, run_id, event):
         """For a result that is new, and not a redrive's copy."""
@@ -56,23 +58,25 @@ class Attempts:
         require(serial == self._serials.get(address), "claims are fenced", worker_id, address)
 
     def on_dispatch(self, worker_id, task_id, name, payload, assigned_at):
-        number, run, call, attempt = job = address_of(task_id)
-        order, outside = tasks.decode_order(payload), self._oracle.outside
+        number, run, call, attempt = pending = address_of(task_id)
+        order, outside = tasks.decode_task(payload), self._oracle.outside
         is_durable = attempt <= self._current.get((number, run, call), 0)
         runs = self._oracle.histories.runs
         is_durable = is_durable and runs[number][run - 1].id == order.run_id
-        require(is_durable, "dispatch follows its commit", job)
-        require((order.run_id, call) not in self.recorded, "what is recorded never reruns", job)
+        require(is_durable, "dispatch follows its commit", pending)
+        require((order.run_id, call) not in self.recorded, "what is recorded never reruns", pending)
         outside.sent[worker_id, task_id] = self._serials[number, run, call], outside.restores
         outside.cancelled.pop((worker_id, task_id), None)
         if name == "careful" and attempt > 1:
             checkpoint = order.checkpoint and ANY.unpack(order.checkpoint)
-            require(checkpoint in (attempt - 1, attempt), "checkpoints are kept", job, checkpoint)
+            require(
+                checkpoint in (attempt - 1, attempt), "checkpoints are kept", pending, checkpoint
+            )
         if name == "rated":
             count, period = RATE
             self._rated = rated = sorted([*self._rated, assigned_at])[-count - 1 :]
-            holds = len(rated) <= count or rated[-1] - rated[0] >= period - 1e-6
-            require(holds, "rates hold", rated)
+            references = len(rated) <= count or rated[-1] - rated[0] >= period - 1e-6
+            require(references, "rates hold", rated)
 
     def on_cancel(self, worker_id, task_id):
         outside = self._oracle.outside
@@ -80,18 +84,18 @@ class Attempts:
 
     def on_acknowledged(self, worker_id, task_id):
         """The worker now forgets its result, so the job must have no more need of it."""
-        number, run, call, attempt = job = address_of(task_id)
+        number, run, call, attempt = pending = address_of(task_id)
         outside = self._oracle.outside
         serial, restores = outside.sent[worker_id, task_id]
         if outside.cancelled.get((worker_id, task_id), outside.restores) < outside.restores:
             return  # it was cut short by a cancel that a restore has taken back
         if restores < outside.restores and attempt > 1:
             return  # it may have been dropped as too early, before the job got to that attempt
-        if (serial, attempt) == (self._serials.get(job[:3]), self._current.get(job[:3])):
+        if (serial, attempt) == (self._serials.get(pending[:3]), self._current.get(pending[:3])):
             history = self._oracle.histories.runs[number][run - 1]
             is_stored = any(
                 (each.run, each.command.call) == (run, call)
-                for each in self._oracle.catalog.jobs(number)
+                for each in self._oracle.tables.pending_activities(number)
             )
             is_open = is_stored or (call in history.open and not history.closed)
-            require(not is_open, "a result is acknowledged after its commit", job)
+            require(not is_open, "a result is acknowledged after its commit", pending)

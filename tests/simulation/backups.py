@@ -32,7 +32,7 @@ class Backups:
         if world.random.random() < 0.3:
             if aside := maintenance.restore(folder, world.path).aside:
                 shutil.rmtree(aside)
-            world.oracle.shadow.keep_only(world.oracle.catalog.is_worth_copying)
+            world.oracle.shadow.keep_only(world.oracle.tables.is_worth_copying)
         else:
             shutil.rmtree(world.path)
             shutil.copytree(folder, world.path)

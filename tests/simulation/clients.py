@@ -9,7 +9,7 @@ from durable_actors.model.events import ReceiveStarted
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.timetable import Timetable
-from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.run_state import RunState
 from durable_actors.workflow.names import Query, Update
 from durable_broker import Requester
 from tests.simulation import answers, programs
@@ -101,18 +101,18 @@ class Client(Party):
     def unstick(self):
         """Do what only an operator can for things to end."""
         oracle = self.world.oracle
-        for schedule in oracle.catalog.schedules():
+        for schedule in oracle.tables.schedules():
             self.ask(requests.DeleteSchedule(schedule.id))
         for number, record in oracle.records.items():
             ref = oracle.handle(number)
             if record.is_paused:
                 self.ask(requests.Resume(ref))
             elif record.status.is_open:
-                ledger = Ledger.of(oracle.catalog.history(number, record.run))
-                for command, _ in ledger.open.values():
+                run_state = RunState.of(oracle.tables.history(number, record.run))
+                for command, _ in run_state.open.values():
                     if isinstance(command, ReceiveStarted) and command.timeout is None:
                         self.ask(requests.Send(ref, self._signal(command.name)))
-                        if len(ledger.unread) >= self.world.settings.max_unread_signals:
+                        if len(run_state.unread) >= self.world.settings.max_unread_signals:
                             self.ask(requests.Terminate(ref, "its mailbox is full"))
 
     def redrive_undos(self):
@@ -164,7 +164,7 @@ class Client(Party):
     def _schedule(self):
         random = self.world.random
         choice, now = random.choice, self.world.clock.true_wall()
-        if self.world.oracle.catalog.schedules() and random.random() < 0.8:
+        if self.world.oracle.tables.schedules() and random.random() < 0.8:
             return choice(
                 [
                     requests.PauseSchedule("s", choice([True, False])),

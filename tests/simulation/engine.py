@@ -4,10 +4,10 @@ import math
 import traceback
 from random import Random
 
-from durable_actors.runtime import background
-from durable_actors.runtime.guard import Guard
-from durable_actors.runtime.loop import Loop
-from durable_actors.service import Service
+from durable_actors.hosts.service import RequestService
+from durable_actors.runtime.background import chores
+from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.turn.watchdog import Watchdog
 from tests import audit
 from tests.simulation import deploys, releases
 from tests.simulation.disk import FaultyStore
@@ -25,15 +25,15 @@ class Engine:
         try:
             world.oracle.shadow.compare(self.store)
             self.broker = Switchboard(world)
-            random, guard = Random(world.random.getrandbits(64)), Guard(None, lambda: None)
+            random, watchdog = Random(world.random.getrandbits(64)), Watchdog(None, lambda: None)
             registry = releases.registry_of(world.release)
             self.loop = Loop(
-                self.store, self.broker, world.clock, registry, world.settings, guard, random
+                self.store, self.broker, world.clock, registry, world.settings, watchdog, random
             )
         except BaseException:
             self.store.close()
             raise
-        self.broker.service = Service(
+        self.broker.service = RequestService(
             self.broker, lambda *asked: self.loop.requests.append(asked), self.loop
         )
         self._wakes_at = 0.0
@@ -53,7 +53,7 @@ class Engine:
             if world.random.random() < _AUDITED:
                 self._audit()
             loop.act()
-        has_rested = began > self.store.failed_at + background._LONGEST_REST + 1
+        has_rested = began > self.store.failed_at + chores._LONGEST_REST + 1
         self._take_a_moment()
         opens_in = self.broker.time_to_wait()
         wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
@@ -62,9 +62,9 @@ class Engine:
             deploys.check_statuses(world.oracle, world.release)
 
     def evict(self):
-        live = list(self.loop.directory.live)
+        live = list(self.loop.cache.live)
         random = self._world.random
-        self.loop.directory.evict(random.sample(live, random.randint(0, len(live))))
+        self.loop.cache.evict(random.sample(live, random.randint(0, len(live))))
 
     def leftovers(self):
         broker, loop = self.broker, self.loop
@@ -76,7 +76,7 @@ class Engine:
             "credits": [peer.used for peer in broker.peers.values() if any(peer.used.values())],
             "waits": list(loop.turn.waits.by_number),
             "requests": list(loop.requests),
-            "actors": list(loop.directory.live),
+            "actors": list(loop.cache.live),
         }
 
     def stop(self):
@@ -91,7 +91,7 @@ class Engine:
         self._world.clock.advance(self._world.random.uniform(0.0001, 0.0003))
 
     def _audit(self):
-        for instance in self.loop.directory.touched.values():
+        for instance in self.loop.cache.touched.values():
             if not instance.is_purged:
                 self._world.events["replay"] += 1
                 try:

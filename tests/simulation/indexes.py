@@ -1,17 +1,17 @@
 """Works out from the records what every derived table must hold, and compares."""
 
 from durable_actors.model.info import Status
-from durable_actors.runtime import catalog as tables
-from durable_actors.runtime import views
-from durable_actors.runtime.ledger import Ledger
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables import keys
+from durable_actors.runtime.visibility import describe
 from tests.simulation.violation import require
 
 _AGREE = "indexes agree with records"
 
 
 def check(oracle):
-    catalog, shadow, records = oracle.catalog, oracle.shadow, oracle.records
-    schedules = catalog.schedules()
+    tables, shadow, records = oracle.tables, oracle.shadow, oracle.records
+    schedules = tables.schedules()
 
     def rows(prefix):
         return {
@@ -28,32 +28,32 @@ def check(oracle):
         values = ((getattr(record, field), number) for number, record in records.items())
         return [pair for pair in values if pair[0] is not None]
 
-    ids = [(key.decode(), int.from_bytes(value)) for key, value in shadow.scan(tables._IDS)]
+    ids = [(key.decode(), int.from_bytes(value)) for key, value in shadow.scan(keys.IDS)]
     agree("ids", ids, having("id"))
-    agree("busy", list(catalog.busy(0)), [number for busy, number in having("busy") if busy])
-    agree("alarms", list(catalog.alarms(tables.ELAPSED)), having("due"))
+    agree("busy", list(tables.busy(0)), [number for busy, number in having("busy") if busy])
+    agree("alarms", list(tables.alarms(keys.ELAPSED)), having("due"))
     firings = [(each.due, each.number) for each in schedules if each.due is not None]
-    agree("wall alarms", list(catalog.alarms(tables.WALL)), having("due_wall") + firings)
+    agree("wall alarms", list(tables.alarms(keys.WALL)), having("due_wall") + firings)
     terms = {
-        (tables._index(term), number.to_bytes(8))
+        (keys.index_of(term), number.to_bytes(8))
         for number, record in records.items()
         for term in record.terms()
     }
-    agree("terms", rows(tables._INDEX), terms)
+    agree("terms", rows(keys.INDEX), terms)
 
-    done = list(catalog.done())
-    require(catalog.done_count() == len(done), _AGREE, "count", catalog.done_count(), done)
+    done = list(tables.done())
+    require(tables.done_count() == len(done), _AGREE, "count", tables.done_count(), done)
     # A row that is set aside may outlive its instance, until the parent's run is gone.
-    aside = {tables._ALARM_KEY.unpack(key) for _, key in rows(tables._SET_ASIDE)}
+    aside = {keys.ALARM_KEY.unpack(key) for _, key in rows(keys.SET_ASIDE)}
     agree("done", [*done, *(aside - set(done)) & set(having("done_at"))], having("done_at"))
 
     for name, contents in [*shadow.tables.items(), *shadow.logs.items()]:
-        keys = [name + key for key in contents] if len(name) == 1 else [name] * bool(contents)
-        for key in keys:
-            require(tables.owner_of(key) in (None, *records), "a purge leaves nothing", key)
-    legacies = {name[1:] for name, _ in rows(tables._LEGACY)}
+        held = [name + key for key in contents] if len(name) == 1 else [name] * bool(contents)
+        for key in held:
+            require(keys.owner_of(key) in (None, *records), "a purge leaves nothing", key)
+    legacies = {name[1:] for name, _ in rows(keys.LEGACY)}
     agree("inherited keys", legacies, [legacy.to_bytes(8) for legacy, _ in having("legacy")])
-    for schedule in schedules if not catalog.last_letter() else ():
+    for schedule in schedules if not tables.last_message() else ():
         for number in schedule.running:
             require(number in records and records[number].status.is_open, _AGREE, schedule)
     for number, record in records.items():
@@ -61,17 +61,17 @@ def check(oracle):
 
 
 def _check_record(oracle, number, record):
-    catalog, runs = oracle.catalog, oracle.histories.runs[number]
+    tables, runs = oracle.tables, oracle.histories.runs[number]
     is_open = record.status.is_open
     require((record.run, is_open) == (len(runs), not runs[-1].closed), _AGREE, record)
     for run in range(1, record.run + 1):
-        is_kept = next(catalog.history(number, run), None) is not None
+        is_kept = next(tables.history(number, run), None) is not None
         require(is_kept == (run >= record.oldest_run), _AGREE, "runs", run, record)
-    ledger = Ledger.of(catalog.history(number, record.run)) if is_open else None
-    has_jobs = bool(views.jobs_of(catalog, number, record, ledger))
+    run_state = RunState.of(tables.history(number, record.run)) if is_open else None
+    has_jobs = bool(describe.pending_activities_of(tables, number, record, run_state))
     needs_code = is_open and (
-        ledger.waits_to_retry
-        or (bool(ledger.held) and not record.is_paused)
+        run_state.waits_to_retry
+        or (bool(run_state.held) and not record.is_paused)
         or (record.status is Status.BLOCKED and not record.is_blocked_by_check)
     )
     require(record.busy == (has_jobs or needs_code), _AGREE, record)

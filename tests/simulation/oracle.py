@@ -8,7 +8,8 @@ from durable_actors.model.events import Entry, UndosRedriven
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.values import ANY
-from durable_actors.runtime.catalog import _HISTORY_NAME, _JOBS, _RECORDS, _STREAMS, Catalog
+from durable_actors.runtime.tables.keys import HISTORY_NAME, PENDING, RECORDS, STREAMS
+from durable_actors.runtime.tables.reading import Tables
 from tests.simulation import deploys
 from tests.simulation.attempts import Attempts
 from tests.simulation.clock import YEAR
@@ -24,7 +25,7 @@ class Oracle:
     def __init__(self, world):
         self._world, self.outside = world, world.outside
         self.shadow = Shadow()
-        self.catalog = Catalog(self.shadow)
+        self.tables = Tables(self.shadow)
         self.records = {}
         self.histories, self.attempts = Histories(self, world.settings), Attempts(self)
         self._clocks = self._life = None
@@ -37,7 +38,7 @@ class Oracle:
             # Events never change, and copying them would take longer than the rest of a seed.
             memo |= {id(each): each for each in (*run.open.values(), *run.settled, run.closed)}
         memo |= {id(record): record for record in self.records.values()}
-        return deepcopy(self, memo | {id(self.shadow): shadow, id(self.catalog): Catalog(shadow)})
+        return deepcopy(self, memo | {id(self.shadow): shadow, id(self.tables): Tables(shadow)})
 
     def handle(self, number):
         """What a client keeps of an instance."""
@@ -53,18 +54,18 @@ class Oracle:
     def on_commit(self, layer, fleeting):
         world = self._world
         self.shadow.apply(layer)
-        self._check_clocks(self.catalog.meta().now)
+        self._check_clocks(self.tables.meta().now)
         for name, stretch in sorted((fleeting | layer.logs).items()):
-            _, number, run = _HISTORY_NAME.unpack(name)
+            _, number, run = HISTORY_NAME.unpack(name)
             for entry in map(_decode_entry, stretch.entries):
                 world.events["history event"] += len(entry.events)
                 world.note("history", number, run, entry)
                 world.events["redrive of undos"] += UndosRedriven() in entry.events[1:]
                 self.histories.add(number, run, entry, world.release)
         before = dict(self.records)
-        numbers = sorted(map(int.from_bytes, layer.rows.get(_RECORDS, ())))
+        numbers = sorted(map(int.from_bytes, layer.rows.get(RECORDS, ())))
         for number in numbers:
-            if (record := self.catalog.record(number)) is None:
+            if (record := self.tables.record(number)) is None:
                 self.records.pop(number, None)
             else:
                 self._check_record(number, before.get(number), record)
@@ -75,11 +76,11 @@ class Oracle:
                 self._check_purge(number, before)
         for table in sorted(layer.rows):
             number = int.from_bytes(table[1:9])
-            if table.startswith(_JOBS):
-                for job in self.catalog.jobs(number):
-                    world.note("job", number, job)
-                    self.attempts.on_job(number, job)
-            elif table.startswith(_STREAMS):
+            if table.startswith(PENDING):
+                for pending in self.tables.pending_activities(number):
+                    world.note("job", number, pending)
+                    self.attempts.on_job(number, pending)
+            elif table.startswith(STREAMS):
                 self._check_streams(number)
 
     def _check_record(self, number, before, record):
@@ -121,9 +122,9 @@ class Oracle:
             require(not is_needed, "an open parent keeps its children", record)
 
     def _check_streams(self, number):
-        alarms = [ANY.unpack(value) for value in self.catalog.stream(number, ALARM, 0)]
+        alarms = [ANY.unpack(value) for value in self.tables.stream(number, ALARM, 0)]
         require(not alarms, "workflows see nothing impossible", number, alarms)
-        values = list(self.catalog.stream(number, "out", 0))
+        values = list(self.tables.stream(number, "out", 0))
         # A redrive runs the steps from the failure on again.
         if not any(run.is_redriven for run in self.histories.runs[number]):
             require(len(set(values)) == len(values), "a value is published once", number, values)

@@ -8,19 +8,22 @@ import pytest
 from msgspec.structs import replace
 
 from durable_actors.model import requests
-from durable_actors.runtime import activities, clock, routes, starts
-from durable_actors.runtime.activities import task_id
-from durable_actors.runtime.code_check import CodeCheck
-from durable_actors.runtime.directory import Directory
-from durable_actors.runtime.loop import Loop
-from durable_actors.runtime.messages import TaskReport
-from durable_actors.runtime.receipts import Receipts
+from durable_actors.runtime import clock
+from durable_actors.runtime.background.code_check import CodeCheck
+from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.instances import activities, starts
+from durable_actors.runtime.instances.activities import task_id
+from durable_actors.runtime.instances.inbox import TaskReport
+from durable_actors.runtime.loop import router
+from durable_actors.runtime.loop.deduplication import Deduplication
+from durable_actors.runtime.loop.loop import Loop
 from durable_actors.store.store import Store
-from durable_actors.workflow import bugs, closing, replay
-from durable_actors.workflow.branches import Starter
-from durable_actors.workflow.handlers import Handlers, _HandlerBranch
+from durable_actors.workflow import bugs, replay
+from durable_actors.workflow.machine import closing
+from durable_actors.workflow.machine.branches import Starter
+from durable_actors.workflow.machine.handlers import Handlers, _HandlerBranch
+from durable_actors.workflow.machine.undos import undo_all
 from durable_actors.workflow.run import Run
-from durable_actors.workflow.undos import undo_all
 from tests.simulation.attempts import Attempts
 from tests.simulation.violation import Violation
 from tests.simulation.world import World
@@ -63,17 +66,17 @@ def dispatch_before_commit(monkeypatch):
 
 
 def no_fencing(monkeypatch):
-    on_report = routes.RULES.messages[TaskReport]
+    on_report = router.RULES.messages[TaskReport]
 
     def trusting(instance, report):
-        job = instance.jobs.get((report.run, report.call))
-        if job is not None and report.kind == "done":
-            report = replace(report, task_id=task_id(instance.number, job))
-        elif job is not None and report.kind == "claimed":
+        pending = instance.pending_activities.get((report.run, report.call))
+        if pending is not None and report.kind == "done":
+            report = replace(report, task_id=task_id(instance.number, pending))
+        elif pending is not None and report.kind == "claimed":
             return  # or the broker would be told to drop the stale task
         on_report(instance, report)
 
-    monkeypatch.setitem(routes.RULES.messages, TaskReport, trusting)
+    monkeypatch.setitem(router.RULES.messages, TaskReport, trusting)
 
 
 def no_rollback_of_live_state(monkeypatch):
@@ -81,14 +84,14 @@ def no_rollback_of_live_state(monkeypatch):
 
     def forgetful(loop, error):
         with monkeypatch.context() as meanwhile:
-            meanwhile.setattr(Directory, "evict", lambda directory, numbers: None)
+            meanwhile.setattr(Cache, "evict", lambda cache, numbers: None)
             roll_back(loop, error)
 
     monkeypatch.setattr(Loop, "_roll_back", forgetful)
 
 
 def lost_receipts(monkeypatch):
-    monkeypatch.setattr(Receipts, "recall", lambda *arguments: False)
+    monkeypatch.setattr(Deduplication, "recall", lambda *arguments: False)
 
 
 def fold_that_trims_too_early(monkeypatch):
@@ -157,8 +160,8 @@ def check_that_never_unmarks(monkeypatch):
 
 
 def task_ids_by_number_alone(monkeypatch):
-    def numbers(number, job):
-        return task_id(number, replace(job, since=0.0, run_id=""))
+    def numbers(number, pending):
+        return task_id(number, replace(pending, since=0.0, run_id=""))
 
     monkeypatch.setattr(activities, "task_id", numbers)
 
@@ -170,15 +173,15 @@ def task_ids_by_number_alone_and_no_claim_judged(monkeypatch):
 
 
 def handles_by_number_alone(monkeypatch):
-    route_request = routes.route_request
+    route_request = router.route_request
 
-    def trusting(directory, request, reply):
+    def trusting(cache, request, reply):
         if isinstance(request, requests.Addressed):
-            record = directory.turn.catalog.record(request.number)
+            record = cache.turn.tables.record(request.number)
             request = replace(request, ref=record.ref(request.number)) if record else request
-        route_request(directory, request, reply)
+        route_request(cache, request, reply)
 
-    monkeypatch.setattr(routes, "route_request", trusting)
+    monkeypatch.setattr(router, "route_request", trusting)
 
 
 def replacement_drops_signals(monkeypatch):

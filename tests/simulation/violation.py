@@ -9,6 +9,6 @@ class Violation(BaseException):
         self.check = check
 
 
-def require(holds, check, *facts):
-    if not holds:
+def require(references, check, *facts):
+    if not references:
         raise Violation(check, " ".join(map(repr, facts)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from durable_actors.model import tasks
 from durable_actors.model.errors import TaskCancelled
-from durable_actors.model.failure import Failure
+from durable_actors.model.failures.failure import Failure
 from durable_actors.testing.attempts import Performance
 from durable_actors.worker import lanes
 from durable_actors.worker.attempt import Attempt
@@ -64,8 +64,8 @@ class Worker(Party):
 
     def on_task(self, task_id, name, payload):
         require(task_id not in self.held, "a worker gets a task once", task_id)
-        order = tasks.decode_order(payload)
-        attempt = Attempt(task_id, CODE[name], order, order.checkpoint)
+        task = tasks.decode_task(payload)
+        attempt = Attempt(task_id, CODE[name], task, task.checkpoint)
         serial, _ = self.world.outside.sent[self.id, task_id]
         self.held[task_id] = Held(attempt, self.wire, serial)
         if name == "limited":
@@ -98,7 +98,7 @@ class Worker(Party):
                     continue
                 self._start(held)
             if held.ends_at <= world.clock.ticks():
-                world.outside.on_ended(held.serial, held.attempt.order.attempt, held.ending)
+                world.outside.on_ended(held.serial, held.attempt.task.attempt, held.ending)
                 self._finish(task_id, held.ending)
 
     def _start(self, held):
@@ -107,7 +107,7 @@ class Worker(Party):
         performance.run(None, self.world.settings.max_value_size)
         held.ends_at = self.world.clock.ticks() + performance.length
         held.ending = performance.ending
-        is_undo = label_of(held.attempt.order.arguments).startswith(UNDO)
+        is_undo = label_of(held.attempt.task.arguments).startswith(UNDO)
         if is_undo and self.world.strikes("failed undo"):
             held.ending = _OUTAGE
         for checkpoint in performance.checkpoints.values():

@@ -168,8 +168,8 @@ class Interpreter:
         if site == self.bug:
             BUGS[site]()
 
-    def expect(self, holds, what):
-        if not holds:
+    def expect(self, references, what):
+        if not references:
             self.ctx.publish(ALARM, what)
 
     def see(self, token):

@@ -11,7 +11,10 @@ from unittest.mock import patch
 
 from durable_actors.model.info import Status
 from durable_actors.model.settings import Retention, Settings
-from durable_actors.runtime import alarms, background, code_check, loop, purging, turn
+from durable_actors.runtime.background import chores, code_check
+from durable_actors.runtime.instances import purging
+from durable_actors.runtime.loop import loop
+from durable_actors.runtime.turn import alarms, services
 from durable_actors.store import fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
@@ -129,12 +132,12 @@ class World:
             (store, "FOLD_RECORDS", [3, 10, 30]),
             (fold, "_SLICE_WRITES", [3, 20]),
             (fold, "_CHUNK_BYTES", [200]),
-            (turn, "LETTERS_PER_TURN", [1, 3]),
+            (services, "LETTERS_PER_TURN", [1, 3]),
             (alarms, "PAGE", [2]),
             (loop, "RECOVER_PER_TURN", [2]),
             (purging, "PAGE", [2]),
-            (background, "SLICE", [0]),
-            (background, "_LONGEST_REST", [1]),
+            (chores, "SLICE", [0]),
+            (chores, "_LONGEST_REST", [1]),
             (code_check, "_PAGE", [2]),
             (code_check, "_STORE_EVERY", [0]),
         ]:
@@ -146,7 +149,7 @@ class World:
 
     def _boot(self):
         clock = self.clock
-        if self.oracle.catalog.meta() is None:
+        if self.oracle.tables.meta() is None:
             clock.correct()  # a new store has nothing to doubt the clock by
         elif not clock.has_been_wrong and self.strikes("boot in the future"):
             # Only once, since the engine believes a clock that is wrong for ten minutes in all.
@@ -276,12 +279,12 @@ class World:
         require(not self._leftovers(), "everything finishes", self._leftovers())
 
     def _leftovers(self):
-        catalog, retention = self.oracle.catalog, self.settings.retention
+        tables, retention = self.oracle.tables, self.settings.retention
         left = self.engine.leftovers() | {
             "open": [n for n, record in self.oracle.records.items() if record.done_at is None],
-            "letters": catalog.last_letter(),
-            "schedules": catalog.schedules(),
-            "over retention": retention and catalog.done_count() > (retention.count or 0),
+            "letters": tables.last_message(),
+            "schedules": tables.schedules(),
+            "over retention": retention and tables.done_count() > (retention.count or 0),
             "held": [task for worker in self.workers for task in worker.session._held],
             "unanswered": [c.asked[n - 1] for c in self.clients for n in sorted(c.unanswered)],
         }

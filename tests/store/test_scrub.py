@@ -3,8 +3,8 @@
 import pytest
 
 from durable_actors import Engine, maintenance
-from durable_actors.reader import Reader
-from durable_actors.runtime import background, scrub
+from durable_actors.hosts.reader import Reader
+from durable_actors.runtime.background import chores, scrub
 from durable_actors.store import inspection, rows
 from tests.runtime.conftest import clock  # noqa: F401
 from tests.store.test_second_tree import charge, hide, names, pay
@@ -20,7 +20,7 @@ def filled(store, monkeypatch):
         for handle in engine.start_many({name: pay(f"word-{name}") for name in names()}):
             handle.result()
     maintenance.compact(store)
-    monkeypatch.setattr(background, "SHARE", 0.9)
+    monkeypatch.setattr(chores, "SHARE", 0.9)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_it_looks_once_a_week_of_uptime(store, slices, clock):  # noqa: F811
 @pytest.mark.usefixtures("large")
 def test_it_goes_on_where_the_last_engine_stopped(store, slices, monkeypatch):
     monkeypatch.setattr(scrub, "_STORE_EVERY", 0)
-    monkeypatch.setattr(background, "SLICE", 0)
+    monkeypatch.setattr(chores, "SLICE", 0)
     check = rows.check_slice
 
     def twice(path, start):

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from durable_actors import AsyncEngine, Client, NotFound, Worker, workflow
-from durable_actors.reader import Reader
+from durable_actors.hosts.reader import Reader
 from durable_actors.ui import Dashboard
 from tests.command import Shell
 from tests.ui.shop import CODE, HOSTILE, order, pack, payment, reserve, wide

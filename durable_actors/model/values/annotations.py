@@ -5,7 +5,7 @@
 itself, in a `Scope`, and one that fails takes only built-in values.
 
 Recursion ends because nothing that can be recursive is built at once. A class builds its
-fields on first use, and a forward reference or a `type` alias is `Deferred`. Each is also
+fields on first use, and a forward reference or a `type` alias is `LazyShape`. Each is also
 cached, so that the way round leads back to the same shape.
 
 Type variables are not substituted into annotations. The scope maps them to shapes.
@@ -24,11 +24,11 @@ from types import FunctionType, NoneType, UnionType
 from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
 
 from durable_actors.model.values.attributes import COLLECTIONS, Attribute, Collection
-from durable_actors.model.values.choices import Member, OneOf, Union
+from durable_actors.model.values.choices import EnumShape, OneOf, Union
 from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
 from durable_actors.model.values.derived import names_used_by
-from durable_actors.model.values.plain import ANY, Instance, Unannotated
+from durable_actors.model.values.plain import ANY, InstanceOf, Unannotated
 from durable_actors.model.values.pydantic_models import (
     ModelShape,
     Parsed,
@@ -45,7 +45,7 @@ from durable_actors.model.values.scope import (
     scope_of,
     text_of,
 )
-from durable_actors.model.values.shape import Deferred, Shape
+from durable_actors.model.values.shape import LazyShape, Shape
 
 _CACHE_SIZE = 1024
 
@@ -98,7 +98,7 @@ def build(annotation: Any, scope: Scope) -> Shape:
     if isinstance(annotation, str | ForwardRef):
         text = text_of(annotation)
         return scope.references.setdefault(
-            text, Deferred(text, partial(resolve, annotation, scope))
+            text, LazyShape(text, partial(resolve, annotation, scope))
         )
     if isinstance(annotation, TypeVar):
         return scope.variables.get(annotation) or _unbound(annotation)
@@ -153,7 +153,7 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
     if not isinstance(origin, type):
         scope = scope_of(origin)
         scope.variables.update(zip(origin.__type_params__, args, strict=False))
-        return Deferred(origin.__name__, partial(_alias, origin, scope))
+        return LazyShape(origin.__name__, partial(_alias, origin, scope))
     if origin is Any or origin is object:
         return ANY
     if origin in _COLLECTIONS:
@@ -162,7 +162,7 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
         key, value = (*args, ANY, ANY)[:2]
         return Pairs(f"{origin.__name__}[{key.name}, {value.name}]", key, value)
     if issubclass(origin, Enum):
-        return Member(origin)
+        return EnumShape(origin)
     if is_model(origin):
         return ModelShape(origin, partial(_model_fields, origin), _attribute(origin))
     if dataclasses.is_dataclass(origin):
@@ -177,7 +177,7 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
     if is_parsed and "pydantic" in sys.modules:
         return Parsed(origin.__name__, origin, origin)
     try:
-        return Instance(origin)
+        return InstanceOf(origin)
     except TypeError:  # a protocol that cannot be checked at run time
         return ANY
 
@@ -328,7 +328,7 @@ def result_shape(fn: abc.Callable[..., Any], *, flow: bool = False) -> Shape:
     annotation = own_annotations(owner).get("return", Any)
     if annotation is None or type(annotation) is type or annotation is Any:
         return shape_of(annotation)
-    return Deferred("result", partial(_result, annotation, owner, flow))
+    return LazyShape("result", partial(_result, annotation, owner, flow))
 
 
 def _result(annotation: Any, owner: FunctionType, flow: bool) -> Shape:

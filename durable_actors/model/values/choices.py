@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from durable_actors.model.values import wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
-from durable_actors.model.values.plain import ANY, Instance, Plain
-from durable_actors.model.values.records import Record
-from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk, WrongType, type_name
+from durable_actors.model.values.plain import ANY, InstanceOf, Plain
+from durable_actors.model.values.records import RecordShape
+from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Walk, WrongType, type_name
 
 _ENUM_VALUE = Plain("Give the enum's members built-in values")
 
@@ -27,7 +27,7 @@ def _names(member: Enum) -> str:
     return "|".join(str(each.name) for each in (member if isinstance(member, Flag) else [member]))
 
 
-class Member(Shape):
+class EnumShape(Shape):
     """A member of an enum, or a combination of flags, stored as its value."""
 
     def __init__(self, cls: type[Enum]) -> None:
@@ -98,7 +98,7 @@ class OneOf(Shape):
         self._options: dict[type, list[Any]] = {}
         for option in options:
             self._options.setdefault(type(option), []).append(option)
-        self._enums = {kind: Member(kind) for kind in self._options if issubclass(kind, Enum)}
+        self._enums = {kind: EnumShape(kind) for kind in self._options if issubclass(kind, Enum)}
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if (kind := type(value)) not in self._options:
@@ -137,7 +137,7 @@ class Union(Shape):
     @cached_property
     def _members(self) -> list[Shape]:
         """Without `None`, which never gets past `direct`."""
-        built = [each.target if isinstance(each, Deferred) else each for each in self._given]
+        built = [each.target if isinstance(each, LazyShape) else each for each in self._given]
         self.direct = frozenset().union(*(member.direct for member in built))
         return [member for member in built if member.name != "None"] or built
 
@@ -195,8 +195,10 @@ class Union(Shape):
 
     def _mark_rivals(self, data: bytes) -> Any:
         header = wire.read_header(data)
-        others = (m for m in self._members if m.name != header.name and type(m) is not Instance)
-        rivals = [m.name for m in others if not isinstance(m, Record) or m.can_hold(header.fields)]
+        others = (m for m in self._members if m.name != header.name and type(m) is not InstanceOf)
+        rivals = [
+            m.name for m in others if not isinstance(m, RecordShape) or m.can_hold(header.fields)
+        ]
         return wire.marker(wire.RECORD, replace(header, rivals=(*header.rivals, *rivals)))
 
     def _choose(self, tree: Any, depth: int, walk: Walk) -> Any:

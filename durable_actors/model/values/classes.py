@@ -18,16 +18,16 @@ from durable_actors.model.values.containers import Pairs, wrong_type
 from durable_actors.model.values.derived import Derived, Deriving
 from durable_actors.model.values.equality import attributes_of, equal, parts_of
 from durable_actors.model.values.links import late_fields
-from durable_actors.model.values.plain import Instance
-from durable_actors.model.values.records import Field, Left, Plan, Record, State
+from durable_actors.model.values.plain import InstanceOf
+from durable_actors.model.values.records import Field, Layout, Left, RecordShape, State
 from durable_actors.model.values.scope import signature_of
 from durable_actors.model.values.shape import Misfit, Shape, Untouched, Walk, deeper
 
 #: Loads the keys of a dict, and leaves its values as trees.
-BY_NAME = Pairs("a dict by name", Instance(str), Untouched())
+BY_NAME = Pairs("a dict by name", InstanceOf(str), Untouched())
 
 
-class _Declared(Record):
+class _Declared(RecordShape):
     """Its plain data is a dict by field name."""
 
     def _convert(self, step: str, parts: State, depth: int, walk: Walk) -> State:
@@ -107,7 +107,7 @@ class DataclassShape(_Declared, Deriving):
         state |= {name: getattr(value, name) for name in self._declared if hasattr(value, name)}
         return self._mark_derived(state), None
 
-    def _build(self, plan: Plan, state: State) -> Any:
+    def _build(self, plan: Layout, state: State) -> Any:
         return self._set(self._cls.__new__(self._cls), state)
 
     def _set(self, value: Any, state: State) -> Any:
@@ -127,7 +127,7 @@ class DataclassShape(_Declared, Deriving):
         is_handle = leads_back or has_no_equals or type(was) is weakref.ref
         return not self._is_constructible or (is_handle and (now is None or now == []))
 
-    def _run_hook(self, plan: Plan, state: State) -> Any:
+    def _run_hook(self, plan: Layout, state: State) -> Any:
         fields = {name: state[name] for name in self._declared if name in state}
         return self._set(self._construct(fields), fields)
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from durable_actors.model.values import wire
 from durable_actors.model.values.equality import alike, covers, equal
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
-from durable_actors.model.values.records import Left, Plan, Record, State
+from durable_actors.model.values.records import Layout, Left, RecordShape, State
 from durable_actors.model.values.shape import Misfit, Walk
 
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
@@ -41,13 +41,13 @@ class _Trial(NamedTuple):
     paid: list[Debt]
 
 
-class Deriving(Record):
+class Deriving(RecordShape):
     """The shape of a class that may have a hook."""
 
     #: Setting its attributes is not enough to make one.
     _needs_hook = False
 
-    def _run_hook(self, plan: Plan, state: State) -> Any:
+    def _run_hook(self, plan: Layout, state: State) -> Any:
         """Make an object in the way that lets its class derive what is not stored."""
         raise NotImplementedError
 
@@ -129,7 +129,7 @@ class Deriving(Record):
                 del state[name]
 
     def _best_trial(
-        self, value: Any, plan: Plan, cells: State, left: Left, home: Any, debts: list[Debt]
+        self, value: Any, plan: Layout, cells: State, left: Left, home: Any, debts: list[Debt]
     ) -> _Trial | None:
         best = None
         for aid in self._aids(value, left):
@@ -152,7 +152,7 @@ class Deriving(Record):
                     best = best or trial
         return best
 
-    def _assemble(self, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> Any:
+    def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
         if plan.header.is_partial and not walk.skips_hooks:
@@ -166,7 +166,7 @@ class Deriving(Record):
             put(Graph(value)) if above == 0 else Graph.of(walk).waiting.append(put)
         return value
 
-    def _restore(self, value: Any, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> None:
+    def _restore(self, value: Any, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> None:
         """What the hook derives may refer to the fields, so those that it has not changed stay."""
         stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True))
         changed = {

@@ -116,7 +116,7 @@ ANY.takes_objects = True
 _UNDER_A_BASE = Plain("It is a subclass of what is annotated: annotate its own class")
 
 
-class Instance(Shape):
+class InstanceOf(Shape):
     """A built-in value of a given class: `int`, `date`, `os.PathLike` and so on."""
 
     def __init__(self, cls: type) -> None:

@@ -26,13 +26,13 @@ from durable_actors.model.values.equality import alike, equal
 from durable_actors.model.values.plain import ANY, Plain
 from durable_actors.model.values.records import (
     Field,
+    Layout,
     Left,
-    Plan,
     State,
     is_empty_container,
 )
 from durable_actors.model.values.scope import scope_of
-from durable_actors.model.values.shape import Deferred, Misfit, Shape, Walk
+from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Walk
 
 _PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
 _parts = attrgetter(*_PARTS)
@@ -83,7 +83,7 @@ class Parsed(Shape):
             raise Misfit(f"found {type(plain).__name__} that does not parse as its type") from None
 
 
-class _AnyWay(Deferred):
+class _AnyWay(LazyShape):
     """A field. The name in a mark that begins with "~" says in which other way it is stored."""
 
     def __init__(
@@ -92,7 +92,7 @@ class _AnyWay(Deferred):
         self.name, self.direct, self.target = shape.name, shape.direct, shape
         self._others = {
             "~": attribute,
-            "~default": Deferred("", partial(shape_of, type(info.default))),
+            "~default": LazyShape("", partial(shape_of, type(info.default))),
         }
         if hasattr(info, "rebuild_annotation"):  # a private attribute has no type to parse
             self._others["~parsed"] = Parsed("", info.annotation)
@@ -197,7 +197,7 @@ class ModelShape(Deriving):
         state = state | (private or {}) | ({wire.EXTRA: extra} if extra else {})
         return self._mark_derived(state), given
 
-    def _build(self, plan: Plan, state: State) -> Any:
+    def _build(self, plan: Layout, state: State) -> Any:
         extra = state.pop(wire.EXTRA, {} if self._takes_extra else None)
         private = {name: state.pop(name) for name in self._private if name in state}
         parts = state, plan.given.union(extra or ()), extra, private if self._private else None
@@ -222,7 +222,7 @@ class ModelShape(Deriving):
         yield lambda: {wire.WHOLE: _INPUT.dump(value, 0, Walk())}
         yield lambda: {wire.WHOLE: value.model_dump(mode="json", round_trip=True, warnings=False)}
 
-    def _run_hook(self, plan: Plan, state: State) -> Any:
+    def _run_hook(self, plan: Layout, state: State) -> Any:
         try:
             if wire.WHOLE in state:
                 value = self._cls.model_validate(state[wire.WHOLE], strict=False, by_name=True)

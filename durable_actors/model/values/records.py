@@ -46,7 +46,7 @@ def _is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
-class Plan:
+class Layout:
     """How to write or read the objects that have one header."""
 
     def __init__(self, header: wire.Header, cls: Any, shapes: list[Shape]) -> None:
@@ -73,7 +73,7 @@ class Plan:
 _ANY_RECORD = compiled.Recipe("s, g = state_of(v)", "g != given", "v = build({})")
 
 
-class Record(Shape):
+class RecordShape(Shape):
     is_root = False
     #: For objects that have only fields, and what it uses besides `cls` and `given`.
     _recipe: compiled.Recipe | None = None
@@ -85,7 +85,7 @@ class Record(Shape):
         self._attribute = Apart(attribute)
         self.name, self._cls, self._find_fields = cls.__name__, cls, fields
         self._bare_name = self.name.partition("[")[0]
-        self._writer: Callable[..., Plan] = lru_cache(maxsize=256)(self._plan_writing)
+        self._writer: Callable[..., Layout] = lru_cache(maxsize=256)(self._plan_writing)
         self._reader = lru_cache(maxsize=256)(self._plan_reading)
         #: Most objects are laid out as the one before.
         self._latest: compiled.Compiled | None = None
@@ -107,7 +107,7 @@ class Record(Shape):
         """For compiled code. It is empty if the object has to go the general way."""
         return self._state(value)
 
-    def _build(self, plan: Plan, state: State) -> Any:
+    def _build(self, plan: Layout, state: State) -> Any:
         raise NotImplementedError
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
@@ -140,7 +140,7 @@ class Record(Shape):
             raise misfit
         return [plan.mark, *cells.values()]
 
-    def _dump_cells(self, plan: Plan, state: State, depth: int, walk: Walk) -> tuple[State, Left]:
+    def _dump_cells(self, plan: Layout, state: State, depth: int, walk: Walk) -> tuple[State, Left]:
         cells, left = {}, {}
         for name, shape in plan.cells:
             part = state[name]
@@ -171,7 +171,7 @@ class Record(Shape):
                 walk.is_quick = False
         return self._assemble(plan, tree, depth, walk)
 
-    def _assemble(self, plan: Plan, tree: list[Any], depth: int, walk: Walk) -> Any:
+    def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         return self._build(plan, self._load_state(plan, tree, depth, walk))
 
     def _extends(self, header: wire.Header) -> bool:
@@ -200,13 +200,13 @@ class Record(Shape):
         quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
         return quick and quick.load_table(tree, deeper(depth), walk)
 
-    def _plan(self, value: Any, state: State, given: set[str] | None) -> Plan:
+    def _plan(self, value: Any, state: State, given: set[str] | None) -> Layout:
         plan = self._writer(type(value), given if given is None else frozenset(given), *state)
         if plan.cls is self._cls and not plan.header.hidden:
             self._latest = plan.use() or self._latest
         return plan
 
-    def _compile(self, plan: Plan, given: set[str] | None) -> Plan:
+    def _compile(self, plan: Layout, given: set[str] | None) -> Layout:
         if 0 < len(plan.cells) <= compiled.MOST_COLUMNS and not plan.linked:
             is_simple = not plan.header.hidden and len(plan.cells) == len(self._fields)
             recipe = self._recipe if is_simple and self._recipe else _ANY_RECORD
@@ -223,7 +223,7 @@ class Record(Shape):
         return plan
 
     def _load_state(
-        self, plan: Plan, tree: list[Any], depth: int, walk: Walk, only: Collection[str] = ()
+        self, plan: Layout, tree: list[Any], depth: int, walk: Walk, only: Collection[str] = ()
     ) -> State:
         state = {}
         try:
@@ -248,7 +248,7 @@ class Record(Shape):
             return Untouched()
         return ANY if name in (wire.EXTRA, wire.WHOLE) else self._attribute
 
-    def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Plan:
+    def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Layout:
         fields = tuple(name for name in self._fields if name in names)
         unset = [n for n in self._fields if n not in names or not (given is None or n in given)]
         unset += (name for name in self._private if name not in names)
@@ -256,13 +256,13 @@ class Record(Shape):
         header = wire.Header(
             kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root
         )
-        plan = Plan(header, kind, [self._shape(name) for name in (*fields, *hidden)])
+        plan = Layout(header, kind, [self._shape(name) for name in (*fields, *hidden)])
         return self._compile(plan, None if given is None else set(given))
 
-    def _plan_reading(self, data: bytes) -> Plan:
+    def _plan_reading(self, data: bytes) -> Layout:
         header = wire.read_header(data)
         names = header.fields + header.hidden
-        plan = Plan(header, self._class_named(header.name), list(map(self._shape, names)))
+        plan = Layout(header, self._class_named(header.name), list(map(self._shape, names)))
         if self.name in header.rivals and header.name != self.name:
             raise WrongType(header.name, self.name)
         for name in names:

@@ -236,7 +236,7 @@ class Apart(Shape):
         return value
 
 
-class Deferred(Shape):
+class LazyShape(Shape):
     """It is built on first use, when the names that it needs exist, and so can be recursive."""
 
     def __init__(self, name: str, build: Callable[[], Shape]) -> None:

@@ -1,0 +1,120 @@
+"""`check`: which open instances new code would block. It reads a snapshot, and writes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from functools import partial
+
+import click
+
+from durable_actors.cli.exits import Code
+from durable_actors.cli.parsing.app import App
+from durable_actors.cli.parsing.options import app_argument, store_command
+from durable_actors.cli.place import existing_store
+from durable_actors.cli.rendering.output import Output
+from durable_actors.cli.rendering.progress import working
+from durable_actors.hosts.reader import Reader
+from durable_actors.model.events import Created, Entry
+from durable_actors.model.payloads import encoding
+from durable_actors.model.settings import Settings
+from durable_actors.runtime.turn.watchdog import Superseded, Watchdog, too_slow
+from durable_actors.workflow.machine import Machine, block_reason
+from durable_actors.workflow.rehearsal import rehearse
+from durable_actors.workflow.run import Halt
+
+#: For an app that has turned `step_limit` off, since this command must end all the same.
+_STEP_LIMIT = 10.0
+
+
+@store_command()
+@app_argument
+def check(output: Output, store: str, app_name: str) -> None:
+    """Replay every open instance against APP, and name those that it would block.
+
+    It runs no activity or recorded function and writes nothing, so the engine may go on running.
+    """
+    output.reserve_stdout()
+    folder = existing_store(store)
+    app = App.load(app_name)
+    settings = Settings.checked(app.settings)
+    guard = Watchdog(settings.step_limit or _STEP_LIMIT, take_over=lambda: None)
+    checked, blocked = 0, []
+    with Reader(folder, codec=settings.codec) as reader, contextlib.closing(guard):
+        guard.start()
+        total = sum(n for status, n in reader.status().instances.items() if status.is_open)
+        with working("Checking", total) as advance:
+            for record, history in reader.open_runs():
+                checked += 1
+                if reason := _Trial(app, settings, guard, record.id, history).verdict():
+                    names = ("id", "workflow", "version", "status")
+                    facts = {name: getattr(record, name) for name in names}
+                    blocked.append(facts | {"reason": reason})
+                advance(1)
+    if output.as_json:
+        output.document({"checked": checked, "blocked": blocked})
+    else:
+        for each in blocked:
+            output.line(f"Instance {each['id']!r} would block: {each['reason']}")
+        output.line(f"Open instances checked: {checked:,}. Would block: {len(blocked):,}.")
+    if blocked:
+        raise click.exceptions.Exit(Code.BLOCKED)
+
+
+class _Trial:
+    """Replays one run, on a thread that can be given up."""
+
+    def __init__(
+        self, app: App, settings: Settings, guard: Watchdog, instance_id: str, history: list[Entry]
+    ) -> None:
+        self._app = app
+        self._settings = settings
+        self._guard = guard
+        self._id = instance_id
+        self._history = history
+        self._machine: Machine | None = None
+        self._reason = ""
+        self._is_unwinding = False
+        self._ended = threading.Event()
+
+    def __str__(self) -> str:
+        return f"instance {self._id!r}"
+
+    def verdict(self) -> str:
+        """Why the instance would block, or nothing."""
+        threading.Thread(target=self._serve, name="durable-actors-check", daemon=True).start()
+        self._ended.wait()
+        return self._reason
+
+    def give_up(self, line: str) -> None:
+        assert self._machine is not None
+        self._machine.run.disabled = True
+        if not self._is_unwinding:
+            self._reason = too_slow(self._settings.step_limit or _STEP_LIMIT, line)
+        self._ended.set()
+
+    def _serve(self) -> None:
+        self._guard.watched = threading.get_ident()
+        try:
+            self._reason = self._attempt()
+            self._is_unwinding = True
+            if self._machine is not None:
+                self._guard.run(self, self._machine.dispose)
+        except (Superseded, Halt):
+            pass  # `give_up` has answered
+        finally:
+            self._ended.set()
+
+    def _attempt(self) -> str:
+        created = self._history[0].events[0]
+        assert isinstance(created, Created)
+        size = encoding.size_limit(self._settings.codec, self._settings.max_value_size)
+        try:
+            machine = self._machine = Machine(self._app.registry, self._id, created, size)
+            # What blocked an instance is often its answer to an input that it still holds.
+            for _ in rehearse(machine, self._history, partial(self._guard.run, self), time.time()):
+                pass
+        except Exception as error:
+            return block_reason(error)
+        return ""

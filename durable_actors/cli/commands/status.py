@@ -1,0 +1,66 @@
+"""`status`: a store as a whole, and what in it needs attention."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from durable_actors.cli.parsing.options import engine_command
+from durable_actors.cli.place import Place
+from durable_actors.cli.rendering import documents
+from durable_actors.cli.rendering.output import Output
+from durable_actors.model.info import EngineStatus, QueueInfo, Status
+
+
+@engine_command()
+def status(output: Output, place: Place) -> None:
+    """Show the engine, its queues, and how many instances there are."""
+    with place.reader() as reader:
+        found = reader.status()
+    if output.as_json:
+        return output.document({"place": str(place)} | documents.fields(found))
+    for label, text in _facts(found, place):
+        output.line(f"{label:<11}{text}")
+    if found.queues:
+        output.line()
+        output.table(("QUEUE", "ACTIVITY", "WAITING", ""), map(_row, found.queues))
+    for why, command in _troubles(found, place):
+        output.line()
+        output.line(why)
+        output.line(f"  {command}")
+
+
+def _facts(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
+    yield "Engine", f"{'running' if found.is_running else 'none answers'} at {place}"
+    limit = "" if found.max_size is None else f" of {_size(found.max_size)}"
+    yield "Store", f"{_size(found.store_bytes)}{limit}{', FULL' if found.is_full else ''}"
+    counts = [f"{count:,} {status}" for status, count in found.instances.items() if count]
+    yield "Instances", ", ".join(counts) or "none"
+    if found.is_running:
+        states = Counter(worker.state for worker in found.workers)
+        yield "Workers", ", ".join(f"{n:,} {state}" for state, n in states.items()) or "none"
+
+
+def _troubles(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
+    if not found.is_running and found.instances.get(Status.RUNNING):
+        yield "Nothing moves until an engine runs:", place.command("serve", "APP")
+    if found.damage:
+        yield f"The store is DAMAGED: {found.damage[0]}. For more:", place.command("verify")
+    if found.is_full:
+        yield "Work rests until there is room:", place.command("purge --status completed")
+    if not all(queue.is_offered for queue in found.queues):
+        yield "Some activities have no worker:", place.command("worker", "APP")
+    if found.instances.get(Status.BLOCKED):
+        yield "Blocked instances need you:", place.command("list --status blocked")
+
+
+def _row(queue: QueueInfo) -> tuple[str, ...]:
+    note = "" if queue.is_offered else "no worker offers it"
+    return queue.queue, queue.activity, f"{queue.waiting:,}", note
+
+
+def _size(size: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20)):
+        if size >> power:
+            return f"{size / 2**power:,.1f} {unit}"
+    return f"{size / 1024:,.0f} KiB"

@@ -1,0 +1,49 @@
+"""A client's use of its codec: large values leave a request, and return to an answer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from durable_actors.model import requests
+from durable_actors.model.payloads import encoding
+from durable_actors.model.payloads.codec import Codec, mismatch
+from durable_actors.model.requests import Request
+from durable_actors.model.values import ANY
+
+#: The arguments of queries and updates stay where they are, as the engine reads them at once.
+_STORED = requests.Start | requests.Send | requests.CreateSchedule
+#: These show why an instance is blocked, so they must work without the value that it lacks.
+_DESCRIPTIONS = requests.Describe | requests.ListInstances | requests.Browse
+_MASK = "(encoded)"
+
+
+def needs_offloading(codec: Codec, request: Request[Any]) -> bool:
+    return isinstance(request, _STORED) and encoding.has_large(codec, request)
+
+
+def needs_fetching(request: Request[Any], answer: object) -> bool:
+    # Results that are read ahead are fetched by whoever asks for one.
+    is_put_off = isinstance(request, _DESCRIPTIONS | requests.ReadResults)
+    return not is_put_off and bool(encoding.encoded_fields(answer))
+
+
+def without_encoded(request: Request[Any], answer: Any) -> Any:
+    """Cut results that were read ahead short at the first that would have to be fetched."""
+    if isinstance(request, requests.ReadResults) and isinstance(answer, list):
+        for index, outcome in enumerate(answer):
+            if encoding.encoded_fields(outcome):
+                return answer[:index]
+    return answer
+
+
+def masked(request: Request[Any], answer: object, codec_name: str) -> object:
+    """The answer for a reader that lacks the store's codec."""
+    if needs_fetching(request, answer):
+        return requests.Rejection("Refused", mismatch(codec_name, None))
+
+    def mask(field: bytes | str) -> bytes | str:
+        if not encoding.is_encoded(field):
+            return field
+        return _MASK if isinstance(field, str) else ANY.pack(_MASK)
+
+    return encoding.rewrite(without_encoded(request, answer), mask)

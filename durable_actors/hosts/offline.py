@@ -1,0 +1,116 @@
+"""Changes a store while no engine runs. No workflow code runs: what it must hear is held for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from random import Random
+from typing import Any, Self, Unpack
+
+from durable_actors.client.blocking import Instances
+from durable_actors.client.connection import Channel
+from durable_actors.model import requests
+from durable_actors.model.errors import Refused
+from durable_actors.model.ports import Reply, Report
+from durable_actors.model.settings import GivenSettings, Settings
+from durable_actors.runtime.clock import SystemClock
+from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.turn.watchdog import Watchdog
+from durable_actors.runtime.visibility import reads
+from durable_actors.store import folder
+from durable_actors.store.store import Store
+from durable_actors.workflow.registry import Registry
+from durable_broker.dispatcher import Dispatcher
+
+_CHANGES = (
+    requests.Start,
+    requests.Send,
+    requests.Cancel,
+    requests.Terminate,
+    requests.Pause,
+    requests.Resume,
+    requests.Redrive,
+    requests.RetryNow,
+    requests.RetryAll,
+    requests.Purge,
+    requests.PurgeMatching,
+    requests.CreateSchedule,
+    requests.PauseSchedule,
+    requests.DeleteSchedule,
+)
+
+
+class _NoWorkers(Dispatcher):
+    def wait(self, timeout: float) -> None:
+        pass
+
+    def wake(self) -> None:
+        pass
+
+    def receive(self) -> list[Report]:
+        return []
+
+    def flush(self) -> None:
+        pass
+
+    def is_offered(self, name: str, queue: str = "default") -> bool:
+        return True  # nobody can tell until an engine runs
+
+
+class Offline(Instances):
+    """The client API on a store that has no engine. It holds the store's lock until it is closed.
+
+    A start, signal or cancel is durable on return, and takes effect when an engine next opens.
+    Only `start` and `schedules.create` need `code`. Queries, updates, triggers and backfills are
+    `Refused`. It is for one thread.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        code: Iterable[object] = (),
+        **settings: Unpack[GivenSettings],
+    ) -> None:
+        registry, checked = Registry(code), Settings.checked(settings)
+        folder.require_store(folder.absolute(path))
+        self._store = Store(path, checked.max_size)
+        try:
+            watchdog = Watchdog(None, lambda: None)
+            self._loop = Loop(
+                self._store, _NoWorkers(), SystemClock(), registry, checked, watchdog, Random()
+            )
+        except BaseException:
+            self._store.close()
+            raise
+        self._loop.turn.is_offline = True
+        self._is_closed = False
+        codec = self._loop.turn.settings.codec
+        self._channel = Channel(self, registry, checked.interceptors, codec)
+
+    def submit(self, request: requests.Request[Any], reply: Reply) -> None:
+        if self._is_closed:
+            raise Refused("the store is closed")
+        loop, turn = self._loop, self._loop.turn
+        if not isinstance(request, _CHANGES):
+            if not isinstance(request, requests.READS):
+                raise Refused(f"{type(request).__name__} needs a running engine")
+            return reply(reads.final_answer(turn.tables, request, turn.now))
+        answers: list[object] = []
+        loop.requests.append((request, answers.append, None))
+        while not answers:  # a full store gives an urgent request a second turn
+            loop.drain()
+            loop.step()
+            if loop.commit():
+                loop.act()
+        reply(answers[0])
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,86 @@
+"""What a key with the role `caller` may ask, and what it is shown.
+
+Its ids are stored as `NAME/ID`, so that no id which it can spell is another's. What it starts is
+also tagged with its name, as an operator may choose any id. An instance without both marks is
+answered for exactly as one that does not exist.
+"""
+
+from __future__ import annotations
+
+from hashlib import blake2b
+from typing import Any
+
+from msgspec.structs import replace
+
+from durable_actors.model import labels, requests, wire
+from durable_actors.model.errors import AlreadyExists, NotFound, Refused
+from durable_actors.model.info import Info
+from durable_actors.model.limits import check_name
+from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.visibility import describe
+
+TAG = "durable.caller"
+
+
+class Caller:
+    def __init__(self, name: str, workflows: tuple[str, ...], tables: Tables[Any]) -> None:
+        self._name, self._prefix = name, f"{name}/"
+        self._workflows = workflows
+        self._tables = tables
+
+    def confine(self, request: requests.Request[Any]) -> None:
+        """Narrow the request to this caller's instances, or raise."""
+        match request:
+            case requests.Start():
+                self._confine_start(request)
+            case requests.Lookup():
+                number = self._tables.number_of(self._prefix + request.id)
+                if number is None or not self._owns(number):
+                    raise NotFound(f"there is no instance {request.id!r}")
+                request.id = self._prefix + request.id
+            case requests.ListInstances():
+                request.tags = {**request.tags, TAG: self._name}
+            case requests.ReadResults():
+                if not all(self._owns(ref.number) for ref in request.refs):
+                    raise describe.purged()
+            case requests.Addressed():
+                if not self._owns(request.number):
+                    raise describe.purged()
+            case _:
+                what = type(request).__name__
+                raise Refused(f"a key with the role 'caller' may not do this ({what})")
+
+    def receipt(self, given: bytes) -> bytes:
+        """Its own kind of receipt, so that it cannot be given an answer stored for another."""
+        return blake2b(self._prefix.encode() + given, digest_size=wire.RECEIPT_BYTES).digest()
+
+    def shown(self, answer: object) -> object:
+        """The answer, with ids as the caller knows them."""
+        if isinstance(answer, requests.InfoPage):
+            infos = [self._local(info) for info in answer.infos if self._is_marked(info)]
+            return replace(answer, infos=infos)
+        return self._local(answer) if isinstance(answer, Info) else answer
+
+    def _confine_start(self, request: requests.Start) -> None:
+        for new in request.instances:
+            if new.workflow not in self._workflows:
+                raise Refused(
+                    f"the key {self._name!r} may not start workflow {new.workflow!r}; "
+                    f"it may start {', '.join(map(repr, self._workflows)) or 'none'}"
+                )
+            new.id = check_name(self._prefix + new.id, "the id, with the key's name before it,")
+            number = self._tables.number_of(new.id)
+            if number is not None and not self._owns(number):
+                raise AlreadyExists(f"the id {new.id!r} is reserved; choose another")
+        request.tags = labels.check_tags({**request.tags, TAG: self._name})
+
+    def _owns(self, number: int) -> bool:
+        record = self._tables.record(number)
+        return record is not None and self._is_marked(record)
+
+    def _is_marked(self, instance: Record | Info) -> bool:
+        return instance.id.startswith(self._prefix) and instance.tags.get(TAG) == self._name
+
+    def _local(self, info: Info) -> Info:
+        return replace(info, id=info.id.removeprefix(self._prefix))

@@ -1,0 +1,136 @@
+"""Serves clients in other processes: reads their requests, checks their roles, and answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from durable_actors.hosts.roles import Caller
+from durable_actors.model import requests, wire
+from durable_actors.model.errors import DurableError, NotFound, Refused
+from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
+from durable_actors.model.payloads.codec import name_of
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Request, rejection
+from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.visibility import describe
+from durable_broker import Broker, Connection, Peer
+from durable_broker.dispatcher import Dispatcher
+
+ROLES = ("worker", "operator", "reader", "caller")
+
+Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
+
+
+class RequestService:
+    """All of this runs on the loop's thread."""
+
+    def __init__(self, broker: Broker, enqueue: Enqueue, loop: Loop) -> None:
+        self._loop = loop
+        self._codec = name_of(loop.turn.settings.codec)
+        self._broker = broker
+        self._enqueue = enqueue
+        #: The outcomes that each caller waits for: the instance and the wait's ticket.
+        self._waits: dict[Connection, set[tuple[requests.Ref, bytes]]] = {}
+
+    def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
+        reply = partial(self._answer, caller, ticket)
+        try:
+            request, receipt = wire.decode_request(payload, self._codec)
+            if caller.role == "caller" and caller.holder is not None:
+                confined = Caller(caller.holder.name, caller.holder.scope, self._loop.turn.tables)
+                confined.confine(request)
+                receipt = receipt and confined.receipt(receipt)
+                reply = partial(self._show, caller, ticket, confined)
+            elif caller.role not in (None, "operator") and not (
+                caller.role == "reader" and wire.is_read(request)
+            ):
+                what = type(request).__name__
+                raise Refused(f"a key with the role {caller.role!r} may not do this ({what})")
+        except DurableError as error:
+            if not isinstance(error, NotFound):
+                self._broker.complain(f"refused a request of {caller}: {error}")
+            reply(rejection(error))
+            return
+        if isinstance(request, requests.Waiting | requests.PeekOutcome):
+            # Or the end of a broken connection would end the same wait on its successor.
+            request.ticket += caller.address
+        if isinstance(request, requests.Waiting):
+            wait = request.ref, request.ticket
+            self._waits.setdefault(caller, set()).add(wait)
+            reply = partial(self._end_wait, caller, ticket, wait)
+        self._enqueue(request, reply, receipt if wire.needs_receipt(request) else None)
+
+    def on_gone(self, caller: Connection) -> None:
+        for wait in self._waits.pop(caller, ()):
+            self._enqueue(requests.PeekOutcome(*wait), lambda answer: None, None)
+
+    def _end_wait(
+        self, caller: Connection, ticket: int, wait: tuple[requests.Ref, bytes], answer: object
+    ) -> None:
+        self._waits.get(caller, set()).discard(wait)
+        self._answer(caller, ticket, answer)
+
+    def _show(self, caller: Connection, ticket: int, confined: Caller, answer: object) -> None:
+        self._answer(caller, ticket, confined.shown(answer))
+
+    def _answer(self, caller: Connection, ticket: int, answer: object) -> None:
+        # A closing engine says nothing, so that the client asks its successor.
+        if not (isinstance(answer, requests.Rejection) and answer.error == "Unreachable"):
+            caller.reply(ticket, wire.encode_answer(answer))
+
+
+def broker_requests(broker: Dispatcher, loop: Loop) -> dict[type, Callable[[Any], object]]:
+    """The requests that are about the broker's consumers, and how each is answered."""
+    return {
+        requests.ListWorkers: lambda request: [_describe(peer) for peer in broker.peers.values()],
+        requests.GetStatus: lambda request: _status(broker, loop),
+        requests.DrainWorkers: partial(_drain, broker),
+    }
+
+
+def _status(broker: Dispatcher, loop: Loop) -> EngineStatus:
+    return replace(
+        describe.status(loop.turn.tables),
+        is_running=True,
+        max_size=loop.turn.settings.max_size,
+        is_full=loop.is_backing_off,
+        queues=[
+            QueueInfo(queue, name, count, broker.is_offered(name, queue))
+            for (name, queue), count in sorted(broker.depths().items())
+        ],
+        workers=[_describe(peer) for peer in broker.peers.values()],
+    )
+
+
+def _drain(broker: Dispatcher, request: requests.DrainWorkers) -> list[WorkerInfo]:
+    found = [
+        peer
+        for peer in broker.peers.values()
+        if not peer.is_local
+        and request.id in (None, peer.id)
+        and request.build in (None, peer.about.get("build"))
+    ]
+    if not found:
+        wanted = f"the id {request.id!r}" if request.id else f"the build {request.build!r}"
+        raise NotFound(f"no worker in another process has {wanted}")
+    for peer in found:
+        broker.drain(peer)
+    return [_describe(peer) for peer in found]
+
+
+def _describe(peer: Peer) -> WorkerInfo:
+    queues = peer.offer.queues
+    return WorkerInfo(
+        id=peer.id,
+        build=peer.about.get("build", ""),
+        key=peer.key or None,
+        state="away" if peer.patience is not None else "draining" if peer.is_draining else "ready",
+        embedded=peer.is_local,
+        activities=sorted(peer.offer.lanes),
+        queues=None if queues is None else list(queues),
+        tasks=len(peer.held),
+    )

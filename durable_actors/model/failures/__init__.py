@@ -1,0 +1,1 @@
+"""How an exception is stored, and recognised again in another process."""

@@ -1,0 +1,223 @@
+"""Applies a codec to the fields of events, rows, requests and answers.
+
+A field is plain, *sealed* (it went through `encode`) or a *pointer* (it went through `put` too).
+Each form keeps the field's type, so the engine can keep accounts of, and pass on, what it cannot
+read. A packed value never begins as the other two do, since msgpack has no use for 0xC1.
+
+A value that is stored as a delta, and of which some part cannot be decoded here, is *patched*: it
+has the base and each patch, so that it can be passed on to whoever has all the keys.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import copy
+import hashlib
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeVar, cast
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from durable_actors.model.errors import CodecFailed
+from durable_actors.model.limits import printable
+from durable_actors.model.payloads import deltas
+from durable_actors.model.payloads.codec import Codec
+from durable_actors.model.payloads.homes import NoEngine
+
+T = TypeVar("T")
+
+_SEALED, _POINTER, _SEALED_TEXT = b"\xc1sealed:", b"\xc1pointer:", "\x00sealed:"
+_PATCHED = b"\xc1patched:"
+_VALUES = frozenset({"value", "arguments"})
+_PRIVATE = _VALUES | {
+    *("values", "checkpoint", "memo", "reason", "notes", "message", "traceback", "detail"),
+    *("defaults", "validated"),
+    *("packed_data", "packed_memo", "packed_progress", "packed_value", "packed_arguments"),
+}
+
+
+class _Pointer(msgspec.Struct, array_like=True):
+    reference: str
+    #: Of the plain value, and encoded, so that two values can be compared without fetching them.
+    digest: bytes
+
+
+def _pointer(field: bytes) -> _Pointer:
+    return msgspec.msgpack.decode(field[len(_POINTER) :], type=_Pointer)
+
+
+def rewrite(
+    item: T, change: Callable[[Any], Any], names: frozenset[str] = _PRIVATE, is_named: bool = True
+) -> T:
+    """`item` with `change` applied to its bytes and texts under these names. It is not altered."""
+    new: Any = item
+    if isinstance(item, bytes | str):
+        new = change(item) if is_named and item else item
+    elif isinstance(item, msgspec.Struct):
+        for name in item.__struct_fields__:
+            old = getattr(item, name)
+            if (field := rewrite(old, change, names, name in names)) is not old:
+                new = copy.copy(item) if new is item else new
+                force_setattr(new, name, field)
+    elif isinstance(item, dict):
+        fields = {key: rewrite(old, change, names, is_named) for key, old in item.items()}
+        new = item if all(fields[key] is old for key, old in item.items()) else fields
+    elif isinstance(item, list | tuple):
+        parts = [rewrite(old, change, names, is_named) for old in item]
+        if any(part is not old for part, old in zip(parts, item, strict=True)):
+            new = type(item)(parts)
+    return new  # type: ignore[no-any-return]
+
+
+def _find(item: object, test: Callable[[Any], bool], names: frozenset[str]) -> list[Any]:
+    found = []
+
+    def look(field: T) -> T:
+        if test(field):
+            found.append(field)
+        return field
+
+    rewrite(item, look, names)
+    return found
+
+
+def is_encoded(field: bytes | str) -> bool:
+    if isinstance(field, str):
+        return field.startswith(_SEALED_TEXT)
+    return field.startswith((_SEALED, _POINTER, _PATCHED))
+
+
+def patched(base: bytes, patch: bytes) -> bytes:
+    if not (is_encoded(base) or is_encoded(patch)):
+        return deltas.patched(base, patch)
+    return _PATCHED + msgspec.msgpack.encode([*(_parts(base) or [base]), patch])
+
+
+def _parts(field: bytes | str) -> list[bytes]:
+    if isinstance(field, bytes) and field.startswith(_PATCHED):
+        with contextlib.suppress(msgspec.MsgspecError):  # it fails where it is read
+            return msgspec.msgpack.decode(field[len(_PATCHED) :], type=list[bytes])
+    return []
+
+
+def _is_pointer(field: bytes | str) -> bool:
+    return isinstance(field, bytes) and field.startswith(_POINTER)
+
+
+def encoded_fields(item: object) -> list[bytes | str]:
+    return _find(item, is_encoded, _PRIVATE)
+
+
+def references(item: object) -> set[str]:
+    found = set()
+    for field in _find(item, _is_pointer, _PRIVATE):
+        with contextlib.suppress(msgspec.MsgspecError):  # it fails where it is read
+            found.add(_pointer(field).reference)
+    return found
+
+
+def renamed(item: T, rename: Callable[[str], str]) -> T:
+    """`item` with other references in its pointers."""
+
+    def change(field: Any) -> Any:
+        with contextlib.suppress(msgspec.MsgspecError):  # it fails where it is read
+            if _is_pointer(field):
+                old = _pointer(field)
+                if (reference := rename(old.reference)) != old.reference:
+                    return _POINTER + msgspec.msgpack.encode(_Pointer(reference, old.digest))
+        return field
+
+    return rewrite(item, change)
+
+
+def _call(step: Callable[[Any], T], argument: object) -> T:
+    try:
+        return step(argument)
+    except NoEngine as error:
+        raise error.cause from None
+    except Exception as error:
+        raise CodecFailed(printable(f"the codec failed: {error}")) from error
+
+
+def encoded(codec: Codec, item: T) -> T:
+    def seal(field: bytes | str) -> bytes | str:
+        if parts := _parts(field):
+            return _PATCHED + msgspec.msgpack.encode(list(map(seal, parts)))
+        if is_encoded(field):
+            return field
+        if isinstance(field, bytes):  # a delta's patch is sealed already
+            return field if field.startswith(deltas.PREFIX) else _SEALED + codec.encode(field)
+        return _SEALED_TEXT + base64.b64encode(codec.encode(field.encode())).decode()
+
+    return rewrite(item, seal)
+
+
+def decoded(codec: Codec, item: T) -> T:
+    """Without I/O. What cannot be decoded stays sealed, and fails only whoever needs it."""
+
+    def unseal(field: bytes | str) -> bytes | str:
+        try:
+            return field if _is_pointer(field) else plain(codec, field)
+        except CodecFailed:
+            parts = _parts(field)
+            return _PATCHED + msgspec.msgpack.encode(list(map(unseal, parts))) if parts else field
+
+    return rewrite(item, unseal)
+
+
+def plain(codec: Codec, field: bytes | str) -> bytes | str:
+    def decode(field: bytes | str) -> bytes | str:
+        if isinstance(field, str):
+            return codec.decode(base64.b64decode(field[len(_SEALED_TEXT) :])).decode()
+        if parts := _parts(field):
+            opened = (codec.decode(p[len(_SEALED) :]) if is_encoded(p) else p for p in parts)
+            return reduce(deltas.patched, opened)
+        if _is_pointer(field):
+            return codec.decode(codec.get(_pointer(field).reference))
+        return codec.decode(field[len(_SEALED) :])
+
+    return _call(decode, field) if is_encoded(field) else field
+
+
+def fetched(codec: Codec, item: T) -> T:
+    """`item` with every field plain. It may wait for I/O."""
+    return rewrite(item, lambda field: plain(codec, field))
+
+
+def _is_large(codec: Codec, field: bytes) -> bool:
+    return codec.threshold is not None and len(field) > codec.threshold and not is_encoded(field)
+
+
+def has_large(codec: Codec, item: object) -> bool:
+    return bool(_find(item, lambda field: _is_large(codec, field), _VALUES))
+
+
+def offloaded(codec: Codec, item: T) -> T:
+    """`item` with pointers for its large values. It may wait for I/O."""
+
+    def put(value: bytes) -> bytes:
+        digest = codec.encode(hashlib.sha256(value).digest())
+        return _POINTER + msgspec.msgpack.encode(_Pointer(codec.put(codec.encode(value)), digest))
+
+    return rewrite(item, lambda v: _call(put, v) if _is_large(codec, v) else v, _VALUES)
+
+
+def same(codec: Codec | None, compare: Callable[[bytes, bytes], bool], a: bytes, b: bytes) -> bool:
+    """Compare without I/O. A value that was offloaded equals only its very bytes."""
+    if codec is None or not (is_encoded(a) or is_encoded(b)):
+        return compare(a, b)
+
+    def digest(field: bytes) -> bytes:
+        if _is_pointer(field):
+            return codec.decode(_pointer(field).digest)
+        return hashlib.sha256(cast(bytes, plain(codec, field))).digest()
+
+    return _call(digest, a) == _call(digest, b)
+
+
+def size_limit(codec: Codec | None, max_value_size: int) -> int:
+    """The limit on a value that is offloaded if it is large."""
+    return max_value_size if codec is None or codec.threshold is None else 2**32 - 1

@@ -1,0 +1,214 @@
+"""After a deploy, replays open instances in the background, so that those it blocks show as such.
+
+The store keeps a digest of each workflow's source. When an engine opens with another, a *pass* goes
+through the open instances, newest first, and rehearses those of the workflows that changed. It
+never loads an instance's actor, and writes only its place and the statuses that it changes.
+
+Instances that are in memory or busy are left out, because the engine replays those itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+import msgspec
+
+from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.events import Created, Entry
+from durable_actors.model.info import Status
+from durable_actors.model.payloads import encoding
+from durable_actors.model.requests import ListInstances
+from durable_actors.runtime.background import sources
+from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.instances.inbox import Wake
+from durable_actors.runtime.instances.instance import log_block, slow_code, tell_block
+from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.turn.watchdog import too_slow
+from durable_actors.runtime.visibility import describe, listing
+from durable_actors.workflow.machine import Machine, block_reason
+from durable_actors.workflow.rehearsal import rehearse
+
+_CURSOR = "code"
+#: The place is stored this often, in seconds. A restart repeats no more than that much.
+_STORE_EVERY = 30.0
+_PAGE = 100
+_OPEN = [status for status in Status if status.is_open]
+
+
+class _Progress(msgspec.Struct, array_like=True):
+    digests: dict[str, bytes]
+    #: The workflows to check, or None for all.
+    changed: list[str] | None
+    #: The highest instance number that is still to be looked at. 0 when the pass is over.
+    next: int
+
+
+class _Trial:
+    """The rehearsal of one instance, which may take many slices."""
+
+    def __init__(self, number: int, record: Record, length: int) -> None:
+        self.number, self.record, self.length = number, record, length
+        self.machine: Machine | None = None
+        self.steps: Iterator[None] = iter(())
+
+
+class CodeCheck:
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._turn = cache, cache.turn
+        self._progress: _Progress | None = None
+        self._trial: _Trial | None = None
+        self._stored_at = 0.0
+        #: The numbers that come next, last first. One stays until `next` has passed it.
+        self._page: list[int] = []
+
+    def __str__(self) -> str:
+        return f"instance {self._trial.record.id!r}" if self._trial else "a workflow"
+
+    def due(self) -> float:
+        return 0.0 if self._progress is None or self._progress.next else math.inf
+
+    def work(self, has_time: Callable[[], bool]) -> None:
+        if self._progress is None:
+            self._progress = self._begin()
+            return
+        progress = self._progress
+        if self._trial is not None and not self._is_as_it_was(self._trial):
+            self._drop_trial()  # and it is looked at afresh
+        while progress.next:
+            if self._trial is None:
+                self._look_ahead(progress)
+            else:
+                self._go_on(self._trial, has_time)
+            if not has_time():
+                break
+        if not progress.next or self._turn.now.uptime > self._stored_at + _STORE_EVERY:
+            self._store(progress)
+
+    def roll_back(self) -> None:
+        self._drop_trial()
+        self._progress, self._page = None, []
+
+    def give_up(self, line: str) -> None:
+        trial, self._trial = self._trial, None
+        if trial is not None and trial.machine is not None:
+            trial.machine.run.disabled = True
+            self._conclude(trial, too_slow(self._turn.settings.step_limit or 0, line), is_slow=True)
+
+    def _begin(self) -> _Progress:
+        tables, digests = self._turn.tables, sources.digests(self._turn.registry)
+        data = tables.cursor(_CURSOR)
+        known = msgspec.msgpack.decode(data, type=_Progress) if data else _Progress({}, None, 1)
+        self._stored_at = self._turn.now.uptime
+        if data and known.digests == digests:
+            return known
+        changed = None
+        if known.changed is not None or not known.next:
+            differing = {name for name, _ in digests.items() ^ known.digests.items()}
+            changed = sorted(differing.union(known.changed or () if known.next else ()))
+        has_open = any(tables.count(status) for status in _OPEN)
+        progress = _Progress(digests, changed, self._cache.last_number if has_open else 0)
+        self._store(progress)
+        return progress
+
+    def _store(self, progress: _Progress) -> None:
+        self._stored_at = self._turn.now.uptime
+        self._turn.tables.put_cursor(_CURSOR, msgspec.msgpack.encode(progress))
+
+    def _look_ahead(self, progress: _Progress) -> None:
+        """Move on by a page, or as far as the next instance that needs a trial."""
+        tables, page = self._turn.tables, self._page
+        if not page:
+            # Beginning a scan can cost as much as a page of it.
+            found = listing.candidates(tables, ListInstances(_OPEN, start=progress.next))
+            page += reversed([number for number, _ in islice(found, _PAGE)])
+            if not page:
+                progress.next = 0
+        while page:
+            number = page[-1]
+            record = tables.record(number) if number <= progress.next else None
+            progress.next = min(progress.next, number - 1)
+            if record is None or not record.status.is_open:
+                page.pop()
+                continue
+            is_changed = progress.changed is None or record.workflow in progress.changed
+            if record.busy or not is_changed:
+                continue
+            if (instance := self._cache.live.get(number)) is None:
+                progress.next = number
+                return self._begin_trial(number, record)
+            if instance.machine is None and self._cache.get(number) is instance:
+                instance.tell(Wake())
+
+    def _begin_trial(self, number: int, record: Record) -> None:
+        length = self._turn.tables.history_length(number, record.run)
+        trial = self._trial = _Trial(number, record, length)
+        trial.steps = self._rehearse(trial)
+
+    def _is_as_it_was(self, trial: _Trial) -> bool:
+        tables, number = self._turn.tables, trial.number
+        return (
+            number not in self._cache.live
+            and tables.record(number) == trial.record
+            and tables.history_length(number, trial.record.run) == trial.length
+        )
+
+    def _rehearse(self, trial: _Trial) -> Iterator[None]:
+        turn = self._turn
+        created: Created = turn.tables.creation(trial.number, trial.record.run)[0]
+        if turn.blob_io is None or not encoding.encoded_fields(created):
+            machine = Machine(turn.registry, trial.record.id, created, turn.max_plain_size)
+            trial.machine = machine
+            yield from rehearse(
+                machine, self._history(trial), partial(turn.watchdog.run, self), None
+            )
+
+    def _history(self, trial: _Trial) -> Iterator[Entry]:
+        """Read in pages, as commits come between, and only as far as the first blob."""
+        turn = self._turn
+        for start in range(0, trial.length, _PAGE):
+            entries = turn.tables.history(trial.number, trial.record.run, start)
+            for entry in list(islice(entries, _PAGE)):
+                if turn.blob_io is not None and encoding.encoded_fields(entry):
+                    return
+                yield entry
+
+    def _go_on(self, trial: _Trial, has_time: Callable[[], bool]) -> None:
+        record, reason = trial.record, ""
+        if record.slow_code is not None and record.slow_code == slow_code(self._turn, record):
+            reason = record.reason
+        else:
+            try:
+                for _ in trial.steps:
+                    if not has_time():
+                        return
+            except StoreDamaged as damage:
+                reason = describe.unreadable(damage)
+            except Exception as error:
+                reason = block_reason(error)
+        self._drop_trial()
+        self._conclude(trial, reason)
+
+    def _drop_trial(self) -> None:
+        trial, self._trial = self._trial, None
+        if trial is not None and trial.machine is not None and trial.machine.retire():
+            self._turn.spent.append(trial.machine)
+
+    def _conclude(self, trial: _Trial, reason: str, is_slow: bool = False) -> None:
+        turn, number, record = self._turn, trial.number, trial.record
+        assert self._progress is not None
+        self._progress.next = number - 1
+        if reason == record.reason:
+            return
+        terms = record.terms()
+        unblocked = Status.PAUSED if record.is_paused else Status.RUNNING
+        record.status, record.reason = Status.BLOCKED if reason else unblocked, reason
+        record.is_blocked_by_check = bool(reason)
+        record.slow_code = slow_code(turn, record) if is_slow else None
+        turn.tables.put_record(number, record)
+        turn.tables.reindex(number, terms, record.terms())
+        if reason:
+            log_block(turn, record)
+            tell_block(turn, number, record)

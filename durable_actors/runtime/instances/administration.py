@@ -1,0 +1,61 @@
+"""An operator's levers on an open instance: pause, resume and retry now."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from durable_actors.model.errors import InstanceClosed
+from durable_actors.model.info import Status
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Pause, Resume, RetryAll, RetryNow, Tally
+from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.instances import activities, lifecycle
+from durable_actors.runtime.instances.inbox import Hasten
+from durable_actors.runtime.instances.instance import Instance
+
+_PAGE = 500
+
+
+def on_pause(instance: Instance, request: Pause) -> None:
+    record = instance.record
+    if instance.run_state is None:
+        raise InstanceClosed(f"{instance} is {record.status}, so it cannot be paused")
+    if not record.is_paused:
+        record.is_paused = instance.is_dirty = True
+        if record.status is Status.RUNNING:
+            record.status = Status.PAUSED
+        activities.suspend(instance)
+
+
+def on_resume(instance: Instance, request: Resume) -> None:
+    record = instance.record
+    if record.is_paused:
+        record.is_paused, instance.is_dirty = False, True
+        activities.proceed(instance)
+        if record.status is Status.PAUSED:
+            instance.mark_running()
+    if record.status is Status.BLOCKED:
+        instance.unblock()
+    failed = [
+        pending
+        for pending in instance.pending_activities.values()
+        if activities.is_codec_failure(pending.failure)
+    ]
+    activities.hasten(instance, failed)
+
+
+def on_retry_now(instance: Instance, request: RetryNow | Hasten) -> int:
+    count = activities.hasten(instance) + lifecycle.hasten(instance)
+    if isinstance(request, Hasten):
+        request.tally.count += count
+    return count
+
+
+def on_retry_all(cache: Cache, request: RetryAll, reply: Reply) -> None:
+    numbers = list(islice(cache.turn.tables.busy(request.start), _PAGE))
+    # The actors add to it before the turn ends and it is sent.
+    tally = Tally(0, numbers[-1] + 1 if len(numbers) == _PAGE else None)
+    for number in numbers:
+        if (instance := cache.get(number)) is not None:
+            instance.tell(Hasten(tally))
+    cache.turn.answers.append((reply, tally))

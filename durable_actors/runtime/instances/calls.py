@@ -1,0 +1,90 @@
+"""What all open calls have in common: they are settled, cancelled, restored and released."""
+
+from __future__ import annotations
+
+from durable_actors.model import ids
+from durable_actors.model.events import (
+    ActivityScheduled,
+    CallFailed,
+    CancelCall,
+    ChildScheduled,
+    SignalSent,
+    Timed,
+)
+from durable_actors.runtime.instances import activities, timers
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.messages import Rejoin, Settle, StartChild, StopChild
+from durable_actors.runtime.tables.rows import CallRef
+
+
+def start_child(instance: Instance, command: ChildScheduled) -> None:
+    assert instance.run_state is not None
+    command.headers = instance.run_state.created.headers
+    instance.write(command)
+    link, name = _link(instance, command), instance.record.id
+    if command.is_again:
+        instance.turn.post(Rejoin(link, name, command, is_redriven=True))
+    else:
+        run_id = ids.run_after(instance.record.run_id, command.call)
+        instance.turn.post(StartChild(link, name, command, run_id))
+
+
+def on_settle(instance: Instance, message: Settle) -> None:
+    run_state, record, call = instance.run_state, instance.record, message.event.call
+    if record.sends_in_transit.get(call) == message.run:
+        del record.sends_in_transit[call]
+        instance.is_dirty = True
+        if run_state is None and isinstance(message.event, CallFailed):
+            record.sends_refused.append(call)
+    elif message.run != record.run:
+        return
+    if run_state and call in run_state.open:
+        instance.offer(message.event)
+
+
+def remember_sends(instance: Instance, run_state: RunState) -> None:
+    """A redrive will need the outcomes of the sends that are open now, at the close."""
+    record = instance.record
+    record.sends_in_transit = {
+        call: record.sends_in_transit.get(call, record.run)
+        for call, (command, _) in run_state.open.items()
+        if isinstance(command, SignalSent)
+    }
+
+
+def cancel(instance: Instance, event: CancelCall) -> None:
+    assert instance.run_state is not None
+    command, _ = instance.run_state.open.get(event.call, (None, None))
+    instance.write(event)
+    if isinstance(command, Timed):
+        timers.disarm(instance, event.call)
+    elif isinstance(command, ActivityScheduled | ChildScheduled) and (
+        event.explicit or command.options.on_parent_close != "abandon"
+    ):
+        if isinstance(command, ChildScheduled):
+            instance.turn.post(StopChild(_link(instance, command), command.id, terminate=False))
+        elif (instance.record.run, event.call) in instance.pending_activities:
+            activities.cancel(instance, event.call)
+
+
+def restore(instance: Instance, run_state: RunState) -> None:
+    for command, since in run_state.open.values():
+        if isinstance(command, Timed):
+            timers.arm(instance, command, since)
+
+
+def release(instance: Instance, run_state: RunState, terminate: bool) -> None:
+    """Deal with the calls that are open when their run closes."""
+    for call, (command, _) in run_state.open.items():
+        if isinstance(command, ActivityScheduled):
+            activities.release(instance, call)
+        elif not isinstance(command, ChildScheduled):
+            timers.disarm(instance, call)
+        elif (policy := command.options.on_parent_close) != "abandon":
+            harshly = terminate or policy == "terminate"
+            instance.turn.post(StopChild(_link(instance, command), command.id, harshly))
+
+
+def _link(instance: Instance, command: ChildScheduled) -> CallRef:
+    return CallRef(instance.number, instance.record.run, command.call)

@@ -1,0 +1,334 @@
+"""How runs begin and end: start, timeouts, cancel, terminate, retry and continue-as-new."""
+
+from __future__ import annotations
+
+import logging
+
+from msgspec.structs import replace
+
+from durable_actors.model import events, ids
+from durable_actors.model.errors import (
+    TimedOut,
+    WorkflowCancelled,
+    WorkflowTerminated,
+)
+from durable_actors.model.events import (
+    CallCompleted,
+    CallFailed,
+    CancelRequested,
+    Closed,
+    Created,
+    Hastened,
+    Settlement,
+    Started,
+)
+from durable_actors.model.failures.failure import Failure
+from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
+from durable_actors.model.logs import loggable
+from durable_actors.model.requests import Cancel, Terminate
+from durable_actors.runtime.instances import activities, calls, interceptors, metadata, queries
+from durable_actors.runtime.instances.deadlines import MOMENT, Deadline
+from durable_actors.runtime.instances.inbox import Unblocked
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.messages import (
+    ScheduledRunEnded,
+    Settle,
+    StopChild,
+    StopScheduled,
+)
+from durable_actors.runtime.tables.rows import CallRef
+from durable_actors.runtime.visibility import describe
+from durable_actors.workflow.machine import cut_short
+
+_START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
+_UNDOS_CUT = "its undos did not finish"
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def open_run(instance: Instance, created: Created) -> None:
+    """Begin the history of a run. Its workflow starts after `created.delay`."""
+    record, elapsed = instance.record, instance.turn.now.elapsed
+    if created.deadline is None and created.options.total_timeout is not None:
+        created.deadline = elapsed + created.delay + created.options.total_timeout
+    record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
+    record.version, created.rules = created.version, events.VERSION
+    known = instance.turn.registry.workflow(created.workflow, created.version)
+    if known is not None and created.attempt == 1:
+        created.defaults = known.parameters.defaults or None
+    if instance.turn.settings.interceptors:
+        interceptors.run_opening(instance, created)
+    instance.run_state = RunState(created, elapsed)
+    instance.write(created)
+    arm(instance, instance.run_state)
+
+
+def arm(instance: Instance, run_state: RunState) -> None:
+    """Set the deadlines of the run as a whole."""
+    deadlines = instance.deadlines
+    if run_state.started_at is None:
+        deadlines.set(_START, run_state.starts_at)
+    if (timeout := run_state.times_out_at()) is not None:
+        deadlines.set(_TIMEOUT, timeout)
+    if (until := instance.record.cleanup_until) is not None:
+        deadlines.set(_CLEANUP, instance.turn.now.elapsed_of_uptime(until))
+
+
+def on_start_due(instance: Instance, deadline: Deadline) -> None:
+    run_state = instance.run_state
+    assert run_state is not None
+    instance.offer(Started())
+    if run_state.created.options.timeout is not None:
+        arm(instance, run_state)
+    if run_state.created.delay:
+        instance.turn.after_commit(instance.turn.waits.wake, instance.number, queries.NEXT_RUN)
+
+
+def hasten(instance: Instance) -> int:
+    """End the back-off before a run, and count it."""
+    if instance.run_state is None or not instance.run_state.waits_to_retry:
+        return 0
+    instance.write(Hastened())
+    arm(instance, instance.run_state)
+    return 1
+
+
+def on_timeout(instance: Instance, deadline: Deadline) -> None:
+    _stop(instance, CancelRequested("timeout"))
+
+
+def on_cancel(instance: Instance, request: Cancel | StopChild | StopScheduled) -> None:
+    if instance.run_state is not None and not instance.run_state.cancel_requested:
+        _stop(instance, CancelRequested("cancel"))
+
+
+def _stop(instance: Instance, event: CancelRequested) -> None:
+    run_state = instance.run_state
+    assert run_state is not None
+    instance.deadlines.clear(_TIMEOUT)
+    if run_state.started_at is None:
+        instance.write(event)
+        close(instance, Closed("cancelled", is_imposed=True))
+        return
+    instance.offer(event)
+    if instance.is_blocked and run_state.events > instance.turn.settings.max_events:
+        instance.unblock()  # no limit stands in the way of a cancel
+    if instance.record.cleanup_until is None:
+        _time_cleanup(instance, run_state)
+
+
+def on_unblocked(instance: Instance, message: Unblocked) -> None:
+    """Cleanup could not run while the instance was blocked, so its time starts again."""
+    if instance.run_state is not None and instance.run_state.stopping:
+        _time_cleanup(instance, instance.run_state)
+
+
+def _time_cleanup(instance: Instance, run_state: RunState) -> None:
+    if (limit := run_state.created.options.cleanup_timeout) is not None:
+        instance.record.cleanup_until = instance.turn.now.uptime + limit
+        instance.is_dirty = True
+        arm(instance, run_state)
+
+
+def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
+    assert instance.run_state is not None
+    if instance.is_held:
+        instance.record.cleanup_until, instance.is_dirty = None, True
+    elif instance.turn.now.is_before_uptime(instance.record.cleanup_until):
+        arm(instance, instance.run_state)
+    else:
+        returned, cut = instance.machine.cut_short() if instance.machine else ([], cut_short())
+        for mark in returned:
+            instance.write(mark)
+        close(instance, cut)
+
+
+def on_terminate(instance: Instance, request: Terminate) -> None:
+    if instance.run_state is not None:
+        closed = Closed("terminated", reason=request.reason, is_imposed=True)
+        if instance.run_state.is_undoing:
+            left = instance.machine.undos_left() if instance.machine else ""
+            closed.reason = "; ".join(filter(None, (closed.reason, left or _UNDOS_CUT)))
+            closed.has_undos_left = True
+        close(instance, closed)
+
+
+def on_stop_child(instance: Instance, message: StopChild) -> None:
+    # The id may belong to a stranger, if starting the child clashed with it.
+    if instance.record.parent != message.parent:
+        return
+    if message.terminate:
+        on_terminate(instance, Terminate(instance.ref, "its parent closed"))
+    else:
+        on_cancel(instance, message)
+
+
+def close(instance: Instance, closed: Closed) -> None:
+    """End the current run, and either begin the next or end the instance."""
+    record, run_state = instance.record, instance.run_state
+    assert run_state is not None
+    if run_state.stopping:
+        closed = _overrule(closed, run_state)
+    instance.write(closed)
+    instance.flush_history()
+    instance.drop_machine()
+    if instance.turn.settings.interceptors:
+        interceptors.run_closed(instance, run_state, closed)
+    if run_state.open:
+        calls.release(instance, run_state, terminate=closed.ending == "terminated")
+    if instance.deadlines.active:
+        for deadline in (_START, _TIMEOUT, _CLEANUP):
+            instance.deadlines.clear(deadline)
+    for note in closed.notes:
+        metadata.note(instance, note)
+    if run_state.had_children:
+        instance.turn.tables.requeue_children(instance.number)
+        instance.turn.plan_sweep(instance.turn.now.uptime)
+    if run_state.updates:
+        queries.cut_off(instance, run_state)
+    record.status = Status.PAUSED if record.is_paused else Status.RUNNING
+    record.reason, record.slow_code, record.is_blocked_by_check = "", None, False
+    record.cleanup_until = None
+    instance.is_blocked, instance.is_dirty = instance.turn.is_offline, True
+    if (successor := _successor(instance, run_state, closed)) is not None:
+        _hand_over(instance, run_state, successor)
+    else:
+        _end(instance, run_state, closed)
+
+
+def _overrule(closed: Closed, run_state: RunState) -> Closed:
+    """A timeout always ends in failure, and a cancel wins over continue-as-new."""
+    # A run that ends on an input from before a timeout that is still held has ended in time.
+    is_late = run_state.stopping == "timeout" and CancelRequested("timeout") not in run_state.held
+    if is_late and closed.ending != "terminated":
+        created = run_state.created
+        by_run = run_state.started_at is not None and created.options.timeout is not None
+        if by_run and run_state.deadline is not None:
+            by_run = (run_state.started_at or 0) + (
+                created.options.timeout or 0
+            ) < run_state.deadline
+        name = "timeout" if by_run else "total_timeout"
+        limit = getattr(created.options, name)
+        length = "" if limit is None else f" of {limit:g} s"
+        failure = Failure.of(TimedOut(f"the workflow did not end within its {name}{length}"))
+        failure = failure.caused_by(closed.failure)
+        return _imposed(closed, Closed("failed", failure=failure))
+    if closed.ending == "continued" and run_state.cancel_requested:
+        return _imposed(closed, Closed("cancelled"))
+    return closed
+
+
+def _imposed(own: Closed, closed: Closed) -> Closed:
+    closed.notes, closed.is_imposed = own.notes, True
+    closed.reason, closed.has_undos_left = own.reason, own.has_undos_left
+    return closed
+
+
+def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Created | None:
+    turn, created = instance.turn, run_state.created
+    if closed.ending == "continued":
+        pinned = created.pinned and closed.name == created.workflow
+        definition = turn.registry.workflow(closed.name, closed.version)
+        assert definition is not None, "the machine has checked"
+        options = created.options if pinned else definition.options
+        successor = Created(
+            closed.name, closed.value, ids.run_after(created.run_id), MOMENT, options, pinned
+        )
+        successor.deadline, successor.version = run_state.deadline, definition.version
+        successor.headers = created.headers
+        return successor
+    retry = created.options.retry
+    if (
+        closed.failure is None
+        or retry is None
+        or run_state.cancel_requested
+        # Another attempt would build on what the last has left half undone.
+        or closed.has_undos_left
+        or run_state.is_reopened
+        or not retry.allows(created.attempt, closed.failure)
+    ):
+        return None
+    delay = max(retry.delay(created.attempt, turn.random.random()), MOMENT)
+    if run_state.deadline is not None and turn.now.elapsed + delay >= run_state.deadline:
+        return None
+    news = loggable(turn.settings.codec, closed.failure)
+    turn.after_commit(
+        log.warning, "%s failed and is run again in %.3g s: %s", str(instance), delay, news
+    )
+    again = replace(
+        created, arguments=run_state.arguments, run_id=ids.run_after(created.run_id), delay=delay
+    )
+    again.attempt, again.deadline = created.attempt + 1, run_state.deadline
+    return again
+
+
+def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> None:
+    tables, record = instance.turn.tables, instance.record
+    untaken = run_state.untaken(tables.history(instance.number, record.run))
+    if record.run == 1:
+        tables.put_origin(instance.number, tables.origin(instance.number))
+    record.run, record.sends_in_transit = record.run + 1, {}
+    # A failed attempt's history is evidence, and is kept unless there can be no end to them.
+    retry = successor.options.retry
+    if successor.attempt == 1 or (retry is not None and retry.attempts is None):
+        while record.run - record.oldest_run >= instance.turn.settings.keep_runs:
+            tables.drop_history(instance.number, record.oldest_run)
+            record.oldest_run += 1
+    open_run(instance, successor)
+    for signal in untaken:
+        instance.write(signal)
+
+
+def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
+    turn, record = instance.turn, instance.record
+    instance.run_state = None
+    if record.is_paused:
+        record.is_paused = False
+        activities.proceed(instance)
+    record.status, record.closed = Status(closed.ending), turn.now.wall
+    record.reason = "; ".join(str(part) for part in (closed.failure, closed.reason) if part)
+    if closed.has_undos_left:
+        record.tags = {**record.tags, UNDO_TAG: "failed"}
+    elif run_state.is_reopened:
+        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
+    record.calls_done, record.attempts = run_state.calls_done, run_state.created.attempt
+    if closed.ending in ("failed", "cancelled"):
+        calls.remember_sends(instance, run_state)
+    if run_state.unread or run_state.set_aside or run_state.returned:
+        record.unread, record.set_aside = run_state.unread_counts(), run_state.set_aside_counts()
+        record.notes = [*record.notes, *run_state.set_aside_notes()]
+    turn.effects.append((turn.waits.notify, instance.number, describe.outcome(record, closed)))
+    if record.schedule is not None:
+        turn.post(ScheduledRunEnded(record.schedule, instance.number))
+    if record.parent is not None:
+        tell_parent(instance, closed)
+    elif closed.failure is not None:
+        turn.after_commit(
+            log.warning,
+            "%s failed: %s",
+            str(instance),
+            loggable(turn.settings.codec, closed.failure),
+        )
+
+
+def tell_parent(instance: Instance, closed: Closed) -> None:
+    parent = instance.record.parent
+    assert parent is not None
+    instance.turn.post(
+        Settle(parent.number, parent.run, _news_for_parent(instance, parent, closed))
+    )
+
+
+def _news_for_parent(instance: Instance, parent: CallRef, closed: Closed) -> Settlement:
+    if closed.ending == "completed":
+        return CallCompleted(parent.call, closed.value)
+    if closed.failure is not None:
+        return CallFailed(parent.call, closed.failure, instance.record.attempts)
+    if closed.ending == "terminated":
+        why = f": {closed.reason}" if closed.reason else ""
+        return CallFailed(
+            parent.call, Failure.of(WorkflowTerminated(f"{instance} was terminated{why}"))
+        )
+    return CallFailed(parent.call, Failure.of(WorkflowCancelled(f"{instance} was cancelled")))

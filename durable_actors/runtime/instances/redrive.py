@@ -1,0 +1,244 @@
+"""Running a failed instance again from its failed call.
+
+A redrive is a new run with the old run's id, so keys and child ids stay the same. Its history is
+a copy of the old one up to the failure. The inputs that came from there on, less the failures, are
+held in it, so today's code answers them afresh. The calls that failed are then simply open again.
+So are those that the failure cancelled: such a child is redriven from its cancel.
+
+An instance whose undos did not all succeed is redriven for those alone. Its whole history is
+copied, the close too, and `UndosRedriven` has the workflow make them again under the same keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeGuard
+
+from msgspec.structs import replace
+
+from durable_actors.model import events
+from durable_actors.model.errors import Refused, WorkflowCancelled
+from durable_actors.model.events import Closed, Entry
+from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
+from durable_actors.model.requests import Redrive
+from durable_actors.model.values import ANY
+from durable_actors.runtime.instances import activities, calls, lifecycle, signals, starts
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.messages import Deliver, Rejoin, Settle
+from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.tables.rows import CallRef, Record
+from durable_actors.runtime.visibility import describe
+from durable_actors.workflow.steps import Step, Steps
+
+_OUTWARD = (events.ActivityScheduled, events.ChildScheduled, events.SignalSent)
+_REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
+
+
+class _Plan(NamedTuple):
+    opening: Entry
+    kept: list[Step]
+    held: list[events.Input]
+    failed: frozenset[int]
+    #: Calls that the workflow had cancelled before the failure.
+    stopped: frozenset[int]
+
+
+def on_redrive(instance: Instance, request: Redrive) -> None:
+    tables, record = instance.turn.tables, instance.record
+    may_owe = record.status in _REDRIVEN_WITH_PARENT or (
+        not record.status.is_open and UNDO_TAG in record.tags
+    )
+    if may_owe and (plan := _plan_undos(tables, instance)):
+        return _carry_out(instance, plan)
+    if record.status is not Status.FAILED:
+        raise Refused(f"{instance} is {record.status}; only a failed one can be redriven")
+    if record.parent is not None and _has_taken(tables, record.parent):
+        raise Refused(f"the parent of {instance} has taken its failure; redrive the parent")
+    _carry_out(instance, _plan(tables, instance.number, record))
+
+
+def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:
+    return any(
+        isinstance(event, events.CallFailed) and event.call == parent.call
+        for entry in tables.history(parent.number, parent.run)
+        for event in entry.events
+    )
+
+
+def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
+    """None unless the instance has closed with undos that failed or were cut short."""
+    history = list(tables.history(instance.number, instance.record.run))
+    reading = Steps(history)
+    steps, closed = list(reading), history[-1].events[-1]
+    assert isinstance(closed, Closed)
+    undos: dict[int, bool] = {}  # by call: whether it has failed
+    is_undoing = False
+    for event in (each for step in steps for each in (step.event, *step.events)):
+        is_undoing |= isinstance(event, events.Undoing)
+        if is_undoing and isinstance(event, _OUTWARD):
+            undos[event.call] = False
+        elif isinstance(event, events.CallFailed) and event.call in undos:
+            undos[event.call] = True
+    # A close of format 1 does not say so itself.
+    if not (closed.has_undos_left or any(undos.values())):
+        return None
+    _check_idle(instance.record)
+    opened = {each.call: each for each in _commands(steps) if isinstance(each, events.Opening)}
+    abandoned = {
+        call
+        for call, command in opened.items()
+        if call not in undos
+        and isinstance(command, events.ActivityScheduled | events.ChildScheduled)
+        and command.options.on_parent_close == "abandon"
+    }
+    held = [*reading.held, events.UndosRedriven()]
+    return _Plan(history[0], steps, held, frozenset(), _stopped(steps, opened) | abandoned)
+
+
+def _check_idle(record: Record) -> None:
+    if record.busy:
+        subject = f"instance {record.id!r} cannot be redriven"
+        raise Refused(f"{subject} while its abandoned activities run")
+
+
+def _stopped(steps: list[Step], opened: Mapping[int, object]) -> frozenset[int]:
+    return frozenset(
+        each.call
+        for each in _commands(steps)
+        if isinstance(each, events.CancelCall) and _stops(each, opened.get(each.call))
+    )
+
+
+def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
+    """Raises `Refused` unless the instance, and each child that failed it, can be redriven."""
+    subject = f"instance {record.id!r} cannot be redriven"
+    _check_idle(record)
+    history = list(tables.history(number, record.run))
+    reading = Steps(history)
+    steps, closed = list(reading), history[-1].events[-1]
+    assert isinstance(closed, Closed)
+    failed = frozenset(closed.failed_calls)
+
+    def is_failure(event: events.Input) -> bool:
+        if isinstance(event, events.CancelRequested):
+            return event.cause == "timeout" or closed.ending == "cancelled"
+        return isinstance(event, events.CallFailed | events.TimerFired) and event.call in failed
+
+    blamed = (index for index, step in enumerate(steps) if is_failure(step.event))
+    cut = next(blamed, max(len(steps) - 1, 0))
+    kept, dropped = steps[:cut], steps[cut:]
+    if any(isinstance(event, events.Undoing) for event in _commands(steps)):
+        raise Refused(f"{subject}: its undos have run; start a new instance")
+    for command in _commands(dropped):
+        if isinstance(command, _OUTWARD):
+            raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
+    opened = {each.call: each for each in _commands(kept) if isinstance(each, events.Opening)}
+    stopped = _stopped(kept, opened)
+    held: list[events.Input] = [
+        event
+        for event in [*(step.event for step in dropped), *reading.held]
+        if not is_failure(event)
+        and (not hasattr(event, "call") or event.call in opened)
+        and not (_is_cancellation(event) and event.call not in stopped)
+    ]
+    inputs = [*(step.event for step in kept), *held]
+    settled = {event.call for event in inputs if isinstance(event, events.Settlement)}
+    for call, command in opened.items():
+        if isinstance(command, events.ChildScheduled) and call not in settled:
+            if tables.number_of(command.id) is None:
+                raise Refused(f"{subject}: {starts.purged_child(command)}")
+            if call in failed:
+                _check_child(tables, number, command.id)
+    return _Plan(history[0], kept, held, failed, stopped)
+
+
+def _check_child(tables: Tables[Any], parent: int, child_id: str) -> None:
+    number = describe.lookup(tables, child_id)
+    record = describe.record_of(tables, number)
+    if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
+        _plan(tables, number, record)
+
+
+def _commands(steps: list[Step]) -> Iterator[Any]:
+    return (event for step in steps for event in step.events)
+
+
+def _stops(cancel: events.CancelCall, command: object) -> bool:
+    return isinstance(command, events.ActivityScheduled | events.ChildScheduled) and (
+        cancel.explicit or command.options.on_parent_close != "abandon"
+    )
+
+
+def _is_cancellation(event: events.Input) -> TypeGuard[events.CallCancelled | events.CallFailed]:
+    return isinstance(event, events.CallCancelled) or (
+        isinstance(event, events.CallFailed) and event.failure.type == WorkflowCancelled.__name__
+    )
+
+
+def _is_child(record: Record, parent: int) -> bool:
+    return record.parent is not None and record.parent.number == parent
+
+
+def _carry_out(instance: Instance, plan: _Plan) -> None:
+    turn, record, number = instance.turn, instance.record, instance.number
+    created = plan.opening.events[0]
+    assert isinstance(created, events.Created)
+    if record.run == 1:
+        turn.tables.put_origin(number, turn.tables.origin(number))
+    record.run += 1
+    entries = [replace(plan.opening, events=[replace(created, deadline=None)])]
+    entries += (
+        Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
+        for step in plan.kept
+    )
+    for index, entry in enumerate(entries):
+        turn.tables.append(number, record.run, index, entry)
+    run_state = instance.run_state = RunState.of(entries)
+    record.status, record.closed, record.reason = Status.RUNNING, None, ""
+    record.unread, record.set_aside, instance.is_dirty = {}, {}, True
+    if events.UndosRedriven() not in plan.held:  # it goes back to before any undo was due
+        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
+    instance.write(events.Redriven(tuple(sorted(plan.failed))))
+    for event in plan.held:
+        _hold(instance, event)
+    for call in sorted(plan.stopped & run_state.open.keys()):
+        if isinstance(run_state.open[call][0], events.ActivityScheduled):
+            _hold(instance, events.CallCancelled(call))
+    lifecycle.arm(instance, run_state)
+    calls.restore(instance, run_state)
+    activities.restore(
+        instance, describe.pending_activities_of(turn.tables, number, record, run_state)
+    )
+    undelivered, record.sends_refused = plan.failed.union(record.sends_refused), []
+    for call, (command, _) in run_state.open.items():
+        link = CallRef(number, record.run, call)
+        if isinstance(command, events.ChildScheduled):
+            turn.post(Rejoin(link, record.id, command, is_redriven=call not in plan.stopped))
+        elif isinstance(command, events.SignalSent) and call in undelivered:
+            turn.post(Deliver(link, command.target, signals.signal_of(command)))
+        elif isinstance(command, events.SignalSent) and call not in record.sends_in_transit:
+            turn.post(Settle(number, record.run, events.CallCompleted(call, ANY.pack(None))))
+
+
+def _hold(instance: Instance, event: events.Input) -> None:
+    instance.write(event)
+    instance.write(events.Held())
+
+
+def on_rejoin(instance: Instance, message: Rejoin) -> None:
+    """Become the child of the parent's new run."""
+    turn, record = instance.turn, instance.record
+    if instance.is_purged:
+        return signals.refuse(turn, message.parent, starts.purged_child(message.command))
+    record.parent, instance.is_dirty = message.parent, True
+    if instance.run_state is not None:
+        return
+    if message.is_redriven and record.status in _REDRIVEN_WITH_PARENT:
+        with suppress(Refused):  # then its ending stands
+            return _carry_out(instance, _plan(turn.tables, instance.number, record))
+    closing = turn.tables.closing(instance.number, record.run)
+    assert closing is not None
+    lifecycle.tell_parent(instance, closing[0])

@@ -1,0 +1,240 @@
+"""Starting instances, for clients and for parents."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from durable_actors.model.errors import AlreadyExists, DurableError, NotFound, Refused
+from durable_actors.model.events import ChildScheduled, Created, SignalReceived
+from durable_actors.model.info import Status
+from durable_actors.model.labels import UNDO_TAG
+from durable_actors.model.limits import check_size
+from durable_actors.model.payloads import encoding
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import NewInstance, Pause, Ref, Send, Start, rejection
+from durable_actors.model.values import Walk
+from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.instances import administration, metadata, purging, signals
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.messages import Rejoin, StartChild
+from durable_actors.runtime.tables.rows import Origin, Record
+from durable_actors.runtime.turn.services import Turn
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.delivery import validated
+
+#: About what an instance takes in the store once its first step is done.
+_NEW_INSTANCE_BYTES = 600
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class SignalWithStart(NamedTuple):
+    """A start whose signal is for an instance that exists, and so waits its turn in an inbox."""
+
+    cache: Cache
+    request: Start
+    reply: Reply
+
+
+def on_start(cache: Cache, request: Start, reply: Reply) -> None:
+    turn = cache.turn
+    # Everything is checked before anything is changed.
+    checked = [check_call(turn, new) for new in request.instances]
+    found = [
+        _check(cache, request, new, definition)
+        for new, (definition, _) in zip(request.instances, checked, strict=True)
+    ]
+    size = sum(
+        _NEW_INSTANCE_BYTES + len(new.arguments)
+        for new, instance in zip(request.instances, found, strict=True)
+        if instance is None or _is_replaced(instance, request)
+    )
+    # What a closed instance hands to the one that replaces it, if it does.
+    unread: list[SignalReceived] | None = None
+    if (signal := request.signal) is not None:  # then there is exactly one instance
+        check_size(
+            signal.value, turn.settings.max_value_size, f"the value of signal {signal.name!r}"
+        )
+        if (old := found[0]) is not None and not size:
+            return old.tell(SignalWithStart(cache, request, reply))
+        if old is not None and _hands_over(old, request.instances[0]):
+            unread = _untaken(old)
+        size += sum(len(each.value) for each in (*(unread or ()), signal))
+    if size:
+        turn.tables.admit(size)
+    refs: list[Ref] = []
+    for new, instance, call in zip(request.instances, found, checked, strict=True):
+        legacy = None
+        if instance is not None and _is_replaced(instance, request):
+            if unread is not None:
+                legacy = turn.tables.bequeath_keys(instance.number, instance.record)
+            if not unread:
+                _report_dropped(instance)
+            purging.on_purge(instance)
+            instance = None
+        refs.append((instance or _create(cache, request, new, call, unread or (), legacy)).ref)
+    turn.answers.append((reply, refs))
+
+
+def on_signal_with_start(instance: Instance, message: SignalWithStart) -> None:
+    cache, request, reply = message
+    assert request.signal is not None
+    try:
+        # It may have closed, or even gone, since the start was looked at.
+        if instance.is_purged or _is_replaced(instance, request):
+            return on_start(cache, request, reply)
+        signals.on_send(instance, Send(instance.ref, request.signal, request.signal_key))
+        answer: object = [instance.ref]
+    except DurableError as error:
+        answer = rejection(error)
+    instance.turn.answers.append((reply, answer))
+
+
+def _create(
+    cache: Cache,
+    request: Start,
+    new: NewInstance,
+    call: tuple[Definition, bytes],
+    unread: Sequence[SignalReceived],
+    legacy: int | None,
+) -> Instance:
+    turn, (known, arguments) = cache.turn, call
+    created = Created(new.workflow, arguments, turn.new_id(), request.delay, known.options)
+    created.version, created.headers = known.version, request.headers
+    record = Record(new.id, new.workflow, created.run_id, turn.now.wall, legacy=legacy)
+    if request.tags or request.memo:
+        record.tags, record.memo = metadata.present(request.tags), request.memo
+    instance = cache.create(record, created)
+    if arguments is not new.arguments:  # a repeat of the start is compared with what was given
+        turn.tables.put_origin(instance.number, Origin(new.workflow, new.arguments))
+    if request.paused:
+        administration.on_pause(instance, Pause(instance.ref))
+    if request.signal is not None:
+        for signal in (*unread, request.signal):
+            instance.write(signal)
+        if request.signal_key is not None:
+            turn.tables.put_key(instance.number, request.signal_key)
+    return instance
+
+
+def _hands_over(old: Instance, new: NewInstance) -> bool:
+    """Whoever cancels or terminates an instance wants an end to what it was told, too."""
+    is_stopped = old.record.status in (Status.CANCELLED, Status.TERMINATED)
+    return not is_stopped and new.workflow in (old.record.workflow, _origin(old).workflow)
+
+
+def _untaken(old: Instance) -> list[SignalReceived]:
+    tables, record = old.turn.tables, old.record
+    history = partial(tables.history, old.number, record.run)
+    return RunState.of(history()).untaken(history()) if record.unread or record.set_aside else []
+
+
+def _report_dropped(old: Instance) -> None:
+    record = old.record
+    counts = Counter(record.unread) + Counter(record.set_aside)
+    dropped = [f"{count:,} unread of signal {name!r}" for name, count in counts.items()]
+    if dropped:
+        news = "%s was %s and is replaced, which drops %s"
+        old.turn.after_commit(log.warning, news, str(old), record.status, ", ".join(dropped[:20]))
+
+
+def check_call(turn: Turn, new: NewInstance) -> tuple[Definition, bytes]:
+    """Raise unless the engine can run this call. Returns its arguments in their validated form."""
+    definition = turn.registry.workflow(new.workflow, new.version)
+    if definition is None:
+        raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
+    if new.home and (clash := turn.registry.clash_with_home(definition, new.home)):
+        raise Refused(clash)
+    if len(new.arguments) > turn.settings.max_value_size:
+        check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
+    if turn.blob_io is None or not encoding.is_encoded(new.arguments):
+        walk = Walk(is_first=True)
+        arguments = definition.parameters.unpack(new.arguments, walk=walk)
+        if walk.has_validated:
+            packed = validated(
+                definition.parameters, new.arguments, arguments, turn.settings.max_value_size
+            )
+            return definition, packed or new.arguments
+    return definition, new.arguments
+
+
+def _check(
+    cache: Cache, request: Start, new: NewInstance, definition: Definition
+) -> Instance | None:
+    """Raise if `new` cannot be started. Otherwise return the instance that has its id."""
+    instance = cache.find(new.id)
+    if instance is None:
+        return None
+    if request.if_exists == "fail":
+        raise AlreadyExists(f"{instance} exists already")
+    if request.if_exists == "same":
+        origin = _origin(instance)
+        if origin.workflow != new.workflow:
+            difference = f"workflow {origin.workflow!r}"
+        elif not encoding.same(
+            cache.turn.settings.codec,
+            definition.parameters.same,
+            origin.arguments,
+            new.arguments,
+        ):
+            difference = "other arguments"
+        else:
+            return instance
+        raise AlreadyExists(f"{instance} exists already, with {difference}; choose another id")
+    if _is_replaced(instance, request):
+        purging.check_purgeable(instance)
+        if UNDO_TAG in instance.record.tags:
+            raise Refused(f"{instance} still owes undos; redrive or purge it before you replace it")
+    return instance
+
+
+def _is_replaced(instance: Instance, request: Start) -> bool:
+    """A repeat of a signal that the closed instance was given replaces nothing."""
+    if request.if_exists != "replace" or instance.run_state is not None:
+        return False
+    key = request.signal_key
+    return key is None or not instance.turn.tables.has_key(instance.number, instance.record, key)
+
+
+def _origin(instance: Instance) -> Origin:
+    if origin := instance.turn.tables.stored_origin(instance.number):
+        return origin
+    if instance.run_state is not None and instance.record.run == 1 and not instance.is_damaged:
+        return Origin(instance.run_state.created.workflow, instance.run_state.created.arguments)
+    return instance.turn.tables.origin(instance.number)
+
+
+def purged_child(command: ChildScheduled) -> Refused:
+    """A redriven parent must not start it anew, which would repeat its steps under new keys."""
+    return Refused(f"the child {command.id!r} has been purged")
+
+
+def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
+    turn, command = cache.turn, message.command
+    if (instance := cache.find(command.id)) is not None:
+        link, ours = instance.record.parent, (message.parent.number, message.parent.call)
+        if isinstance(message, Rejoin) and link and (link.number, link.call) == ours:
+            return instance.tell(message)
+        clash = AlreadyExists(f"the child's id {command.id!r} belongs to another instance")
+        signals.refuse(turn, message.parent, clash)
+        return
+    if isinstance(message, Rejoin):
+        return signals.refuse(turn, message.parent, purged_child(command))
+    known = turn.registry.workflow(command.name, command.version)
+    created = Created(
+        command.name,
+        command.arguments,
+        message.run_id or turn.new_id(),
+        options=command.options,
+        pinned=command.pinned,
+        headers=command.headers,
+        version=known.version if known else command.version,
+    )
+    record = Record(command.id, command.name, created.run_id, turn.now.wall)
+    record.parent, record.parent_id = message.parent, message.parent_id
+    cache.create(record, created)

@@ -1,0 +1,1 @@
+"""The loop that drains, steps, commits and acts, and the thread that turns it."""

@@ -1,0 +1,58 @@
+"""Makes a repeated request harmless.
+
+A client that lost its connection cannot know whether its request was carried out, so it sends
+it again under the same id. The answer to each such request is stored in the request's own
+commit, and a repeat gets that answer. Answers are kept in two generations of uptime, and the
+older is dropped whole.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from durable_actors.model import wire
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Rejection, Request
+from durable_actors.runtime.turn.services import Turn
+
+
+class _Receipt:
+    """Stands for the reply to a request, and to any repeats of it in the same turn."""
+
+    def __init__(self, request_id: bytes, reply: Reply) -> None:
+        self.request_id = request_id
+        self.replies = [reply]
+
+    def __call__(self, answer: object) -> None:
+        for reply in self.replies:
+            reply(answer)
+
+
+class Deduplication:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._open: dict[bytes, _Receipt] = {}
+
+    def recall(self, request_id: bytes, request: Request[Any], reply: Reply) -> bool:
+        """Answer a request that an earlier commit carried out, whatever becomes of the next."""
+        stored = self._turn.tables.receipt(self._turn.now, request_id)
+        if stored is not None:
+            reply(wire.decode_answer(request, stored))
+        return stored is not None
+
+    def admit(self, request_id: bytes, reply: Reply) -> Reply | None:
+        """The reply to carry a request out with, or None if this turn does so already."""
+        if (receipt := self._open.get(request_id)) is not None:
+            receipt.replies.append(reply)
+            return None
+        receipt = self._open[request_id] = _Receipt(request_id, reply)
+        return receipt
+
+    def write(self) -> None:
+        """Add this turn's answers to its commit."""
+        if self._open:
+            self._open = {}
+            for reply, answer in self._turn.answers:
+                if isinstance(reply, _Receipt) and not isinstance(answer, Rejection):
+                    stored = wire.encode_answer(answer)
+                    self._turn.tables.put_receipt(self._turn.now, reply.request_id, stored)

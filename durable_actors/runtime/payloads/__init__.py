@@ -1,0 +1,1 @@
+"""A codec's work inside the engine: encoding rows, and fetching, owning and deleting blobs."""

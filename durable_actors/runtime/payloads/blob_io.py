@@ -1,0 +1,158 @@
+"""Runs a codec's I/O away from the loop, and deletes the blobs that nothing holds."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from durable_actors.model import requests
+from durable_actors.model.limits import printable
+from durable_actors.model.payloads import encoding
+from durable_actors.model.payloads.homes import Home
+from durable_actors.model.ports import Reply
+from durable_actors.runtime.tables.opening import CodedCatalog
+from durable_actors.runtime.turn.pending import Asked
+from durable_actors.store import blobs
+
+THREADS = 8
+_TRASH_PAGE = 100
+#: While a backup is being made, the trash is tried this often.
+_PINNED_WAIT = 0.5
+_WITH_BLOBS = requests.Start | requests.Send | requests.CreateSchedule
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class BlobIO:
+    """Until `use_threads`, an errand is run on the spot, as an engine turned by hand needs."""
+
+    def __init__(self, tables: CodedCatalog, wake: Callable[[], None]) -> None:
+        self.codec = tables.codec
+        self.home = Home(tables.deed.owner, tables.deed.folder) if tables.deed else Home()
+        self._tables = tables
+        self._wake = wake
+        self._pool: ThreadPoolExecutor | None = None
+        #: The instances whose errand has ended.
+        self._finished: deque[int] = deque()
+        self._deleting: Future[list[str]] | None = None
+        self._saved = blobs.Saved(tables.store.path)
+        self._timer: threading.Timer | None = None
+
+    def use_threads(self) -> None:
+        self._pool = ThreadPoolExecutor(THREADS, "durable-actors-codec")
+
+    def close(self) -> None:
+        self._wake = lambda: None
+        if (timer := self._timer) is not None:
+            timer.cancel()
+        if self._pool is not None:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def start(self, number: int | None, work: Callable[[], Any]) -> Future[Any]:
+        def on_done(future: object) -> None:
+            if number is not None:
+                self._finished.append(number)
+            self._wake()
+
+        future: Future[Any] = Future()
+        if self._pool is None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+        else:
+            # While Python exits, a pool takes no work. It is left to the next engine.
+            with contextlib.suppress(RuntimeError):
+                future = self._pool.submit(work)
+                future.add_done_callback(on_done)
+        return future
+
+    def take_finished(self) -> list[int]:
+        return [self._finished.popleft() for _ in range(len(self._finished))]
+
+    def discard_unused(self, carried_out: list[Asked], answers: list[tuple[Reply, object]]) -> None:
+        """Just before a commit: trash the blobs that this turn's requests brought in vain.
+
+        A request with an id may be sent again. If it succeeded, its receipt then answers it. A
+        refusal leaves no receipt, so the repeat may succeed, and would need the blobs.
+        """
+        answered = {id(reply): answer for reply, answer in answers}
+        for request, reply, request_id in carried_out:
+            if id(reply) in answered and isinstance(request, _WITH_BLOBS):
+                is_refused = isinstance(answered[id(reply)], requests.Rejection)
+                if request_id is None or not is_refused:
+                    self._tables.discard(request)
+
+    def discard_outcome(self, offloading: Future[Any]) -> None:
+        """Delete what an errand offloads for a step that will not be recorded."""
+
+        def on_done(future: Future[Any]) -> None:
+            if not future.cancelled() and future.exception() is None:
+                self.delete(encoding.references(future.result()))
+
+        offloading.add_done_callback(on_done)
+
+    def empty_trash(self) -> None:
+        """Only just after a commit. A deletion that is forgotten is merely done again."""
+        references = self._tables.references
+        while self._deleting.done() if self._deleting else references.may_have_trash:
+            if self._deleting is not None:
+                for reference in self._deleting.result():
+                    references.forget(reference)
+                    references.may_have_trash = True
+                self._deleting = None
+            elif not (page := references.trash(_TRASH_PAGE)):
+                references.may_have_trash = False
+            elif blobs.is_pinned(references.store.path):
+                return self._wake_later()
+            else:
+                references.may_have_trash = False
+                # What is only borrowed is another store's to delete.
+                own = {
+                    r: None if references.is_borrowed(r) else references.current(r) for r in page
+                }
+                self._deleting = self.start(None, partial(self._delete_trash, own))
+
+    def _wake_later(self) -> None:
+        if self._pool is not None and self._timer is None:
+            timer = self._timer = threading.Timer(_PINNED_WAIT, self._end_wait)
+            timer.daemon = True
+            timer.start()
+
+    def _end_wait(self) -> None:
+        self._timer = None
+        self._wake()
+
+    def _delete_trash(self, own: dict[str, str | None]) -> list[str]:
+        deleted = []
+        for reference, current in own.items():
+            with _tried():
+                if current is not None:
+                    self.codec.delete(current)
+                self._saved.delete(reference)
+                deleted.append(reference)
+        return deleted
+
+    def delete(self, references: Iterable[str]) -> None:
+        """Delete blobs that were never held."""
+
+        def work() -> None:
+            for reference in references:
+                with _tried():
+                    self.codec.delete(reference)
+
+        self.start(None, work)
+
+
+@contextlib.contextmanager
+def _tried() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("a blob stays until the next purge or start: %s", printable(str(error)))

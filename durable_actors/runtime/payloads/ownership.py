@@ -1,0 +1,187 @@
+"""Whose a store's blobs are, and where.
+
+Every blob belongs to one store. So when a writer opens a store, it first finds out whether that is
+a copy: a backup, a salvage, or the work of `cp`. A copy marks all its blobs as borrowed, and then
+makes its own copy of each. From then on neither store can harm the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from durable_actors.model.errors import Refused
+from durable_actors.model.limits import printable
+from durable_actors.model.payloads import homes
+from durable_actors.model.payloads.codec import Codec
+from durable_actors.model.payloads.homes import Home, LocalFolder
+from durable_actors.runtime.payloads.references import BlobReferences, WritableBlobReferences
+from durable_actors.runtime.tables.reading import Tables
+from durable_actors.store import blobs, deed
+from durable_actors.store.deed import Deed, Identity
+from durable_actors.store.view import View
+
+_COMMIT_EVERY = 100
+#: This many of a store's blobs are looked for, to tell which folder is its own.
+_SAMPLE = 20
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def note_original(path: Path, store: View, marked_at: float) -> None:
+    """Give a deed to a store that is leaving format 1, unless it is a copy.
+
+    `marked_at` is when its marker was last changed. Only a copy has no commit later than that.
+    """
+    tables = Tables(store)
+    if tables.codec_name() and (meta := tables.meta()) and meta.now.wall > marked_at:
+        _write(path, replace(deed.new(path), holder=Identity.of(path)))
+
+
+def take_over(references: WritableBlobReferences, codec: Codec) -> tuple[Codec, Deed]:
+    """Returns the codec as it is to be used for this store, and the store's deed."""
+    path, local = references.store.path, homes.local_folder(codec)
+    old = deed.read(path)
+    new = old or deed.new(path)
+    place = local and _folder_for(local, path, old, references)
+    is_copy = not (old and (old.is_held_by(path) or (place and old.came_along(path, place))))
+    if is_copy:
+        _borrow_all(references)
+        # A restore leaves no holder, but may leave an inheritance.
+        new = replace(deed.new(path), inherited=new.inherited if new.holder is None else ())
+    if local and place:
+        with contextlib.suppress(OSError):  # it fails again, and says why, for whoever needs it
+            blobs.make_folder(place, local.mode)
+            if old is None or old.folder is None:
+                blobs.restrict(place, local.mode)
+    new = replace(
+        new,
+        store=str(path.resolve()),
+        holder=Identity.of(path),
+        given=local and local.given,
+        folder=place and str(place),
+        folder_inode=place and deed.inode_of(place),
+    )
+    if new != old:
+        _write(path, new)
+    codec = homes.at(codec, lambda: Home(new.owner, new.folder))
+    _adopt(references, codec)
+    return codec, new
+
+
+def _write(path: Path, new: Deed) -> None:
+    try:
+        deed.write(path, new)
+    except OSError as error:  # a store on a full disk must open, to be purged
+        log.warning("%s cannot be written: %s", path / deed.FILE, error.strerror)
+
+
+def _folder_for(
+    local: LocalFolder, path: Path, old: Deed | None, references: BlobReferences[Any]
+) -> Path:
+    """A relative folder is the one that the store has used, wherever this process was started."""
+    if not local.is_relative:
+        return local.path
+    recorded = old.folders(path) if old else []
+    beside = (path.parent / local.given).resolve()
+    if (found := _holding([*recorded, local.path, beside], references)) is not None:
+        return found
+    if old is None or old.given != local.given:
+        return local.path
+    fallback = recorded[-1] if old.is_held_by(path) else local.path
+    return next(filter(Path.is_dir, recorded), fallback)
+
+
+def _holding(folders: Iterable[Path], references: BlobReferences[Any]) -> Path | None:
+    """The first folder that has one of the store's blobs. Their names are never used twice."""
+    sample = [references.current(reference) for _, reference in islice(references.held(), _SAMPLE)]
+    names = list(filter(blobs.NAME.fullmatch, sample))
+    return next((each for each in folders if any(deed.inode_of(each / n) for n in names)), None)
+
+
+def _borrow_all(references: WritableBlobReferences) -> None:
+    held = {reference for _, reference in references.held()}
+    for reference in held:
+        references.borrow(reference)
+    if held:
+        references.store.commit()
+    blobs.Saved(references.store.path).keep_only(held | set(map(references.current, held)))
+
+
+def _adopt(references: WritableBlobReferences, codec: Codec) -> None:
+    """What cannot be copied stays borrowed, and is tried again at the next opening."""
+    if not (borrowed := list(filter(references.is_held, references.borrowed()))):
+        return
+    path, failures = references.store.path, []
+    log.info("the store at %s is a copy, so it copies its %d blobs too", path, len(borrowed))
+    source = BlobSource(path, references, codec)
+    for count, reference in enumerate(borrowed, 1):
+        try:
+            own = codec.put(source.get(reference))
+        except Exception as error:
+            failures.append(error)
+        else:
+            source.saved.rename(references.current(reference), reference)
+            references.adopt(reference, own)
+        if references.store.has_changes and (count % _COMMIT_EVERY == 0 or count == len(borrowed)):
+            references.store.commit()
+    if failures:
+        why = printable(str(failures[0]))
+        log.error("%d blobs of the store at %s could not be copied: %s", len(failures), path, why)
+
+
+def for_reading(path: Path, references: BlobReferences[Any], codec: Codec) -> Codec:
+    """The codec as it is to be used for a store that must not be changed."""
+    if (local := homes.local_folder(codec)) is None:
+        return codec
+    place = _folder_for(local, path, deed.read(path), references)
+    return homes.at(codec, lambda: Home("", str(place)))
+
+
+class BlobSource:
+    """Reads a store's blobs from those that it has saved, or else from where they are kept."""
+
+    def __init__(self, path: Path, references: BlobReferences[Any], codec: Codec | None) -> None:
+        self.saved = blobs.Saved(path)
+        self._path, self._references, self._codec = path, references, codec
+        self._folder = None if codec else self._find_folder()
+
+    def _find_folder(self) -> Path | None:
+        if (known := deed.read(self._path)) is not None and known.folder is not None:
+            return _holding(known.folders(self._path), self._references) or Path(known.folder)
+        # Format 1 does not record it, so look where it usually is.
+        nearby: list[Path] = []
+        for parent in (self._path.parent, Path(), self._path):
+            with contextlib.suppress(OSError):
+                nearby += (each.resolve() for each in parent.iterdir() if each.name != blobs.SAVED)
+        return _holding(nearby, self._references)
+
+    def get(self, reference: str) -> bytes:
+        current = self._references.current(reference)
+        for name in (reference, current):
+            if name in self.saved:
+                try:
+                    return self.saved.get(name)
+                except (ValueError, OSError) as damage:
+                    with contextlib.suppress(Exception):
+                        return self.get_kept(reference)
+                    raise damage
+        return self.get_kept(reference)
+
+    def get_kept(self, reference: str) -> bytes:
+        """Raises `Refused` if that needs the store's codec, and there is none."""
+        current = self._references.current(reference)
+        if self._codec is not None:
+            return self._codec.get(current)
+        if self._folder is None:
+            raise Refused(
+                f"the blobs of the store at {self._path} can be reached only through its codec; "
+                "give codec=, or give the command --app APP with that codec in its settings"
+            )
+        return blobs.read(self._folder / blobs.check_name(current))

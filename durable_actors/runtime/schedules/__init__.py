@@ -1,0 +1,1 @@
+"""The actor of a schedule, which starts instances by the wall clock."""

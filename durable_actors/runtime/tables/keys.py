@@ -1,0 +1,85 @@
+"""The names of the tables and the layout of their keys. `docs/store-format.md` lists the same."""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+from hashlib import blake2b
+
+import msgspec
+
+from durable_actors.model.requests import REPEATABLE_FOR
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.tables.rows import Term
+
+META, IDS, RECORDS, ORIGINS, BUSY, OUTBOX = b"m", b"i", b"r", b"o", b"b", b"p"
+#: Alarms on the engine clock and on the wall clock.
+ELAPSED, WALL = b"e", b"w"
+#: Each of these is followed by an instance's number.
+PENDING, KEYS, HISTORY = b"j", b"k", b"h"
+
+#: The signal keys that a line of replacements shares. Followed by the number of the first.
+LEGACY = b"l"
+#: Followed by a generation.
+RECEIPTS = b"q"
+#: The table's name, a digest and an instance's number.
+UPDATE_RECEIPT_BYTES = 9 + 16 + 8
+UPDATES, STREAMS = b"u", b"s"  # each followed by an instance's number
+PROGRESS, SCHEDULES, SCHEDULE_IDS = b"g", b"c", b"d"
+#: Followed by the digest of a term.
+INDEX = b"x"
+#: For each block of instance numbers, the earliest and latest time of creation.
+BLOCKS, BLOCK = b"t", 1024
+#: Instances that retention may purge, oldest first; and by parent, those that it has passed over.
+DONE, SET_ASIDE = b"z", b"y"
+#: Tables that belong to one instance, or whose keys do.
+OWNED_TABLES = (PENDING, KEYS, UPDATES, STREAMS)
+OWNED_ROWS = (RECORDS, ORIGINS, PROGRESS)
+#: How many instances have each status.
+COUNTS = b"n"
+_DERIVED = (COUNTS, IDS, BUSY, ELAPSED, WALL, INDEX, BLOCKS, DONE, SET_ASIDE, SCHEDULE_IDS)
+#: The chore that looks for damage.
+SCRUB = "scrub"
+FINDINGS = (META + b"damage", META + b"cursor " + SCRUB.encode())
+SPAN = struct.Struct(">dd")
+
+HISTORY_NAME = struct.Struct(">cQQ")
+PENDING_KEY = struct.Struct(">QQ")
+# Doubles that are not negative sort as their big-endian bytes do.
+ALARM_KEY = struct.Struct(">dQ")
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def is_derived(key: bytes) -> bool:
+    """Whether the row or table with this key can be rebuilt from the others."""
+    return key.startswith(_DERIVED)
+
+
+def owner_of(key: bytes) -> int | None:
+    """The number of the instance that a row belongs to."""
+    is_owned = key.startswith((*OWNED_TABLES, *OWNED_ROWS, HISTORY))
+    return int.from_bytes(key[1:9]) if is_owned else None
+
+
+def digest(*words: object) -> bytes:
+    return blake2b(_encode(words), digest_size=16).digest()
+
+
+@lru_cache(maxsize=1024)
+def index_of(term: Term) -> bytes:
+    return INDEX + digest(*term)
+
+
+def generation_of(now: Now) -> int:
+    return int(now.uptime // (2 * REPEATABLE_FOR))
+
+
+def receipts_of(generation: int) -> bytes:
+    return RECEIPTS + generation.to_bytes(8, signed=True)
+
+
+def update_id(number: int, key: str) -> bytes:
+    """It is longer than a request's id, and says whose the receipt is."""
+    return digest(number, key) + number.to_bytes(8)

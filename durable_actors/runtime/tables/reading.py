@@ -1,0 +1,203 @@
+"""Typed reads of the store, for an engine or for a reader that has none."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Generic, TypeVar
+
+import msgspec
+
+from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.model.requests import HandlerResult
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.payloads.pipeline import PLAIN, Readers
+from durable_actors.runtime.tables import keys, repeats
+from durable_actors.runtime.tables.messages import Message
+from durable_actors.runtime.tables.rows import Meta, Origin, PendingActivity, Record, Schedule, Term
+from durable_actors.store.view import View
+
+V = TypeVar("V", bound=View, covariant=True)
+
+_decode_meta = msgspec.msgpack.Decoder(Meta).decode
+
+
+class Tables(Generic[V]):
+    def __init__(self, store: V) -> None:
+        self.store = store
+        self._read = PLAIN
+
+    def read_with(self, readers: Readers) -> None:
+        self._read = readers
+
+    def codec_name(self) -> str | None:
+        return (self.store.get(keys.META, b"codec") or b"").decode() or None
+
+    def meta(self) -> Meta | None:
+        data = self.store.get(keys.META, b"")
+        return None if data is None else _decode_meta(data)
+
+    def count(self, status: str) -> int:
+        return int.from_bytes(self.store.get(keys.COUNTS, status.encode()) or b"")
+
+    def recovery_state(self) -> bytes | None:
+        return self.store.get(keys.META, b"memo")
+
+    def cursor(self, chore: str) -> bytes | None:
+        """How far a piece of background work has come."""
+        return self.store.get(keys.META, b"cursor " + chore.encode())
+
+    def damage(self) -> list[str]:
+        """What the background check has found."""
+        data = self.store.get(keys.META, b"damage")
+        return msgspec.msgpack.decode(data, type=list[str]) if data else []
+
+    def receipt(self, now: Now, request_id: bytes) -> bytes | None:
+        generation = keys.generation_of(now)
+        found = self.store.get(keys.receipts_of(generation), request_id)
+        return found or self.store.get(keys.receipts_of(generation - 1), request_id)
+
+    def is_worth_copying(self, key: bytes) -> bool:
+        """Not what is known of this file's damage, nor an update's outcome after its purge."""
+        if key.startswith(keys.RECEIPTS) and len(key) == keys.UPDATE_RECEIPT_BYTES:
+            return self.store.get(keys.RECORDS, key[-8:]) is not None
+        return key not in keys.FINDINGS
+
+    def number_of(self, instance_id: str) -> int | None:
+        data = self.store.get(keys.IDS, instance_id.encode())
+        return None if data is None else int.from_bytes(data)
+
+    def ids(self, start: str) -> Iterator[tuple[str, int]]:
+        """Ids in order, from `start` on, with their numbers."""
+        for key, data in self.store.scan(keys.IDS, start.encode()):
+            yield key.decode(), int.from_bytes(data)
+
+    def record(self, number: int) -> Record | None:
+        data = self.store.get(keys.RECORDS, number.to_bytes(8))
+        return None if data is None else self._read.record(data)
+
+    def records(self, start: int | None = None) -> Iterator[tuple[int, Record]]:
+        """Newest first, from the number `start` down."""
+        first = None if start is None else start.to_bytes(8)
+        for key, data in self.store.scan(keys.RECORDS, first, reverse=True):
+            yield int.from_bytes(key), self._read.record(data)
+
+    def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
+        name = keys.HISTORY_NAME.pack(keys.HISTORY, number, run)
+        source = repeats.StoredHistory(partial(self._stored_entry, name), self._read.value)
+        return repeats.expanded(self.store.entries(name, start), start, self._read, source)
+
+    def _stored_entry(self, name: bytes, index: int) -> Entry:
+        if (data := next(self.store.entries(name, index), None)) is None:
+            raise StoreDamaged("an entry of a history is missing from the store")
+        return self._read.entry(data)
+
+    def history_length(self, number: int, run: int) -> int:
+        return self.store.length(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))
+
+    def creation(self, number: int, run: int) -> tuple[Created, float]:
+        entry = next(self.history(number, run))
+        assert isinstance(entry.events[0], Created)
+        return entry.events[0], entry.wall
+
+    def closing(self, number: int, run: int) -> tuple[Closed, float] | None:
+        data = self.store.last_entry(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))
+        entry = None if data is None else self._read.entry(data)
+        if entry is None or not isinstance(entry.events[-1], Closed):
+            return None
+        return entry.events[-1], entry.wall
+
+    def stored_origin(self, number: int) -> Origin | None:
+        data = self.store.get(keys.ORIGINS, number.to_bytes(8))
+        return None if data is None else self._read.origin(data)
+
+    def origin(self, number: int) -> Origin:
+        if (origin := self.stored_origin(number)) is not None:
+            return origin
+        created, _ = self.creation(number, 1)
+        return Origin(created.workflow, created.arguments)
+
+    def pending_activities(self, number: int) -> list[PendingActivity]:
+        return [
+            self._read.pending(data)
+            for _, data in self.store.scan(keys.PENDING + number.to_bytes(8))
+        ]
+
+    def has_key(self, number: int, record: Record, key: str) -> bool:
+        tables = [keys.KEYS + number.to_bytes(8)]
+        if record.legacy is not None:
+            tables.append(keys.LEGACY + record.legacy.to_bytes(8))
+        return any(self.store.get(table, key.encode()) is not None for table in tables)
+
+    def handler_result(
+        self, number: int, key: str, is_kept: bool, now: Now
+    ) -> HandlerResult | None:
+        if is_kept:
+            data = self.store.get(keys.UPDATES + number.to_bytes(8), key.encode())
+        else:
+            data = self.receipt(now, keys.update_id(number, key))
+            data = data or self.receipt(now, keys.digest(number, key))  # as format 1 has it
+        return None if data is None else self._read.handler_result(data)
+
+    def progress(self, number: int) -> bytes | None:
+        return self._read.value(self.store.get(keys.PROGRESS, number.to_bytes(8)))
+
+    def stream(self, number: int, name: str, start: int) -> Iterator[bytes]:
+        table, prefix = keys.STREAMS + number.to_bytes(8), keys.digest(name)
+        for offset in itertools.count(start):
+            if (value := self.store.get(table, prefix + offset.to_bytes(8))) is None:
+                return
+            yield self._read.value(value)
+
+    def indexed(self, term: Term, start: int) -> Iterator[int]:
+        """The instances that have a term, from the number `start` down."""
+        rows = self.store.scan(keys.index_of(term), start.to_bytes(8), reverse=True)
+        return (int.from_bytes(key) for key, _ in rows)
+
+    def numbers_created(self, since: float | None, until: float | None) -> tuple[int, int]:
+        """The lowest and highest number that an instance created in this span can have."""
+        blocks = []
+        for key, span in self.store.scan(keys.BLOCKS):
+            earliest, latest = keys.SPAN.unpack(span)
+            if (since is None or latest >= since) and (until is None or earliest < until):
+                blocks.append(int.from_bytes(key))
+        return (blocks[0] * keys.BLOCK, (blocks[-1] + 1) * keys.BLOCK - 1) if blocks else (1, 0)
+
+    def schedule(self, number: int) -> Schedule | None:
+        data = self.store.get(keys.SCHEDULES, number.to_bytes(8))
+        return None if data is None else self._read.schedule(data)
+
+    def schedule_named(self, schedule_id: str) -> Schedule | None:
+        data = self.store.get(keys.SCHEDULE_IDS, schedule_id.encode())
+        return None if data is None else self.schedule(int.from_bytes(data))
+
+    def schedules(self) -> list[Schedule]:
+        return [self._read.schedule(data) for _, data in self.store.scan(keys.SCHEDULES)]
+
+    def done(self) -> Iterator[tuple[float, int]]:
+        return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(keys.DONE, bytes(1)))
+
+    def done_count(self) -> int:
+        return int.from_bytes(self.store.get(keys.DONE, b"") or b"")
+
+    def owners(self) -> set[int]:
+        """The numbers that have a record or a history. The journal must be folded."""
+        rows = itertools.chain(self.store.scan(keys.RECORDS), self.store.scan(keys.HISTORY))
+        return {int.from_bytes(key[:8]) for key, _ in rows}
+
+    def busy(self, start: int) -> Iterator[int]:
+        return (int.from_bytes(key) for key, _ in self.store.scan(keys.BUSY, start.to_bytes(8)))
+
+    def alarms(self, clock: bytes) -> Iterator[tuple[float, int]]:
+        return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(clock))
+
+    def messages(self, start: int = 0) -> Iterator[tuple[int, Message]]:
+        for key, data in self.store.scan(keys.OUTBOX, start.to_bytes(8)):
+            yield int.from_bytes(key), self._read.message(data)
+
+    def last_message(self) -> int:
+        return next(
+            (int.from_bytes(key) for key, _ in self.store.scan(keys.OUTBOX, reverse=True)), 0
+        )

@@ -1,0 +1,59 @@
+"""Requests that cannot be answered yet. They are kept by number, so an instance can be evicted."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import AwaitOutcome, Outcome, Request, Waiting
+
+#: A request, where its answer goes, and its id if it may be a repeat.
+Asked = tuple[Request[Any], Reply, bytes | None]
+
+
+class Deferred(NamedTuple):
+    """In place of an answer: ask again when `topic` is stirred, or the instance ends or blocks."""
+
+    topic: object = None
+
+
+class PendingRequests:
+    """Every change here is made after a commit, so a failed one leaves nothing to undo."""
+
+    def __init__(self, requests: deque[Asked]) -> None:
+        self._requests = requests
+        self.by_number: dict[int, dict[bytes, tuple[Waiting[Any], Reply, object]]] = {}
+
+    def add(self, request: Waiting[Any], reply: Reply, topic: object = None) -> None:
+        self.by_number.setdefault(request.number, {})[request.ticket] = request, reply, topic
+
+    def end(self, number: int, ticket: bytes, outcome: object) -> None:
+        """The caller has given up. It is answered all the same, so that its path is cleared."""
+        if ticket in self.by_number.get(number, ()):
+            self._pop(number, ticket)[1](outcome)
+
+    def has(self, number: int, topic: object) -> bool:
+        return any(wait[2] == topic for wait in self.by_number.get(number, {}).values())
+
+    def wake(self, number: int, topic: object) -> None:
+        for ticket, wait in list(self.by_number.get(number, {}).items()):
+            if wait[2] == topic:
+                self._requests.append((*self._pop(number, ticket), None))
+
+    def notify(self, number: int, outcome: Outcome) -> None:
+        for request, reply, _ in self.by_number.pop(number, {}).values():
+            if type(request) is AwaitOutcome:
+                reply(outcome)
+            else:
+                self._requests.append((request, reply, None))
+
+    def take_all(self) -> list[Reply]:
+        waits, self.by_number = self.by_number, {}
+        return [reply for some in waits.values() for _, reply, _ in some.values()]
+
+    def _pop(self, number: int, ticket: bytes) -> tuple[Waiting[Any], Reply]:
+        request, reply, _ = self.by_number[number].pop(ticket)
+        if not self.by_number[number]:
+            del self.by_number[number]
+        return request, reply

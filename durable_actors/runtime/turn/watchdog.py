@@ -1,0 +1,160 @@
+"""The slow-step guard.
+
+Workflow code runs on the loop's thread, so a step that never ends would stop every instance.
+A thread cannot be stopped from outside, so the guard gives it up instead: it *claims* the
+step, and has a new thread take over the loop. Exactly one of the guard and the stepping thread
+gets the claim. If the old thread ever comes back, it finds the claim gone and exits without
+touching anything.
+
+For that to be safe, the loop keeps no state in local variables while workflow code runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+from types import CodeType
+from typing import Any, Protocol, TypeVar
+
+from durable_actors.workflow import lines
+from durable_actors.workflow.run import Halt
+
+T = TypeVar("T")
+
+WARN_AFTER = 1.0
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class Superseded(BaseException):
+    """Ends a thread that was given up."""
+
+
+class Subject(Protocol):
+    """Whom a step is run for."""
+
+    def give_up(self, line: str) -> None:
+        """The step is stuck at `line`. Disable its context, and leave the loop fit to go on."""
+
+
+class Watchdog:
+    def __init__(self, limit: float | None, take_over: Callable[[], None]) -> None:
+        """`take_over` starts a new thread on the loop."""
+        self._limit = limit
+        self._take_over = take_over
+        self._tick = min(WARN_AFTER, limit or WARN_AFTER) / 4
+        self._count = 0
+        #: The running step, by count. Removing it, which is atomic, is the claim.
+        self._steps: dict[int, tuple[Subject, float]] = {}
+        self._claiming = threading.Lock()
+        self._is_parked = False
+        self._stirred = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._watch, name="durable-actors-guard", daemon=True
+        )
+        #: The thread that runs the steps.
+        self.watched = 0
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._stirred.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def run(self, subject: Subject, step: Callable[..., T], *arguments: Any) -> T:
+        self._count = count = self._count + 1
+        self._steps[count] = (subject, monotonic())
+        if self._is_parked:
+            self._is_parked = False
+            self._stirred.set()
+        try:
+            return step(*arguments)
+        finally:
+            if self._steps.pop(count, None) is None:
+                with self._claiming:  # stay until the guard is done with this thread's id
+                    # A `Halt` still on its way could strike after the thread's last handler.
+                    _raise_in(threading.get_ident(), None)
+                    raise Superseded
+
+    def _watch(self) -> None:
+        seen, warned, ran_for = 0, 0, 0.0
+        while not self._closed:
+            self._stirred.wait(self._tick)
+            self._stirred.clear()
+            count = self._count
+            step = self._steps.get(count)
+            # Ticks are counted, not seconds, so that a frozen process is not a slow step.
+            ran_for = ran_for + self._tick if count == seen else 0.0
+            if step is not None:
+                if warned != count and monotonic() - step[1] > WARN_AFTER:
+                    warned = count
+                    log.warning(
+                        "%s has run for over %g s at %s without awaiting; every instance waits "
+                        "for it, so move that work into an activity",
+                        *(step[0], WARN_AFTER, self._line()),
+                    )
+                if self._limit and ran_for + self._tick >= self._limit:
+                    self._claim_at(count, step[1] + self._limit)
+            elif count == seen:
+                self._park(count)
+            seen = count
+
+    def _park(self, count: int) -> None:
+        """Sleep until the next step, so that an idle engine uses no CPU."""
+        self._is_parked = True
+        if self._count == count and not self._steps and not self._closed:
+            self._stirred.wait()
+
+    def _line(self) -> str:
+        return lines.of_stack(sys._current_frames().get(self.watched))
+
+    def _claim_at(self, count: int, due: float) -> None:
+        self._stirred.wait(due - monotonic())
+        line = self._line()
+        with self._claiming:
+            if monotonic() < due or (step := self._steps.pop(count, None)) is None:
+                return
+            stuck = self.watched
+            # First, or the workflow could catch `Halt` and go on with a context that works.
+            step[0].give_up(line)
+            self._take_over()
+            # Ends a busy loop at once, and a blocking call when it returns.
+            _raise_in(stuck, Halt)
+
+
+def too_slow(limit: float, line: str) -> str:
+    """The reason of an instance whose step was given up."""
+    return (
+        f"the workflow ran for {limit:g} s (step_limit) at {line} without awaiting; "
+        "move that work into an activity"
+    )
+
+
+def _raise_in(thread: int, error: type[BaseException] | None) -> None:
+    """With None, withdraw an error that has not yet been raised."""
+    import ctypes
+
+    pointer = None if error is None else ctypes.py_object(error)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pointer)
+
+
+def fingerprint(fn: Any) -> bytes:
+    """Changes when a function or anything else in its file does."""
+    digest = hashlib.blake2b(digest_size=16)
+    while fn is not None:
+        if isinstance(code := getattr(fn, "__code__", None), CodeType):
+            digest.update(repr((code.co_code, code.co_names, code.co_firstlineno)).encode())
+            with contextlib.suppress(OSError):
+                digest.update(Path(code.co_filename).read_bytes())
+        fn = getattr(fn, "__wrapped__", None)
+    return digest.digest()

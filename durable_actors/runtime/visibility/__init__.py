@@ -1,0 +1,1 @@
+"""What clients are shown of the store. Nothing here writes, or runs workflow code."""

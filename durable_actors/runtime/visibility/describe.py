@@ -1,0 +1,251 @@
+"""Turns what is stored into what clients are shown. Nothing here writes or runs workflow code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from durable_actors.model import events, queues, tasks
+from durable_actors.model.errors import NotFound, StoreDamaged
+from durable_actors.model.events import Closed
+from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
+from durable_actors.model.requests import Outcome, Ref
+from durable_actors.runtime.clock import Now
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.tables.rows import PendingActivity, Record, Schedule
+
+#: Whether some worker offers an activity on a queue, or with "" on any.
+IsOffered = Callable[[str, str], bool]
+
+
+_RESULTS_BYTES = 1024 * 1024
+
+
+def moment(wall: float) -> datetime:
+    return datetime.fromtimestamp(min(max(wall, 0), 2.5e11), UTC)
+
+
+def record_of(tables: Tables[Any], number: int) -> Record:
+    if (record := tables.record(number)) is None:
+        raise purged()
+    return record
+
+
+def record_at(tables: Tables[Any], ref: Ref) -> Record:
+    if (record := record_of(tables, ref.number)).created != ref.created:
+        raise purged()
+    return record
+
+
+def purged() -> NotFound:
+    return NotFound("the instance has been purged or replaced, or its store has")
+
+
+def lookup(tables: Tables[Any], instance_id: str) -> int:
+    if (number := tables.number_of(instance_id)) is None:
+        raise NotFound(f"there is no instance {instance_id!r}")
+    return number
+
+
+def outcome(record: Record, closed: Closed) -> Outcome:
+    return Outcome(
+        record.status,
+        record.workflow,
+        closed.value,
+        closed.failure,
+        record.reason,
+        record.attempts,
+        record.version,
+    )
+
+
+def stored_outcome(tables: Tables[Any], number: int, record: Record) -> Outcome:
+    if record.status.is_open:
+        return Outcome(record.status, record.workflow, reason=record.reason)
+    if (closing := tables.closing(number, record.run)) is None:
+        raise StoreDamaged(f"the end of instance {record.id!r} is missing from the store")
+    return outcome(record, closing[0])
+
+
+def results(tables: Tables[Any], refs: list[Ref]) -> list[Outcome]:
+    found: list[Outcome] = []
+    size = 0
+    with contextlib.suppress(StoreDamaged):  # it is reported to whoever asks for that one
+        for ref in refs:
+            record = tables.record(ref.number)
+            if record is None or record.created != ref.created:
+                break
+            if record.status is not Status.COMPLETED or size > _RESULTS_BYTES:
+                break
+            found.append(stored_outcome(tables, ref.number, record))
+            size += len(found[-1].value)
+    return found
+
+
+def pending_activities_of(
+    tables: Tables[Any], number: int, record: Record, run_state: RunState | None
+) -> list[PendingActivity]:
+    """The stored jobs of an instance, and those that only its history tells of."""
+    pending_activities = {
+        (pending.run, pending.command.call): pending
+        for pending in tables.pending_activities(number)
+    }
+    rules = run_state.created.rules if run_state else 0
+    for call, (command, since) in run_state.open.items() if run_state else ():
+        if (
+            isinstance(command, events.ActivityScheduled)
+            and (record.run, call) not in pending_activities
+        ):
+            pending_activities[record.run, call] = PendingActivity(
+                record.run, record.run_id, command, since, rules=rules
+            )
+    return [pending_activities[key] for key in sorted(pending_activities)]
+
+
+def describe(
+    record: Record,
+    run_state: RunState | None,
+    pending_activities: Iterable[PendingActivity],
+    progress: bytes | None,
+    now: Now,
+    is_offered: IsOffered,
+) -> Info:
+    waits = [_activity_wait(pending, now, is_offered) for pending in pending_activities]
+    timeout = None
+    if run_state is not None:
+        waits += _waits(run_state, now)
+        timeout = run_state.times_out_at() if record.status.is_open else None
+    return Info(
+        id=record.id,
+        workflow=record.workflow,
+        status=record.status,
+        reason=record.reason,
+        run=record.run,
+        run_id=record.run_id,
+        created=moment(record.created),
+        closed=None if record.closed is None else moment(record.closed),
+        parent_id=record.parent_id,
+        waiting_on=waits,
+        unread_signals=run_state.unread_counts() if run_state else dict(record.unread),
+        set_aside_signals=run_state.set_aside_counts() if run_state else dict(record.set_aside),
+        notes=record.notes + (run_state.set_aside_notes() if run_state else []),
+        calls_done=run_state.calls_done if run_state else record.calls_done,
+        version=record.version,
+        is_paused=record.is_paused,
+        tags=dict(record.tags),
+        packed_memo=dict(record.memo),
+        packed_progress=progress,
+        deadline=None if timeout is None else moment(now.wall_of(timeout)),
+    )
+
+
+def unreadable(damage: StoreDamaged) -> str:
+    return f"its history cannot be read: {damage}"
+
+
+def describe_stored(
+    tables: Tables[Any], number: int, record: Record, now: Now, is_offered: IsOffered
+) -> Info:
+    try:
+        run_state = (
+            RunState.of(tables.history(number, record.run)) if record.status.is_open else None
+        )
+    except StoreDamaged as damage:
+        run_state, record.status, record.reason = None, Status.BLOCKED, unreadable(damage)
+    pending_activities = (
+        pending_activities_of(tables, number, record, run_state) if record.busy else []
+    )
+    return describe(record, run_state, pending_activities, tables.progress(number), now, is_offered)
+
+
+def status(tables: Tables[Any]) -> EngineStatus:
+    counts = {status: tables.count(status) for status in Status}
+    return EngineStatus(False, counts, tables.store.file_size(), damage=tables.damage())
+
+
+def describe_schedule(schedule: Schedule) -> ScheduleInfo:
+    timetable = schedule.timetable
+    return ScheduleInfo(
+        id=schedule.id,
+        workflow=schedule.workflow,
+        cron=timetable.cron,
+        every=timetable.every,
+        tz=timetable.zone,
+        overlap=schedule.overlap,
+        catch_up=schedule.catch_up,
+        paused=schedule.is_paused,
+        next=None if schedule.due is None else moment(schedule.due),
+        running=len(schedule.running),
+        queued=len(schedule.queued),
+        recent=schedule.recent,
+    )
+
+
+def runs(tables: Tables[Any], number: int) -> list[RunInfo]:
+    record, found = record_of(tables, number), []
+    for run in range(record.oldest_run, record.run + 1):
+        created, wall = tables.creation(number, run)
+        closing = tables.closing(number, run)
+        closed, ending = (moment(closing[1]), closing[0].ending) if closing else (None, None)
+        found.append(
+            RunInfo(
+                run, created.run_id, created.workflow, created.attempt, moment(wall), closed, ending
+            )
+        )
+    return found
+
+
+def on_queue(name: str, queue: str, is_offered: IsOffered) -> str:
+    """The end of "no worker offers it", with the cure, if the queue may be the reason."""
+    if queue == queues.DEFAULT and not is_offered(name, ""):
+        return ""
+    return f" on the queue {queue!r}; give a worker that has it {queues.how_to_serve(queue)}"
+
+
+def _activity_wait(pending: PendingActivity, now: Now, is_offered: IsOffered) -> Wait:
+    command, limit = pending.command, pending.command.options.total_timeout
+    if pending.is_cancelling:
+        detail = "it was asked to stop"
+    elif not is_offered(command.name, queue := command.options.queue):
+        detail = f"no worker offers this activity{on_queue(command.name, queue, is_offered)}"
+    elif tasks.is_unfit(pending.failure):
+        detail = "it does not fit the worker's code; start a worker with the caller's"
+    else:
+        detail = f"it was lost {pending.losses} times" if pending.losses > 1 else ""
+    return Wait(
+        "activity",
+        command.name,
+        command.line,
+        None if limit is None else moment(now.wall_of(pending.since + limit)),
+        detail,
+        pending.attempt,
+        None if pending.not_before is None else moment(now.wall_of(pending.not_before)),
+        pending.failure,
+    )
+
+
+def _waits(run_state: RunState, now: Now) -> Iterator[Wait]:
+    if run_state.started_at is None:
+        due = moment(now.wall_of(run_state.starts_at))
+        yield Wait("start", run_state.created.workflow, "", due, attempt=run_state.created.attempt)
+    for call, (command, since) in run_state.open.items():
+        if isinstance(command, events.TimerStarted):
+            wall = command.seconds if command.wall else now.wall_of(since + command.seconds)
+            yield Wait("timer", "sleep", command.line, moment(wall))
+        elif (
+            isinstance(command, events.ReceiveStarted | events.WaitStarted)
+            and call not in run_state.muted
+        ):
+            limit = command.timeout
+            deadline = None if limit is None else moment(now.wall_of(since + limit))
+            if isinstance(command, events.ReceiveStarted):
+                yield Wait("signal", command.name, command.line, deadline)
+            else:
+                yield Wait("condition", "wait_until", command.line, deadline)
+        elif isinstance(command, events.ChildScheduled):
+            yield Wait("child", command.name, command.line, detail=f"instance {command.id!r}")
+        elif isinstance(command, events.SignalSent):
+            yield Wait("send", command.name, command.line, detail=f"to {command.target!r}")

@@ -1,0 +1,122 @@
+"""What a hosted run shows of itself: tags, memo, progress, streams, notes and unread signals."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+from temporalio import workflow
+
+from durable_actors.model import events, labels
+from durable_actors.model.info import Wait
+from durable_actors.temporal import payloads
+from durable_actors.temporal.payloads import Carried, InstanceView
+
+_MAX_NOTES = 50
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class RunMetadata:
+    def __init__(self, carried: Carried) -> None:
+        self._view, self._streams = carried.view, carried.streams
+        self._signals = 0
+        #: Signals that nothing has taken, by number. Those that were set aside are among them.
+        self.unread: dict[int, events.SignalReceived] = {}
+        self._set_aside: set[int] = set()
+        #: Those that handlers have taken, and that a failure may yet return.
+        self._handled: dict[int, events.SignalReceived] = {}
+        #: The places of the signals that are on their way to the machine, and of those it has had.
+        self._coming: deque[int | None] = deque()
+        self._places: dict[int, int | None] = {}
+        self.routes: dict[type, Callable[[Any], None]] = {
+            events.ProgressSet: self._progress,
+            events.TagsSet: self._tags,
+            events.MemoSet: self._memo,
+            events.Published: self._publish,
+            events.Noted: lambda notice: self.note(notice.text),
+            events.SignalTaken: self._taken,
+            events.SignalSetAside: self._put_aside,
+            events.SignalReturned: self._returned,
+        }
+
+    def view(self, waits: list[Wait]) -> InstanceView:
+        unread: Counter[str] = Counter()
+        aside: Counter[str] = Counter()
+        for number, signal in self.unread.items():
+            (aside if number in self._set_aside else unread)[signal.name] += 1
+        return replace(self._view, waits=waits, unread=unread, set_aside=aside)
+
+    def store(self) -> None:
+        """Put the view in Temporal's memo, where it can be read without a worker."""
+        workflow.upsert_memo({payloads.MEMO: payloads.write(self.view([]))})
+
+    def close(self, closed: events.Closed) -> None:
+        """Store the view of an instance that ends here."""
+        self._view.reason = closed.reason
+        self._view.left = [
+            signal if (place := self._places[number]) is None else place
+            for number, signal in self.unread.items()
+        ]
+        if closed.has_undos_left:
+            self._view.tags = {**self._view.tags, labels.UNDO_TAG: "failed"}
+        self.store()
+
+    def expect(self, place: int | None) -> None:
+        """`place` counts the run's inherited signals and then those in its history, from 0."""
+        self._coming.append(place)
+
+    def arrived(self, signal: events.SignalReceived) -> None:
+        self._signals += 1
+        self.unread[self._signals] = signal
+        self._places[self._signals] = self._coming.popleft()
+
+    def note(self, text: str) -> None:
+        self._view.notes = [*self._view.notes, text][-_MAX_NOTES:]
+        if not workflow.unsafe.is_replaying():
+            log.warning("instance %r: %s", workflow.info().workflow_id, text)
+
+    def _taken(self, event: events.SignalTaken) -> None:
+        signal = self.unread.pop(event.signal)
+        if not event.call:
+            self._handled[event.signal] = signal
+
+    def validated(self, number: int, value: bytes) -> None:
+        """If the signal is returned, it is in this form, which its place in the history lacks."""
+        self.unread[number] = replace(self.unread[number], value=value)
+        self._places[number] = None
+
+    def _returned(self, event: events.SignalReturned) -> None:
+        self.unread = dict(
+            sorted({**self.unread, event.signal: self._handled[event.signal]}.items())
+        )
+
+    def _put_aside(self, event: events.SignalSetAside) -> None:
+        self._set_aside.add(event.signal)
+        self.note(f"signal {event.name!r} was set aside: {event.reason}")
+
+    def _progress(self, notice: events.ProgressSet) -> None:
+        self._view.progress = notice.value
+
+    def _publish(self, notice: events.Published) -> None:
+        self._streams.setdefault(notice.stream, []).append(notice.value)
+
+    def _tags(self, notice: events.TagsSet) -> None:
+        merged = {**self._view.tags, **notice.tags}
+        tags = {name: value for name, value in merged.items() if value is not None}
+        if len(tags) > labels.MAX_TAGS:
+            self.note(f"set_tags was ignored: an instance has at most {labels.MAX_TAGS} tags")
+        else:
+            self._view.tags = tags
+            self.store()
+
+    def _memo(self, notice: events.MemoSet) -> None:
+        memo = {**self._view.memo, **notice.memo}
+        if labels.memo_size(memo) > labels.MAX_LABEL_BYTES:
+            self.note(f"set_memo was ignored: a memo has at most {labels.MAX_LABEL_BYTES:,} bytes")
+        else:
+            self._view.memo = memo
+            self.store()

@@ -1,0 +1,169 @@
+"""How a run gets from the end of its workflow function to its `Closed` command.
+
+One that returns or continues waits for running handlers. One that is cancelled waits for its
+branches to clean up. One that does not complete, and has undos, first cancels all that is under
+way, waits for that to stop, and runs the undos. If some of those fail, a redrive reopens the run
+for them alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
+from durable_actors.model.events import Closed, Noted, Undoing
+from durable_actors.model.failures.failure import Failure
+from durable_actors.model.limits import check_size, printable
+from durable_actors.workflow.bugs import failed_calls
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.branches import Branch, Starter
+from durable_actors.workflow.machine.operations import Invocation
+from durable_actors.workflow.machine.tasks import Shield
+from durable_actors.workflow.machine.undos import describe_left, undo_all
+
+MAX_NOTES = 20
+
+
+def _failed(error: BaseException) -> Closed:
+    return Closed("failed", failure=Failure.of(error), failed_calls=failed_calls(error))
+
+
+def cut_short(undos_left: str = "") -> Closed:
+    """The end of a run whose cleanup has taken too long."""
+    notes = ("cleanup was cut short by cleanup_timeout",)
+    closed = Closed("cancelled", reason=undos_left, notes=notes)
+    closed.is_imposed, closed.has_undos_left = True, bool(undos_left)
+    return closed
+
+
+class Closing:
+    def __init__(self, starter: Starter, definition: Definition, root: Branch) -> None:
+        self._starter = starter
+        self._run = run = starter.run
+        self.is_over = False
+        self._wants_undos = True
+        self._is_undoing = False
+        self._has_closed_before = False
+        #: Notes on the signals whose handlers a failure has cut short after they had an effect.
+        self._cut_short: list[str] = []
+        #: Whether the error of the run's `failed_handler` has been taken into account.
+        self._has_heard_handler = run.failed_handler is not None and root._error is None
+        if self._has_heard_handler:
+            self.closed = _failed(run.failed_handler._error)
+        else:
+            self.closed = self._verdict(definition, root)
+
+    def _verdict(self, definition: Definition, root: Branch) -> Closed:
+        run, error = self._run, root._see_error()
+        if (call := run.successor) is not None:
+            return Closed(
+                "continued", call.arguments, name=call.name, version=call.definition.version
+            )
+        if error is None:
+            what = definition.result_label
+            try:
+                data = definition.result.pack(root._value, what)
+                return Closed("completed", check_size(data, run.max_value_size, what))
+            except BadValue as unfit:
+                run.check_for_bug(unfit, definition.line)
+                error = unfit
+        if isinstance(error, Cancelled) or (run.cancelled and isinstance(error, TaskCancelled)):
+            return Closed("cancelled")
+        return _failed(error)
+
+    def _hear_handler(self, error: BaseException) -> None:
+        """A signal handler has failed while the run was already on its way out."""
+        self._has_heard_handler = True
+        if self.closed.ending == "failed":
+            news = f"a signal handler raised {Failure.of(error)} too"
+            self._run.outputs.append(Noted(printable(news)))
+        else:
+            self.closed = _failed(error)
+
+    def reopen(self) -> None:
+        """Run the undos that are left, once those that were cut short have gone on."""
+        self.is_over, self._has_closed_before = False, True
+        self._wants_undos = True
+
+    def advance(self) -> bool:
+        """Close if nothing is left to wait for. Returns whether a branch may have to run first."""
+        run = self._run
+        if run.failed_handler is not None and not self._has_heard_handler:
+            self._hear_handler(run.failed_handler._error)
+        ending = self.closed.ending
+        # A timeout overrules any ending, and a cancel overrules continue-as-new.
+        is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
+        went_wrong = is_overruled or ending in ("failed", "cancelled")
+        if went_wrong and (run.undos or self._is_undoing):
+            if not run.cancelled:
+                run.is_failing = True
+                run.cancel("cancel")
+                return True
+            if self._has_branches() or (not self._is_undoing and self._has_calls()):
+                return False
+            if self._wants_undos and run.undos:
+                self._wants_undos, self._is_undoing = False, True
+                self._settle_signals()
+                run.outputs.append(Undoing())
+                run.branch = None
+                undoing = Branch(self._starter, "its undos", undo_all(self._starter), None)
+                undoing._shield = Shield(None)
+                return True
+        elif ending == "cancelled":
+            if run.cancelled and self._has_branches():
+                return False
+        elif ending != "failed" and run.handlers is not None and run.handlers.running:
+            return False
+        self._close()
+        return False
+
+    def _has_branches(self) -> bool:
+        return any(isinstance(task, Branch) for task in self._run.live)
+
+    def _has_calls(self) -> bool:
+        return any(
+            isinstance(task, Invocation) and task._options.on_parent_close != "abandon"
+            for task in self._run.pending.values()
+        )
+
+    def _settle_signals(self) -> None:
+        run = self._run
+        if run.handlers and (self.closed.ending == "failed" or run.cancelled == "timeout"):
+            run.outputs += run.handlers.return_signals()
+            self._cut_short = run.handlers.describe_unfinished()
+
+    def _close(self) -> None:
+        run = self._run
+        self._settle_signals()
+        if self.closed.ending == "continued":
+            self._starter.workflow_of(run.successor)  # it may have gone while handlers ran
+        closed = replace(self.closed)
+        if self._is_undoing and run.undos:
+            closed.reason, closed.has_undos_left = describe_left(run.undos), True
+        if (run.unseen or run.pending or self._cut_short) and not self._has_closed_before:
+            notes = list(self._loose_ends())
+            if len(notes) > MAX_NOTES:
+                notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
+            closed.notes = tuple(notes)
+        self.is_over = True
+        run.outputs.append(closed)
+
+    def _loose_ends(self) -> Iterator[str]:
+        yield from self._cut_short
+        for task in self._run.unseen:
+            if isinstance(task._error, Cancelled):
+                continue  # the main body, which a handler's failure has cancelled
+            failure = Failure.of(task._error)
+            yield printable(f"nobody awaited {task!r}, which raised {failure}")
+        for task in self._run.pending.values():
+            if (
+                isinstance(task, Invocation)
+                and not (task.done() or task._told or task._options.on_parent_close)
+                and not any(waiter._lost_race for waiter in task._and_waiters())
+            ):
+                yield (
+                    f"{task!r} was cancelled because the run closed first; "
+                    "await it, or give it on_parent_close="
+                )

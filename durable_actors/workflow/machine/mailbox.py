@@ -1,0 +1,187 @@
+"""Signals, and the receives that take them.
+
+A receive takes a signal only while some branch is blocked on it, yet it must act as if
+everything had happened in the order of the history, however late it is awaited. So a
+signal keeps the tick at which it arrived, and a *verdict* (a receive's deadline, or a
+race's first finisher) is put off while an older unread signal could still overturn it.
+When a branch blocks, `Mailbox.flush` plays signals and verdicts in the order of their ticks.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from durable_actors.model.errors import BadValue, TimedOut
+from durable_actors.model.events import (
+    Listening,
+    ReceiveStarted,
+    SignalReceived,
+    SignalReturned,
+    SignalSetAside,
+    SignalTaken,
+)
+from durable_actors.model.values import Shape
+from durable_actors.workflow.machine.delivery import deliver
+from durable_actors.workflow.machine.operations import Operation
+from durable_actors.workflow.names import Signal
+from durable_actors.workflow.run import Run
+
+
+class _Letter(NamedTuple):
+    tick: int
+    number: int
+    value: bytes
+
+
+class Undecided(Protocol):
+    _signals: frozenset[str]
+    _watchers: int
+
+    def _decide(self) -> None: ...
+
+
+class Mailbox:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._count = 0
+        self._letters: dict[str, deque[_Letter]] = {}
+        self._listeners: dict[str, dict[Receive, None]] = {}
+        #: Verdicts that were put off, with their ticks.
+        self._verdicts: dict[Undecided, int] = {}
+        #: Receives that a branch began or ceased to be blocked on in this step.
+        self._changed: dict[Receive, None] = {}
+
+    def add(self, signal: SignalReceived) -> None:
+        self._count += 1
+        letter = _Letter(self._run.next_tick(), self._count, signal.value)
+        self._letters.setdefault(signal.name, deque()).append(letter)
+        self.flush()
+
+    def listen(self, receive: Receive, active: bool) -> None:
+        name = receive._signal.name
+        if active:
+            self._listeners.setdefault(name, {})[receive] = None
+        elif (listeners := self._listeners.get(name)) is not None:
+            listeners.pop(receive, None)
+            if not listeners:
+                del self._listeners[name]
+        self._changed[receive] = None
+
+    def rule(self, task: Undecided, tick: int) -> None:
+        """Let `task` decide as of `tick`: now, or once no older signal can change that."""
+        if self._has_older(task._signals, tick):
+            self._verdicts[task] = tick
+        else:
+            task._decide()
+
+    def withdraw(self, task: Undecided) -> None:
+        self._verdicts.pop(task, None)
+
+    def flush(self) -> None:
+        while self._listeners or self._verdicts:
+            name = self.oldest(self._listeners)
+            ripe = (
+                task
+                for task, tick in self._verdicts.items()
+                if task._watchers or not self._has_older(task._signals, tick)
+            )
+            task = min(ripe, key=self._verdicts.__getitem__, default=None)
+            if task is not None and (
+                name is None or self._verdicts[task] < self._letters[name][0].tick
+            ):
+                task._decide()
+            elif name is not None:
+                next(iter(self._listeners[name]))._take()
+            else:
+                return
+
+    def oldest(self, names: Iterable[str]) -> str | None:
+        """Which of these names has the oldest unread signal."""
+        heard = (name for name in names if name in self._letters)
+        return min(heard, key=self.tick_of, default=None)
+
+    def tick_of(self, name: str) -> int:
+        return self._letters[name][0].tick
+
+    def return_of(self, name: str) -> SignalReturned:
+        """What would undo taking the oldest signal of a name."""
+        return SignalReturned(self._letters[name][0].number, name)
+
+    def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
+        """The value of the oldest signal of a name, or nothing if that is set aside."""
+        run, letter = self._run, self._letters[name].popleft()
+        if not self._letters[name]:
+            del self._letters[name]
+        if run.past and letter.number in run.past.set_aside:
+            run.outputs.append(run.past.set_aside[letter.number])
+            return []
+        try:
+            value = deliver(
+                run, letter.number, shape, letter.value, f"the value of signal {name!r}"
+            )
+        except BadValue as error:
+            if run.past:
+                run.misses_decision = True
+                run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
+            run.outputs.append(SignalSetAside(call, line, name, letter.number, str(error)))
+            return []
+        run.outputs.append(SignalTaken(call, line, name, letter.number))
+        return [value]
+
+    def report(self) -> None:
+        """Mark in the history which receives are now waited for."""
+        for receive in self._changed:
+            active = receive._watchers > 0
+            if not receive.done() and active != receive._shown:
+                receive._shown = active
+                self._run.outputs.append(Listening(receive._call, active))
+        self._changed.clear()
+
+    def _has_older(self, names: frozenset[str], tick: int) -> bool:
+        return any(name in self._letters and self._letters[name][0].tick < tick for name in names)
+
+
+class Receive(Operation):
+    _reports_failure = False
+
+    def __init__(
+        self, run: Run, line: str, mailbox: Mailbox, signal: Signal[Any], timeout: float | None
+    ) -> None:
+        super().__init__(run, line)
+        self._mailbox = mailbox
+        self._signal = signal
+        self._signals = frozenset([signal.name])
+        self._watchers = 0
+        self._shown = True  # as most are awaited at once, the history assumes so
+        self._expired_at = 0
+        run.outputs.append(ReceiveStarted(self._call, line, signal.name, timeout))
+        mailbox.listen(self, False)
+
+    def _label(self) -> str:
+        return f"the wait for {self._signal}"
+
+    def _watch(self, change: int) -> None:
+        if not self._at:
+            self._watchers += change
+            self._mailbox.listen(self, self._watchers > 0)
+
+    def _on_input(self, event: object) -> None:
+        self._expired_at = self._run.next_tick()
+        self._mailbox.rule(self, self._expired_at)
+
+    def _decide(self) -> None:
+        self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")), at=self._expired_at)
+
+    def _take(self) -> None:
+        name = self._signal.name
+        tick = self._mailbox.tick_of(name)
+        for value in self._mailbox.take(name, self._signal.shape, self._call, self._line):
+            self._run.pending.pop(self._call, None)
+            self._settle(value, at=tick)
+
+    def _settle(self, value: Any = None, error: BaseException | None = None, at: int = 0) -> None:
+        self._mailbox.listen(self, False)
+        self._mailbox.withdraw(self)
+        super()._settle(value, error, at)

@@ -1,0 +1,237 @@
+"""Tasks that issue a command and are settled by an input: one small class for each kind."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from durable_actors.model import ids
+from durable_actors.model.errors import BY_NAME, BadValue, Refused, WorkflowCancelled
+from durable_actors.model.events import (
+    ActivityScheduled,
+    CallCancelled,
+    CallCompleted,
+    CallFailed,
+    CancelCall,
+    ChildScheduled,
+    SignalSent,
+    TimerStarted,
+    ValueRecorded,
+)
+from durable_actors.model.failures.failure import ActivityFailed, ChildFailed, Failure
+from durable_actors.model.limits import check_size
+from durable_actors.model.options import Options
+from durable_actors.model.values import ANY, Shape, result_shape, same
+from durable_actors.workflow import lines
+from durable_actors.workflow.bugs import blame, note_recorded
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.machine.delivery import deliver
+from durable_actors.workflow.machine.tasks import Cause, Task
+from durable_actors.workflow.names import Signal
+from durable_actors.workflow.namesakes import has_body
+from durable_actors.workflow.run import Run
+
+_RESULT = "the result"
+
+
+class Operation(Task[Any]):
+    """A task with a position in the history."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, run: Run, line: str, position: int = 0) -> None:
+        if len(run.outputs) >= run.max_outputs:
+            run.overflow()
+        Task.__init__(self, run, line)
+        if not position:
+            run.calls = position = run.calls + 1
+        self._call = position
+        run.pending[position] = self
+
+    def _on_input(self, event: Any) -> None:
+        """Take the input that the engine answered the command with."""
+        self._settle()
+
+    def _agrees(self, recorded: Any) -> bool:
+        """Whether the history's command, of the same kind and name, has the same arguments."""
+        return True
+
+    def _misfit(self, recorded: Any) -> str:
+        """For a message: why the recorded arguments, which do not agree, cannot even be read."""
+        try:
+            self._read(recorded)
+        except BadValue as error:
+            return f" ({error})"
+        return ""
+
+    def _read(self, recorded: Any) -> None:
+        pass
+
+    def _cancel(self) -> None:
+        self._run.outputs.append(CancelCall(self._call, self._line))
+        super()._cancel()
+
+    def _blamed(self, error: Exception) -> Exception:
+        blame(error, [self._call])
+        return error
+
+    def _halt_on(self, error: BadValue) -> NoReturn:
+        self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")
+
+
+class Invocation(Operation):
+    """An activity or a child workflow."""
+
+    __slots__ = ("_arguments", "_definition", "_options", "_told")
+
+    def __init__(
+        self,
+        run: Run,
+        call: Call[Any],
+        options: Options,
+        pinned: bool,
+        position: int,
+        home: str | None,
+    ) -> None:
+        definition, arguments = call.definition, call.arguments
+        if len(arguments) > run.max_value_size:
+            check_size(arguments, run.max_value_size, f"the call of {definition}")
+        line = lines.line(call.file, call.line)
+        Operation.__init__(self, run, line, position)
+        self._definition, self._arguments, self._options = definition, arguments, options
+        self._told = False
+        if definition.kind == "activity":
+            is_named = definition._fn is None
+            run.outputs.append(
+                ActivityScheduled(
+                    self._call, line, definition.name, arguments, options, None, is_named, home
+                )
+            )
+        else:
+            child = options.id or ids.child_id(run.run_id, self._call)
+            command = ChildScheduled(self._call, line, call.name, arguments, child, options, pinned)
+            command.version, command.is_again = definition.version, position > 0
+            run.outputs.append(command)
+
+    def _label(self) -> str:
+        return str(self._definition)
+
+    def _on_input(self, event: CallCompleted | CallFailed | CallCancelled) -> None:
+        if type(event) is CallCompleted:
+            try:
+                value = deliver(
+                    self._run, -self._call, self._definition.result, event.value, _RESULT
+                )
+            except BadValue as error:
+                self._halt_on(error)
+            self._settle(value)
+        elif not isinstance(event, CallFailed) or (
+            self._told and event.failure.type == WorkflowCancelled.__name__
+        ):
+            Task._cancel(self)
+        elif event.refused:
+            self._settle(error=self._blamed(_refusal(event.failure)))
+        else:
+            if has_body(self._definition):
+                self._run.note_homes(event.failure)
+            kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
+            self._settle(error=self._blamed(kind(self._label(), event.failure, event.attempts)))
+
+    def _agrees(self, recorded: ActivityScheduled | ChildScheduled) -> bool:
+        self._options = recorded.options  # they are what the engine goes by
+        ours, self._arguments = self._arguments, recorded.arguments
+        return self._definition.parameters.same(recorded.arguments, ours)
+
+    def _read(self, recorded: ActivityScheduled | ChildScheduled) -> None:
+        self._definition.parameters.unpack(recorded.arguments)
+
+    def _interrupt(self, cause: Cause) -> None:
+        # The task stays open: cleanup may await it to learn how the call really ended.
+        self._told = True
+        self._run.outputs.append(CancelCall(self._call, self._line, explicit=False))
+
+
+class Timer(Operation):
+    __slots__ = ()
+
+    def __init__(self, run: Run, line: str, seconds: float, wall: bool = False) -> None:
+        super().__init__(run, line)
+        run.outputs.append(TimerStarted(self._call, line, seconds, wall))
+
+
+class SendSignal(Operation):
+    __slots__ = ("_command", "_signal")
+
+    def __init__(self, run: Run, line: str, target: str, signal: Signal[Any], value: Any) -> None:
+        what = f"the value of {signal}"
+        data = check_size(signal.shape.pack(value, what), run.max_value_size, what)
+        super().__init__(run, line)
+        self._signal = signal
+        self._command = SignalSent(self._call, line, signal.name, target, data)
+        run.outputs.append(self._command)
+        run.deal_with(sys.exception())
+
+    def _label(self) -> str:
+        return f"the send of {self._signal} to {self._command.target!r}"
+
+    def _on_input(self, event: CallCompleted | CallFailed) -> None:
+        refusal = self._blamed(_refusal(event.failure)) if isinstance(event, CallFailed) else None
+        self._settle(error=refusal)
+
+    def _agrees(self, recorded: SignalSent) -> bool:
+        ours = self._command
+        return recorded.target == ours.target and same(
+            self._signal.shape, recorded.value, ours.value
+        )
+
+    def _read(self, recorded: SignalSent) -> None:
+        self._signal.shape.unpack(recorded.value)
+
+
+class RecordValue(Operation):
+    """The result of a function that runs in place, and never on replay."""
+
+    __slots__ = ()
+
+    def __init__(self, run: Run, line: str, fn: Callable[[], Any]) -> None:
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise TypeError("ctx.record takes a plain function, such as time.time, uncalled")
+        shape = result_shape(fn)
+        super().__init__(run, line)
+        del run.pending[self._call]
+        if run.past is None and not run.is_rehearsal:
+            event = self._evaluate(fn, shape)
+        elif run.past is not None and (known := run.past.values.get(self._call)) is not None:
+            event = known
+        else:
+            run.misses_decision = True
+            run.halt(f"the code now calls ctx.record at {line}, and the history does not")
+        run.outputs.append(event)
+        if event.failure:
+            error = ActivityFailed(repr(self), event.failure)
+            run.note_homes(event.failure)
+            note_recorded(error, run.fail_on, run.outputs if run.past is None else None)
+            self._settle(error=error)
+        else:
+            try:
+                self._settle(deliver(run, -self._call, shape, event.value, _RESULT))
+            except BadValue as unfit:
+                self._halt_on(unfit)
+
+    def _evaluate(self, fn: Callable[[], Any], shape: Shape) -> ValueRecorded:
+        run, what = self._run, f"the result of {self!r}"
+        try:
+            packed = run.host("a function given to ctx.record", lambda: shape.pack(fn(), what))
+            value = check_size(packed, run.max_value_size, what)
+        except Exception as error:
+            return ValueRecorded(self._call, self._line, ANY.pack(None), Failure.of(error))
+        return ValueRecorded(self._call, self._line, value)
+
+    def _label(self) -> str:
+        return "ctx.record"
+
+
+def _refusal(failure: Failure) -> Exception:
+    return BY_NAME.get(failure.type, Refused)(failure.message)

@@ -1,0 +1,75 @@
+"""Sagas: the calls that undo a run's steps if it does not complete."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from durable_actors.model.events import Noted
+from durable_actors.model.failures.failure import Failure
+from durable_actors.model.limits import check_size, printable
+from durable_actors.workflow import lines
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.decorators import Flow
+from durable_actors.workflow.machine.branches import Starter
+
+_MOST_NAMED = 5
+
+
+class Undo:
+    """A call that `ctx.undo` has registered."""
+
+    def __init__(self, starter: Starter, call: Call[Any], options: Mapping[str, Any]) -> None:
+        call.used = True
+        # So that a mistake shows now, not in the emergency.
+        starter.options_of(call, options)
+        check_size(call.arguments, starter.run.max_value_size, f"the call of {call.definition}")
+        call._handling = None
+        self._run = starter.run
+        self._call = call
+        self._options = options
+        #: Once it has been made: its position in the history, and why it failed, if it did.
+        self._position = 0
+        self._failure: Failure | None = None
+        self._run.undos[self] = None
+        if self._run.handlers is not None:
+            self._run.handlers.note_effect()
+
+    def discard(self) -> None:
+        """The step no longer needs undoing."""
+        self._run.check()
+        self._run.undos.pop(self, None)
+
+    def _news(self) -> str:
+        call = self._call
+        outcome = "did not finish" if self._failure is None else f"failed: {self._failure}"
+        return printable(
+            f"the undo {call.definition} at {lines.line(call.file, call.line)} {outcome}"
+        )
+
+
+def undo_all(starter: Starter) -> Flow[None]:
+    """The body of the branch that runs the undos, last first. Those that fail stay registered."""
+    run = starter.run
+    for undo in reversed(list(run.undos)):
+        try:
+            task = starter.call(undo._call, undo._options, is_undo=True, position=undo._position)
+            undo._position, undo._failure = task._call, None
+            try:
+                yield task
+            finally:
+                undo._call.arguments = task._arguments  # as recorded: the key depends on them
+        except Exception as error:
+            undo._failure = Failure.of(error)
+            run.outputs.append(Noted(undo._news()))
+        else:
+            del run.undos[undo]
+
+
+def describe_left(undos: Iterable[Undo]) -> str:
+    """Name the undos that have not succeeded, for an instance's reason."""
+    left = list(undos)[::-1]
+    texts = [undo._news() for undo in left[:_MOST_NAMED]]
+    if len(left) > _MOST_NAMED:
+        texts.append(f"so did {len(left) - _MOST_NAMED:,} more")
+    return "; ".join(texts)
