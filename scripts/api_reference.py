@@ -78,7 +78,7 @@ def members(cls):
             elif isinstance(node, ast.AnnAssign | ast.Assign):
                 target = node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
                 about = comment_above(parsed(base.__module__)[1], node)
-                found[ast.unparse(target)] = ast.unparse(node), about
+                found[ast.unparse(target)] = ast.unparse(node).replace("UserText", "str"), about
     return found
 
 

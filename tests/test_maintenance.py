@@ -197,7 +197,7 @@ def test_backups_of_a_busy_engine_are_whole_private_and_run(store, tmp_path, pyt
 
 IDLE_READER = """
 import sys
-from durable_actors.reader import Reader
+from durable_actors.hosts.reader import Reader
 
 with Reader(sys.argv[1]) as reader:
     print(flush=True)

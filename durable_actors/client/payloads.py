@@ -10,21 +10,15 @@ from durable_actors.model.payloads.codec import Codec, mismatch
 from durable_actors.model.requests import Request
 from durable_actors.model.values import ANY
 
-#: The arguments of queries and updates stay where they are, as the engine reads them at once.
-_STORED = requests.Start | requests.Send | requests.CreateSchedule
-#: These show why an instance is blocked, so they must work without the value that it lacks.
-_DESCRIPTIONS = requests.Describe | requests.ListInstances | requests.Browse
 _MASK = "(encoded)"
 
 
 def needs_offloading(codec: Codec, request: Request[Any]) -> bool:
-    return isinstance(request, _STORED) and encoding.has_large(codec, request)
+    return request.traits.offloads and encoding.has_large(codec, request)
 
 
 def needs_fetching(request: Request[Any], answer: object) -> bool:
-    # Results that are read ahead are fetched by whoever asks for one.
-    is_put_off = isinstance(request, _DESCRIPTIONS | requests.ReadResults)
-    return not is_put_off and bool(encoding.encoded_fields(answer))
+    return request.traits.fetches and bool(encoding.encoded_fields(answer))
 
 
 def without_encoded(request: Request[Any], answer: Any) -> Any:

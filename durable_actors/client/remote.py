@@ -73,7 +73,7 @@ class _Remote:
                 kind = "Unreachable" if isinstance(answer, NoAnswer) else "Refused"
                 reply(Rejection(kind, str(answer)))
 
-        if wire.is_read(request) or getattr(request, "is_kept", False):
+        if request.traits.is_read or getattr(request, "is_kept", False):
             self._requester.ask(wire.encode_request(request, None, self._codec_name), on_answer)
         else:
             payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES), self._codec_name)

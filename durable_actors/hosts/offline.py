@@ -22,23 +22,6 @@ from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
 from durable_broker.dispatcher import Dispatcher
 
-_CHANGES = (
-    requests.Start,
-    requests.Send,
-    requests.Cancel,
-    requests.Terminate,
-    requests.Pause,
-    requests.Resume,
-    requests.Redrive,
-    requests.RetryNow,
-    requests.RetryAll,
-    requests.Purge,
-    requests.PurgeMatching,
-    requests.CreateSchedule,
-    requests.PauseSchedule,
-    requests.DeleteSchedule,
-)
-
 
 class _NoWorkers(Dispatcher):
     def wait(self, timeout: float) -> None:
@@ -91,9 +74,7 @@ class Offline(Instances):
         if self._is_closed:
             raise Refused("the store is closed")
         loop, turn = self._loop, self._loop.turn
-        if not isinstance(request, _CHANGES):
-            if not isinstance(request, requests.READS):
-                raise Refused(f"{type(request).__name__} needs a running engine")
+        if request.traits.is_read or not request.traits.is_offline:
             return reply(reads.final_answer(turn.tables, request, turn.now))
         answers: list[object] = []
         loop.requests.append((request, answers.append, None))

@@ -1,8 +1,8 @@
-"""What a key with the role `caller` may ask, and what it is shown.
+"""The roles of keys. Each request says which may make it; a `caller` is also confined.
 
-Its ids are stored as `NAME/ID`, so that no id which it can spell is another's. What it starts is
-also tagged with its name, as an operator may choose any id. An instance without both marks is
-answered for exactly as one that does not exist.
+A caller's ids are stored as `NAME/ID`, so that no id which it can spell is another's. What it
+starts is also tagged with its name, as an operator may choose any id. An instance without both
+marks is answered for exactly as one that does not exist.
 """
 
 from __future__ import annotations
@@ -20,7 +20,12 @@ from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.visibility import describe
 
+ROLES = ("worker", "operator", "reader", "caller")
 TAG = "durable.caller"
+
+
+def not_granted(role: str | None, request: requests.Request[Any]) -> Refused:
+    return Refused(f"a key with the role {role!r} may not do this ({type(request).__name__})")
 
 
 class Caller:
@@ -48,8 +53,7 @@ class Caller:
                 if not self._owns(request.number):
                     raise describe.purged()
             case _:
-                what = type(request).__name__
-                raise Refused(f"a key with the role 'caller' may not do this ({what})")
+                raise not_granted("caller", request)
 
     def receipt(self, given: bytes) -> bytes:
         """Its own kind of receipt, so that it cannot be given an answer stored for another."""

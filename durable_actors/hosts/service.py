@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from durable_actors.hosts.roles import Caller
+from durable_actors.hosts import roles
 from durable_actors.model import requests, wire
-from durable_actors.model.errors import DurableError, NotFound, Refused
+from durable_actors.model.errors import DurableError, NotFound
 from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
 from durable_actors.model.payloads.codec import name_of
 from durable_actors.model.ports import Reply
@@ -19,8 +19,6 @@ from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.visibility import describe
 from durable_broker import Broker, Connection, Peer
 from durable_broker.dispatcher import Dispatcher
-
-ROLES = ("worker", "operator", "reader", "caller")
 
 Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 
@@ -40,16 +38,15 @@ class RequestService:
         reply = partial(self._answer, caller, ticket)
         try:
             request, receipt = wire.decode_request(payload, self._codec)
+            if caller.role not in (None, "operator", *request.traits.roles):
+                raise roles.not_granted(caller.role, request)
             if caller.role == "caller" and caller.holder is not None:
-                confined = Caller(caller.holder.name, caller.holder.scope, self._loop.turn.tables)
+                confined = roles.Caller(
+                    caller.holder.name, caller.holder.scope, self._loop.turn.tables
+                )
                 confined.confine(request)
                 receipt = receipt and confined.receipt(receipt)
                 reply = partial(self._show, caller, ticket, confined)
-            elif caller.role not in (None, "operator") and not (
-                caller.role == "reader" and wire.is_read(request)
-            ):
-                what = type(request).__name__
-                raise Refused(f"a key with the role {caller.role!r} may not do this ({what})")
         except DurableError as error:
             if not isinstance(error, NotFound):
                 self._broker.complain(f"refused a request of {caller}: {error}")
@@ -62,7 +59,8 @@ class RequestService:
             wait = request.ref, request.ticket
             self._waits.setdefault(caller, set()).add(wait)
             reply = partial(self._end_wait, caller, ticket, wait)
-        self._enqueue(request, reply, receipt if wire.needs_receipt(request) else None)
+        is_repeatable = request.traits.is_read or request.traits.is_idempotent
+        self._enqueue(request, reply, None if is_repeatable else receipt)
 
     def on_gone(self, caller: Connection) -> None:
         for wait in self._waits.pop(caller, ()):
@@ -74,7 +72,9 @@ class RequestService:
         self._waits.get(caller, set()).discard(wait)
         self._answer(caller, ticket, answer)
 
-    def _show(self, caller: Connection, ticket: int, confined: Caller, answer: object) -> None:
+    def _show(
+        self, caller: Connection, ticket: int, confined: roles.Caller, answer: object
+    ) -> None:
         self._answer(caller, ticket, confined.shown(answer))
 
     def _answer(self, caller: Connection, ticket: int, answer: object) -> None:

@@ -19,6 +19,7 @@ import msgspec
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
+from durable_actors.model.payloads.fields import Payload, UserText
 
 #: Each entry has the version that wrote it, and each run the `rules` that it began under. What
 #: differs under version 1 is listed in `docs/store-format.md`.
@@ -36,7 +37,7 @@ class Created(_Event, tag=0):
     """The first event of every run."""
 
     workflow: str
-    arguments: bytes
+    arguments: Payload
     run_id: str
     delay: float = 0.0
     options: Options = NO_OPTIONS
@@ -63,7 +64,7 @@ class Started(_Event, tag=1):
 
 class CallCompleted(_Event, tag=2):
     call: int
-    value: bytes
+    value: Payload
 
 
 class CallFailed(_Event, tag=3):
@@ -88,7 +89,7 @@ class SignalReceived(_Event, tag=6):
     """Signals are numbered by their order in the run, from 1."""
 
     name: str
-    value: bytes
+    value: Payload
     headers: Headers = None
 
 
@@ -99,7 +100,7 @@ class CancelRequested(_Event, tag=7):
 class UpdateAccepted(_Event, tag=8):
     key: str
     name: str
-    arguments: bytes
+    arguments: Payload
     #: The key is the user's, so the outcome is kept for as long as the instance.
     is_kept: bool = False
     headers: Headers = None
@@ -116,7 +117,7 @@ class ActivityScheduled(_Event, tag=20):
     call: int
     line: str
     name: str
-    arguments: bytes
+    arguments: Payload
     options: Options = NO_OPTIONS
     headers: Headers = None
     #: It was called by its name alone, so nobody has checked the arguments.
@@ -129,7 +130,7 @@ class ChildScheduled(_Event, tag=21):
     call: int
     line: str
     name: str
-    arguments: bytes
+    arguments: Payload
     id: str
     options: Options = NO_OPTIONS
     pinned: bool = False
@@ -159,14 +160,14 @@ class SignalSent(_Event, tag=24):
     line: str
     name: str
     target: str
-    value: bytes
+    value: Payload
     headers: Headers = None
 
 
 class ValueRecorded(_Event, tag=25):
     call: int
     line: str
-    value: bytes
+    value: Payload
     failure: Failure | None = None
 
 
@@ -191,19 +192,19 @@ class SignalSetAside(_Event, tag=28):
     line: str
     name: str
     signal: int
-    reason: str
+    reason: UserText
 
 
 class Closed(_Event, tag=29):
     """The last event of a run. `value` is its result, or the next run's arguments."""
 
     ending: Ending
-    value: bytes = b""
+    value: Payload = b""
     failure: Failure | None = None
-    reason: str = ""
+    reason: UserText = ""
     #: The workflow of the next run, when the ending is "continued".
     name: str = ""
-    notes: tuple[str, ...] = ()
+    notes: tuple[UserText, ...] = ()
     version: int = 1
     #: The calls whose failure ended the run.
     failed_calls: tuple[int, ...] = ()
@@ -230,7 +231,7 @@ class UpdateCompleted(_Event, tag=32):
     key: str
     name: str
     line: str
-    value: bytes = b""
+    value: Payload = b""
     failure: Failure | None = None
 
 
@@ -285,7 +286,7 @@ class Delivered(_Event, tag=48):
     #: 0 for the run's arguments, a signal's number, an update's key, or minus a call's position.
     key: int | str
     #: Plain data, as it was once validated. Replay reads this in its place.
-    value: bytes = b""
+    value: Payload = b""
     #: The workflow had no annotation for an object, and so got plain data.
     is_stripped: bool = False
 
@@ -301,7 +302,7 @@ class SignalReturned(_Event, tag=49):
 
 
 class ProgressSet(_Event):
-    value: bytes
+    value: Payload
 
 
 class TagsSet(_Event):
@@ -314,7 +315,7 @@ class MemoSet(_Event):
 
 class Published(_Event):
     stream: str
-    value: bytes
+    value: Payload
 
 
 class Noted(_Event):

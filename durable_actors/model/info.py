@@ -10,6 +10,7 @@ import msgspec
 
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import UNDO_TAG, Tag
+from durable_actors.model.payloads.fields import UserText
 from durable_actors.model.values import ANY, UNTYPED
 
 
@@ -42,7 +43,7 @@ class Wait(msgspec.Struct, frozen=True):
     line: str
     deadline: datetime | None = None
     #: Anything unusual, such as that no worker offers the activity.
-    detail: str = ""
+    detail: UserText = ""
     attempt: int | None = None
     next_attempt: datetime | None = None
     last_failure: Failure | None = None
@@ -55,7 +56,7 @@ class Info(msgspec.Struct, frozen=True):
     workflow: str
     status: Status
     #: Why it is blocked, failed or was terminated.
-    reason: str
+    reason: UserText
     #: The number of the current run, from 1.
     run: int
     run_id: str
@@ -67,7 +68,7 @@ class Info(msgspec.Struct, frozen=True):
     #: Signals that did not fit their type, by name. `notes` says why.
     set_aside_signals: dict[str, int]
     #: What would otherwise pass unseen, such as a failure that nobody awaited.
-    notes: list[str]
+    notes: list[UserText]
     #: How many activities and children of the current run have ended.
     calls_done: int
     version: int
@@ -191,7 +192,7 @@ class HistoryEvent(msgspec.Struct, frozen=True):
     name: str = ""
     call: int | None = None
     line: str = ""
-    detail: str = ""
+    detail: UserText = ""
     failure: Failure | None = None
     packed_value: bytes | None = None
     packed_arguments: bytes | None = None

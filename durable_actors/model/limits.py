@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from datetime import timedelta
+from enum import IntEnum
 
 from durable_actors.model.errors import BadValue
 
@@ -16,6 +17,17 @@ MAX_VALUE_BYTES = 16 * 1024 * 1024
 MAX_SECONDS = 1e10
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+class Urgency(IntEnum):
+    """Of a write to a store that is nearly full. The value is how many margins it must leave."""
+
+    #: Starts, signals and updates. They are refused first, so that what runs can still finish.
+    NEW_WORK = 5
+    PROGRESS = 3
+    #: Cancel and terminate.
+    STOPPING = 2
+    PURGING = 1
 
 
 def check_name(name: object, what: str) -> str:

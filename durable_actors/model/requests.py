@@ -6,7 +6,7 @@ An instance is addressed by a `Ref`, so a handle cannot reach a later one with t
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -26,7 +26,8 @@ from durable_actors.model.info import (
     WorkerInfo,
 )
 from durable_actors.model.labels import Tag
-from durable_actors.model.limits import MAX_SECONDS
+from durable_actors.model.limits import MAX_SECONDS, Urgency
+from durable_actors.model.payloads.fields import EngineBytes, Payload, UserText
 from durable_actors.model.timetable import Timetable
 
 A_co = TypeVar("A_co", covariant=True)
@@ -40,7 +41,7 @@ MAX_REASON = 2_000
 # These bounds are checked when a request from another process is decoded.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Wall = Annotated[float, msgspec.Meta(ge=0, le=2.6e11)]
-Ticket = Annotated[bytes, msgspec.Meta(max_length=32)]
+Ticket = Annotated[EngineBytes, msgspec.Meta(max_length=32)]
 
 
 class Ref(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -61,9 +62,9 @@ class Outcome(_Answer):
 
     status: Status
     workflow: str
-    value: bytes = b""
+    value: Payload = b""
     failure: Failure | None = None
-    reason: str = ""
+    reason: UserText = ""
     attempts: int = 1
     version: int = 1
 
@@ -71,7 +72,7 @@ class Outcome(_Answer):
 class HandlerResult(_Answer):
     """How a query or update ended."""
 
-    value: bytes = b""
+    value: Payload = b""
     failure: Failure | None = None
     ending: Literal["handled", "rejected", "cut off"] = "handled"
 
@@ -130,21 +131,49 @@ class Rejection(_Answer):
     """The answer to a request that failed. `error` is a key of `errors.BY_NAME`."""
 
     error: str
-    message: str
+    message: UserText
 
 
 def rejection(error: DurableError) -> Rejection:
     return Rejection(type(error).__name__, str(error))
 
 
+class Traits(msgspec.Struct, frozen=True):
+    """All that the engine, its hosts and clients need to know of a kind of request."""
+
+    #: The roles that may make it, besides "operator". A role has only what it is granted.
+    roles: tuple[Literal["reader", "caller"], ...] = ()
+    #: It changes nothing.
+    is_read: bool = False
+    #: It is possible on a store that has no engine.
+    is_offline: bool = False
+    #: One that is more urgent than progress gets a second try, with the room that a store keeps.
+    urgency: Urgency = Urgency.PROGRESS
+    #: It writes, and yet a repeat is harmless, so it needs no deduplication.
+    is_idempotent: bool = False
+    #: The instance's workflow is replayed first, so that the answer reflects today's code.
+    needs_code: bool = True
+    #: The client offloads its large values. Others stay, since the engine reads them at once.
+    offloads: bool = False
+    #: The client fetches the blobs of its answer. One that shows why an instance is blocked must
+    #: work without the blob that is missing.
+    fetches: bool = True
+
+
+def _read(*roles: Literal["caller"], is_offline: bool = True, fetches: bool = True) -> Traits:
+    return Traits(("reader", *roles), is_read=True, is_offline=is_offline, fetches=fetches)
+
+
 class Request(msgspec.Struct, Generic[A_co], array_like=True, tag=True):
-    """A request whose answer has the type `A_co`."""
+    """A request whose answer has the type `A_co`. By default, only an operator may make it."""
+
+    traits: ClassVar[Traits] = Traits()
 
 
 class NewInstance(msgspec.Struct, array_like=True, gc=False):
     id: str
     workflow: str
-    arguments: bytes
+    arguments: Payload
     #: 0 is the latest.
     version: Count = 0
     #: The module and digest of the workflow that the client called, if that is known.
@@ -154,6 +183,7 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
 class Start(Request[list[Ref]]):
     """Start all of `instances` or none."""
 
+    traits = Traits(("caller",), is_offline=True, offloads=True)
     instances: list[NewInstance]
     if_exists: IfExists = "same"
     delay: Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)] = 0.0
@@ -167,16 +197,19 @@ class Start(Request[list[Ref]]):
 
 
 class Lookup(Request[Ref]):
+    traits = _read("caller")
     id: str
 
 
 class ReadResults(Request[list[Outcome]]):
     """The outcomes of these instances, as far as they have completed without a gap."""
 
+    traits = _read("caller", fetches=False)
     refs: Annotated[list[Ref], msgspec.Meta(max_length=1_000)]
 
 
 class ListInstances(Request[InfoPage]):
+    traits = _read("caller", fetches=False)
     statuses: list[Status] | None = None
     workflow: str | None = None
     since: float | None = None
@@ -189,25 +222,29 @@ class ListInstances(Request[InfoPage]):
 class Browse(Request[Screen]):
     """A screenful of instances: newest first, or with a `prefix` by id, from `id` on."""
 
+    traits = _read(fetches=False)
     filter: ListInstances
     prefix: Annotated[str, msgspec.Meta(max_length=255)] = ""
     id: str | None = None
 
 
 class PurgeMatching(Request[Tally]):
+    traits = Traits(is_offline=True, urgency=Urgency.PURGING)
     filter: ListInstances
     closed_by: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     closed_since: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
 
 
 class RetryAll(Request[Tally]):
+    traits = Traits(is_offline=True)
     start: Count = 0
 
 
 class CreateSchedule(Request[None]):
+    traits = Traits(is_offline=True, offloads=True)
     id: str
     workflow: str
-    arguments: bytes
+    arguments: Payload
     timetable: Timetable
     overlap: Overlap
     catch_up: CatchUp
@@ -216,10 +253,11 @@ class CreateSchedule(Request[None]):
 
 
 class ListSchedules(Request[list[ScheduleInfo]]):
-    pass
+    traits = _read()
 
 
 class PauseSchedule(Request[None]):
+    traits = Traits(is_offline=True)
     id: str
     is_paused: bool
 
@@ -237,15 +275,16 @@ class BackfillSchedule(Request[int]):
 
 
 class DeleteSchedule(Request[None]):
+    traits = Traits(is_offline=True)
     id: str
 
 
 class GetStatus(Request[EngineStatus]):
-    pass
+    traits = _read()
 
 
 class ListWorkers(Request[list[WorkerInfo]]):
-    pass
+    traits = _read(is_offline=False)
 
 
 class DrainWorkers(Request[list[WorkerInfo]]):
@@ -270,17 +309,21 @@ class Waiting(Addressed[A_co]):
 class AwaitOutcome(Waiting[Outcome]):
     """Answered once the instance is closed or blocked."""
 
+    traits = _read("caller")
+
 
 class AskQuery(Waiting[HandlerResult]):
+    traits = _read("caller", is_offline=False)
     name: str
-    arguments: bytes
+    arguments: Payload
 
 
 class AskUpdate(Waiting[HandlerResult]):
     """Its key makes it safe to repeat."""
 
+    traits = Traits(("caller",), is_idempotent=True)
     name: str
-    arguments: bytes
+    arguments: Payload
     key: str
     #: The key is the user's, not one that the client made up.
     is_kept: bool
@@ -288,12 +331,14 @@ class AskUpdate(Waiting[HandlerResult]):
 
 
 class AwaitUpdate(Waiting[HandlerResult]):
+    traits = _read("caller", is_offline=False)
     key: str
 
 
 class ReadStream(Waiting[StreamPage]):
     """Answered once there is a value at `start`, or there never will be."""
 
+    traits = _read("caller")
     name: str
     start: Count
 
@@ -301,14 +346,16 @@ class ReadStream(Waiting[StreamPage]):
 class PeekOutcome(Addressed[Outcome]):
     """Answered at once. The wait that has this ticket gets the same answer."""
 
+    traits = _read("caller")
     ticket: Ticket
 
 
 class Describe(Addressed[Info]):
-    pass
+    traits = _read("caller", fetches=False)
 
 
 class ReadHistory(Addressed[HistoryPage]):
+    traits = _read("caller")
     #: A run's number or id; None is the current run.
     run: int | str | None = None
     start: Count = 0
@@ -317,69 +364,51 @@ class ReadHistory(Addressed[HistoryPage]):
 class BrowseHistory(Addressed[HistoryScreen]):
     """The last screenful of events, or the one that ends just `before` a position."""
 
+    traits = _read("caller")
     run: Count | None = None
     before: Position | None = None
 
 
 class ReadEntries(Addressed[EntryPage]):
+    traits = _read("caller")
     run: int | str | None = None
     start: Count = 0
 
 
 class ListRuns(Addressed[list[RunInfo]]):
-    pass
+    traits = _read("caller")
 
 
 class Send(Addressed[None]):
+    traits = Traits(("caller",), is_offline=True, offloads=True)
     signal: SignalReceived
     key: str | None = None
 
 
 class Cancel(Addressed[None]):
-    pass
+    traits = Traits(("caller",), is_offline=True, urgency=Urgency.STOPPING)
 
 
 class Pause(Addressed[None]):
-    pass
+    traits = Traits(("caller",), is_offline=True)
 
 
 class Redrive(Addressed[None]):
-    pass
+    traits = Traits(("caller",), is_offline=True)
 
 
 class RetryNow(Addressed[int]):
-    pass
+    traits = Traits(("caller",), is_offline=True)
 
 
 class Resume(Addressed[None]):
-    pass
+    traits = Traits(("caller",), is_offline=True, needs_code=False)
 
 
 class Terminate(Addressed[None]):
-    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)] = ""
+    traits = Traits(("caller",), is_offline=True, urgency=Urgency.STOPPING, needs_code=False)
+    reason: Annotated[UserText, msgspec.Meta(max_length=MAX_REASON)] = ""
 
 
 class Purge(Addressed[None]):
-    pass
-
-
-#: Requests that change nothing, which a key with the role "reader" may make.
-READS = (
-    Lookup,
-    ReadResults,
-    ListInstances,
-    Browse,
-    BrowseHistory,
-    ListWorkers,
-    GetStatus,
-    AwaitOutcome,
-    PeekOutcome,
-    Describe,
-    ReadHistory,
-    ListRuns,
-    ReadEntries,
-    ListSchedules,
-    AskQuery,
-    AwaitUpdate,
-    ReadStream,
-)
+    traits = Traits(("caller",), is_offline=True, urgency=Urgency.PURGING, needs_code=False)

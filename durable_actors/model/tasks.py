@@ -8,6 +8,7 @@ from durable_actors.model.errors import BadValue, NonRetryable, TimedOut
 from durable_actors.model.events import Headers
 from durable_actors.model.failures.failure import MAX_CHAIN, Failed, Failure
 from durable_actors.model.options import Policy
+from durable_actors.model.payloads.fields import Payload
 
 
 class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -16,7 +17,7 @@ class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
     instance_id: str
     run_id: str
     call: int
-    arguments: bytes
+    arguments: Payload
     #: When it was queued, on the engine's wall clock.
     queued: float = 0.0
     headers: Headers = None

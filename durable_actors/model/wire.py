@@ -62,7 +62,7 @@ def decode_request(data: bytes, codec: str | None = None) -> tuple[Request[Any],
     if envelope.receipt is not None and len(envelope.receipt) != RECEIPT_BYTES:
         raise BadValue(f"the request's id must have {RECEIPT_BYTES} bytes")
     _check(request)
-    if envelope.codec != codec and not is_read(request):
+    if envelope.codec != codec and not request.traits.is_read:
         raise Refused(mismatch(codec, envelope.codec and envelope.codec[:255]))
     return request, envelope.receipt
 
@@ -108,12 +108,3 @@ def decode_answer(request: Request[Any], data: bytes) -> object:
 def _answer_decoder(kind: Any) -> Callable[[memoryview], Any]:
     (answer,) = typing.get_args(kind.__orig_bases__[0])
     return msgspec.msgpack.Decoder(answer).decode
-
-
-def is_read(request: Request[Any]) -> bool:
-    return isinstance(request, requests.READS)
-
-
-def needs_receipt(request: Request[Any]) -> bool:
-    """Whether a repeat would do harm without one."""
-    return not is_read(request) and not isinstance(request, requests.AskUpdate)

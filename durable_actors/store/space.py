@@ -9,24 +9,14 @@ look the same: the file cannot grow.
 from __future__ import annotations
 
 import os
-from enum import IntEnum
 from pathlib import Path
+
+from durable_actors.model.limits import Urgency
 
 _GRAIN = 64 * 1024
 _LEAST_STEP = 1024 * 1024
 _LEAST_MARGIN = 128 * 1024
 _MOST_MARGIN = 4 * 1024 * 1024
-
-
-class Urgency(IntEnum):
-    """The value is how many margins a write must leave free."""
-
-    #: Starts, signals and updates. They are refused first, so that what runs can still finish.
-    NEW_WORK = 5
-    PROGRESS = 3
-    #: Cancel and terminate.
-    STOPPING = 2
-    PURGING = 1
 
 
 class Space:

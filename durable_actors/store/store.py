@@ -20,12 +20,13 @@ import lmdb
 import msgspec
 
 from durable_actors.model.errors import StoreDamaged, StoreFull
+from durable_actors.model.limits import Urgency
 from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
-from durable_actors.store.space import Space, Urgency
+from durable_actors.store.space import Space
 from durable_actors.store.view import DAMAGE, View, open_environment, opening
 
 FOLD_BYTES = 16 * 1024 * 1024

@@ -9,46 +9,14 @@ from pathlib import Path
 from random import Random
 
 from durable_actors.hosts import service
-from durable_actors.model.ports import Clock, Report
+from durable_actors.model.ports import Clock
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.loop.loop import LONGEST_WAIT, Loop
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
+from durable_actors.testing.queues import Queues
 from durable_actors.workflow.registry import Registry
-from durable_broker import Peer
-from durable_broker.dispatcher import Dispatcher
-from durable_broker.protocol import Item
-
-
-class Queues(Dispatcher):
-    """The broker without its sockets. What it would send waits in `sent`."""
-
-    def __init__(self, lease: float) -> None:
-        super().__init__(lease)
-        self.sent: dict[Peer, list[Item]] = {}
-
-    def wait(self, timeout: float) -> None:
-        """Whoever turns the loop moves the clock instead."""
-
-    def wake(self) -> None:
-        """Nothing ever sleeps."""
-
-    def receive(self) -> list[Report]:
-        reports, self.reports, self.must_wait = self.reports, [], False
-        return reports
-
-    def flush(self) -> None:
-        self._send()
-        self.assign()
-        self._send()
-
-    def _send(self) -> None:
-        if not self.must_wait:
-            for peer in self.peers.values():
-                if peer.outbox:
-                    self.sent.setdefault(peer, []).extend(peer.outbox)
-                    peer.outbox = []
 
 
 class Stage:
@@ -64,6 +32,8 @@ class Stage:
         settings = replace(settings, queues=None)  # its worker serves every queue
         self.loop = Loop(self.store, self.queues, clock, registry, settings, watchdog, random)
         self.loop.turn.services = service.broker_requests(self.queues, self.loop)
+        #: Their codec knows the store's blobs.
+        self.settings = self.loop.turn.settings
         self._turned_at = clock.ticks()
         self._rate_opens_in = math.inf
 

@@ -48,7 +48,7 @@ class InlineWorker:
         #: What is still to be reported of each attempt that has run, with the time for it.
         self._running: dict[bytes, deque[tuple[float, Item]]] = {}
         self._peer, _ = self._queues.join(Hello("virtual", True, b"", (), {}), is_local=True)
-        self._peer.take_offer(self._offer(stage.loop.turn.settings.threads))
+        self._peer.take_offer(self._offer(stage.settings.threads))
 
     def _offer(self, threads: int) -> Offer:
         registry = self._registry
@@ -74,9 +74,9 @@ class InlineWorker:
         for kind, task_id, *rest in self._queues.sent.pop(self._peer, ()):
             if kind == protocol.TASK:
                 activity, task = self._registry.activities[rest[0]], tasks.decode_task(rest[2])
-                codec = self._stage.loop.turn.settings.codec
+                codec = self._stage.settings.codec
                 is_child = activity.name in self._registry.stands_for
-                interceptors = () if is_child else self._stage.loop.turn.settings.interceptors
+                interceptors = () if is_child else self._stage.settings.interceptors
                 self._unstarted[task_id] = Attempt(
                     task_id, activity, task, task.checkpoint, interceptors, codec
                 )
@@ -125,7 +125,7 @@ class InlineWorker:
             except tasks.WorkerCodecFailed as error:
                 performance.ending = Failure.of(error)
                 return
-        size = self._stage.loop.turn.settings.max_value_size
+        size = self._stage.settings.max_value_size
         with contextlib.suppress(BadValue, tasks.WorkerUnfit):  # the attempt below reports it
             called = Called.of(performance.attempt, self._clock.now, size)
             self._calls.setdefault(key, []).append(called)

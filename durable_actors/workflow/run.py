@@ -76,6 +76,7 @@ class Run:
         "fault",
         "guest",
         "handlers",
+        "has_bug",
         "instance_id",
         "is_failing",
         "is_rehearsal",
@@ -122,6 +123,7 @@ class Run:
         #: A disabled run issues, logs and warns of nothing, for good.
         self.disabled = False
         self.fault: str | None = None
+        self.has_bug = False
         #: The fault is only that `past` lacks a decision, which a host may yet be able to fetch.
         self.misses_decision = False
         #: What is running in place of workflow code and so may not use the context.
@@ -244,6 +246,7 @@ class Run:
     def check_for_bug(self, error: BaseException, line: str) -> None:
         """Block the instance if `error`, which has left a branch, is a bug."""
         if self.step_rules > 1 and bugs.is_bug(error, self.run_id, self.fail_on):
+            self.has_bug = not self.disabled
             self.halt(bugs.describe(error, line, self.outputs))
 
     def deal_with(self, handled: BaseException | None) -> None:

@@ -31,7 +31,7 @@ def test_a_ctrl_c_that_a_launcher_repeats_keeps_the_grace(cli):
         import signal
         from app import held, hold, note
         from durable_actors import Engine
-        from durable_actors.cli import interrupts
+        from durable_actors.cli.processes import interrupts
 
         interrupts.expect_echo()
         close = Engine.close

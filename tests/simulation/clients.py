@@ -63,7 +63,7 @@ class Client(Party):
         self._is_stirred = True
         world.note("ask", ticket, request)
         world.outside.on_request(request)
-        is_harmless = wire.is_read(request) or getattr(request, "is_kept", False)
+        is_harmless = request.traits.is_read or getattr(request, "is_kept", False)
         receipt = None if is_harmless else world.random.randbytes(wire.RECEIPT_BYTES)
         self.session.ask(
             wire.encode_request(request, receipt),

@@ -132,7 +132,7 @@ class World:
             (store, "FOLD_RECORDS", [3, 10, 30]),
             (fold, "_SLICE_WRITES", [3, 20]),
             (fold, "_CHUNK_BYTES", [200]),
-            (services, "LETTERS_PER_TURN", [1, 3]),
+            (services, "MESSAGES_PER_TURN", [1, 3]),
             (alarms, "PAGE", [2]),
             (loop, "RECOVER_PER_TURN", [2]),
             (purging, "PAGE", [2]),

@@ -108,7 +108,7 @@ def test_a_flipped_bit_is_noticed(store):
 
 READER = """
 import sys
-from durable_actors.reader import Reader
+from durable_actors.hosts.reader import Reader
 
 seen = 0
 for _ in range(25):

@@ -89,7 +89,7 @@ class _Trial:
 
     def give_up(self, line: str) -> None:
         assert self._machine is not None
-        self._machine.run.disabled = True
+        self._machine.disown_thread()
         if not self._is_unwinding:
             self._reason = too_slow(self._settings.step_limit or _STEP_LIMIT, line)
         self._ended.set()

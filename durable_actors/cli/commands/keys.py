@@ -12,7 +12,7 @@ from durable_actors.cli.parsing.groups import Suggesting
 from durable_actors.cli.parsing.options import store_command
 from durable_actors.cli.place import existing_store
 from durable_actors.cli.rendering.output import Output, say
-from durable_actors.hosts.service import ROLES
+from durable_actors.hosts.roles import ROLES
 from durable_actors.model.errors import NotFound, Refused
 from durable_actors.store.folder import KEYRING
 from durable_broker import BrokerError, Keyring

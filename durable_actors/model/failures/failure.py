@@ -23,6 +23,7 @@ from durable_actors.model.errors import DurableError, Refused, RetryLater
 from durable_actors.model.failures import classes, tracebacks
 from durable_actors.model.failures.tracebacks import MAX_TRACEBACK, clip
 from durable_actors.model.limits import seconds
+from durable_actors.model.payloads.fields import UserText
 from durable_actors.model.redaction import Redactor
 from durable_actors.model.values import ANY
 
@@ -58,8 +59,8 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
 
     #: The name of its class.
     type: str
-    message: str
-    traceback: str
+    message: UserText
+    traceback: UserText
     #: The stored name of its class and then of each base.
     bases: tuple[str, ...] = ()
     cause: Failure | None = None

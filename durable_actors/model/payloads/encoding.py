@@ -1,6 +1,6 @@
 """Applies a codec to the fields of events, rows, requests and answers.
 
-A field is plain, *sealed* (it went through `encode`) or a *pointer* (it went through `put` too).
+A field is plain, *encoded* (it went through `encode`) or a *pointer* (it went through `put` too).
 Each form keeps the field's type, so the engine can keep accounts of, and pass on, what it cannot
 read. A packed value never begins as the other two do, since msgpack has no use for 0xC1.
 
@@ -25,18 +25,13 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.limits import printable
 from durable_actors.model.payloads import deltas
 from durable_actors.model.payloads.codec import Codec
+from durable_actors.model.payloads.fields import Secrecy, secrecy_of
 from durable_actors.model.payloads.homes import NoEngine
 
 T = TypeVar("T")
 
-_SEALED, _POINTER, _SEALED_TEXT = b"\xc1sealed:", b"\xc1pointer:", "\x00sealed:"
+_ENCODED, _POINTER, _ENCODED_TEXT = b"\xc1sealed:", b"\xc1pointer:", "\x00sealed:"
 _PATCHED = b"\xc1patched:"
-_VALUES = frozenset({"value", "arguments"})
-_PRIVATE = _VALUES | {
-    *("values", "checkpoint", "memo", "reason", "notes", "message", "traceback", "detail"),
-    *("defaults", "validated"),
-    *("packed_data", "packed_memo", "packed_progress", "packed_value", "packed_arguments"),
-}
 
 
 class _Pointer(msgspec.Struct, array_like=True):
@@ -50,29 +45,35 @@ def _pointer(field: bytes) -> _Pointer:
 
 
 def rewrite(
-    item: T, change: Callable[[Any], Any], names: frozenset[str] = _PRIVATE, is_named: bool = True
+    item: T,
+    change: Callable[[Any], Any],
+    least: Secrecy = Secrecy.PRIVATE,
+    secrecy: Secrecy = Secrecy.PAYLOAD,
 ) -> T:
-    """`item` with `change` applied to its bytes and texts under these names. It is not altered."""
+    """A copy of `item`, with `change` applied to the bytes and texts that are at `least` so secret.
+
+    `secrecy` is that of the field which holds `item`.
+    """
     new: Any = item
     if isinstance(item, bytes | str):
-        new = change(item) if is_named and item else item
+        new = change(item) if secrecy >= least and item else item
     elif isinstance(item, msgspec.Struct):
-        for name in item.__struct_fields__:
+        for name, its in secrecy_of(type(item)).items():
             old = getattr(item, name)
-            if (field := rewrite(old, change, names, name in names)) is not old:
+            if (field := rewrite(old, change, least, its)) is not old:
                 new = copy.copy(item) if new is item else new
                 force_setattr(new, name, field)
     elif isinstance(item, dict):
-        fields = {key: rewrite(old, change, names, is_named) for key, old in item.items()}
+        fields = {key: rewrite(old, change, least, secrecy) for key, old in item.items()}
         new = item if all(fields[key] is old for key, old in item.items()) else fields
     elif isinstance(item, list | tuple):
-        parts = [rewrite(old, change, names, is_named) for old in item]
+        parts = [rewrite(old, change, least, secrecy) for old in item]
         if any(part is not old for part, old in zip(parts, item, strict=True)):
             new = type(item)(parts)
     return new  # type: ignore[no-any-return]
 
 
-def _find(item: object, test: Callable[[Any], bool], names: frozenset[str]) -> list[Any]:
+def _find(item: object, test: Callable[[Any], bool], least: Secrecy = Secrecy.PRIVATE) -> list[Any]:
     found = []
 
     def look(field: T) -> T:
@@ -80,14 +81,14 @@ def _find(item: object, test: Callable[[Any], bool], names: frozenset[str]) -> l
             found.append(field)
         return field
 
-    rewrite(item, look, names)
+    rewrite(item, look, least)
     return found
 
 
 def is_encoded(field: bytes | str) -> bool:
     if isinstance(field, str):
-        return field.startswith(_SEALED_TEXT)
-    return field.startswith((_SEALED, _POINTER, _PATCHED))
+        return field.startswith(_ENCODED_TEXT)
+    return field.startswith((_ENCODED, _POINTER, _PATCHED))
 
 
 def patched(base: bytes, patch: bytes) -> bytes:
@@ -108,12 +109,12 @@ def _is_pointer(field: bytes | str) -> bool:
 
 
 def encoded_fields(item: object) -> list[bytes | str]:
-    return _find(item, is_encoded, _PRIVATE)
+    return _find(item, is_encoded)
 
 
 def references(item: object) -> set[str]:
     found = set()
-    for field in _find(item, _is_pointer, _PRIVATE):
+    for field in _find(item, _is_pointer):
         with contextlib.suppress(msgspec.MsgspecError):  # it fails where it is read
             found.add(_pointer(field).reference)
     return found
@@ -143,41 +144,41 @@ def _call(step: Callable[[Any], T], argument: object) -> T:
 
 
 def encoded(codec: Codec, item: T) -> T:
-    def seal(field: bytes | str) -> bytes | str:
+    def encode(field: bytes | str) -> bytes | str:
         if parts := _parts(field):
-            return _PATCHED + msgspec.msgpack.encode(list(map(seal, parts)))
+            return _PATCHED + msgspec.msgpack.encode(list(map(encode, parts)))
         if is_encoded(field):
             return field
-        if isinstance(field, bytes):  # a delta's patch is sealed already
-            return field if field.startswith(deltas.PREFIX) else _SEALED + codec.encode(field)
-        return _SEALED_TEXT + base64.b64encode(codec.encode(field.encode())).decode()
+        if isinstance(field, bytes):  # a delta's patch is encoded already
+            return field if field.startswith(deltas.PREFIX) else _ENCODED + codec.encode(field)
+        return _ENCODED_TEXT + base64.b64encode(codec.encode(field.encode())).decode()
 
-    return rewrite(item, seal)
+    return rewrite(item, encode)
 
 
 def decoded(codec: Codec, item: T) -> T:
-    """Without I/O. What cannot be decoded stays sealed, and fails only whoever needs it."""
+    """Without I/O. What cannot be decoded stays encoded, and fails only whoever needs it."""
 
-    def unseal(field: bytes | str) -> bytes | str:
+    def decode(field: bytes | str) -> bytes | str:
         try:
             return field if _is_pointer(field) else plain(codec, field)
         except CodecFailed:
             parts = _parts(field)
-            return _PATCHED + msgspec.msgpack.encode(list(map(unseal, parts))) if parts else field
+            return _PATCHED + msgspec.msgpack.encode(list(map(decode, parts))) if parts else field
 
-    return rewrite(item, unseal)
+    return rewrite(item, decode)
 
 
 def plain(codec: Codec, field: bytes | str) -> bytes | str:
     def decode(field: bytes | str) -> bytes | str:
         if isinstance(field, str):
-            return codec.decode(base64.b64decode(field[len(_SEALED_TEXT) :])).decode()
+            return codec.decode(base64.b64decode(field[len(_ENCODED_TEXT) :])).decode()
         if parts := _parts(field):
-            opened = (codec.decode(p[len(_SEALED) :]) if is_encoded(p) else p for p in parts)
+            opened = (codec.decode(p[len(_ENCODED) :]) if is_encoded(p) else p for p in parts)
             return reduce(deltas.patched, opened)
         if _is_pointer(field):
             return codec.decode(codec.get(_pointer(field).reference))
-        return codec.decode(field[len(_SEALED) :])
+        return codec.decode(field[len(_ENCODED) :])
 
     return _call(decode, field) if is_encoded(field) else field
 
@@ -192,7 +193,7 @@ def _is_large(codec: Codec, field: bytes) -> bool:
 
 
 def has_large(codec: Codec, item: object) -> bool:
-    return bool(_find(item, lambda field: _is_large(codec, field), _VALUES))
+    return bool(_find(item, lambda field: _is_large(codec, field), Secrecy.PAYLOAD))
 
 
 def offloaded(codec: Codec, item: T) -> T:
@@ -202,7 +203,7 @@ def offloaded(codec: Codec, item: T) -> T:
         digest = codec.encode(hashlib.sha256(value).digest())
         return _POINTER + msgspec.msgpack.encode(_Pointer(codec.put(codec.encode(value)), digest))
 
-    return rewrite(item, lambda v: _call(put, v) if _is_large(codec, v) else v, _VALUES)
+    return rewrite(item, lambda v: _call(put, v) if _is_large(codec, v) else v, Secrecy.PAYLOAD)
 
 
 def same(codec: Codec | None, compare: Callable[[bytes, bytes], bool], a: bytes, b: bytes) -> bool:

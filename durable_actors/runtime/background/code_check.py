@@ -94,7 +94,7 @@ class CodeCheck:
     def give_up(self, line: str) -> None:
         trial, self._trial = self._trial, None
         if trial is not None and trial.machine is not None:
-            trial.machine.run.disabled = True
+            trial.machine.disown_thread()
             self._conclude(trial, too_slow(self._turn.settings.step_limit or 0, line), is_slow=True)
 
     def _begin(self) -> _Progress:

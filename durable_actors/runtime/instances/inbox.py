@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
+from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Reply, ReportKind
-from durable_actors.model.requests import Addressed, Tally
+from durable_actors.model.requests import Addressed, Tally, Traits
 
 
 class Ask(msgspec.Struct):
@@ -48,4 +49,6 @@ class Prune(msgspec.Struct):
 
 
 class Sweep(msgspec.Struct):
-    """The engine's own request to apply its retention."""
+    """The engine's own request to apply its retention. No client can make it."""
+
+    traits: ClassVar[Traits] = Traits(urgency=Urgency.PURGING)

@@ -218,7 +218,8 @@ class Instance(pykka.Actor):
     def give_up(self, line: str) -> None:
         if self.machine is not None:
             # The stuck thread is still inside it, so it cannot even be unwound.
-            self.machine.run.disabled, self.machine = True, None
+            self.machine.disown_thread()
+            self.machine = None
         self.block(too_slow(self.turn.settings.step_limit or 0, line), is_slow=True)
 
     def unblock(self) -> None:
@@ -248,7 +249,7 @@ class Instance(pykka.Actor):
             self._halt(error)
         else:
             # A call takes two events, so the run could never see the end of more.
-            machine.run.max_outputs = turn.settings.max_events // 2
+            machine.limit_outputs(turn.settings.max_events // 2)
             if record.status is Status.BLOCKED and (record.is_paused or not run_state.held):
                 self.mark_running()
 

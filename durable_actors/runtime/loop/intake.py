@@ -12,10 +12,10 @@ from collections import deque
 
 from durable_actors.model import requests
 from durable_actors.model.errors import StoreFull
+from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
 from durable_actors.runtime.instances.inbox import Sweep
 from durable_actors.runtime.turn.pending import Asked
-from durable_actors.store.space import Urgency
 
 #: How long work rests after a commit has failed.
 RETRY_COMMIT = 0.5

@@ -69,7 +69,7 @@ def answer_without_commit(
     turn: Turn, request: Request[Any], reply: Reply, error: DurableError
 ) -> None:
     """After a failed commit: refuse a write, and answer a read from what the store holds."""
-    if isinstance(request, requests.READS) and type(request) in turn.services:
+    if request.traits.is_read and type(request) in turn.services:
         reply(turn.services[type(request)](request))
         return
     if type(request) not in reads.READS | reads.ACTOR_READS:

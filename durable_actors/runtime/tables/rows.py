@@ -8,6 +8,7 @@ from durable_actors.model.events import ActivityScheduled
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import CatchUp, Firing, Overlap, Status
 from durable_actors.model.labels import Tag, tag_text
+from durable_actors.model.payloads.fields import EngineBytes, Payload, UserText
 from durable_actors.model.requests import Ref
 from durable_actors.model.timetable import Timetable
 from durable_actors.runtime.clock import Now
@@ -52,15 +53,15 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     due_wall: float | None = None
     parent: CallRef | None = None
     parent_id: str | None = None
-    reason: str = ""
+    reason: UserText = ""
     #: The fingerprint of the code that was too slow, if that is why it is blocked.
-    slow_code: bytes | None = None
+    slow_code: EngineBytes | None = None
     #: The uptime at which cleanup after a cancel is cut short.
     cleanup_until: float | None = None
     #: Signals left at the close, by name.
     unread: dict[str, int] = {}
     set_aside: dict[str, int] = {}
-    notes: list[str] = []
+    notes: list[UserText] = []
     version: int = 1
     is_paused: bool = False
     tags: dict[str, Tag] = {}
@@ -91,7 +92,7 @@ class Schedule(msgspec.Struct, array_like=True):
     number: int
     id: str
     workflow: str
-    arguments: bytes
+    arguments: Payload
     timetable: Timetable
     overlap: Overlap
     catch_up: CatchUp
@@ -113,7 +114,7 @@ class Origin(msgspec.Struct, array_like=True):
     """What an instance was started with. It outlives the first run's history."""
 
     workflow: str
-    arguments: bytes
+    arguments: Payload
 
 
 class PendingActivity(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -144,7 +145,7 @@ class PendingActivity(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fa
     #: Those of its run.
     rules: int = 1
     #: The id of the task for `attempt`, once it has been worked out.
-    task: bytes = b""
+    task: EngineBytes = b""
     #: If its arguments were plain data: the form in which a worker has validated them.
     validated: bytes | None = None
     #: How often a worker with other code has given it back.

@@ -32,6 +32,8 @@ ACTOR_READS = frozenset({requests.Describe, requests.AwaitOutcome, requests.Peek
 
 def final_answer(tables: Tables[Any], request: requests.Request[Any], now: Now) -> object:
     """With no engine, a stream can bring no more, and nobody can tell what workers offer."""
+    if not request.traits.is_offline:
+        raise Refused(f"{type(request).__name__} needs a running engine")
     found = answer(tables, request, now, is_offered=lambda name, queue: True)
     return requests.StreamPage([], True) if found == requests.StreamPage([], False) else found
 

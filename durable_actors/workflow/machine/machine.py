@@ -48,6 +48,10 @@ class Drift(Exception):
     """The code cannot continue this history. The message says where and why."""
 
 
+class Bug(Drift):
+    """An error that only a mistake in the code raises has left the workflow."""
+
+
 def block_reason(error: Exception) -> str:
     """Why an instance is blocked. No error of one workflow may stop the others."""
     if isinstance(error, Drift):
@@ -98,7 +102,7 @@ class Machine:
             run.now = wall
         self._confine(self._step, event)
         if run.disabled:
-            raise Drift(run.fault)
+            raise (Bug if run.has_bug else Drift)(run.fault)
         outputs, run.outputs = run.outputs, []
         return outputs
 
@@ -151,6 +155,10 @@ class Machine:
         if not run.live:
             run.branch = None  # the last cycle, so that it is freed without the collector
         return bool(run.live)
+
+    def limit_outputs(self, most: int) -> None:
+        """Stop any later step that gives more, before it fills the memory."""
+        self.run.max_outputs = most
 
     def disown_thread(self) -> None:
         """Disable the run, and let another thread dispose of it while one is stuck inside."""
