@@ -19,7 +19,7 @@ from durable_actors.model.payloads.codec import Codec, check_codec
 from durable_actors.runtime.payloads import ownership
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import keys, repair
-from durable_actors.runtime.tables.opening import check as check_codec_of
+from durable_actors.runtime.tables.opening import note_if_original, require_codec
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.store import blobs, copies, deed, folder, inspection, replacing, rows
@@ -142,7 +142,7 @@ def compact(path: StorePath) -> tuple[int, int]:
         copies.compact(store, _worth_copying)
         if marked_at is not None:
             with contextlib.closing(Snapshot(store)) as snapshot:
-                ownership.note_original(store, snapshot, marked_at)
+                note_if_original(store, snapshot, marked_at)
     return before, (store / folder.DATA).stat().st_size
 
 
@@ -209,7 +209,7 @@ def _blobs(
     """Each blob that is held. With `is_strict`, it must be where an engine would look for it."""
     tables, references = Tables(view), BlobReferences(view)
     if (codec := check_codec(codec)) is not None:
-        check_codec_of(tables, codec)
+        require_codec(view, codec)
         codec = ownership.for_reading(store, references, codec)
     if not any(references.held()):
         return

@@ -3,6 +3,8 @@
 import traceback
 
 from durable_actors.model.payloads import encoding
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.visibility import describe
@@ -37,30 +39,32 @@ def run_state_state(run_state, codec=None):
 
 
 def check(instance):
-    turn, number, record = instance.turn, instance.number, instance.record
-    codec = turn.settings.codec
+    services, number, record = instance.services, instance.number, instance.record
+    codec = services.settings.codec
     # What was loaded while its key was missing is still sealed in memory.
-    assert turn.tables.record(number) == (encoding.decoded(codec, record) if codec else record)
+    assert services.tables.record(number) == (encoding.decoded(codec, record) if codec else record)
     run_state = None
     if instance.run_state is not None:
-        history = list(turn.tables.history(number, record.run))
+        history = list(services.tables.history(number, record.run))
         run_state = RunState.of(history)
         assert run_state_state(run_state, codec) == run_state_state(instance.run_state, codec)
         # A machine whose commands are being offloaded is one step ahead of its history.
-        if instance.machine is not None and getattr(instance, "_stepped_at", None) is None:
+        if instance.machine is not None and not (codec and instance.transfers.stepped_at):
             history = encoding.fetched(codec, history) if codec else history
-            machine = Machine(turn.registry, record.id, history[0].events[0], turn.max_plain_size)
+            machine = Machine(
+                services.registry, record.id, history[0].events[0], services.max_plain_size
+            )
             try:
                 replay(machine, history)
                 assert machine_state(machine) == machine_state(instance.machine)
             finally:
                 machine.dispose()
-    stored = describe.pending_activities_of(turn.tables, number, record, run_state)
+    stored = describe.activities_of(services.tables, number, record, run_state)
     assert [
         (pending.run, pending.command, pending.attempt, pending.checkpoint) for pending in stored
     ] == [
         (pending.run, pending.command, pending.attempt, pending.checkpoint)
-        for _, pending in sorted(instance.pending_activities.items())
+        for _, pending in sorted(instance.activities.items())
     ]
 
 
@@ -69,9 +73,11 @@ def audited(report):
     act = Loop.act
 
     def checked_act(loop):
-        for instance in loop.cache.touched.values():
+        for instance in loop.cache.touched(Instance):
             entries = instance.run_state.entries if instance.run_state else 0
-            if not instance.is_purged and (entries <= EVERY_UNTIL or entries.bit_count() == 1):
+            if instance.state is not State.PURGED and (
+                entries <= EVERY_UNTIL or entries.bit_count() == 1
+            ):
                 try:
                     check(instance)
                 except Exception:

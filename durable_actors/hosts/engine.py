@@ -93,12 +93,17 @@ class _Parts:
             sockets.callback(broker.close)
             self.address = _listen(broker, store.path, settings.listen)
             self.driver = Driver(
-                store, broker, SystemClock(), self.registry, settings, sockets.close
+                store,
+                broker,
+                SystemClock(),
+                self.registry,
+                settings,
+                sockets.close,
+                service.broker_requests(broker),
             )
-            if (blob_io := self.driver.loop.turn.blob_io) is not None:
+            if (blob_io := self.driver.loop.services.blob_io) is not None:
                 self.codec, about["blobs"] = blob_io.codec, tuple(blob_io.home)
             broker.service = service.RequestService(broker, self.driver.enqueue, self.driver.loop)
-            self.driver.loop.turn.services = service.broker_requests(broker, self.driver.loop)
             if settings.threads:
                 self._runner = Runner(
                     Link(context, _INPROC),

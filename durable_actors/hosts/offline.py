@@ -60,22 +60,28 @@ class Offline(Instances):
         try:
             watchdog = Watchdog(None, lambda: None)
             self._loop = Loop(
-                self._store, _NoWorkers(), SystemClock(), registry, checked, watchdog, Random()
+                self._store,
+                _NoWorkers(),
+                SystemClock(),
+                registry,
+                checked,
+                watchdog,
+                Random(),
+                is_offline=True,
             )
         except BaseException:
             self._store.close()
             raise
-        self._loop.turn.is_offline = True
         self._is_closed = False
-        codec = self._loop.turn.settings.codec
+        codec = self._loop.services.settings.codec
         self._channel = Channel(self, registry, checked.interceptors, codec)
 
     def submit(self, request: requests.Request[Any], reply: Reply) -> None:
         if self._is_closed:
             raise Refused("the store is closed")
-        loop, turn = self._loop, self._loop.turn
+        loop, services = self._loop, self._loop.services
         if request.traits.is_read or not request.traits.is_offline:
-            return reply(reads.final_answer(turn.tables, request, turn.now))
+            return reply(reads.final_answer(services.tables, request, services.batch.now))
         answers: list[object] = []
         loop.requests.append((request, answers.append, None))
         while not answers:  # a full store gives an urgent request a second turn

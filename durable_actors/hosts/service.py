@@ -15,7 +15,7 @@ from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
 from durable_actors.model.payloads.codec import name_of
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request, rejection
-from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.loop.loop import HostRequests, Loop
 from durable_actors.runtime.visibility import describe
 from durable_broker import Broker, Connection, Peer
 from durable_broker.dispatcher import Dispatcher
@@ -28,7 +28,7 @@ class RequestService:
 
     def __init__(self, broker: Broker, enqueue: Enqueue, loop: Loop) -> None:
         self._loop = loop
-        self._codec = name_of(loop.turn.settings.codec)
+        self._codec = name_of(loop.services.settings.codec)
         self._broker = broker
         self._enqueue = enqueue
         #: The outcomes that each caller waits for: the instance and the wait's ticket.
@@ -42,7 +42,7 @@ class RequestService:
                 raise roles.not_granted(caller.role, request)
             if caller.role == "caller" and caller.holder is not None:
                 confined = roles.Caller(
-                    caller.holder.name, caller.holder.scope, self._loop.turn.tables
+                    caller.holder.name, caller.holder.scope, self._loop.services.tables
                 )
                 confined.confine(request)
                 receipt = receipt and confined.receipt(receipt)
@@ -83,20 +83,20 @@ class RequestService:
             caller.reply(ticket, wire.encode_answer(answer))
 
 
-def broker_requests(broker: Dispatcher, loop: Loop) -> dict[type, Callable[[Any], object]]:
+def broker_requests(broker: Dispatcher) -> HostRequests:
     """The requests that are about the broker's consumers, and how each is answered."""
     return {
-        requests.ListWorkers: lambda request: [_describe(peer) for peer in broker.peers.values()],
-        requests.GetStatus: lambda request: _status(broker, loop),
-        requests.DrainWorkers: partial(_drain, broker),
+        requests.ListWorkers: lambda loop, request: list(map(_describe, broker.peers.values())),
+        requests.GetStatus: lambda loop, request: _status(broker, loop),
+        requests.DrainWorkers: lambda loop, request: _drain(broker, request),
     }
 
 
 def _status(broker: Dispatcher, loop: Loop) -> EngineStatus:
     return replace(
-        describe.status(loop.turn.tables),
+        describe.status(loop.services.tables),
         is_running=True,
-        max_size=loop.turn.settings.max_size,
+        max_size=loop.services.settings.max_size,
         is_full=loop.is_backing_off,
         queues=[
             QueueInfo(queue, name, count, broker.is_offered(name, queue))

@@ -21,6 +21,7 @@ from durable_actors.model.errors import Refused
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request
 from durable_actors.model.settings import Settings
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.testing import explanations
 from durable_actors.testing.attempts import close_event_loop
 from durable_actors.testing.clock import VirtualClock
@@ -89,7 +90,7 @@ class Director:
         finally:
             self._asked.pop()
             if not answers and isinstance(request, requests.Waiting):
-                self._stage.loop.turn.waits.end(request.number, request.ticket, None)
+                self._stage.loop.services.pending.end(request.number, request.ticket, None)
         if answers and answers[0] is not None:
             reply(answers[0])
 
@@ -173,7 +174,7 @@ class Director:
             self._checker.raise_findings()
 
     def _check(self) -> None:
-        for instance in self._stage.loop.cache.touched.values():
+        for instance in self._stage.loop.cache.touched(Instance):
             self._has_stepped |= self._checker.check(instance)
 
     def _answer_activity(self, is_done: Callable[[], bool]) -> None:
@@ -188,10 +189,8 @@ class Director:
             number = request.number
         else:
             busy = (
-                number
-                for number, instance in loop.cache.live.items()
-                if instance.pending_activities
+                number for number, actor in loop.cache.live.items() if actor.residency() == "busy"
             )
             number = next(busy, 0) or next(iter(loop.cache.live), 0)
-        waits = f": {explanations.waits(loop.turn, number)}" if number else ""
+        waits = f": {explanations.waits(loop.services, number)}" if number else ""
         return f"{problem}, at {self._clock.now:%Y-%m-%d %H:%M:%S} of virtual time{waits}"

@@ -11,7 +11,7 @@ from durable_actors.client.blocking import Instances
 from durable_actors.model.events import ChildScheduled
 from durable_actors.model.info import HistoryEvent, Wait
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 
 MAX_WAITS = 10
@@ -22,30 +22,32 @@ _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 
 
-def waits(turn: Turn, number: int) -> str:
+def waits(services: Services, number: int) -> str:
     """What an instance waits for, and what its children do."""
-    return "; ".join(islice(_waits(turn, number), MAX_WAITS))
+    return "; ".join(islice(_waits(services, number), MAX_WAITS))
 
 
-def _waits(turn: Turn, number: int) -> Iterator[str]:
-    tables = turn.tables
+def _waits(services: Services, number: int) -> Iterator[str]:
+    tables = services.tables
     record = describe.record_of(tables, number)
-    info = describe.describe_stored(tables, number, record, turn.now, turn.transport.is_offered)
+    info = describe.describe_stored(
+        tables, number, record, services.batch.now, services.transport.is_offered
+    )
     subject = f"instance {info.id!r} of {info.workflow}"
     if info.status != "running" or not info.waiting_on:
         yield f"{subject} is {info.status}" + (f": {info.reason}" if info.reason else "")
         return
     for wait in info.waiting_on:
-        yield f"{subject} waits for {_wait(turn, wait)}"
+        yield f"{subject} waits for {_wait(services, wait)}"
     run_state = RunState.of(tables.history(number, record.run))
     for command, _ in run_state.open.values():
         if isinstance(command, ChildScheduled) and (child := tables.number_of(command.id)):
-            yield from _waits(turn, child)
+            yield from _waits(services, child)
 
 
-def _wait(turn: Turn, wait: Wait) -> str:
+def _wait(services: Services, wait: Wait) -> str:
     text = f"{wait.kind} {wait.name!r}" + (f" at {wait.line}" if wait.line else "")
-    if wait.kind == "activity" and wait.name not in turn.registry.activities:
+    if wait.kind == "activity" and wait.name not in services.registry.activities:
         return f"{text}, which is neither in the code nor mocked"
     if wait.last_failure is not None:
         return f"{text}, whose last attempt raised {wait.last_failure}"

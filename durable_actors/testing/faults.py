@@ -16,6 +16,7 @@ from durable_actors.model.errors import BadValue
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, seconds
 from durable_actors.runtime.instances import activities
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.rows import PendingActivity
 from durable_actors.testing.attempts import Performance
 from durable_actors.testing.errors import InjectedFault
@@ -120,10 +121,8 @@ class Injector:
     def excuse(self, stage: Stage) -> None:
         """Before a commit: end the back-offs that faults have caused."""
         if self.faults is not NO_FAULTS:
-            for instance in stage.loop.cache.touched.values():
-                activities.hasten(
-                    instance, filter(_waits_for_a_fault, instance.pending_activities.values())
-                )
+            for instance in stage.loop.cache.touched(Instance):
+                activities.hasten(instance, _waits_for_a_fault)
 
     def _happens(self, chance: float) -> bool:
         return chance > 0 and self._random.random() < chance
@@ -145,7 +144,7 @@ class Injector:
 def _pending_activity(stage: Stage, performance: Performance) -> PendingActivity | None:
     number, run, call, _ = activities.address_of(performance.attempt.task_id)
     instance = stage.loop.cache.live.get(number)
-    return None if instance is None else instance.pending_activities.get((run, call))
+    return instance.activities.get((run, call)) if isinstance(instance, Instance) else None
 
 
 def _waits_for_a_fault(pending: PendingActivity) -> bool:

@@ -15,6 +15,7 @@ from durable_actors.model.info import Status
 from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import AskQuery, AskUpdate
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.testing import purity
 from durable_actors.testing.errors import Nondeterministic
 from durable_actors.workflow import replay as replaying
@@ -99,7 +100,7 @@ class Checker:
         progress = self._progress.setdefault(instance.number, _Progress())
         entries = None if run_state is None else run_state.entries
         is_asked, progress.is_asked = progress.is_asked, False
-        if instance.is_purged:
+        if instance.state is State.PURGED:
             return False
         if (progress.run, progress.entries) == (record.run, entries):
             if is_asked and record.status is not Status.BLOCKED:
@@ -127,28 +128,30 @@ class Checker:
             raise Nondeterministic(found[0])
 
     def _has_drifted(self, instance: Instance, run: int) -> bool:
-        turn = instance.turn
-        history = list(turn.tables.history(instance.number, run))
+        services = instance.services
+        history = list(services.tables.history(instance.number, run))
         last = history[-1].events[-1]
         if isinstance(last, Closed) and last.is_imposed:
             return False  # it may have been blocked, by code that was changed on purpose
-        if turn.settings.codec is not None:
+        if services.settings.codec is not None:
             try:
-                history = encoding.fetched(turn.settings.codec, history)
+                history = encoding.fetched(services.settings.codec, history)
             except CodecFailed:
                 return False  # what cannot be read says nothing of the code
-        size = turn.max_plain_size
+        size = services.max_plain_size
         if asked := self._progress[instance.number].asked.get(run):
             created = history[0].events[0]
             assert isinstance(created, Created)
-            build = partial(Machine, turn.registry, instance.record.id, created, size)
+            build = partial(Machine, services.registry, instance.record.id, created, size)
             if (found := purity.culprit(build, history, asked)) is not None:
                 self._found.append(
                     f"{found} of {instance} changes the workflow's state, which a replay would not "
                     "repeat. Have it only read, and make changes in a signal or update handler"
                 )
                 return True
-        if reason := _drift(turn.registry, instance.record.id, history, size, compare_result=True):
+        if reason := _drift(
+            services.registry, instance.record.id, history, size, compare_result=True
+        ):
             # The code cannot have changed, so the machine's advice on that would mislead.
             fact = reason.partition(". Restore ")[0]
             self._found.append(

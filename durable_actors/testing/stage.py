@@ -30,10 +30,12 @@ class Stage:
         self.queues = Queues(settings.lease)
         watchdog = Watchdog(None, lambda: None)  # never started: a debugger may hold a step up
         settings = replace(settings, queues=None)  # its worker serves every queue
-        self.loop = Loop(self.store, self.queues, clock, registry, settings, watchdog, random)
-        self.loop.turn.services = service.broker_requests(self.queues, self.loop)
+        host_requests = service.broker_requests(self.queues)
+        self.loop = Loop(
+            self.store, self.queues, clock, registry, settings, watchdog, random, host_requests
+        )
         #: Their codec knows the store's blobs.
-        self.settings = self.loop.turn.settings
+        self.settings = self.loop.services.settings
         self._turned_at = clock.ticks()
         self._rate_opens_in = math.inf
 
@@ -53,10 +55,10 @@ class Stage:
         """How long until a turn has something to do, which may be for ever."""
         if self.queues.reports:
             return 0
-        turn, waits = self.loop.turn, [self._rate_opens_in]
+        services, waits = self.loop.services, [self._rate_opens_in]
         # The loop's own answer is capped, and a year of empty minutes would take too long.
-        for clock, time in ((ELAPSED, turn.now.elapsed), (WALL, turn.now.wall)):
-            if (due := turn.alarms[clock].earliest()) is not None:
+        for clock, time in ((ELAPSED, services.batch.now.elapsed), (WALL, services.batch.now.wall)):
+            if (due := services.alarms[clock].earliest()) is not None:
                 waits.append(due - time)
         wait = max(min(waits) - (self._clock.ticks() - self._turned_at), 0)
         capped = self.loop.time_to_wait()

@@ -6,9 +6,7 @@ import queue
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pykka
-
-from durable_actors.model.envelope import Envelope
+from durable_actors.pykka_hooks import CompetingActor, Envelope
 from durable_actors.worker.attempt import Attempt
 
 #: How many threads may be stuck in timed-out attempts before they are no longer replaced.
@@ -17,26 +15,20 @@ MAX_REPLACED = 64
 _STOP = object()
 
 
-class _WorkerActor(pykka.ThreadingActor):
-    use_daemon_thread = True
-
+class _WorkerActor(CompetingActor):
     def __init__(self, inbox: queue.SimpleQueue[Any], run: Callable[[Attempt], None]) -> None:
-        self._create_actor_inbox = lambda: inbox  # type: ignore[method-assign]
-        super().__init__()
+        super().__init__(inbox)
         self._run = run
         self.attempt: Attempt | None = None
         self.is_replaced = False
 
-    def _handle_receive(self, message: Any) -> None:
+    def on_receive(self, message: Any) -> None:
         if message is not _STOP:
             self.attempt = message
             self._run(message)
             self.attempt = None
         if message is _STOP or self.is_replaced:
             self.actor_stopped.set()
-
-    def _actor_loop_teardown(self) -> None:
-        """Leave the inbox as it is: what is in it belongs to the other actors."""
 
 
 class Pool:
@@ -65,9 +57,8 @@ class Pool:
         if len(self._actors) < self.size and (waiting := self._inbox.qsize()):
             free = sum(actor.attempt is None for actor in self._actors)
             for _ in range(min(waiting - free, self.size - len(self._actors))):
-                # Not `start()`: in Pykka's registry, an application's `stop_all` would reach it.
                 actor = _WorkerActor(self._inbox, self._run)
-                actor._start_actor_loop()
+                actor.begin()
                 self._actors.append(actor)
 
     def replace(self, attempt: Attempt) -> None:

@@ -131,7 +131,7 @@ def test_close_answers_those_who_wait_and_refuses_those_who_come_later(open_engi
     handle = engine.start(total(1))
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(handle.result)
-        until(lambda: engine._parts.driver.loop.turn.waits.by_number)
+        until(lambda: engine._parts.driver.loop.services.pending.by_number)
         engine.close()
         assert isinstance(waiting.exception(), Unreachable)
     with pytest.raises(Refused, match="closed"):

@@ -49,7 +49,7 @@ def background():
 
 
 def waiters(engine):
-    return engine._parts.driver.loop.turn.waits.by_number
+    return engine._parts.driver.loop.services.pending.by_number
 
 
 @both

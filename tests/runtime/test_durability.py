@@ -14,7 +14,7 @@ from durable_actors import (
     current_activity,
     workflow,
 )
-from durable_actors.runtime.turn import services
+from durable_actors.runtime.turn import outbox
 from durable_actors.store import store as store_module
 from tests.waiting import kinds, until, waiting_on
 
@@ -116,7 +116,7 @@ def test_work_is_done_exactly_once_through_random_failed_commits(
     open_engine, disk, monkeypatch, seed, cache_size
 ):
     monkeypatch.setattr(store_module, "FOLD_RECORDS", 5)
-    monkeypatch.setattr(services, "MESSAGES_PER_TURN", 3)
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 3)
     engine, random = open_engine(*CODE, cache_size=cache_size), Random(seed)
     disk.is_full = lambda: random.random() < 0.3
     handles = [persist(engine.start, family(n)) for n in range(6)]
@@ -129,7 +129,7 @@ def test_work_is_done_exactly_once_through_random_failed_commits(
 
 
 def test_letters_beyond_a_turns_budget_arrive_once_and_in_order(open_engine, disk, monkeypatch):
-    monkeypatch.setattr(services, "MESSAGES_PER_TURN", 2)
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 2)
 
     @workflow
     async def collect(ctx: Context) -> list[int]:

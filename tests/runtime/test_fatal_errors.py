@@ -31,7 +31,7 @@ def test_every_waiting_caller_gets_the_error_that_stopped_the_engine(
 
     pool = ThreadPoolExecutor()
     callers = [pool.submit(engine.start(waits()).result), pool.submit(engine.run)]
-    until(lambda: loop.turn.waits.by_number)
+    until(lambda: loop.services.pending.by_number)
     monkeypatch.setattr(part, method, fail)
     callers.append(pool.submit(engine.start, waits()))
     for caller in callers:

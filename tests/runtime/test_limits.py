@@ -147,7 +147,7 @@ def test_callers_that_gave_up_leave_nothing_behind(open_engine):
     for _ in range(20):
         with pytest.raises(TimeoutError):
             handle.result(timeout=0)
-    until(lambda: not engine._parts.driver.loop.turn.waits.by_number)
+    until(lambda: not engine._parts.driver.loop.services.pending.by_number)
 
 
 def test_only_a_few_pages_of_alarms_are_in_memory():

@@ -3,7 +3,6 @@ from datetime import UTC, datetime
 import pytest
 
 from durable_actors import BadValue, Client, workflow
-from durable_actors.runtime.payloads import pipeline
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.visibility import listing
 from durable_actors.store import store as store_module
@@ -127,8 +126,9 @@ def test_a_filter_reads_only_the_instances_that_its_index_names(open_engine, mon
     engine.start(labelled(), "needle", tags={"rare": True})
     engine.start_many([quick() for _ in range(50)])
     until(lambda: ids(engine, "running") == ["needle"])
-    decoded, decode = [], pipeline.PLAIN.record
-    monkeypatch.setattr(pipeline.PLAIN, "record", lambda data: decoded.append(1) or decode(data))
+    tables = engine._parts.driver.loop.services.tables
+    decoded, decode = [], tables._record
+    monkeypatch.setattr(tables, "_record", lambda data: decoded.append(1) or decode(data))
     for by in ({"status": "running"}, {"workflow": labelled}, {"tags": {"rare": True}}):
         assert ids(engine, **by) == ["needle"]
     assert len(decoded) == 3

@@ -46,8 +46,8 @@ def ids(engine):
 
 def swept(engine):
     """The ids that are left once retention has done all that is due."""
-    turn = engine._parts.driver.loop.turn
-    until(lambda: ids(engine) is not None and turn.next_sweep > turn.now.uptime + 1)
+    services = engine._parts.driver.loop.services
+    until(lambda: ids(engine) is not None and services.sweep.due > services.batch.now.uptime + 1)
     ids(engine)  # a sweep that was queued runs in this turn at the latest
     return ids(engine)
 

@@ -6,6 +6,8 @@ from random import Random
 
 from durable_actors.hosts.service import RequestService
 from durable_actors.runtime.background import chores
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.turn.watchdog import Watchdog
 from tests import audit
@@ -74,7 +76,7 @@ class Engine:
             "withheld": [task.id for task, _, _ in broker._withheld],
             "running": {name: n for name, n in broker._assigner.running.items() if n},
             "credits": [peer.used for peer in broker.peers.values() if any(peer.used.values())],
-            "waits": list(loop.turn.waits.by_number),
+            "waits": list(loop.services.pending.by_number),
             "requests": list(loop.requests),
             "actors": list(loop.cache.live),
         }
@@ -91,8 +93,8 @@ class Engine:
         self._world.clock.advance(self._world.random.uniform(0.0001, 0.0003))
 
     def _audit(self):
-        for instance in self.loop.cache.touched.values():
-            if not instance.is_purged:
+        for instance in self.loop.cache.touched(Instance):
+            if instance.state is not State.PURGED:
                 self._world.events["replay"] += 1
                 try:
                     audit.check(instance)

@@ -68,7 +68,7 @@ def _check_record(oracle, number, record):
         is_kept = next(tables.history(number, run), None) is not None
         require(is_kept == (run >= record.oldest_run), _AGREE, "runs", run, record)
     run_state = RunState.of(tables.history(number, record.run)) if is_open else None
-    has_jobs = bool(describe.pending_activities_of(tables, number, record, run_state))
+    has_jobs = bool(describe.activities_of(tables, number, record, run_state))
     needs_code = is_open and (
         run_state.waits_to_retry
         or (bool(run_state.held) and not record.is_paused)

@@ -5,18 +5,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from durable_actors.model import requests
 from durable_actors.runtime import clock
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import activities, starts
 from durable_actors.runtime.instances.activities import task_id
 from durable_actors.runtime.instances.inbox import TaskReport
-from durable_actors.runtime.loop import router
+from durable_actors.runtime.instances.kind import INSTANCES
 from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.turn.effects import PutTask
 from durable_actors.store.store import Store
 from durable_actors.workflow import bugs, replay
 from durable_actors.workflow.machine import closing
@@ -55,10 +57,10 @@ def dispatch_before_commit(monkeypatch):
     commit = Loop.commit
 
     def hasty(loop, is_last=False):
-        transport = loop.turn.transport
-        for function, *arguments in loop.turn.effects:
-            if function == transport.put:
-                function(*arguments)
+        transport = loop.services.transport
+        for effect in loop.services.batch.effects:
+            if isinstance(effect, PutTask):
+                transport.put(*astuple(effect))
         transport.flush()
         return commit(loop, is_last)
 
@@ -66,17 +68,17 @@ def dispatch_before_commit(monkeypatch):
 
 
 def no_fencing(monkeypatch):
-    on_report = router.RULES.messages[TaskReport]
+    on_report = INSTANCES.handlers[TaskReport]
 
     def trusting(instance, report):
-        pending = instance.pending_activities.get((report.run, report.call))
+        pending = instance.activities.get((report.run, report.call))
         if pending is not None and report.kind == "done":
             report = replace(report, task_id=task_id(instance.number, pending))
         elif pending is not None and report.kind == "claimed":
             return  # or the broker would be told to drop the stale task
         on_report(instance, report)
 
-    monkeypatch.setitem(router.RULES.messages, TaskReport, trusting)
+    monkeypatch.setitem(INSTANCES.handlers, TaskReport, trusting)
 
 
 def no_rollback_of_live_state(monkeypatch):
@@ -173,15 +175,15 @@ def task_ids_by_number_alone_and_no_claim_judged(monkeypatch):
 
 
 def handles_by_number_alone(monkeypatch):
-    route_request = router.route_request
+    route_request = Router.route_request
 
-    def trusting(cache, request, reply):
+    def trusting(router, request, reply):
         if isinstance(request, requests.Addressed):
-            record = cache.turn.tables.record(request.number)
+            record = router.cache.services.tables.record(request.number)
             request = replace(request, ref=record.ref(request.number)) if record else request
-        route_request(cache, request, reply)
+        route_request(router, request, reply)
 
-    monkeypatch.setattr(router, "route_request", trusting)
+    monkeypatch.setattr(Router, "route_request", trusting)
 
 
 def replacement_drops_signals(monkeypatch):

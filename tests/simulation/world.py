@@ -14,7 +14,7 @@ from durable_actors.model.settings import Retention, Settings
 from durable_actors.runtime.background import chores, code_check
 from durable_actors.runtime.instances import purging
 from durable_actors.runtime.loop import loop
-from durable_actors.runtime.turn import alarms, services
+from durable_actors.runtime.turn import alarms, outbox
 from durable_actors.store import fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
@@ -132,7 +132,7 @@ class World:
             (store, "FOLD_RECORDS", [3, 10, 30]),
             (fold, "_SLICE_WRITES", [3, 20]),
             (fold, "_CHUNK_BYTES", [200]),
-            (services, "MESSAGES_PER_TURN", [1, 3]),
+            (outbox, "MESSAGES_PER_TURN", [1, 3]),
             (alarms, "PAGE", [2]),
             (loop, "RECOVER_PER_TURN", [2]),
             (purging, "PAGE", [2]),

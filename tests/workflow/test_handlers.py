@@ -197,7 +197,7 @@ def test_continuing_waits_for_an_update_and_hands_later_ones_on(start, gates):
     answers = []
     caller = threading.Thread(target=lambda: answers.append(handle.update("laps")))
     caller.start()
-    until(lambda: start.engine._parts.driver.loop.turn.waits.by_number)
+    until(lambda: start.engine._parts.driver.loop.services.pending.by_number)
     gates.opened.add("a")
     caller.join()
     assert (answers, handle.update_result("k"), handle.query("laps")) == ([1], "a", 1)

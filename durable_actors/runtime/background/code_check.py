@@ -23,8 +23,8 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import ListInstances
 from durable_actors.runtime.background import sources
 from durable_actors.runtime.hosting.cache import Cache
-from durable_actors.runtime.instances.inbox import Wake
-from durable_actors.runtime.instances.instance import log_block, slow_code, tell_block
+from durable_actors.runtime.instances import states
+from durable_actors.runtime.instances.instance import Instance, announce_block, code_fingerprint
 from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.turn.watchdog import too_slow
 from durable_actors.runtime.visibility import describe, listing
@@ -57,7 +57,7 @@ class _Trial:
 
 class CodeCheck:
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._turn = cache, cache.turn
+        self._cache, self._services = cache, cache.services
         self._progress: _Progress | None = None
         self._trial: _Trial | None = None
         self._stored_at = 0.0
@@ -84,7 +84,7 @@ class CodeCheck:
                 self._go_on(self._trial, has_time)
             if not has_time():
                 break
-        if not progress.next or self._turn.now.uptime > self._stored_at + _STORE_EVERY:
+        if not progress.next or self._services.batch.now.uptime > self._stored_at + _STORE_EVERY:
             self._store(progress)
 
     def roll_back(self) -> None:
@@ -95,13 +95,15 @@ class CodeCheck:
         trial, self._trial = self._trial, None
         if trial is not None and trial.machine is not None:
             trial.machine.disown_thread()
-            self._conclude(trial, too_slow(self._turn.settings.step_limit or 0, line), is_slow=True)
+            self._conclude(
+                trial, too_slow(self._services.settings.step_limit or 0, line), is_slow=True
+            )
 
     def _begin(self) -> _Progress:
-        tables, digests = self._turn.tables, sources.digests(self._turn.registry)
+        tables, digests = self._services.tables, sources.digests(self._services.registry)
         data = tables.cursor(_CURSOR)
         known = msgspec.msgpack.decode(data, type=_Progress) if data else _Progress({}, None, 1)
-        self._stored_at = self._turn.now.uptime
+        self._stored_at = self._services.batch.now.uptime
         if data and known.digests == digests:
             return known
         changed = None
@@ -114,12 +116,12 @@ class CodeCheck:
         return progress
 
     def _store(self, progress: _Progress) -> None:
-        self._stored_at = self._turn.now.uptime
-        self._turn.tables.put_cursor(_CURSOR, msgspec.msgpack.encode(progress))
+        self._stored_at = self._services.batch.now.uptime
+        self._services.tables.put_cursor(_CURSOR, msgspec.msgpack.encode(progress))
 
     def _look_ahead(self, progress: _Progress) -> None:
         """Move on by a page, or as far as the next instance that needs a trial."""
-        tables, page = self._turn.tables, self._page
+        tables, page = self._services.tables, self._page
         if not page:
             # Beginning a scan can cost as much as a page of it.
             found = listing.candidates(tables, ListInstances(_OPEN, start=progress.next))
@@ -139,16 +141,16 @@ class CodeCheck:
             if (instance := self._cache.live.get(number)) is None:
                 progress.next = number
                 return self._begin_trial(number, record)
-            if instance.machine is None and self._cache.get(number) is instance:
-                instance.tell(Wake())
+            if isinstance(instance, Instance) and instance.machine is None:
+                self._cache.wake(number)
 
     def _begin_trial(self, number: int, record: Record) -> None:
-        length = self._turn.tables.history_length(number, record.run)
+        length = self._services.tables.history_length(number, record.run)
         trial = self._trial = _Trial(number, record, length)
         trial.steps = self._rehearse(trial)
 
     def _is_as_it_was(self, trial: _Trial) -> bool:
-        tables, number = self._turn.tables, trial.number
+        tables, number = self._services.tables, trial.number
         return (
             number not in self._cache.live
             and tables.record(number) == trial.record
@@ -156,28 +158,30 @@ class CodeCheck:
         )
 
     def _rehearse(self, trial: _Trial) -> Iterator[None]:
-        turn = self._turn
-        created: Created = turn.tables.creation(trial.number, trial.record.run)[0]
-        if turn.blob_io is None or not encoding.encoded_fields(created):
-            machine = Machine(turn.registry, trial.record.id, created, turn.max_plain_size)
+        services = self._services
+        created: Created = services.tables.creation(trial.number, trial.record.run)[0]
+        if services.blob_io is None or not encoding.encoded_fields(created):
+            machine = Machine(services.registry, trial.record.id, created, services.max_plain_size)
             trial.machine = machine
             yield from rehearse(
-                machine, self._history(trial), partial(turn.watchdog.run, self), None
+                machine, self._history(trial), partial(services.watchdog.run, self), None
             )
 
     def _history(self, trial: _Trial) -> Iterator[Entry]:
         """Read in pages, as commits come between, and only as far as the first blob."""
-        turn = self._turn
+        services = self._services
         for start in range(0, trial.length, _PAGE):
-            entries = turn.tables.history(trial.number, trial.record.run, start)
+            entries = services.tables.history(trial.number, trial.record.run, start)
             for entry in list(islice(entries, _PAGE)):
-                if turn.blob_io is not None and encoding.encoded_fields(entry):
+                if services.blob_io is not None and encoding.encoded_fields(entry):
                     return
                 yield entry
 
     def _go_on(self, trial: _Trial, has_time: Callable[[], bool]) -> None:
         record, reason = trial.record, ""
-        if record.slow_code is not None and record.slow_code == slow_code(self._turn, record):
+        if record.slow_code is not None and record.slow_code == code_fingerprint(
+            self._services, record
+        ):
             reason = record.reason
         else:
             try:
@@ -194,21 +198,17 @@ class CodeCheck:
     def _drop_trial(self) -> None:
         trial, self._trial = self._trial, None
         if trial is not None and trial.machine is not None and trial.machine.retire():
-            self._turn.spent.append(trial.machine)
+            self._services.spent.append(trial.machine)
 
     def _conclude(self, trial: _Trial, reason: str, is_slow: bool = False) -> None:
-        turn, number, record = self._turn, trial.number, trial.record
+        services, number, record = self._services, trial.number, trial.record
         assert self._progress is not None
         self._progress.next = number - 1
         if reason == record.reason:
             return
-        terms = record.terms()
-        unblocked = Status.PAUSED if record.is_paused else Status.RUNNING
-        record.status, record.reason = Status.BLOCKED if reason else unblocked, reason
-        record.is_blocked_by_check = bool(reason)
-        record.slow_code = slow_code(turn, record) if is_slow else None
-        turn.tables.put_record(number, record)
-        turn.tables.reindex(number, terms, record.terms())
+        slow_code = code_fingerprint(services, record) if is_slow else None
+        block = states.Block(states.State.DRIFT, reason, slow_code, is_by_check=True)
+        changed = (block if reason else states.CatchUp()).write(record)
+        services.tables.put_record(number, record, changed)
         if reason:
-            log_block(turn, record)
-            tell_block(turn, number, record)
+            announce_block(services, number, changed)

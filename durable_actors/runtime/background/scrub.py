@@ -14,7 +14,7 @@ from collections.abc import Callable
 import msgspec
 
 from durable_actors.runtime.tables.keys import SCRUB
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.services import Services
 from durable_actors.store import inspection, rows
 
 INTERVAL = 7 * 24 * 3600.0
@@ -36,8 +36,8 @@ class _Cursor(msgspec.Struct, array_like=True):
 
 
 class Scrub:
-    def __init__(self, turn: Turn) -> None:
-        self._turn, self._tables = turn, turn.tables
+    def __init__(self, services: Services) -> None:
+        self._services, self._tables = services, services.tables
         self.roll_back()
         if problems := self._tables.damage():
             self._report(problems[0])
@@ -45,14 +45,14 @@ class Scrub:
     def roll_back(self) -> None:
         data = self._tables.cursor(SCRUB)
         self._cursor = msgspec.msgpack.decode(data, type=_Cursor) if data else _Cursor()
-        self._stored_at = self._turn.now.uptime
+        self._stored_at = self._services.batch.now.uptime
 
     def due(self) -> float:
         is_large = self._tables.store.space.size > inspection.CHECKED_WHOLE
         return self._cursor.due if is_large or self._cursor.start else math.inf
 
     def work(self, has_time: Callable[[], bool]) -> None:
-        cursor, now = self._cursor, self._turn.now.uptime
+        cursor, now = self._cursor, self._services.batch.now.uptime
         while True:
             try:
                 problems, start = rows.check_slice(self._tables.store.path, cursor.start)
@@ -82,12 +82,12 @@ class Scrub:
         # What was not found again has been purged since.
         if self._tables.damage() != self._cursor.problems:
             self._tables.put_damage(self._cursor.problems)
-        self._cursor = _Cursor(self._turn.now.uptime + INTERVAL)
+        self._cursor = _Cursor(self._services.batch.now.uptime + INTERVAL)
         self._store()
 
     def _store(self) -> None:
         self._tables.put_cursor(SCRUB, msgspec.msgpack.encode(self._cursor))
-        self._stored_at = self._turn.now.uptime
+        self._stored_at = self._services.batch.now.uptime
 
     def _report(self, problem: str) -> None:
         path = self._tables.store.path

@@ -16,8 +16,8 @@ import msgspec
 
 from durable_actors.model.limits import printable
 from durable_actors.model.payloads import homes
-from durable_actors.runtime.tables.opening import CodedCatalog
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.payloads.blob_io import BlobIO
+from durable_actors.runtime.turn.services import Services
 
 INTERVAL = 24 * 3600.0
 #: The rest wait for a later look.
@@ -35,11 +35,10 @@ class _Cursor(msgspec.Struct, array_like=True):
 
 
 class Strays:
-    def __init__(self, turn: Turn) -> None:
-        assert isinstance(turn.tables, CodedCatalog) and turn.blob_io is not None
-        self._turn, self._tables, self._blob_io = turn, turn.tables, turn.blob_io
-        deed = turn.tables.deed
-        can_list = deed and isinstance(self._blob_io.codec, homes.Homed)
+    def __init__(self, services: Services, blob_io: BlobIO) -> None:
+        self._services, self._tables, self._blob_io = services, services.tables, blob_io
+        deed = blob_io.deed
+        can_list = deed and isinstance(blob_io.codec, homes.Homed)
         self._owners = (deed.owner, *deed.inherited) if deed and can_list else ()
         self.roll_back()
 
@@ -62,7 +61,7 @@ class Strays:
             self._look_at(references.pop())
             if not has_time():
                 return
-        cursor = _Cursor(self._turn.now.uptime + INTERVAL, self._suspects)
+        cursor = _Cursor(self._services.batch.now.uptime + INTERVAL, self._suspects)
         self._tables.put_cursor(_NAME, msgspec.msgpack.encode(cursor))
         self._cursor, self._listing, self._suspects = cursor, None, set()
 
@@ -75,7 +74,7 @@ class Strays:
         return [reference for reference in found if reference.startswith(self._owners)]
 
     def _look_at(self, current: str) -> None:
-        references = self._tables.references
+        references = self._blob_io.references
         if references.is_in_use(current):
             return
         if current not in self._cursor.suspects:

@@ -1,7 +1,7 @@
 """Activities: dispatch, attempts, losses and the timeouts that outlast a worker.
 
 A result is fenced three times. The broker takes it only from the task's holder, its task id
-names the run, call and attempt, and recording it ends the job. A store that is restored or made
+names the run, call and attempt, and recording it ends the call. A store that is restored or made
 anew gives the same numbers out again, so the id also has the run's id and the time of the call.
 
 The first delivery of a task is not recorded, because that would double the commits. After a
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import logging
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model import queues, tasks
@@ -31,9 +31,15 @@ from durable_actors.model.options import AT_ONCE, NO_OPTIONS
 from durable_actors.runtime.instances.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances.inbox import TaskReport
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.messages import Settle
 from durable_actors.runtime.tables.rows import PendingActivity
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.effects import (
+    CancelTask,
+    PutTask,
+    RemoveTask,
+)
+from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 from durable_broker import Route
 
@@ -69,9 +75,9 @@ def address_of(task: bytes) -> tuple[int, int, int, int]:
 def schedule(instance: Instance, command: ActivityScheduled) -> None:
     instance.write(command)
     record = instance.record
-    pending = PendingActivity(record.run, record.run_id, command, instance.turn.now.elapsed)
+    pending = PendingActivity(record.run, record.run_id, command, instance.batch.now.elapsed)
     pending.rules = instance.run_state.created.rules  # type: ignore[union-attr]
-    instance.pending_activities[record.run, command.call] = pending
+    instance.activities[record.run, command.call] = pending
     if command.options is not NO_OPTIONS:
         if AT_ONCE in (command.options.timeout, command.options.total_timeout):
             return _end_later(instance, pending, CallFailed(command.call, tasks.overdue(), 0))
@@ -79,12 +85,12 @@ def schedule(instance: Instance, command: ActivityScheduled) -> None:
     _enqueue(instance, pending)
 
 
-def restore(instance: Instance, pending_activities: list[PendingActivity]) -> None:
-    """Take up the jobs of an instance that was loaded from the store."""
-    for pending in pending_activities:
-        instance.pending_activities[pending.run, pending.command.call] = pending
+def restore(instance: Instance, stored: list[PendingActivity]) -> None:
+    """Take up the activities of an instance that was loaded from the store."""
+    for pending in stored:
+        instance.activities[pending.run, pending.command.call] = pending
         _arm_total(instance, pending)
-        state = instance.turn.transport.state(task_id(instance.number, pending))
+        state = instance.services.transport.state(task_id(instance.number, pending))
         if state is not None:  # only the actor was gone, not the engine
             _arm_queue(instance, pending)
         elif pending.not_before is not None:
@@ -97,41 +103,42 @@ def restore(instance: Instance, pending_activities: list[PendingActivity]) -> No
 
 
 def cancel(instance: Instance, call: int) -> None:
-    pending = instance.pending_activities[instance.record.run, call]
-    transport, task = instance.turn.transport, task_id(instance.number, pending)
+    pending = instance.activities[instance.record.run, call]
+    transport, task = instance.services.transport, task_id(instance.number, pending)
     # The transport still has a task that was lost in this turn, but no report will follow.
     if pending.not_before is None and transport.state(task) == "out":
         pending.is_cancelling = True
         _save(instance, pending)
-        instance.turn.after_commit(transport.cancel, task)
+        instance.batch.add(CancelTask(task))
     else:
         _end_later(instance, pending, CallCancelled(call))
 
 
 def suspend(instance: Instance) -> None:
     """Take the tasks of a paused instance out of their queues. Those that run go on."""
-    turn = instance.turn
-    for pending in instance.pending_activities.values():
+    services = instance.services
+    for pending in instance.activities.values():
         task = task_id(instance.number, pending)
-        if pending.not_before is None and turn.transport.state(task) != "out":
-            turn.after_commit(turn.transport.remove, task)
+        if pending.not_before is None and services.transport.state(task) != "out":
+            _withdraw(instance, pending)
             _wait(instance, pending, 0)
 
 
 def proceed(instance: Instance) -> None:
-    for pending in instance.pending_activities.values():
+    for pending in instance.activities.values():
         if pending.not_before is not None:
             instance.deadlines.set(_deadline("retry", pending), pending.not_before)
 
 
-def hasten(instance: Instance, pending_activities: Iterable[PendingActivity] | None = None) -> int:
-    """End the back-off of these jobs, or of all, and count them."""
-    now = instance.turn.now.elapsed
-    pending_activities = (
-        instance.pending_activities.values() if pending_activities is None else pending_activities
-    )
+def hasten(
+    instance: Instance, which: Callable[[PendingActivity], bool] = lambda pending: True
+) -> int:
+    """End the back-off of some activities, and count them."""
+    soon = instance.batch.now.elapsed + MOMENT
     waiting = [
-        pending for pending in pending_activities if (pending.not_before or 0) > now + MOMENT
+        each
+        for each in instance.activities.values()
+        if (each.not_before or 0) > soon and which(each)
     ]
     for pending in waiting:
         _wait(instance, pending, 0)
@@ -140,7 +147,7 @@ def hasten(instance: Instance, pending_activities: Iterable[PendingActivity] | N
 
 def release(instance: Instance, call: int) -> None:
     """Deal with a call whose run has closed."""
-    pending = instance.pending_activities.get((instance.record.run, call))
+    pending = instance.activities.get((instance.record.run, call))
     if pending is None:
         return
     if pending.command.options.on_parent_close == "abandon" and not pending.is_cancelling:
@@ -150,20 +157,19 @@ def release(instance: Instance, call: int) -> None:
 
 
 def on_report(instance: Instance, report: TaskReport) -> None:
-    pending = instance.pending_activities.get((report.run, report.call))
-    turn = instance.turn
+    pending = instance.activities.get((report.run, report.call))
     if pending is None or (pending.task or task_id(instance.number, pending)) != report.task_id:
-        turn.effects.append((turn.transport.remove, report.task_id))
+        instance.batch.add(RemoveTask(report.task_id))
     elif (
         report.payload[:1] == tasks.CANCELLED
         and report.kind == "done"
         and not pending.is_cancelling
     ):
         # A restore has taken the cancel back, so this call still wants all its work done.
-        turn.after_commit(turn.transport.remove, report.task_id)
+        _withdraw(instance, pending)
         _lose(instance, pending)
     elif report.kind == "done":
-        ending = tasks.decode_ending(report.payload, turn.settings.max_value_size)
+        ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
         if isinstance(ending, bytes):
             _end(instance, pending, CallCompleted(report.call, ending))
         elif tasks.is_unfit(ending) and not pending.is_cancelling:
@@ -171,10 +177,10 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         elif (failure := tasks.counted_failure(ending, pending.command.options.retry)) is not None:
             _fail(instance, pending, failure)
         else:
-            turn.after_commit(turn.transport.remove, report.task_id)
+            _withdraw(instance, pending)
             _lose(instance, pending)
     elif report.kind == "note":
-        if len(report.payload) <= turn.settings.max_value_size:
+        if len(report.payload) <= instance.services.settings.max_value_size:
             if report.payload.startswith(tasks.VALIDATED):
                 pending.validated = report.payload.removeprefix(tasks.VALIDATED)
             else:
@@ -186,7 +192,7 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         pending.is_out = True
         _save(instance, pending)
     else:
-        turn.after_commit(turn.transport.remove, report.task_id)
+        _withdraw(instance, pending)
         if report.kind == "lost" or pending.is_cancelling:
             _lose(instance, pending)
         else:
@@ -197,7 +203,7 @@ def on_report(instance: Instance, report: TaskReport) -> None:
 
 
 def on_deadline(instance: Instance, deadline: Deadline) -> None:
-    pending = instance.pending_activities[deadline.run, deadline.call]
+    pending = instance.activities[deadline.run, deadline.call]
     options = pending.command.options
     if deadline.kind == "retry":
         if not instance.record.is_paused:  # or it waits for `proceed`
@@ -207,10 +213,10 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
         return
     if deadline.kind == "total":
         failure = tasks.unfinished(options.total_timeout)
-    elif instance.turn.now.is_before_uptime(pending.queue_until):
+    elif instance.batch.now.is_before_uptime(pending.queue_until):
         _arm_queue(instance, pending)
         return
-    elif instance.turn.transport.state(task_id(instance.number, pending)) != "out":
+    elif instance.services.transport.state(task_id(instance.number, pending)) != "out":
         failure = tasks.unserved(options.queue_timeout)
     else:
         return
@@ -221,59 +227,63 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
 def _enqueue(instance: Instance, pending: PendingActivity) -> None:
     if instance.record.is_paused:
         return _wait(instance, pending, 0)
-    turn, command = instance.turn, pending.command
+    services, command = instance.services, pending.command
     run_state = instance.run_state
     headers = None if run_state is None else run_state.created.headers
-    order = tasks.ActivityTask(
+    task = tasks.ActivityTask(
         instance.record.id,
         pending.run_id,
         command.call,
         command.arguments,
-        turn.now.wall,
+        services.batch.now.wall,
         headers,
-        turn.registry.homes.get(command.name, "") if command.home is None else command.home,
+        services.registry.homes.get(command.name, "") if command.home is None else command.home,
         pending.rules,
         not command.is_named,
     )
     watched = pending.losses > 0
     if command.options is not NO_OPTIONS or pending.is_stored:
         options = command.options
-        order.attempt, order.checkpoint, order.validated = (
-            pending.attempt,
-            pending.checkpoint,
-            pending.validated,
-        )
-        order.last_attempt = options.retry is None or options.retry.is_last(pending.attempt)
-        order.timeout, order.heartbeat_timeout = options.timeout, options.heartbeat_timeout
+        task.attempt = pending.attempt
+        task.checkpoint, task.validated = pending.checkpoint, pending.validated
+        task.last_attempt = options.retry is None or options.retry.is_last(pending.attempt)
+        task.timeout, task.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         if options.total_timeout is not None:
             # The engine's deadline comes first. This one makes the worker free the thread.
-            left = max(pending.since + options.total_timeout - turn.now.elapsed, MOMENT)
-            order.timeout = min(left, order.timeout or left)
+            left = max(pending.since + options.total_timeout - services.batch.now.elapsed, MOMENT)
+            task.timeout = min(left, task.timeout or left)
         if options.queue_timeout is not None:
             watched = True
             if pending.queue_until is None:
-                pending.queue_until = _queued_from(turn, pending) + options.queue_timeout
+                pending.queue_until = _queued_from(services, pending) + options.queue_timeout
                 _save(instance, pending)
             # Not in this turn, in which a task that was given back still looks taken.
-            _arm_queue(instance, pending, earliest=turn.now.elapsed + MOMENT)
-    task = task_id(instance.number, pending)
+            _arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
     key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
-    route = turn.routes.get(key) or _new_route(turn, key, command)
+    route = services.routes.get(key) or _new_route(services, key, command)
     if pending.refusals and tasks.is_unfit(pending.failure):
         route = route._replace(turn=pending.refusals)
     follows = run_state is not None and run_state.calls_done > 0
-    payload, is_recovered = tasks.encode(order), pending.losses > 0
-    turn.effects.append(
-        (turn.transport.put, task, route, payload, instance.number, watched, is_recovered, follows)
+    payload, is_recovered = tasks.encode(task), pending.losses > 0
+    instance.batch.add(
+        PutTask(
+            task_id(instance.number, pending),
+            route,
+            payload,
+            instance.number,
+            watched,
+            is_recovered,
+            follows,
+        )
     )
 
 
-def _queued_from(turn: Turn, pending: PendingActivity) -> float:
+def _queued_from(services: Services, pending: PendingActivity) -> float:
     """A task that a worker may have run all through a restart is not yet waiting for one."""
     command = pending.command
-    if pending.losses and turn.transport.is_offered(command.name, command.options.queue):
-        return max(turn.now.uptime, turn.claims_until)
-    return turn.now.uptime
+    if pending.losses and services.transport.is_offered(command.name, command.options.queue):
+        return max(services.batch.now.uptime, services.claims_until)
+    return services.batch.now.uptime
 
 
 def _routing(command: ActivityScheduled) -> tuple[Any, ...]:
@@ -281,20 +291,20 @@ def _routing(command: ActivityScheduled) -> tuple[Any, ...]:
     return options.queue, options.priority, options.concurrency, options.rate
 
 
-def _new_route(turn: Turn, key: object, command: ActivityScheduled) -> Route:
-    if len(turn.routes) > 10_000:
-        turn.routes.clear()
+def _new_route(services: Services, key: object, command: ActivityScheduled) -> Route:
+    if len(services.routes) > 10_000:
+        services.routes.clear()
     route = Route(command.name, *_routing(command))
     # The engine's own worker leaves just before the last turn, and that is no news.
-    is_ours = turn.settings.threads and route.name in turn.registry.activities
+    is_ours = services.settings.threads and route.name in services.registry.activities
     if not (
-        (is_ours and queues.serves(turn.settings.queues, route.queue))
-        or turn.transport.is_offered(route.name, route.queue)
-        or any(known[:2] == route[:2] for known in turn.routes.values())
+        (is_ours and queues.serves(services.settings.queues, route.queue))
+        or services.transport.is_offered(route.name, route.queue)
+        or any(known[:2] == route[:2] for known in services.routes.values())
     ):
-        where = describe.on_queue(route.name, route.queue, turn.transport.is_offered)
+        where = describe.on_queue(route.name, route.queue, services.transport.is_offered)
         log.warning("calls wait, because no worker offers activity %r%s", route.name, where)
-    turn.routes[key] = route
+    services.routes[key] = route
     return route
 
 
@@ -303,27 +313,23 @@ def is_codec_failure(failure: Failure | None) -> bool:
 
 
 def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
-    turn, command, retry = instance.turn, pending.command, pending.command.options.retry
+    services, command, retry = instance.services, pending.command, pending.command.options.retry
     if pending.is_cancelling:
         _end(instance, pending, CallCancelled(command.call))
-    elif turn.blob_io is not None and is_codec_failure(failure):
-        turn.after_commit(turn.transport.remove, task_id(instance.number, pending))
+    elif services.blob_io is not None and is_codec_failure(failure):
+        _withdraw(instance, pending)
         pending.failure = failure
         _wait(instance, pending, CODEC_DELAY)
         if instance.run_state is not None and pending.run == instance.record.run:
-            instance.block(printable(failure.message))
+            instance.block(State.OBSTACLE, printable(failure.message))
     elif retry is None or not retry.allows(pending.attempt, failure):
         _end(instance, pending, CallFailed(command.call, failure, pending.attempt))
     else:
-        delay = max(retry.delay(pending.attempt, turn.random.random()), failure.retry_after)
+        delay = max(retry.delay(pending.attempt, services.random.random()), failure.retry_after)
         _log(instance, pending, f"failed and is tried again in {delay:.3g} s", failure)
-        turn.after_commit(turn.transport.remove, task_id(instance.number, pending))
-        pending.attempt, pending.task, pending.failure, pending.losses = (
-            pending.attempt + 1,
-            b"",
-            failure,
-            0,
-        )
+        _withdraw(instance, pending)
+        pending.attempt += 1
+        pending.task, pending.failure, pending.losses = b"", failure, 0
         _wait(instance, pending, delay)
 
 
@@ -331,15 +337,17 @@ def _await_other_code(instance: Instance, pending: PendingActivity, failure: Fai
     """During a deploy, the next worker may have the right code already."""
     if not tasks.is_unfit(pending.failure):
         _log(instance, pending, "waits for a worker with the code that its caller had", failure)
-    turn = instance.turn
-    turn.after_commit(turn.transport.remove, task_id(instance.number, pending))
+    services = instance.services
+    _withdraw(instance, pending)
     pending.failure, pending.refusals = failure, pending.refusals + 1
     (shortest, longest), queue_until = UNFIT_DELAYS, pending.queue_until
-    _wait(instance, pending, min(shortest + (turn.now.elapsed - pending.since) / 4, longest))
+    _wait(
+        instance, pending, min(shortest + (services.batch.now.elapsed - pending.since) / 4, longest)
+    )
     if queue_until is not None:  # it has yet to find its worker
         pending.queue_until = queue_until
         _save(instance, pending)
-        _arm_queue(instance, pending, earliest=turn.now.elapsed + MOMENT)
+        _arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
 
 
 def _lose(instance: Instance, pending: PendingActivity) -> None:
@@ -351,7 +359,7 @@ def _lose(instance: Instance, pending: PendingActivity) -> None:
     if pending.losses > FREE_LOSSES:
         # The jitter parts a task that kills its process from those that died beside it.
         delay = min(2.0 ** min(pending.losses - FREE_LOSSES - 1, 20), MAX_LOSS_DELAY)
-        delay *= 1 - instance.turn.random.random() / 2
+        delay *= 1 - instance.services.random.random() / 2
         _log(instance, pending, f"was lost {pending.losses} times, so it waits {delay:.3g} s")
     _wait(instance, pending, delay)
 
@@ -362,14 +370,12 @@ def _reclaim(instance: Instance, pending: PendingActivity) -> None:
     instance.deadlines.clear(_deadline("retry", pending))
     _save(instance, pending)
     if pending.is_cancelling:
-        instance.turn.after_commit(
-            instance.turn.transport.cancel, task_id(instance.number, pending)
-        )
+        instance.batch.add(CancelTask(task_id(instance.number, pending)))
 
 
 def _wait(instance: Instance, pending: PendingActivity, delay: float) -> None:
     pending.is_out, pending.queue_until = False, None
-    pending.not_before = instance.turn.now.elapsed + max(delay, MOMENT)
+    pending.not_before = instance.batch.now.elapsed + max(delay, MOMENT)
     instance.deadlines.clear(_deadline("queue", pending))
     instance.deadlines.set(_deadline("retry", pending), pending.not_before)
     _save(instance, pending)
@@ -384,24 +390,27 @@ def _end(instance: Instance, pending: PendingActivity, event: Settlement) -> Non
 
 
 def _end_later(instance: Instance, pending: PendingActivity, event: Settlement) -> None:
-    """End a job from the middle of a step or a load, where no input may be offered."""
+    """End a call from the middle of a step or a load, where no input may be offered."""
     _forget(instance, pending)
     instance.tell(Settle(instance.number, pending.run, event))
 
 
 def _forget(instance: Instance, pending: PendingActivity) -> None:
-    turn = instance.turn
-    del instance.pending_activities[pending.run, pending.command.call]
-    turn.effects.append((turn.transport.remove, pending.task or task_id(instance.number, pending)))
+    del instance.activities[pending.run, pending.command.call]
+    instance.batch.add(RemoveTask(pending.task or task_id(instance.number, pending)))
     if pending.is_stored:
-        turn.tables.delete_pending_activity(instance.number, pending)
+        instance.tables.delete_pending_activity(instance.number, pending)
     if instance.deadlines.active:
         for kind in ("retry", "queue", "total"):
             instance.deadlines.clear(_deadline(kind, pending))
 
 
+def _withdraw(instance: Instance, pending: PendingActivity) -> None:
+    instance.batch.add(RemoveTask(task_id(instance.number, pending)))
+
+
 def _save(instance: Instance, pending: PendingActivity) -> None:
-    instance.turn.tables.put_pending_activity(instance.number, pending)
+    instance.tables.put_pending_activity(instance.number, pending)
 
 
 def _arm_total(instance: Instance, pending: PendingActivity) -> None:
@@ -411,7 +420,7 @@ def _arm_total(instance: Instance, pending: PendingActivity) -> None:
 
 def _arm_queue(instance: Instance, pending: PendingActivity, earliest: float = 0.0) -> None:
     if pending.queue_until is not None:
-        due = instance.turn.now.elapsed_of_uptime(pending.queue_until)
+        due = instance.batch.now.elapsed_of_uptime(pending.queue_until)
         instance.deadlines.set(_deadline("queue", pending), max(due, earliest))
 
 
@@ -423,8 +432,8 @@ def _log(
     instance: Instance, pending: PendingActivity, news: str, failure: Failure | None = None
 ) -> None:
     if failure is not None:
-        news += f": {loggable(instance.turn.settings.codec, failure)}"
+        news += f": {loggable(instance.services.settings.codec, failure)}"
     name, attempt = pending.command.name, pending.attempt
-    fields = {"instance_id": instance.record.id, "activity": name, "attempt": attempt}
     text = printable(f"[{instance.record.id} {name} attempt {attempt}] {news}")
-    instance.turn.after_commit(lambda: log.warning("%s", text, extra=fields))
+    fields = {"instance_id": instance.record.id, "activity": name, "attempt": attempt}
+    instance.batch.log(logging.WARNING, "%s", text, **fields)

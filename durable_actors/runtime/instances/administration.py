@@ -1,4 +1,4 @@
-"""An operator's levers on an open instance: pause, resume and retry now."""
+"""What an operator does to an open instance: pause, resume and retry now."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from durable_actors.model.info import Status
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Pause, Resume, RetryAll, RetryNow, Tally
 from durable_actors.runtime.hosting.cache import Cache
-from durable_actors.runtime.instances import activities, lifecycle
-from durable_actors.runtime.instances.inbox import Hasten
+from durable_actors.runtime.instances import activities, lifecycle, states
+from durable_actors.runtime.instances.inbox import Hasten, Unblocked
 from durable_actors.runtime.instances.instance import Instance
 
 _PAGE = 500
@@ -21,27 +21,20 @@ def on_pause(instance: Instance, request: Pause) -> None:
     if instance.run_state is None:
         raise InstanceClosed(f"{instance} is {record.status}, so it cannot be paused")
     if not record.is_paused:
-        record.is_paused = instance.is_dirty = True
-        if record.status is Status.RUNNING:
-            record.status = Status.PAUSED
+        instance.transition(states.Pause())
         activities.suspend(instance)
 
 
 def on_resume(instance: Instance, request: Resume) -> None:
-    record = instance.record
-    if record.is_paused:
-        record.is_paused, instance.is_dirty = False, True
+    was = instance.record
+    if was.is_paused:
+        instance.transition(states.Unpause())
         activities.proceed(instance)
-        if record.status is Status.PAUSED:
-            instance.mark_running()
-    if record.status is Status.BLOCKED:
-        instance.unblock()
-    failed = [
-        pending
-        for pending in instance.pending_activities.values()
-        if activities.is_codec_failure(pending.failure)
-    ]
-    activities.hasten(instance, failed)
+    if was.status is Status.PAUSED:
+        instance.on_receive(Unblocked())
+    elif was.status is Status.BLOCKED:
+        instance.transition(states.TryAgain())
+    activities.hasten(instance, lambda pending: activities.is_codec_failure(pending.failure))
 
 
 def on_retry_now(instance: Instance, request: RetryNow | Hasten) -> int:
@@ -52,10 +45,10 @@ def on_retry_now(instance: Instance, request: RetryNow | Hasten) -> int:
 
 
 def on_retry_all(cache: Cache, request: RetryAll, reply: Reply) -> None:
-    numbers = list(islice(cache.turn.tables.busy(request.start), _PAGE))
+    numbers = list(islice(cache.services.tables.busy(request.start), _PAGE))
     # The actors add to it before the turn ends and it is sent.
     tally = Tally(0, numbers[-1] + 1 if len(numbers) == _PAGE else None)
     for number in numbers:
-        if (instance := cache.get(number)) is not None:
+        if (instance := cache.get(Instance, number)) is not None:
             instance.tell(Hasten(tally))
-    cache.turn.answers.append((reply, tally))
+    cache.services.batch.answer(request, reply, tally)

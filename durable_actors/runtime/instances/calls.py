@@ -24,19 +24,19 @@ def start_child(instance: Instance, command: ChildScheduled) -> None:
     instance.write(command)
     link, name = _link(instance, command), instance.record.id
     if command.is_again:
-        instance.turn.post(Rejoin(link, name, command, is_redriven=True))
+        instance.services.outbox.post(Rejoin(link, name, command, is_redriven=True))
     else:
         run_id = ids.run_after(instance.record.run_id, command.call)
-        instance.turn.post(StartChild(link, name, command, run_id))
+        instance.services.outbox.post(StartChild(link, name, command, run_id))
 
 
 def on_settle(instance: Instance, message: Settle) -> None:
     run_state, record, call = instance.run_state, instance.record, message.event.call
     if record.sends_in_transit.get(call) == message.run:
-        del record.sends_in_transit[call]
-        instance.is_dirty = True
+        others = {each: run for each, run in record.sends_in_transit.items() if each != call}
+        instance.amend(sends_in_transit=others)
         if run_state is None and isinstance(message.event, CallFailed):
-            record.sends_refused.append(call)
+            instance.amend(sends_refused=[*record.sends_refused, call])
     elif message.run != record.run:
         return
     if run_state and call in run_state.open:
@@ -46,11 +46,12 @@ def on_settle(instance: Instance, message: Settle) -> None:
 def remember_sends(instance: Instance, run_state: RunState) -> None:
     """A redrive will need the outcomes of the sends that are open now, at the close."""
     record = instance.record
-    record.sends_in_transit = {
+    in_transit = {
         call: record.sends_in_transit.get(call, record.run)
         for call, (command, _) in run_state.open.items()
         if isinstance(command, SignalSent)
     }
+    instance.amend(sends_in_transit=in_transit)
 
 
 def cancel(instance: Instance, event: CancelCall) -> None:
@@ -63,8 +64,10 @@ def cancel(instance: Instance, event: CancelCall) -> None:
         event.explicit or command.options.on_parent_close != "abandon"
     ):
         if isinstance(command, ChildScheduled):
-            instance.turn.post(StopChild(_link(instance, command), command.id, terminate=False))
-        elif (instance.record.run, event.call) in instance.pending_activities:
+            instance.services.outbox.post(
+                StopChild(_link(instance, command), command.id, terminate=False)
+            )
+        elif (instance.record.run, event.call) in instance.activities:
             activities.cancel(instance, event.call)
 
 
@@ -83,7 +86,7 @@ def release(instance: Instance, run_state: RunState, terminate: bool) -> None:
             timers.disarm(instance, call)
         elif (policy := command.options.on_parent_close) != "abandon":
             harshly = terminate or policy == "terminate"
-            instance.turn.post(StopChild(_link(instance, command), command.id, harshly))
+            instance.services.outbox.post(StopChild(_link(instance, command), command.id, harshly))
 
 
 def _link(instance: Instance, command: ChildScheduled) -> CallRef:

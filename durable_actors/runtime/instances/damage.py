@@ -1,59 +1,59 @@
-"""An open instance whose history cannot be read. It is blocked, and no other is affected."""
+"""An open instance whose history cannot be read. It is blocked, and no other is affected.
+
+Nothing can be added to that history, so the instance takes no input but `terminate`.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 from durable_actors.model import requests
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created
-from durable_actors.runtime.instances import activities, lifecycle, signals
-from durable_actors.runtime.instances.inbox import Ask, TaskReport
+from durable_actors.runtime.hosting.protocol import Ask
+from durable_actors.runtime.instances import lifecycle, signals
+from durable_actors.runtime.instances.inbox import Quarantined, TaskReport
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables import messages
+from durable_actors.runtime.tables.messages import Deliver, StopChild
 from durable_actors.runtime.visibility import describe
 
-_HARMLESS = requests.Describe | requests.AwaitOutcome | requests.PeekOutcome | requests.Purge
+
+def quarantine(instance: Instance, damage: StoreDamaged) -> None:
+    record, now = instance.record, instance.batch.now
+    blank = Created(record.workflow, b"\x90", record.run_id, version=record.version)
+    instance.run_state = RunState(blank, now.elapsed)
+    instance.run_state.started_at = now.elapsed
+    instance.block(State.DAMAGE, describe.unreadable(damage))
 
 
-class DamagedInstance(Instance):
-    """Nothing can be added to its history, so it takes no input but `terminate`."""
+def on_quarantined(instance: Instance, quarantined: Quarantined) -> None:
+    message = quarantined.message
+    damage = StoreDamaged(f"{instance} is blocked: {instance.record.reason}")
+    if _terminates(instance, message):
+        _begin_anew(instance)
+        instance.on_receive(message)
+    elif isinstance(message, Ask) and not _needs_no_history(message.request):
+        instance.batch.answer(message.request, message.reply, requests.rejection(damage))
+    elif isinstance(message, Ask | TaskReport):
+        instance.on_receive(message)
+    elif isinstance(message, Deliver):
+        signals.refuse(instance.services, message.sender, damage)
 
-    is_damaged = True
 
-    def quarantine(self, damage: StoreDamaged) -> None:
-        record = self.record
-        self._blank = Created(record.workflow, b"\x90", record.run_id, version=record.version)
-        self.run_state = RunState(self._blank, self.turn.now.elapsed)
-        self.run_state.started_at = self.turn.now.elapsed
-        self.block(describe.unreadable(damage))
+def _needs_no_history(request: requests.Request[object]) -> bool:
+    traits = request.traits
+    return (traits.is_read and traits.is_offline) or isinstance(request, requests.Purge)
 
-    def on_receive(self, message: Any) -> None:
-        request = message.request if isinstance(message, Ask) else None
-        damage = StoreDamaged(f"{self} is blocked: {self.record.reason}")
-        if not self.is_damaged or isinstance(request, _HARMLESS):
-            super().on_receive(message)
-        elif isinstance(request, requests.Terminate) or self._is_terminated_by(message):
-            self._begin_anew()
-            super().on_receive(message)
-        elif request is not None:
-            self.turn.answers.append((message.reply, requests.rejection(damage)))
-        elif isinstance(message, messages.Deliver):
-            signals.refuse(self.turn, message.sender, damage)
-        elif isinstance(message, TaskReport):
-            activities.on_report(self, message)
 
-    def _is_terminated_by(self, message: object) -> bool:
-        return (
-            isinstance(message, messages.StopChild)
-            and message.terminate
-            and message.parent == self.record.parent
-        )
+def _terminates(instance: Instance, message: object) -> bool:
+    if isinstance(message, StopChild):
+        return message.terminate and message.parent == instance.record.parent
+    return isinstance(message, Ask) and isinstance(message.request, requests.Terminate)
 
-    def _begin_anew(self) -> None:
-        """Give it an empty run, to record its end in."""
-        self.is_damaged = False
-        self.turn.tables.drop_pending_activities(self.number)
-        self.record.run += 1
-        lifecycle.open_run(self, self._blank)
+
+def _begin_anew(instance: Instance) -> None:
+    """Give it an empty run, to record its end in."""
+    assert instance.run_state is not None
+    instance.tables.drop_pending_activities(instance.number)
+    instance.amend(run=instance.record.run + 1)
+    lifecycle.open_run(instance, instance.run_state.created)

@@ -1,21 +1,26 @@
-"""What is told to instance actors, besides letters and deadlines."""
+"""What is told to instance actors, besides requests, deadlines and other actors' messages."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
 from durable_actors.model.limits import Urgency
-from durable_actors.model.ports import Reply, ReportKind
-from durable_actors.model.requests import Addressed, Tally, Traits
+from durable_actors.model.ports import ReportKind
+from durable_actors.model.requests import Tally, Traits
+from durable_actors.runtime.hosting.protocol import Ask
+from durable_actors.runtime.tables.messages import StopChild
+
+#: The topic of requests that wait for the next run to start, or for blobs.
+NEXT_RUN = "run"
 
 
-class Ask(msgspec.Struct):
-    """A client's request, and where its answer goes."""
-
-    request: Addressed[Any]
-    reply: Reply
+def needs_code(message: object) -> bool:
+    """Whether the workflow must be replayed before this is handled."""
+    if isinstance(message, Ask):
+        return message.request.traits.needs_code
+    return not (isinstance(message, StopChild) and message.terminate)
 
 
 class TaskReport(msgspec.Struct, gc=False):
@@ -28,8 +33,10 @@ class TaskReport(msgspec.Struct, gc=False):
     payload: bytes
 
 
-class Wake(msgspec.Struct):
-    """Asks for nothing. An instance that is told it loads, and does whatever is due."""
+class Quarantined(msgspec.Struct):
+    """Any message for an instance that is damaged."""
+
+    message: object
 
 
 class Unblocked(msgspec.Struct):

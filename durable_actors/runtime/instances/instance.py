@@ -1,130 +1,84 @@
-"""The instance actor: one workflow instance, with its control queue.
+"""The actor of one workflow instance.
 
-It is a Pykka actor without a thread. The loop calls `run`, which works until nothing is left,
-and then `flush`, which turns what happened into writes. What each message and command *means*
-is not here but in the parts that `Rules` lists.
+It records each input, steps the workflow's machine with it, and hands each command that comes out
+to its handler. What a message or a command *means* is not here: `kind.py` lists the handlers.
 
-Workflow code runs in two places only, `_replay` and `_step`. Both leave the actor in a state
-from which another thread can call `block` and `run`, as the slow-step guard requires.
+Workflow code runs in two places only, `_replay` and `_step`. Both leave the actor fit for another
+thread to call `give_up` and then `run`, as the watchdog does if that code gets stuck.
 """
 
 from __future__ import annotations
 
 import logging
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Iterable
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Unpack
 
-import pykka
+from msgspec.structs import replace
 
 from durable_actors.model import events
-from durable_actors.model.envelope import Envelope
-from durable_actors.model.events import Created, Entry, Event, Held, Input, Output, Released
+from durable_actors.model.errors import CodecFailed
+from durable_actors.model.events import Created, Entry, Event, Held, Input, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
-from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Outcome, Ref
+from durable_actors.runtime.hosting.protocol import Handlers, Hosted, Residency
+from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.deadlines import Deadlines
-from durable_actors.runtime.instances.inbox import Unblocked
+from durable_actors.runtime.instances.inbox import Quarantined, Unblocked, needs_code
+from durable_actors.runtime.instances.payloads import NotYet, Transfers
+from durable_actors.runtime.instances.states import WITH_CODE, State
 from durable_actors.runtime.run_state import APPLY, RunState
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
-from durable_actors.runtime.tables.rows import PendingActivity, Record, Term
-from durable_actors.runtime.turn.services import SWEEP_INTERVAL, Turn
+from durable_actors.runtime.tables.rows import PendingActivity, Record
+from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm
+from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
-from durable_actors.workflow.machine import Machine, block_reason
+from durable_actors.workflow.machine import Bug, Drift, Machine, block_reason
 from durable_actors.workflow.replay import replay
 
-log = logging.getLogger("durable_actors.engine")
+#: A parent with this many open children counts as busy.
+MANY_CHILDREN = 16
+
+# Looking a member up on its enum is slow, and these are needed for every message.
+_RUNNING, _DAMAGE, _PURGED = State.RUNNING, State.DAMAGE, State.PURGED
+_TRYING = frozenset({State.RETRYING, State.RESUMING})
 
 
-T = TypeVar("T")
-
-
-class NotYet(Exception):
-    """The codec is at work for the instance, which is woken when that ends."""
-
-
-class Rules(NamedTuple):
-    messages: dict[type, Callable[[Instance, Any], object]]
-    commands: dict[type, Callable[[Instance, Any], None]]
-    #: Whether a message can be handled without replaying the workflow first.
-    needs_no_code: Callable[[Any], bool]
-
-
-class ControlQueue(deque[Any]):
-    __slots__ = ()
-    put = deque.append
-    get = deque.popleft
-
-    def empty(self) -> bool:
-        return not self
-
-
-def log_block(turn: Turn, record: Record) -> None:
-    reason = loggable(turn.settings.codec, record.reason)
-    turn.after_commit(log.error, "instance %r is blocked: %s", record.id, reason)
-
-
-def tell_block(turn: Turn, number: int, record: Record) -> None:
+def announce_block(services: Services, number: int, record: Record, is_news: bool = True) -> None:
+    if is_news:
+        reason = loggable(services.settings.codec, record.reason)
+        services.batch.log(logging.ERROR, "instance %r is blocked: %s", record.id, reason)
     outcome = Outcome(Status.BLOCKED, record.workflow, reason=record.reason)
-    turn.after_commit(turn.waits.notify, number, outcome)
+    services.batch.add(AnswerRequests(number, outcome))
 
 
-def slow_code(turn: Turn, record: Record) -> bytes:
-    """What is stored of code that was too slow, so that the same is not tried again."""
-    definition = turn.registry.workflow(record.workflow, record.version)
+def code_fingerprint(services: Services, record: Record) -> bytes:
+    definition = services.registry.workflow(record.workflow, record.version)
     return fingerprint(definition.fn if definition else None)
 
 
-class Instance(pykka.Actor):
-    actor_inbox: ControlQueue
-    actor_urn = "urn:durable-actors:instance"
-    actor_stopped = threading.Event()  # never set: the directory just lets go of an actor
-    is_damaged = False
-    #: For its codec. Meanwhile its workflow cannot be asked anything.
-    is_waiting = False
-    #: Evicting it now would waste the codec's work, perhaps again and again.
-    must_stay = False
-
-    def __init__(self, turn: Turn, rules: Rules, number: int, record: Record) -> None:
-        # Pykka's own `__init__` draws a UUID and makes an Event, which costs more than a step.
-        self.actor_inbox = ControlQueue()
-        self.turn = turn
-        self.number = number
-        self.record = record
-        #: The record has changed, or with `is_purged` is gone.
-        self.is_dirty = self.is_purged = False
-        #: The current run's accounts. A closed instance has none.
+class Instance(Hosted):
+    def __init__(
+        self, services: Services, handlers: Handlers, number: int, record: Record, is_new: bool
+    ) -> None:
+        super().__init__(services, handlers, number)
+        #: These two change only through `transition`, and the record also through `amend`.
+        self.state, self.record = states.state_of(record, services.is_offline), record
+        self._stored = None if is_new else record
+        #: That of the current run. A closed instance has none.
         self.run_state: RunState | None = None
         self.machine: Machine | None = None
-        #: Activities that have not ended, by run and call.
-        self.pending_activities: dict[tuple[int, int], PendingActivity] = {}
-        self.deadlines = Deadlines()
-        #: This engine's code was tried and cannot go on.
-        self.is_blocked = turn.is_offline
-        self.is_ready = False
-        #: What the store's indexes have for it.
-        self.terms: Set[Term] = frozenset()
-        #: Where the answer goes to the request that is being handled.
-        self.caller: Reply
-        self._rules = rules
+        #: Those that have not ended, by run and call.
+        self.activities: dict[tuple[int, int], PendingActivity] = {}
+        self.deadlines, blob_io = Deadlines(), services.blob_io
+        self.transfers = None if blob_io is None else Transfers(services, blob_io, number)
         self._unwritten: list[Event] = []
+        #: The time that the next entry has in place of the turn's.
+        self._entry_wall: float | None = None
         #: An input that is recorded and that the workflow has not yet answered.
         self._fresh: Input | None = None
-
-    @staticmethod
-    def _create_actor_inbox() -> ControlQueue:
-        return ControlQueue()
-
-    @staticmethod
-    def _create_future() -> pykka.Future[Any]:
-        return pykka.ThreadingFuture()
-
-    def _start_actor_loop(self) -> None:
-        """Nothing to start: the engine's loop calls `run`."""
 
     def __str__(self) -> str:
         return f"instance {self.record.id!r}"
@@ -133,55 +87,50 @@ class Instance(pykka.Actor):
     def ref(self) -> Ref:
         return self.record.ref(self.number)
 
-    @property
-    def actor_ref(self) -> pykka.ActorRef[Self]:
-        return pykka.ActorRef(self)
+    def transition(self, transition: states.Transition) -> None:
+        is_offline = self.services.is_offline
+        self.state, self.record = states.after(self.state, self.record, transition, is_offline)
 
-    def tell(self, message: object) -> None:
-        """As `actor_ref.tell`, without making the reference."""
-        self.actor_inbox.append(Envelope(message))
-
-    def on_receive(self, message: Any) -> None:
-        self._rules.messages[type(message)](self, message)
+    def amend(self, **changes: Unpack[states.Bookkeeping]) -> None:
+        self.record = replace(self.record, **changes)
 
     def run(self) -> None:
-        """Work through held inputs, then deadlines in due order, then the control queue."""
-        inbox, deadlines = self.actor_inbox, self.deadlines
+        """Work through held inputs, then deadlines in due order, then the inbox."""
+        inbox, deadlines, transfers = self.inbox, self.deadlines, self.transfers
+        if transfers is not None and transfers.has_ended:
+            self._end_transfer(transfers)
         while True:
             run_state = self.run_state
-            if run_state is not None and not self.is_blocked:
+            if run_state is not None and self.state in WITH_CODE:
                 if self.machine is None:
-                    if inbox and self._rules.needs_no_code(inbox[0].message):
-                        self.on_receive(inbox.popleft().message)
-                    elif inbox or self._wants_code():
+                    if inbox and not needs_code(inbox[0]):
+                        self.on_receive(inbox.popleft())
+                    elif inbox or self._has_changed() or deadlines.overdue(self.batch.now):
                         self._replay(run_state)
                     else:
-                        return
+                        break
                     continue
                 if self._fresh is not None or (run_state.held and not self.record.is_paused):
                     self._step(self.machine, run_state)
                     continue
             if (
                 deadlines.active
-                and (deadline := deadlines.overdue(self.turn.now))
+                and (deadline := deadlines.overdue(self.batch.now))
                 # A run's timeout counts from its start, so that must wait for an engine.
-                and not (
-                    self.turn.is_offline and run_state is not None and run_state.started_at is None
-                )
+                and not (self.services.is_offline and run_state and run_state.started_at is None)
             ):
                 deadlines.clear(deadline)
                 self.on_receive(deadline)
             elif inbox:
-                self.on_receive(inbox.popleft().message)
+                message = Quarantined(inbox.popleft()) if self.state is _DAMAGE else inbox.popleft()
+                self._handlers[type(message)](self, message)
             else:
-                return
+                break
+        if transfers is not None and transfers.is_in_vain(self.record):
+            self.drop_machine()
 
-    @property
-    def is_held(self) -> bool:
-        return self.is_blocked or self.record.is_paused
-
-    def _wants_code(self) -> bool:
-        return bool(self._unwritten or self.is_dirty or self.deadlines.overdue(self.turn.now))
+    def _has_changed(self) -> bool:
+        return bool(self._unwritten) or self.record is not self._stored
 
     def write(self, event: Event) -> None:
         """Add an event to the current run's history."""
@@ -189,169 +138,197 @@ class Instance(pykka.Actor):
         assert run_state is not None
         self._unwritten.append(event)
         run_state.events += 1
-        APPLY[type(event)](run_state, event, self.turn.now.elapsed)
+        APPLY[type(event)](run_state, event, self.batch.now.elapsed)
 
     def offer(self, event: Input) -> None:
         """Record an input for the workflow. A message may offer one at most."""
         self.write(event)
-        if self.is_blocked or self.record.is_paused:
-            self.write(Held())
-        else:
+        if self.state is _RUNNING:
             self._fresh = event
-
-    def block(self, reason: str, is_slow: bool = False) -> None:
-        """Stop running the workflow, and keep what comes for it."""
-        if self._fresh is not None:
-            self._fresh = None
+        else:
             self.write(Held())
+
+    def block(self, state: State, reason: str, slow_code: bytes | None = None) -> None:
+        """Stop running the workflow, and hold what comes for it."""
+        self._hold_fresh()
         self.drop_machine()
-        self.is_blocked = True
-        record = self.record
-        slow = slow_code(self.turn, record) if is_slow else None
-        if (record.status, record.reason, record.slow_code) != (Status.BLOCKED, reason, slow):
-            record.status, record.reason, record.slow_code = Status.BLOCKED, reason, slow
-            self.is_dirty = True
-            record.is_blocked_by_check = False
-            log_block(self.turn, record)
-        tell_block(self.turn, self.number, record)
+        before = self.record
+        self.transition(states.Block(state, reason, slow_code))
+        announce_block(self.services, self.number, self.record, is_news=self.record is not before)
 
     def give_up(self, line: str) -> None:
         if self.machine is not None:
             # The stuck thread is still inside it, so it cannot even be unwound.
             self.machine.disown_thread()
             self.machine = None
-        self.block(too_slow(self.turn.settings.step_limit or 0, line), is_slow=True)
-
-    def unblock(self) -> None:
-        """Try the workflow again."""
-        self.is_blocked, self.is_dirty = self.turn.is_offline, True
-        self.record.slow_code = None
+        reason = too_slow(self.services.settings.step_limit or 0, line)
+        self.block(State.OBSTACLE, reason, code_fingerprint(self.services, self.record))
 
     def drop_machine(self) -> None:
         if self.machine is not None:
             if self.machine.retire():
-                self.turn.spent.append(self.machine)
+                self.services.spent.append(self.machine)
             self.machine = None
+        if self.transfers is not None:
+            self.transfers.cancel()
+            if self.state is State.PAYLOAD_IO:
+                self.transition(states.EndPayloadIO())
+
+    evict = drop_machine
 
     def _replay(self, run_state: RunState) -> None:
-        turn, record = self.turn, self.record
-        if record.slow_code is not None and record.slow_code == slow_code(turn, record):
-            self.is_blocked = True
-            return
+        services, record = self.services, self.record
+        if record.slow_code and record.slow_code == code_fingerprint(services, record):
+            return self.block(State.OBSTACLE, record.reason, record.slow_code)
         try:
             created, history = self._past(run_state)
-            self.machine = machine = Machine(turn.registry, record.id, created, turn.max_plain_size)
+            machine = Machine(services.registry, record.id, created, services.max_plain_size)
+            self.machine = machine
             if run_state.events > 1:
-                replay(machine, history, partial(turn.watchdog.run, self, machine.step))
-            if run_state.started_at is None and record.status is Status.BLOCKED:
-                turn.watchdog.run(self, machine.check_arguments)
+                replay(machine, history, partial(services.watchdog.run, self, machine.step))
+            if run_state.started_at is None and self.state in _TRYING:
+                services.watchdog.run(self, machine.check_arguments)
         except Exception as error:
-            self._halt(error)
-        else:
-            # A call takes two events, so the run could never see the end of more.
-            machine.limit_outputs(turn.settings.max_events // 2)
-            if record.status is Status.BLOCKED and (record.is_paused or not run_state.held):
-                self.mark_running()
-
-    def _step(self, machine: Machine, run_state: RunState) -> None:
-        turn, event = self.turn, self._fresh
-        if run_state.events > turn.settings.max_events and not run_state.stopping:
-            self.block(
-                f"its run has over {turn.settings.max_events:,} events (max_events); raise that "
-                "setting, and use ctx.continue_as_new to keep histories short"
-            )
-            return
-        try:
-            outputs = self._outputs(machine, event or run_state.held[0])  # type: ignore[misc]
-        except Exception as error:
-            self._halt(error)
-            return
-        if event is None:
-            self.write(Released())
-            if not run_state.held and self.record.status is Status.BLOCKED:
-                self.mark_running()
-        self._fresh = None
-        commands = self._rules.commands
-        for output in outputs:
-            commands[type(output)](self, output)
-
-    def _outputs(self, machine: Machine, event: Input) -> list[Output]:
-        return self.turn.watchdog.run(self, machine.step, event, self.turn.now.wall)
+            return self._halt(error)
+        # A call takes two events, so the run could never see the end of more.
+        machine.limit_outputs(services.settings.max_events // 2)
+        if self.state in _TRYING and (record.is_paused or not run_state.held):
+            self._catch_up()
 
     def _past(self, run_state: RunState) -> tuple[Created, Iterable[Entry]]:
-        if run_state.events <= 1:
-            return run_state.created, ()
-        stored = self.turn.tables.history(self.number, self.record.run) if run_state.entries else ()
-        return run_state.created, chain(stored, [self._entry()])
+        history: Iterable[Entry] = ()
+        if run_state.events > 1:
+            stored = self.tables.history(self.number, self.record.run) if run_state.entries else ()
+            now = self.batch.now
+            history = chain(stored, [Entry(events.VERSION, now.wall, now.elapsed, self._unwritten)])
+        if self.transfers is None:
+            return run_state.created, history
+        return self.transfers.fetched((run_state.created, list(history)))
+
+    def _step(self, machine: Machine, run_state: RunState) -> None:
+        services, is_held = self.services, self._fresh is None
+        if run_state.events > services.settings.max_events and not run_state.stopping:
+            return self.block(
+                State.OBSTACLE,
+                f"its run has over {services.settings.max_events:,} events (max_events); raise "
+                "that setting, and use ctx.continue_as_new to keep histories short",
+            )
+        event, stepped_at = self._fresh or next(iter(run_state.held)), None
+        try:
+            if self.transfers is None:
+                outputs = services.watchdog.run(self, machine.step, event, self.batch.now.wall)
+            else:
+                step = partial(services.watchdog.run, self, machine.step)
+                outputs, stepped_at = self.transfers.step(step, event)
+        except Exception as error:
+            return self._halt(error)
+        if is_held:
+            if stepped_at is not None:
+                # Replay takes a step's time from its entry, so the step gets one of its own.
+                self.flush_history()
+                self._entry_wall = stepped_at
+            self.write(Released())
+            if not run_state.held and self.state in _TRYING:
+                self._catch_up()
+        self._fresh = None
+        handlers = self._handlers
+        for output in outputs:
+            handlers[type(output)](self, output)
+        if self._entry_wall is not None:
+            self.flush_history()
 
     def _halt(self, error: Exception) -> None:
-        self.block(block_reason(error))
+        if isinstance(error, NotYet):
+            self._hold_fresh()
+            if self.state is State.RESUMING:
+                self._catch_up()  # or `result()` after `resume()` would get the old reason
+            self.transition(states.AwaitPayloads())
+        elif isinstance(error, Drift):
+            self.block(State.BUG if isinstance(error, Bug) else State.DRIFT, str(error))
+        else:
+            reason = str(error) if isinstance(error, CodecFailed) else block_reason(error)
+            self.block(State.OBSTACLE, reason)
 
-    def opened(self, item: T) -> T:
-        """`item` as workflow code is to see it. With a codec, this may raise `NotYet`."""
-        return item
+    def _hold_fresh(self) -> None:
+        if self._fresh is not None:
+            self._fresh = None
+            self.write(Held())
 
-    def mark_running(self) -> None:
-        record = self.record
-        record.status = Status.PAUSED if record.is_paused else Status.RUNNING
-        record.reason, record.slow_code, record.is_blocked_by_check = "", None, False
-        self.is_dirty = True
+    def _catch_up(self) -> None:
+        self.transition(states.CatchUp())
         self.on_receive(Unblocked())
 
-    def _entry(self) -> Entry:
-        now = self.turn.now
-        return Entry(events.VERSION, now.wall, now.elapsed, self._unwritten)
+    def _end_transfer(self, transfers: Transfers) -> None:
+        transfers.wake_requests()
+        if self.state is State.PAYLOAD_IO:
+            self.transition(states.EndPayloadIO())
+            if self.record.cleanup_until is None:
+                self.on_receive(Unblocked())
 
     def flush_history(self) -> None:
         if self._unwritten:
-            run_state = self.run_state
+            run_state, now = self.run_state, self.batch.now
             assert run_state is not None
-            self.turn.tables.append(self.number, self.record.run, run_state.entries, self._entry())
+            entry = Entry(
+                events.VERSION, self._entry_wall or now.wall, now.elapsed, self._unwritten
+            )
+            self.tables.append(self.number, self.record.run, run_state.entries, entry)
             run_state.entries += 1
-            self._unwritten = []
+            self._unwritten, self._entry_wall = [], None
 
     def flush(self) -> None:
-        """Write what has changed, so that a later engine knows when to wake this instance."""
-        if self.is_purged:
+        """The record says when an engine is to wake the instance, and retention to purge it."""
+        if self.state is _PURGED:
             return
         self.flush_history()
-        record, tables = self.record, self.turn.tables
-        run_state = self.run_state
-        busy = bool(self.pending_activities) or (
-            run_state is not None
-            and (
-                (record.status is Status.BLOCKED and not record.is_blocked_by_check)
-                or run_state.waits_to_retry
-                or (bool(run_state.held) and not record.is_paused)
-            )
-        )
-        if busy != record.busy:
-            record.busy, self.is_dirty = busy, True
-            tables.set_busy(self.number, busy)
-        if (run_state is None and not busy) != (record.done_at is not None):
-            uptime = self.turn.now.uptime
-            done_at = uptime if record.done_at is None else None
-            tables.move_done(self.number, record.done_at, done_at)
-            record.done_at, self.is_dirty = done_at, True
-            self.turn.plan_sweep(uptime + SWEEP_INTERVAL)
+        record = self.record
+        if not (record.busy and self.activities):
+            self._file(bool(self.activities) or self._needs_engine())
         if self.deadlines.active or record.due is not None or record.due_wall is not None:
-            now = self.turn.now
-            record.due = self._set_alarm(ELAPSED, record.due, now.elapsed)
-            record.due_wall = self._set_alarm(WALL, record.due_wall, now.wall)
-        if self.is_dirty:
-            self.is_dirty = False
-            tables.put_record(self.number, record)
-            tables.reindex(self.number, self.terms, terms := record.terms())
-            self.terms = terms
+            now = self.batch.now
+            due = self._alarm(ELAPSED, record.due, now.elapsed)
+            due_wall = self._alarm(WALL, record.due_wall, now.wall)
+            if due != record.due or due_wall != record.due_wall:
+                self.amend(due=due, due_wall=due_wall)
+        if self.record is not self._stored:
+            self.tables.put_record(self.number, self._stored, self.record)
+            self._stored = self.record
 
-    def _set_alarm(self, clock: bytes, old: float | None, now: float) -> float | None:
+    def _needs_engine(self) -> bool:
+        record, run_state = self.record, self.run_state
+        return run_state is not None and (
+            (record.status is Status.BLOCKED and not record.is_blocked_by_check)
+            or run_state.waits_to_retry
+            or (bool(run_state.held) and not record.is_paused)
+        )
+
+    def _file(self, busy: bool) -> None:
+        is_done, done_at = self.run_state is None and not busy, self.record.done_at
+        if is_done != (done_at is not None):
+            self.amend(busy=busy, done_at=self.batch.now.uptime if is_done else None)
+            self.services.sweep.plan_soon(self.batch.now.uptime)
+        elif busy != self.record.busy:
+            self.amend(busy=busy)
+
+    def _alarm(self, clock: bytes, old: float | None, now: float) -> float | None:
         new = self.deadlines.earliest(wall=clock == WALL)
         # An alarm that is too early costs one needless wake. Moving it would cost every step.
         is_early = old is not None and old > now and (new is None or new >= old)
         if new == old or (is_early and self.run_state is not None):
             return old
-        self.is_dirty = True
-        self.turn.tables.move_alarm(clock, self.number, old, new)
         if new is not None:
-            self.turn.after_commit(self.turn.alarms[clock].add, new, self.number)
+            self.batch.add(SetAlarm(clock, new, self.number))
         return new
+
+    def delete(self) -> None:
+        self.tables.delete_instance(self.number, self._stored, self.record)
+        self.drop_machine()  # a query may be waiting for its blobs
+        self.transition(states.Purge())
+
+    def residency(self) -> Residency:
+        if self.transfers is not None and self.transfers.is_awaited(self.state):
+            return "pinned"
+        run_state = self.run_state
+        if self.activities or (run_state is not None and run_state.children >= MANY_CHILDREN):
+            return "busy"
+        return "done" if run_state is None else "idle"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from durable_actors.model.errors import BadValue
@@ -12,18 +13,21 @@ from durable_actors.model.interceptors import WorkflowRun, check_headers
 from durable_actors.model.logs import is_private
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.effects import (
+    Observe,
+)
+from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 
 log = logging.getLogger("durable_actors.engine")
 
 
 def run_opening(instance: Instance, created: Created) -> None:
-    turn = instance.turn
-    run = _run(instance, created, turn.now.wall)
-    for interceptor in turn.settings.interceptors:
+    services = instance.services
+    run = _run(instance, created, services.batch.now.wall)
+    for interceptor in services.settings.interceptors:
         if (then := _safely(interceptor.run_opening, run)) is not None:
-            turn.after_commit(_safely, then)
+            instance.batch.add(Observe(partial(_safely, then)))
     try:
         created.headers = check_headers(run.headers)
     except BadValue as error:
@@ -31,15 +35,15 @@ def run_opening(instance: Instance, created: Created) -> None:
 
 
 def run_closed(instance: Instance, run_state: RunState, closed: Closed) -> None:
-    now = instance.turn.now
+    now = instance.batch.now
     run = _run(instance, run_state.created, now.wall_of(run_state.created_at))
     run.ending, run.failure, run.closed = closed.ending, closed.failure, describe.moment(now.wall)
-    for interceptor in reversed(instance.turn.settings.interceptors):
-        instance.turn.after_commit(_safely, interceptor.run_closed, run)
+    for interceptor in reversed(instance.services.settings.interceptors):
+        instance.batch.add(Observe(partial(_safely, interceptor.run_closed, run)))
 
 
-def committed(turn: Turn, seconds: float) -> None:
-    for interceptor in turn.settings.interceptors:
+def committed(services: Services, seconds: float) -> None:
+    for interceptor in services.settings.interceptors:
         _safely(interceptor.committed, seconds)
 
 
@@ -51,7 +55,7 @@ def _run(instance: Instance, created: Created, wall: float) -> WorkflowRun:
         created.attempt,
         describe.moment(wall),
         dict(created.headers or {}),
-        is_private=is_private(instance.turn.settings.codec),
+        is_private=is_private(instance.services.settings.codec),
     )
 
 

@@ -24,13 +24,20 @@ from durable_actors.model.events import (
 )
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
-from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Cancel, Terminate
-from durable_actors.runtime.instances import activities, calls, interceptors, metadata, queries
+from durable_actors.runtime.instances import (
+    activities,
+    calls,
+    interceptors,
+    metadata,
+    queries,
+    states,
+)
 from durable_actors.runtime.instances.deadlines import MOMENT, Deadline
-from durable_actors.runtime.instances.inbox import Unblocked
+from durable_actors.runtime.instances.inbox import NEXT_RUN, Unblocked
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import (
     ScheduledRunEnded,
@@ -39,26 +46,28 @@ from durable_actors.runtime.tables.messages import (
     StopScheduled,
 )
 from durable_actors.runtime.tables.rows import CallRef
+from durable_actors.runtime.turn.effects import (
+    AnswerRequests,
+    WakeRequests,
+)
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.machine import cut_short
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
 _UNDOS_CUT = "its undos did not finish"
 
-log = logging.getLogger("durable_actors.engine")
-
 
 def open_run(instance: Instance, created: Created) -> None:
     """Begin the history of a run. Its workflow starts after `created.delay`."""
-    record, elapsed = instance.record, instance.turn.now.elapsed
+    elapsed = instance.batch.now.elapsed
     if created.deadline is None and created.options.total_timeout is not None:
         created.deadline = elapsed + created.delay + created.options.total_timeout
-    record.workflow, record.run_id, instance.is_dirty = created.workflow, created.run_id, True
-    record.version, created.rules = created.version, events.VERSION
-    known = instance.turn.registry.workflow(created.workflow, created.version)
+    created.rules = events.VERSION
+    instance.transition(states.BeginRun(created))
+    known = instance.services.registry.workflow(created.workflow, created.version)
     if known is not None and created.attempt == 1:
         created.defaults = known.parameters.defaults or None
-    if instance.turn.settings.interceptors:
+    if instance.services.settings.interceptors:
         interceptors.run_opening(instance, created)
     instance.run_state = RunState(created, elapsed)
     instance.write(created)
@@ -73,7 +82,7 @@ def arm(instance: Instance, run_state: RunState) -> None:
     if (timeout := run_state.times_out_at()) is not None:
         deadlines.set(_TIMEOUT, timeout)
     if (until := instance.record.cleanup_until) is not None:
-        deadlines.set(_CLEANUP, instance.turn.now.elapsed_of_uptime(until))
+        deadlines.set(_CLEANUP, instance.batch.now.elapsed_of_uptime(until))
 
 
 def on_start_due(instance: Instance, deadline: Deadline) -> None:
@@ -83,7 +92,7 @@ def on_start_due(instance: Instance, deadline: Deadline) -> None:
     if run_state.created.options.timeout is not None:
         arm(instance, run_state)
     if run_state.created.delay:
-        instance.turn.after_commit(instance.turn.waits.wake, instance.number, queries.NEXT_RUN)
+        instance.batch.add(WakeRequests(instance.number, NEXT_RUN))
 
 
 def hasten(instance: Instance) -> int:
@@ -113,8 +122,11 @@ def _stop(instance: Instance, event: CancelRequested) -> None:
         close(instance, Closed("cancelled", is_imposed=True))
         return
     instance.offer(event)
-    if instance.is_blocked and run_state.events > instance.turn.settings.max_events:
-        instance.unblock()  # no limit stands in the way of a cancel
+    if (
+        instance.record.status is Status.BLOCKED
+        and run_state.events > instance.services.settings.max_events
+    ):
+        instance.transition(states.TryAgain())  # no limit stands in the way of a cancel
     if instance.record.cleanup_until is None:
         _time_cleanup(instance, run_state)
 
@@ -127,16 +139,15 @@ def on_unblocked(instance: Instance, message: Unblocked) -> None:
 
 def _time_cleanup(instance: Instance, run_state: RunState) -> None:
     if (limit := run_state.created.options.cleanup_timeout) is not None:
-        instance.record.cleanup_until = instance.turn.now.uptime + limit
-        instance.is_dirty = True
+        instance.amend(cleanup_until=instance.batch.now.uptime + limit)
         arm(instance, run_state)
 
 
 def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     assert instance.run_state is not None
-    if instance.is_held:
-        instance.record.cleanup_until, instance.is_dirty = None, True
-    elif instance.turn.now.is_before_uptime(instance.record.cleanup_until):
+    if instance.state is not State.RUNNING:
+        instance.amend(cleanup_until=None)
+    elif instance.batch.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.run_state)
     else:
         returned, cut = instance.machine.cut_short() if instance.machine else ([], cut_short())
@@ -167,14 +178,14 @@ def on_stop_child(instance: Instance, message: StopChild) -> None:
 
 def close(instance: Instance, closed: Closed) -> None:
     """End the current run, and either begin the next or end the instance."""
-    record, run_state = instance.record, instance.run_state
+    run_state = instance.run_state
     assert run_state is not None
     if run_state.stopping:
         closed = _overrule(closed, run_state)
     instance.write(closed)
     instance.flush_history()
     instance.drop_machine()
-    if instance.turn.settings.interceptors:
+    if instance.services.settings.interceptors:
         interceptors.run_closed(instance, run_state, closed)
     if run_state.open:
         calls.release(instance, run_state, terminate=closed.ending == "terminated")
@@ -184,14 +195,10 @@ def close(instance: Instance, closed: Closed) -> None:
     for note in closed.notes:
         metadata.note(instance, note)
     if run_state.had_children:
-        instance.turn.tables.requeue_children(instance.number)
-        instance.turn.plan_sweep(instance.turn.now.uptime)
+        instance.tables.requeue_children(instance.number)
+        instance.services.sweep.plan(instance.batch.now.uptime)
     if run_state.updates:
         queries.cut_off(instance, run_state)
-    record.status = Status.PAUSED if record.is_paused else Status.RUNNING
-    record.reason, record.slow_code, record.is_blocked_by_check = "", None, False
-    record.cleanup_until = None
-    instance.is_blocked, instance.is_dirty = instance.turn.is_offline, True
     if (successor := _successor(instance, run_state, closed)) is not None:
         _hand_over(instance, run_state, successor)
     else:
@@ -206,9 +213,8 @@ def _overrule(closed: Closed, run_state: RunState) -> Closed:
         created = run_state.created
         by_run = run_state.started_at is not None and created.options.timeout is not None
         if by_run and run_state.deadline is not None:
-            by_run = (run_state.started_at or 0) + (
-                created.options.timeout or 0
-            ) < run_state.deadline
+            ends_at = (run_state.started_at or 0) + (created.options.timeout or 0)
+            by_run = ends_at < run_state.deadline
         name = "timeout" if by_run else "total_timeout"
         limit = getattr(created.options, name)
         length = "" if limit is None else f" of {limit:g} s"
@@ -227,10 +233,10 @@ def _imposed(own: Closed, closed: Closed) -> Closed:
 
 
 def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Created | None:
-    turn, created = instance.turn, run_state.created
+    services, created = instance.services, run_state.created
     if closed.ending == "continued":
         pinned = created.pinned and closed.name == created.workflow
-        definition = turn.registry.workflow(closed.name, closed.version)
+        definition = services.registry.workflow(closed.name, closed.version)
         assert definition is not None, "the machine has checked"
         options = created.options if pinned else definition.options
         successor = Created(
@@ -250,12 +256,12 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
         or not retry.allows(created.attempt, closed.failure)
     ):
         return None
-    delay = max(retry.delay(created.attempt, turn.random.random()), MOMENT)
-    if run_state.deadline is not None and turn.now.elapsed + delay >= run_state.deadline:
+    delay = max(retry.delay(created.attempt, services.random.random()), MOMENT)
+    if run_state.deadline is not None and services.batch.now.elapsed + delay >= run_state.deadline:
         return None
-    news = loggable(turn.settings.codec, closed.failure)
-    turn.after_commit(
-        log.warning, "%s failed and is run again in %.3g s: %s", str(instance), delay, news
+    news = loggable(services.settings.codec, closed.failure)
+    services.batch.log(
+        logging.WARNING, "%s failed and is run again in %.3g s: %s", str(instance), delay, news
     )
     again = replace(
         created, arguments=run_state.arguments, run_id=ids.run_after(created.run_id), delay=delay
@@ -265,58 +271,49 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
 
 
 def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> None:
-    tables, record = instance.turn.tables, instance.record
+    tables, record = instance.tables, instance.record
     untaken = run_state.untaken(tables.history(instance.number, record.run))
     if record.run == 1:
         tables.put_origin(instance.number, tables.origin(instance.number))
-    record.run, record.sends_in_transit = record.run + 1, {}
+    run, oldest = record.run + 1, record.oldest_run
     # A failed attempt's history is evidence, and is kept unless there can be no end to them.
     retry = successor.options.retry
     if successor.attempt == 1 or (retry is not None and retry.attempts is None):
-        while record.run - record.oldest_run >= instance.turn.settings.keep_runs:
-            tables.drop_history(instance.number, record.oldest_run)
-            record.oldest_run += 1
+        while run - oldest >= instance.services.settings.keep_runs:
+            tables.drop_history(instance.number, oldest)
+            oldest += 1
+    instance.amend(run=run, oldest_run=oldest, sends_in_transit={})
     open_run(instance, successor)
     for signal in untaken:
         instance.write(signal)
 
 
 def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
-    turn, record = instance.turn, instance.record
-    instance.run_state = None
-    if record.is_paused:
-        record.is_paused = False
-        activities.proceed(instance)
-    record.status, record.closed = Status(closed.ending), turn.now.wall
-    record.reason = "; ".join(str(part) for part in (closed.failure, closed.reason) if part)
-    if closed.has_undos_left:
-        record.tags = {**record.tags, UNDO_TAG: "failed"}
-    elif run_state.is_reopened:
-        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
-    record.calls_done, record.attempts = run_state.calls_done, run_state.created.attempt
+    if instance.record.is_paused:
+        activities.proceed(instance)  # those that it has abandoned
     if closed.ending in ("failed", "cancelled"):
         calls.remember_sends(instance, run_state)
-    if run_state.unread or run_state.set_aside or run_state.returned:
-        record.unread, record.set_aside = run_state.unread_counts(), run_state.set_aside_counts()
-        record.notes = [*record.notes, *run_state.set_aside_notes()]
-    turn.effects.append((turn.waits.notify, instance.number, describe.outcome(record, closed)))
+    instance.run_state = None
+    instance.transition(states.End(closed, run_state, instance.batch.now.wall))
+    services, record = instance.services, instance.record
+    instance.batch.add(AnswerRequests(instance.number, describe.outcome(record, closed)))
     if record.schedule is not None:
-        turn.post(ScheduledRunEnded(record.schedule, instance.number))
+        services.outbox.post(ScheduledRunEnded(record.schedule, instance.number))
     if record.parent is not None:
         tell_parent(instance, closed)
     elif closed.failure is not None:
-        turn.after_commit(
-            log.warning,
+        services.batch.log(
+            logging.WARNING,
             "%s failed: %s",
             str(instance),
-            loggable(turn.settings.codec, closed.failure),
+            loggable(services.settings.codec, closed.failure),
         )
 
 
 def tell_parent(instance: Instance, closed: Closed) -> None:
     parent = instance.record.parent
     assert parent is not None
-    instance.turn.post(
+    instance.services.outbox.post(
         Settle(parent.number, parent.run, _news_for_parent(instance, parent, closed))
     )
 

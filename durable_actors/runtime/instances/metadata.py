@@ -8,28 +8,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from durable_actors.model import events, labels
 from durable_actors.model.labels import Tag
 from durable_actors.model.logs import loggable
-from durable_actors.model.requests import ReadStream, StreamPage
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.tables.reading import Tables
-from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.turn.effects import (
+    WakeRequests,
+)
 
 MAX_NOTES = 50
-_PAGE_VALUES = 1_000
-_PAGE_BYTES = 4 * 1024 * 1024
-
-log = logging.getLogger("durable_actors.engine")
 
 
 def note(instance: Instance, text: str) -> None:
-    instance.record.notes = [*instance.record.notes, text][-MAX_NOTES:]
-    instance.is_dirty = True
-    instance.turn.after_commit(
-        log.warning, "%s: %s", str(instance), loggable(instance.turn.settings.codec, text)
+    instance.amend(notes=[*instance.record.notes, text][-MAX_NOTES:])
+    instance.batch.log(
+        logging.WARNING, "%s: %s", str(instance), loggable(instance.services.settings.codec, text)
     )
 
 
@@ -38,7 +32,7 @@ def on_noted(instance: Instance, notice: events.Noted) -> None:
 
 
 def set_progress(instance: Instance, notice: events.ProgressSet) -> None:
-    instance.turn.tables.put_progress(instance.number, notice.value)
+    instance.tables.put_progress(instance.number, notice.value)
 
 
 def set_tags(instance: Instance, notice: events.TagsSet) -> None:
@@ -46,7 +40,7 @@ def set_tags(instance: Instance, notice: events.TagsSet) -> None:
     if len(tags) > labels.MAX_TAGS:
         note(instance, f"set_tags was ignored: an instance has at most {labels.MAX_TAGS} tags")
     else:
-        instance.record.tags, instance.is_dirty = tags, True
+        instance.amend(tags=tags)
 
 
 def present(tags: Mapping[str, Tag | None]) -> dict[str, Tag]:
@@ -58,21 +52,10 @@ def set_memo(instance: Instance, notice: events.MemoSet) -> None:
     if labels.memo_size(memo) > labels.MAX_LABEL_BYTES:
         note(instance, f"set_memo was ignored: a memo has at most {labels.MAX_LABEL_BYTES:,} bytes")
     else:
-        instance.record.memo, instance.is_dirty = memo, True
+        instance.amend(memo=memo)
 
 
 def publish(instance: Instance, notice: events.Published) -> None:
-    turn = instance.turn
-    turn.tables.publish(instance.number, notice.stream, notice.value)
-    turn.after_commit(turn.waits.wake, instance.number, ("stream", notice.stream))
-
-
-def read_stream(tables: Tables[Any], record: Record, request: ReadStream) -> StreamPage:
-    values: list[bytes] = []
-    size = 0
-    for value in tables.stream(request.number, request.name, request.start):
-        if len(values) == _PAGE_VALUES or size >= _PAGE_BYTES:
-            return StreamPage(values, is_last=False)
-        values.append(value)
-        size += len(value)
-    return StreamPage(values, is_last=not record.status.is_open)
+    services = instance.services
+    services.tables.publish(instance.number, notice.stream, notice.value)
+    services.batch.add(WakeRequests(instance.number, ("stream", notice.stream)))

@@ -19,8 +19,12 @@ from durable_actors.model.requests import Purge, PurgeMatching, Tally
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances.inbox import Prune, Sweep
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.rows import Record
-from durable_actors.runtime.turn.services import SWEEP_INTERVAL, Turn
+from durable_actors.runtime.turn.effects import (
+    PlanSweep,
+)
+from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe, listing
 
 #: Instances deleted in one commit. It must fit in the room that a full store keeps for purges.
@@ -32,57 +36,53 @@ _REVIVABLE = _OPEN | {Status.FAILED}
 
 def on_purge(instance: Instance, request: Purge | None = None) -> None:
     check_purgeable(instance)
-    tables = instance.turn.tables
-    tables.requeue_children(instance.number)
-    tables.delete_instance(instance.number, instance.record)
-    tables.reindex(instance.number, instance.terms, set())
-    instance.drop_machine()  # a query may be waiting for its codec
-    instance.is_purged = True
-    instance.turn.plan_sweep(instance.turn.now.uptime + SWEEP_INTERVAL)
+    instance.tables.requeue_children(instance.number)
+    instance.delete()
+    instance.services.sweep.plan_soon(instance.batch.now.uptime)
 
 
 def check_purgeable(instance: Instance) -> None:
     if instance.run_state is not None:
         raise Refused(f"{instance} is {instance.record.status}; cancel or terminate it first")
-    if instance.pending_activities:
+    if instance.activities:
         raise Refused(f"{instance} has abandoned activities that still run; wait for them")
 
 
 def on_prune(instance: Instance, message: Prune) -> None:
     # Another message in this turn may have purged or redriven it.
-    if not instance.is_purged and instance.run_state is None and not instance.pending_activities:
+    if instance.state is State.CLOSED and not instance.activities:
         on_purge(instance)
         message.tally.count += 1
 
 
 def on_purge_matching(cache: Cache, request: PurgeMatching, reply: Reply) -> None:
-    turn = cache.turn
-    found, start = listing.matching(turn.tables, request.filter, PAGE)
+    services = cache.services
+    found, start = listing.matching(services.tables, request.filter, PAGE)
     tally = Tally(0, start)  # the actors add to it before it is sent
     for number, record in found:
         closed = describe.moment(record.closed or 0)
         is_in_span = (request.closed_since or closed) <= closed <= (request.closed_by or closed)
-        if record.done_at is not None and is_in_span and not _is_needed(turn, record, _OPEN):
+        if record.done_at is not None and is_in_span and not _is_needed(services, record, _OPEN):
             _prune(cache, number, tally)
-    turn.answers.append((reply, tally))
+    services.batch.answer(request, reply, tally)
 
 
-def request_sweep(turn: Turn) -> None:
+def request_sweep(services: Services) -> None:
     """It goes the way of a client's purge, so that it too works in a full store."""
-    turn.next_sweep = math.inf
-    turn.requests.append((Sweep(), lambda answer: None, None))  # type: ignore[arg-type]
+    services.sweep.clear()
+    services.requests.append((Sweep(), lambda answer: None, None))  # type: ignore[arg-type]
 
 
 def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
-    turn = cache.turn
-    tables, retention = turn.tables, turn.settings.retention
+    services = cache.services
+    tables, retention = services.tables, services.settings.retention
     assert retention is not None
     excess = -math.inf if retention.count is None else tables.done_count() - retention.count
     age = math.inf if retention.seconds is None else retention.seconds
     page = list(islice(tables.done(), PAGE))
     for index, (done_at, number) in enumerate(page):
-        if index >= excess and done_at + age > turn.now.uptime:
-            turn.after_commit(turn.plan_sweep, done_at + age)
+        if index >= excess and done_at + age > services.batch.now.uptime:
+            services.batch.add(PlanSweep(done_at + age))
             return
         record = tables.record(number)
         if record is not None and _owes_undos(record):
@@ -90,17 +90,17 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
         elif (
             record is not None
             and record.parent is not None
-            and _is_needed(turn, record, _REVIVABLE)
+            and _is_needed(services, record, _REVIVABLE)
         ):
             tables.set_aside(record.parent.number, number, done_at)
         else:
             _prune(cache, number, Tally(0, None))
-    turn.after_commit(turn.plan_sweep, 0.0 if len(page) == PAGE else math.inf)
+    services.batch.add(PlanSweep(0.0 if len(page) == PAGE else math.inf))
 
 
-def _is_needed(turn: Turn, record: Record, statuses: frozenset[Status]) -> bool:
+def _is_needed(services: Services, record: Record, statuses: frozenset[Status]) -> bool:
     """Whether the run that started it is its parent's current one, and may yet need it."""
-    if record.parent is None or (parent := turn.tables.record(record.parent.number)) is None:
+    if record.parent is None or (parent := services.tables.record(record.parent.number)) is None:
         return False
     return (parent.status in statuses or _owes_undos(parent)) and parent.run == record.parent.run
 
@@ -110,5 +110,5 @@ def _owes_undos(record: Record) -> bool:
 
 
 def _prune(cache: Cache, number: int, tally: Tally) -> None:
-    if (instance := cache.get(number)) is not None:
+    if (instance := cache.get(Instance, number)) is not None:
         instance.tell(Prune(tally))

@@ -10,6 +10,7 @@ from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFo
 from durable_actors.model.events import Entry, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size
+from durable_actors.model.ports import Reply
 from durable_actors.model.requests import (
     AskQuery,
     AskUpdate,
@@ -18,30 +19,31 @@ from durable_actors.model.requests import (
     Rejection,
 )
 from durable_actors.runtime.instances.deadlines import MOMENT
-from durable_actors.runtime.instances.instance import Instance, NotYet
+from durable_actors.runtime.instances.inbox import NEXT_RUN
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.payloads import NotYet
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.turn.effects import (
+    WakeRequests,
+)
 from durable_actors.runtime.turn.pending import Deferred
-from durable_actors.runtime.turn.services import Turn
 from durable_actors.workflow.machine import Machine, block_reason
 from durable_actors.workflow.replay import replay
-
-#: The topic of requests that wait for the next run to start, or for the codec.
-NEXT_RUN = "run"
 
 
 class _Inquiry:
     """Runs workflow code for one caller. If that gets stuck, only the caller is told."""
 
-    def __init__(self, instance: Instance, machine: Machine) -> None:
-        self._instance = instance
-        self._machine = machine
+    def __init__(self, instance: Instance, machine: Machine, reply: Reply) -> None:
+        self._instance, self._machine, self._reply = instance, machine, reply
 
     def __str__(self) -> str:
         return f"a query or validator of {self._instance}"
 
     def run(self, step: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return self._instance.turn.watchdog.run(self, step, *arguments)
+            return self._instance.services.watchdog.run(self, step, *arguments)
         except (NotFound, BadValue):
             raise
         except Exception as error:
@@ -53,35 +55,37 @@ class _Inquiry:
         self._machine.disown_thread()
         instance.drop_machine()
         stuck = Rejection("Refused", f"{self} ran for longer than step_limit at {line}")
-        instance.turn.answers.append((instance.caller, stuck))
+        instance.batch.answer(None, self._reply, stuck)
 
 
-def on_query(instance: Instance, request: AskQuery) -> HandlerResult | Deferred:
+def on_query(instance: Instance, request: AskQuery, reply: Reply) -> HandlerResult | Deferred:
     if instance.run_state is None:
         try:
-            machine = _replay_closed(instance)
+            machine = _replay_closed(instance, reply)
         except NotYet:
             return Deferred(NEXT_RUN)
     elif _is_between_runs(instance, instance.run_state):
         return Deferred(NEXT_RUN)
     else:
         machine = _live_machine(instance)
-    answer = _Inquiry(instance, machine).run(machine.query, request.name, request.arguments)
+    answer = _Inquiry(instance, machine, reply).run(machine.query, request.name, request.arguments)
     if isinstance(answer, Failure):
         return HandlerResult(failure=answer)
-    return HandlerResult(check_size(answer, instance.turn.settings.max_value_size, "the answer"))
+    return HandlerResult(
+        check_size(answer, instance.services.settings.max_value_size, "the answer")
+    )
 
 
-def _replay_closed(instance: Instance) -> Machine:
-    turn, record = instance.turn, instance.record
-    created, _ = turn.tables.creation(instance.number, record.run)
+def _replay_closed(instance: Instance, reply: Reply) -> Machine:
+    services, record = instance.services, instance.record
+    created, _ = services.tables.creation(instance.number, record.run)
     try:
-        history: Iterable[Entry] = turn.tables.history(instance.number, record.run)
-        if turn.blob_io is not None:
-            created, history = instance.opened((created, list(history)))
-        machine = Machine(turn.registry, record.id, created, turn.max_plain_size)
-        turn.spent.append(machine)
-        replay(machine, history, partial(_Inquiry(instance, machine).run, machine.step))
+        history: Iterable[Entry] = services.tables.history(instance.number, record.run)
+        if instance.transfers is not None:
+            created, history = instance.transfers.fetched((created, list(history)))
+        machine = Machine(services.registry, record.id, created, services.max_plain_size)
+        services.spent.append(machine)
+        replay(machine, history, partial(_Inquiry(instance, machine, reply).run, machine.step))
     except (Blocked, NotYet):
         raise
     except Exception as error:
@@ -93,10 +97,12 @@ def _replay_closed(instance: Instance) -> Machine:
 def _is_between_runs(instance: Instance, run_state: RunState) -> bool:
     if (
         run_state.started_at is None
-        and run_state.starts_at > instance.turn.now.elapsed + 2 * MOMENT
+        and run_state.starts_at > instance.batch.now.elapsed + 2 * MOMENT
     ):
         raise Refused(f"{instance} has not started its run yet")
-    return instance.is_waiting or (run_state.started_at is None and not instance.is_held)
+    return instance.state is State.PAYLOAD_IO or (
+        run_state.started_at is None and instance.state is State.RUNNING
+    )
 
 
 def _live_machine(instance: Instance) -> Machine:
@@ -105,23 +111,25 @@ def _live_machine(instance: Instance) -> Machine:
     return instance.machine
 
 
-def on_update(instance: Instance, request: AskUpdate) -> HandlerResult | Deferred:
-    turn, run_state = instance.turn, instance.run_state
+def on_update(instance: Instance, request: AskUpdate, reply: Reply) -> HandlerResult | Deferred:
+    services, run_state = instance.services, instance.run_state
     if (known := _outcome(instance, request.key, request.is_kept)) is not None:
         return known
     if run_state is None:
         raise InstanceClosed(f"{instance} is {instance.record.status}, so it takes no updates")
     if instance.record.is_paused:
         raise Refused(f"{instance} is paused, so it takes no updates; resume it first")
-    if run_state.events >= turn.settings.max_events:
+    if run_state.events >= services.settings.max_events:
         raise Refused(f"the run of {instance} has {run_state.events:,} events (max_events)")
-    check_size(request.arguments, turn.settings.max_value_size, f"update {request.name!r}")
+    check_size(request.arguments, services.settings.max_value_size, f"update {request.name!r}")
     if _is_between_runs(instance, run_state) or (machine := _live_machine(instance)).is_closing:
         return Deferred(NEXT_RUN)
-    failure = _Inquiry(instance, machine).run(machine.validate, request.name, request.arguments)
+    failure = _Inquiry(instance, machine, reply).run(
+        machine.validate, request.name, request.arguments
+    )
     if failure is not None:
         return HandlerResult(failure=failure, ending="rejected")
-    turn.tables.admit(len(request.arguments) + 200)
+    services.tables.admit(len(request.arguments) + 200)
     instance.offer(
         UpdateAccepted(
             request.key, request.name, request.arguments, request.is_kept, request.headers
@@ -138,21 +146,10 @@ def on_await_update(instance: Instance, request: AwaitUpdate) -> HandlerResult |
 
 def _outcome(instance: Instance, key: str, is_kept: bool) -> HandlerResult | Deferred | None:
     if instance.run_state is not None and key in instance.run_state.updates:
-        if not instance.is_waiting:
+        if instance.state is not State.PAYLOAD_IO:
             _live_machine(instance)
         return Deferred(("update", key))
-    return instance.turn.tables.handler_result(instance.number, key, is_kept, instance.turn.now)
-
-
-def stored_result(turn: Turn, request: object) -> HandlerResult | None:
-    """How the update that a request asks about has ended, if the store knows."""
-    if not isinstance(request, AskUpdate | AwaitUpdate):
-        return None
-    record = turn.tables.record(request.number)
-    if record is None or record.created != request.ref.created:
-        return None
-    is_kept = isinstance(request, AwaitUpdate) or request.is_kept
-    return turn.tables.handler_result(request.number, request.key, is_kept, turn.now)
+    return instance.tables.handler_result(instance.number, key, is_kept, instance.batch.now)
 
 
 def complete(instance: Instance, command: UpdateCompleted) -> None:
@@ -168,9 +165,9 @@ def cut_off(instance: Instance, run_state: RunState) -> None:
         _settle(instance, accepted, HandlerResult(ending="cut off"))
 
 
-def _settle(instance: Instance, accepted: UpdateAccepted, handler_result: HandlerResult) -> None:
-    turn = instance.turn
-    turn.tables.put_handler_result(
-        instance.number, accepted.key, accepted.is_kept, turn.now, handler_result
+def _settle(instance: Instance, accepted: UpdateAccepted, result: HandlerResult) -> None:
+    services = instance.services
+    services.tables.put_handler_result(
+        instance.number, accepted.key, accepted.is_kept, services.batch.now, result
     )
-    turn.after_commit(turn.waits.wake, instance.number, ("update", accepted.key))
+    services.batch.add(WakeRequests(instance.number, ("update", accepted.key)))

@@ -24,8 +24,9 @@ from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
-from durable_actors.runtime.instances import activities, calls, lifecycle, signals, starts
+from durable_actors.runtime.instances import activities, calls, lifecycle, signals, starts, states
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Deliver, Rejoin, Settle
 from durable_actors.runtime.tables.reading import Tables
@@ -47,7 +48,7 @@ class _Plan(NamedTuple):
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
-    tables, record = instance.turn.tables, instance.record
+    tables, record = instance.tables, instance.record
     may_owe = record.status in _REDRIVEN_WITH_PARENT or (
         not record.status.is_open and UNDO_TAG in record.tags
     )
@@ -183,24 +184,23 @@ def _is_child(record: Record, parent: int) -> bool:
 
 
 def _carry_out(instance: Instance, plan: _Plan) -> None:
-    turn, record, number = instance.turn, instance.record, instance.number
+    services, record, number = instance.services, instance.record, instance.number
     created = plan.opening.events[0]
     assert isinstance(created, events.Created)
     if record.run == 1:
-        turn.tables.put_origin(number, turn.tables.origin(number))
-    record.run += 1
+        services.tables.put_origin(number, services.tables.origin(number))
+    refused = record.sends_refused
+    instance.amend(run=record.run + 1, sends_refused=[])
+    record = instance.record
     entries = [replace(plan.opening, events=[replace(created, deadline=None)])]
     entries += (
         Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
         for step in plan.kept
     )
     for index, entry in enumerate(entries):
-        turn.tables.append(number, record.run, index, entry)
+        services.tables.append(number, record.run, index, entry)
     run_state = instance.run_state = RunState.of(entries)
-    record.status, record.closed, record.reason = Status.RUNNING, None, ""
-    record.unread, record.set_aside, instance.is_dirty = {}, {}, True
-    if events.UndosRedriven() not in plan.held:  # it goes back to before any undo was due
-        record.tags = {name: value for name, value in record.tags.items() if name != UNDO_TAG}
+    instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for event in plan.held:
         _hold(instance, event)
@@ -209,18 +209,20 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
             _hold(instance, events.CallCancelled(call))
     lifecycle.arm(instance, run_state)
     calls.restore(instance, run_state)
-    activities.restore(
-        instance, describe.pending_activities_of(turn.tables, number, record, run_state)
-    )
-    undelivered, record.sends_refused = plan.failed.union(record.sends_refused), []
+    activities.restore(instance, describe.activities_of(services.tables, number, record, run_state))
+    undelivered = plan.failed.union(refused)
     for call, (command, _) in run_state.open.items():
         link = CallRef(number, record.run, call)
         if isinstance(command, events.ChildScheduled):
-            turn.post(Rejoin(link, record.id, command, is_redriven=call not in plan.stopped))
+            services.outbox.post(
+                Rejoin(link, record.id, command, is_redriven=call not in plan.stopped)
+            )
         elif isinstance(command, events.SignalSent) and call in undelivered:
-            turn.post(Deliver(link, command.target, signals.signal_of(command)))
+            services.outbox.post(Deliver(link, command.target, signals.signal_of(command)))
         elif isinstance(command, events.SignalSent) and call not in record.sends_in_transit:
-            turn.post(Settle(number, record.run, events.CallCompleted(call, ANY.pack(None))))
+            services.outbox.post(
+                Settle(number, record.run, events.CallCompleted(call, ANY.pack(None)))
+            )
 
 
 def _hold(instance: Instance, event: events.Input) -> None:
@@ -230,15 +232,15 @@ def _hold(instance: Instance, event: events.Input) -> None:
 
 def on_rejoin(instance: Instance, message: Rejoin) -> None:
     """Become the child of the parent's new run."""
-    turn, record = instance.turn, instance.record
-    if instance.is_purged:
-        return signals.refuse(turn, message.parent, starts.purged_child(message.command))
-    record.parent, instance.is_dirty = message.parent, True
+    services, record = instance.services, instance.record
+    if instance.state is State.PURGED:
+        return signals.refuse(services, message.parent, starts.purged_child(message.command))
+    instance.amend(parent=message.parent)
     if instance.run_state is not None:
         return
     if message.is_redriven and record.status in _REDRIVEN_WITH_PARENT:
         with suppress(Refused):  # then its ending stands
-            return _carry_out(instance, _plan(turn.tables, instance.number, record))
-    closing = turn.tables.closing(instance.number, record.run)
+            return _carry_out(instance, _plan(services.tables, instance.number, record))
+    closing = services.tables.closing(instance.number, record.run)
     assert closing is not None
     lifecycle.tell_parent(instance, closing[0])

@@ -16,11 +16,11 @@ from durable_actors.model.values import ANY
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.messages import Deliver, Settle
 from durable_actors.runtime.tables.rows import CallRef
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.services import Services
 
 
 def on_send(instance: Instance, request: Send) -> None:
-    tables = instance.turn.tables
+    tables = instance.tables
     if request.key is not None and tables.has_key(instance.number, instance.record, request.key):
         return
     if instance.run_state is not None:
@@ -31,7 +31,7 @@ def on_send(instance: Instance, request: Send) -> None:
 
 
 def accept(instance: Instance, signal: SignalReceived) -> None:
-    run_state, settings = instance.run_state, instance.turn.settings
+    run_state, settings = instance.run_state, instance.services.settings
     if run_state is None:
         raise InstanceClosed(f"{instance} is {instance.record.status}, so it takes no signals")
     check_size(signal.value, settings.max_value_size, f"the value of signal {signal.name!r}")
@@ -48,7 +48,7 @@ def accept(instance: Instance, signal: SignalReceived) -> None:
 def send(instance: Instance, command: SignalSent) -> None:
     instance.write(command)
     sender = CallRef(instance.number, instance.record.run, command.call)
-    instance.turn.post(Deliver(sender, command.target, signal_of(command)))
+    instance.services.outbox.post(Deliver(sender, command.target, signal_of(command)))
 
 
 def signal_of(command: SignalSent) -> SignalReceived:
@@ -60,13 +60,13 @@ def on_deliver(instance: Instance, message: Deliver) -> None:
     try:
         accept(instance, message.signal)
     except DurableError as error:
-        refuse(instance.turn, sender, error)
+        refuse(instance.services, sender, error)
     else:
         delivered = CallCompleted(sender.call, ANY.pack(None))
-        instance.turn.post(Settle(sender.number, sender.run, delivered))
+        instance.services.outbox.post(Settle(sender.number, sender.run, delivered))
 
 
-def refuse(turn: Turn, caller: CallRef, error: DurableError) -> None:
+def refuse(services: Services, caller: CallRef, error: DurableError) -> None:
     """Have `error` raised in the workflow that made a call."""
     failed = CallFailed(caller.call, Failure.of(error), refused=True)
-    turn.post(Settle(caller.number, caller.run, failed))
+    services.outbox.post(Settle(caller.number, caller.run, failed))

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from durable_actors.model.errors import AlreadyExists, DurableError, NotFound, Refused
 from durable_actors.model.events import ChildScheduled, Created, SignalReceived
 from durable_actors.model.info import Status
@@ -18,12 +20,19 @@ from durable_actors.model.ports import Reply
 from durable_actors.model.requests import NewInstance, Pause, Ref, Send, Start, rejection
 from durable_actors.model.values import Walk
 from durable_actors.runtime.hosting.cache import Cache
-from durable_actors.runtime.instances import administration, metadata, purging, signals
+from durable_actors.runtime.instances import (
+    administration,
+    lifecycle,
+    metadata,
+    purging,
+    signals,
+)
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Rejoin, StartChild
 from durable_actors.runtime.tables.rows import Origin, Record
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.services import Services
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine.delivery import validated
 
@@ -41,10 +50,22 @@ class SignalWithStart(NamedTuple):
     reply: Reply
 
 
+def find(cache: Cache, instance_id: str) -> Instance | None:
+    number = cache.services.tables.number_of(instance_id)
+    return None if number is None else cache.get(Instance, number)
+
+
+def create(cache: Cache, record: Record, created: Created) -> Instance:
+    instance = cache.create(Instance, record, True)
+    instance.tables.put_id(record.id, instance.number)
+    lifecycle.open_run(instance, created)
+    return instance
+
+
 def on_start(cache: Cache, request: Start, reply: Reply) -> None:
-    turn = cache.turn
+    services = cache.services
     # Everything is checked before anything is changed.
-    checked = [check_call(turn, new) for new in request.instances]
+    checked = [check_call(services, new) for new in request.instances]
     found = [
         _check(cache, request, new, definition)
         for new, (definition, _) in zip(request.instances, checked, strict=True)
@@ -58,7 +79,7 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
     unread: list[SignalReceived] | None = None
     if (signal := request.signal) is not None:  # then there is exactly one instance
         check_size(
-            signal.value, turn.settings.max_value_size, f"the value of signal {signal.name!r}"
+            signal.value, services.settings.max_value_size, f"the value of signal {signal.name!r}"
         )
         if (old := found[0]) is not None and not size:
             return old.tell(SignalWithStart(cache, request, reply))
@@ -66,19 +87,20 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
             unread = _untaken(old)
         size += sum(len(each.value) for each in (*(unread or ()), signal))
     if size:
-        turn.tables.admit(size)
+        services.tables.admit(size)
     refs: list[Ref] = []
     for new, instance, call in zip(request.instances, found, checked, strict=True):
         legacy = None
         if instance is not None and _is_replaced(instance, request):
             if unread is not None:
-                legacy = turn.tables.bequeath_keys(instance.number, instance.record)
+                legacy = services.tables.bequeath_keys(instance.number, instance.record.legacy)
+                instance.amend(legacy=None)  # or the purge would delete those keys
             if not unread:
                 _report_dropped(instance)
             purging.on_purge(instance)
             instance = None
-        refs.append((instance or _create(cache, request, new, call, unread or (), legacy)).ref)
-    turn.answers.append((reply, refs))
+        refs.append((instance or _start(cache, request, new, call, unread or (), legacy)).ref)
+    services.batch.answer(request, reply, refs)
 
 
 def on_signal_with_start(instance: Instance, message: SignalWithStart) -> None:
@@ -86,16 +108,16 @@ def on_signal_with_start(instance: Instance, message: SignalWithStart) -> None:
     assert request.signal is not None
     try:
         # It may have closed, or even gone, since the start was looked at.
-        if instance.is_purged or _is_replaced(instance, request):
+        if instance.state is State.PURGED or _is_replaced(instance, request):
             return on_start(cache, request, reply)
         signals.on_send(instance, Send(instance.ref, request.signal, request.signal_key))
         answer: object = [instance.ref]
     except DurableError as error:
         answer = rejection(error)
-    instance.turn.answers.append((reply, answer))
+    instance.batch.answer(request, reply, answer)
 
 
-def _create(
+def _start(
     cache: Cache,
     request: Start,
     new: NewInstance,
@@ -103,22 +125,22 @@ def _create(
     unread: Sequence[SignalReceived],
     legacy: int | None,
 ) -> Instance:
-    turn, (known, arguments) = cache.turn, call
-    created = Created(new.workflow, arguments, turn.new_id(), request.delay, known.options)
+    services, (known, arguments) = cache.services, call
+    created = Created(new.workflow, arguments, services.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
-    record = Record(new.id, new.workflow, created.run_id, turn.now.wall, legacy=legacy)
+    record = Record(new.id, new.workflow, created.run_id, services.batch.now.wall, legacy=legacy)
     if request.tags or request.memo:
-        record.tags, record.memo = metadata.present(request.tags), request.memo
-    instance = cache.create(record, created)
+        record = replace(record, tags=metadata.present(request.tags), memo=request.memo)
+    instance = create(cache, record, created)
     if arguments is not new.arguments:  # a repeat of the start is compared with what was given
-        turn.tables.put_origin(instance.number, Origin(new.workflow, new.arguments))
+        services.tables.put_origin(instance.number, Origin(new.workflow, new.arguments))
     if request.paused:
         administration.on_pause(instance, Pause(instance.ref))
     if request.signal is not None:
         for signal in (*unread, request.signal):
             instance.write(signal)
         if request.signal_key is not None:
-            turn.tables.put_key(instance.number, request.signal_key)
+            services.tables.put_key(instance.number, request.signal_key)
     return instance
 
 
@@ -129,7 +151,7 @@ def _hands_over(old: Instance, new: NewInstance) -> bool:
 
 
 def _untaken(old: Instance) -> list[SignalReceived]:
-    tables, record = old.turn.tables, old.record
+    tables, record = old.tables, old.record
     history = partial(tables.history, old.number, record.run)
     return RunState.of(history()).untaken(history()) if record.unread or record.set_aside else []
 
@@ -140,24 +162,24 @@ def _report_dropped(old: Instance) -> None:
     dropped = [f"{count:,} unread of signal {name!r}" for name, count in counts.items()]
     if dropped:
         news = "%s was %s and is replaced, which drops %s"
-        old.turn.after_commit(log.warning, news, str(old), record.status, ", ".join(dropped[:20]))
+        old.batch.log(logging.WARNING, news, str(old), record.status, ", ".join(dropped[:20]))
 
 
-def check_call(turn: Turn, new: NewInstance) -> tuple[Definition, bytes]:
+def check_call(services: Services, new: NewInstance) -> tuple[Definition, bytes]:
     """Raise unless the engine can run this call. Returns its arguments in their validated form."""
-    definition = turn.registry.workflow(new.workflow, new.version)
+    definition = services.registry.workflow(new.workflow, new.version)
     if definition is None:
-        raise NotFound(turn.registry.missing_workflow(new.workflow, new.version))
-    if new.home and (clash := turn.registry.clash_with_home(definition, new.home)):
+        raise NotFound(services.registry.missing_workflow(new.workflow, new.version))
+    if new.home and (clash := services.registry.clash_with_home(definition, new.home)):
         raise Refused(clash)
-    if len(new.arguments) > turn.settings.max_value_size:
-        check_size(new.arguments, turn.settings.max_value_size, f"the call of {definition}")
-    if turn.blob_io is None or not encoding.is_encoded(new.arguments):
+    if len(new.arguments) > services.settings.max_value_size:
+        check_size(new.arguments, services.settings.max_value_size, f"the call of {definition}")
+    if services.blob_io is None or not encoding.is_encoded(new.arguments):
         walk = Walk(is_first=True)
         arguments = definition.parameters.unpack(new.arguments, walk=walk)
         if walk.has_validated:
             packed = validated(
-                definition.parameters, new.arguments, arguments, turn.settings.max_value_size
+                definition.parameters, new.arguments, arguments, services.settings.max_value_size
             )
             return definition, packed or new.arguments
     return definition, new.arguments
@@ -167,7 +189,7 @@ def _check(
     cache: Cache, request: Start, new: NewInstance, definition: Definition
 ) -> Instance | None:
     """Raise if `new` cannot be started. Otherwise return the instance that has its id."""
-    instance = cache.find(new.id)
+    instance = find(cache, new.id)
     if instance is None:
         return None
     if request.if_exists == "fail":
@@ -177,7 +199,7 @@ def _check(
         if origin.workflow != new.workflow:
             difference = f"workflow {origin.workflow!r}"
         elif not encoding.same(
-            cache.turn.settings.codec,
+            cache.services.settings.codec,
             definition.parameters.same,
             origin.arguments,
             new.arguments,
@@ -198,15 +220,19 @@ def _is_replaced(instance: Instance, request: Start) -> bool:
     if request.if_exists != "replace" or instance.run_state is not None:
         return False
     key = request.signal_key
-    return key is None or not instance.turn.tables.has_key(instance.number, instance.record, key)
+    return key is None or not instance.tables.has_key(instance.number, instance.record, key)
 
 
 def _origin(instance: Instance) -> Origin:
-    if origin := instance.turn.tables.stored_origin(instance.number):
+    if origin := instance.tables.stored_origin(instance.number):
         return origin
-    if instance.run_state is not None and instance.record.run == 1 and not instance.is_damaged:
+    if (
+        instance.run_state is not None
+        and instance.record.run == 1
+        and instance.state is not State.DAMAGE
+    ):
         return Origin(instance.run_state.created.workflow, instance.run_state.created.arguments)
-    return instance.turn.tables.origin(instance.number)
+    return instance.tables.origin(instance.number)
 
 
 def purged_child(command: ChildScheduled) -> Refused:
@@ -215,26 +241,25 @@ def purged_child(command: ChildScheduled) -> Refused:
 
 
 def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
-    turn, command = cache.turn, message.command
-    if (instance := cache.find(command.id)) is not None:
+    services, command = cache.services, message.command
+    if (instance := find(cache, command.id)) is not None:
         link, ours = instance.record.parent, (message.parent.number, message.parent.call)
         if isinstance(message, Rejoin) and link and (link.number, link.call) == ours:
             return instance.tell(message)
         clash = AlreadyExists(f"the child's id {command.id!r} belongs to another instance")
-        signals.refuse(turn, message.parent, clash)
+        signals.refuse(services, message.parent, clash)
         return
     if isinstance(message, Rejoin):
-        return signals.refuse(turn, message.parent, purged_child(command))
-    known = turn.registry.workflow(command.name, command.version)
+        return signals.refuse(services, message.parent, purged_child(command))
+    known = services.registry.workflow(command.name, command.version)
     created = Created(
         command.name,
         command.arguments,
-        message.run_id or turn.new_id(),
+        message.run_id or services.new_id(),
         options=command.options,
         pinned=command.pinned,
         headers=command.headers,
         version=known.version if known else command.version,
     )
-    record = Record(command.id, command.name, created.run_id, turn.now.wall)
-    record.parent, record.parent_id = message.parent, message.parent_id
-    cache.create(record, created)
+    record = Record(command.id, command.name, created.run_id, services.batch.now.wall)
+    create(cache, replace(record, parent=message.parent, parent_id=message.parent_id), created)

@@ -15,7 +15,7 @@ from durable_actors.runtime.instances.instance import Instance
 
 def start(instance: Instance, command: Timed) -> None:
     instance.write(command)
-    now = instance.turn.now
+    now = instance.batch.now
     if isinstance(command, TimerStarted) and command.wall and command.seconds <= now.wall:
         instance.deadlines.set(_deadline(command.call), now.elapsed + MOMENT)
     else:

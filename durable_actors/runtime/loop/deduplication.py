@@ -13,7 +13,7 @@ from typing import Any
 from durable_actors.model import wire
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Rejection, Request
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn.services import Services
 
 
 class _Receipt:
@@ -29,13 +29,13 @@ class _Receipt:
 
 
 class Deduplication:
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+    def __init__(self, services: Services) -> None:
+        self._services = services
         self._open: dict[bytes, _Receipt] = {}
 
     def recall(self, request_id: bytes, request: Request[Any], reply: Reply) -> bool:
         """Answer a request that an earlier commit carried out, whatever becomes of the next."""
-        stored = self._turn.tables.receipt(self._turn.now, request_id)
+        stored = self._services.tables.receipt(self._services.batch.now, request_id)
         if stored is not None:
             reply(wire.decode_answer(request, stored))
         return stored is not None
@@ -52,7 +52,9 @@ class Deduplication:
         """Add this turn's answers to its commit."""
         if self._open:
             self._open = {}
-            for reply, answer in self._turn.answers:
+            for reply, answer in self._services.batch.answers:
                 if isinstance(reply, _Receipt) and not isinstance(answer, Rejection):
                     stored = wire.encode_answer(answer)
-                    self._turn.tables.put_receipt(self._turn.now, reply.request_id, stored)
+                    self._services.tables.put_receipt(
+                        self._services.batch.now, reply.request_id, stored
+                    )

@@ -15,7 +15,7 @@ from durable_actors.model.errors import Refused, StoreDamaged, Unreachable
 from durable_actors.model.ports import Clock, Reply, Transport
 from durable_actors.model.requests import Rejection, Request, rejection
 from durable_actors.model.settings import Settings
-from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.loop.loop import HostRequests, Loop
 from durable_actors.runtime.turn.watchdog import Superseded, Watchdog
 from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
@@ -33,12 +33,15 @@ class Driver:
         registry: Registry,
         settings: Settings,
         hang_up: Callable[[], None],
+        host_requests: HostRequests,
     ) -> None:
         """`hang_up` closes the transport if an error ends the loop, so that no peer waits on."""
         self._hang_up = hang_up
         self._transport = transport
         self._watchdog = Watchdog(settings.step_limit, self._spawn)
-        self.loop = Loop(store, transport, clock, registry, settings, self._watchdog, Random())
+        self.loop = Loop(
+            store, transport, clock, registry, settings, self._watchdog, Random(), host_requests
+        )
         self._pid = os.getpid()
         self._stopping = False
         #: Done when the loop has ended, with the error that ended it, if any.
@@ -48,8 +51,8 @@ class Driver:
         self._dismissing = threading.Lock()
 
     def start(self) -> None:
-        if self.loop.turn.blob_io is not None:
-            self.loop.turn.blob_io.use_threads()
+        if self.loop.services.blob_io is not None:
+            self.loop.services.blob_io.use_threads()
         self._watchdog.start()
         self._spawn()
 
@@ -79,8 +82,8 @@ class Driver:
         self._transport.wake()
         self.ended.exception()
         self._watchdog.close()
-        if self.loop.turn.blob_io is not None:
-            self.loop.turn.blob_io.close()
+        if self.loop.services.blob_io is not None:
+            self.loop.services.blob_io.close()
 
     def _spawn(self) -> None:
         threading.Thread(target=self._serve, name="durable-actors-engine", daemon=True).start()

@@ -1,6 +1,6 @@
 """What each turn takes in, and what becomes of that when its commit fails.
 
-After a failure the engine *rests*: it answers clients, but keeps the workers' results in hand,
+After a failure the engine *backs off*: it answers clients, but keeps the workers' results in hand,
 fires no timer and hands out no task until it is time to try again. A cancel, terminate or purge
 that was in the failed turn gets a turn to itself, which may use the room that the store keeps.
 """
@@ -10,25 +10,15 @@ from __future__ import annotations
 import logging
 from collections import deque
 
-from durable_actors.model import requests
 from durable_actors.model.errors import StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
-from durable_actors.runtime.instances.inbox import Sweep
 from durable_actors.runtime.turn.pending import Asked
 
-#: How long work rests after a commit has failed.
+#: How long the engine backs off after a commit has failed.
 RETRY_COMMIT = 0.5
 _LOG_EVERY = 60.0
 _ALL = 2**31
-
-_URGENCY: dict[type, Urgency] = {
-    requests.Cancel: Urgency.STOPPING,
-    requests.Terminate: Urgency.STOPPING,
-    requests.Purge: Urgency.PURGING,
-    requests.PurgeMatching: Urgency.PURGING,
-    Sweep: Urgency.PURGING,
-}
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -65,7 +55,7 @@ class Intake:
         self.reports = reports
         if self._urgent:
             self.asked = [self._urgent.popleft()]
-            self.urgency = _URGENCY[type(self.asked[0][0])]
+            self.urgency = self.asked[0][0].traits.urgency
         else:
             self.asked = [self._waiting.popleft() for _ in range(arrived)]
             self.urgency = Urgency.PROGRESS
@@ -85,14 +75,14 @@ class Intake:
         if self.reports:
             self._most_reports = max(len(self.reports) // 2, 1)
         self._in_hand, self.reports = self.reports + self._in_hand, []
-        self.rest(error, uptime)
+        self.back_off(error, uptime)
         asked, self.asked = self.asked, []
         if self.urgency is not Urgency.PROGRESS:
             return asked
-        self._urgent += (each for each in asked if type(each[0]) in _URGENCY)
-        return [each for each in asked if type(each[0]) not in _URGENCY]
+        self._urgent += (each for each in asked if each[0].traits.urgency < Urgency.PROGRESS)
+        return [each for each in asked if each[0].traits.urgency >= Urgency.PROGRESS]
 
-    def rest(self, error: StoreFull, uptime: float) -> None:
+    def back_off(self, error: StoreFull, uptime: float) -> None:
         if not self._backing_off_until or uptime - self._backing_off_until > _LOG_EVERY:
             log.error("%s Work rests until there is room.", error)
         self._backing_off_until = uptime + RETRY_COMMIT

@@ -9,11 +9,18 @@ This file has no thread and reads no real clock, so a test can drive it turn by 
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from random import Random
+from typing import Any
+
+from msgspec.structs import astuple
 
 from durable_actors.model.errors import StoreFull
+from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejection
 from durable_actors.model.settings import Settings
@@ -23,19 +30,27 @@ from durable_actors.runtime.background.scrub import Scrub
 from durable_actors.runtime.background.strays import Strays
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
-from durable_actors.runtime.loop import router
+from durable_actors.runtime.instances.kind import INSTANCES, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.intake import Intake
-from durable_actors.runtime.schedules import firing
+from durable_actors.runtime.payloads.blob_io import BlobIO
+from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
 from durable_actors.runtime.tables import opening
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import Meta
-from durable_actors.runtime.turn.pending import Asked
-from durable_actors.runtime.turn.services import Turn
+from durable_actors.runtime.turn import effects
+from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
+from durable_actors.runtime.turn.batch import Batch
+from durable_actors.runtime.turn.outbox import Outbox
+from durable_actors.runtime.turn.pending import Asked, PendingRequests
+from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
+
+KINDS = (INSTANCES, SCHEDULES)
 
 #: The wall clock may be stepped at any time, so it is looked at this often.
 LONGEST_WAIT = 60.0
@@ -52,6 +67,10 @@ class _Unwinding:
         """Nobody waits for it."""
 
 
+#: By type, how its host answers a request that is about neither an actor nor the store.
+HostRequests = Mapping[type, Callable[["Loop", Any], object]]
+
+
 class Loop:
     def __init__(
         self,
@@ -62,29 +81,49 @@ class Loop:
         settings: Settings,
         watchdog: Watchdog,
         random: Random,
+        host_requests: HostRequests | None = None,
+        is_offline: bool = False,
     ) -> None:
-        self._store = store
-        self._transport = transport
+        self._store, self._transport = store, transport
         tables = opening.writable(store, settings.codec)
-        if isinstance(tables, opening.CodedCatalog):
-            settings = replace(settings, codec=tables.codec)  # it knows the store's blobs
-        meta = tables.meta()
+        meta, codec = tables.meta(), tables.pipeline.codec
         self._clock = EngineClock(clock, meta.now if meta else None)
-        self.turn = Turn(
-            tables, transport, registry, settings, watchdog, random, self._clock.read()
+        now = self._clock.read()
+        self.requests: deque[Asked] = deque()
+        self.services = services = Services(
+            registry,
+            replace(settings, codec=codec),  # this one knows the store's blobs
+            is_offline,
+            max_plain_size=encoding.size_limit(codec, settings.max_value_size),
+            claims_until=now.uptime + settings.lease,
+            random=random,
+            watchdog=watchdog,
+            tables=tables,
+            outbox=Outbox(tables, is_offline),
+            batch=Batch(now),
+            transport=transport,
+            pending=PendingRequests(self.requests),
+            alarms={clock: Alarms(partial(tables.alarms, clock)) for clock in (ELAPSED, WALL)},
+            sweep=SweepAlarm(settings.retention is not None),
+            blob_io=None if codec is None else BlobIO(tables.pipeline, transport.wake),
+            requests=self.requests,
+            spent=[],
+            routes={},
         )
-        self.cache = Cache(self.turn, router.RULES, meta.last_number if meta else 0)
+        services.sweep.plan_soon(now.uptime)
+        self.cache = Cache(services, KINDS, meta.last_number if meta else 0)
+        others = {kind: partial(answer, self) for kind, answer in (host_requests or {}).items()}
+        self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
-        self.requests = self.turn.requests
-        self._receipts = Deduplication(self.turn)
+        self._deduplication = Deduplication(services)
         self._intake = Intake(self.requests)
         #: This turn's requests, each with the reply that it was routed with.
         self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
-        chores: list[Chore] = [CodeCheck(self.cache), Scrub(self.turn)]
-        if self.turn.blob_io is not None:
-            chores.append(Strays(self.turn))
+        chores: list[Chore] = [CodeCheck(self.cache), Scrub(services)]
+        if services.blob_io is not None:
+            chores.append(Strays(services, services.blob_io))
         self._background = Background(chores, lambda: self._clock.read().uptime)
         #: This turn has yet to give the background work its chance.
         self._may_do_chores = False
@@ -95,56 +134,59 @@ class Loop:
         return self._intake.is_backing_off
 
     def time_to_wait(self) -> float:
-        now, turn = self._clock.read(), self.turn
-        if turn.spent:
+        now, services = self._clock.read(), self.services
+        if services.spent:
             return 0
         longest = _WAIT_IN_DOUBT if self._clock.is_in_doubt else LONGEST_WAIT
-        wait = min(longest, turn.next_sweep - now.uptime)
-        if (rest := self._intake.time_to_wait(now.uptime)) is not None:
-            return max(min(wait, rest), 0)
-        if self._recover_from or turn.has_stored_messages or self._store.wants_fold:
+        wait = min(longest, services.sweep.due - now.uptime)
+        if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
+            return max(min(wait, back_off), 0)
+        if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
             return 0
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
-            if (due := turn.alarms[clock].earliest()) is not None:
+            if (due := services.alarms[clock].earliest()) is not None:
                 wait = min(wait, due - time)
         return max(min(wait, self._background.due() - now.uptime), 0)
 
     def drain(self) -> None:
-        """Put all that has arrived into control queues."""
-        turn, cache, intake = self.turn, self.cache, self._intake
+        """Put all that has arrived into the inboxes of its actors."""
+        services, cache, intake = self.services, self.cache, self._intake
         reports, arrived = self._transport.receive(), len(self.requests)
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
         intake.take(reports, arrived, now.uptime)
-        is_working = not (intake.is_backing_off or turn.is_offline)
-        turn.begin(now, take_messages=is_working)
-        if turn.next_sweep <= now.uptime and not turn.is_offline:
-            purging.request_sweep(turn)
-        self._may_do_chores = is_working
-        if is_working:
-            for number in self._due():
-                router.wake(cache, number)
+        self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
+        services.batch.begin(now)
+        services.outbox.begin(take_stored=is_working)
+        if services.sweep.due <= now.uptime and not services.is_offline:
+            purging.request_sweep(services)
+        for number in self._due() if is_working else ():
+            cache.wake(number)
         for report in intake.reports:
-            router.route_report(cache, report)
+            if report[0] == "recovery":
+                services.tables.put_recovery_state(report[2])
+            else:
+                route_report(cache, report)
         for asked in list(intake.asked):
             request, reply, request_id = asked
             if request_id is None:
                 self._routed.append(asked)
-                router.route_request(cache, request, reply)
-            elif self._receipts.recall(request_id, request, reply):
+                self._router.route_request(request, reply)
+            elif self._deduplication.recall(request_id, request, reply):
                 intake.asked.remove(asked)
-            elif (receipt := self._receipts.admit(request_id, reply)) is not None:
+            elif (receipt := self._deduplication.admit(request_id, reply)) is not None:
                 self._routed.append((request, receipt, request_id))
-                router.route_request(cache, request, receipt)
+                self._router.route_request(request, receipt)
 
     def _due(self) -> list[int]:
-        alarms, now = self.turn.alarms, self.turn.now
-        numbers = alarms[ELAPSED].pop_due(now.elapsed) + alarms[WALL].pop_due(now.wall)
-        if self.turn.blob_io is not None:
-            numbers += self.turn.blob_io.take_finished()
+        services, now = self.services, self.services.batch.now
+        numbers = services.alarms[ELAPSED].pop_due(now.elapsed)
+        numbers += services.alarms[WALL].pop_due(now.wall)
+        if services.blob_io is not None:
+            numbers += services.blob_io.take_finished()
         if self._recover_from == 1 or self._clock.has_stepped:
-            numbers += firing.ahead_of_clock(self.turn)
+            numbers += ahead_of_clock(services)
         if self._recover_from:
-            busy = list(islice(self.turn.tables.busy(self._recover_from), RECOVER_PER_TURN))
+            busy = list(islice(services.tables.busy(self._recover_from), RECOVER_PER_TURN))
             self._recover_from = busy[-1] + 1 if len(busy) == RECOVER_PER_TURN else 0
             numbers += busy
         return numbers
@@ -154,30 +196,30 @@ class Loop:
         self._run_actors()
         if self._may_do_chores:
             self._may_do_chores = False
-            self._background.work(self.turn.now.uptime, self._run_actors)
+            self._background.work(self.services.batch.now.uptime, self._run_actors)
 
     def _run_actors(self) -> None:
-        turn, cache, ready = self.turn, self.cache, self.cache.ready
-        while ready or turn.messages:
-            while turn.messages:
-                router.route_message(cache, turn.messages.popleft())
+        ready, messages, spent = self.cache.ready, self.services.outbox.due, self.services.spent
+        while ready or messages:
+            while messages:
+                self._router.route_message(messages.popleft())
             while ready:
                 ready[0].run()
                 ready.popleft().is_ready = False
-        while turn.spent:
-            machine = turn.spent.pop()
-            turn.watchdog.run(_Unwinding(), machine.dispose)
+        while spent:
+            self.services.watchdog.run(_Unwinding(), spent.pop().dispose)
 
     def commit(self, is_last: bool = False) -> bool:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
+        services = self.services
         self.cache.flush()
-        self._receipts.write()
+        self._deduplication.write()
         routed, self._routed = self._routed, []
-        if self.turn.blob_io is not None:
-            self.turn.blob_io.discard_unused(routed, self.turn.answers)
+        if services.blob_io is not None:
+            self._discard_unused(routed, services.blob_io)
         if self._store.has_changes or self._clock.has_stepped or is_last:
-            self.turn.tables.put_meta(Meta(self.turn.now, self.cache.last_number))
-            began = self._clock.elapsed() if self.turn.settings.interceptors else None
+            services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
+            began = self._clock.elapsed() if services.settings.interceptors else None
             try:
                 self._store.commit(self._intake.urgency)
             except StoreFull as error:
@@ -185,17 +227,34 @@ class Loop:
                 return False
             self._clock.has_stepped = False
             if began is not None:
-                interceptors.committed(self.turn, self._clock.elapsed() - began)
+                interceptors.committed(services, self._clock.elapsed() - began)
         return True
 
+    def _discard_unused(self, routed: list[Asked], blob_io: BlobIO) -> None:
+        """Trash the blobs that this turn's requests have brought in vain.
+
+        A request with an id may be sent again. If it succeeded, its receipt then answers it. A
+        refusal leaves no receipt, so the repeat may succeed, and would need the blobs.
+        """
+        answered = {id(reply): answer for reply, answer in self.services.batch.answers}
+        for request, reply, request_id in routed:
+            may_come_again = request_id and isinstance(answered.get(id(reply)), Rejection)
+            if request.traits.offloads and id(reply) in answered and not may_come_again:
+                blob_io.discard(request)
+
     def act(self) -> None:
-        turn = self.turn
-        effects, answers = turn.effects, turn.answers
-        turn.effects, turn.answers = [], []
-        for effect in effects:
-            effect[0](*effect[1:])
+        services, transport = self.services, self._transport
+        committed, answers = services.batch.take()
+        for effect in committed:
+            # Each activity has one of each of these two, so they do not go through `match`.
+            if type(effect) is effects.PutTask:
+                transport.put(*astuple(effect))
+            elif type(effect) is effects.RemoveTask:
+                transport.remove(effect.task_id)
+            else:
+                self._carry_out(effect)
         if self._intake.may_dispatch:
-            self._transport.flush()
+            transport.flush()
         for reply, answer in answers:
             reply(answer)
         self._intake.succeed()  # only now, or an error above would leave its callers waiting
@@ -204,27 +263,53 @@ class Loop:
             try:
                 self._store.fold_slice()
             except StoreFull as error:
-                self._intake.rest(error, turn.now.uptime)
-        if turn.blob_io is not None:
-            turn.blob_io.empty_trash()
+                self._intake.back_off(error, services.batch.now.uptime)
+        if services.blob_io is not None:
+            services.blob_io.empty_trash()
+
+    def _carry_out(self, effect: effects.Effect) -> None:
+        services = self.services
+        match effect:
+            case effects.AnswerRequests(ticket=None):
+                services.pending.notify(effect.number, effect.outcome)
+            case effects.AnswerRequests(ticket=bytes(ticket)):
+                services.pending.end(effect.number, ticket, effect.outcome)
+            case effects.DeferRequest():
+                services.pending.add(effect.request, effect.reply, effect.topic)
+            case effects.WakeRequests():
+                services.pending.wake(effect.number, effect.topic)
+            case effects.SetAlarm():
+                services.alarms[effect.clock].add(effect.due, effect.number)
+            case effects.CancelTask():
+                self._transport.cancel(effect.task_id)
+            case effects.PlanSweep():
+                services.sweep.plan(effect.uptime)
+            case effects.Observe():
+                effect.tell()
 
     def _roll_back(self, error: StoreFull) -> None:
         """Put the live state back to what the store holds."""
-        self.cache.evict(list(self.cache.touched))
-        self.turn.reset()
+        services, uptime = self.services, self.services.batch.now.uptime
+        self.cache.roll_back()
+        services.batch.take()
+        services.outbox.roll_back()
+        services.sweep.plan_soon(uptime)
+        for alarms in services.alarms.values():
+            alarms.forget()
         self._background.roll_back()
         self._recover_from = 1
-        for request, reply, _ in self._intake.fail(error, self.turn.now.uptime):
-            router.answer_without_commit(self.turn, request, reply, error)
+        for request, reply, _ in self._intake.fail(error, uptime):
+            self._router.answer_without_commit(request, reply, error)
 
     def unload(self) -> None:
         """Let go of every workflow, as the engine stops. The collector would do that noisily."""
         self.cache.evict(list(self.cache.live))
-        self.turn.messages.clear()
+        self.services.outbox.due.clear()
         self._background.roll_back()
         self._run_actors()
 
     def dismiss(self, rejected: Rejection) -> None:
         """Answer every caller that still waits."""
-        for reply in [*self.turn.waits.take_all(), *(asked[1] for asked in self._intake.abandon())]:
+        deferred = self.services.pending.take_all()
+        for reply in [*deferred, *(asked[1] for asked in self._intake.abandon())]:
             reply(rejected)

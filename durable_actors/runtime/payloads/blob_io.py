@@ -11,37 +11,33 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from durable_actors.model import requests
 from durable_actors.model.limits import printable
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.homes import Home
-from durable_actors.model.ports import Reply
-from durable_actors.runtime.tables.opening import CodedCatalog
-from durable_actors.runtime.turn.pending import Asked
+from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.store import blobs
 
 THREADS = 8
 _TRASH_PAGE = 100
 #: While a backup is being made, the trash is tried this often.
 _PINNED_WAIT = 0.5
-_WITH_BLOBS = requests.Start | requests.Send | requests.CreateSchedule
 
 log = logging.getLogger("durable_actors.engine")
 
 
 class BlobIO:
-    """Until `use_threads`, an errand is run on the spot, as an engine turned by hand needs."""
+    """Until `use_threads`, work is done on the spot, as an engine turned by hand needs."""
 
-    def __init__(self, tables: CodedCatalog, wake: Callable[[], None]) -> None:
-        self.codec = tables.codec
-        self.home = Home(tables.deed.owner, tables.deed.folder) if tables.deed else Home()
-        self._tables = tables
+    def __init__(self, pipeline: Pipeline, wake: Callable[[], None]) -> None:
+        assert pipeline.codec is not None
+        self.codec, self.references, self.deed = pipeline.codec, pipeline.references, pipeline.deed
+        self.home = Home(self.deed.owner, self.deed.folder) if self.deed else Home()
         self._wake = wake
         self._pool: ThreadPoolExecutor | None = None
-        #: The instances whose errand has ended.
+        #: The instances whose work has ended.
         self._finished: deque[int] = deque()
         self._deleting: Future[list[str]] | None = None
-        self._saved = blobs.Saved(tables.store.path)
+        self._saved = blobs.Saved(self.references.store.path)
         self._timer: threading.Timer | None = None
 
     def use_threads(self) -> None:
@@ -76,21 +72,13 @@ class BlobIO:
     def take_finished(self) -> list[int]:
         return [self._finished.popleft() for _ in range(len(self._finished))]
 
-    def discard_unused(self, carried_out: list[Asked], answers: list[tuple[Reply, object]]) -> None:
-        """Just before a commit: trash the blobs that this turn's requests brought in vain.
-
-        A request with an id may be sent again. If it succeeded, its receipt then answers it. A
-        refusal leaves no receipt, so the repeat may succeed, and would need the blobs.
-        """
-        answered = {id(reply): answer for reply, answer in answers}
-        for request, reply, request_id in carried_out:
-            if id(reply) in answered and isinstance(request, _WITH_BLOBS):
-                is_refused = isinstance(answered[id(reply)], requests.Rejection)
-                if request_id is None or not is_refused:
-                    self._tables.discard(request)
+    def discard(self, item: object) -> None:
+        """Put those of its blobs that nothing holds in the trash. Nobody may bring it again."""
+        for reference in encoding.references(item):
+            self.references.discard(self.references.stored(reference))
 
     def discard_outcome(self, offloading: Future[Any]) -> None:
-        """Delete what an errand offloads for a step that will not be recorded."""
+        """Delete what is being offloaded for a step that will not be recorded."""
 
         def on_done(future: Future[Any]) -> None:
             if not future.cancelled() and future.exception() is None:
@@ -100,7 +88,7 @@ class BlobIO:
 
     def empty_trash(self) -> None:
         """Only just after a commit. A deletion that is forgotten is merely done again."""
-        references = self._tables.references
+        references = self.references
         while self._deleting.done() if self._deleting else references.may_have_trash:
             if self._deleting is not None:
                 for reference in self._deleting.result():

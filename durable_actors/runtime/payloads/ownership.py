@@ -21,11 +21,10 @@ from durable_actors.model.limits import printable
 from durable_actors.model.payloads import homes
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.payloads.homes import Home, LocalFolder
-from durable_actors.runtime.payloads.references import BlobReferences, WritableBlobReferences
-from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.store import blobs, deed
 from durable_actors.store.deed import Deed, Identity
-from durable_actors.store.view import View
+from durable_actors.store.store import Store
 
 _COMMIT_EVERY = 100
 #: This many of a store's blobs are looked for, to tell which folder is its own.
@@ -34,17 +33,12 @@ _SAMPLE = 20
 log = logging.getLogger("durable_actors.engine")
 
 
-def note_original(path: Path, store: View, marked_at: float) -> None:
-    """Give a deed to a store that is leaving format 1, unless it is a copy.
-
-    `marked_at` is when its marker was last changed. Only a copy has no commit later than that.
-    """
-    tables = Tables(store)
-    if tables.codec_name() and (meta := tables.meta()) and meta.now.wall > marked_at:
-        _write(path, replace(deed.new(path), holder=Identity.of(path)))
+def note_original(path: Path) -> None:
+    """Give a deed to a store that is known to be no copy."""
+    _write(path, replace(deed.new(path), holder=Identity.of(path)))
 
 
-def take_over(references: WritableBlobReferences, codec: Codec) -> tuple[Codec, Deed]:
+def take_over(references: BlobReferences[Store], codec: Codec) -> tuple[Codec, Deed]:
     """Returns the codec as it is to be used for this store, and the store's deed."""
     path, local = references.store.path, homes.local_folder(codec)
     old = deed.read(path)
@@ -105,7 +99,7 @@ def _holding(folders: Iterable[Path], references: BlobReferences[Any]) -> Path |
     return next((each for each in folders if any(deed.inode_of(each / n) for n in names)), None)
 
 
-def _borrow_all(references: WritableBlobReferences) -> None:
+def _borrow_all(references: BlobReferences[Store]) -> None:
     held = {reference for _, reference in references.held()}
     for reference in held:
         references.borrow(reference)
@@ -114,7 +108,7 @@ def _borrow_all(references: WritableBlobReferences) -> None:
     blobs.Saved(references.store.path).keep_only(held | set(map(references.current, held)))
 
 
-def _adopt(references: WritableBlobReferences, codec: Codec) -> None:
+def _adopt(references: BlobReferences[Store], codec: Codec) -> None:
     """What cannot be copied stays borrowed, and is tried again at the next opening."""
     if not (borrowed := list(filter(references.is_held, references.borrowed()))):
         return

@@ -1,42 +1,63 @@
-"""Decodes the rows that may hold values."""
+"""All that happens to the user's data on its way into the store and out of it.
+
+    write:  give its blobs their stored references, count those, encode its fields
+    read:   give its blobs their current references, decode its fields
+
+A codec changes fields, not rows, and an encoded or offloaded field keeps its type. So an instance
+whose key or blob is missing still keeps its accounts and takes its inputs. With no codec, the
+pipeline does nothing. It never waits for I/O: that is left to `BlobIO`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 
-from durable_actors.model.events import Entry
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
-from durable_actors.model.requests import HandlerResult
 from durable_actors.runtime.payloads.references import BlobReferences
-from durable_actors.runtime.tables.messages import Message
-from durable_actors.runtime.tables.rows import Origin, PendingActivity, Record, Schedule
+from durable_actors.store.deed import Deed
 
 T = TypeVar("T")
 
 
-class Readers:
-    def __init__(self, codec: Codec | None, references: BlobReferences[Any] | None = None) -> None:
-        self._codec, self._references = codec, references
-        self.record: Callable[[bytes], Record] = self._reader(Record)
-        self.origin: Callable[[bytes], Origin] = self._reader(Origin)
-        self.entry: Callable[[bytes], Entry] = self._reader(Entry)
-        self.pending: Callable[[bytes], PendingActivity] = self._reader(PendingActivity)
-        self.message: Callable[[bytes], Message] = self._reader(Message)
-        self.schedule: Callable[[bytes], Schedule] = self._reader(Schedule)
-        self.handler_result: Callable[[bytes], HandlerResult] = self._reader(HandlerResult)
-
-    def value(self, item: T) -> T:
-        if self._references is not None and self._references.has_aliases:
-            item = encoding.renamed(item, self._references.current)
-        return item if self._codec is None else encoding.decoded(self._codec, item)
-
-    def _reader(self, kind: Any) -> Callable[[bytes], Any]:
-        decode = msgspec.msgpack.Decoder(kind).decode
-        return decode if self._codec is None else lambda data: self.value(decode(data))
+@cache
+def _decoder(kind: Any) -> Callable[[bytes], Any]:
+    return msgspec.msgpack.Decoder(kind).decode
 
 
-PLAIN = Readers(None)
+class Pipeline:
+    def __init__(
+        self, references: BlobReferences[Any], codec: Codec | None = None, deed: Deed | None = None
+    ) -> None:
+        self.references, self.codec, self.deed = references, codec, deed
+
+    def reader(self, kind: Any) -> Callable[[bytes], Any]:
+        """Reads the rows of one type."""
+        decode = _decoder(kind)
+        return decode if self.codec is None else lambda data: self.read(decode(data))
+
+    def read(self, item: T) -> T:
+        if self.codec is None:
+            return item
+        if self.references.has_aliases:
+            item = encoding.renamed(item, self.references.current)
+        return encoding.decoded(self.codec, item)
+
+    def write(self, item: T, number: int, run: int = 0) -> T:
+        """The form in which a run, or with run 0 an actor as a whole, stores `item`."""
+        if self.codec is None:
+            return item
+        if self.references.has_aliases:
+            item = encoding.renamed(item, self.references.stored)
+        for reference in encoding.references(item):
+            self.references.take(reference, number, run)
+        return encoding.encoded(self.codec, item)
+
+    def let_go(self, number: int, run: int | None = None) -> None:
+        """What was written for a run, or for any, has been deleted."""
+        if self.codec is not None:
+            self.references.let_go(number, run)

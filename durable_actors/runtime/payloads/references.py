@@ -1,7 +1,7 @@
 """The tables that say who holds each blob, and under which reference it is kept now.
 
 A blob is *held* by each run whose history points to it, by an instance or schedule as a whole
-(run 0), and by a stored letter. When the last lets go it is put in the trash, in the same commit.
+(run 0), and by a stored message. When the last lets go it is put in the trash, in the same commit.
 Taking hold takes it out again, so the trash is to be read only between commits.
 
 A copy of a store has only *borrowed* its blobs, and never deletes those. It makes its own copy of
@@ -12,6 +12,7 @@ from it to the *current* one, which is all that the codec, workers and clients s
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from hashlib import blake2b
 from itertools import islice, takewhile
 from typing import Generic, TypeVar
@@ -34,7 +35,11 @@ class BlobReferences(Generic[V]):
 
     def __init__(self, store: V) -> None:
         self.store = store
-        self.has_aliases = any(store.scan(_CURRENT))
+        self.may_have_trash = True
+
+    @cached_property
+    def has_aliases(self) -> bool:
+        return any(self.store.scan(_CURRENT))
 
     def held(self) -> Iterator[tuple[int, str]]:
         """Each blob once, with the number of one of its holders."""
@@ -68,28 +73,26 @@ class BlobReferences(Generic[V]):
     def trash(self, limit: int) -> list[str]:
         return [reference.decode() for _, reference in islice(self.store.scan(_TRASH), limit)]
 
+    # The rest needs a store that can be written.
 
-class WritableBlobReferences(BlobReferences[Store]):
-    may_have_trash = True
-
-    def take(self, reference: str, number: int, run: int) -> None:
+    def take(self: BlobReferences[Store], reference: str, number: int, run: int) -> None:
         hold = number.to_bytes(8) + run.to_bytes(8) + _key(reference)
         if self.store.get(_HOLDS, hold) is None:
             self.store.put(_HOLDS, hold, reference.encode())
             self._count(reference, 1)
 
-    def let_go(self, number: int, run: int | None = None) -> None:
+    def let_go(self: BlobReferences[Store], number: int, run: int | None = None) -> None:
         prefix = number.to_bytes(8) + (b"" if run is None else run.to_bytes(8))
         rows = takewhile(lambda row: row[0].startswith(prefix), self.store.scan(_HOLDS, prefix))
         for hold, reference in list(rows):
             self.store.put(_HOLDS, hold, None)
             self._count(reference.decode(), -1)
 
-    def discard(self, reference: str) -> None:
+    def discard(self: BlobReferences[Store], reference: str) -> None:
         """Put it in the trash, unless it is held."""
         self._count(reference, 0)
 
-    def _count(self, reference: str, change: int) -> None:
+    def _count(self: BlobReferences[Store], reference: str, change: int) -> None:
         key = _key(reference)
         count = max(int.from_bytes(self.store.get(_HOLDERS, key) or b"") + change, 0)
         if change or not count:
@@ -97,7 +100,7 @@ class WritableBlobReferences(BlobReferences[Store]):
             self.store.put(_TRASH, key, None if count else reference.encode())
             self.may_have_trash |= not count
 
-    def recount(self, numbers: set[int]) -> None:
+    def recount(self: BlobReferences[Store], numbers: set[int]) -> None:
         """After a salvage, count anew, and let go of what is held by other numbers than these."""
         references = list(self.store.scan(_HOLDS))
         self.store.drop(_HOLDERS)
@@ -108,22 +111,22 @@ class WritableBlobReferences(BlobReferences[Store]):
         # With a hold lost, what is in the trash may be needed, or be the original's.
         self.store.drop(_TRASH)
 
-    def borrow(self, reference: str) -> None:
+    def borrow(self: BlobReferences[Store], reference: str) -> None:
         self.store.put(_BORROWED, _key(reference), reference.encode())
 
-    def adopt(self, reference: str, current: str) -> None:
+    def adopt(self: BlobReferences[Store], reference: str, current: str) -> None:
         """The store has its own copy of a borrowed blob from now on."""
         self._forget_alias(reference)
         self.store.put(_CURRENT, _key(reference), current.encode())
         self.store.put(_STORED, _key(current), reference.encode())
         self.has_aliases = True
 
-    def forget(self, reference: str) -> None:
+    def forget(self: BlobReferences[Store], reference: str) -> None:
         """It was in the trash, and is gone."""
         self._forget_alias(reference)
         self.store.put(_TRASH, _key(reference), None)
 
-    def _forget_alias(self, reference: str) -> None:
+    def _forget_alias(self: BlobReferences[Store], reference: str) -> None:
         if self.is_borrowed(reference):
             self.store.put(_BORROWED, _key(reference), None)
         if (current := self.current(reference)) != reference:

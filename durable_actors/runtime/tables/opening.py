@@ -1,75 +1,55 @@
-"""The catalog of a store that has a codec: it seals what it writes, and notes who holds a blob."""
+"""Gives a store's tables the pipeline for its codec, and refuses any other codec."""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 from durable_actors.model.errors import Refused
-from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec, mismatch, name_of
 from durable_actors.runtime.payloads import ownership
-from durable_actors.runtime.payloads.pipeline import Readers
-from durable_actors.runtime.payloads.references import BlobReferences, WritableBlobReferences
+from durable_actors.runtime.payloads.pipeline import Pipeline
+from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.writing import WritableTables
-from durable_actors.store.deed import Deed
 from durable_actors.store.store import Store
 from durable_actors.store.view import View
 
-T = TypeVar("T")
 V = TypeVar("V", bound=View)
 
 
-def check(tables: Tables[Any], codec: Codec | None) -> None:
-    if (recorded := tables.codec_name()) not in (None, name_of(codec)):
+def require_codec(store: View, codec: Codec | None) -> None:
+    if (recorded := Tables(store).codec_name()) not in (None, name_of(codec)):
         raise Refused(mismatch(recorded, name_of(codec)))
 
 
-def readable(store: V, codec: Codec | None) -> Tables[V]:
+def note_if_original(path: Path, store: View, marked_at: float) -> None:
+    """Give a deed to a store that is leaving format 1, unless it is a copy.
+
+    `marked_at` is when its marker was last changed. Only a copy has no commit later than that.
+    """
     tables = Tables(store)
+    if tables.codec_name() and (meta := tables.meta()) and meta.now.wall > marked_at:
+        ownership.note_original(path)
+
+
+def readable(store: V, codec: Codec | None) -> Tables[V]:
     if codec is not None:
-        check(tables, codec)
-        tables.read_with(Readers(codec, BlobReferences(store)))
-    return tables
+        require_codec(store, codec)
+    return Tables(store, Pipeline(BlobReferences(store), codec))
 
 
 def writable(store: Store, codec: Codec | None) -> WritableTables:
-    """Refuses another codec than the store's. A store that has none takes this one for good."""
+    """A store that has no codec takes this one for good."""
     if store.marked_at is not None:
-        ownership.note_original(store.path, store, store.marked_at)
+        note_if_original(store.path, store, store.marked_at)
         store.marked_at = None
-    check(Tables(store), codec)
-    if codec is None:
-        return WritableTables(store)
-    tables = CodedCatalog(store, codec)
-    if tables.codec_name() is None:
+    require_codec(store, codec)
+    references, deed = BlobReferences(store), None
+    if codec is not None and (codec.threshold is not None or any(references.held())):
+        codec, deed = ownership.take_over(references, codec)
+    tables = WritableTables(store, Pipeline(references, codec, deed))
+    if codec is not None and tables.codec_name() is None:
         tables.put_codec_name(codec.name)
         store.commit()
     return tables
-
-
-class CodedCatalog(WritableTables):
-    def __init__(self, store: Store, codec: Codec) -> None:
-        super().__init__(store)
-        self.references = WritableBlobReferences(store)
-        self.deed: Deed | None = None
-        if codec.threshold is not None or any(self.references.held()):
-            codec, self.deed = ownership.take_over(self.references, codec)
-        #: The codec as it is to be used for this store.
-        self.codec = codec
-        self.read_with(Readers(codec, self.references))
-
-    def _stored(self, item: T, number: int, run: int = 0) -> T:
-        if self.references.has_aliases:
-            item = encoding.renamed(item, self.references.stored)
-        for reference in encoding.references(item):
-            self.references.take(reference, number, run)
-        return encoding.encoded(self.codec, item)
-
-    def _let_go(self, number: int, run: int | None = None) -> None:
-        self.references.let_go(number, run)
-
-    def discard(self, item: object) -> None:
-        """Put those of its blobs that nothing holds in the trash. Nobody may bring it again."""
-        for reference in encoding.references(item):
-            self.references.discard(self.references.stored(reference))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -13,24 +13,29 @@ from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.requests import HandlerResult
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.payloads.pipeline import PLAIN, Readers
+from durable_actors.runtime.payloads.pipeline import Pipeline
+from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import keys, repeats
 from durable_actors.runtime.tables.messages import Message
 from durable_actors.runtime.tables.rows import Meta, Origin, PendingActivity, Record, Schedule, Term
 from durable_actors.store.view import View
 
+T = TypeVar("T")
 V = TypeVar("V", bound=View, covariant=True)
 
 _decode_meta = msgspec.msgpack.Decoder(Meta).decode
 
 
 class Tables(Generic[V]):
-    def __init__(self, store: V) -> None:
+    def __init__(self, store: V, pipeline: Pipeline | None = None) -> None:
         self.store = store
-        self._read = PLAIN
+        self.pipeline = pipeline = pipeline or Pipeline(BlobReferences(store))
+        self._record: Callable[[bytes], Record] = pipeline.reader(Record)
+        self._entry: Callable[[bytes], Entry] = pipeline.reader(Entry)
 
-    def read_with(self, readers: Readers) -> None:
-        self._read = readers
+    def _row(self, kind: type[T], data: bytes) -> T:
+        row: T = self.pipeline.reader(kind)(data)
+        return row
 
     def codec_name(self) -> str | None:
         return (self.store.get(keys.META, b"codec") or b"").decode() or None
@@ -76,23 +81,28 @@ class Tables(Generic[V]):
 
     def record(self, number: int) -> Record | None:
         data = self.store.get(keys.RECORDS, number.to_bytes(8))
-        return None if data is None else self._read.record(data)
+        return None if data is None else self._record(data)
 
     def records(self, start: int | None = None) -> Iterator[tuple[int, Record]]:
         """Newest first, from the number `start` down."""
         first = None if start is None else start.to_bytes(8)
         for key, data in self.store.scan(keys.RECORDS, first, reverse=True):
-            yield int.from_bytes(key), self._read.record(data)
+            yield int.from_bytes(key), self._record(data)
 
     def history(self, number: int, run: int, start: int = 0) -> Iterator[Entry]:
         name = keys.HISTORY_NAME.pack(keys.HISTORY, number, run)
-        source = repeats.StoredHistory(partial(self._stored_entry, name), self._read.value)
-        return repeats.expanded(self.store.entries(name, start), start, self._read, source)
+        return repeats.expanded(
+            self.store.entries(name, start), start, self._entry, self._past(name)
+        )
+
+    def _past(self, name: bytes) -> repeats.StoredHistory:
+        fetch, has_codec = partial(self._stored_entry, name), self.pipeline.codec is not None
+        return repeats.StoredHistory(fetch, has_codec, self.pipeline.read)
 
     def _stored_entry(self, name: bytes, index: int) -> Entry:
         if (data := next(self.store.entries(name, index), None)) is None:
             raise StoreDamaged("an entry of a history is missing from the store")
-        return self._read.entry(data)
+        return self._entry(data)
 
     def history_length(self, number: int, run: int) -> int:
         return self.store.length(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))
@@ -104,14 +114,14 @@ class Tables(Generic[V]):
 
     def closing(self, number: int, run: int) -> tuple[Closed, float] | None:
         data = self.store.last_entry(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))
-        entry = None if data is None else self._read.entry(data)
+        entry = None if data is None else self._entry(data)
         if entry is None or not isinstance(entry.events[-1], Closed):
             return None
         return entry.events[-1], entry.wall
 
     def stored_origin(self, number: int) -> Origin | None:
         data = self.store.get(keys.ORIGINS, number.to_bytes(8))
-        return None if data is None else self._read.origin(data)
+        return None if data is None else self._row(Origin, data)
 
     def origin(self, number: int) -> Origin:
         if (origin := self.stored_origin(number)) is not None:
@@ -121,7 +131,7 @@ class Tables(Generic[V]):
 
     def pending_activities(self, number: int) -> list[PendingActivity]:
         return [
-            self._read.pending(data)
+            self._row(PendingActivity, data)
             for _, data in self.store.scan(keys.PENDING + number.to_bytes(8))
         ]
 
@@ -139,17 +149,17 @@ class Tables(Generic[V]):
         else:
             data = self.receipt(now, keys.update_id(number, key))
             data = data or self.receipt(now, keys.digest(number, key))  # as format 1 has it
-        return None if data is None else self._read.handler_result(data)
+        return None if data is None else self._row(HandlerResult, data)
 
     def progress(self, number: int) -> bytes | None:
-        return self._read.value(self.store.get(keys.PROGRESS, number.to_bytes(8)))
+        return self.pipeline.read(self.store.get(keys.PROGRESS, number.to_bytes(8)))
 
     def stream(self, number: int, name: str, start: int) -> Iterator[bytes]:
         table, prefix = keys.STREAMS + number.to_bytes(8), keys.digest(name)
         for offset in itertools.count(start):
             if (value := self.store.get(table, prefix + offset.to_bytes(8))) is None:
                 return
-            yield self._read.value(value)
+            yield self.pipeline.read(value)
 
     def indexed(self, term: Term, start: int) -> Iterator[int]:
         """The instances that have a term, from the number `start` down."""
@@ -167,14 +177,14 @@ class Tables(Generic[V]):
 
     def schedule(self, number: int) -> Schedule | None:
         data = self.store.get(keys.SCHEDULES, number.to_bytes(8))
-        return None if data is None else self._read.schedule(data)
+        return None if data is None else self._row(Schedule, data)
 
-    def schedule_named(self, schedule_id: str) -> Schedule | None:
+    def schedule_number(self, schedule_id: str) -> int | None:
         data = self.store.get(keys.SCHEDULE_IDS, schedule_id.encode())
-        return None if data is None else self.schedule(int.from_bytes(data))
+        return None if data is None else int.from_bytes(data)
 
     def schedules(self) -> list[Schedule]:
-        return [self._read.schedule(data) for _, data in self.store.scan(keys.SCHEDULES)]
+        return [self._row(Schedule, data) for _, data in self.store.scan(keys.SCHEDULES)]
 
     def done(self) -> Iterator[tuple[float, int]]:
         return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(keys.DONE, bytes(1)))
@@ -195,7 +205,7 @@ class Tables(Generic[V]):
 
     def messages(self, start: int = 0) -> Iterator[tuple[int, Message]]:
         for key, data in self.store.scan(keys.OUTBOX, start.to_bytes(8)):
-            yield int.from_bytes(key), self._read.message(data)
+            yield int.from_bytes(key), self.pipeline.reader(Message)(data)
 
     def last_message(self) -> int:
         return next(

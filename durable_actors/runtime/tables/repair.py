@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import ChildScheduled
 from durable_actors.model.info import Status
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.payloads.references import WritableBlobReferences
+from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables.keys import ELAPSED, WALL
+from durable_actors.runtime.tables.keys import WALL
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Meta, Record
 from durable_actors.runtime.tables.writing import WritableTables
@@ -77,10 +79,12 @@ def rebuild(
                 if history[-1].elapsed >= latest.elapsed:
                     latest = Now(history[-1].wall, history[-1].elapsed, 0.0)
                 if doubt := _doubt(tables, RunState.of(history), is_incomplete):
-                    record.is_paused, record.status = True, Status.PAUSED
-                    record.notes = [*record.notes, _BEHIND.format(doubt)]
+                    notes = [*record.notes, _BEHIND.format(doubt)]
+                    record = replace(record, is_paused=True, status=Status.PAUSED, notes=notes)
                     on_paused(record.id)
-            _index(tables, number, record)
+            tables.put_record(number, None, record)
+            tables.put_id(record.id, number)
+            tables.note_created(number, number, record.created)
         if count % _COMMIT_EVERY == 0:
             tables.store.commit()
             tables.store.fold()
@@ -94,9 +98,10 @@ def rebuild(
         ]
         schedule.due = None if schedule.is_paused else 0.0
         tables.move_alarm(WALL, schedule.number, None, schedule.due)
+        tables.put_schedule_id(schedule.id, schedule.number)
         tables.put_schedule(schedule)
     holders = {number for number, _ in tables.records()} | {each.number for each in schedules}
-    WritableBlobReferences(tables.store).recount({0, *holders})  # letters hold theirs as number 0
+    BlobReferences(tables.store).recount({0, *holders})  # messages hold theirs as number 0
     meta = tables.meta() or Meta(latest, 0)
     numbers = chain(owners, (schedule.number for schedule in schedules), [meta.last_number])
     tables.put_meta(Meta(meta.now, max(numbers)))
@@ -110,15 +115,3 @@ def _doubt(tables: Tables[Any], run_state: RunState, is_incomplete: bool) -> str
         if isinstance(command, ChildScheduled) and tables.number_of(command.id) is None:
             return f"its child {command.id!r} was lost"
     return "its latest events may be lost" if is_incomplete else None
-
-
-def _index(tables: WritableTables, number: int, record: Record) -> None:
-    tables.put_record(number, record)
-    tables.put_id(record.id, number)
-    tables.reindex(number, set(), record.terms())
-    tables.note_created(number, number, record.created)
-    tables.move_alarm(ELAPSED, number, None, record.due)
-    tables.move_alarm(WALL, number, None, record.due_wall)
-    tables.move_done(number, None, record.done_at)
-    if record.busy:
-        tables.set_busy(number, True)

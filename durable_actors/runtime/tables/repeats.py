@@ -2,7 +2,7 @@
 
 A workflow that passes a growing list to each call would otherwise store its square. So a large
 value in an event is written as a *delta* against an earlier one of the same run, where that is much
-smaller. Only the catalog sees deltas. A codec seals only their patches.
+smaller. Only the tables see deltas. A codec encodes only their patches.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from durable_actors.model import events
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Entry
 from durable_actors.model.payloads import deltas, encoding
-from durable_actors.runtime.payloads.pipeline import PLAIN, Readers
 
 #: The index of an entry, and of an event in it.
 Place = tuple[int, int]
@@ -90,9 +89,9 @@ class StoredHistory(NamedTuple):
     """The history of one run, as it is stored."""
 
     fetch: Callable[[int], Entry]
-    #: These apply the codec, if there is one.
-    unseal: Callable[[bytes], bytes]
-    seal: Callable[[bytes], bytes] = bytes
+    has_codec: bool
+    decode: Callable[[bytes], bytes]
+    encode: Callable[[bytes], bytes] = bytes
 
     def value_at(self, place: Place) -> bytes:
         for index, _, _, value in _large_values(self.fetch(place[0])):
@@ -109,18 +108,18 @@ def _whole(place: Place, value: bytes, known: dict[Place, bytes], source: Stored
             value = b"" if delta.base is None else known.pop(delta.base)
             break
         value = source.value_at(place := delta.base)
-    return reduce(encoding.patched, map(source.unseal, reversed(patches)), value)
+    return reduce(encoding.patched, map(source.decode, reversed(patches)), value)
 
 
 def expanded(
-    stored: Iterable[bytes], start: int, read: Readers, source: StoredHistory
+    stored: Iterable[bytes], start: int, read: Callable[[bytes], Entry], source: StoredHistory
 ) -> Iterator[Entry]:
     """Entries from the index `start` on, with their values whole."""
     known: dict[Place, bytes] = {}
     for position, data in enumerate(stored, start):
-        entry = read.entry(data)
+        entry = read(data)
         is_of_note = entry.version > 1 and (
-            read is not PLAIN or len(data) >= LARGE or data.find(PREFIX) >= 0
+            source.has_codec or len(data) >= LARGE or data.find(PREFIX) >= 0
         )
         for index, event, name, value in _large_values(entry) if is_of_note else ():
             known[position, index] = value = _whole((position, index), value, known, source)
@@ -161,7 +160,7 @@ class Bases:
         changed = {}
         for index, event, name, value in found:
             if (delta := self._best_delta(value, bases, position, source)) is not None:
-                delta.patch = source.seal(delta.patch)
+                delta.patch = source.encode(delta.patch)
                 changed[index] = replace(event, **{name: PREFIX + msgspec.msgpack.encode(delta)})
             if not value.startswith(b"\xc1"):
                 used = [base for base in bases if delta and base.place == delta.base]

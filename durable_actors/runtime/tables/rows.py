@@ -30,8 +30,8 @@ class Meta(msgspec.Struct, array_like=True):
     last_number: int
 
 
-class Record(msgspec.Struct, array_like=True, omit_defaults=True):
-    """An instance. It is rewritten when one of these changes, which a step seldom does."""
+class Record(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
+    """An instance. A change makes a new record, which is how its actor knows to store it."""
 
     id: str
     workflow: str
@@ -68,8 +68,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     memo: dict[str, bytes] = {}
     #: The number of the schedule that started it.
     schedule: int | None = None
-    #: For a redrive, the sends that were open when it closed: those whose outcome is still in the
-    #: mail, each with the run that it is addressed to, and those that have been refused since.
+    #: For a redrive, the sends that were open when it closed: those whose outcome is still on
+    #: its way, each with the run that it is addressed to, and those that have been refused since.
     sends_in_transit: dict[int, int] = {}
     sends_refused: list[int] = []
     #: Only the background check has blocked it, so no engine need look at it on opening.
@@ -82,6 +82,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
 
     def terms(self) -> set[Term]:
         """What it can be found by."""
+        if not self.id:
+            return set()
         terms = {("status", str(self.status), ""), ("workflow", self.workflow, "")}
         if self.tags:
             terms.update(("tag", name, tag_text(value)) for name, value in self.tags.items())
@@ -120,7 +122,7 @@ class Origin(msgspec.Struct, array_like=True):
 class PendingActivity(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """An activity call that has not ended, and the state of its attempts.
 
-    It is state, not history, so a week of retries adds no event. The usual job, which
+    It is state, not history, so a week of retries adds no event. The usual one, which
     succeeds at once, is never stored: its history says all there is to say.
     """
 

@@ -1,16 +1,19 @@
-"""Which instance to wake next, on one clock.
+"""Which actor to wake next, on one clock.
 
-The store has an alarm for every instance with a deadline. Only the earliest page of them is
+The store has an alarm for every actor with a deadline. Only the earliest page of them is
 in memory, so a waiting instance costs none.
 """
 
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 
 PAGE = 1_000
+#: Retention looks no more often than this, unless it is behind.
+SWEEP_INTERVAL = 0.2
 
 
 class Alarms:
@@ -44,3 +47,21 @@ class Alarms:
         while heap and heap[0][0] <= now and len(numbers) < PAGE:
             numbers.append(heapq.heappop(heap)[1])
         return numbers
+
+
+class SweepAlarm:
+    """When retention next has something to look at, in uptime."""
+
+    def __init__(self, has_retention: bool) -> None:
+        self._has_retention = has_retention
+        self.due = math.inf
+
+    def plan(self, uptime: float) -> None:
+        if self._has_retention:
+            self.due = min(self.due, uptime)
+
+    def plan_soon(self, uptime: float) -> None:
+        self.plan(uptime + SWEEP_INTERVAL)
+
+    def clear(self) -> None:
+        self.due = math.inf

@@ -13,7 +13,7 @@ Asked = tuple[Request[Any], Reply, bytes | None]
 
 
 class Deferred(NamedTuple):
-    """In place of an answer: ask again when `topic` is stirred, or the instance ends or blocks."""
+    """In place of an answer: ask again when `topic` is woken, or the instance ends or blocks."""
 
     topic: object = None
 

@@ -1,8 +1,8 @@
-"""The slow-step guard.
+"""The watchdog for slow steps.
 
 Workflow code runs on the loop's thread, so a step that never ends would stop every instance.
-A thread cannot be stopped from outside, so the guard gives it up instead: it *claims* the
-step, and has a new thread take over the loop. Exactly one of the guard and the stepping thread
+A thread cannot be stopped from outside, so the watchdog gives it up instead: it *claims* the
+step, and has a new thread take over the loop. Exactly one of the watchdog and the stepping thread
 gets the claim. If the old thread ever comes back, it finds the claim gone and exits without
 touching anything.
 
@@ -54,10 +54,10 @@ class Watchdog:
         self._steps: dict[int, tuple[Subject, float]] = {}
         self._claiming = threading.Lock()
         self._is_parked = False
-        self._stirred = threading.Event()
+        self._woken = threading.Event()
         self._closed = False
         self._thread = threading.Thread(
-            target=self._watch, name="durable-actors-guard", daemon=True
+            target=self._watch, name="durable-actors-watchdog", daemon=True
         )
         #: The thread that runs the steps.
         self.watched = 0
@@ -67,7 +67,7 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed = True
-        self._stirred.set()
+        self._woken.set()
         if self._thread.is_alive():
             self._thread.join()
 
@@ -76,12 +76,12 @@ class Watchdog:
         self._steps[count] = (subject, monotonic())
         if self._is_parked:
             self._is_parked = False
-            self._stirred.set()
+            self._woken.set()
         try:
             return step(*arguments)
         finally:
             if self._steps.pop(count, None) is None:
-                with self._claiming:  # stay until the guard is done with this thread's id
+                with self._claiming:  # stay until the watchdog is done with this thread's id
                     # A `Halt` still on its way could strike after the thread's last handler.
                     _raise_in(threading.get_ident(), None)
                     raise Superseded
@@ -89,8 +89,8 @@ class Watchdog:
     def _watch(self) -> None:
         seen, warned, ran_for = 0, 0, 0.0
         while not self._closed:
-            self._stirred.wait(self._tick)
-            self._stirred.clear()
+            self._woken.wait(self._tick)
+            self._woken.clear()
             count = self._count
             step = self._steps.get(count)
             # Ticks are counted, not seconds, so that a frozen process is not a slow step.
@@ -113,13 +113,13 @@ class Watchdog:
         """Sleep until the next step, so that an idle engine uses no CPU."""
         self._is_parked = True
         if self._count == count and not self._steps and not self._closed:
-            self._stirred.wait()
+            self._woken.wait()
 
     def _line(self) -> str:
         return lines.of_stack(sys._current_frames().get(self.watched))
 
     def _claim_at(self, count: int, due: float) -> None:
-        self._stirred.wait(due - monotonic())
+        self._woken.wait(due - monotonic())
         line = self._line()
         with self._claiming:
             if monotonic() < due or (step := self._steps.pop(count, None)) is None:

@@ -57,13 +57,13 @@ def _glance(
     if record.status.is_open:
         with contextlib.suppress(StoreDamaged):  # describing that one instance reports it
             run_state = _short_run_state(tables.history(number, record.run))
-    pending_activities = (
-        describe.pending_activities_of(tables, number, record, run_state)
+    activities = (
+        describe.activities_of(tables, number, record, run_state)
         if run_state and record.busy
         else []
     )
     return describe.describe(
-        record, run_state, pending_activities, tables.progress(number), now, is_offered
+        record, run_state, activities, tables.progress(number), now, is_offered
     )
 
 

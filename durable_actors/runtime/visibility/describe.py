@@ -1,4 +1,4 @@
-"""Turns what is stored into what clients are shown. Nothing here writes or runs workflow code."""
+"""Turns what is stored into what clients are shown."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from durable_actors.model import events, queues, tasks
 from durable_actors.model.errors import NotFound, StoreDamaged
@@ -85,35 +87,32 @@ def results(tables: Tables[Any], refs: list[Ref]) -> list[Outcome]:
     return found
 
 
-def pending_activities_of(
+def activities_of(
     tables: Tables[Any], number: int, record: Record, run_state: RunState | None
 ) -> list[PendingActivity]:
-    """The stored jobs of an instance, and those that only its history tells of."""
-    pending_activities = {
+    """The pending activities of an instance: those stored, and those in its history alone."""
+    activities = {
         (pending.run, pending.command.call): pending
         for pending in tables.pending_activities(number)
     }
     rules = run_state.created.rules if run_state else 0
     for call, (command, since) in run_state.open.items() if run_state else ():
-        if (
-            isinstance(command, events.ActivityScheduled)
-            and (record.run, call) not in pending_activities
-        ):
-            pending_activities[record.run, call] = PendingActivity(
+        if isinstance(command, events.ActivityScheduled) and (record.run, call) not in activities:
+            activities[record.run, call] = PendingActivity(
                 record.run, record.run_id, command, since, rules=rules
             )
-    return [pending_activities[key] for key in sorted(pending_activities)]
+    return [activities[key] for key in sorted(activities)]
 
 
 def describe(
     record: Record,
     run_state: RunState | None,
-    pending_activities: Iterable[PendingActivity],
+    activities: Iterable[PendingActivity],
     progress: bytes | None,
     now: Now,
     is_offered: IsOffered,
 ) -> Info:
-    waits = [_activity_wait(pending, now, is_offered) for pending in pending_activities]
+    waits = [_activity_wait(pending, now, is_offered) for pending in activities]
     timeout = None
     if run_state is not None:
         waits += _waits(run_state, now)
@@ -154,11 +153,9 @@ def describe_stored(
             RunState.of(tables.history(number, record.run)) if record.status.is_open else None
         )
     except StoreDamaged as damage:
-        run_state, record.status, record.reason = None, Status.BLOCKED, unreadable(damage)
-    pending_activities = (
-        pending_activities_of(tables, number, record, run_state) if record.busy else []
-    )
-    return describe(record, run_state, pending_activities, tables.progress(number), now, is_offered)
+        run_state, record = None, replace(record, status=Status.BLOCKED, reason=unreadable(damage))
+    activities = activities_of(tables, number, record, run_state) if record.busy else []
+    return describe(record, run_state, activities, tables.progress(number), now, is_offered)
 
 
 def status(tables: Tables[Any]) -> EngineStatus:
@@ -166,7 +163,11 @@ def status(tables: Tables[Any]) -> EngineStatus:
     return EngineStatus(False, counts, tables.store.file_size(), damage=tables.damage())
 
 
-def describe_schedule(schedule: Schedule) -> ScheduleInfo:
+def schedules(tables: Tables[Any]) -> list[ScheduleInfo]:
+    return sorted(map(_schedule, tables.schedules()), key=lambda info: info.id)
+
+
+def _schedule(schedule: Schedule) -> ScheduleInfo:
     timetable = schedule.timetable
     return ScheduleInfo(
         id=schedule.id,

@@ -6,28 +6,15 @@ from typing import Any
 
 from durable_actors.model import requests
 from durable_actors.model.errors import Refused
+from durable_actors.model.info import Status
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.instances import metadata
 from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.turn.pending import Deferred
 from durable_actors.runtime.visibility import browsing, describe, history, listing
 
-#: An engine answers these without the instance's actor. It asks the actor for the other
-#: reads, so that their answers reflect its own code.
-READS = frozenset(
-    {
-        requests.Lookup,
-        requests.ReadResults,
-        requests.ListInstances,
-        requests.Browse,
-        requests.BrowseHistory,
-        requests.ReadHistory,
-        requests.ListRuns,
-        requests.ReadEntries,
-        requests.ListSchedules,
-        requests.ReadStream,
-    }
-)
-ACTOR_READS = frozenset({requests.Describe, requests.AwaitOutcome, requests.PeekOutcome})
+_PAGE_VALUES = 1_000
+_PAGE_BYTES = 4 * 1024 * 1024
 
 
 def final_answer(tables: Tables[Any], request: requests.Request[Any], now: Now) -> object:
@@ -60,11 +47,9 @@ def answer(
         case requests.ReadEntries():
             return history.read_entries(tables, request)
         case requests.ListSchedules():
-            return sorted(
-                map(describe.describe_schedule, tables.schedules()), key=lambda info: info.id
-            )
+            return describe.schedules(tables)
         case requests.ReadStream():
-            return metadata.read_stream(tables, record, request)
+            return _read_stream(tables, record, request)
         case requests.GetStatus():
             return describe.status(tables)
         case requests.ListRuns():
@@ -74,3 +59,36 @@ def answer(
         case requests.AwaitOutcome() | requests.PeekOutcome():
             return describe.stored_outcome(tables, request.number, record)
     raise Refused(f"{type(request).__name__} needs a running engine")
+
+
+def or_deferred(request: requests.Request[Any], answer: object) -> object:
+    """What the store says now, unless the caller waits for more than that."""
+    if isinstance(request, requests.AwaitOutcome) and isinstance(answer, requests.Outcome):
+        return Deferred() if answer.status in (Status.RUNNING, Status.PAUSED) else answer
+    if isinstance(request, requests.ReadStream) and answer == requests.StreamPage([], False):
+        return Deferred(("stream", request.name))
+    return answer
+
+
+def stored_result(tables: Tables[Any], request: object, now: Now) -> requests.HandlerResult | None:
+    """How the update that a request asks about has ended, if the store knows."""
+    if not isinstance(request, requests.AskUpdate | requests.AwaitUpdate):
+        return None
+    record = tables.record(request.number)
+    if record is None or record.created != request.ref.created:
+        return None
+    is_kept = isinstance(request, requests.AwaitUpdate) or request.is_kept
+    return tables.handler_result(request.number, request.key, is_kept, now)
+
+
+def _read_stream(
+    tables: Tables[Any], record: Record, request: requests.ReadStream
+) -> requests.StreamPage:
+    values: list[bytes] = []
+    size = 0
+    for value in tables.stream(request.number, request.name, request.start):
+        if len(values) == _PAGE_VALUES or size >= _PAGE_BYTES:
+            return requests.StreamPage(values, is_last=False)
+        values.append(value)
+        size += len(value)
+    return requests.StreamPage(values, is_last=not record.status.is_open)

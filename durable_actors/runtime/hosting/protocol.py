@@ -1,0 +1,68 @@
+"""What the loop needs of an actor of any kind.
+
+An actor has a number, which no actor of any kind shares, and no thread. Its life is:
+
+    load    its `Kind` reads it from the store, when something arrives for it
+    handle  `run` works through its inbox. It may write to the tables, post and add effects
+    flush   before the commit, it writes whatever it has only in memory
+    evict   after any commit, and after a failed one, the cache may let go of it
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from durable_actors.model.ports import Reply
+from durable_actors.model.requests import Request
+from durable_actors.pykka_hooks import ThreadlessActor
+from durable_actors.runtime.turn.services import Services
+
+#: By the type of a message, the function that takes the actor and that message.
+Handlers = Mapping[type, Callable[[Any, Any], object]]
+
+#: An actor that is "pinned" is never evicted, and one that is "done" at once. A "busy" one will
+#: soon be told something, so evicting it would only cause a replay.
+Residency = Literal["pinned", "busy", "idle", "done"]
+
+
+class Ask(msgspec.Struct):
+    """A client's request, and where its answer goes."""
+
+    request: Request[Any]
+    reply: Reply
+
+
+class Wake(msgspec.Struct):
+    """Asks for nothing. An actor that is told it does whatever is due."""
+
+
+class Hosted(ThreadlessActor):
+    def __init__(self, services: Services, handlers: Handlers, number: int) -> None:
+        super().__init__()
+        self.services, self.tables, self.batch = services, services.tables, services.batch
+        self.number = number
+        self._handlers = handlers
+        #: As `actor_ref.tell`, without making the reference.
+        self.tell: Callable[[object], None] = self.inbox.append
+        #: It is in the cache's line of actors to run.
+        self.is_ready = False
+
+    def on_receive(self, message: Any) -> None:
+        self._handlers[type(message)](self, message)
+
+    def run(self) -> None:
+        """If workflow code gets this stuck, another thread calls it again."""
+        while self.inbox:
+            self.on_receive(self.inbox.popleft())
+
+    def flush(self) -> None:
+        raise NotImplementedError
+
+    def residency(self) -> Residency:
+        return "done"
+
+    def evict(self) -> None:
+        """Give up what is in memory. The store has all that was committed."""

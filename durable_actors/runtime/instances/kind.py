@@ -1,0 +1,208 @@
+"""Instances as a kind of actor: how one is found and loaded, and which part handles what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from durable_actors.model import events, requests
+from durable_actors.model.errors import DurableError, NotFound, StoreDamaged
+from durable_actors.model.info import Info
+from durable_actors.model.ports import Reply, Report
+from durable_actors.runtime.hosting.cache import Cache, Kind
+from durable_actors.runtime.hosting.protocol import Ask, Handlers, Wake
+from durable_actors.runtime.instances import (
+    activities,
+    administration,
+    calls,
+    damage,
+    inbox,
+    lifecycle,
+    metadata,
+    purging,
+    queries,
+    redrive,
+    signals,
+    starts,
+    timers,
+)
+from durable_actors.runtime.instances.deadlines import Deadline
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables import messages
+from durable_actors.runtime.turn.effects import AnswerRequests, RemoveTask
+from durable_actors.runtime.visibility import describe, reads
+
+
+def _load(cache: Cache, number: int) -> Instance | None:
+    tables = cache.services.tables
+    if (record := tables.record(number)) is None:
+        return None
+    instance, run_state = cache.build(Instance, number, record, False), None
+    if record.status.is_open:
+        try:
+            run_state = instance.run_state = RunState.of(tables.history(number, record.run))
+        except StoreDamaged as error:
+            damage.quarantine(instance, error)
+            return instance
+        lifecycle.arm(instance, run_state)
+        calls.restore(instance, run_state)
+    if record.busy:
+        activities.restore(instance, describe.activities_of(tables, number, record, run_state))
+    return instance
+
+
+def route_report(cache: Cache, report: Report) -> None:
+    kind, task_id, payload = report
+    number, run, call, _ = activities.address_of(task_id)
+    if (instance := cache.get(Instance, number)) is not None:
+        instance.tell(inbox.TaskReport(kind, task_id, run, call, payload))
+    else:
+        cache.services.batch.add(RemoveTask(task_id))
+
+
+def _route_request(cache: Cache, request: requests.Addressed[Any], reply: Reply) -> None:
+    instance = cache.get(Instance, request.number)
+    if instance is None or instance.record.created != request.ref.created:
+        raise describe.purged()
+    instance.tell(Ask(request, reply))
+
+
+def _route_by_number(cache: Cache, message: messages.Settle | messages.StopScheduled) -> None:
+    if (instance := cache.get(Instance, message.number)) is not None:
+        instance.tell(message)
+
+
+def _route_stop(cache: Cache, message: messages.StopChild) -> None:
+    if (instance := starts.find(cache, message.id)) is not None:
+        instance.tell(message)
+
+
+def _route_signal(cache: Cache, message: messages.Deliver) -> None:
+    if (instance := starts.find(cache, message.target)) is not None:
+        return instance.tell(message)
+    missing = NotFound(f"there is no instance {message.target!r} to send to")
+    signals.refuse(cache.services, message.sender, missing)
+
+
+def _on_ask(instance: Instance, ask: Ask) -> None:
+    kind = type(ask.request)
+    try:
+        if instance.state is State.PURGED:
+            raise describe.purged()
+        if kind in _RUNNING_CODE:
+            answer = _RUNNING_CODE[kind](instance, ask.request, ask.reply)
+        else:
+            answer = _REQUESTS[kind](instance, ask.request)
+    except DurableError as error:
+        answer = requests.rejection(error)
+    instance.batch.answer(ask.request, ask.reply, answer)
+
+
+def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> object:
+    outcome = describe.stored_outcome(instance.tables, instance.number, instance.record)
+    if isinstance(request, requests.PeekOutcome):
+        instance.batch.add(AnswerRequests(instance.number, outcome, request.ticket))
+    return reads.or_deferred(request, outcome)
+
+
+def _describe(instance: Instance, request: requests.Describe) -> Info:
+    pending, progress = instance.activities.values(), instance.tables.progress(instance.number)
+    now, is_offered = instance.batch.now, instance.services.transport.is_offered
+    return describe.describe(
+        instance.record, instance.run_state, pending, progress, now, is_offered
+    )
+
+
+#: Each returns its answer. The store could answer the reads, but not as today's code would.
+_REQUESTS: Handlers = {
+    requests.AwaitOutcome: _outcome,
+    requests.PeekOutcome: _outcome,
+    requests.Describe: _describe,
+    requests.Send: signals.on_send,
+    requests.Cancel: lifecycle.on_cancel,
+    requests.Terminate: lifecycle.on_terminate,
+    requests.AwaitUpdate: queries.on_await_update,
+    requests.Pause: administration.on_pause,
+    requests.Resume: administration.on_resume,
+    requests.RetryNow: administration.on_retry_now,
+    requests.Redrive: redrive.on_redrive,
+    requests.Purge: purging.on_purge,
+}
+#: These get the reply too, since the watchdog answers in their place if the code gets stuck.
+_RUNNING_CODE: dict[type, Callable[[Instance, Any, Reply], object]] = {
+    requests.AskQuery: queries.on_query,
+    requests.AskUpdate: queries.on_update,
+}
+
+_DEADLINES: dict[str, Callable[[Instance, Deadline], None]] = {
+    "start": lifecycle.on_start_due,
+    "timeout": lifecycle.on_timeout,
+    "cleanup": lifecycle.on_cleanup_due,
+    "timer": timers.on_deadline,
+    "retry": activities.on_deadline,
+    "queue": activities.on_deadline,
+    "total": activities.on_deadline,
+}
+
+_MESSAGES: Handlers = {
+    Ask: _on_ask,
+    Wake: lambda instance, message: None,
+    Deadline: lambda instance, deadline: _DEADLINES[deadline.kind](instance, deadline),
+    inbox.TaskReport: activities.on_report,
+    inbox.Unblocked: lifecycle.on_unblocked,
+    inbox.Prune: purging.on_prune,
+    inbox.Hasten: administration.on_retry_now,
+    inbox.Quarantined: damage.on_quarantined,
+    starts.SignalWithStart: starts.on_signal_with_start,
+    messages.Deliver: signals.on_deliver,
+    messages.Settle: calls.on_settle,
+    messages.Rejoin: redrive.on_rejoin,
+    messages.StopChild: lifecycle.on_stop_child,
+    messages.StopScheduled: lifecycle.on_cancel,
+}
+
+#: What comes out of a step.
+_COMMANDS: Handlers = {
+    events.ActivityScheduled: activities.schedule,
+    events.ChildScheduled: calls.start_child,
+    events.CancelCall: calls.cancel,
+    events.SignalSent: signals.send,
+    events.TimerStarted: timers.start,
+    events.ReceiveStarted: timers.start,
+    events.WaitStarted: timers.start,
+    events.SignalTaken: timers.end,
+    events.WaitEnded: timers.end,
+    events.UpdateCompleted: queries.complete,
+    events.Closed: lifecycle.close,
+    events.ProgressSet: metadata.set_progress,
+    events.TagsSet: metadata.set_tags,
+    events.MemoSet: metadata.set_memo,
+    events.Published: metadata.publish,
+    events.Noted: metadata.on_noted,
+    events.ValueRecorded: Instance.write,
+    events.SignalSetAside: Instance.write,
+    **dict.fromkeys(events.Mark.__args__, Instance.write),
+}
+
+INSTANCES = Kind(
+    Instance,
+    handlers={**_MESSAGES, **_COMMANDS},
+    load=_load,
+    requests={
+        **dict.fromkeys([*_REQUESTS, *_RUNNING_CODE], _route_request),
+        requests.Start: starts.on_start,
+        requests.RetryAll: administration.on_retry_all,
+        requests.PurgeMatching: purging.on_purge_matching,
+        inbox.Sweep: purging.on_sweep,
+    },
+    messages={
+        messages.StartChild: starts.on_start_child,
+        messages.Rejoin: starts.on_start_child,
+        messages.Deliver: _route_signal,
+        messages.Settle: _route_by_number,
+        messages.StopChild: _route_stop,
+        messages.StopScheduled: _route_by_number,
+    },
+)
