@@ -1,7 +1,6 @@
 """Durable execution for Python, with no server."""
 
-from durable_actors.client.awaiting import AsyncHandle
-from durable_actors.client.blocking import Handle
+from durable_actors.client.handles import AsyncHandle, Handle
 from durable_actors.client.remote import AsyncClient, Client
 from durable_actors.hosts.engine import AsyncEngine, Engine
 from durable_actors.model.errors import (

@@ -24,7 +24,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Self, TypeVar, cast
 
-from durable_actors.client.awaiting import AsyncHandle
+from durable_actors.client.handles import AsyncHandle
 from durable_actors.client.remote import AsyncClient
 from durable_actors.model.errors import (
     AlreadyExists,
@@ -65,7 +65,8 @@ _UNTIL_ANSWERED = Retry(attempts=None, never=(NotFound, Refused, AlreadyExists))
 class _Target:
     engine: str
     id: str
-    #: Once known. It tells the instance from one that a stray start has made after a purge.
+    #: When the instance was created, once that is known. It tells the instance apart from one
+    #: with the same id that a delayed start has made after a purge.
     created: datetime | None = None
 
 
@@ -173,7 +174,7 @@ class Remotes:
     ...     engine.run()
     """
 
-    # Here so that registering the object registers them.
+    # These are attributes so that listing a `Remotes` in an engine's code registers them too.
     _relay_workflow = _relay
     _watch_workflow = _watch
 

@@ -12,6 +12,8 @@ import re
 import textwrap
 from pathlib import Path
 
+from durable_actors.client.faces import ClientOperation
+
 #: With None, a module's `__all__`.
 MODULES = {
     "durable_actors": None,
@@ -46,15 +48,20 @@ def prose(docstring):
     return "\n\n".join(f"```pycon\n{p}\n```" if p.startswith(">>>") else p for p in paragraphs)
 
 
-def signature(name, node):
+def signature(name, node, method=None):
+    """`method` is what a face has made of the node, if that is a client operation."""
     arguments = re.sub(r"^(self|cls)\b(, /)?(, )?", "", ast.unparse(node.args))
     arguments = re.sub(r"(?<=\S)=", " = ", arguments)
     result = f" -> {ast.unparse(node.returns)}" if node.returns else ""
+    if method:
+        returned = inspect.signature(method).return_annotation
+        result = re.sub(r"collections\.abc\.|'", "", f" -> {returned}")
     if any(ast.unparse(each).endswith("property") for each in node.decorator_list):
         return name + result.replace(" ->", ":")
     if node.name == "__init__":
         return f"{name}({arguments})"
-    return f"{'async ' * isinstance(node, ast.AsyncFunctionDef)}{name}({arguments}){result}"
+    is_async = isinstance(node, ast.AsyncFunctionDef) or inspect.iscoroutinefunction(method)
+    return f"{'async ' * is_async}{name}({arguments}){result}"
 
 
 def comment_above(lines, node):
@@ -74,7 +81,9 @@ def members(cls):
             if isinstance(node, FUNCTIONS):
                 inherited = found.get(node.name, ("", ""))[1]
                 name = cls.__name__ if node.name == "__init__" else node.name
-                found[node.name] = signature(name, node), ast.get_docstring(node) or inherited
+                is_operation = isinstance(vars(base).get(node.name), ClientOperation)
+                text = signature(name, node, getattr(cls, node.name) if is_operation else None)
+                found[node.name] = text, ast.get_docstring(node) or inherited
             elif isinstance(node, ast.AnnAssign | ast.Assign):
                 target = node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
                 about = comment_above(parsed(base.__module__)[1], node)

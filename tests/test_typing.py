@@ -101,6 +101,73 @@ assert_type(handle.query(total), int)
 assert_type(handle.update(add, 1, key="k"), int)
 assert_type(handle.update_result("k", add), int)
 handle.query(add)  # rejected
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Protocol
+from durable_actors import AsyncClient, AsyncHandle, Client, Firing, Handle, HistoryEvent, Info
+
+closed = Signal("closed", None)
+
+def blocking(client: Client) -> None:
+    handle = client.start(plain())
+    assert_type(handle, Handle[float])
+    assert_type(client.start_many([plain()]), list[Handle[float]])
+    assert_type(client.start_many({"a": generator("a")}), list[Handle[int]])
+    assert_type(client.get("a"), Handle[Any])
+    assert_type(client.instances(status="running"), Iterator[Info])
+    assert_type(client.schedules.trigger("a"), Firing)
+    assert_type(handle.history(), Iterator[HistoryEvent])
+    assert_type(handle.query("total"), Any)
+    assert_type(handle.update("add", 1), Any)
+    assert_type(handle.update_result("k"), Any)
+    wider: Handle[object] = handle
+    handle.send(closed)
+    handle.send("anything", 1, key="k")
+    handle.send(approved)  # rejected
+    handle.result(limit=1)  # rejected
+    client.schedules.create("a", plain(), overlap="never")  # rejected
+    narrower: Handle[str] = handle  # rejected
+    text: str = handle.query(total)  # rejected
+
+async def awaiting(client: AsyncClient) -> None:
+    handle = await client.start(plain())
+    assert_type(handle, AsyncHandle[float])
+    assert_type(await client.start_many([plain()]), list[AsyncHandle[float]])
+    assert_type(await client.get("a"), AsyncHandle[Any])
+    assert_type(client.instances(status="running"), AsyncIterator[Info])
+    assert_type(await client.schedules.trigger("a"), Firing)
+    assert_type(asyncio.create_task(handle.result()), asyncio.Task[float])
+    assert_type(handle.history(), AsyncIterator[HistoryEvent])
+    assert_type(await handle.query(total), int)
+    assert_type(await handle.query("total"), Any)
+    assert_type(await handle.update(add, 1, key="k"), int)
+    assert_type(await handle.update("add", 1), Any)
+    assert_type(await handle.update_result("k", add), int)
+    assert_type(await handle.update_result("k"), Any)
+    await handle.send(approved, "ops")
+    await handle.send(closed)
+    await handle.send(approved, 1)  # rejected
+    await handle.send(approved)  # rejected
+    await handle.query(add)  # rejected
+    await client.start(plain)  # rejected
+    handle.cancel()  # rejected
+
+class Counting(Client):
+    def retry_now(self) -> int:
+        return super().retry_now() + 1
+
+    def status(self) -> str:  # rejected
+        return ""
+
+class AsyncCounting(AsyncClient):
+    async def retry_now(self) -> int:
+        return await super().retry_now() + 1
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+cancellable: Cancellable = handle
 """
 
 

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from durable_actors.cli.exits import suggestion
-from durable_actors.client.blocking import Handle, Instances
+from durable_actors.client.handles import Handle
+from durable_actors.client.instances import Instances
 from durable_actors.model.errors import NotFound
 
 #: A suggestion is not worth reading a large store to its end.

@@ -1,1 +1,1 @@
-"""Clients and handles. Each operation is written once, and has a sync and an async face."""
+"""Clients and handles. `faces.py` explains how one operation becomes a sync and an async method."""

@@ -1,4 +1,4 @@
-"""Waiting for an engine's answer, on a thread or on an event loop."""
+"""Channels send a request through interceptors and the codec, and wait for its answer."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import copy
 import threading
 from collections import deque
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
@@ -24,15 +25,23 @@ from durable_actors.workflow.registry import Registry
 A = TypeVar("A")
 
 
-class Endpoint(Protocol):
+class EngineConnection(Protocol):
     def submit(self, request: Request[Any], reply: Reply) -> None:
         """Send a request. `reply` is called with the answer, on any thread."""
 
 
-class _Asking:
+@dataclass(slots=True)
+class Exchange:
+    """A request that an operation wants sent, and how many seconds it waits for the answer."""
+
+    request: Request[Any]
+    timeout: float | None
+
+
+class BaseChannel:
     def __init__(
         self,
-        connection: Endpoint,
+        connection: EngineConnection,
         registry: Registry,
         interceptors: tuple[Interceptor, ...] = (),
         codec: Codec | None = None,
@@ -44,7 +53,7 @@ class _Asking:
         self._instance_id: str | None = None
 
     def about(self, instance_id: str) -> Self:
-        """An asker that tells its interceptors which instance its requests are for."""
+        """A channel that tells its interceptors which instance its requests are for."""
         if not self._interceptors:
             return self
         channel = copy.copy(self)
@@ -70,11 +79,16 @@ class _Asking:
             self._interceptors, request, self._instance_id, is_private(self._codec)
         )
 
+    def _abandon(self, request: Request[Any]) -> None:
+        """Have the engine forget a wait, which it would keep for as long as the instance lives."""
+        if isinstance(request, Waiting):
+            self.connection.submit(PeekOutcome(request.ref, request.ticket), lambda answer: None)
+
 
 _NOTHING = contextlib.nullcontext()
 
 
-class Channel(_Asking):
+class Channel(BaseChannel):
     def ask(self, request: Request[A]) -> A:
         answer: Any = self.ask_within(request, None)
         return answer  # type: ignore[no-any-return]
@@ -96,52 +110,46 @@ class Channel(_Asking):
             result: A = self._incoming(request, accepted(answers[0]))
         return result
 
-    def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
-        """Ask, and if no answer comes in time, have the engine forget the request."""
+    def perform(self, exchange: Exchange) -> Any:
         try:
-            answer = self.ask_within(request, timeout)
+            answer = self.ask_within(exchange.request, exchange.timeout)
         except KeyboardInterrupt:
-            _forget(self.connection, request)
+            self._abandon(exchange.request)
             raise
         if answer is None:
-            _forget(self.connection, request)
+            self._abandon(exchange.request)
         return answer
 
 
-def _forget(connection: Endpoint, request: Waiting[Any]) -> None:
-    # Or the engine would keep the wait for as long as the instance lives.
-    connection.submit(PeekOutcome(request.ref, request.ticket), lambda answer: None)
-
-
-class AsyncChannel(_Asking):
-    #: For the loop that asked last.
-    _mailbox: _Mailbox | None = None
+class AsyncChannel(BaseChannel):
+    #: It belongs to the event loop that made the latest request.
+    _answers: _AnswerQueue | None = None
 
     async def ask(self, request: Request[A]) -> A:
         answer: Any = await self.ask_within(request, None)
         return answer  # type: ignore[no-any-return]
 
-    async def wait(self, request: Waiting[A], timeout: float | None) -> A | None:
+    async def perform(self, exchange: Exchange) -> Any:
         try:
-            answer = await self.ask_within(request, timeout)
+            answer = await self.ask_within(exchange.request, exchange.timeout)
         except asyncio.CancelledError:
-            _forget(self.connection, request)
+            self._abandon(exchange.request)
             raise
         if answer is None:
-            _forget(self.connection, request)
+            self._abandon(exchange.request)
         return answer
 
     async def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
         """The request is sent however short the `timeout`, which bounds only the wait."""
         loop = asyncio.get_running_loop()
-        mailbox = self._mailbox
-        if mailbox is None or mailbox._loop is not loop:
-            mailbox = self._mailbox = _Mailbox(loop)
+        answers = self._answers
+        if answers is None or answers._loop is not loop:
+            answers = self._answers = _AnswerQueue(loop)
         future: asyncio.Future[Any] = loop.create_future()
         with self._around(request):
             if self._codec is not None and payloads.needs_offloading(self._codec, request):
                 request = await asyncio.to_thread(self._outgoing, request)
-            self.connection.submit(request, partial(mailbox.put, future))
+            self.connection.submit(request, partial(answers.put, future))
             if timeout is not None and not (await asyncio.wait([future], timeout=timeout))[0]:
                 return None
             result: A = accepted(await future)
@@ -152,7 +160,7 @@ class AsyncChannel(_Asking):
         return result
 
 
-class _Mailbox:
+class _AnswerQueue:
     """Carries answers to an event loop, and wakes it once for a whole batch."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

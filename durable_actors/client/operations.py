@@ -1,4 +1,4 @@
-"""What each client call asks of the engine, and what it makes of the answer. No I/O."""
+"""Checks the arguments of operations and builds their requests, also for the dashboard."""
 
 from __future__ import annotations
 
@@ -36,9 +36,6 @@ Statuses = Status | str | Iterable[Status | str] | None
 Tags = Mapping[str, labels.Tag | None]
 SignalAndValue = tuple[Signal[Any] | str, Any]
 
-#: After a wait has run out, how long the engine gets to say whether it was only just too short.
-LAST_LOOK = 2.0
-
 
 class Target(NamedTuple):
     """The instance that a handle stands for."""
@@ -50,12 +47,14 @@ class Target(NamedTuple):
 
 
 def accepted(answer: Any) -> Any:
+    """The answer itself, unless it is a rejection, whose error is raised."""
     if type(answer) is Rejection:
         raise BY_NAME.get(answer.error, Refused)(answer.message)
     return answer
 
 
 def ticket() -> bytes:
+    """An id for a request that waits, by which the client can withdraw it."""
     return os.urandom(12)
 
 
@@ -73,7 +72,8 @@ class Starting:
         paused: bool = False,
         signal_key: str | None = None,
     ) -> None:
-        discard([call for _, call in calls])  # an error here is enough, without a warning too
+        # If a check below fails, the calls must not also warn that they were never awaited.
+        discard([call for _, call in calls])
         self._definitions = [workflow_of(call) for _, call in calls]
         self.request = requests.Start(
             [
@@ -97,7 +97,7 @@ class Starting:
             self.request.signal_key = check_name(signal_key, "the signal's key")
 
     def checked(self, registry: Registry) -> requests.Start:
-        # One call of each workflow speaks for the rest.
+        # Each workflow is checked once, and only its last call says where it is defined.
         for definition, new in dict(
             zip(self._definitions, self.request.instances, strict=True)
         ).items():

@@ -7,11 +7,10 @@ import os
 import threading
 from collections.abc import Iterable
 from queue import Empty, SimpleQueue
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from durable_actors.client.awaiting import AsyncInstances
-from durable_actors.client.blocking import Instances
-from durable_actors.client.connection import AsyncChannel, Channel
+from durable_actors.client.connection import AsyncChannel, BaseChannel, Channel
+from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.client.operations import accepted
 from durable_actors.links import Place, open_link
 from durable_actors.model import requests, wire
@@ -31,8 +30,8 @@ from durable_broker import BrokerError, Key, NoAnswer, Requester
 log = logging.getLogger("durable_actors.client")
 
 
-class _Requester(Requester):
-    """It remembers what the engine has said of its blobs."""
+class _EngineRequester(Requester):
+    """A requester that remembers where the engine keeps its blobs, which its welcome says."""
 
     home: Home | None = None
 
@@ -50,14 +49,15 @@ class _Remote:
         self._codec_name = name_of(check_codec(codec))
         patience = optional_seconds(timeout, "the client's timeout")
         local = codec and homes.local_folder(codec)
-        # A call that waits for ever must not hold a thread for that long, if it can do without.
+        # With no timeout, `home` could block a thread for as long as the engine is away. So it
+        # gives up after a second, unless the codec needs the answer to find a relative folder.
         self._home_wait = None if patience is not None or (local and local.is_relative) else 1.0
         self._link, self._release = open_link(place, key_file)
-        #: What the key's file says. The engine goes by its own record of the key.
+        #: This is only what the key's file claims. The engine enforces its own record of the role.
         self.is_read_only = key_file is not None and Key.load(key_file).role == "reader"
-        self._requester = _Requester(self._link.wake, f"the engine at {place}", patience)
+        self._requester = _EngineRequester(self._link.wake, f"the engine at {place}", patience)
         self._pid = os.getpid()
-        #: Once the link has ended, why.
+        #: Why the link has ended, or None while it runs.
         self._ending: BrokerError | None = None
         self._failing = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="durable-actors-client", daemon=True)
@@ -83,7 +83,7 @@ class _Remote:
                 self._requester.fail_all(self._ending)
 
     def home(self) -> Home:
-        """Waits for a connection, for as long as any request would."""
+        """Where the engine keeps its blobs. It waits for a connection as any request would."""
         while (home := self._requester.home) is None:
             answers: SimpleQueue[object] = SimpleQueue()
             self.submit(requests.Lookup("anyone there?"), answers.put)
@@ -128,16 +128,8 @@ class _Remote:
             self._requester.fail_all(error)
 
 
-class Client(Instances):
-    """Talks to an engine in another process, with the same methods as an `Engine`.
-
-    `place` is the store's folder, or `tcp://HOST:PORT` with a `key_file`. A client may be made
-    before the engine starts, and rides out its restart. A call raises `Unreachable` once there
-    has been no connection for `timeout`. Results that `get` leads to are typed by `code`.
-
-    >>> with Client("state") as client:
-    ...     client.get("fw-2.0").send(approved, "ops")
-    """
+class _BaseClient:
+    _channel_type: ClassVar[type[BaseChannel]]
 
     def __init__(
         self,
@@ -151,7 +143,22 @@ class Client(Instances):
     ) -> None:
         registry, hooks = Registry(code), check_interceptors(interceptors)
         self._remote = _Remote(place, key_file, timeout, codec)
-        self._channel = Channel(self._remote, registry, hooks, homes.at(codec, self._remote.home))
+        located = homes.at(codec, self._remote.home)
+        self._channel: Any = self._channel_type(self._remote, registry, hooks, located)
+
+
+class Client(Instances, _BaseClient):
+    """Talks to an engine in another process, with the same methods as an `Engine`.
+
+    `place` is the store's folder, or `tcp://HOST:PORT` with a `key_file`. A client may be made
+    before the engine starts, and rides out its restart. A call raises `Unreachable` once there
+    has been no connection for `timeout`. Results that `get` leads to are typed by `code`.
+
+    >>> with Client("state") as client:
+    ...     client.get("fw-2.0").send(approved, "ops")
+    """
+
+    _channel_type = Channel
 
     def close(self) -> None:
         """Let go of the connection. Instances carry on."""
@@ -164,24 +171,10 @@ class Client(Instances):
         self.close()
 
 
-class AsyncClient(AsyncInstances):
+class AsyncClient(AsyncInstances, _BaseClient):
     """A `Client` whose methods are awaited."""
 
-    def __init__(
-        self,
-        place: Place,
-        key_file: Place | None = None,
-        *,
-        timeout: Duration | None = 30,
-        code: Iterable[object] = (),
-        interceptors: Iterable[Interceptor] = (),
-        codec: Codec | None = None,
-    ) -> None:
-        registry, hooks = Registry(code), check_interceptors(interceptors)
-        self._remote = _Remote(place, key_file, timeout, codec)
-        self._channel = AsyncChannel(
-            self._remote, registry, hooks, homes.at(codec, self._remote.home)
-        )
+    _channel_type = AsyncChannel
 
     async def close(self) -> None:
         await asyncio.to_thread(self._remote.close)

@@ -14,9 +14,8 @@ from typing import Self, Unpack
 import zmq
 
 from durable_actors import links
-from durable_actors.client.awaiting import AsyncInstances
-from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import AsyncChannel, Channel
+from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.hosts import service
 from durable_actors.model.errors import Refused
 from durable_actors.model.lazy import asyncio

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from random import Random
 from typing import Any, Self, Unpack
 
-from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import Channel
+from durable_actors.client.instances import Instances
 from durable_actors.model import requests
 from durable_actors.model.errors import Refused
 from durable_actors.model.ports import Reply, Report

@@ -8,9 +8,8 @@ from typing import Self, Unpack
 
 from temporalio.client import Client, TLSConfig
 
-from durable_actors.client.awaiting import AsyncInstances
-from durable_actors.client.blocking import Instances
 from durable_actors.client.connection import AsyncChannel, Channel
+from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.model.limits import Duration
 from durable_actors.model.settings import GivenSettings
 from durable_actors.temporal.connection import Server, TemporalConnection

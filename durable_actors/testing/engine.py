@@ -8,8 +8,9 @@ from random import Random
 from typing import Any, Self, TypeVar, Unpack
 
 from durable_actors.client import operations
-from durable_actors.client.blocking import Handle, Instances
 from durable_actors.client.connection import Channel
+from durable_actors.client.handles import Handle
+from durable_actors.client.instances import Instances
 from durable_actors.client.operations import SignalAndValue, Tags
 from durable_actors.model import ids
 from durable_actors.model.errors import BadValue, NotFound

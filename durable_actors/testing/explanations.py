@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import Instances
 from durable_actors.model.events import ChildScheduled
 from durable_actors.model.info import HistoryEvent, Wait
 from durable_actors.runtime.run_state import RunState

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from durable_actors.client.awaiting import AsyncInstances
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.requests import Request
 

@@ -15,7 +15,7 @@ from durable_actors import (
     WorkflowCancelled,
     WorkflowFailed,
 )
-from durable_actors.client.blocking import Handle
+from durable_actors.client.handles import Handle
 from durable_actors.client.operations import Target
 from durable_actors.model.requests import Ref
 from tests.remote.cluster import ROOT

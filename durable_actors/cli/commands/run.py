@@ -17,7 +17,8 @@ from durable_actors.cli.place import Place, once_unlocked
 from durable_actors.cli.processes import interrupts
 from durable_actors.cli.rendering.output import Output, say, show_logs
 from durable_actors.cli.rendering.progress import Progress
-from durable_actors.client.blocking import Handle, Instances
+from durable_actors.client.handles import Handle
+from durable_actors.client.instances import Instances
 from durable_actors.client.remote import Client
 from durable_actors.hosts.engine import Engine
 from durable_actors.hosts.reader import Reader

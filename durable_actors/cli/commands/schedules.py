@@ -18,7 +18,7 @@ from durable_actors.cli.place import Place
 from durable_actors.cli.rendering import documents, phrases
 from durable_actors.cli.rendering.changes import announce
 from durable_actors.cli.rendering.output import Output, say
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import Instances
 from durable_actors.model.errors import NotFound
 from durable_actors.model.info import CatchUp, Overlap, ScheduleInfo
 

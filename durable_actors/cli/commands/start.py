@@ -14,7 +14,7 @@ from durable_actors.cli.parsing.options import DURATION, app_argument, engine_co
 from durable_actors.cli.place import Place
 from durable_actors.cli.rendering.changes import announce
 from durable_actors.cli.rendering.output import Output
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import Instances
 from durable_actors.model.errors import NotFound
 from durable_actors.model.info import Info
 from durable_actors.model.requests import IfExists

@@ -20,7 +20,7 @@ from durable_actors.cli.rendering.changes import announce
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.cli.rendering.phrases import counted
 from durable_actors.cli.rendering.progress import working
-from durable_actors.client.blocking import Handle
+from durable_actors.client.handles import Handle
 from durable_actors.model.errors import NotFound, Refused
 from durable_actors.model.info import Status
 

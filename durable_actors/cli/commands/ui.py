@@ -16,7 +16,7 @@ from durable_actors.cli.exits import Interrupted
 from durable_actors.cli.parsing.options import engine_command
 from durable_actors.cli.place import Place
 from durable_actors.cli.rendering.output import Output, say
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import Instances
 from durable_actors.model.errors import Refused
 
 _one_reader = threading.Lock()

@@ -13,7 +13,7 @@ import click
 from durable_actors.cli.exits import suggestion
 from durable_actors.cli.parsing.moments import Ago
 from durable_actors.cli.parsing.options import MOMENT
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import Instances
 from durable_actors.model.info import Info, Status
 
 _CANDIDATES = 1_000

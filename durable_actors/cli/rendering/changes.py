@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from durable_actors.cli.rendering.output import Output
-from durable_actors.client.blocking import Instances
+from durable_actors.client.instances import Instances
 from durable_actors.hosts.offline import Offline
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from durable_actors.cli.exits import StillOpen
 from durable_actors.cli.rendering import phrases
 from durable_actors.cli.rendering.output import say
-from durable_actors.client.blocking import Handle
+from durable_actors.client.handles import Handle
 from durable_actors.model.info import Info
 from durable_actors.model.limits import printable
 

@@ -1,0 +1,307 @@
+"""Handles: the operations on one instance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+from msgspec.structs import replace
+
+from durable_actors.client import operations
+from durable_actors.client.connection import BaseChannel
+from durable_actors.client.faces import (
+    AsyncFace,
+    Awaited,
+    ClientOperation,
+    Paging,
+    R,
+    Steps,
+    SyncFace,
+    ask,
+    ask_within,
+    operation,
+    paged_operation,
+)
+from durable_actors.client.operations import Target, ticket
+from durable_actors.model import requests
+from durable_actors.model.errors import InstanceClosed
+from durable_actors.model.exports import Export
+from durable_actors.model.failures.failure import QueryFailed, UpdateFailed, UpdateRejected
+from durable_actors.model.info import HistoryEvent, Info, RunInfo
+from durable_actors.model.limits import Duration, check_count, check_name, optional_seconds
+from durable_actors.model.requests import HandlerResult, Outcome
+from durable_actors.model.values import ANY
+from durable_actors.workflow.names import Query, Signal, Update
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+#: Once a wait has timed out, the engine has this many seconds to say how the instance stands.
+_PEEK_TIMEOUT = 2.0
+_READ_AHEAD = 500
+
+
+class ReadAhead:
+    """Fetches the results of instances that were started together, which are mostly read in turn.
+
+    A round trip for each would cost more than running them did, so one fetches those that follow
+    too. A completed instance's result never changes, and each is handed out from here only once.
+    """
+
+    def __init__(self, refs: list[requests.Ref]) -> None:
+        self._refs = refs
+        self._fetched: dict[int, Outcome] = {}
+        self._is_fetching = False
+
+    def outcome(self, index: int, timeout: float | None) -> Steps[Outcome | None]:
+        # One fetch runs at a time, or under `asyncio.gather` every handle would fetch a whole page.
+        if index not in self._fetched and not self._is_fetching:
+            request = requests.ReadResults(self._refs[index : index + _READ_AHEAD])
+            try:
+                self._is_fetching = True
+                outcomes = yield from ask_within(request, timeout)
+            finally:
+                self._is_fetching = False
+            self._fetched = dict(enumerate(outcomes or (), index))
+        return self._fetched.pop(index, None)
+
+
+class _SendMethod(Protocol[T_co]):
+    """The overloads of `send`. A decorator cannot carry overloads over, so they stand here."""
+
+    @overload
+    def __call__(self, signal: Signal[T], value: T, key: str | None = None) -> T_co: ...
+    @overload
+    def __call__(self, signal: Signal[None], *, key: str | None = None) -> T_co: ...
+    @overload
+    def __call__(self, signal: str, value: object = None, key: str | None = None) -> T_co: ...
+
+
+def _send_operation(
+    steps: Callable[..., Steps[None]],
+) -> ClientOperation[_SendMethod[None], _SendMethod[Awaited[None]]]:
+    return ClientOperation(steps)
+
+
+class HandleOperations(Generic[T_co]):
+    def __init__(
+        self,
+        channel: BaseChannel,
+        target: Target,
+        read_ahead: ReadAhead | None = None,
+        index: int = 0,
+    ) -> None:
+        self._read_ahead, self._index = read_ahead, index
+        self._channel: Any = channel.about(target.id)
+        self._target = target
+        self._ref = target.ref
+
+    @property
+    def id(self) -> str:
+        """The instance's id."""
+        return self._target.id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}>"
+
+    @operation
+    def result(self, timeout: Duration | None = None) -> Steps[T_co]:
+        """Wait for the instance to end, and return its result.
+
+        Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowTerminated` or `Blocked`, or
+        `TimeoutError` if this wait runs out, which does not affect the instance.
+        """
+        limit = optional_seconds(timeout, "the timeout")
+        outcome = yield from self._outcome(limit)
+        result: T_co = operations.result_of(self._target, outcome, self._channel.registry, limit)
+        return result
+
+    @operation
+    def _packed_result(self) -> Steps[bytes]:
+        """The result as it is stored, for a caller that only passes it on."""
+        outcome = yield from self._outcome(None)
+        operations.result_of(self._target, outcome, self._channel.registry, None)  # may raise
+        assert outcome is not None
+        return outcome.value
+
+    def _outcome(self, limit: float | None) -> Steps[Outcome | None]:
+        ahead, self._read_ahead = self._read_ahead, None
+        if ahead is not None and (outcome := (yield from ahead.outcome(self._index, limit))):
+            return outcome
+        wait = requests.AwaitOutcome(self._ref, ticket())
+        if outcome := (yield from ask_within(wait, limit)):
+            return outcome
+        return (yield from ask_within(requests.PeekOutcome(self._ref, wait.ticket), _PEEK_TIMEOUT))
+
+    @operation
+    def info(self) -> Steps[Info]:
+        """Its status, and what it waits for."""
+        return (yield from ask(requests.Describe(self._ref)))
+
+    @_send_operation
+    def send(
+        self, signal: Signal[Any] | str, value: Any = None, key: str | None = None
+    ) -> Steps[None]:
+        """Send a signal, and return once it is durable. A repeated `key` is ignored."""
+        yield from ask(operations.send(self._target, signal, value, key))
+
+    @paged_operation
+    def history(self, run: RunInfo | int | str | None = None) -> Paging[HistoryEvent]:
+        """The events of the current run, or of one given by its number or id."""
+        request = requests.ReadHistory(self._ref, _run(run))
+        commands: dict[int, HistoryEvent] = {}
+        while True:
+            page = yield from ask(request)
+            yield _named_after_commands(page.events, commands)
+            if page.next is None:
+                return
+            request = requests.ReadHistory(self._ref, page.run, page.next)
+
+    @operation
+    def export(self, run: RunInfo | int | str | None = None) -> Steps[bytes]:
+        """The history of a run, with all its values, as JSON for `testing.replay`."""
+        request, export = requests.ReadEntries(self._ref, _run(run)), Export(self.id, [])
+        while True:
+            page = yield from ask(request)
+            export.entries += page.entries
+            if not page.next:
+                return export.encode()
+            request = requests.ReadEntries(self._ref, page.run, page.next)
+
+    @paged_operation
+    def stream(self, name: str, start: int = 0) -> Paging[Any]:
+        """What the workflow publishes, from the offset `start` on, until the instance ends."""
+        name, start = check_name(name, "the stream's name"), check_count(start, "start", 0)
+        while True:
+            page = yield from ask(requests.ReadStream(self._ref, ticket(), name, start))
+            yield map(ANY.unpack, page.values)
+            if page.is_last:
+                return
+            start += len(page.values)
+
+    @operation
+    def query(self, name: Query[R] | str, *args: object) -> Steps[R]:
+        """Ask the workflow, open or closed, without changing it. Raises `QueryFailed`."""
+        query = Query.of(name)
+        request = requests.AskQuery(self._ref, ticket(), query.name, query.pack(args))
+        return (yield from self._handler_result(query, request, None))
+
+    @operation
+    def update(
+        self,
+        name: Update[R] | str,
+        *args: object,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Steps[R]:
+        """Run an update's handler and return its result. A repeated `key` gives the same again.
+
+        Raises `UpdateRejected`, `UpdateFailed`, or `InstanceClosed` if the run closes first.
+        """
+        update = Update.of(name)
+        checked = ticket().hex() if key is None else check_name(key, "the update's key")
+        request = requests.AskUpdate(
+            self._ref, ticket(), update.name, update.pack(args), checked, key is not None
+        )
+        return (yield from self._handler_result(update, request, timeout))
+
+    @operation
+    def update_result(
+        self, key: str, name: Update[R] | None = None, timeout: Duration | None = None
+    ) -> Steps[R]:
+        """Wait for the outcome of the update that had this key. `name` gives it its type."""
+        request = requests.AwaitUpdate(self._ref, ticket(), check_name(key, "the update's key"))
+        return (yield from self._handler_result(name or Update(key), request, timeout))
+
+    def _handler_result(
+        self,
+        name: Query[T] | Update[T],
+        request: requests.Request[HandlerResult],
+        timeout: Duration | None,
+    ) -> Steps[T]:
+        result = yield from ask_within(request, optional_seconds(timeout, "the timeout"))
+        subject = f"{name} of instance {self.id!r}"
+        if result is None:
+            raise TimeoutError(f"{subject} has not ended yet, and may still take effect")
+        if result.ending == "cut off":
+            raise InstanceClosed(f"{subject} was cut off, because its run closed")
+        if result.failure is None:
+            value: T = name.shape.unpack(result.value, "the result")
+            return value
+        if result.ending == "rejected":
+            raise UpdateRejected(f"the validation of {subject}", result.failure)
+        raise (QueryFailed if isinstance(name, Query) else UpdateFailed)(subject, result.failure)
+
+    @operation
+    def pause(self) -> Steps[None]:
+        """Run no more of its code and start no more attempts. What comes for it is kept."""
+        yield from ask(requests.Pause(self._ref))
+
+    @operation
+    def redrive(self) -> Steps[None]:
+        """Run a failed instance again from its failed call, with the same keys."""
+        yield from ask(requests.Redrive(self._ref))
+
+    @operation
+    def retry_now(self) -> Steps[int]:
+        """End the back-off of its waiting retries, and count them."""
+        return (yield from ask(requests.RetryNow(self._ref)))
+
+    @operation
+    def runs(self) -> Steps[list[RunInfo]]:
+        """The runs whose histories are kept, oldest first."""
+        return (yield from ask(requests.ListRuns(self._ref)))
+
+    @operation
+    def cancel(self) -> Steps[None]:
+        """Raise `Cancelled` in the workflow, so that it can clean up."""
+        yield from ask(requests.Cancel(self._ref))
+
+    @operation
+    def resume(self) -> Steps[None]:
+        """End a pause, or try a blocked instance again."""
+        yield from ask(requests.Resume(self._ref))
+
+    @operation
+    def terminate(self, reason: str = "") -> Steps[None]:
+        """End the instance at once, without running its code."""
+        yield from ask(operations.terminate(self._target, reason))
+
+    @operation
+    def purge(self) -> Steps[None]:
+        """Delete a closed instance, and free its id."""
+        self._read_ahead = None
+        yield from ask(requests.Purge(self._ref))
+
+
+class Handle(SyncFace, HandleOperations[T_co]):
+    """One instance, across all its runs. It never reaches a later one with the same id."""
+
+
+class AsyncHandle(AsyncFace, HandleOperations[T_co]):
+    """A `Handle` whose methods are awaited."""
+
+
+def _run(run: object) -> int | str | None:
+    wanted = getattr(run, "number", run)
+    if isinstance(wanted, str):
+        return check_name(wanted, "the run's id")
+    return None if wanted is None else check_count(wanted, "the run's number", 1)
+
+
+def _named_after_commands(
+    events: list[HistoryEvent], commands: dict[int, HistoryEvent]
+) -> Iterator[HistoryEvent]:
+    """Names each outcome after the command that it settles. `commands` has those seen so far."""
+    for event in events:
+        if event.call is None:
+            yield event
+        elif event.kind.endswith(("_scheduled", "_started")):
+            commands[event.call] = HistoryEvent(event.kind, event.time, event.name)
+            yield event
+        elif (command := commands.get(event.call)) is None:
+            yield event
+        else:
+            subject = command.kind.partition("_")[0]
+            kind = event.kind.replace("call_", f"{subject}_", 1)
+            yield replace(event, kind=kind, name=command.name)
