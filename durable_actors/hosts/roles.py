@@ -8,6 +8,7 @@ marks is answered for exactly as one that does not exist.
 from __future__ import annotations
 
 from hashlib import blake2b
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -47,8 +48,7 @@ class Caller:
             case requests.ListInstances():
                 request.tags = {**request.tags, TAG: self._name}
             case requests.ReadResults():
-                if not all(self._owns(ref.number) for ref in request.refs):
-                    raise describe.purged()
+                request.refs = list(takewhile(lambda ref: self._owns(ref.number), request.refs))
             case requests.Addressed():
                 if not self._owns(request.number):
                     raise describe.purged()

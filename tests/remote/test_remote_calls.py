@@ -234,3 +234,12 @@ def test_100_calls_finish_once_each_through_a_cut_link_and_kills(site, link, tmp
         assert [info.status for info in far.instances()] == ["completed"] * 100
         # A second instance would have noted its number under another key.
         assert sorted(int(line.split()[0]) for line in notes(tmp_path)) == list(range(100))
+
+
+def test_a_caller_reads_a_result_after_one_started_with_it_is_purged(site, server, tmp_path):
+    client = site.client(key_file=caller_key(site))
+    kept, _ = client.start_many({name: square(str(tmp_path), 3) for name in "ab"})
+    server.get("gateway/a").send("go", 0)
+    server.get("gateway/b").terminate()
+    server.get("gateway/b").purge()
+    assert kept.result(10).value == 9
