@@ -58,9 +58,7 @@ from durable_actors.worker.runner import WorkerStatus
 from durable_actors.worker.single import activities_in, run_attempt
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import Activity, Flow, Workflow, activity, workflow
-from durable_actors.workflow.machine.context import Context
-from durable_actors.workflow.machine.tasks import Task
-from durable_actors.workflow.machine.undos import Undo
+from durable_actors.workflow.machine import Context, Task, Undo
 from durable_actors.workflow.names import Query, Signal, Update
 
 __all__ = [

@@ -46,7 +46,7 @@ from durable_actors.model.values import Shape, Walk
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import activity, workflow
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.machine.context import Context
+from durable_actors.workflow.machine import Context
 
 T = TypeVar("T")
 

@@ -14,18 +14,18 @@ EVERY_UNTIL = 40
 
 
 def machine_state(machine):
-    run, mailbox = machine.run, machine._starter.mailbox
+    run, registered, mailbox = machine._run, machine._registered, machine._starter.mailbox
     return {
         "position": (run.calls, run.tick, run.now, machine.where()),
         "pending": {call: (repr(task), task._at) for call, task in run.pending.items()},
         "live": [repr(task) for task in run.live],
         "unseen": [repr(task) for task in run.unseen],
-        "conditions": [repr(task) for task in run.conditions],
-        "undos": [(undo._call.name, undo._call.line) for undo in run.undos],
+        "conditions": [repr(task) for task in registered.conditions],
+        "undos": [(undo._call.name, undo._call.line) for undo in registered.undos],
         "patches": run.patches,
         "ending": (run.cancelled, run.is_failing, machine.is_closing),
         "random": run.random and run.random.getstate(),
-        "letters": mailbox._letters,
+        "unread": mailbox._unread,
         "listeners": {name: list(map(repr, who)) for name, who in mailbox._listeners.items()},
     }
 

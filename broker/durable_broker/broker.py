@@ -134,16 +134,10 @@ class Broker(Dispatcher):
         if (passed := monotonic() - self._last_probe) >= self.lease / 20:
             # Time in which we did not listen is not held against a peer.
             self._probe(min(passed, self.lease / 10))
-        reports, self.reports, self.must_wait = self.reports, [], False
-        return reports
+        return super().receive()
 
     def flush(self) -> None:
-        """Hand out queued tasks. Call it only once the last reports have been acted on."""
-        if not self.must_wait:
-            self._post_outboxes()
-        self.assign()
-        if not self.must_wait:
-            self._post_outboxes()
+        super().flush()
         if self._unsent:
             self._send()
 

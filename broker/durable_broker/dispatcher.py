@@ -141,6 +141,19 @@ class Dispatcher:
         peer.is_draining = True
         peer.outbox.append((protocol.DRAIN,))
 
+    def receive(self) -> list[Report]:
+        """What has become of tasks since the last call."""
+        reports, self.reports, self.must_wait = self.reports, [], False
+        return reports
+
+    def flush(self) -> None:
+        """Hand out queued tasks. Call it only once the last reports have been acted on."""
+        if not self.must_wait:
+            self._post_outboxes()
+        self.assign()
+        if not self.must_wait:
+            self._post_outboxes()
+
     def assign(self) -> None:
         """Move queued tasks to the outboxes of consumers with credit."""
         assigner = self._assigner
@@ -165,6 +178,9 @@ class Dispatcher:
         return None if opens_at is None else opens_at - self._clock()
 
     # For whoever has the connections.
+
+    def _post_outboxes(self) -> None:
+        """Pass on what is in each consumer's outbox. A subclass that can reach them does this."""
 
     def join(self, hello: Hello, key: str = "", is_local: bool = False) -> tuple[Peer, list[bytes]]:
         """Take in a consumer that has connected. Also returns the claims that do not stand."""

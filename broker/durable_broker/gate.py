@@ -47,8 +47,8 @@ class Gate:
             version, request, _, source, _, mechanism, *proof = self.socket.recv_multipart()
             public = z85.encode(proof[0]) if mechanism == b"CURVE" else b""
             if public.decode() in self.holders():
-                verdict = [b"200", b"OK", public]
+                answer = [b"200", b"OK", public]
             else:
-                verdict = [b"400", b"unknown key", b""]
+                answer = [b"400", b"unknown key", b""]
                 self._complain(f"refused {source.decode()}: its key is unknown or revoked")
-            self.socket.send_multipart([version, request, *verdict, b""])
+            self.socket.send_multipart([version, request, *answer, b""])

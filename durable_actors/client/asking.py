@@ -10,12 +10,12 @@ from durable_actors.model.errors import InstanceClosed
 from durable_actors.model.failures.failure import QueryFailed, UpdateFailed, UpdateRejected
 from durable_actors.model.limits import check_name
 from durable_actors.model.requests import HandlerResult
-from durable_actors.workflow.names import Query, Question, Update
+from durable_actors.workflow.names import Query, QueryOrUpdate, Update
 
 
 class Asking:
     def __init__(
-        self, target: Target, name: Question[Any], request: requests.Waiting[HandlerResult]
+        self, target: Target, name: QueryOrUpdate[Any], request: requests.Waiting[HandlerResult]
     ) -> None:
         self._subject = f"{name} of instance {target.id!r}"
         self._name = name

@@ -75,8 +75,8 @@ class Attempts:
         self._given_up = True
 
     def definition_of(self, ours: Activity[..., Any], registry: Registry) -> Callable[..., Any]:
-        async def run(arguments: RawValue, raw_job: RawValue) -> RawValue:
-            details = payloads.read(raw_job, ActivityDetails)
+        async def run(arguments: RawValue, raw_details: RawValue) -> RawValue:
+            details = payloads.read(raw_details, ActivityDetails)
             clash = registry.clash_with_home(ours, details.home)
             self._running += 1
             try:
@@ -117,19 +117,13 @@ class Attempts:
                 raise payloads.error_of(late, pulse.attempt)
             pulse.failure = ending
             self._beat(attempt, pulse)
-            delay = timedelta(seconds=min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))
-            raise ApplicationError(
-                error.message, *error.details, type=error.type, next_retry_delay=delay
-            )
+            raise _retried(error, min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
         following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, task.validated)
         activity.heartbeat(payloads.write(following))
         wait = max(retry.delay(pulse.attempt, random.random()), ending.retry_after, 0.001)
-        delay = timedelta(seconds=wait)
-        raise ApplicationError(
-            error.message, *error.details, type=error.type, next_retry_delay=delay
-        )
+        raise _retried(error, wait)
 
     async def _watch(self, attempt: Attempt, pulse: Pulse, retry: Policy | None) -> Ending:
         running = asyncio.create_task(self._run(attempt))
@@ -197,15 +191,17 @@ class Attempts:
         try:
             if attempt.cancelled:
                 raise asyncio.CancelledError
-            result = attempt.call(lambda _: None, self._size)
-            if inspect.isawaitable(result):
-                asyncio.run_coroutine_threadsafe(self._await(attempt, result, ended), self._loop)
+            result = attempt.run(lambda _: None, self._size)
+            if isinstance(result, bytes):
+                ended.set_result(result)
             else:
-                ended.set_result(attempt.pack(result, self._size))
+                asyncio.run_coroutine_threadsafe(self._await(attempt, result, ended), self._loop)
         except BaseException as error:
             ended.set_result(Failure.of(error))
 
-    async def _await(self, attempt: Attempt, result: Awaitable[Any], ended: Future[Ending]) -> None:
+    async def _await(
+        self, attempt: Attempt, result: Awaitable[bytes], ended: Future[Ending]
+    ) -> None:
         task = asyncio.current_task()
         assert task is not None
 
@@ -217,13 +213,18 @@ class Attempts:
         if attempt.cancelled:
             task.cancel()
         try:
-            ended.set_result(attempt.pack(await result, self._size))
+            ended.set_result(await result)
         except BaseException as error:
             # A loop that is taken down loses the attempt, and does not fail it.
             if isinstance(error, asyncio.CancelledError) and task.cancelling() > attempt.cancelled:
                 ended.set_exception(_lost())
                 raise
             ended.set_result(Failure.of(error))
+
+
+def _retried(error: ApplicationError, seconds: float) -> ApplicationError:
+    delay = timedelta(seconds=seconds)
+    return ApplicationError(error.message, *error.details, type=error.type, next_retry_delay=delay)
 
 
 def _lost() -> ApplicationError:

@@ -25,8 +25,8 @@ from durable_actors.model.ports import Reply
 from durable_actors.model.queues import check_queues
 from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.temporal import attempts, limits, payloads
-from durable_actors.temporal.instances import TemporalInstances
-from durable_actors.temporal.schedules import TemporalSchedules
+from durable_actors.temporal.client.instances import TemporalInstances
+from durable_actors.temporal.client.schedules import TemporalSchedules
 from durable_actors.temporal.workers import Workers
 from durable_actors.worker.stops import Stop
 from durable_actors.workflow.registry import Registry

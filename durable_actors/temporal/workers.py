@@ -12,10 +12,11 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from durable_actors.model import queues
 from durable_actors.model.settings import Settings
-from durable_actors.temporal import attempts, journal, limits
-from durable_actors.temporal.definitions import definition_of
-from durable_actors.temporal.host import Services
-from durable_actors.temporal.originals import Originals
+from durable_actors.temporal import attempts, limits
+from durable_actors.temporal.hosting import journal
+from durable_actors.temporal.hosting.definitions import definition_of
+from durable_actors.temporal.hosting.host import Services
+from durable_actors.temporal.hosting.originals import Originals
 from durable_actors.workflow.registry import Registry
 
 _NEVER = timedelta(days=365)
@@ -25,7 +26,7 @@ _LEAST_CACHE = 10
 
 
 class Workers:
-    """Make it on the client's loop."""
+    """It must be made on the event loop of the client."""
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Workers:
                 self._serve(queue)
 
     async def shut_down(self) -> None:
-        """Raises the error of one that has failed."""
+        """Stop them all, and raise the error of any that has failed."""
         self._serves_all = False
         await asyncio.sleep(0)  # one that was just added has to begin before it can stop
         await asyncio.gather(*(each.shutdown() for each in self._running), *self._running.values())

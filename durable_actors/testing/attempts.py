@@ -7,10 +7,6 @@ checkpoints and its ending are dated, and the worker holds each back until the c
 from __future__ import annotations
 
 import asyncio
-import inspect
-from asyncio import events as asyncio_events
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from datetime import datetime
 from typing import Any, Self
@@ -21,6 +17,7 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, seconds
 from durable_actors.testing.errors import Stuck
 from durable_actors.worker.attempt import Attempt
+from durable_actors.workflow.machine import as_running_loop
 
 MAX_TAKES = 100_000
 
@@ -71,11 +68,12 @@ class Performance:
         attempt, variables = self.attempt, Context()
         variables.run(_PERFORMANCE.set, self)
         try:
-            with _no_running_loop():
-                result = variables.run(attempt.call, self._on_checkpoint, max_value_size)
-                if inspect.isawaitable(result):
-                    result = loop.run(_awaited(result), context=variables)
-            self.ending = self.ending or attempt.pack(result, max_value_size)
+            # The test may be a coroutine, and asyncio refuses to run one loop inside another.
+            with as_running_loop(None):
+                result = variables.run(attempt.run, self._on_checkpoint, max_value_size)
+                if not isinstance(result, bytes):
+                    result = loop.run(result, context=variables)
+            self.ending = self.ending or result
         except Stuck:
             raise
         # Not every BaseException: Ctrl-C and `pytest.fail` are meant for the test.
@@ -125,21 +123,6 @@ def takes(duration: Duration) -> None:
     performance.take(seconds(duration, "the duration"))
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
-
-
 def close_event_loop(loop: asyncio.Runner) -> None:
-    with _no_running_loop():
+    with as_running_loop(None):
         loop.close()
-
-
-@contextmanager
-def _no_running_loop() -> Iterator[None]:
-    """The test itself may be a coroutine, and asyncio refuses to run one loop inside another."""
-    outer = asyncio_events._get_running_loop()
-    asyncio_events._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio_events._set_running_loop(outer)

@@ -6,21 +6,18 @@ instance that runs the mock as its one activity, so that the mock is not replaye
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.failures.failure import ActivityFailed
 from durable_actors.model.limits import check_name
 from durable_actors.workflow.decorators import Activity, Workflow
-from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.machine.context import Context
+from durable_actors.workflow.definitions import Definition, with_function
+from durable_actors.workflow.machine import Context
 from durable_actors.workflow.registry import Registry
-
-D = TypeVar("D", bound=Definition)
 
 #: The keys are definitions or names. A mapping's key type is invariant, hence `Any`.
 Mocks = Mapping[Any, Callable[..., Any]]
@@ -66,7 +63,7 @@ class MockedRegistry(Registry):
         return [*activities, *workflows] or [Activity(None, name, {}), Workflow(None, name, {})]
 
     def _mock_activity(self, original: Activity[..., Any], fn: Callable[..., Any]) -> None:
-        mocked = self.activities[original.name] = _with_function(original, fn)
+        mocked = self.activities[original.name] = with_function(original, fn)
         if _is_async(mocked if original.is_named else original):
             self.threadless.add(original.name)
 
@@ -88,7 +85,7 @@ class MockedRegistry(Registry):
             error, traceback = self.raised[ctx.run_id]
             raise error.with_traceback(traceback)
 
-        mocked = self._versions[name, version] = _with_function(original, stand_in)
+        mocked = self._versions[name, version] = with_function(original, stand_in)
         mocked.version, mocked.is_suspendable = version, True
         mocked.fail_on = (Exception,)  # whatever a mock raises, it means to
         if version >= self.workflows.get(name, mocked).version:
@@ -101,12 +98,6 @@ def name_of(target: object) -> str:
     if not isinstance(target, str):
         raise BadValue(f"{target!r} is not an activity, a workflow or the name of one")
     return check_name(target, "the name of the activity or workflow")
-
-
-def _with_function(original: D, fn: Callable[..., Any]) -> D:
-    mocked = copy.copy(original)
-    mocked.parameters, mocked.result, mocked._fn = original.parameters, original.result, fn
-    return mocked
 
 
 def _is_async(activity: Activity[..., Any]) -> bool:

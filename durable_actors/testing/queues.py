@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from durable_actors.model.ports import Report
 from durable_broker import Peer
 from durable_broker.dispatcher import Dispatcher
 from durable_broker.protocol import Item
@@ -21,18 +20,8 @@ class Queues(Dispatcher):
     def wake(self) -> None:
         """Nothing ever sleeps."""
 
-    def receive(self) -> list[Report]:
-        reports, self.reports, self.must_wait = self.reports, [], False
-        return reports
-
-    def flush(self) -> None:
-        self._send()
-        self.assign()
-        self._send()
-
-    def _send(self) -> None:
-        if not self.must_wait:
-            for peer in self.peers.values():
-                if peer.outbox:
-                    self.sent.setdefault(peer, []).extend(peer.outbox)
-                    peer.outbox = []
+    def _post_outboxes(self) -> None:
+        for peer in self.peers.values():
+            if peer.outbox:
+                self.sent.setdefault(peer, []).extend(peer.outbox)
+                peer.outbox = []

@@ -98,17 +98,14 @@ class InlineWorker:
 
     def _start(self, attempt: Attempt) -> None:
         performance, task_id = Performance(attempt), attempt.task_id
+        now, reports = self._clock.ticks(), deque[tuple[float, Item]]()
+        attempt.on_validated = lambda _, note: reports.append((now, (protocol.NOTE, task_id, note)))
         if attempt.activity.name in self._registry.stands_for:
             self._perform(performance)  # with no faults: a child is started exactly once
             if (error := performance.error) is not None:
                 self._registry.raised[attempt.task.run_id] = error, error.__traceback__
         else:
             self._injector.perform(self._stage, performance, self._perform)
-        now, reports = self._clock.ticks(), deque[tuple[float, Item]]()
-        if attempt.task.validated and attempt.task.attempt == 1:
-            reports.append(
-                (now, (protocol.NOTE, task_id, tasks.VALIDATED + attempt.task.validated))
-            )
         for time, checkpoint in performance.checkpoints.items():
             reports.append((now + time, (protocol.NOTE, task_id, checkpoint)))
         payload = None if performance.ending is None else tasks.encode(performance.ending)

@@ -59,8 +59,8 @@ class AccessGate:
         if self._authorize is None:
             cookie = request.cookies.get(self._cookie, "")
             return hmac.compare_digest(_bytes(cookie), _bytes(self._derived("cookie")))
-        verdict = await run_in_threadpool(self._authorize, request)
-        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+        answer = await run_in_threadpool(self._authorize, request)
+        return bool(await answer if inspect.isawaitable(answer) else answer)
 
     def sign_in(self, token: str, request: Request, response: Response) -> bool:
         if not self._token or not hmac.compare_digest(_bytes(token), _bytes(self._token)):

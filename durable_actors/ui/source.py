@@ -1,4 +1,4 @@
-"""One way to ask, for pages that are built on a thread, whatever the dashboard was given."""
+"""Lets a page, which is built on a thread, make requests of any kind of engine or client."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
+from durable_actors.client.access import ask, has_reader_key
 from durable_actors.client.awaiting import AsyncInstances
 from durable_actors.client.blocking import Instances
 from durable_actors.hosts.reader import Reader
@@ -36,22 +38,21 @@ def access(source: Source, loop: asyncio.AbstractEventLoop) -> Iterator[Access]:
     """Call this on a thread other than the loop's."""
     if isinstance(source, AsyncInstances):
         # An `AsyncEngine` may open at its first use, which must be on its loop.
-        async def ask(request: Request[Any]) -> Any:
-            return await source._channel.ask(request)
+        async def ask_on_loop(request: Request[Any]) -> Any:
+            return await ask(source, request)
 
         yield Access(
-            lambda request: asyncio.run_coroutine_threadsafe(ask(request), loop).result(),
+            lambda request: asyncio.run_coroutine_threadsafe(ask_on_loop(request), loop).result(),
             _why_read_only(source),
         )
     elif isinstance(source, Instances):
-        yield Access(source._channel.ask, _why_read_only(source))
+        yield Access(partial(ask, source), _why_read_only(source))
     else:
         with source() as opened:
-            yield Access(opened._channel.ask, _why_read_only(opened))
+            yield Access(partial(ask, opened), _why_read_only(opened))
 
 
 def _why_read_only(source: Instances | AsyncInstances) -> str:
     if isinstance(source, Reader):
         return "no engine is running"
-    remote = getattr(source, "_remote", None)
-    return "the key has the role 'reader'" if remote and remote.is_read_only else ""
+    return "the key has the role 'reader'" if has_reader_key(source) else ""

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import partial
@@ -25,7 +25,7 @@ from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.tasks import VALIDATED, ActivityTask, WorkerCodecFailed, WorkerUnfit
 from durable_actors.model.values import ANY, Walk, canonical
 from durable_actors.workflow.decorators import Activity
-from durable_actors.workflow.machine.delivery import repacked
+from durable_actors.workflow.machine import repacked
 
 T = TypeVar("T")
 
@@ -68,6 +68,19 @@ class Attempt(msgspec.Struct, eq=False):
             return self._intercepted(partial(self.activity.fn, *args, **kwargs))
         return self.activity.fn(*args, **kwargs)
 
+    def run(
+        self, on_checkpoint: Callable[[Attempt], None], max_value_size: int
+    ) -> bytes | Coroutine[Any, Any, bytes]:
+        """`call` and then `pack`. If the function has to be awaited, so has the packed result."""
+        result = self.call(on_checkpoint, max_value_size)
+        if not inspect.isawaitable(result):
+            return self.pack(result, max_value_size)
+
+        async def packed() -> bytes:
+            return self.pack(await result, max_value_size)
+
+        return packed()
+
     def arguments(self, max_value_size: int) -> tuple[Sequence[Any], dict[str, Any]]:
         if self.clash:
             raise WorkerUnfit(self.clash)
@@ -85,7 +98,7 @@ class Attempt(msgspec.Struct, eq=False):
         return arguments
 
     def fetch(self) -> None:
-        """Make the order's values plain. It may wait for I/O."""
+        """Decode the task's values, and fetch those that are offloaded. It may wait for I/O."""
         self.task = self._through(encoding.fetched, self.task)
         self.checkpoint = self.task.checkpoint
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from durable_actors.model.lazy import asyncio
 
-Job = Callable[[], Coroutine[Any, Any, None]]
+Body = Callable[[], Coroutine[Any, Any, None]]
 
 
 class LoopRunner:
@@ -19,16 +19,16 @@ class LoopRunner:
         self._loop = loop
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._jobs: deque[tuple[Job, Context]] = deque()
+        self._unstarted: deque[tuple[Body, Context]] = deque()
         self._is_scheduled = self._is_closed = False
         self._tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
-    def submit(self, job: Job, variables: Context) -> None:
-        """Safe from any thread. Jobs that come close together wake the loop once."""
-        self._jobs.append((job, variables))
+    def submit(self, body: Body, variables: Context) -> None:
+        """Safe from any thread. Attempts that come close together wake the loop once."""
+        self._unstarted.append((body, variables))
         if not self._is_scheduled:
             self._is_scheduled = True
-            self.call_soon(self._start_jobs)
+            self.call_soon(self._start_all)
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         with self._lock:
@@ -51,12 +51,12 @@ class LoopRunner:
             self.call_soon(self._loop.stop)
             self._thread.join(1)
 
-    def _start_jobs(self) -> None:
+    def _start_all(self) -> None:
         self._is_scheduled = False
         loop = asyncio.get_running_loop()
-        while self._jobs:
-            job, variables = self._jobs.popleft()
-            task = loop.create_task(job(), context=variables)
+        while self._unstarted:
+            body, variables = self._unstarted.popleft()
+            task = loop.create_task(body(), context=variables)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 

@@ -32,7 +32,7 @@ class WorkerSettings(TypedDict, total=False):
     codec: Codec | None
 
 
-class _Parts:
+class _WorkerParts:
     """A worker's runner. It is checked when it is made, and takes tasks from `start` on."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Worker:
     def __init__(
         self, place: Place, code: Iterable[object], **settings: Unpack[WorkerSettings]
     ) -> None:
-        self._parts = _Parts(place, code, **settings)
+        self._parts = _WorkerParts(place, code, **settings)
         self._parts.start(None)
 
     def run(self) -> None:
@@ -125,7 +125,7 @@ class AsyncWorker:
     def __init__(
         self, place: Place, code: Iterable[object], **settings: Unpack[WorkerSettings]
     ) -> None:
-        self._parts = _Parts(place, code, **settings)
+        self._parts = _WorkerParts(place, code, **settings)
         # One that is made outside a loop, as a module's global is, starts at its first use.
         with contextlib.suppress(RuntimeError):
             self._parts.start(asyncio.get_running_loop())

@@ -79,16 +79,15 @@ class _Single(Attempt):
     def key(self) -> str:
         return self.given_key
 
-    def begin(self) -> Ending | Awaitable[Any]:
+    def begin(self) -> Ending | Awaitable[bytes]:
         try:
-            result = self.call(_refuse_checkpoint, MAX_VALUE_BYTES)
-            return result if inspect.isawaitable(result) else self.pack(result, MAX_VALUE_BYTES)
+            return self.run(_refuse_checkpoint, MAX_VALUE_BYTES)
         except BaseException as error:  # even SystemExit, which would stop the host
             return Failure.of(error)
 
-    async def finish(self, result: Awaitable[Any]) -> Ending:
+    async def finish(self, result: Awaitable[bytes]) -> Ending:
         try:
-            return self.pack(await result, MAX_VALUE_BYTES)
+            return await result
         except BaseException as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():

@@ -8,16 +8,7 @@ import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from types import MethodType
-from typing import (
-    Any,
-    Concatenate,
-    Generic,
-    ParamSpec,
-    Protocol,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from durable_actors.model.limits import check_count
 from durable_actors.model.options import (
@@ -28,7 +19,7 @@ from durable_actors.model.options import (
     exception_classes,
 )
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.definitions import Definition, with_function
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -57,9 +48,8 @@ class Activity(_Callable[P, T_co]):
 
     def run_by(self, fn: Callable[..., Any]) -> Activity[P, T_co]:
         """A stand-in with this one's name, options and types, for a worker to run `fn` instead."""
-        other = copy.copy(self)
-        other.parameters, other.result = self.parameters, self.result
-        other._fn, other.is_unbound = fn, False
+        other = with_function(self, fn)
+        other.is_unbound = False
         return other
 
     def __set_name__(self, owner: type, attribute: str) -> None:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import (
-    Any,
-    ClassVar,
-)
+from typing import Any, ClassVar, TypeVar
 
 from durable_actors.model.limits import check_name
-from durable_actors.model.options import (
-    NO_OPTIONS,
-)
+from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.values import ANY, UNTYPED, Parameters, Shape, result_shape
 from durable_actors.model.values.scope import innermost
 from durable_actors.workflow import lines
+
+D = TypeVar("D", bound="Definition")
 
 
 class Definition:
@@ -82,6 +80,13 @@ class Definition:
 
     def __repr__(self) -> str:
         return f"{self.kind} {self.name!r}"
+
+
+def with_function(original: D, fn: Callable[..., Any]) -> D:
+    """A copy that keeps the name, options and types of `original`, and runs `fn` instead."""
+    other = copy.copy(original)
+    other.parameters, other.result, other._fn = original.parameters, original.result, fn
+    return other
 
 
 def _own_name(fn: Any) -> str:

@@ -43,14 +43,14 @@ class Signal(_Name, Generic[T]):
         super().__init__(name, type)
 
 
-class Question(_Name, Generic[T]):
+class QueryOrUpdate(_Name, Generic[T]):
     """The name of a query or update, the type of its result, and those of its arguments."""
 
     @overload
     def __init__(self, name: str, type: type[T], *, args: Sequence[object] = ...) -> None: ...
     @overload
     def __init__(
-        self: Question[Any], name: str, type: object = ..., *, args: Sequence[object] = ...
+        self: QueryOrUpdate[Any], name: str, type: object = ..., *, args: Sequence[object] = ...
     ) -> None: ...
     def __init__(self, name: str, type: object = Any, *, args: Sequence[object] = ()) -> None:
         super().__init__(name, type)
@@ -61,7 +61,7 @@ class Question(_Name, Generic[T]):
         return (self.parameters or UNTYPED).pack(arguments, {})
 
 
-class Query(Question[T]):
+class Query(QueryOrUpdate[T]):
     """A question that an instance answers without changing.
 
     >>> flashed = Query("flashed", list[str])
@@ -70,7 +70,7 @@ class Query(Question[T]):
     kind = "query"
 
 
-class Update(Question[T]):
+class Update(QueryOrUpdate[T]):
     """A request that changes an instance and has a result.
 
     >>> add_item = Update("add_item", Decimal, args=[Item])

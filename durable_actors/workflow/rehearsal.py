@@ -20,7 +20,7 @@ def rehearse(
     `watched(fn, *arguments)` runs each piece of workflow code. Given `now`, the workflow also
     answers the inputs that are held, as far as it can without running a `ctx.record` function.
     """
-    machine.run.is_rehearsal = True
+    machine.begin_rehearsal()
     steps, step = Steps(history), partial(watched, machine.step)
     yield from replaying(machine, steps, step)
     watched(machine.check_arguments)
@@ -29,7 +29,7 @@ def rehearse(
             if any(isinstance(output, Closed) for output in step(event, now)):
                 return
         except Drift:
-            if machine.run.misses_decision:
+            if machine.misses_decision:
                 return
             raise
         yield

@@ -8,10 +8,10 @@ from itertools import zip_longest
 from typing import Any, NoReturn
 
 from durable_actors.model import events
-from durable_actors.model.events import Entry, Input, Output
+from durable_actors.model.events import Closed, Command, Entry, Input, Output, UpdateCompleted
 from durable_actors.model.limits import printable
-from durable_actors.model.values import same
 from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.run import Past
 from durable_actors.workflow.steps import Step, Steps
 
 _ADVICE = (
@@ -31,43 +31,29 @@ _VERBS: dict[type, str] = {
     events.SignalSetAside: "sets aside signal",
     events.WaitStarted: "waits for a condition",
     events.WaitEnded: "finds true the condition",
-    events.UpdateCompleted: "completes update",
+    UpdateCompleted: "completes update",
 }
 
 
-class _Past:
-    """The decisions that the history has shown so far."""
-
-    def __init__(self) -> None:
-        self.values: dict[int, events.ValueRecorded] = {}
-        self.set_aside: dict[int, events.SignalSetAside] = {}
-        self.delivered: dict[int | str, events.Delivered] = {}
-        self.markers: dict[str, events.PatchMarked] = {}
-        self.version = events.VERSION
-        self._matches: dict[str, deque[bool]] = {}
-
-    def matched(self, stored: str) -> bool | None:
-        answers = self._matches.get(stored)
-        return answers.popleft() if answers else None
-
-    def learn(self, step: Step) -> None:
-        self.version = step.version
-        if self.values:
-            self.values.clear()
-        if self.delivered:
-            self.delivered.clear()
-        for event in step.events:
-            kind = type(event)
-            if kind is events.ValueRecorded:
-                self.values[event.call] = event
-            elif kind is events.SignalSetAside:
-                self.set_aside[event.signal] = event
-            elif kind is events.Delivered:
-                self.delivered[event.key] = event
-            elif kind is events.PatchMarked:
-                self.markers[event.name] = event
-            elif kind is events.Matched:
-                self._matches.setdefault(event.stored, deque()).append(event.is_same)
+def _learn(past: Past, step: Step) -> None:
+    """Add the decisions of the step that is about to be replayed."""
+    past.version = step.version
+    if past.values:
+        past.values.clear()
+    if past.delivered:
+        past.delivered.clear()
+    for event in step.events:
+        kind = type(event)
+        if kind is events.ValueRecorded:
+            past.values[event.call] = event
+        elif kind is events.SignalSetAside:
+            past.set_aside[event.signal] = event
+        elif kind is events.Delivered:
+            past.delivered[event.key] = event
+        elif kind is events.PatchMarked:
+            past.markers[event.name] = event
+        elif kind is events.Matched:
+            past.matches.setdefault(event.stored, deque()).append(event.is_same)
 
 
 def replay(
@@ -92,10 +78,10 @@ def replaying(
     compare_result: bool = False,
 ) -> Iterator[None]:
     """`replay`, with a pause after each step."""
-    apply, run = apply or machine.step, machine.run
-    run.past = past = _Past()
+    apply, past = apply or machine.step, Past()
+    machine.follow(past)
     for step in steps:
-        past.learn(step)
+        _learn(past, step)
         outputs = apply(step.event, step.wall)
         if outputs != step.events:
             for ours, recorded in _pairs(outputs, step.events):
@@ -103,30 +89,34 @@ def replaying(
                     _drift(machine, f"{difference}. {_ADVICE}")
         yield
     for name, marker in past.markers.items():
-        if not marker.is_deprecated and not run.patches.get(name):
+        if not marker.is_deprecated and not machine.has_patch(name):
             _drift(
                 machine,
                 f"the history has the patch {name!r} from {marker.line}, and the code no longer "
                 "names it there. Restore it, or put ctx.deprecate_patch in its place",
             )
-    run.past = None
+    machine.follow(None)
 
 
 def _drift(machine: Machine, reason: str) -> NoReturn:
-    machine.run.disabled = True
+    machine.retire()
     raise Drift(printable(reason))
 
 
-def _pairs(issued: list[Any], recorded: list[Any]) -> Iterator[tuple[Any, Any]]:
-    is_imposed = any(type(each) is events.Closed and each.is_imposed for each in recorded)
-    ignored = events.Closed if is_imposed else None
+def _pairs(
+    issued: list[Any], recorded: list[Any]
+) -> Iterator[tuple[Command | None, Command | None]]:
+    is_imposed = any(type(each) is Closed and each.is_imposed for each in recorded)
+    ignored = Closed if is_imposed else None
     kinds = events.COMMANDS - {ignored}
     return zip_longest(
         *([each for each in side if type(each) in kinds] for side in (issued, recorded))
     )
 
 
-def _compare(machine: Machine, ours: Any, recorded: Any, compare_result: bool) -> str | None:
+def _compare(
+    machine: Machine, ours: Command | None, recorded: Command | None, compare_result: bool
+) -> str | None:
     if recorded is None:
         return f"the code now {_describe(machine, ours)}, and the history does not"
     was = _describe(machine, recorded)
@@ -134,24 +124,22 @@ def _compare(machine: Machine, ours: Any, recorded: Any, compare_result: bool) -
         return f"the history {was}, and the code, now at {machine.where()}, does not"
     if _identity(ours) != _identity(recorded):
         return f"the code now {_describe(machine, ours)}, where the history {was}"
-    if isinstance(ours, events.Opening):
-        task = machine.run.pending.get(ours.call)
-        if task is not None and not task._agrees(recorded):
-            why = task._misfit(recorded)
-            return f"the code now {_describe(machine, ours)} with other arguments than it did{why}"
-    if isinstance(ours, events.UpdateCompleted) and machine.run.rules > 1:
-        return _compare_update(machine, ours, recorded)
-    if (
-        compare_result
-        and isinstance(ours, events.Closed)
-        and not _ends_alike(machine, ours, recorded)
-    ):
-        return f"the code now {_describe(machine, ours)} with another value than it did"
+    if isinstance(recorded, events.Opening) and (other := machine.difference(recorded)):
+        return f"the code now {_describe(machine, ours)} with {other}"
+    if isinstance(ours, UpdateCompleted) and isinstance(recorded, UpdateCompleted):
+        return _compare_update(machine, ours, recorded) if machine.rules > 1 else None
+    if compare_result and isinstance(ours, Closed) and isinstance(recorded, Closed):
+        is_same = machine.is_same_value(ours, recorded.value)
+        return (
+            None
+            if is_same
+            else f"the code now {_describe(machine, ours)} with another value than it did"
+        )
     return None
 
 
 def _compare_update(
-    machine: Machine, ours: events.UpdateCompleted, recorded: events.UpdateCompleted
+    machine: Machine, ours: UpdateCompleted, recorded: UpdateCompleted
 ) -> str | None:
     """Its caller has acted on the recorded answer, so the state behind that must not change."""
     update = f"update {ours.name!r} at {ours.line}"
@@ -159,24 +147,19 @@ def _compare_update(
         return f"{update} now raises {ours.failure}, and in the history it succeeded"
     if ours.failure is None and recorded.failure is not None:
         return f"{update} now succeeds, and in the history it failed"
-    if ours.failure or machine.run.handlers.is_same_result(ours.name, ours.value, recorded.value):
+    if ours.failure or machine.is_same_value(ours, recorded.value):
         return None
     return f"{update} now gives another result than it did"
 
 
-def _ends_alike(machine: Machine, ours: events.Closed, recorded: events.Closed) -> bool:
-    if ours.ending == "continued":
-        return bool(machine.run.successor.definition.parameters.same(ours.value, recorded.value))
-    return same(machine.definition.result, ours.value, recorded.value)
-
-
-def _identity(command: Any) -> tuple[object, ...]:
+def _identity(command: Command) -> tuple[object, ...]:
     fields = ("call", "name", "signal", "key", "ending")
     return type(command), *(getattr(command, field, None) for field in fields)
 
 
-def _describe(machine: Machine, command: Any) -> str:
-    if isinstance(command, events.Closed):
+def _describe(machine: Machine, command: Command | None) -> str:
+    assert command is not None
+    if isinstance(command, Closed):
         ending = f"raises {command.failure}" if command.failure else f"ends ({command.ending})"
         return f"{ending} at {machine.where()}"
     name = f" {command.name!r}" if hasattr(command, "name") else ""

@@ -101,7 +101,7 @@ def test_the_catch_up_window_holds_the_times_that_are_to_fire(host, plan, least,
 
 
 def test_a_batch_whose_id_is_taken_while_it_starts_says_how_far_it_came(host, monkeypatch):
-    from durable_actors.temporal.starts import Starts
+    from durable_actors.temporal.client.starts import Starts
 
     @workflow
     def rival(ctx):

@@ -28,8 +28,8 @@ def replay(code):
     from temporalio.client import WorkflowHistory
     from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-    from durable_actors.temporal.definitions import definition_of
-    from durable_actors.temporal.host import Services
+    from durable_actors.temporal.hosting.definitions import definition_of
+    from durable_actors.temporal.hosting.host import Services
 
     services = Services(Registry(code), Settings(), dict, lambda queue: None)
     hosted = [definition_of(name, services) for name in services.registry.workflows]
@@ -60,7 +60,9 @@ def test_recorded_histories_do_not_replay_with_other_code():
 def begin_under_version_1(host, monkeypatch, call, *code):
     """With no journal, a run that does not use `ctx.record` has the history of version 1."""
     with monkeypatch.context() as patch:
-        patch.setattr("durable_actors.temporal.stepper._journal_begins", lambda position: False)
+        patch.setattr(
+            "durable_actors.temporal.hosting.stepper._journal_begins", lambda position: False
+        )
         handle = host.start(call, *code)
         handle.send("raise")
         waiting_on(handle, "signal", "go")

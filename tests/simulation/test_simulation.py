@@ -22,8 +22,8 @@ from durable_actors.workflow import bugs, replay
 from durable_actors.workflow.machine import closing
 from durable_actors.workflow.machine.branches import Starter
 from durable_actors.workflow.machine.handlers import Handlers, _HandlerBranch
+from durable_actors.workflow.machine.tasks import Run
 from durable_actors.workflow.machine.undos import undo_all
-from durable_actors.workflow.run import Run
 from tests.simulation.attempts import Attempts
 from tests.simulation.violation import Violation
 from tests.simulation.world import World
@@ -207,9 +207,9 @@ def redriven_undo_gets_new_key(monkeypatch):
 
 
 def failed_undo_is_forgotten(monkeypatch):
-    def forgetful(starter):
-        yield from undo_all(starter)
-        starter.run.undos.clear()
+    def forgetful(starter, undos):
+        yield from undo_all(starter, undos)
+        undos.clear()
 
     monkeypatch.setattr(closing, "undo_all", forgetful)
 

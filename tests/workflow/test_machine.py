@@ -146,7 +146,7 @@ def test_replay_agrees_with_the_live_run(first_seed):
         tree = program(random, 4)
         live = new_machine(tree, trace)
         for history in play(random, live):
-            assert not any(task._watchers for task in live._starter.mailbox._verdicts)
+            assert not any(task._watchers for task in live._starter.mailbox._deferred)
             if random.random() < 0.1 or isinstance(history[-1].events[-1], events.Closed):
                 retraced = []
                 again = new_machine(tree, retraced)

@@ -1,6 +1,28 @@
-"""The replay machine, which runs a workflow's code. Its hosts use only what is named here."""
+"""The replay machine, which runs a workflow's code.
+
+Everything outside this package uses only the names below, and none of their underscored parts.
+"""
 
 from durable_actors.workflow.machine.closing import cut_short
+from durable_actors.workflow.machine.combinators import discard
+from durable_actors.workflow.machine.context import Context
+from durable_actors.workflow.machine.delivery import repacked, validated
 from durable_actors.workflow.machine.machine import Bug, Drift, Machine, block_reason
+from durable_actors.workflow.machine.tasks import Task
+from durable_actors.workflow.machine.trap import as_running_loop
+from durable_actors.workflow.machine.undos import Undo
 
-__all__ = ["Bug", "Drift", "Machine", "block_reason", "cut_short"]
+__all__ = [
+    "Bug",
+    "Context",
+    "Drift",
+    "Machine",
+    "Task",
+    "Undo",
+    "as_running_loop",
+    "block_reason",
+    "cut_short",
+    "discard",
+    "repacked",
+    "validated",
+]

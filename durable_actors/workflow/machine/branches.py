@@ -21,9 +21,9 @@ from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine.combinators import Gather, discard
 from durable_actors.workflow.machine.mailbox import Mailbox
 from durable_actors.workflow.machine.operations import Invocation
-from durable_actors.workflow.machine.tasks import Cause, Shield, Task
+from durable_actors.workflow.machine.tasks import Cause, Run, Shield, Task
 from durable_actors.workflow.registry import Registry
-from durable_actors.workflow.run import ASYNCIO_ADVICE, Halt, Run
+from durable_actors.workflow.run import ASYNCIO_ADVICE, Halt
 
 Body = Coroutine[Any, Any, Any] | Generator[Any, Any, Any]
 BODIES = (CoroutineType, GeneratorType)
@@ -48,7 +48,7 @@ class Starter:
         self.registry = registry
         self.mailbox = Mailbox(run)
 
-    def start(self, thing: Any) -> Task[Any]:
+    def start(self, thing: object) -> Task[Any]:
         if type(thing) is Call:
             return self.call(thing)
         if isinstance(thing, Task) and thing._run is self.run:
@@ -74,7 +74,7 @@ class Starter:
         is_undo: bool = False,
         position: int = 0,
     ) -> Invocation:
-        """`position` is that of an earlier call, which this one makes again with the same key."""
+        """Start a call. Given the `position` of an earlier one, it repeats that with its key."""
         call.used = True
         run, definition, pinned = self.run, call.definition, bool(given)
         is_usual = not pinned and self.registry.activities.get(definition.name) is definition
@@ -100,7 +100,7 @@ class Starter:
     def options_of(self, call: Call[Any], given: Mapping[str, Any] | None) -> Options:
         definition = call.definition
         if definition.kind == "workflow":
-            options: Options = self.workflow_of(call).options
+            options = self.workflow_of(call).options
         elif definition._fn is None:
             options = self.registry.activities.get(definition.name, definition).options
         else:
@@ -114,7 +114,7 @@ class Starter:
             options = options.overlaid(given, definition.call_options, str(definition))
         return options
 
-    def workflow_of(self, call: Call[Any]) -> Any:
+    def workflow_of(self, call: Call[Any]) -> Definition:
         """The registered definition for a call that would begin a run."""
         known = self.registry.workflow(call.name, call.definition.version)
         if known is None and not self.run.past:
@@ -131,6 +131,7 @@ class Starter:
 
     def _line(self) -> str:
         branch = self.run.branch
+        assert branch is not None
         return lines.of_suspended(branch._body) if isinstance(branch, Branch) else branch._line
 
 
@@ -156,7 +157,7 @@ class Branch(Task[Any]):
     )
 
     def __init__(self, starter: Starter, line: str, body: Body, variables: Context | None) -> None:
-        """With no `variables`, it uses those of the machine."""
+        """With no context `variables` of its own, the branch shares those of the machine."""
         Task.__init__(self, starter.run, line)
         self._variables = variables
         self._handling = None
@@ -249,7 +250,7 @@ class Branch(Task[Any]):
             error = TaskCancelled(f"{self!r} was cancelled")
         self._settle(value, error)
 
-    def _notice(self, settled: Task[Any]) -> None:
+    def _on_settled(self, settled: Task[Any]) -> None:
         if self._blocked_on is settled:
             self._blocked_on, self._woken_by = None, settled
             self._run.ready.append(self)
@@ -303,7 +304,8 @@ def _without_unwinding(group: BaseExceptionGroup[BaseException]) -> BaseExceptio
 class Shielding:
     """`with ctx.shield()`. One made by `contextlib` would fail on an error that is frozen."""
 
-    def __init__(self, branch: Branch) -> None:
+    def __init__(self, branch: Task[Any] | None) -> None:
+        assert isinstance(branch, Branch)
         self._branch = branch
 
     def __enter__(self) -> None:

@@ -20,6 +20,7 @@ from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine.branches import Branch, Starter
 from durable_actors.workflow.machine.operations import Invocation
+from durable_actors.workflow.machine.registrations import Registrations
 from durable_actors.workflow.machine.tasks import Shield
 from durable_actors.workflow.machine.undos import describe_left, undo_all
 
@@ -39,8 +40,11 @@ def cut_short(undos_left: str = "") -> Closed:
 
 
 class Closing:
-    def __init__(self, starter: Starter, definition: Definition, root: Branch) -> None:
+    def __init__(
+        self, starter: Starter, registered: Registrations, definition: Definition, root: Branch
+    ) -> None:
         self._starter = starter
+        self._registered = registered
         self._run = run = starter.run
         self.is_over = False
         self._wants_undos = True
@@ -48,14 +52,14 @@ class Closing:
         self._has_closed_before = False
         #: Notes on the signals whose handlers a failure has cut short after they had an effect.
         self._cut_short: list[str] = []
-        #: Whether the error of the run's `failed_handler` has been taken into account.
-        self._has_heard_handler = run.failed_handler is not None and root._error is None
-        if self._has_heard_handler:
-            self.closed = _failed(run.failed_handler._error)
+        #: Whether the run's `handler_error` has been taken into account.
+        self._has_heard_handler = False
+        if run.handler_error is not None and root._error is None:
+            self._has_heard_handler, self.closed = True, _failed(run.handler_error)
         else:
-            self.closed = self._verdict(definition, root)
+            self.closed = self._ending_of(definition, root)
 
-    def _verdict(self, definition: Definition, root: Branch) -> Closed:
+    def _ending_of(self, definition: Definition, root: Branch) -> Closed:
         run, error = self._run, root._see_error()
         if (call := run.successor) is not None:
             return Closed(
@@ -89,32 +93,32 @@ class Closing:
 
     def advance(self) -> bool:
         """Close if nothing is left to wait for. Returns whether a branch may have to run first."""
-        run = self._run
-        if run.failed_handler is not None and not self._has_heard_handler:
-            self._hear_handler(run.failed_handler._error)
+        run, undos, handlers = self._run, self._registered.undos, self._registered.handlers
+        if run.handler_error is not None and not self._has_heard_handler:
+            self._hear_handler(run.handler_error)
         ending = self.closed.ending
         # A timeout overrules any ending, and a cancel overrules continue-as-new.
         is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
         went_wrong = is_overruled or ending in ("failed", "cancelled")
-        if went_wrong and (run.undos or self._is_undoing):
+        if went_wrong and (undos or self._is_undoing):
             if not run.cancelled:
                 run.is_failing = True
                 run.cancel("cancel")
                 return True
             if self._has_branches() or (not self._is_undoing and self._has_calls()):
                 return False
-            if self._wants_undos and run.undos:
+            if self._wants_undos and undos:
                 self._wants_undos, self._is_undoing = False, True
                 self._settle_signals()
                 run.outputs.append(Undoing())
                 run.branch = None
-                undoing = Branch(self._starter, "its undos", undo_all(self._starter), None)
+                undoing = Branch(self._starter, "its undos", undo_all(self._starter, undos), None)
                 undoing._shield = Shield(None)
                 return True
         elif ending == "cancelled":
             if run.cancelled and self._has_branches():
                 return False
-        elif ending != "failed" and run.handlers is not None and run.handlers.running:
+        elif ending != "failed" and handlers is not None and handlers.running:
             return False
         self._close()
         return False
@@ -129,19 +133,19 @@ class Closing:
         )
 
     def _settle_signals(self) -> None:
-        run = self._run
-        if run.handlers and (self.closed.ending == "failed" or run.cancelled == "timeout"):
-            run.outputs += run.handlers.return_signals()
-            self._cut_short = run.handlers.describe_unfinished()
+        run, handlers = self._run, self._registered.handlers
+        if handlers and (self.closed.ending == "failed" or run.cancelled == "timeout"):
+            run.outputs += handlers.return_signals()
+            self._cut_short = handlers.describe_unfinished()
 
     def _close(self) -> None:
         run = self._run
         self._settle_signals()
-        if self.closed.ending == "continued":
-            self._starter.workflow_of(run.successor)  # it may have gone while handlers ran
+        if self.closed.ending == "continued" and run.successor is not None:
+            self._starter.workflow_of(run.successor)  # a deploy may have removed it by now
         closed = replace(self.closed)
-        if self._is_undoing and run.undos:
-            closed.reason, closed.has_undos_left = describe_left(run.undos), True
+        if self._is_undoing and (undos := self._registered.undos):
+            closed.reason, closed.has_undos_left = describe_left(undos), True
         if (run.unseen or run.pending or self._cut_short) and not self._has_closed_before:
             notes = list(self._loose_ends())
             if len(notes) > MAX_NOTES:
@@ -153,14 +157,14 @@ class Closing:
     def _loose_ends(self) -> Iterator[str]:
         yield from self._cut_short
         for task in self._run.unseen:
-            if isinstance(task._error, Cancelled):
+            if task._error is None or isinstance(task._error, Cancelled):
                 continue  # the main body, which a handler's failure has cancelled
             failure = Failure.of(task._error)
             yield printable(f"nobody awaited {task!r}, which raised {failure}")
         for task in self._run.pending.values():
             if (
                 isinstance(task, Invocation)
-                and not (task.done() or task._told or task._options.on_parent_close)
+                and not (task.done() or task._is_stopping or task._options.on_parent_close)
                 and not any(waiter._lost_race for waiter in task._and_waiters())
             ):
                 yield (

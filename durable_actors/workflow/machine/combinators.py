@@ -12,8 +12,7 @@ from durable_actors.model.errors import TaskCancelled
 from durable_actors.workflow.bugs import blame, failed_calls
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.machine.mailbox import Mailbox
-from durable_actors.workflow.machine.tasks import Cause, Task
-from durable_actors.workflow.run import Run
+from durable_actors.workflow.machine.tasks import Cause, Run, Task
 
 
 def discard(thing: object, depth: int = 4) -> None:
@@ -101,7 +100,7 @@ class Gather(_Combination):
         if part._error is not None and self._limit and not self._return_exceptions:
             self._stopped = True
 
-    def _notice(self, settled: Task[Any]) -> None:
+    def _on_settled(self, settled: Task[Any]) -> None:
         if not self._at:
             self._open -= 1
             self._count(settled)
@@ -171,12 +170,12 @@ class Race(_Combination):
             if not part._at:
                 part._waiters.append(self)
         if finished := [part for part in parts if part._at]:
-            self._notice(min(finished, key=lambda part: part._at))
+            self._on_settled(min(finished, key=lambda part: part._at))
 
-    def _notice(self, settled: Task[Any]) -> None:
+    def _on_settled(self, settled: Task[Any]) -> None:
         if not self._at and (self._first is None or settled._at < self._first._at):
             self._first = settled
-            self._mailbox.rule(self, settled._at)
+            self._mailbox.decide_at(self, settled._at)
 
     def _decide(self) -> None:
         assert self._first is not None

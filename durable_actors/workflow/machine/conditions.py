@@ -8,23 +8,28 @@ from typing import Any
 
 from durable_actors.model.errors import TimedOut
 from durable_actors.model.events import Listening, WaitEnded, WaitStarted
-from durable_actors.workflow.machine.operations import Operation
-from durable_actors.workflow.run import PREDICATE, Halt, Run
+from durable_actors.workflow.machine.tasks import Answer, Operation, Run
+from durable_actors.workflow.run import PREDICATE, Halt
 
 
 class Condition(Operation):
     _reports_failure = False
 
     def __init__(
-        self, run: Run, line: str, predicate: Callable[[], object], timeout: float | None
+        self,
+        run: Run,
+        line: str,
+        conditions: Conditions,
+        predicate: Callable[[], object],
+        timeout: float | None,
     ) -> None:
         if not callable(predicate) or inspect.iscoroutinefunction(predicate):
             raise TypeError("ctx.wait_until takes a plain function, such as lambda: done")
         super().__init__(run, line)
-        self._predicate = predicate
+        self._conditions, self._predicate = conditions, predicate
         self._variables = run.copy_variables()
         run.outputs.append(WaitStarted(self._call, line, timeout))
-        run.conditions[self] = None
+        conditions[self] = None
         self._test()
 
     def _label(self) -> str:
@@ -49,25 +54,29 @@ class Condition(Operation):
         variables = self._variables
         return bool(self._predicate() if variables is None else variables.run(self._predicate))
 
-    def _on_input(self, event: object) -> None:
+    def _on_input(self, event: Answer) -> None:
         self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")))
 
     def _rejoin(self) -> None:
-        if not self._at and self not in self._run.conditions:
-            self._run.conditions[self] = None
+        if not self._at and self not in self._conditions:
+            self._conditions[self] = None
             self._run.outputs.append(Listening(self._call, True))
 
     def _settle(self, value: Any = None, error: BaseException | None = None, at: int = 0) -> None:
-        self._run.conditions.pop(self, None)
+        self._conditions.pop(self, None)
         super()._settle(value, error, at)
 
 
-def wake_one(run: Run) -> bool:
+#: The conditions that are tested whenever all branches are blocked, oldest first.
+Conditions = dict[Condition, None]
+
+
+def wake_one(run: Run, conditions: Conditions) -> bool:
     """Settle the oldest condition that holds. Its branch may make the next one false again."""
-    for condition in list(run.conditions):
+    for condition in list(conditions):
         if condition._lost_race and not condition._waiters:
             # Or a loop of races would have ever more predicates to test.
-            del run.conditions[condition]
+            del conditions[condition]
             run.outputs.append(Listening(condition._call, False))
         elif condition._test():
             return True

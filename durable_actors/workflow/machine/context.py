@@ -34,6 +34,7 @@ from durable_actors.workflow.machine.conditions import Condition
 from durable_actors.workflow.machine.handlers import Handlers
 from durable_actors.workflow.machine.mailbox import Receive
 from durable_actors.workflow.machine.operations import RecordValue, SendSignal, Timer
+from durable_actors.workflow.machine.registrations import Registrations
 from durable_actors.workflow.machine.tasks import Task
 from durable_actors.workflow.machine.undos import Undo
 from durable_actors.workflow.names import Query, Signal, Update
@@ -47,8 +48,9 @@ Thing = Awaitable[T] | Flow[T]
 class Context:
     """A workflow's only door to the world. All that comes through it is the same on replay."""
 
-    def __init__(self, starter: Starter) -> None:
+    def __init__(self, starter: Starter, registered: Registrations) -> None:
         self._starter = starter
+        self._registered = registered
         self._run = starter.run
         self._uuids = 0
 
@@ -188,7 +190,9 @@ class Context:
         """Done once `predicate()` is true. Raises `TimedOut` if that takes too long."""
         self._run.check()
         limit = None if timeout is None else self._seconds(timeout, "the timeout of ctx.wait_until")
-        return Condition(self._run, lines.of_caller(), predicate, limit)
+        return Condition(
+            self._run, lines.of_caller(), self._registered.conditions, predicate, limit
+        )
 
     @overload
     def on_signal(
@@ -198,13 +202,11 @@ class Context:
     def on_signal(self, signal: str, fn: Callable[..., object]) -> None: ...
     def on_signal(self, signal: Signal[Any] | str, fn: Callable[..., object]) -> None:
         """Run `fn` as a branch for each such signal that no `receive` is blocked on."""
-        self._run.check()
-        Handlers.of(self._starter).on_signal(Signal.of(signal), fn, lines.of_caller())
+        self._handlers().on_signal(Signal.of(signal), fn, lines.of_caller())
 
     def on_query(self, query: Query[T] | str, fn: Callable[..., T]) -> None:
         """Answer a query with `fn`, which must not await or change anything."""
-        self._run.check()
-        Handlers.of(self._starter).on_question(Query.of(query), fn, lines.of_caller())
+        self._handlers().on_request(Query.of(query), fn, lines.of_caller())
 
     def on_update(
         self,
@@ -213,13 +215,15 @@ class Context:
         validate: Callable[..., object] | None = None,
     ) -> None:
         """Run `fn` as a branch for each such update, unless `validate` raises on its arguments."""
-        self._run.check()
-        Handlers.of(self._starter).on_question(Update.of(update), fn, lines.of_caller(), validate)
+        self._handlers().on_request(Update.of(update), fn, lines.of_caller(), validate)
 
     def undo(self, call: Call[Any], **options: Unpack[CallOptions]) -> Undo:
         """Have `call` made if the run fails, is cancelled or times out. Do this before the step."""
         self._check(call, (Call,), "ctx.undo takes a call of an activity or workflow")
-        return Undo(self._starter, call, options)
+        undo = Undo(self._starter, self._registered.undos, call, options)
+        if (handlers := self._registered.handlers) is not None:
+            handlers.note_effect()
+        return undo
 
     def patched(self, name: str) -> bool:
         """False only in a run that came past here before the code had this patch."""
@@ -268,10 +272,14 @@ class Context:
         if call.definition.kind != "workflow":
             raise TypeError(f"ctx.continue_as_new takes a call of a workflow, not {call!r}")
         check_size(call.arguments, self._run.max_value_size, f"the call of {call.definition}")
-        if self._run.undos:
+        if self._registered.undos:
             raise Refused("undos cannot carry over to a new run; discard them before continuing")
         self._starter.workflow_of(call)
         raise Continue(call)
+
+    def _handlers(self) -> Handlers:
+        self._run.check()
+        return self._registered.need_handlers(self._starter)
 
     def _seconds(self, duration: Duration, what: str) -> float:
         return seconds(0 if self._run.step_rules > 1 and is_negative(duration) else duration, what)

@@ -13,12 +13,12 @@ from typing import Any
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Delivered
 from durable_actors.model.values import Parameters, Shape, Walk, difference
-from durable_actors.workflow.run import Run
+from durable_actors.workflow.run import BaseRun
 
 Reader = Shape | Parameters
 
 
-def deliver(run: Run, key: int | str, reader: Reader, data: bytes, what: str) -> Any:
+def deliver(run: BaseRun, key: int | str, reader: Reader, data: bytes, what: str) -> Any:
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
     past = run.past
     walk = Walk(past is None)

@@ -24,18 +24,12 @@ from durable_actors.model.errors import BadValue, NotFound, Refused, TaskCancell
 from durable_actors.model.events import Delivered, Noted, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size, printable
-from durable_actors.model.values import (
-    Parameters,
-    Shape,
-    Walk,
-    result_shape,
-    same,
-)
+from durable_actors.model.values import Parameters, Shape, Walk, result_shape, same
 from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
 from durable_actors.workflow.machine.combinators import discard
 from durable_actors.workflow.machine.delivery import deliver, validated
-from durable_actors.workflow.names import Question, Signal
+from durable_actors.workflow.names import QueryOrUpdate, Signal
 
 _NOTHING = b"", b""
 _EFFECTS = frozenset(
@@ -50,7 +44,7 @@ _EFFECTS = frozenset(
 )
 
 
-class _Listener(NamedTuple):
+class _SignalHandler(NamedTuple):
     fn: Callable[..., Any]
     line: str
     shape: Shape
@@ -58,10 +52,10 @@ class _Listener(NamedTuple):
     variables: Context | None
 
 
-class _Answerer(NamedTuple):
+class _RequestHandler(NamedTuple):
     fn: Callable[..., Any]
     line: str
-    name: Question[Any]
+    name: QueryOrUpdate[Any]
     parameters: Parameters
     result: Shape
     validate: Callable[..., object] | None
@@ -74,7 +68,7 @@ class _HandlerBranch(Branch):
     def __init__(
         self,
         handlers: Handlers,
-        handler: _Listener | _Answerer,
+        handler: _SignalHandler | _RequestHandler,
         arguments: Sequence[Any],
         on_end: Callable[[Branch], None],
     ) -> None:
@@ -100,19 +94,13 @@ class Handlers:
         self.running: set[_HandlerBranch] = set()
         #: By number, the names of the signals whose handlers have not come to their own end.
         self._unfinished: dict[int, str] = {}
-        #: Those of them that have had no effect, up to this many of the step's outputs.
+        #: Those of them that have had no effect, as far as the step's first `_watched` outputs go.
         self._returnable: dict[int, events.SignalReturned] = {}
         self._watched = 0
         #: The plain arguments of the update that is about to be accepted, and their validated form.
         self._validated = _NOTHING
-        self._signals: dict[str, _Listener] = {}
-        self._answerers: dict[str, dict[str, _Answerer]] = {"query": {}, "update": {}}
-
-    @classmethod
-    def of(cls, starter: Starter) -> Handlers:
-        handlers: Handlers = starter.run.handlers or cls(starter)
-        starter.run.handlers = handlers
-        return handlers
+        self._signals: dict[str, _SignalHandler] = {}
+        self._requests: dict[str, dict[str, _RequestHandler]] = {"query": {}, "update": {}}
 
     def on_signal(self, signal: Signal[Any], fn: Callable[..., Any], line: str) -> None:
         parameters = Parameters(_callable(fn, signal), signal.name)
@@ -120,13 +108,13 @@ class Handlers:
         shape = signal.shape
         if signal.type is Any and first is not None:
             shape = parameters.shape(first)
-        self._signals[signal.name] = _Listener(
+        self._signals[signal.name] = _SignalHandler(
             fn, line, shape, first is not None, self.run.copy_variables()
         )
 
-    def on_question(
+    def on_request(
         self,
-        name: Question[Any],
+        name: QueryOrUpdate[Any],
         fn: Callable[..., Any],
         line: str,
         validate: Callable[..., object] | None = None,
@@ -137,14 +125,14 @@ class Handlers:
         result = result_shape(_callable(fn, name), flow=True) if name.type is Any else name.shape
         parameters = name.parameters or Parameters(fn, name.name)
         variables = self.run.copy_variables()
-        answerer = _Answerer(fn, line, name, parameters, result, validate, variables)
-        self._answerers[name.kind][name.name] = answerer
+        handler = _RequestHandler(fn, line, name, parameters, result, validate, variables)
+        self._requests[name.kind][name.name] = handler
 
-    def variables_for(self, handler: _Listener | _Answerer) -> Context | None:
+    def variables_for(self, handler: _SignalHandler | _RequestHandler) -> Context | None:
         return None if handler.variables is None else handler.variables.run(self.run.copy_variables)
 
     def is_same_result(self, name: str, one: bytes, other: bytes) -> bool:
-        return same(self._answerers["update"][name].result, one, other)
+        return same(self._requests["update"][name].result, one, other)
 
     def _watch(self) -> None:
         """Take note of the effects that this step has had so far."""
@@ -161,7 +149,7 @@ class Handlers:
         self._returnable.clear()
 
     def return_signals(self) -> list[events.SignalReturned]:
-        """The marks for those that can be handled again. No handler must run after this."""
+        """Marks for the signals that can be handled again. No handler may run after this."""
         self._watch()
         returned, self._returnable = list(self._returnable.values()), {}
         for mark in returned:
@@ -181,17 +169,17 @@ class Handlers:
         name = mailbox.oldest(self._signals)
         if name is None:
             return False
-        listener, returned = self._signals[name], mailbox.return_of(name)
-        for value in mailbox.take(name, listener.shape, 0, listener.line):
-            arguments = [value] if listener.takes_value else []
+        handler, returned = self._signals[name], mailbox.return_of(name)
+        for value in mailbox.take(name, handler.shape, 0, handler.line):
+            arguments = [value] if handler.takes_value else []
             self._watch()
             self._unfinished[returned.signal], self._returnable[returned.signal] = name, returned
             on_end = partial(self._on_signal_handled, name, returned.signal, self.run.calls)
-            _HandlerBranch(self, listener, arguments, on_end)
+            _HandlerBranch(self, handler, arguments, on_end)
         return True
 
     def _on_signal_handled(self, name: str, number: int, calls: int, branch: Branch) -> None:
-        """The run had made `calls` when it took the signal."""
+        """A signal's handler has ended. `calls` is how many the run had made before it began."""
         run, error = self.run, branch._error
         is_cancelled = isinstance(error, TaskCancelled)
         if is_cancelled and run.cancelled:
@@ -203,8 +191,8 @@ class Handlers:
             self._returnable.pop(number, None)
         if error is None or (is_cancelled and run.rules == 1):
             return
-        if run.rules > 1 and run.failed_handler is None and not run.is_failing:
-            run.failed_handler = branch
+        if run.rules > 1 and run.handler_error is None and not run.is_failing:
+            run.handler_error = error
         else:
             news = f"the handler of signal {name!r} at {branch._line} raised {Failure.of(error)}"
             run.outputs.append(Noted(printable(news)))
@@ -265,7 +253,7 @@ class Handlers:
             return Failure.of(error)
         return None
 
-    def _aside(self, guest: str, handler: _Answerer, fn: Callable[[], object]) -> object:
+    def _aside(self, guest: str, handler: _RequestHandler, fn: Callable[[], object]) -> object:
         random, variables = self.run.random, self.variables_for(handler)
         state = random.getstate() if random else None  # the code may have kept `ctx.random`
         try:
@@ -274,21 +262,21 @@ class Handlers:
             if random and state:
                 random.setstate(state)
 
-    def _find(self, kind: str, name: str) -> _Answerer:
-        known = self._answerers[kind]
+    def _find(self, kind: str, name: str) -> _RequestHandler:
+        known = self._requests[kind]
         if name not in known:
             names = ", ".join(map(repr, sorted(known))) or "none so far"
             subject = f"instance {self.run.instance_id!r}"
             raise NotFound(f"{subject} has no {kind} {name!r}; it has {names}")
         return known[name]
 
-    def _pack(self, handler: _Answerer, value: object) -> bytes:
+    def _pack(self, handler: _RequestHandler, value: object) -> bytes:
         what = f"the result of {handler.name}"
         return check_size(handler.result.pack(value, what), self.run.max_value_size, what)
 
 
 def _is_effect(output: events.Output) -> bool:
-    """A signal that a receive has taken is not returned, and a handler may need it again."""
+    """A receive that takes a signal counts, since a second handling could not take it again."""
     return type(output) in _EFFECTS or (isinstance(output, events.SignalTaken) and output.call > 0)
 
 

@@ -13,23 +13,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import Context as Variables
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from durable_actors.model import events
 from durable_actors.model.errors import BadValue
-from durable_actors.model.events import (
-    CancelRequested,
-    Closed,
-    Created,
-    Input,
-    Output,
-    SignalReceived,
-    SignalReturned,
-    Started,
-    UndosRedriven,
-    UpdateAccepted,
-)
+from durable_actors.model.events import Closed, Created, Input, Output, SignalReturned
 from durable_actors.model.failures.failure import JUDGE, Failure
 from durable_actors.model.limits import printable
+from durable_actors.model.values import same
 from durable_actors.workflow import lines
 from durable_actors.workflow.machine import conditions, trap
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
@@ -37,11 +28,16 @@ from durable_actors.workflow.machine.closing import Closing, cut_short
 from durable_actors.workflow.machine.context import Context
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.handlers import Handlers
+from durable_actors.workflow.machine.registrations import Registrations
+from durable_actors.workflow.machine.tasks import Run
 from durable_actors.workflow.machine.undos import describe_left
 from durable_actors.workflow.registry import Registry
-from durable_actors.workflow.run import CURRENT, Halt, Run
+from durable_actors.workflow.run import CURRENT, Halt, Past
 
+A = TypeVar("A")
 T = TypeVar("T")
+
+_ANSWERS = events.CallCompleted, events.TimerFired, events.CallFailed, events.CallCancelled
 
 
 class Drift(Exception):
@@ -72,12 +68,13 @@ class Machine:
     __slots__ = (
         "_arguments",
         "_closing",
+        "_registered",
         "_root",
+        "_run",
         "_starter",
         "_variables",
         "defaults",
         "definition",
-        "run",
     )
 
     def __init__(
@@ -87,17 +84,25 @@ class Machine:
         if definition is None:
             raise Drift(registry.missing_workflow(created.workflow, created.version))
         self.definition = definition
-        self.run = Run(instance_id, created, definition.fail_on, max_value_size)
+        self._run = Run(
+            instance_id,
+            created.run_id,
+            created.rules,
+            created.options.is_undo,
+            definition.fail_on,
+            max_value_size,
+        )
+        self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
-        self._starter = Starter(self.run, registry)
+        self._starter = Starter(self._run, registry)
         self._root: Branch | None = None
         self._closing: Closing | None = None
         # Each run has its own context variables, so none leak between instances.
         self._variables = _BLANK.copy()
-        self._variables.run(CURRENT.set, self.run)
+        self._variables.run(CURRENT.set, self._run)
 
     def step(self, event: Input, wall: float) -> list[Output]:
-        run = self.run
+        run = self._run
         if wall > run.now:
             run.now = wall
         self._confine(self._step, event)
@@ -119,22 +124,22 @@ class Machine:
         if self._root is not None:
             return
         self._confine(Machine._unpack_arguments, self)
-        self.run.outputs.clear()
-        if self.run.disabled:
-            raise Drift(self.run.fault)
+        self._run.outputs.clear()
+        if self._run.disabled:
+            raise Drift(self._run.fault)
 
     def undos_left(self) -> str:
         """Names the undos that would be lost if the run were cut short now, if there are any."""
-        return describe_left(self.run.undos)
+        return describe_left(self._registered.undos)
 
     def cut_short(self) -> tuple[list[SignalReturned], Closed]:
         """How the run ends if its host stops its cleanup now: the marks, and the close."""
-        run, returned = self.run, list[SignalReturned]()
+        handlers, returned = self._registered.handlers, list[SignalReturned]()
         closed = cut_short(self.undos_left())
-        if run.handlers is not None and run.cancelled == "timeout":
+        if handlers is not None and self._run.cancelled == "timeout":
             # While undos are left, a redrive would let the handlers go on.
-            returned = [] if run.undos else run.handlers.return_signals()
-            closed.notes += tuple(run.handlers.describe_unfinished())
+            returned = [] if self._registered.undos else handlers.return_signals()
+            closed.notes += tuple(handlers.describe_unfinished())
         return returned, closed
 
     @property
@@ -144,13 +149,13 @@ class Machine:
 
     def dispose(self) -> None:
         """Unwind what is suspended. `finally` blocks run, so this is workflow code too."""
-        self.run.disabled = True
-        for task in list(self.run.live):
+        self._run.disabled = True
+        for task in list(self._run.live):
             self._confine(type(task)._dispose, task)
 
     def retire(self) -> bool:
         """Disable the run. Returns whether anything is suspended that `dispose` must unwind."""
-        run = self.run
+        run = self._run
         run.disabled = True
         if not run.live:
             run.branch = None  # the last cycle, so that it is freed without the collector
@@ -158,31 +163,73 @@ class Machine:
 
     def limit_outputs(self, most: int) -> None:
         """Stop any later step that gives more, before it fills the memory."""
-        self.run.max_outputs = most
+        self._run.max_outputs = most
 
     def disown_thread(self) -> None:
         """Disable the run, and let another thread dispose of it while one is stuck inside."""
-        self.run.disabled = True
+        self._run.disabled = True
         self._variables = self._variables.copy()  # only one thread at a time can enter them
 
     def where(self) -> str:
         """The line at which the workflow's main body waits or ended."""
-        if (call := self.run.successor) is not None:
+        if (call := self._run.successor) is not None:
             return lines.line(call.file, call.line)
-        root = self.run.failed_handler if self.run.failed_handler is not None else self._root
+        root = self._root
+        if self._run.handler_error is not None:
+            return lines.of_error(self._run.handler_error)
         if root is not None and root._error is not None:
             return lines.of_error(root._error)
         if root is not None and not root.done():
             return lines.of_suspended(root._body)
         return self.definition.line
 
-    def _aside(self, action: Callable[[Handlers], T]) -> T:
-        answer: T = self._confine(action, Handlers.of(self._starter))
-        if self.run.disabled:
-            raise Drift(self.run.fault)
-        return answer
+    # For whoever replays a history.
 
-    def _confine(self, action: Callable[[Any], Any], argument: object) -> Any:
+    @property
+    def rules(self) -> int:
+        """The version under which the run began."""
+        return self._run.rules
+
+    @property
+    def misses_decision(self) -> bool:
+        """The step has drifted only because it needs a decision that the past does not hold."""
+        return self._run.misses_decision
+
+    def follow(self, past: Past | None) -> None:
+        """Have later steps take their decisions from `past`, or with None make their own."""
+        self._run.past = past
+
+    def begin_rehearsal(self) -> None:
+        """Have later steps run nothing that could have an effect."""
+        self._run.is_rehearsal = True
+
+    def has_patch(self, name: str) -> bool:
+        return self._run.patches.get(name, False)
+
+    def difference(self, recorded: events.Opening) -> str | None:
+        """How the call just made differs from the recorded one, whose options it takes over."""
+        task = self._run.pending.get(recorded.call)
+        return None if task is None else task._difference(recorded)
+
+    def is_same_value(self, ours: events.UpdateCompleted | Closed, recorded: bytes) -> bool:
+        """Whether an update or the run has ended with the recorded value."""
+        if isinstance(ours, events.UpdateCompleted):
+            return self._handlers().is_same_result(ours.name, ours.value, recorded)
+        if ours.ending == "continued" and (call := self._run.successor) is not None:
+            return call.definition.parameters.same(ours.value, recorded)
+        return same(self.definition.result, ours.value, recorded)
+
+    def _handlers(self) -> Handlers:
+        return self._registered.need_handlers(self._starter)
+
+    def _aside(self, action: Callable[[Handlers], T]) -> T:
+        answer = self._confine(action, self._handlers())
+        if self._run.disabled:
+            raise Drift(self._run.fault)
+        return cast(T, answer)
+
+    def _confine(self, action: Callable[[A], T], argument: A) -> T | None:
+        """Run workflow code with its own context variables and no event loop. None if it halts."""
         hooks = trap.HOOKS
         hidden = None if hooks.is_waiting and "asyncio" not in sys.modules else hooks.arm()
         try:
@@ -193,57 +240,56 @@ class Machine:
             if hooks.is_attached:
                 hooks.set_loop(hidden)
 
-    def _step(self, event: Any) -> None:
-        run = self.run
-        kind = type(event)
-        if kind is SignalReceived:
-            self._starter.mailbox.add(event)
-        elif kind is Started:
+    def _step(self, event: Input) -> None:
+        run, registered = self._run, self._registered
+        if isinstance(event, _ANSWERS):
+            if (task := run.pending.pop(event.call, None)) is not None and not task._at:
+                task._on_input(event)
+        elif isinstance(event, events.Started):
             self._start()
-        elif kind is CancelRequested:
+        elif isinstance(event, events.SignalReceived):
+            self._starter.mailbox.add(event)
+        elif isinstance(event, events.CancelRequested):
             run.cancel(event.cause)
-        elif kind is UpdateAccepted:
-            Handlers.of(self._starter).start_update(event)
-        elif kind is UndosRedriven:
-            if self._closing is not None:
-                self._closing.reopen()
-        elif (task := run.pending.pop(event.call, None)) is not None and not task._at:
-            task._on_input(event)
+        elif isinstance(event, events.UpdateAccepted):
+            self._handlers().start_update(event)
+        elif self._closing is not None:  # what is left is a redrive of the undos
+            self._closing.reopen()
         ready, mailbox, root = run.ready, self._starter.mailbox, self._root
         while root is not None:
-            if mailbox._verdicts:
+            if mailbox._deferred:
                 mailbox.flush()
             if ready:
                 ready.popleft()._resume()
                 if run.latecomers:
                     self._doom_latecomers()
-            elif run.conditions and conditions.wake_one(run):
+            elif registered.conditions and conditions.wake_one(run, registered.conditions):
                 continue
-            elif root._at or run.successor is not None or run.failed_handler is not None:
+            elif root._at or run.successor is not None or run.handler_error is not None:
                 if self._closing is None:
-                    self._closing = Closing(self._starter, self.definition, root)
+                    self._closing = Closing(self._starter, registered, self.definition, root)
                 if not self._closing.advance():
                     break
-            elif run.handlers is None or not run.handlers.deliver_one():
+            elif registered.handlers is None or not registered.handlers.deliver_one():
                 break
-        if run.handlers is not None:
-            run.handlers.end_step()
+        if registered.handlers is not None:
+            registered.handlers.end_step()
         if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
 
     def _unpack_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         parameters = self.definition.parameters
         try:
-            args, kwargs = deliver(self.run, 0, parameters, self._arguments, "an argument")
+            args, kwargs = deliver(self._run, 0, parameters, self._arguments, "an argument")
             if self.defaults and self.defaults != parameters.defaults:
                 return parameters.with_defaults(args, kwargs, self.defaults)
             return args, kwargs
         except BadValue as error:
-            self.run.halt(f"the stored arguments no longer fit {self.where()}: {error}")
+            self._run.halt(f"the stored arguments no longer fit {self.where()}: {error}")
 
     def _start(self) -> None:
         args, kwargs = self._unpack_arguments()
-        fn, context = self.definition.fn, Context(self._starter)
+        fn, context = self.definition.fn, Context(self._starter, self._registered)
         if self.definition.is_suspendable:
             body = fn(context, *args, **kwargs)
         else:
@@ -251,6 +297,7 @@ class Machine:
         self._root = Branch(self._starter, "its start", body, None)
 
     def _doom_latecomers(self) -> None:
-        tasks, self.run.latecomers = self.run.latecomers, []
+        tasks, self._run.latecomers = self._run.latecomers, []
+        assert self._run.cancelled is not None
         for task in tasks:
-            task._doom(self.run.cancelled)
+            task._doom(self._run.cancelled)

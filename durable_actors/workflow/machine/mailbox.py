@@ -2,9 +2,9 @@
 
 A receive takes a signal only while some branch is blocked on it, yet it must act as if
 everything had happened in the order of the history, however late it is awaited. So a
-signal keeps the tick at which it arrived, and a *verdict* (a receive's deadline, or a
-race's first finisher) is put off while an older unread signal could still overturn it.
-When a branch blocks, `Mailbox.flush` plays signals and verdicts in the order of their ticks.
+signal keeps the tick at which it arrived, and a *decision* (that a receive has timed out, or
+that a race is won) is deferred while an older unread signal could still overturn it.
+When a branch blocks, `Mailbox.flush` plays signals and decisions in the order of their ticks.
 """
 
 from __future__ import annotations
@@ -24,12 +24,11 @@ from durable_actors.model.events import (
 )
 from durable_actors.model.values import Shape
 from durable_actors.workflow.machine.delivery import deliver
-from durable_actors.workflow.machine.operations import Operation
+from durable_actors.workflow.machine.tasks import Answer, Operation, Run
 from durable_actors.workflow.names import Signal
-from durable_actors.workflow.run import Run
 
 
-class _Letter(NamedTuple):
+class _Unread(NamedTuple):
     tick: int
     number: int
     value: bytes
@@ -46,17 +45,17 @@ class Mailbox:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._count = 0
-        self._letters: dict[str, deque[_Letter]] = {}
+        self._unread: dict[str, deque[_Unread]] = {}
         self._listeners: dict[str, dict[Receive, None]] = {}
-        #: Verdicts that were put off, with their ticks.
-        self._verdicts: dict[Undecided, int] = {}
+        #: Tasks whose decisions are deferred, with the ticks of those.
+        self._deferred: dict[Undecided, int] = {}
         #: Receives that a branch began or ceased to be blocked on in this step.
         self._changed: dict[Receive, None] = {}
 
     def add(self, signal: SignalReceived) -> None:
         self._count += 1
-        letter = _Letter(self._run.next_tick(), self._count, signal.value)
-        self._letters.setdefault(signal.name, deque()).append(letter)
+        unread = _Unread(self._run.next_tick(), self._count, signal.value)
+        self._unread.setdefault(signal.name, deque()).append(unread)
         self.flush()
 
     def listen(self, receive: Receive, active: bool) -> None:
@@ -69,27 +68,27 @@ class Mailbox:
                 del self._listeners[name]
         self._changed[receive] = None
 
-    def rule(self, task: Undecided, tick: int) -> None:
+    def decide_at(self, task: Undecided, tick: int) -> None:
         """Let `task` decide as of `tick`: now, or once no older signal can change that."""
         if self._has_older(task._signals, tick):
-            self._verdicts[task] = tick
+            self._deferred[task] = tick
         else:
             task._decide()
 
     def withdraw(self, task: Undecided) -> None:
-        self._verdicts.pop(task, None)
+        self._deferred.pop(task, None)
 
     def flush(self) -> None:
-        while self._listeners or self._verdicts:
+        while self._listeners or self._deferred:
             name = self.oldest(self._listeners)
             ripe = (
                 task
-                for task, tick in self._verdicts.items()
+                for task, tick in self._deferred.items()
                 if task._watchers or not self._has_older(task._signals, tick)
             )
-            task = min(ripe, key=self._verdicts.__getitem__, default=None)
+            task = min(ripe, key=self._deferred.__getitem__, default=None)
             if task is not None and (
-                name is None or self._verdicts[task] < self._letters[name][0].tick
+                name is None or self._deferred[task] < self._unread[name][0].tick
             ):
                 task._decide()
             elif name is not None:
@@ -99,35 +98,35 @@ class Mailbox:
 
     def oldest(self, names: Iterable[str]) -> str | None:
         """Which of these names has the oldest unread signal."""
-        heard = (name for name in names if name in self._letters)
+        heard = (name for name in names if name in self._unread)
         return min(heard, key=self.tick_of, default=None)
 
     def tick_of(self, name: str) -> int:
-        return self._letters[name][0].tick
+        return self._unread[name][0].tick
 
     def return_of(self, name: str) -> SignalReturned:
         """What would undo taking the oldest signal of a name."""
-        return SignalReturned(self._letters[name][0].number, name)
+        return SignalReturned(self._unread[name][0].number, name)
 
     def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
         """The value of the oldest signal of a name, or nothing if that is set aside."""
-        run, letter = self._run, self._letters[name].popleft()
-        if not self._letters[name]:
-            del self._letters[name]
-        if run.past and letter.number in run.past.set_aside:
-            run.outputs.append(run.past.set_aside[letter.number])
+        run, unread = self._run, self._unread[name].popleft()
+        if not self._unread[name]:
+            del self._unread[name]
+        if run.past and unread.number in run.past.set_aside:
+            run.outputs.append(run.past.set_aside[unread.number])
             return []
         try:
             value = deliver(
-                run, letter.number, shape, letter.value, f"the value of signal {name!r}"
+                run, unread.number, shape, unread.value, f"the value of signal {name!r}"
             )
         except BadValue as error:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
-            run.outputs.append(SignalSetAside(call, line, name, letter.number, str(error)))
+            run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
             return []
-        run.outputs.append(SignalTaken(call, line, name, letter.number))
+        run.outputs.append(SignalTaken(call, line, name, unread.number))
         return [value]
 
     def report(self) -> None:
@@ -140,7 +139,7 @@ class Mailbox:
         self._changed.clear()
 
     def _has_older(self, names: frozenset[str], tick: int) -> bool:
-        return any(name in self._letters and self._letters[name][0].tick < tick for name in names)
+        return any(name in self._unread and self._unread[name][0].tick < tick for name in names)
 
 
 class Receive(Operation):
@@ -167,9 +166,9 @@ class Receive(Operation):
             self._watchers += change
             self._mailbox.listen(self, self._watchers > 0)
 
-    def _on_input(self, event: object) -> None:
+    def _on_input(self, event: Answer) -> None:
         self._expired_at = self._run.next_tick()
-        self._mailbox.rule(self, self._expired_at)
+        self._mailbox.decide_at(self, self._expired_at)
 
     def _decide(self) -> None:
         self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")), at=self._expired_at)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from durable_actors.model import ids
 from durable_actors.model.errors import BY_NAME, BadValue, Refused, WorkflowCancelled
 from durable_actors.model.events import (
     ActivityScheduled,
-    CallCancelled,
     CallCompleted,
     CallFailed,
     CancelCall,
     ChildScheduled,
+    Opening,
     SignalSent,
     TimerStarted,
     ValueRecorded,
@@ -25,66 +25,20 @@ from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
 from durable_actors.model.values import ANY, Shape, result_shape, same
 from durable_actors.workflow import lines
-from durable_actors.workflow.bugs import blame, note_recorded
+from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.machine.delivery import deliver
-from durable_actors.workflow.machine.tasks import Cause, Task
+from durable_actors.workflow.machine.delivery import Reader, deliver
+from durable_actors.workflow.machine.tasks import Answer, Cause, Operation, Run, Task
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import has_body
-from durable_actors.workflow.run import Run
 
 _RESULT = "the result"
-
-
-class Operation(Task[Any]):
-    """A task with a position in the history."""
-
-    __slots__ = ("_call",)
-
-    def __init__(self, run: Run, line: str, position: int = 0) -> None:
-        if len(run.outputs) >= run.max_outputs:
-            run.overflow()
-        Task.__init__(self, run, line)
-        if not position:
-            run.calls = position = run.calls + 1
-        self._call = position
-        run.pending[position] = self
-
-    def _on_input(self, event: Any) -> None:
-        """Take the input that the engine answered the command with."""
-        self._settle()
-
-    def _agrees(self, recorded: Any) -> bool:
-        """Whether the history's command, of the same kind and name, has the same arguments."""
-        return True
-
-    def _misfit(self, recorded: Any) -> str:
-        """For a message: why the recorded arguments, which do not agree, cannot even be read."""
-        try:
-            self._read(recorded)
-        except BadValue as error:
-            return f" ({error})"
-        return ""
-
-    def _read(self, recorded: Any) -> None:
-        pass
-
-    def _cancel(self) -> None:
-        self._run.outputs.append(CancelCall(self._call, self._line))
-        super()._cancel()
-
-    def _blamed(self, error: Exception) -> Exception:
-        blame(error, [self._call])
-        return error
-
-    def _halt_on(self, error: BadValue) -> NoReturn:
-        self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")
 
 
 class Invocation(Operation):
     """An activity or a child workflow."""
 
-    __slots__ = ("_arguments", "_definition", "_options", "_told")
+    __slots__ = ("_arguments", "_definition", "_is_stopping", "_options")
 
     def __init__(
         self,
@@ -101,7 +55,8 @@ class Invocation(Operation):
         line = lines.line(call.file, call.line)
         Operation.__init__(self, run, line, position)
         self._definition, self._arguments, self._options = definition, arguments, options
-        self._told = False
+        #: It has been asked to stop, because the whole run is cancelled.
+        self._is_stopping = False
         if definition.kind == "activity":
             is_named = definition._fn is None
             run.outputs.append(
@@ -118,7 +73,7 @@ class Invocation(Operation):
     def _label(self) -> str:
         return str(self._definition)
 
-    def _on_input(self, event: CallCompleted | CallFailed | CallCancelled) -> None:
+    def _on_input(self, event: Answer) -> None:
         if type(event) is CallCompleted:
             try:
                 value = deliver(
@@ -128,7 +83,7 @@ class Invocation(Operation):
                 self._halt_on(error)
             self._settle(value)
         elif not isinstance(event, CallFailed) or (
-            self._told and event.failure.type == WorkflowCancelled.__name__
+            self._is_stopping and event.failure.type == WorkflowCancelled.__name__
         ):
             Task._cancel(self)
         elif event.refused:
@@ -139,17 +94,17 @@ class Invocation(Operation):
             kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
             self._settle(error=self._blamed(kind(self._label(), event.failure, event.attempts)))
 
-    def _agrees(self, recorded: ActivityScheduled | ChildScheduled) -> bool:
-        self._options = recorded.options  # they are what the engine goes by
+    def _difference(self, recorded: Opening) -> str | None:
+        assert isinstance(recorded, ActivityScheduled | ChildScheduled)
+        self._options = recorded.options  # the engine goes by these, whatever the code now says
         ours, self._arguments = self._arguments, recorded.arguments
-        return self._definition.parameters.same(recorded.arguments, ours)
-
-    def _read(self, recorded: ActivityScheduled | ChildScheduled) -> None:
-        self._definition.parameters.unpack(recorded.arguments)
+        parameters = self._definition.parameters
+        is_same = parameters.same(recorded.arguments, ours)
+        return None if is_same else _other_arguments(parameters, recorded.arguments)
 
     def _interrupt(self, cause: Cause) -> None:
         # The task stays open: cleanup may await it to learn how the call really ended.
-        self._told = True
+        self._is_stopping = True
         self._run.outputs.append(CancelCall(self._call, self._line, explicit=False))
 
 
@@ -176,18 +131,15 @@ class SendSignal(Operation):
     def _label(self) -> str:
         return f"the send of {self._signal} to {self._command.target!r}"
 
-    def _on_input(self, event: CallCompleted | CallFailed) -> None:
+    def _on_input(self, event: Answer) -> None:
         refusal = self._blamed(_refusal(event.failure)) if isinstance(event, CallFailed) else None
         self._settle(error=refusal)
 
-    def _agrees(self, recorded: SignalSent) -> bool:
-        ours = self._command
-        return recorded.target == ours.target and same(
-            self._signal.shape, recorded.value, ours.value
-        )
-
-    def _read(self, recorded: SignalSent) -> None:
-        self._signal.shape.unpack(recorded.value)
+    def _difference(self, recorded: Opening) -> str | None:
+        assert isinstance(recorded, SignalSent)
+        ours, shape = self._command, self._signal.shape
+        is_same = recorded.target == ours.target and same(shape, recorded.value, ours.value)
+        return None if is_same else _other_arguments(shape, recorded.value)
 
 
 class RecordValue(Operation):
@@ -231,6 +183,14 @@ class RecordValue(Operation):
 
     def _label(self) -> str:
         return "ctx.record"
+
+
+def _other_arguments(reader: Reader, recorded: bytes) -> str:
+    try:
+        reader.unpack(recorded)
+    except BadValue as error:
+        return f"other arguments than it did ({error})"
+    return "other arguments than it did"
 
 
 def _refusal(failure: Failure) -> Exception:

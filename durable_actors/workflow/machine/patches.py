@@ -8,10 +8,10 @@ answer then holds for the rest of the run.
 from __future__ import annotations
 
 from durable_actors.model.events import PatchMarked
-from durable_actors.workflow.run import Run
+from durable_actors.workflow.run import BaseRun
 
 
-def decide(run: Run, name: str, line: str, deprecated: bool = False) -> bool:
+def decide(run: BaseRun, name: str, line: str, deprecated: bool = False) -> bool:
     if name not in run.patches:
         run.patches[name] = run.past is None or name in run.past.markers
         if run.past is None:

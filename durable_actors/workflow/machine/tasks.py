@@ -1,4 +1,4 @@
-"""`Task`: something that a workflow has started and may await.
+"""`Task`, something that a workflow has started and may await, and `Run`, which holds the tasks.
 
 Tasks form a graph. Each knows its waiters (branches, gathers and races) and tells them
 when it settles. Underscored names are shared within this package, and hidden from users.
@@ -7,16 +7,72 @@ when it settles. Underscored names are shared within this package, and hidden fr
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Generator, Iterator
-from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, TypeVar
 
-from durable_actors.model.errors import Refused, TaskCancelled
+from durable_actors.model.errors import BadValue, Refused, TaskCancelled
+from durable_actors.model.events import CancelCall, Opening, Settlement, TimerFired
 from durable_actors.workflow import bugs
-from durable_actors.workflow.run import Halt, Run
+from durable_actors.workflow.calls import Call
+from durable_actors.workflow.run import BaseRun, Halt
 
 T_co = TypeVar("T_co", covariant=True)
 
 Cause = Literal["cancel", "timeout"]
+#: An input that settles one operation.
+Answer = Settlement | TimerFired
+
+
+class Runnable(Protocol):
+    def _resume(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Run(BaseRun):
+    """The state that all tasks of one run share. Dicts with no values serve as ordered sets."""
+
+    #: How many positions in the history it has given to operations.
+    calls: int = 0
+    #: Orders everything that settles, so that a race can tell what came first.
+    tick: int = 0
+    ready: deque[Runnable] = field(init=False, default_factory=deque)
+    #: The branch that is running, or the gather that is starting one of its parts.
+    branch: Task[Any] | None = None
+    #: Unsettled branches and throttled gathers, oldest first.
+    live: dict[Task[Any], None] = field(init=False, default_factory=dict)
+    #: Operations that an input may still come for, by position.
+    pending: dict[int, Operation] = field(init=False, default_factory=dict)
+    #: Failed tasks whose error nobody has looked at.
+    unseen: dict[Task[Any], None] = field(init=False, default_factory=dict)
+    #: Tasks that were started after a cancel, by a branch that had not yet heard of it.
+    latecomers: list[Task[Any]] = field(init=False, default_factory=list)
+    #: The call that a branch gave to `continue_as_new`.
+    successor: Call[Any] | None = None
+    #: Why its tasks were told to stop, and whether that was only to run its undos.
+    cancelled: Cause | None = None
+    is_failing: bool = False
+    #: A signal handler's error, which ends the run as if it had left the workflow.
+    handler_error: BaseException | None = None
+
+    def cancel(self, cause: Cause) -> None:
+        if not self.cancelled:
+            self.cancelled = cause
+            for task in [*self.pending.values(), *self.live]:
+                task._is_owed_cancel = True
+                task._doom(cause)
+
+    def deal_with(self, handled: BaseException | None) -> None:
+        """An activity, a child or a send has been started, maybe while handling an error."""
+        if handled is not None:
+            bugs.deal_with(handled, self.run_id)
+        if self.branch is not None and self.branch._handling is not None:
+            bugs.deal_with(self.branch._handling, self.run_id)
+
+    def next_tick(self) -> int:
+        self.tick += 1
+        return self.tick
 
 
 class Shield:
@@ -62,6 +118,8 @@ class Task(Generic[T_co]):
         self._error: BaseException | None = None
         self._waiters: list[Task[Any]] = []
         self._lost_race = False
+        #: The branch or gather that started it.
+        self._origin: Task[Any] | None
         self._origin = origin = run.branch
         self._shield: Shield | None = None if origin is None else origin._shield
         #: The run is cancelled, and this task, or the branch that made it, has yet to hear.
@@ -119,7 +177,7 @@ class Task(Generic[T_co]):
             run.unseen[self] = None
         waiters, self._waiters = self._waiters, []
         for waiter in waiters:
-            waiter._notice(self)
+            waiter._on_settled(self)
 
     def _see_error(self) -> BaseException | None:
         if self._error is not None:
@@ -129,7 +187,7 @@ class Task(Generic[T_co]):
     def _cancel(self) -> None:
         self._settle(error=TaskCancelled(f"{self!r} was cancelled"))
 
-    def _notice(self, settled: Task[Any]) -> None:
+    def _on_settled(self, settled: Task[Any]) -> None:
         """Hear that a task which this one waits for has settled."""
 
     def _watch(self, change: int) -> None:
@@ -140,6 +198,9 @@ class Task(Generic[T_co]):
 
     def _interrupt(self, cause: Cause) -> None:
         """Take part in the cancellation of the whole run."""
+
+    def _dispose(self) -> None:
+        """Let go of what is suspended or has not started. Only tasks in `Run.live` have any."""
 
     def _doom(self, cause: Cause) -> None:
         """Interrupt this task now, or once no shield protects it.
@@ -166,3 +227,37 @@ class Task(Generic[T_co]):
             new = [waiter for waiter in task._waiters if waiter not in seen]
             seen.update(new)
             found += new
+
+
+class Operation(Task[Any]):
+    """A task that issues a command, and so has a position in the history."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, run: Run, line: str, position: int = 0) -> None:
+        if len(run.outputs) >= run.max_outputs:
+            run.overflow()
+        Task.__init__(self, run, line)
+        if not position:
+            run.calls = position = run.calls + 1
+        self._call = position
+        run.pending[position] = self
+
+    def _on_input(self, event: Answer) -> None:
+        """Take the input that the engine answered the command with."""
+        self._settle()
+
+    def _difference(self, recorded: Opening) -> str | None:
+        """How it differs from the history's command, which has the same kind and name."""
+        return None
+
+    def _cancel(self) -> None:
+        self._run.outputs.append(CancelCall(self._call, self._line))
+        super()._cancel()
+
+    def _blamed(self, error: Exception) -> Exception:
+        bugs.blame(error, [self._call])
+        return error
+
+    def _halt_on(self, error: BadValue) -> NoReturn:
+        self._run.halt(f"the stored result of {self!r} does not fit its annotation: {error}")

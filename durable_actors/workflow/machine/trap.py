@@ -5,16 +5,18 @@ it. The rest only looks at it, and raises an error of its own, so those looks ar
 `asyncio.run` asks `events._get_running_loop`, anyio asks `asyncio.get_running_loop`, and
 `current_task` hashes the loop. On any other loop, the two functions do just what they did.
 
-Every private hook of asyncio that we rely on is in this file.
+Only this file sets the running loop, which takes private hooks of asyncio.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any, NoReturn
 
+from durable_actors.model.lazy import asyncio
 from durable_actors.workflow import lines
 from durable_actors.workflow.run import ASYNCIO_ADVICE, CURRENT
 
@@ -101,3 +103,14 @@ class _Hooks:
 
 
 HOOKS = _Hooks()
+
+
+@contextmanager
+def as_running_loop(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
+    """Have asyncio take `loop` for the running one, in place of the trap or any other."""
+    hidden = asyncio._get_running_loop()
+    asyncio._set_running_loop(loop)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(hidden)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from durable_actors.model.events import Noted
@@ -19,28 +19,28 @@ _MOST_NAMED = 5
 class Undo:
     """A call that `ctx.undo` has registered."""
 
-    def __init__(self, starter: Starter, call: Call[Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, starter: Starter, undos: Undos, call: Call[Any], options: Mapping[str, Any]
+    ) -> None:
         call.used = True
-        # So that a mistake shows now, not in the emergency.
+        # Check the call now, so that a mistake in it does not wait for the run to fail.
         starter.options_of(call, options)
         check_size(call.arguments, starter.run.max_value_size, f"the call of {call.definition}")
         call._handling = None
-        self._run = starter.run
+        self._run, self._undos = starter.run, undos
         self._call = call
         self._options = options
         #: Once it has been made: its position in the history, and why it failed, if it did.
         self._position = 0
         self._failure: Failure | None = None
-        self._run.undos[self] = None
-        if self._run.handlers is not None:
-            self._run.handlers.note_effect()
+        undos[self] = None
 
     def discard(self) -> None:
         """The step no longer needs undoing."""
         self._run.check()
-        self._run.undos.pop(self, None)
+        self._undos.pop(self, None)
 
-    def _news(self) -> str:
+    def _describe(self) -> str:
         call = self._call
         outcome = "did not finish" if self._failure is None else f"failed: {self._failure}"
         return printable(
@@ -48,10 +48,13 @@ class Undo:
         )
 
 
-def undo_all(starter: Starter) -> Flow[None]:
+#: The undos that are registered, oldest first.
+Undos = dict[Undo, None]
+
+
+def undo_all(starter: Starter, undos: Undos) -> Flow[None]:
     """The body of the branch that runs the undos, last first. Those that fail stay registered."""
-    run = starter.run
-    for undo in reversed(list(run.undos)):
+    for undo in reversed(list(undos)):
         try:
             task = starter.call(undo._call, undo._options, is_undo=True, position=undo._position)
             undo._position, undo._failure = task._call, None
@@ -61,15 +64,15 @@ def undo_all(starter: Starter) -> Flow[None]:
                 undo._call.arguments = task._arguments  # as recorded: the key depends on them
         except Exception as error:
             undo._failure = Failure.of(error)
-            run.outputs.append(Noted(undo._news()))
+            starter.run.outputs.append(Noted(undo._describe()))
         else:
-            del run.undos[undo]
+            del undos[undo]
 
 
-def describe_left(undos: Iterable[Undo]) -> str:
+def describe_left(undos: Undos) -> str:
     """Name the undos that have not succeeded, for an instance's reason."""
     left = list(undos)[::-1]
-    texts = [undo._news() for undo in left[:_MOST_NAMED]]
+    texts = [undo._describe() for undo in left[:_MOST_NAMED]]
     if len(left) > _MOST_NAMED:
         texts.append(f"so did {len(left) - _MOST_NAMED:,} more")
     return "; ".join(texts)

@@ -14,8 +14,9 @@ from temporalio.service import RPCError, RPCStatusCode
 from durable_actors.model import errors, requests
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import HandlerResult
-from durable_actors.temporal import leftovers, payloads
-from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, Stage, is_task_failing
+from durable_actors.temporal import payloads
+from durable_actors.temporal.client import leftovers
+from durable_actors.temporal.client.chains import CLOSED, POLL, Chains, Run, Stage, is_task_failing
 from durable_actors.temporal.payloads import Declined, Keys
 
 #: How long a message waits for an earlier update to be accepted, which takes a worker.
@@ -72,8 +73,8 @@ class Messages:
             answer = await self._chains.ask(run, request.name, None, arguments)
             if (declined := payloads.declined(answer)) is None:
                 return HandlerResult(payloads.unwrap(answer))
-            if (verdict := _verdict(declined)) is not None:
-                return verdict
+            if (result := _result_of(declined)) is not None:
+                return result
             if run.status in CLOSED:
                 raise errors.Blocked(f"instance {run.id!r} cannot be replayed to answer a query")
             await asyncio.sleep(POLL)
@@ -128,13 +129,13 @@ class Messages:
             on_accepted()
             return await _ending(handle.result())
 
-        while (verdict := await self._chains.on_open(request.number, update)) is None:
+        while (result := await self._chains.on_open(request.number, update)) is None:
             if (run := await self._chains.current(request.number)).status in CLOSED:
                 if request.is_kept and (kept := (await self._keys(run)).updates.get(request.key)):
                     return kept
                 raise _closed(run, "updates")
             await asyncio.sleep(POLL)
-        return verdict
+        return result
 
     async def _await_update(self, request: requests.AwaitUpdate) -> HandlerResult:
         queue = self._unaccepted.get(request.number, {})
@@ -143,17 +144,17 @@ class Messages:
         run = await self._chains.current(request.number)
         try:
             update = self._chains.handle(run).get_update_handle(request.key, result_type=RawValue)
-            verdict = await _ending(update.result())
+            result = await _ending(update.result())
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
-            verdict = (await self._keys(run)).updates.get(request.key)
-        if verdict is None:
+            result = (await self._keys(run)).updates.get(request.key)
+        if result is None:
             key = request.key
             raise errors.NotFound(
                 f"instance {run.id!r} has accepted no update with the key {key!r}"
             )
-        return verdict
+        return result
 
     async def _stream(self, request: requests.ReadStream) -> requests.StreamPage:
         place = payloads.write((request.name, request.start))
@@ -173,13 +174,13 @@ async def _ending(update: Awaitable[RawValue]) -> HandlerResult | None:
     except sdk.WorkflowUpdateFailedError as error:
         cause = error.cause
         if isinstance(cause, exceptions.ApplicationError) and cause.type == payloads.DECLINED:
-            return _verdict(payloads.detail(cause.details[0], Declined))
+            return _result_of(payloads.detail(cause.details[0], Declined))
         if getattr(cause, "type", None) == "AcceptedUpdateCompletedWorkflow":
             return HandlerResult(ending="cut off")
         return HandlerResult(failure=payloads.failure_of(cause)[0])
 
 
-def _verdict(declined: Declined) -> HandlerResult | None:
+def _result_of(declined: Declined) -> HandlerResult | None:
     if (rejected := declined.rejected) is not None:
         raise errors.BY_NAME.get(rejected.error, errors.Refused)(rejected.message)
     return declined.answer

@@ -151,7 +151,7 @@ class Journal:
     def _is_sent(self, output: Output) -> bool:
         """Whether Temporal's history gets its value."""
         if isinstance(output, events.SignalSent):
-            return output.target != self._machine.run.instance_id
+            return output.target != workflow.info().workflow_id
         return not isinstance(output, Published)
 
     def _step_again(self, replay: Iterator[None], event: Input, marker: _Marker) -> list[Output]:

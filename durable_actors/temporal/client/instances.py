@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -15,26 +15,28 @@ from temporalio.api.enums.v1 import PendingActivityState, TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.common import RawValue
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from durable_actors.model import errors, queues, requests
 from durable_actors.model.info import Info, RunInfo, Status, Wait
 from durable_actors.model.labels import tag_text
 from durable_actors.model.requests import Outcome
-from durable_actors.temporal import history, limits, payloads
-from durable_actors.temporal.chains import (
+from durable_actors.temporal import limits, payloads
+from durable_actors.temporal.client import history
+from durable_actors.temporal.client.chains import (
     CLOSED,
     POLL,
     Chains,
     Run,
     Stage,
     chain_of,
+    if_not_found,
     ref_of,
     stored_view,
 )
-from durable_actors.temporal.messages import Messages
+from durable_actors.temporal.client.messages import Messages
+from durable_actors.temporal.client.starts import Starts
 from durable_actors.temporal.payloads import Carried, InstanceView
-from durable_actors.temporal.starts import Starts
 from durable_actors.workflow.registry import Registry
 
 #: How long `info` waits for a worker before it makes do with the memo.
@@ -57,8 +59,8 @@ class TemporalInstances:
             requests.Describe: self._describe,
             requests.ListInstances: self._list,
             requests.ListRuns: self._runs,
-            requests.Cancel: self._cancel,
-            requests.Terminate: self._terminate,
+            requests.Cancel: self._stop,
+            requests.Terminate: self._stop,
         }
 
     async def _lookup(self, request: requests.Lookup) -> requests.Ref:
@@ -219,30 +221,16 @@ class TemporalInstances:
         shown = await history.shown(kept.events, self._client.data_converter)
         return requests.HistoryPage(shown, wanted[-1].number, None)
 
-    # Stopping.
-
-    async def _cancel(self, request: requests.Cancel) -> None:
-        if (run := await self._chains.current(request.number)).status not in CLOSED:
-            with _unless_closed():
-                await self._chain(run).cancel()
-
-    async def _terminate(self, request: requests.Terminate) -> None:
-        if (run := await self._chains.current(request.number)).status not in CLOSED:
-            with _unless_closed():
-                await self._chain(run).terminate(reason=request.reason)
-
-    def _chain(self, run: Run) -> sdk.WorkflowHandle[Any, Any]:
+    async def _stop(self, request: requests.Cancel | requests.Terminate) -> None:
+        if (run := await self._chains.current(request.number)).status in CLOSED:
+            return
         first = run.raw_info.first_run_id
-        return self._client.get_workflow_handle(run.id, first_execution_run_id=first)
-
-
-@contextlib.contextmanager
-def _unless_closed() -> Iterator[None]:
-    try:
-        yield
-    except RPCError as error:
-        if error.status is not RPCStatusCode.NOT_FOUND:
-            raise
+        chain = self._client.get_workflow_handle(run.id, first_execution_run_id=first)
+        with if_not_found(None):  # it has closed since
+            if isinstance(request, requests.Terminate):
+                await chain.terminate(reason=request.reason)
+            else:
+                await chain.cancel()
 
 
 def _info(run: Run, outcome: Outcome, view: InstanceView) -> Info:

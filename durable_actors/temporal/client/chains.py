@@ -7,7 +7,8 @@ workflow id, so a handle needs no table and cannot reach a later chain with the 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -52,6 +53,18 @@ def chain_of(number: int) -> tuple[str, str]:
     return instance_id, first
 
 
+@contextlib.contextmanager
+def if_not_found(message: str | None) -> Iterator[None]:
+    """Turn Temporal's "not found" into ours, or with no message ignore it."""
+    try:
+        yield
+    except RPCError as error:
+        if error.status is not RPCStatusCode.NOT_FOUND:
+            raise
+        if message is not None:
+            raise errors.NotFound(message) from None
+
+
 def is_task_failing(error: RPCError) -> bool:
     return "Workflow Task in failed state" in error.message
 
@@ -69,12 +82,8 @@ class Chains:
         return self._client.get_workflow_handle(run.id, run_id=run.run_id, result_type=RawValue)
 
     async def run(self, instance_id: str, run_id: str | None = None) -> Run:
-        try:
+        with if_not_found(f"there is no instance {instance_id!r}"):
             return await self._client.get_workflow_handle(instance_id, run_id=run_id).describe()
-        except RPCError as error:
-            if error.status is RPCStatusCode.NOT_FOUND:
-                raise errors.NotFound(f"there is no instance {instance_id!r}") from None
-            raise
 
     async def current(self, number: int) -> Run:
         instance_id, first = chain_of(number)

@@ -13,7 +13,7 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 
 from durable_actors.temporal import payloads
-from durable_actors.temporal.journal import digest
+from durable_actors.temporal.hosting.journal import digest
 from durable_actors.workflow.machine import Drift
 
 #: The SDK takes a workflow that has not yielded for 2 s to be stuck.
@@ -22,7 +22,7 @@ _MOST_KEPT = 8
 
 
 class Originals:
-    """Make it on the client's loop."""
+    """It must be made on the event loop of the client."""
 
     def __init__(self, client: Client) -> None:
         self._client, self._loop = client, asyncio.get_running_loop()
@@ -31,7 +31,7 @@ class Originals:
         self._slow: dict[str, Future[dict[bytes, bytes]]] = {}
 
     def read(self) -> dict[bytes, bytes]:
-        """Those of the running workflow, by digest. It blocks, as replay may issue no command."""
+        """The running workflow's values, by digest. It blocks, as replay may issue no command."""
         info = workflow.info()
         with self._lock:
             reading = self._slow.pop(info.run_id, None)
@@ -63,7 +63,7 @@ class Originals:
 
 
 def _carriers(event: HistoryEvent) -> tuple[Payloads, ...]:
-    """Those of the other kinds of event are empty."""
+    """The fields in which a run sends values. Those that this kind of event lacks are empty."""
     return (
         event.activity_task_scheduled_event_attributes.input,
         event.start_child_workflow_execution_initiated_event_attributes.input,

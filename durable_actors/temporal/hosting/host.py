@@ -31,11 +31,11 @@ from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import UNTYPED
 from durable_actors.temporal import limits, payloads
-from durable_actors.temporal.commands import MOMENT, Calls
-from durable_actors.temporal.journal import Originals
-from durable_actors.temporal.metadata import RunMetadata
+from durable_actors.temporal.hosting.commands import MOMENT, Calls
+from durable_actors.temporal.hosting.journal import Originals
+from durable_actors.temporal.hosting.metadata import RunMetadata
+from durable_actors.temporal.hosting.stepper import Stepper, rules_of_run
 from durable_actors.temporal.payloads import Carried, Declined
-from durable_actors.temporal.stepper import Stepper, rules_of_run
 from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
 
@@ -85,7 +85,7 @@ class Host:
         self._calls = Calls(
             run_id, settings.lease, self._deliver, services.on_queue, registry.homes
         )
-        self._notices = RunMetadata(carried)
+        self._metadata = RunMetadata(carried)
         self._places = count()
         self._updates: dict[str, Declined | None] = {}
         self._is_started = self._is_stopping = self._is_cancelled = self._is_over = False
@@ -94,7 +94,7 @@ class Host:
         self._timeout: str | None = None
         self._routes: tuple[dict[type, Callable[[Any], None]], ...] = (
             self._calls.routes,
-            self._notices.routes,
+            self._metadata.routes,
             {events.UpdateCompleted: self._update_completed, events.Delivered: self._delivered},
         )
         for signal in carried.signals:
@@ -106,7 +106,7 @@ class Host:
 
     def _deliver(self, event: events.Input, place: int | None = None) -> None:
         if isinstance(event, SignalReceived):
-            self._notices.expect(place)
+            self._metadata.expect(place)
         self._inbox.append(event)
 
     async def run(self) -> RawValue:
@@ -152,7 +152,7 @@ class Host:
     async def _pump(self) -> Closed:
         if self._clash:
             raise Drift(self._clash)
-        if self._stepper.machine.run.rules > 1:
+        if self._stepper.machine.rules > 1:
             self._options = await self._stepper.pin(self._options)
             self._arm()
         while True:
@@ -190,11 +190,11 @@ class Host:
             route(output)
 
     def _admit(self, event: events.Input) -> bool:
-        """Keep the accounts for an input, and return whether the machine is to have it."""
+        """Apply an input to the host's own state, and return whether the machine is to have it."""
         if isinstance(event, events.Started):
             self._is_started = True
         elif isinstance(event, SignalReceived):
-            self._notices.arrived(event)
+            self._metadata.arrived(event)
         elif isinstance(event, CancelRequested):
             return self._stop(event)
         elif not isinstance(event, UpdateAccepted | events.UndosRedriven):
@@ -231,16 +231,19 @@ class Host:
             return payloads.write({payloads.DECLINED: Declined()})
         if name == payloads.VIEW:
             waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
-            return payloads.write(self._notices.view([] if self._is_over else waits))
+            return payloads.write(self._metadata.view([] if self._is_over else waits))
         try:
-            if not self._is_started:
-                raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
-            answer = self._stepper.machine.query(name, _arguments(args))
+            answer = self._started_machine().query(name, _arguments(args))
         except (NotFound, BadValue, Refused) as error:
             return payloads.write({payloads.DECLINED: Declined(rejected=rejection(error))})
         if isinstance(answer, Failure):
             return payloads.write({payloads.DECLINED: Declined(HandlerResult(failure=answer))})
         return payloads.wrap(answer)
+
+    def _started_machine(self) -> Machine:
+        if not self._is_started:
+            raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
+        return self._stepper.machine
 
     def _page(self, stream: str, start: int) -> list[bytes]:
         page: list[bytes] = []
@@ -253,13 +256,10 @@ class Host:
         return page
 
     def _objection(self, name: str, arguments: bytes) -> Declined | None:
-        machine = self._stepper.machine
-        if self._is_over or machine.is_closing:
+        if self._is_over or self._stepper.machine.is_closing:
             return Declined()
         try:
-            if not self._is_started:
-                raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
-            failure = machine.validate(name, arguments)
+            failure = self._started_machine().validate(name, arguments)
         except (NotFound, BadValue, Refused) as error:
             return Declined(rejected=rejection(error))
         return (
@@ -267,7 +267,7 @@ class Host:
         )
 
     def validate(self, name: str, args: Sequence[RawValue]) -> None:
-        """Reject without a trace, unless earlier inputs could still change the verdict."""
+        """Reject without a trace, unless earlier inputs could still change the answer."""
         is_idle = not (self._inbox or self._stepper.is_unsettled)
         is_open = is_idle and _update_key() not in self._carried.keys.updates
         if is_open and (objection := self._objection(name, _arguments(args))) is not None:
@@ -275,17 +275,17 @@ class Host:
 
     async def on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
         key, kept = _update_key(), self._carried.keys.updates
-        if (verdict := kept.get(key)) is None:
+        if (result := kept.get(key)) is None:
             self._inbox.append(UpdateAccepted(key, name, _arguments(args)))
             await workflow.wait_condition(lambda: self._is_over or bool(self._updates.get(key)))
             ending = self._updates.pop(key, Declined()) or Declined(HandlerResult(ending="cut off"))
-            if (verdict := ending.answer) is None or verdict.ending == "rejected":
+            if (result := ending.answer) is None or result.ending == "rejected":
                 raise _error(ending)
             if len(args) > 1:
-                kept[key] = verdict
-        if verdict.failure is not None or verdict.ending != "handled":
-            raise _error(Declined(verdict))
-        return payloads.wrap(verdict.value)
+                kept[key] = result
+        if result.failure is not None or result.ending != "handled":
+            raise _error(Declined(result))
+        return payloads.wrap(result.value)
 
     def _update_completed(self, done: events.UpdateCompleted) -> None:
         self._updates[done.key] = Declined(HandlerResult(done.value, done.failure))
@@ -294,7 +294,7 @@ class Host:
         if mark.key == 0 and mark.value:  # so that another attempt does not validate them again
             self._arguments = mark.value
         elif isinstance(mark.key, int) and mark.key > 0 and mark.value:
-            self._notices.validated(mark.key, mark.value)
+            self._metadata.validated(mark.key, mark.value)
 
     # The end of the run.
 
@@ -315,9 +315,9 @@ class Host:
         carried = self._carried
         for event in self._inbox:
             if isinstance(event, SignalReceived):
-                self._notices.arrived(event)
+                self._metadata.arrived(event)
         for note in closed.notes:
-            self._notices.note(note)
+            self._metadata.note(note)
         if closed.ending == "continued":
             carried.options = carried.options if closed.name == self._name else None
             carried.view.version, carried.attempt, carried.delay = closed.version, 1, 0
@@ -325,7 +325,7 @@ class Host:
         elif (delay := self._retry_delay(closed)) is not None:
             carried.attempt, carried.delay = carried.attempt + 1, delay
             self._hand_over(self._name, self._arguments)
-        self._notices.close(closed)
+        self._metadata.close(closed)
         if closed.failure is not None:
             raise payloads.error_of(closed.failure, carried.attempt)
         if closed.ending == "cancelled":
@@ -345,7 +345,7 @@ class Host:
 
     def _hand_over(self, name: str, arguments: bytes) -> None:
         carried = self._carried
-        carried.signals = list(self._notices.unread.values())
+        carried.signals = list(self._metadata.unread.values())
         carried.view.run, carried.view.calls_done = carried.view.run + 1, 0
         workflow.continue_as_new(
             args=[payloads.wrap(arguments), payloads.write(carried)],

@@ -21,9 +21,10 @@ from durable_actors.model import events
 from durable_actors.model.events import Input, Output, PatchMarked, SignalSetAside, ValueRecorded
 from durable_actors.model.options import Options
 from durable_actors.temporal import payloads
-from durable_actors.temporal.journal import Journal, Objection, Originals, keep
+from durable_actors.temporal.hosting.journal import Journal, Objection, Originals, keep
 from durable_actors.temporal.payloads import Declined
-from durable_actors.workflow.machine import Drift, Machine
+from durable_actors.workflow.machine import Drift, Machine, as_running_loop
+from durable_actors.workflow.run import Past
 
 
 def rules_of_run() -> int:
@@ -57,34 +58,17 @@ class _Patches(dict[str, PatchMarked]):
 
     def __contains__(self, name: object) -> bool:
         # The SDK finds the workflow through the running loop, which a step hides.
-        hidden = asyncio._get_running_loop()
-        asyncio._set_running_loop(self._loop)
-        try:
+        with as_running_loop(self._loop):
             return workflow.patched(str(name))
-        finally:
-            asyncio._set_running_loop(hidden)
-
-
-class _Past:
-    """What the steps of version 1 decided."""
-
-    def __init__(self) -> None:
-        self.values: dict[int, ValueRecorded] = {}
-        self.set_aside: dict[int, SignalSetAside] = {}
-        self.delivered: dict[int | str, events.Delivered] = {}
-        self.markers: dict[str, PatchMarked] = _Patches()
-        self.version = 1
-
-    def matched(self, stored: str) -> bool | None:
-        return None  # its failures have no homes, so they match by name alone
 
 
 class Stepper:
     def __init__(self, build: Callable[[], Machine], originals: Originals) -> None:
         self._build, self._originals = build, originals
         self.machine = build()
-        self._journal = Journal(self.machine, originals) if self.machine.run.rules > 1 else None
-        self._past = _Past()
+        self._journal = Journal(self.machine, originals) if self.machine.rules > 1 else None
+        #: What the steps of version 1 decided.
+        self._past = Past(version=1, markers=_Patches())
         self._replayed: list[tuple[Input, float]] = []
         self._position = 0
         #: A step waits for its marker, so what the machine holds may yet be decided otherwise.
@@ -92,11 +76,11 @@ class Stepper:
 
     @property
     def version(self) -> int:
-        """That under which the last step was first taken."""
+        """The version under which the last step was first taken."""
         return 1 if self._journal is None else events.VERSION
 
     async def pin(self, options: Options) -> Options:
-        """The options that the run began with, given today's. It keeps its defaults too."""
+        """Record today's options and default arguments, or on replay return to those recorded."""
         self.is_unsettled = True
         today = _Pinned(options, self.machine.definition.parameters.defaults)
         kept = payloads.read(await keep(payloads.write(today)), _Pinned)
@@ -122,7 +106,7 @@ class Stepper:
                     return declined
                 outputs = self._replay(event, wall)
             except Drift:
-                if not self.machine.run.misses_decision:
+                if not self.machine.misses_decision:
                     raise
                 wall = await self._recall() or wall
             else:
@@ -131,11 +115,11 @@ class Stepper:
         return await self._journal.step(event, objection)
 
     def _replay(self, event: Input, wall: float) -> list[Output]:
-        self.machine.run.past = self._past
+        self.machine.follow(self._past)
         try:
             return self.machine.step(event, wall)
         finally:
-            self.machine.run.past = None
+            self.machine.follow(None)
 
     async def _recall(self) -> float:
         """Learn the decisions of the step that halted, and return its time."""

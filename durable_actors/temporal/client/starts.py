@@ -22,9 +22,10 @@ from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import NewInstance, Outcome, Ref, Start
 from durable_actors.model.values import UNTYPED, Walk
-from durable_actors.temporal import leftovers, payloads
-from durable_actors.temporal.chains import CLOSED, POLL, Chains, Run, ref_of, stored_view
-from durable_actors.temporal.messages import Messages
+from durable_actors.temporal import payloads
+from durable_actors.temporal.client import leftovers
+from durable_actors.temporal.client.chains import CLOSED, POLL, Chains, Run, ref_of, stored_view
+from durable_actors.temporal.client.messages import Messages
 from durable_actors.temporal.payloads import Carried, InstanceView
 from durable_actors.workflow.registry import Registry
 

@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 
 from durable_actors.temporal import payloads
-from durable_actors.temporal.host import Host, Services
+from durable_actors.temporal.hosting.host import Host, Services
 
 
 class _Hosted:

@@ -1,4 +1,4 @@
-"""What a closed instance was told and did not read. It comes from the history, with no worker."""
+"""The signals that a closed instance did not take. They come from its history, with no worker."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from temporalio.common import RawValue
 
 from durable_actors.model.events import SignalReceived
 from durable_actors.temporal import payloads
-from durable_actors.temporal.chains import Run
+from durable_actors.temporal.client.chains import Run
 from durable_actors.temporal.payloads import Carried, InstanceView
 
 

@@ -37,7 +37,7 @@ class RunMetadata:
             events.TagsSet: self._tags,
             events.MemoSet: self._memo,
             events.Published: self._publish,
-            events.Noted: lambda notice: self.note(notice.text),
+            events.Noted: lambda event: self.note(event.text),
             events.SignalTaken: self._taken,
             events.SignalSetAside: self._put_aside,
             events.SignalReturned: self._returned,
@@ -98,14 +98,14 @@ class RunMetadata:
         self._set_aside.add(event.signal)
         self.note(f"signal {event.name!r} was set aside: {event.reason}")
 
-    def _progress(self, notice: events.ProgressSet) -> None:
-        self._view.progress = notice.value
+    def _progress(self, event: events.ProgressSet) -> None:
+        self._view.progress = event.value
 
-    def _publish(self, notice: events.Published) -> None:
-        self._streams.setdefault(notice.stream, []).append(notice.value)
+    def _publish(self, event: events.Published) -> None:
+        self._streams.setdefault(event.stream, []).append(event.value)
 
-    def _tags(self, notice: events.TagsSet) -> None:
-        merged = {**self._view.tags, **notice.tags}
+    def _tags(self, event: events.TagsSet) -> None:
+        merged = {**self._view.tags, **event.tags}
         tags = {name: value for name, value in merged.items() if value is not None}
         if len(tags) > labels.MAX_TAGS:
             self.note(f"set_tags was ignored: an instance has at most {labels.MAX_TAGS} tags")
@@ -113,8 +113,8 @@ class RunMetadata:
             self._view.tags = tags
             self.store()
 
-    def _memo(self, notice: events.MemoSet) -> None:
-        memo = {**self._view.memo, **notice.memo}
+    def _memo(self, event: events.MemoSet) -> None:
+        memo = {**self._view.memo, **event.memo}
         if labels.memo_size(memo) > labels.MAX_LABEL_BYTES:
             self.note(f"set_memo was ignored: a memo has at most {labels.MAX_LABEL_BYTES:,} bytes")
         else:

@@ -12,12 +12,13 @@ from typing import Any
 import msgspec
 from temporalio import client as sdk
 from temporalio.common import RawValue
-from temporalio.service import RPCError, RPCStatusCode
 
 from durable_actors.model import requests
 from durable_actors.model.errors import AlreadyExists, NotFound, Unreachable
 from durable_actors.model.info import Firing, ScheduleInfo
-from durable_actors.temporal import payloads, timetables
+from durable_actors.temporal import payloads
+from durable_actors.temporal.client import timetables
+from durable_actors.temporal.client.chains import if_not_found
 from durable_actors.temporal.payloads import Carried
 
 _PLAN = "durable_actors.plan"
@@ -29,7 +30,7 @@ _OVERLAP: dict[str | None, sdk.ScheduleOverlapPolicy] = {
 }
 
 
-class _Plan(msgspec.Struct):
+class _SchedulePlan(msgspec.Struct):
     request: requests.CreateSchedule
     anchor: int
 
@@ -48,19 +49,17 @@ class TemporalSchedules:
             requests.DeleteSchedule: self._delete,
         }
 
-    async def _find(self, name: str) -> tuple[sdk.ScheduleHandle, sdk.ScheduleDescription, _Plan]:
+    async def _find(
+        self, name: str
+    ) -> tuple[sdk.ScheduleHandle, sdk.ScheduleDescription, _SchedulePlan]:
         handle = self._client.get_schedule_handle(name)
-        try:
+        with if_not_found(f"there is no schedule {name!r}"):
             found = await handle.describe()
-        except RPCError as error:
-            if error.status is not RPCStatusCode.NOT_FOUND:
-                raise
-            raise NotFound(f"there is no schedule {name!r}") from None
         action = found.raw_description.schedule.action.start_workflow
         if _PLAN not in action.memo.fields or action.task_queue.name != self._task_queue:
             raise NotFound(f"schedule {name!r} does not belong to this task queue")
         [raw] = await self._client.data_converter.decode([action.memo.fields[_PLAN]], [RawValue])
-        return handle, found, payloads.read(raw, _Plan)
+        return handle, found, payloads.read(raw, _SchedulePlan)
 
     async def _create(self, request: requests.CreateSchedule) -> None:
         self._check(request.workflow, 0, request.arguments)
@@ -72,7 +71,7 @@ class TemporalSchedules:
             args=[payloads.wrap(request.arguments), payloads.write(Carried())],
             id=request.id,
             task_queue=self._task_queue,
-            memo={_PLAN: payloads.write(_Plan(request, now))},
+            memo={_PLAN: payloads.write(_SchedulePlan(request, now))},
         )
         # Checking a cron expression against the calendar takes a while.
         spec = await asyncio.to_thread(timetables.spec, request.timetable, now)

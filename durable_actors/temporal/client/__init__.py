@@ -1,0 +1,1 @@
+"""Answers our clients' requests with calls of Temporal's client."""

@@ -1,0 +1,1 @@
+"""Runs the replay machine inside a Temporal workflow."""
