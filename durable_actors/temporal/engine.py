@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Self, Unpack
 
@@ -16,16 +17,8 @@ from durable_actors.model.settings import GivenSettings
 from durable_actors.temporal.connection import Server, TemporalConnection
 
 
-class TemporalEngine(Instances):
-    """An `Engine` on the Temporal server at `target`: "HOST:PORT", or a client of your own.
-
-    Engines on one task queue share its work. `threads=0` runs no activities here,
-    `run_workflows=False` runs only activities, and with no code it is only a client. It serves
-    only the queue "default", unless `queues` names others or is "*".
-
-    >>> with TemporalEngine("localhost:7233", [rollout, flash]) as engine:
-    ...     engine.start(rollout("pump-7")).result()
-    """
+class _OnTemporal(ABC):
+    """What the sync and the async engine share."""
 
     def __init__(
         self,
@@ -42,14 +35,33 @@ class TemporalEngine(Instances):
     ) -> None:
         place = Server(target, namespace, task_queue, tls, api_key, run_workflows, queues)
         self._connection = TemporalConnection(place, code, settings)
-        self._channel = Channel(self._connection, self._connection.registry)
-        self._connection.open(None)
-        self._connection.ready.result()
+        self._begin()
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Make the channel, and connect if that can be done now."""
 
     @property
     def address(self) -> str:
-        """That of the Temporal server."""
+        """The address of the Temporal server."""
         return self._connection.address
+
+
+class TemporalEngine(_OnTemporal, Instances):
+    """An `Engine` on the Temporal server at `target`: "HOST:PORT", or a client of your own.
+
+    Engines on one task queue share its work. `threads=0` runs no activities here,
+    `run_workflows=False` runs only activities, and with no code it is only a client. It serves
+    only the queue "default", unless `queues` names others or is "*".
+
+    >>> with TemporalEngine("localhost:7233", [rollout, flash]) as engine:
+    ...     engine.start(rollout("pump-7")).result()
+    """
+
+    def _begin(self) -> None:
+        self._channel = Channel(self._connection, self._connection.registry)
+        self._connection.open(None)
+        self._connection.ready.result()
 
     def run(self) -> None:
         """Block until the engine is closed. Raises if an error has stopped it."""
@@ -66,24 +78,10 @@ class TemporalEngine(Instances):
         self.close()
 
 
-class AsyncTemporalEngine(AsyncInstances):
+class AsyncTemporalEngine(_OnTemporal, AsyncInstances):
     """A `TemporalEngine` whose methods are awaited. Async activities run on the caller's loop."""
 
-    def __init__(
-        self,
-        target: str | Client,
-        code: Iterable[object] = (),
-        *,
-        namespace: str = "default",
-        task_queue: str = "durable-actors",
-        tls: bool | TLSConfig | None = None,
-        api_key: str | None = None,
-        run_workflows: bool = True,
-        queues: Iterable[str] | None = None,
-        **settings: Unpack[GivenSettings],
-    ) -> None:
-        place = Server(target, namespace, task_queue, tls, api_key, run_workflows, queues)
-        self._connection = TemporalConnection(place, code, settings)
+    def _begin(self) -> None:
         self._asking = AsyncChannel(self._connection, self._connection.registry)
         # One that is made outside a loop, as a module's global is, opens at its first use.
         if asyncio._get_running_loop() is not None:
@@ -97,10 +95,6 @@ class AsyncTemporalEngine(AsyncInstances):
     def _channel(self) -> AsyncChannel:  # type: ignore[override]
         self._open()
         return self._asking
-
-    @property
-    def address(self) -> str:
-        return self._connection.address
 
     async def run(self) -> None:
         await asyncio.shield(asyncio.wrap_future(self._open().ended))

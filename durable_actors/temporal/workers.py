@@ -15,7 +15,7 @@ from durable_actors.model.settings import Settings
 from durable_actors.temporal import attempts, limits
 from durable_actors.temporal.hosting import journal
 from durable_actors.temporal.hosting.definitions import definition_of
-from durable_actors.temporal.hosting.host import Services
+from durable_actors.temporal.hosting.host import HostServices
 from durable_actors.temporal.hosting.originals import Originals
 from durable_actors.workflow.registry import Registry
 
@@ -81,7 +81,7 @@ class Workers:
             module=r"temporalio\.worker\.",
         )
         originals = Originals(self._client)
-        services = Services(self._registry, self._settings, originals.read, self._on_queue)
+        services = HostServices(self._registry, self._settings, originals.read, self._on_queue)
         worker = Worker(
             self._client,
             task_queue=self._task_queue,

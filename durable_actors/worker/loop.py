@@ -11,7 +11,7 @@ from typing import Any
 
 from durable_actors.model.lazy import asyncio
 
-Body = Callable[[], Coroutine[Any, Any, None]]
+RunAttempt = Callable[[], Coroutine[Any, Any, None]]
 
 
 class LoopRunner:
@@ -19,13 +19,13 @@ class LoopRunner:
         self._loop = loop
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._unstarted: deque[tuple[Body, Context]] = deque()
+        self._unstarted: deque[tuple[RunAttempt, Context]] = deque()
         self._is_scheduled = self._is_closed = False
         self._tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
-    def submit(self, body: Body, variables: Context) -> None:
+    def submit(self, run: RunAttempt, variables: Context) -> None:
         """Safe from any thread. Attempts that come close together wake the loop once."""
-        self._unstarted.append((body, variables))
+        self._unstarted.append((run, variables))
         if not self._is_scheduled:
             self._is_scheduled = True
             self.call_soon(self._start_all)
@@ -55,8 +55,8 @@ class LoopRunner:
         self._is_scheduled = False
         loop = asyncio.get_running_loop()
         while self._unstarted:
-            body, variables = self._unstarted.popleft()
-            task = loop.create_task(body(), context=variables)
+            run, variables = self._unstarted.popleft()
+            task = loop.create_task(run(), context=variables)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 

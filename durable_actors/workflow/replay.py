@@ -73,7 +73,7 @@ def replay(
 
 def replaying(
     machine: Machine,
-    steps: Steps,
+    steps: Iterable[Step],
     apply: Callable[[Input, float], list[Output]] | None = None,
     compare_result: bool = False,
 ) -> Iterator[None]:

@@ -29,9 +29,9 @@ def replay(code):
     from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
     from durable_actors.temporal.hosting.definitions import definition_of
-    from durable_actors.temporal.hosting.host import Services
+    from durable_actors.temporal.hosting.host import HostServices
 
-    services = Services(Registry(code), Settings(), dict, lambda queue: None)
+    services = HostServices(Registry(code), Settings(), dict, lambda queue: None)
     hosted = [definition_of(name, services) for name in services.registry.workflows]
     runs = json.loads(lzma.decompress(Path(__file__).with_name("version-1.json.xz").read_bytes()))
 

@@ -35,7 +35,7 @@ _ON_PARENT_CLOSE = {
 }
 
 
-class Calls:
+class OpenCalls:
     def __init__(
         self,
         run_id: str,

@@ -8,13 +8,13 @@ from temporalio import workflow
 from temporalio.common import RawValue
 
 from durable_actors.temporal import payloads
-from durable_actors.temporal.hosting.host import Host, Services
+from durable_actors.temporal.hosting.host import Host, HostServices
 
 
 class _Hosted:
     """Handlers are declared, not set by `run`, because the first messages come before it."""
 
-    services: Services
+    services: HostServices
 
     @workflow.init
     def __init__(self, arguments: RawValue, carried: RawValue) -> None:
@@ -38,7 +38,7 @@ class _Hosted:
         self.host.validate(name, args)
 
 
-def definition_of(name: str, services: Services) -> type:
+def definition_of(name: str, services: HostServices) -> type:
     # The SDK would take an annotated `self` for an argument.
     async def run(self, arguments: RawValue, carried: RawValue) -> RawValue:  # type: ignore[no-untyped-def]
         host: Host = self.host

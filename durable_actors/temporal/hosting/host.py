@@ -31,8 +31,8 @@ from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import UNTYPED
 from durable_actors.temporal import limits, payloads
-from durable_actors.temporal.hosting.commands import MOMENT, Calls
-from durable_actors.temporal.hosting.journal import Originals
+from durable_actors.temporal.hosting.commands import MOMENT, OpenCalls
+from durable_actors.temporal.hosting.journal import ReadOriginals
 from durable_actors.temporal.hosting.metadata import RunMetadata
 from durable_actors.temporal.hosting.stepper import Stepper, rules_of_run
 from durable_actors.temporal.payloads import Carried, Declined
@@ -49,18 +49,18 @@ _NEED_NO_ROUTE = (
 )
 
 
-class Services(NamedTuple):
+class HostServices(NamedTuple):
     """What the hosts of one engine share."""
 
     registry: Registry
     settings: Settings
-    originals: Originals
+    originals: ReadOriginals
     #: Hears of the queue of each activity that is called. It may be called on any thread.
     on_queue: Callable[[str], None]
 
 
 class Host:
-    def __init__(self, services: Services, arguments: bytes, carried: Carried) -> None:
+    def __init__(self, services: HostServices, arguments: bytes, carried: Carried) -> None:
         registry, settings = services.registry, services.settings
         info, view = workflow.info(), carried.view
         # A reset changes the run's id, and replays what was derived from the original one.
@@ -82,7 +82,7 @@ class Host:
         self._name, self._arguments, self._carried = info.workflow_type, arguments, carried
         self._options = carried.options or self._stepper.machine.definition.options
         self._inbox: deque[events.Input | Closed] = deque()
-        self._calls = Calls(
+        self._calls = OpenCalls(
             run_id, settings.lease, self._deliver, services.on_queue, registry.homes
         )
         self._metadata = RunMetadata(carried)

@@ -28,12 +28,12 @@ from durable_actors.temporal import payloads
 from durable_actors.temporal.payloads import Declined
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replaying
-from durable_actors.workflow.steps import Step, Steps
+from durable_actors.workflow.steps import Step
 
 #: Why an input is not for the machine after all, or None.
 Objection = Callable[[], Declined | None]
 #: The values that the run has sent, by their digests.
-Originals = Callable[[], dict[bytes, bytes]]
+ReadOriginals = Callable[[], dict[bytes, bytes]]
 
 #: The most bytes of values that a marker repeats: of one that Temporal has too, and in all.
 _VALUE_BYTES, _STEP_BYTES = 1024, 256 * 1024
@@ -87,25 +87,15 @@ def digest(value: bytes) -> bytes:
     return _DIGEST + blake2b(value, digest_size=16).digest()
 
 
-class _Arriving(Steps):
-    """Steps that are handed over one at a time. Replay ends when it finds none."""
-
-    def __init__(self) -> None:
-        super().__init__(())
-        self.step: Step | None = None
-
-    def __iter__(self) -> Iterator[Step]:
-        while self.step is not None:
-            yield self.step
-
-
 class Journal:
-    def __init__(self, machine: Machine, originals: Originals) -> None:
+    def __init__(self, machine: Machine, originals: ReadOriginals) -> None:
         self._machine, self._read_originals = machine, originals
         self._originals: dict[bytes, bytes] | None = None
-        self._steps = _Arriving()
-        self._replay: Iterator[None] | None = replaying(machine, self._steps, self._apply)
-        #: What the machine gave for the step that is being replayed.
+        #: The step that is being replayed. Replay is handed one at a time, and ends at None.
+        self._step: Step | None = None
+        steps = iter(lambda: self._step, None)
+        self._replay: Iterator[None] | None = replaying(machine, steps, self._apply)
+        #: What the machine gave for that step.
         self._issued: list[Output] = []
 
     async def step(self, event: Input, objection: Objection) -> list[Output] | Declined:
@@ -114,7 +104,7 @@ class Journal:
             if marker.version:
                 return marker.declined or self._step_again(self._replay, event, marker)
         if self._replay is not None:
-            self._steps.step = None
+            self._step = None
             next(self._replay, None)
             self._replay = self._originals = None
         marker = _Marker(events.VERSION, workflow.time(), objection())
@@ -155,7 +145,7 @@ class Journal:
         return not isinstance(output, Published)
 
     def _step_again(self, replay: Iterator[None], event: Input, marker: _Marker) -> list[Output]:
-        self._steps.step = step = Step(event, Entry(marker.version, marker.wall, 0.0, []))
+        self._step = step = Step(event, Entry(marker.version, marker.wall, 0.0, []))
         step.events = [*marker.tags, *marker.memos, *marker.published, *marker.commands]
         next(replay)
         for each in marker.published:
@@ -171,11 +161,11 @@ class Journal:
 
     def _apply(self, event: Input, wall: float) -> list[Output]:
         """Step the machine, and put values in place of digests before the two are compared."""
-        assert self._steps.step is not None
+        assert self._step is not None
         self._issued = self._machine.step(event, wall)
         digested = [
             (each, field)
-            for each in self._steps.step.events
+            for each in self._step.events
             if (field := _VALUE_FIELDS.get(type(each))) and getattr(each, field).startswith(_DIGEST)
         ]
         if digested:

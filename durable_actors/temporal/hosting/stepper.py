@@ -21,7 +21,7 @@ from durable_actors.model import events
 from durable_actors.model.events import Input, Output, PatchMarked, SignalSetAside, ValueRecorded
 from durable_actors.model.options import Options
 from durable_actors.temporal import payloads
-from durable_actors.temporal.hosting.journal import Journal, Objection, Originals, keep
+from durable_actors.temporal.hosting.journal import Journal, Objection, ReadOriginals, keep
 from durable_actors.temporal.payloads import Declined
 from durable_actors.workflow.machine import Drift, Machine, as_running_loop
 from durable_actors.workflow.run import Past
@@ -63,7 +63,7 @@ class _Patches(dict[str, PatchMarked]):
 
 
 class Stepper:
-    def __init__(self, build: Callable[[], Machine], originals: Originals) -> None:
+    def __init__(self, build: Callable[[], Machine], originals: ReadOriginals) -> None:
         self._build, self._originals = build, originals
         self.machine = build()
         self._journal = Journal(self.machine, originals) if self.machine.rules > 1 else None

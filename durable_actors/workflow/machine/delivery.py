@@ -15,45 +15,45 @@ from durable_actors.model.events import Delivered
 from durable_actors.model.values import Parameters, Shape, Walk, difference
 from durable_actors.workflow.run import BaseRun
 
-Reader = Shape | Parameters
+Unpacker = Shape | Parameters
 
 
-def deliver(run: BaseRun, key: int | str, reader: Reader, data: bytes, what: str) -> Any:
+def deliver(run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what: str) -> Any:
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
     past = run.past
     walk = Walk(past is None)
     if past is None:
-        value = reader.unpack(data, what, walk)
+        value = unpacker.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
             return value
-        packed = validated(reader, data, value, run.max_value_size) if walk.has_validated else b""
+        packed = validated(unpacker, data, value, run.max_value_size) if walk.has_validated else b""
         run.outputs.append(Delivered(key, packed, bool(walk.stripped)))
-        return reader.unpack(packed, what) if packed else value
+        return unpacker.unpack(packed, what) if packed else value
     if (mark := past.delivered.get(key)) is not None:
         run.outputs.append(mark)
     walk.may_strip = mark is not None and mark.is_stripped
-    value = reader.unpack(data := (mark and mark.value) or data, what, walk)
+    value = unpacker.unpack(data := (mark and mark.value) or data, what, walk)
     if walk.has_validated and past.version > 1:
-        _check_repeatable(reader, data, value)
+        _check_repeatable(unpacker, data, value)
     return value
 
 
-def validated(reader: Reader, data: bytes, value: Any, most: int) -> bytes:
+def validated(unpacker: Unpacker, data: bytes, value: Any, most: int) -> bytes:
     """The form of `data` that has just been validated, or nothing if that cannot be stored."""
-    if not (packed := repacked(reader, value, most)):
-        _check_repeatable(reader, data, value)
+    if not (packed := repacked(unpacker, value, most)):
+        _check_repeatable(unpacker, data, value)
     return packed
 
 
-def repacked(reader: Reader, value: Any, most: int) -> bytes:
+def repacked(unpacker: Unpacker, value: Any, most: int) -> bytes:
     with contextlib.suppress(BadValue):
-        if len(packed := reader.repack(value)) <= most:
+        if len(packed := unpacker.repack(value)) <= most:
             return packed
     return b""
 
 
-def _check_repeatable(reader: Reader, data: bytes, value: Any) -> None:
-    if (path := difference(value, reader.unpack(data))) is not None:
+def _check_repeatable(unpacker: Unpacker, data: bytes, value: Any) -> None:
+    if (path := difference(value, unpacker.unpack(data))) is not None:
         raise BadValue(
             f"value{path}: it differs each time that the plain data is validated, and that "
             "form is not stored. Pass that field, or give it a constant default."

@@ -27,7 +27,7 @@ from durable_actors.model.values import ANY, Shape, result_shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
-from durable_actors.workflow.machine.delivery import Reader, deliver
+from durable_actors.workflow.machine.delivery import Unpacker, deliver
 from durable_actors.workflow.machine.tasks import Answer, Cause, Operation, Run, Task
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import has_body
@@ -185,9 +185,9 @@ class RecordValue(Operation):
         return "ctx.record"
 
 
-def _other_arguments(reader: Reader, recorded: bytes) -> str:
+def _other_arguments(unpacker: Unpacker, recorded: bytes) -> str:
     try:
-        reader.unpack(recorded)
+        unpacker.unpack(recorded)
     except BadValue as error:
         return f"other arguments than it did ({error})"
     return "other arguments than it did"

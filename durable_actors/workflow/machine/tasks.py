@@ -119,7 +119,6 @@ class Task(Generic[T_co]):
         self._waiters: list[Task[Any]] = []
         self._lost_race = False
         #: The branch or gather that started it.
-        self._origin: Task[Any] | None
         self._origin = origin = run.branch
         self._shield: Shield | None = None if origin is None else origin._shield
         #: The run is cancelled, and this task, or the branch that made it, has yet to hear.
