@@ -56,7 +56,7 @@ class Consumer:
         self._offer: list[Item] = []
         #: The name and token of each task that we run or have a result for.
         self._held: dict[bytes, tuple[str, bytes]] = {}
-        #: The latest that was said of each, to be said again on a new connection.
+        #: Each task's latest note and its result, which are sent again on a new connection.
         self._notes: dict[bytes, Item] = {}
         self._results: dict[bytes, Item] = {}
         self._again: list[Item] = []

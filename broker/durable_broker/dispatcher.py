@@ -173,7 +173,7 @@ class Dispatcher:
 
     def time_to_wait(self) -> float | None:
         """How soon a rate will let a queued task go, if one is held back."""
-        # Said once for each `assign`, or an owner that has stopped assigning would spin.
+        # It answers once for each `assign`, or an owner that has stopped assigning would spin.
         opens_at, self._assigner.opens_at = self._assigner.opens_at, None
         return None if opens_at is None else opens_at - self._clock()
 

@@ -166,7 +166,7 @@ class Attempts:
         judged = self._stop.judge(attempt.started, raised)
         if (failure := tasks.counted_failure(judged, retry)) is not None:
             return failure
-        # It is held back, or it would be delivered again to this process as that stops.
+        # Delay the report, or Temporal would deliver the task again to this stopping process.
         until = monotonic() + stops.LENGTH
         self._beat(attempt, pulse)
         while not self._is_closing and monotonic() < until:

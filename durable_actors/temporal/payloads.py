@@ -69,14 +69,14 @@ class Carried(msgspec.Struct, omit_defaults=True):
 
     view: InstanceView = msgspec.field(default_factory=InstanceView)
     keys: Keys = msgspec.field(default_factory=Keys)
-    #: None is those of the definition.
+    #: None stands for the options of the workflow's definition.
     options: Options | None = None
     delay: float = 0.0
     attempt: int = 1
     deadline: float | None = None
     signals: list[SignalReceived] = []
     streams: dict[str, list[bytes]] = {}
-    #: Of the workflow that a client called, for its first run.
+    #: In a first run, the module and digest of the function that the client called.
     home: str = ""
 
 

@@ -1,7 +1,7 @@
 """Runs each attempt to its ending.
 
 `def` activities run on a pool of worker actors, and `async def` ones on an event loop. An attempt
-ends once: whoever takes it out of `held` (its own thread, a timeout or a shutdown) speaks for it,
+ends once: whoever takes it out of `held` (its own thread, a timeout or a shutdown) reports it,
 and later outcomes are dropped.
 
 `timeout` and `heartbeat_timeout` are kept here, where the real start is known. They die with
@@ -112,7 +112,7 @@ class Executor:
 
     def check_deadlines(self, now: float) -> None:
         for task_id in self._deadlines.pop_due(now):
-            # One that has not started has inherited this entry from an earlier delivery.
+            # If the attempt has not started, the deadline is that of an earlier delivery.
             if (attempt := self.held.get(task_id)) is not None and attempt.started:
                 self._check(attempt, now)
 

@@ -33,7 +33,7 @@ class WorkerSettings(TypedDict, total=False):
 
 
 class _WorkerParts:
-    """A worker's runner. It is checked when it is made, and takes tasks from `start` on."""
+    """What the sync and the async worker share: a runner that takes tasks from `start` on."""
 
     def __init__(
         self,

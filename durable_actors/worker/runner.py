@@ -90,7 +90,7 @@ class Runner:
         self._credits: dict[str, int] = {}
         #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
-        #: When to look after the stop again, while attempts are held.
+        #: When to call `Stop.look` again, while attempts are held.
         self._look_at: float | None = None
         self.ended: Future[None] = Future()
         self._thread = threading.Thread(
@@ -194,7 +194,7 @@ class Runner:
             self._adjust_intake(now)
             if self._look_at is not None and self._look_at <= now:
                 self._look(is_busy=bool(self._executor.held))
-        # An attempt that ends may not wake this thread, so while that matters, it looks.
+        # An attempt that ends may not wake this thread, so the thread polls while that matters.
         wait = math.inf
         if self._closing_at is not None:
             wait = _WIND_DOWN_LOOK

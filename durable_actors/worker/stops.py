@@ -46,18 +46,18 @@ class Stop:
         self._children, self._child_died = _ended_children(), -math.inf
 
     def open(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        """Call it on the caller's thread, since only the main one has a say over signals."""
+        """Begin to listen. Call it on the user's thread, as only the main one can hook signals."""
         self._loop, self._has_seen_exit = loop, _is_exiting()
         listener.subscribe(self._on_signal)
 
     def close(self) -> None:
-        """It may be repeated, and leaves the least behind when it is called on the main thread."""
+        """Stop listening. Only a call on the main thread can undo all the hooks. It may repeat."""
         self.look(is_busy=False)
         listener.unsubscribe(self._on_signal)
         self._on_loop(listener.adjust)
 
     def look(self, is_busy: bool) -> None:
-        """Call it before an attempt starts, every `LOOK` from then on, and once none is left."""
+        """Renew the hooks: before an attempt starts, then every `LOOK`, and once none is left."""
         if is_busy and listener.ensure_hearing():
             self._on_loop(listener.adjust)
         if is_busy != self._is_busy:

@@ -24,7 +24,7 @@ class Definition:
     #: The options that the decorator takes, and those that `ctx.call` takes.
     decorator_options: ClassVar[frozenset[str]]
     call_options: ClassVar[frozenset[str]]
-    #: Of a workflow. One that was made by name has 0, which means the latest.
+    #: Only workflows have versions. One that was made by name has 0, which means the latest.
     version = 0
     #: The sources of the methods that it overrides.
     implements: tuple[Any, ...] = ()

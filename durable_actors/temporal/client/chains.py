@@ -44,7 +44,7 @@ _NO_FAULT = (
 
 
 def ref_of(instance_id: str, first_run: str) -> Ref:
-    """The number alone will do, as it spells out the id of a run."""
+    """It needs no time of creation, since a number that holds a run's id is never reused."""
     return Ref(int.from_bytes(f"{first_run} {instance_id}".encode()), 0.0)
 
 

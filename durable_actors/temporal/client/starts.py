@@ -175,7 +175,7 @@ class Starts:
         return ref
 
     async def _hands_over(self, old: Run, status: Status, new: NewInstance) -> bool:
-        """Whoever cancels or terminates an instance wants an end to what it was told, too."""
+        """Whoever cancels or terminates an instance wants its unread signals dropped too."""
         if status in (Status.CANCELLED, Status.TERMINATED):
             return False
         if old.workflow_type == new.workflow:

@@ -40,7 +40,7 @@ from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
 
 _PAGE_BYTES = 1_000_000
-#: The stepper has kept these, but for `Undoing`, which only matters to a redrive.
+#: The host has nothing to do for these: the journal has them, or only a redrive needs them.
 _NEED_NO_ROUTE = (
     events.ValueRecorded,
     events.PatchMarked,

@@ -106,7 +106,7 @@ class Task(Generic[T_co]):
     _signals: frozenset[str] = frozenset()
     #: Whether a failure that nobody awaited deserves a note.
     _reports_failure: ClassVar[bool] = True
-    #: Of a branch or gather: the error that was being handled when it was started.
+    #: For a branch or gather, the error that was being handled when it was started.
     _handling: BaseException | None = None
 
     def __init__(self, run: Run, line: str) -> None:
