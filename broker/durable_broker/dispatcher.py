@@ -141,6 +141,19 @@ class Dispatcher:
         peer.is_draining = True
         peer.outbox.append((protocol.DRAIN,))
 
+    def receive(self) -> list[Report]:
+        """What has become of tasks since the last call."""
+        reports, self.reports, self.must_wait = self.reports, [], False
+        return reports
+
+    def flush(self) -> None:
+        """Hand out queued tasks. Call it only once the last reports have been acted on."""
+        if not self.must_wait:
+            self._post_outboxes()
+        self.assign()
+        if not self.must_wait:
+            self._post_outboxes()
+
     def assign(self) -> None:
         """Move queued tasks to the outboxes of consumers with credit."""
         assigner = self._assigner
@@ -160,11 +173,14 @@ class Dispatcher:
 
     def time_to_wait(self) -> float | None:
         """How soon a rate will let a queued task go, if one is held back."""
-        # Said once for each `assign`, or an owner that has stopped assigning would spin.
+        # It answers once for each `assign`, or an owner that has stopped assigning would spin.
         opens_at, self._assigner.opens_at = self._assigner.opens_at, None
         return None if opens_at is None else opens_at - self._clock()
 
     # For whoever has the connections.
+
+    def _post_outboxes(self) -> None:
+        """Pass on what is in each consumer's outbox. A subclass that can reach them does this."""
 
     def join(self, hello: Hello, key: str = "", is_local: bool = False) -> tuple[Peer, list[bytes]]:
         """Take in a consumer that has connected. Also returns the claims that do not stand."""

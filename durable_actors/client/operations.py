@@ -26,7 +26,7 @@ from durable_actors.model.requests import NewInstance, Outcome, Rejection
 from durable_actors.model.values import ANY
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.machine.combinators import discard
+from durable_actors.workflow.machine import discard
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import home_of
 from durable_actors.workflow.registry import Registry

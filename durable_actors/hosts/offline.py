@@ -33,9 +33,6 @@ class _NoWorkers(Dispatcher):
     def receive(self) -> list[Report]:
         return []
 
-    def flush(self) -> None:
-        pass
-
     def is_offered(self, name: str, queue: str = "default") -> bool:
         return True  # nobody can tell until an engine runs
 

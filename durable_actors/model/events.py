@@ -298,7 +298,7 @@ class SignalReturned(_Event, tag=49):
     name: str
 
 
-# Notices come out of a step like commands, but are stored beside the history.
+# Metadata comes out of a step like a command, but is stored beside the history.
 
 
 class ProgressSet(_Event):

@@ -176,7 +176,7 @@ class EngineStatus(msgspec.Struct, frozen=True):
     instances: dict[Status, int]
     store_bytes: int
     max_size: int | None = None
-    #: The last commit failed for want of room, so work is resting.
+    #: The last commit failed for want of room, so work is held back.
     is_full: bool = False
     queues: list[QueueInfo] = []
     workers: list[WorkerInfo] = []

@@ -90,5 +90,5 @@ def printable(text: str) -> str:
 
 
 def storable(text: str) -> str:
-    """Valid UTF-8 without NUL, which marks a text that a codec has sealed."""
+    """Valid UTF-8 without NUL, which marks a text that a codec has encoded."""
     return str.encode(text, "utf-8", "backslashreplace").decode().replace("\0", "\\x00")

@@ -69,7 +69,7 @@ class Settings:
     threads: int = 16
     #: The queues that the engine's own worker serves. "*" is given for all, and is None here.
     queues: Served = (DEFAULT,)
-    #: How long workflow code may run without awaiting. None turns the guard off.
+    #: How long workflow code may run without awaiting. None turns the watchdog off.
     step_limit: float | None = 10.0
     #: How many runs of an instance keep their history, the current one included.
     keep_runs: int = 3

@@ -1,6 +1,6 @@
 """What a history says about its run, worked out without the workflow's code.
 
-Each event is booked in the same way when it is recorded and when it is read back. So a blocked
+Each event is applied in the same way when it is recorded and when it is read back. So a blocked
 instance still keeps its accounts, and a reader can show what any instance waits for.
 """
 
@@ -239,7 +239,7 @@ def _signals(history: Iterable[Entry], numbers: Container[object]) -> dict[int, 
     return found
 
 
-#: What each kind of event does to a ledger.
+#: What each kind of event does to a run's state.
 APPLY: dict[type, Callable[[RunState, Any, float], None]] = {
     events.Created: RunState._ignore,
     events.Started: RunState._start,

@@ -39,15 +39,15 @@ def check(output: Output, store: str, app_name: str) -> None:
     folder = existing_store(store)
     app = App.load(app_name)
     settings = Settings.checked(app.settings)
-    guard = Watchdog(settings.step_limit or _STEP_LIMIT, take_over=lambda: None)
+    watchdog = Watchdog(settings.step_limit or _STEP_LIMIT, take_over=lambda: None)
     checked, blocked = 0, []
-    with Reader(folder, codec=settings.codec) as reader, contextlib.closing(guard):
-        guard.start()
+    with Reader(folder, codec=settings.codec) as reader, contextlib.closing(watchdog):
+        watchdog.start()
         total = sum(n for status, n in reader.status().instances.items() if status.is_open)
         with working("Checking", total) as advance:
             for record, history in reader.open_runs():
                 checked += 1
-                if reason := _Trial(app, settings, guard, record.id, history).verdict():
+                if reason := _Trial(app, settings, watchdog, record.id, history).run():
                     names = ("id", "workflow", "version", "status")
                     facts = {name: getattr(record, name) for name in names}
                     blocked.append(facts | {"reason": reason})
@@ -66,11 +66,16 @@ class _Trial:
     """Replays one run, on a thread that can be given up."""
 
     def __init__(
-        self, app: App, settings: Settings, guard: Watchdog, instance_id: str, history: list[Entry]
+        self,
+        app: App,
+        settings: Settings,
+        watchdog: Watchdog,
+        instance_id: str,
+        history: list[Entry],
     ) -> None:
         self._app = app
         self._settings = settings
-        self._guard = guard
+        self._watchdog = watchdog
         self._id = instance_id
         self._history = history
         self._machine: Machine | None = None
@@ -81,7 +86,7 @@ class _Trial:
     def __str__(self) -> str:
         return f"instance {self._id!r}"
 
-    def verdict(self) -> str:
+    def run(self) -> str:
         """Why the instance would block, or nothing."""
         threading.Thread(target=self._serve, name="durable-actors-check", daemon=True).start()
         self._ended.wait()
@@ -95,12 +100,12 @@ class _Trial:
         self._ended.set()
 
     def _serve(self) -> None:
-        self._guard.watched = threading.get_ident()
+        self._watchdog.watched = threading.get_ident()
         try:
             self._reason = self._attempt()
             self._is_unwinding = True
             if self._machine is not None:
-                self._guard.run(self, self._machine.dispose)
+                self._watchdog.run(self, self._machine.dispose)
         except (Superseded, Halt):
             pass  # `give_up` has answered
         finally:
@@ -113,7 +118,9 @@ class _Trial:
         try:
             machine = self._machine = Machine(self._app.registry, self._id, created, size)
             # What blocked an instance is often its answer to an input that it still holds.
-            for _ in rehearse(machine, self._history, partial(self._guard.run, self), time.time()):
+            for _ in rehearse(
+                machine, self._history, partial(self._watchdog.run, self), time.time()
+            ):
                 pass
         except Exception as error:
             return block_reason(error)

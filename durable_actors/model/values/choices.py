@@ -125,7 +125,7 @@ class Union(Shape):
     """A mark says which member was packed, so `load` first looks for one that fits *exactly*.
 
     If none does, the data is plain or a class was renamed. Those that fit must then agree, so their
-    order never matters. Each verdict is kept, or recursion would take exponential time.
+    order never matters. Each choice is kept, or recursion would take exponential time.
     """
 
     def __init__(self, members: Sequence[Shape]) -> None:
@@ -167,14 +167,14 @@ class Union(Shape):
         key = (id(self), id(tree), walk.is_exact) if len(members) > 1 else None
         if key is None or type(tree) in wire.ATOMS:
             return self._choose(tree, depth, walk)
-        if walk.verdicts is None:
-            walk.verdicts = {}
-        if key not in walk.verdicts:
-            try:  # the tree is kept with the verdict, so that its id cannot be reused
-                walk.verdicts[key] = tree, self._choose(tree, depth, walk), None
+        if walk.choices is None:
+            walk.choices = {}
+        if key not in walk.choices:
+            try:  # the tree is kept with the choice, so that its id cannot be reused
+                walk.choices[key] = tree, self._choose(tree, depth, walk), None
             except Misfit as misfit:
-                walk.verdicts[key] = tree, None, misfit
-        _, value, refused = walk.verdicts[key]
+                walk.choices[key] = tree, None, misfit
+        _, value, refused = walk.choices[key]
         if refused is not None:
             raise refused.with_traceback(None)
         return value

@@ -47,7 +47,7 @@ class Walk(msgspec.Struct):
     #: Inside an attribute with links: their paths by the ids of their objects, or what follows one.
     links: Any = None
     #: What the unions have worked out so far.
-    verdicts: dict[object, Any] | None = None
+    choices: dict[object, Any] | None = None
 
 
 Step = Callable[[Any, int, Walk], Any]

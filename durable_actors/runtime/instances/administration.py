@@ -21,14 +21,14 @@ def on_pause(instance: Instance, request: Pause) -> None:
     if instance.run_state is None:
         raise InstanceClosed(f"{instance} is {record.status}, so it cannot be paused")
     if not record.is_paused:
-        instance.transition(states.Pause())
+        instance.transition(states.SetPause(True))
         activities.suspend(instance)
 
 
 def on_resume(instance: Instance, request: Resume) -> None:
     was = instance.record
     if was.is_paused:
-        instance.transition(states.Unpause())
+        instance.transition(states.SetPause(False))
         activities.proceed(instance)
     if was.status is Status.PAUSED:
         instance.on_receive(Unblocked())

@@ -323,7 +323,7 @@ class Instance(Hosted):
     def delete(self) -> None:
         self.tables.delete_instance(self.number, self._stored, self.record)
         self.drop_machine()  # a query may be waiting for its blobs
-        self.transition(states.Purge())
+        self.transition(states.Delete())
 
     def residency(self) -> Residency:
         if self.transfers is not None and self.transfers.is_awaited(self.state):

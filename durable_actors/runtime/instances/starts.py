@@ -34,7 +34,7 @@ from durable_actors.runtime.tables.messages import Rejoin, StartChild
 from durable_actors.runtime.tables.rows import Origin, Record
 from durable_actors.runtime.turn.services import Services
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.machine.delivery import validated
+from durable_actors.workflow.machine import validated
 
 #: About what an instance takes in the store once its first step is done.
 _NEW_INSTANCE_BYTES = 600

@@ -101,16 +101,12 @@ class BeginRun(Transition):
         )
 
 
-class Pause(Transition):
-    def write(self, record: Record) -> Record:
-        status = Status.PAUSED if record.status is Status.RUNNING else record.status
-        return replace(record, is_paused=True, status=status)
+class SetPause(Transition):
+    is_paused: bool
 
-
-class Unpause(Transition):
     def write(self, record: Record) -> Record:
-        status = Status.RUNNING if record.status is Status.PAUSED else record.status
-        return replace(record, is_paused=False, status=status)
+        record = replace(record, is_paused=self.is_paused)
+        return record if record.status is Status.BLOCKED else CatchUp().write(record)
 
 
 class Block(Transition):
@@ -183,7 +179,7 @@ class Reopen(Transition):
         )
 
 
-class Purge(Transition):
+class Delete(Transition):
     pass
 
 
@@ -198,14 +194,14 @@ ONWARD: Target = "onward"
 SAME: Target = "same"
 BLOCKED: Target = "blocked"
 
-_OPEN: dict[type, Target] = {BeginRun: ONWARD, End: State.CLOSED, Pause: SAME, Unpause: SAME}
+_OPEN: dict[type, Target] = {BeginRun: ONWARD, End: State.CLOSED, SetPause: SAME}
 _WITH_CODE = _OPEN | {Block: BLOCKED, AwaitPayloads: State.PAYLOAD_IO}
 _TRYING = _WITH_CODE | {CatchUp: ONWARD, TryAgain: State.RESUMING}
 _BLOCKED = _OPEN | {Block: BLOCKED, TryAgain: State.RESUMING}
 
 TRANSITIONS: Mapping[State, Mapping[type, Target]] = {
-    State.RUNNING: _WITH_CODE | {Pause: State.PAUSED},
-    State.PAUSED: _WITH_CODE | {Unpause: State.RUNNING},
+    State.RUNNING: _WITH_CODE | {SetPause: ONWARD},
+    State.PAUSED: _WITH_CODE | {SetPause: ONWARD},
     State.RETRYING: _TRYING,
     State.RESUMING: _TRYING,
     State.DRIFT: _BLOCKED,
@@ -214,7 +210,7 @@ TRANSITIONS: Mapping[State, Mapping[type, Target]] = {
     State.PAYLOAD_IO: _OPEN | {EndPayloadIO: ONWARD, TryAgain: State.RESUMING},
     State.NO_ENGINE: _OPEN | {Block: BLOCKED, TryAgain: SAME},
     State.DAMAGE: {BeginRun: ONWARD},
-    State.CLOSED: {Reopen: ONWARD, Purge: State.PURGED},
+    State.CLOSED: {Reopen: ONWARD, Delete: State.PURGED},
     State.PURGED: {},
 }
 
