@@ -22,13 +22,11 @@ class Batch:
         #: Time stands still during a turn.
         self.now = now
         self.effects: list[Effect] = []
+        self.add = self.effects.append
         self.answers: list[Answer] = []
 
     def begin(self, now: Now) -> None:
         self.now = now
-
-    def add(self, effect: Effect) -> None:
-        self.effects.append(effect)
 
     def answer(self, request: Request[Any] | None, reply: Reply, answer: object) -> None:
         if type(answer) is Deferred:
@@ -42,6 +40,6 @@ class Batch:
 
     def take(self) -> tuple[list[Effect], list[Answer]]:
         """Empty the batch, to carry it out or, if its commit has failed, to forget it."""
-        taken = self.effects, self.answers
-        self.effects, self.answers = [], []
+        taken, self.answers = (self.effects.copy(), self.answers), []
+        self.effects.clear()
         return taken

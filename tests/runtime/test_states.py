@@ -1,0 +1,77 @@
+"""An instance's table of states, and that nothing else changes what a state is made from."""
+
+import itertools
+import typing
+
+import pytest
+
+from durable_actors import Status
+from durable_actors.model.events import Closed, Created
+from durable_actors.runtime.instances import states
+from durable_actors.runtime.instances.states import TRANSITIONS, State
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.rows import Record
+
+NEW = Record("it", "flow", "run", 0.0)
+CREATED = Created("flow", b"", "run")
+BLOCKS = State.DRIFT, State.BUG, State.OBSTACLE, State.DAMAGE
+EXAMPLES = [
+    states.BeginRun(CREATED),
+    states.SetPause(True),
+    states.SetPause(False),
+    *(states.Block(state, "why") for state in BLOCKS),
+    states.TryAgain(),
+    states.CatchUp(),
+    states.AwaitPayloads(),
+    states.EndPayloadIO(),
+    states.End(Closed("failed"), RunState(CREATED, 0.0), 1.0),
+    states.Reopen(is_for_undos=False),
+    states.Delete(),
+]
+
+
+def reachable(is_offline):
+    """Every state that the table leads to, with each record that it can have there."""
+    found = [(states.state_of(NEW, is_offline), NEW)]
+    for state, record in found:
+        for each in EXAMPLES:
+            # Only an instance that is stored as blocked is told to try again.
+            is_sensible = type(each) is not states.TryAgain or record.status is Status.BLOCKED
+            if is_sensible and type(each) in TRANSITIONS[state]:
+                following = states.after(state, record, each, is_offline)
+                found += [following] * (following not in found)
+    return found
+
+
+def test_every_state_is_reached_and_every_transition_is_in_the_table():
+    assert {state for state, _ in reachable(False) + reachable(True)} == set(State)
+    listed = set(itertools.chain(*TRANSITIONS.values()))
+    assert listed == set(states.Transition.__subclasses__()) == set(map(type, EXAMPLES))
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_the_stored_status_always_agrees_with_the_state(is_offline):
+    expected = {
+        State.RUNNING: Status.RUNNING,
+        State.PAUSED: Status.PAUSED,
+        **dict.fromkeys([*BLOCKS, State.RETRYING, State.RESUMING], Status.BLOCKED),
+        **dict.fromkeys([State.CLOSED, State.PURGED], Status.FAILED),
+    }
+    for state, record in reachable(is_offline):
+        assert record.status is expected.get(state, record.status), state
+        if record.status is not Status.BLOCKED:
+            assert record.is_paused is (record.status is Status.PAUSED), state
+        assert bool(record.reason) is (record.status is Status.BLOCKED), state
+
+
+def test_a_transition_that_the_table_lacks_is_an_error():
+    with pytest.raises(AssertionError, match="Delete cannot happen in the state running"):
+        states.after(State.RUNNING, NEW, states.Delete(), False)
+
+
+def test_a_state_is_made_from_nothing_that_can_be_amended():
+    amendable = typing.get_type_hints(states.Bookkeeping).keys()
+    assert amendable < set(Record.__struct_fields__)
+    assert amendable.isdisjoint({"status", "reason", "is_paused", "slow_code", "closed"})
+    with pytest.raises(AttributeError):
+        NEW.status = Status.PAUSED
