@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.audit")
@@ -6,6 +8,9 @@ from durable_actors import Engine  # noqa: E402
 from durable_actors.runtime.clock import SystemClock  # noqa: E402
 from durable_actors.runtime.loop.loop import Loop  # noqa: E402
 from tests.audit import audited  # noqa: E402
+
+# A shell starts background jobs with SIGINT ignored, and programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

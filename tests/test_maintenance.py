@@ -117,6 +117,8 @@ def test_a_bad_history_blocks_only_its_instance_which_can_be_removed(open_engine
         engine.get("b").send("go", "!")
     with pytest.raises(StoreDamaged):  # "choose another id" would have it done twice
         engine.start(hold("word-of-b"), id="b")
+    with pytest.raises(StoreDamaged):
+        engine.start(hold("word-of-b"), id="b", if_exists="attach", signal=("go", "!"))
     open_engine(hold).get("b").terminate()
     engine = open_engine(hold)
     assert engine.get("b").info().status == "terminated"

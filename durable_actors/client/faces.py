@@ -19,7 +19,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Itera
 from types import FunctionType, GenericAlias
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from durable_actors.client.connection import AsyncChannel, Channel, Exchange
+from durable_actors.client.channels import AsyncChannel, Channel, Exchange
 from durable_actors.model.requests import Request
 
 P = ParamSpec("P")

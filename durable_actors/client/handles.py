@@ -7,8 +7,9 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
-from durable_actors.client import operations
-from durable_actors.client.connection import BaseChannel
+from durable_actors.client import arguments
+from durable_actors.client.arguments import Target, ticket
+from durable_actors.client.channels import BaseChannel
 from durable_actors.client.faces import (
     AsyncFace,
     Awaited,
@@ -22,7 +23,6 @@ from durable_actors.client.faces import (
     operation,
     paged_operation,
 )
-from durable_actors.client.operations import Target, ticket
 from durable_actors.model import requests
 from durable_actors.model.errors import InstanceClosed
 from durable_actors.model.exports import Export
@@ -44,26 +44,35 @@ _READ_AHEAD = 500
 class ReadAhead:
     """Fetches the results of instances that were started together, which are mostly read in turn.
 
-    A round trip for each would cost more than running them did, so one fetches those that follow
-    too. A completed instance's result never changes, and each is handed out from here only once.
+    A round trip for each would cost more than running them did. So when a handle is asked right
+    after the one before it, one request fetches the results that follow too. In any other order,
+    as under `asyncio.gather`, each handle asks for its own.
     """
 
     def __init__(self, refs: list[requests.Ref]) -> None:
         self._refs = refs
         self._fetched: dict[int, Outcome] = {}
-        self._is_fetching = False
+        #: The index that comes next, if they are being read in turn.
+        self._next: int | None = None
 
     def outcome(self, index: int, timeout: float | None) -> Steps[Outcome | None]:
-        # One fetch runs at a time, or under `asyncio.gather` every handle would fetch a whole page.
-        if index not in self._fetched and not self._is_fetching:
-            request = requests.ReadResults(self._refs[index : index + _READ_AHEAD])
-            try:
-                self._is_fetching = True
-                outcomes = yield from ask_within(request, timeout)
-            finally:
-                self._is_fetching = False
-            self._fetched = dict(enumerate(outcomes or (), index))
-        return self._fetched.pop(index, None)
+        is_in_turn, self._next = index == self._next, None
+        try:
+            if is_in_turn and index not in self._fetched:
+                request = requests.ReadResults(self._refs[index : index + _READ_AHEAD])
+                if (outcomes := (yield from ask_within(request, timeout))) is None:
+                    timeout = 0  # it has been used up
+                self._fetched = dict(enumerate(outcomes or (), index))
+            return self._fetched.pop(index, None) or (yield from _wait(self._refs[index], timeout))
+        finally:
+            self._next = index + 1
+
+
+def _wait(ref: requests.Ref, timeout: float | None) -> Steps[Outcome | None]:
+    wait = requests.AwaitOutcome(ref, ticket())
+    if outcome := (yield from ask_within(wait, timeout)):
+        return outcome
+    return (yield from ask_within(requests.PeekOutcome(ref, wait.ticket), _PEEK_TIMEOUT))
 
 
 class _SendMethod(Protocol[T_co]):
@@ -113,25 +122,20 @@ class HandleOperations(Generic[T_co]):
         """
         limit = optional_seconds(timeout, "the timeout")
         outcome = yield from self._outcome(limit)
-        result: T_co = operations.result_of(self._target, outcome, self._channel.registry, limit)
+        result: T_co = arguments.result_of(self._target, outcome, self._channel.registry, limit)
         return result
 
     @operation
     def _packed_result(self) -> Steps[bytes]:
         """The result as it is stored, for a caller that only passes it on."""
         outcome = yield from self._outcome(None)
-        operations.result_of(self._target, outcome, self._channel.registry, None)  # may raise
+        arguments.result_of(self._target, outcome, self._channel.registry, None)  # may raise
         assert outcome is not None
         return outcome.value
 
     def _outcome(self, limit: float | None) -> Steps[Outcome | None]:
         ahead, self._read_ahead = self._read_ahead, None
-        if ahead is not None and (outcome := (yield from ahead.outcome(self._index, limit))):
-            return outcome
-        wait = requests.AwaitOutcome(self._ref, ticket())
-        if outcome := (yield from ask_within(wait, limit)):
-            return outcome
-        return (yield from ask_within(requests.PeekOutcome(self._ref, wait.ticket), _PEEK_TIMEOUT))
+        return _wait(self._ref, limit) if ahead is None else ahead.outcome(self._index, limit)
 
     @operation
     def info(self) -> Steps[Info]:
@@ -143,7 +147,7 @@ class HandleOperations(Generic[T_co]):
         self, signal: Signal[Any] | str, value: Any = None, key: str | None = None
     ) -> Steps[None]:
         """Send a signal, and return once it is durable. A repeated `key` is ignored."""
-        yield from ask(operations.send(self._target, signal, value, key))
+        yield from ask(arguments.send(self._target, signal, value, key))
 
     @paged_operation
     def history(self, run: RunInfo | int | str | None = None) -> Paging[HistoryEvent]:
@@ -207,11 +211,11 @@ class HandleOperations(Generic[T_co]):
 
     @operation
     def update_result(
-        self, key: str, name: Update[R] | None = None, timeout: Duration | None = None
+        self, key: str, name: Update[R] | str | None = None, timeout: Duration | None = None
     ) -> Steps[R]:
         """Wait for the outcome of the update that had this key. `name` gives it its type."""
         request = requests.AwaitUpdate(self._ref, ticket(), check_name(key, "the update's key"))
-        return (yield from self._handler_result(name or Update(key), request, timeout))
+        return (yield from self._handler_result(Update.of(name or key), request, timeout))
 
     def _handler_result(
         self,
@@ -265,7 +269,7 @@ class HandleOperations(Generic[T_co]):
     @operation
     def terminate(self, reason: str = "") -> Steps[None]:
         """End the instance at once, without running its code."""
-        yield from ask(operations.terminate(self._target, reason))
+        yield from ask(arguments.terminate(self._target, reason))
 
     @operation
     def purge(self) -> Steps[None]:

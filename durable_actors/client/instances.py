@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
-from durable_actors.client import operations
+from durable_actors.client import arguments
+from durable_actors.client.arguments import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.faces import (
     AsyncFace,
     Awaited,
@@ -19,7 +20,6 @@ from durable_actors.client.faces import (
     paged_operation,
 )
 from durable_actors.client.handles import AsyncHandle, Handle, ReadAhead
-from durable_actors.client.operations import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.schedules import AsyncSchedules, Schedules
 from durable_actors.model import requests
 from durable_actors.model.info import EngineStatus, Info, WorkerInfo
@@ -89,7 +89,7 @@ class EngineOperations:
     @_handle_operation
     def get(self, id: str) -> Steps[Handle[Any]]:
         """The instance with this id. Raises `NotFound`."""
-        ref = yield from ask(operations.lookup(id))
+        ref = yield from ask(arguments.lookup(id))
         handle: Handle[Any] = self._handle_type(self._channel, Target(id, ref))
         return handle
 
@@ -103,7 +103,7 @@ class EngineOperations:
         until: datetime | None = None,
     ) -> Paging[Info]:
         """Instances, newest first. `since` and `until` bound the time of their creation."""
-        request = operations.list_instances(status, workflow, tags, since, until)
+        request = arguments.list_instances(status, workflow, tags, since, until)
         while True:
             page = yield from ask(request)
             yield page.infos
@@ -138,8 +138,8 @@ class EngineOperations:
         `closed_since` and `closed_by` bound the time of the close. With no filter, `all=True` is
         needed. Children of a run that is still open are left. Each goes whole or not at all.
         """
-        matching, count = operations.list_instances(status, workflow, tags, since, until), 0
-        request = operations.purge_matching(matching, closed_by, closed_since, all)
+        matching, count = arguments.list_instances(status, workflow, tags, since, until), 0
+        request = arguments.purge_matching(matching, closed_by, closed_since, all)
         while True:
             tally = yield from ask(request)
             count, matching.start = count + tally.count, tally.next
@@ -159,7 +159,7 @@ class EngineOperations:
     @operation
     def drain(self, id: str | None = None, *, build: str | None = None) -> Steps[list[WorkerInfo]]:
         """Have one worker, or all of one build, finish their tasks and leave."""
-        return (yield from ask(operations.drain_workers(id, build)))
+        return (yield from ask(arguments.drain_workers(id, build)))
 
 
 class Instances(SyncFace, EngineOperations):

@@ -22,7 +22,7 @@ def needs_fetching(request: Request[Any], answer: object) -> bool:
 
 
 def without_encoded(request: Request[Any], answer: Any) -> Any:
-    """Cut results that were read ahead short at the first that would have to be fetched."""
+    """Of results that were read ahead, keep only those before the first one with a blob."""
     if isinstance(request, requests.ReadResults) and isinstance(answer, list):
         for index, outcome in enumerate(answer):
             if encoding.encoded_fields(outcome):

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from queue import Empty, SimpleQueue
 from typing import Any, ClassVar, Self
 
-from durable_actors.client.connection import AsyncChannel, BaseChannel, Channel
+from durable_actors.client.arguments import accepted
+from durable_actors.client.channels import AsyncChannel, BaseChannel, Channel
 from durable_actors.client.instances import AsyncInstances, Instances
-from durable_actors.client.operations import accepted
 from durable_actors.links import Place, open_link
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import DurableError, Refused

@@ -6,8 +6,8 @@ from datetime import datetime, timezone
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from durable_actors.client import operations
-from durable_actors.client.connection import BaseChannel
+from durable_actors.client import arguments
+from durable_actors.client.channels import BaseChannel
 from durable_actors.client.faces import AsyncFace, Steps, SyncFace, ask, operation
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue
@@ -43,7 +43,7 @@ class ScheduleOperations:
 
         >>> engine.schedules.create("nightly", report(), cron="30 2 * * *", tz="Europe/Oslo")
         """
-        operations.check_registered(operations.workflow_of(call), self._channel.registry)
+        arguments.check_registered(arguments.workflow_of(call), self._channel.registry)
         if not isinstance(cron, str | None):
             raise BadValue(f"cron must be a str such as '0 3 * * *', not {type(cron).__name__}")
         if cron is not None:
@@ -82,7 +82,7 @@ class ScheduleOperations:
         self, id: str, start: datetime, end: datetime, overlap: Overlap | None = None
     ) -> Steps[int]:
         """Fire the past times from `start` up to `end` that have no instance, and count them."""
-        first, last = operations.wall(start, "start"), operations.wall(end, "end")
+        first, last = arguments.wall(start, "start"), arguments.wall(end, "end")
         if not 0 <= first <= last:
             raise BadValue("a backfill must start after 1970, and not after its end")
         request = requests.BackfillSchedule(_id(id), first, last, overlap and _overlap(overlap))

@@ -14,7 +14,7 @@ from typing import Self, Unpack
 import zmq
 
 from durable_actors import links
-from durable_actors.client.connection import AsyncChannel, Channel
+from durable_actors.client.channels import AsyncChannel, Channel
 from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.hosts import service
 from durable_actors.model.errors import Refused

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from random import Random
 from typing import Any, Self, Unpack
 
-from durable_actors.client.connection import Channel
+from durable_actors.client.channels import Channel
 from durable_actors.client.instances import Instances
 from durable_actors.model import requests
 from durable_actors.model.errors import Refused

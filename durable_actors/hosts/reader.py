@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from durable_actors.client import payloads
-from durable_actors.client.connection import Channel
+from durable_actors.client.channels import Channel
 from durable_actors.client.instances import Instances
 from durable_actors.model.events import Entry
 from durable_actors.model.info import Status

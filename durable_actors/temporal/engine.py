@@ -9,7 +9,7 @@ from typing import Self, Unpack
 
 from temporalio.client import Client, TLSConfig
 
-from durable_actors.client.connection import AsyncChannel, Channel
+from durable_actors.client.channels import AsyncChannel, Channel
 from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.model.limits import Duration
 from durable_actors.model.settings import GivenSettings

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from random import Random
 from typing import Any, Self, TypeVar, Unpack
 
-from durable_actors.client import operations
-from durable_actors.client.connection import Channel
+from durable_actors.client import arguments
+from durable_actors.client.arguments import SignalAndValue, Tags
+from durable_actors.client.channels import Channel
 from durable_actors.client.handles import Handle
 from durable_actors.client.instances import Instances
-from durable_actors.client.operations import SignalAndValue, Tags
 from durable_actors.model import ids
 from durable_actors.model.errors import BadValue, NotFound
 from durable_actors.model.limits import Duration, check_count, seconds
@@ -39,7 +39,7 @@ class _VirtualAsker(Channel):
         with self._around(request):
             self.connection.submit(self._outgoing(request), answers.append, timeout)
             answer: T | None = (
-                self._incoming(request, operations.accepted(answers[0])) if answers else None
+                self._incoming(request, arguments.accepted(answers[0])) if answers else None
             )
         return answer
 
@@ -76,7 +76,7 @@ class VirtualEngine(Instances):
         if checked.listen is not None:
             raise BadValue("a VirtualEngine has no sockets, so it cannot listen")
         self._mocks = dict(mocks or {})
-        self._clock = VirtualClock(operations.wall(start, "start"))
+        self._clock = VirtualClock(arguments.wall(start, "start"))
         self._random = Random(check_count(seed, "the seed", 0))
         registry = MockedRegistry(code, self._mocks, {})
         injector = Injector(faults or NO_FAULTS, seed)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from durable_actors.client import operations
+from durable_actors.client import arguments
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue
 from durable_actors.model.limits import check_name
@@ -27,14 +27,14 @@ def _id(fields: Fields) -> str:
     return check_name(fields.get("id", ""), "the id")
 
 
-def _target(fields: Fields) -> operations.Target:
+def _target(fields: Fields) -> arguments.Target:
     # Not by id alone, so that an old page cannot reach a later instance with the same id.
     number, _, created = fields.get("number", "").partition("@")
     try:
         ref = requests.Ref(whole(number, "the instance's number"), float(created))
     except ValueError:
         raise BadValue("the form does not say which instance it is for; reload the page") from None
-    return operations.Target(_id(fields), ref)
+    return arguments.Target(_id(fields), ref)
 
 
 def _on_instance(kind: Callable[[requests.Ref], Request[Any]]) -> Callable[[Fields], Request[Any]]:
@@ -46,7 +46,7 @@ def _send(fields: Fields) -> requests.Send:
         value = json.loads(fields.get("value", "").strip() or "null")
     except (ValueError, RecursionError) as error:
         raise BadValue(f'the value is not JSON ({error}); text needs quotes, as in "ops"') from None
-    return operations.send(_target(fields), fields.get("signal", "").strip(), value, None)
+    return arguments.send(_target(fields), fields.get("signal", "").strip(), value, None)
 
 
 class Action(NamedTuple):
@@ -74,7 +74,7 @@ ACTIONS = {
     "terminate": Action(
         "Terminate",
         "Terminated.",
-        lambda fields: operations.terminate(_target(fields), fields.get("reason", "")),
+        lambda fields: arguments.terminate(_target(fields), fields.get("reason", "")),
         warning="The instance ends at once, without any cleanup. This cannot be taken back.",
     ),
     "purge": Action(
@@ -105,7 +105,7 @@ ACTIONS = {
     "drain": Action(
         "Drain",
         "The worker was asked to drain.",
-        lambda fields: operations.drain_workers(_id(fields), None),
+        lambda fields: arguments.drain_workers(_id(fields), None),
         "workers",
         "The worker finishes its tasks and leaves. It cannot be started again from here.",
     ),

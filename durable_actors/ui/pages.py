@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from durable_actors.client import operations
+from durable_actors.client import arguments
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue
 from durable_actors.model.info import Info, Status
@@ -26,7 +26,7 @@ def instances(engine: Access, fields: Fields) -> Page:
         if not name or not value:
             raise BadValue("write the tag as NAME=VALUE")
         tags[name] = value
-    wanted = operations.list_instances(
+    wanted = arguments.list_instances(
         chosen["status"] or None, chosen["workflow"] or None, tags, None, None
     )
     request = requests.Browse(wanted, chosen["id"] and check_name(chosen["id"], "the id"))
@@ -40,7 +40,7 @@ def instances(engine: Access, fields: Fields) -> Page:
 
 
 def instance(engine: Access, fields: Fields) -> Page:
-    ref = engine.ask(operations.lookup(fields.get("id", "")))
+    ref = engine.ask(arguments.lookup(fields.get("id", "")))
     request = requests.BrowseHistory(ref)
     info = engine.ask(requests.Describe(ref))
     request.run = whole(fields["run"], "the run") if fields.get("run") else info.run

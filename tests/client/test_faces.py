@@ -118,11 +118,11 @@ def test_histories_and_streams_are_paged(face, store):
 @both_faces
 def test_a_purged_handle_forgets_what_was_read_ahead(face, store):
     async def scenario(engine, recorder):
-        first, second = await completed(engine, recorder, 2)
-        assert await done(first.result()) == 0
-        await done(second.purge())
+        *others, last = await completed(engine, recorder, 3)
+        assert [await done(each.result()) for each in others] == [0, 2]
+        await done(last.purge())
         with pytest.raises(NotFound):
-            await done(second.result())
+            await done(last.result())
 
     run(face, store, scenario)
 
@@ -141,7 +141,8 @@ def test_reading_ahead_goes_on_after_a_failed_fetch(face, store):
     run(face, store, scenario)
 
 
-def test_gathered_results_do_not_each_fetch_a_page(store, monkeypatch):
+@pytest.mark.parametrize("order", ["gathered", "reversed"])
+def test_results_that_are_not_read_in_turn_fetch_no_page(store, monkeypatch, order):
     async def scenario(engine, recorder):
         handles, sent = await completed(engine, recorder, 20), []
         submit = engine._channel.connection.submit
@@ -151,8 +152,12 @@ def test_gathered_results_do_not_each_fetch_a_page(store, monkeypatch):
             submit(request, reply)
 
         monkeypatch.setattr(engine._channel.connection, "submit", noting)
-        assert await asyncio.gather(*(each.result() for each in handles)) == list(range(0, 40, 2))
-        assert sent.count("ReadResults") == 1
+        if order == "gathered":
+            results = await asyncio.gather(*(each.result() for each in handles))
+        else:
+            results = [await each.result() for each in reversed(handles)][::-1]
+        assert results == list(range(0, 40, 2))
+        assert sent == ["AwaitOutcome"] * 20
 
     run(AsyncEngine, store, scenario)
 
@@ -170,3 +175,15 @@ def test_operations_look_like_ordinary_methods():
     assert "async info(self) -> 'Info'" in text and "Its status, and what it waits for." in text
     with pytest.raises(TypeError, match=r"^Handle\.info\(\) takes 1 positional"):
         Handle.info(None, 1)
+
+
+def test_a_list_has_the_schedule_that_was_made_again_just_before(store):
+    async def scenario(engine, recorder):
+        schedules = engine.schedules
+        await schedules.create("s", chatter(1), cron="@yearly")
+        for _ in range(20):
+            again = schedules.create("s", chatter(1), cron="@yearly")
+            *_, found = await asyncio.gather(schedules.delete("s"), again, schedules.list())
+            assert [each.id for each in found] == ["s"]
+
+    run(AsyncEngine, store, scenario)

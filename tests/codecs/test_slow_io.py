@@ -1,9 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from durable_actors import (
     Engine,
     StoreFull,
 )
+from durable_actors.codecs import Offload
 from durable_actors.store.store import Store
 from tests.codecs.sample import (
     BIG,
@@ -82,3 +86,30 @@ def test_a_failed_commit_does_not_lose_an_offloaded_step(store, blobs, monkeypat
         codec.gate.set()
         assert handle.result(timeout=10).endswith("end")
         assert not failures
+
+
+def test_a_query_that_waits_for_a_blob_outlasts_a_failed_commit(store, blobs, monkeypatch):
+    codec, commit, get = Offload(blobs, threshold=1000), Store.commit, Offload.get
+    entered, gate = threading.Event(), threading.Event()
+
+    def gated_get(codec, reference):
+        entered.set()
+        gate.wait(20)
+        return get(codec, reference)
+
+    def failing_once(store, urgency):
+        monkeypatch.setattr(Store, "commit", commit)
+        store.rollback()
+        raise StoreFull("no room")
+
+    with ThreadPoolExecutor() as pool, Engine(store, CODE, codec=codec, cache_size=0) as engine:
+        handle = engine.start(relay(BIG))
+        waiting_on(handle, "signal")
+        monkeypatch.setattr(Offload, "get", gated_get)
+        answer = pool.submit(handle.query, peek)
+        assert entered.wait(20)
+        monkeypatch.setattr(Store, "commit", failing_once)
+        with pytest.raises(StoreFull):
+            handle.send(go, "lost")
+        gate.set()
+        assert answer.result(10) == len(BIG)

@@ -10,7 +10,7 @@ import msgpack
 import pytest
 
 from durable_actors import BadValue, DurableError, Signal, activity, links, workflow
-from durable_actors.client import operations
+from durable_actors.client import arguments
 from durable_actors.model import requests, tasks, wire
 from durable_actors.model.events import SignalReceived
 from durable_actors.model.failures.failure import Failure
@@ -58,7 +58,7 @@ async def healthy(ctx):
 
 def samples(ref):
     signal = SignalReceived("go", ANY.pack({"size": 1}))
-    start = operations.Starting([("it", typed({"a": Part(1)}))], "replace").request
+    start = arguments.Starting([("it", typed({"a": Part(1)}))], "replace").request
     plain = (requests.Describe, requests.ListRuns, requests.Cancel, requests.Resume, requests.Purge)
     return [
         start,

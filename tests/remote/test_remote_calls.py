@@ -15,8 +15,8 @@ from durable_actors import (
     WorkflowCancelled,
     WorkflowFailed,
 )
+from durable_actors.client.arguments import Target
 from durable_actors.client.handles import Handle
-from durable_actors.client.operations import Target
 from durable_actors.model.requests import Ref
 from tests.remote.cluster import ROOT
 from tests.remote.gateway import Proxy, ask, leave, note, square

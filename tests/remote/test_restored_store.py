@@ -108,3 +108,5 @@ def test_results_that_are_read_ahead_are_not_those_of_a_later_store(store):
             assert [each.result() for each in engine.start_many([quick(3), quick(4)])] == [3, 4]
             with pytest.raises(NotFound):
                 old[0].result()
+            with pytest.raises(NotFound):
+                old[1].result()

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from durable_actors import BadValue, DurableError, InstanceClosed, Signal, workflow
-from durable_actors.client import operations
+from durable_actors.client import arguments
 from durable_actors.hosts.offline import Offline
 from durable_actors.model import requests
 
@@ -88,10 +88,10 @@ def test_a_key_needs_a_signal(open_engine):
 def test_signals_that_meet_the_close_in_one_turn_go_to_the_replacement(open_engine):
     engine = open_engine(once)
     old, answers = poke(engine, 1), []
-    batch = [requests.Send(old._ref, operations.pack_signal("end", None))]
+    batch = [requests.Send(old._ref, arguments.pack_signal("end", None))]
     for value in (2, 3):
         batch.append(
-            operations.Starting([("doc", once(2))], "replace", signal=(edit, value)).request
+            arguments.Starting([("doc", once(2))], "replace", signal=(edit, value)).request
         )
     engine._parts.driver.loop.requests.extend([(each, answers.append, None) for each in batch])
     engine.status()

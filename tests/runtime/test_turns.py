@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from durable_actors import AlreadyExists, Context, Retry, StoreFull, activity, workflow
-from durable_actors.client import operations
+from durable_actors.client import arguments
 from durable_actors.model import requests, tasks
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.settings import Settings
@@ -78,10 +78,10 @@ class Stage(Dispatcher):
         answers = []
         self.loop.requests.append((request, answers.append, receipt))
         self.turns(1)
-        return operations.accepted(answers[0])
+        return arguments.accepted(answers[0])
 
     def start(self, call):
-        return self.ask(operations.Starting([(None, call)]).request)[0]
+        return self.ask(arguments.Starting([(None, call)]).request)[0]
 
     def info(self, number):
         return self.ask(requests.Describe(number))
@@ -112,20 +112,20 @@ def test_a_late_or_repeated_result_is_dropped(stage):
 
 
 def test_a_resent_start_is_not_a_clash(stage):
-    request = operations.Starting([("a", nap(5))], "fail").request
+    request = arguments.Starting([("a", nap(5))], "fail").request
     assert stage.ask(request, b"first") == stage.ask(request, b"first")
     with pytest.raises(AlreadyExists):
         stage.ask(request, b"second")
 
 
 def test_a_repeat_in_the_turn_of_its_original_shares_its_answer(stage):
-    request, answers = operations.Starting([("a", nap(5))], "fail").request, []
+    request, answers = arguments.Starting([("a", nap(5))], "fail").request, []
     stage.loop.requests.append((request, answers.append, b"first"))
     assert [stage.ask(request, b"first")] == answers
 
 
 def test_a_receipt_outlasts_the_time_for_resending_and_then_goes(stage):
-    request = operations.Starting([("a", nap(5))], "fail").request
+    request = arguments.Starting([("a", nap(5))], "fail").request
     for age in range(5):
         stage.turns(1, after=requests.REPEATABLE_FOR - 1)
         stage.ask(requests.Cancel(stage.start(nap(5))), bytes([age]))
@@ -140,7 +140,7 @@ def test_a_full_store_does_not_deny_a_request_that_it_carried_out_before(stage, 
         store.rollback()
         raise StoreFull("full")
 
-    old, new = (operations.Starting([(name, nap(5))]).request for name in "ab")
+    old, new = (arguments.Starting([(name, nap(5))]).request for name in "ab")
     numbers, answers = stage.ask(old, b"old"), []
     stage.loop.requests += [(old, answers.append, b"old"), (new, answers.append, b"new")]
     monkeypatch.setattr(Store, "commit", full)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from durable_actors.client import operations
+from durable_actors.client import arguments
 from durable_actors.model import requests, wire
 from durable_actors.model.events import ReceiveStarted
 from durable_actors.model.info import Status
@@ -125,7 +125,7 @@ class Client(Party):
 
     def _signal(self, name=None):
         name = name or self.world.random.choice(programs.SIGNALS)
-        return operations.pack_signal(name, self._token())
+        return arguments.pack_signal(name, self._token())
 
     def _call(self, depth, name=None):
         random = self.world.random

@@ -12,6 +12,7 @@ from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.instances import lifecycle, signals
 from durable_actors.runtime.instances.inbox import Quarantined, TaskReport
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.starts import SignalWithStart
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Deliver, StopChild
@@ -32,7 +33,7 @@ def on_quarantined(instance: Instance, quarantined: Quarantined) -> None:
     if _terminates(instance, message):
         _begin_anew(instance)
         instance.on_receive(message)
-    elif isinstance(message, Ask) and not _needs_no_history(message.request):
+    elif isinstance(message, Ask | SignalWithStart) and not _needs_no_history(message.request):
         instance.batch.answer(message.request, message.reply, requests.rejection(damage))
     elif isinstance(message, Ask | TaskReport):
         instance.on_receive(message)

@@ -190,7 +190,7 @@ class Instance(Hosted):
                 services.watchdog.run(self, machine.check_arguments)
         except Exception as error:
             return self._halt(error)
-        # A call takes two events, so the run could never see the end of more.
+        # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
         if self.state in _TRYING and (record.is_paused or not run_state.held):
             self._catch_up()

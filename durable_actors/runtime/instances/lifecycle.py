@@ -207,7 +207,7 @@ def close(instance: Instance, closed: Closed) -> None:
 
 def _overrule(closed: Closed, run_state: RunState) -> Closed:
     """A timeout always ends in failure, and a cancel wins over continue-as-new."""
-    # A run that ends on an input from before a timeout that is still held has ended in time.
+    # If the timeout is still held, the run has ended on an earlier input, and so in time.
     is_late = run_state.stopping == "timeout" and CancelRequested("timeout") not in run_state.held
     if is_late and closed.ending != "terminated":
         created = run_state.created
@@ -276,7 +276,7 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
     if record.run == 1:
         tables.put_origin(instance.number, tables.origin(instance.number))
     run, oldest = record.run + 1, record.oldest_run
-    # A failed attempt's history is evidence, and is kept unless there can be no end to them.
+    # A failed attempt's history is evidence, and is kept unless the retries are endless.
     retry = successor.options.retry
     if successor.attempt == 1 or (retry is not None and retry.attempts is None):
         while run - oldest >= instance.services.settings.keep_runs:

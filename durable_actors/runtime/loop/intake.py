@@ -33,12 +33,12 @@ class Intake:
         self.is_backing_off = False
         self._urgent: deque[Asked] = deque()
         self._in_hand: list[Report] = []
-        #: Results that are too many for the room that is left may fit a few at a time.
+        #: How many reports a turn takes. A failed commit halves it, as a smaller one may fit.
         self._most_reports = _ALL
         self._backing_off_until = 0.0
 
     def time_to_wait(self, uptime: float) -> float | None:
-        """None if nothing here has a say in it."""
+        """How long the loop may sleep, or None if no request, report or back-off limits that."""
         if self._waiting or self._urgent:
             return 0
         if self._backing_off_until > uptime:

@@ -32,6 +32,7 @@ from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
+from durable_actors.runtime.instances.inbox import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.intake import Intake
@@ -231,7 +232,7 @@ class Loop:
         return True
 
     def _discard_unused(self, routed: list[Asked], blob_io: BlobIO) -> None:
-        """Trash the blobs that this turn's requests have brought in vain.
+        """Delete the blobs of this turn's requests, unless an instance has come to refer to them.
 
         A request with an id may be sent again. If it succeeded, its receipt then answers it. A
         refusal leaves no receipt, so the repeat may succeed, and would need the blobs.
@@ -291,7 +292,10 @@ class Loop:
         """Put the live state back to what the store holds."""
         services, uptime = self.services, self.services.batch.now.uptime
         self.cache.roll_back()
-        services.batch.take()
+        for effect in services.batch.take()[0]:
+            # These requests waited for a transfer, which has ended whatever became of the commit.
+            if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
+                self._carry_out(effect)
         services.outbox.roll_back()
         services.sweep.plan_soon(uptime)
         for alarms in services.alarms.values():

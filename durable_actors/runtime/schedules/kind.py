@@ -87,9 +87,11 @@ def _route_request(cache: Cache, request: Any, reply: Reply) -> None:
 
 
 def _route_list(cache: Cache, request: requests.ListSchedules, reply: Reply) -> None:
-    for actor in cache.touched(ScheduleActor):  # so that the list has all that came before it
-        actor.run()
-        actor.flush()
+    """The list shows all that was asked before it. One actor may pass a request to a new one."""
+    while waiting := [actor for actor in cache.touched(ScheduleActor) if actor.inbox]:
+        for actor in waiting:
+            actor.run()
+            actor.flush()
     cache.services.batch.answer(request, reply, describe.schedules(cache.services.tables))
 
 

@@ -42,7 +42,7 @@ class Alarms:
 
     def pop_due(self, now: float) -> list[int]:
         """At most a page, so that a backlog does not make one endless turn."""
-        self.earliest()  # a loop that is never idle does not otherwise turn the page
+        self.earliest()  # reads the next page from the store, if the last is used up
         heap, numbers = self._heap, list[int]()
         while heap and heap[0][0] <= now and len(numbers) < PAGE:
             numbers.append(heapq.heappop(heap)[1])

@@ -29,7 +29,7 @@ class PendingRequests:
         self.by_number.setdefault(request.number, {})[request.ticket] = request, reply, topic
 
     def end(self, number: int, ticket: bytes, outcome: object) -> None:
-        """The caller has given up. It is answered all the same, so that its path is cleared."""
+        """The caller has given up. It still gets an answer, so the broker forgets its request."""
         if ticket in self.by_number.get(number, ()):
             self._pop(number, ticket)[1](outcome)
 

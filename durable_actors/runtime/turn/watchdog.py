@@ -50,7 +50,7 @@ class Watchdog:
         self._take_over = take_over
         self._tick = min(WARN_AFTER, limit or WARN_AFTER) / 4
         self._count = 0
-        #: The running step, by count. Removing it, which is atomic, is the claim.
+        #: The running step, by its serial number. Whoever pops it from here has the claim.
         self._steps: dict[int, tuple[Subject, float]] = {}
         self._claiming = threading.Lock()
         self._is_parked = False

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from durable_actors.client import intercepting, payloads
-from durable_actors.client.operations import accepted
+from durable_actors.client.arguments import accepted
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.logs import is_private
