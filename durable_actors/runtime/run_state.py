@@ -113,6 +113,9 @@ class RunState:
             left |= _signals(history, self.returned.keys())
         return [left[number] for number in sorted(left)]
 
+    def count_untaken(self) -> int:
+        return len(self.unread) + len(self.set_aside) + len(self.returned or ())
+
     def unread_counts(self) -> dict[str, int]:
         names = (signal.name for signal in self.unread.values())
         return dict(Counter([*names, *(self.returned or {}).values()]))

@@ -35,7 +35,7 @@ def accept(instance: Instance, signal: SignalReceived) -> None:
     if run_state is None:
         raise InstanceClosed(f"{instance} is {instance.record.status}, so it takes no signals")
     check_size(signal.value, settings.max_value_size, f"the value of signal {signal.name!r}")
-    if len(run_state.unread) + len(run_state.set_aside) >= settings.max_unread_signals:
+    if run_state.count_untaken() >= settings.max_unread_signals:
         raise Refused(
             f"{instance} has {settings.max_unread_signals:,} unread signals "
             "(max_unread_signals); send again once it has taken some"
