@@ -181,3 +181,25 @@ def test_the_journal_stays_bounded_when_commits_are_larger_than_fold_slices(stor
             if log.wants_fold:
                 log.fold_slice()
             assert sum(len(layer.logs) for layer in log._layers) <= 600
+
+
+def test_signals_that_a_failure_returns_count_as_unread(open_engine):
+    @workflow
+    async def failing(ctx: Context) -> None:
+        async def handler() -> None:
+            await ctx.sleep(1000)
+
+        failures = []
+        ctx.on_signal("slow", handler)
+        ctx.on_signal("fail", lambda: failures.append(True))
+        ctx.undo(inflate(b"", 0, 0))
+        await ctx.wait_until(lambda: bool(failures))
+        raise ValueError
+
+    handle = open_engine(failing, threads=0, max_unread_signals=2).start(failing())
+    handle.send("slow")
+    handle.send("slow")
+    handle.send("fail")
+    assert handle.info().unread_signals == {"slow": 2}
+    with pytest.raises(Refused, match="max_unread_signals"):
+        handle.send("slow")

@@ -24,6 +24,8 @@ EXAMPLES = [
     states.CatchUp(),
     states.AwaitPayloads(),
     states.EndPayloadIO(),
+    states.Postpone(),
+    states.Proceed(),
     states.End(Closed("failed"), RunState(CREATED, 0.0), 1.0),
     states.Reopen(is_for_undos=False),
     states.Delete(),

@@ -8,6 +8,7 @@ from durable_actors import AlreadyExists, Context, Retry, StoreFull, activity, w
 from durable_actors.client import arguments
 from durable_actors.model import requests, tasks
 from durable_actors.model.failures.failure import Failure
+from durable_actors.model.limits import Urgency
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY
 from durable_actors.runtime.loop.loop import Loop
@@ -214,3 +215,26 @@ def test_an_unexpected_error_in_a_step_blocks_only_that_instance(stage, monkeypa
     stage.ask(requests.Resume(number))
     stage.turns(after=1)
     assert stage.info(number).status == "completed"
+
+
+def test_old_receipts_go_without_a_new_one_and_from_a_full_store(stage, monkeypatch):
+    tables, commit, urgencies = stage.loop.services.tables, Store.commit, []
+
+    def only_for_purges(store, urgency):
+        urgencies.append(urgency)
+        if urgency is not Urgency.PURGING:
+            store.rollback()
+            raise StoreFull("full")
+        commit(store, urgency)
+
+    stage.ask(arguments.Starting([("a", nap(10**6))]).request, b"first")
+    written = stage.loop.services.batch.now
+    monkeypatch.setattr(Store, "commit", only_for_purges)
+    for _ in range(20):
+        stage.clock.advance(requests.REPEATABLE_FOR)
+        stage.loop.drain()
+        stage.loop.step()
+        if stage.loop.commit():
+            stage.loop.act()
+    assert tables.receipt(written, b"first") is None
+    assert urgencies == [Urgency.PROGRESS, Urgency.PURGING]

@@ -38,7 +38,8 @@ class Engine:
         self.broker.service = RequestService(
             self.broker, lambda *asked: self.loop.requests.append(asked), self.loop
         )
-        self._wakes_at = 0.0
+        self._wakes_at = self._replayed_for = 0.0
+        self.loop.services.pacing._ticks = self._replay_time
         self._take_a_moment()
 
     def next_due(self):
@@ -50,6 +51,9 @@ class Engine:
         world.note("turn")
         began = world.clock.ticks()
         loop.drain()
+        if world.strikes("stuck step"):  # as if another instance of that workflow had got stuck
+            workflows = sorted(loop.services.registry.workflows)
+            loop.services.pacing.on_stuck(world.random.choice(workflows))
         loop.step()
         if loop.commit(is_last):
             if world.random.random() < _AUDITED:
@@ -60,7 +64,7 @@ class Engine:
         opens_in = self.broker.time_to_wait()
         wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
         self._wakes_at = world.clock.ticks() + wait
-        if wait > 0 and has_rested:
+        if wait > 0 and has_rested and loop.services.pacing.earliest() == math.inf:
             deploys.check_statuses(world.oracle, world.release)
 
     def evict(self):
@@ -87,6 +91,10 @@ class Engine:
             self.loop.unload()
         finally:
             self.store.close()
+
+    def _replay_time(self):
+        self._replayed_for += self._world.strikes("slow replay")
+        return self._replayed_for
 
     def _take_a_moment(self):
         """Never the same, or two lives of a restored store could read the very same time."""

@@ -49,6 +49,8 @@ _CHANCES = {
     "worker death": 0.005,
     "worker shutdown": 0.003,
     "eviction": 0.03,
+    "slow replay": 0.05,
+    "stuck step": 0.01,
     "clock step": 0.008,
     "suspend": 0.0005,
     "deploy": 0.007,

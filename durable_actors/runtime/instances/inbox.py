@@ -12,7 +12,7 @@ from durable_actors.model.requests import Tally, Traits
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.tables.messages import StopChild
 
-#: The topic of requests that wait for the next run to start, or for blobs.
+#: The topic of requests that wait for the next run to start, for blobs, or for a replay.
 NEXT_RUN = "run"
 
 

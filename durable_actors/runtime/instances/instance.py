@@ -23,26 +23,30 @@ from durable_actors.model.events import Created, Entry, Event, Held, Input, Rele
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Outcome, Ref
+from durable_actors.runtime.clock import Now
 from durable_actors.runtime.hosting.protocol import Handlers, Hosted, Residency
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.deadlines import Deadlines
-from durable_actors.runtime.instances.inbox import Quarantined, Unblocked, needs_code
+from durable_actors.runtime.instances.inbox import NEXT_RUN, Quarantined, Unblocked, needs_code
 from durable_actors.runtime.instances.payloads import NotYet, Transfers
+from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import WITH_CODE, State
 from durable_actors.runtime.run_state import APPLY, RunState
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
-from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm
+from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
 from durable_actors.workflow.machine import Bug, Drift, Machine, block_reason
-from durable_actors.workflow.replay import replay
+from durable_actors.workflow.replay import replaying
+from durable_actors.workflow.steps import Steps
 
 #: A parent with this many open children counts as busy.
 MANY_CHILDREN = 16
 
 # Looking a member up on its enum is slow, and these are needed for every message.
 _RUNNING, _DAMAGE, _PURGED = State.RUNNING, State.DAMAGE, State.PURGED
+_POSTPONED = State.POSTPONED
 _TRYING = frozenset({State.RETRYING, State.RESUMING})
 
 
@@ -70,6 +74,10 @@ class Instance(Hosted):
         #: That of the current run. A closed instance has none.
         self.run_state: RunState | None = None
         self.machine: Machine | None = None
+        #: A replay between two of its slices. Meanwhile there is no `machine`.
+        self._unfinished: Replay | None = None
+        #: The latest turn in which it went on while a query or update waited for that.
+        self._awaited_in: Now | None = None
         #: Those that have not ended, by run and call.
         self.activities: dict[tuple[int, int], PendingActivity] = {}
         self.deadlines, blob_io = Deadlines(), services.blob_io
@@ -99,9 +107,17 @@ class Instance(Hosted):
         inbox, deadlines, transfers = self.inbox, self.deadlines, self.transfers
         if transfers is not None and transfers.has_ended:
             self._end_transfer(transfers)
+        pacing = self.services.pacing
+        if self.state is _POSTPONED and not pacing.is_waiting(self.number):
+            self._proceed()
+            if self.record.cleanup_until is None:
+                self.on_receive(Unblocked())
         while True:
             run_state = self.run_state
             if run_state is not None and self.state in WITH_CODE:
+                if pacing.is_strict and pacing.must_wait(self.record.workflow):
+                    self._postpone()
+                    continue
                 if self.machine is None:
                     if inbox and not needs_code(inbox[0]):
                         self.on_receive(inbox.popleft())
@@ -130,7 +146,7 @@ class Instance(Hosted):
             self.drop_machine()
 
     def _has_changed(self) -> bool:
-        return bool(self._unwritten) or self.record is not self._stored
+        return bool(self._unwritten or self._unfinished) or self.record is not self._stored
 
     def write(self, event: Event) -> None:
         """Add an event to the current run's history."""
@@ -161,10 +177,15 @@ class Instance(Hosted):
             # The stuck thread is still inside it, so it cannot even be unwound.
             self.machine.disown_thread()
             self.machine = None
+        self.services.pacing.on_stuck(self.record.workflow)
         reason = too_slow(self.services.settings.step_limit or 0, line)
         self.block(State.OBSTACLE, reason, code_fingerprint(self.services, self.record))
 
     def drop_machine(self) -> None:
+        if self._unfinished is not None:
+            self.machine, self._unfinished = self._unfinished.machine, None
+        if self.state is _POSTPONED:
+            self._proceed()
         if self.machine is not None:
             if self.machine.retire():
                 self.services.spent.append(self.machine)
@@ -181,11 +202,19 @@ class Instance(Hosted):
         if record.slow_code and record.slow_code == code_fingerprint(services, record):
             return self.block(State.OBSTACLE, record.reason, record.slow_code)
         try:
-            created, history = self._past(run_state)
-            machine = Machine(services.registry, record.id, created, services.max_plain_size)
+            replay, self._unfinished = self._unfinished, None
+            if replay is None:
+                created, history = self._past(run_state)
+                machine = Machine(services.registry, record.id, created, services.max_plain_size)
+                if run_state.events > 1:
+                    step = partial(services.watchdog.run, self, machine.step)
+                    replay = Replay(machine, replaying(machine, Steps(history), step))
+            else:
+                machine = replay.machine
             self.machine = machine
-            if run_state.events > 1:
-                replay(machine, history, partial(services.watchdog.run, self, machine.step))
+            if replay is not None and not services.pacing.replay_slice(replay.steps):
+                self.machine, self._unfinished = None, replay
+                return self._postpone()
             if run_state.started_at is None and self.state in _TRYING:
                 services.watchdog.run(self, machine.check_arguments)
         except Exception as error:
@@ -198,9 +227,9 @@ class Instance(Hosted):
     def _past(self, run_state: RunState) -> tuple[Created, Iterable[Entry]]:
         history: Iterable[Entry] = ()
         if run_state.events > 1:
-            stored = self.tables.history(self.number, self.record.run) if run_state.entries else ()
-            now = self.batch.now
-            history = chain(stored, [Entry(events.VERSION, now.wall, now.elapsed, self._unwritten)])
+            stored = stored_entries(self.services, self.number, self.record.run, run_state.entries)
+            now, unwritten = self.batch.now, list(self._unwritten)
+            history = chain(stored, [Entry(events.VERSION, now.wall, now.elapsed, unwritten)])
         if self.transfers is None:
             return run_state.created, history
         return self.transfers.fetched((run_state.created, list(history)))
@@ -257,6 +286,19 @@ class Instance(Hosted):
     def _catch_up(self) -> None:
         self.transition(states.CatchUp())
         self.on_receive(Unblocked())
+
+    def _postpone(self) -> None:
+        self._hold_fresh()
+        if self.state in _TRYING and self.machine is not None:
+            self.drop_machine()  # a pause may come meanwhile, and then only a replay catches up
+        self.transition(states.Postpone())
+        self.services.pacing.postpone(self.number, self.record.workflow)
+
+    def _proceed(self) -> None:
+        self.transition(states.Proceed())
+        if self.services.pending.has(self.number, NEXT_RUN):
+            self._awaited_in = self.batch.now
+        self.batch.add(WakeRequests(self.number, NEXT_RUN))
 
     def _end_transfer(self, transfers: Transfers) -> None:
         transfers.wake_requests()
@@ -327,6 +369,8 @@ class Instance(Hosted):
 
     def residency(self) -> Residency:
         if self.transfers is not None and self.transfers.is_awaited(self.state):
+            return "pinned"
+        if self.state is _POSTPONED or self._awaited_in is self.batch.now:
             return "pinned"
         run_state = self.run_state
         if self.activities or (run_state is not None and run_state.children >= MANY_CHILDREN):

@@ -32,6 +32,7 @@ from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import messages
 from durable_actors.runtime.turn.effects import AnswerRequests, RemoveTask
+from durable_actors.runtime.turn.pending import Deferred
 from durable_actors.runtime.visibility import describe, reads
 
 
@@ -101,6 +102,8 @@ def _on_ask(instance: Instance, ask: Ask) -> None:
 
 
 def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> object:
+    if instance.state is State.POSTPONED and isinstance(request, requests.AwaitOutcome):
+        return Deferred(inbox.NEXT_RUN)  # if it is stored as blocked, today's code may yet fit
     outcome = describe.stored_outcome(instance.tables, instance.number, instance.record)
     if isinstance(request, requests.PeekOutcome):
         instance.batch.add(AnswerRequests(instance.number, outcome, request.ticket))

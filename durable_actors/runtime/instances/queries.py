@@ -22,7 +22,7 @@ from durable_actors.runtime.instances.deadlines import MOMENT
 from durable_actors.runtime.instances.inbox import NEXT_RUN
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.payloads import NotYet
-from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.turn.effects import (
     WakeRequests,
@@ -54,6 +54,7 @@ class _Inquiry:
         instance = self._instance
         self._machine.disown_thread()
         instance.drop_machine()
+        instance.services.pacing.on_stuck(instance.record.workflow)
         stuck = Rejection("Refused", f"{self} ran for longer than step_limit at {line}")
         instance.batch.answer(None, self._reply, stuck)
 
@@ -100,7 +101,7 @@ def _is_between_runs(instance: Instance, run_state: RunState) -> bool:
         and run_state.starts_at > instance.batch.now.elapsed + 2 * MOMENT
     ):
         raise Refused(f"{instance} has not started its run yet")
-    return instance.state is State.PAYLOAD_IO or (
+    return instance.state in PASSING or (
         run_state.started_at is None and instance.state is State.RUNNING
     )
 
@@ -146,7 +147,7 @@ def on_await_update(instance: Instance, request: AwaitUpdate) -> HandlerResult |
 
 def _outcome(instance: Instance, key: str, is_kept: bool) -> HandlerResult | Deferred | None:
     if instance.run_state is not None and key in instance.run_state.updates:
-        if instance.state is not State.PAYLOAD_IO:
+        if instance.state not in PASSING:
             _live_machine(instance)
         return Deferred(("update", key))
     return instance.tables.handler_result(instance.number, key, is_kept, instance.batch.now)

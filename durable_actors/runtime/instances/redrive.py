@@ -45,6 +45,8 @@ class _Plan(NamedTuple):
     failed: frozenset[int]
     #: Calls that the workflow had cancelled before the failure.
     stopped: frozenset[int]
+    #: The ids of the children that failed it.
+    failed_children: tuple[str, ...] = ()
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
@@ -58,7 +60,9 @@ def on_redrive(instance: Instance, request: Redrive) -> None:
         raise Refused(f"{instance} is {record.status}; only a failed one can be redriven")
     if record.parent is not None and _has_taken(tables, record.parent):
         raise Refused(f"the parent of {instance} has taken its failure; redrive the parent")
-    _carry_out(instance, _plan(tables, instance.number, record))
+    plan = _plan(tables, instance.number, record)
+    _check_descendants(tables, instance.number, plan)
+    _carry_out(instance, plan)
 
 
 def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:
@@ -114,7 +118,7 @@ def _stopped(steps: list[Step], opened: Mapping[int, object]) -> frozenset[int]:
 
 
 def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
-    """Raises `Refused` unless the instance, and each child that failed it, can be redriven."""
+    """Raises `Refused` unless the instance itself can be redriven."""
     subject = f"instance {record.id!r} cannot be redriven"
     _check_idle(record)
     history = list(tables.history(number, record.run))
@@ -147,20 +151,25 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     ]
     inputs = [*(step.event for step in kept), *held]
     settled = {event.call for event in inputs if isinstance(event, events.Settlement)}
+    children = []
     for call, command in opened.items():
         if isinstance(command, events.ChildScheduled) and call not in settled:
             if tables.number_of(command.id) is None:
                 raise Refused(f"{subject}: {starts.purged_child(command)}")
             if call in failed:
-                _check_child(tables, number, command.id)
-    return _Plan(history[0], kept, held, failed, stopped)
+                children.append(command.id)
+    return _Plan(history[0], kept, held, failed, stopped, tuple(children))
 
 
-def _check_child(tables: Tables[Any], parent: int, child_id: str) -> None:
-    number = describe.lookup(tables, child_id)
-    record = describe.record_of(tables, number)
-    if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
-        _plan(tables, number, record)
+def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
+    """Raises `Refused` unless each child that failed its parent can be redriven, at any depth."""
+    unchecked = [(root, child_id) for child_id in plan.failed_children]
+    while unchecked:
+        parent, child_id = unchecked.pop()
+        number = describe.lookup(tables, child_id)
+        record = describe.record_of(tables, number)
+        if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
+            unchecked += ((number, each) for each in _plan(tables, number, record).failed_children)
 
 
 def _commands(steps: list[Step]) -> Iterator[Any]:

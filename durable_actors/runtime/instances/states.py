@@ -42,6 +42,8 @@ class State(StrEnum):
     OBSTACLE = auto()
     #: A thread fetches or offloads blobs for it.
     PAYLOAD_IO = auto()
+    #: Its workflow waits for a later turn, so that the others get theirs.
+    POSTPONED = auto()
     NO_ENGINE = auto()
     #: Its history cannot be read, so it cannot even hold an input.
     DAMAGE = auto()
@@ -51,6 +53,8 @@ class State(StrEnum):
 
 #: The states in which the workflow's code may be run.
 WITH_CODE = frozenset({State.RUNNING, State.PAUSED, State.RETRYING, State.RESUMING})
+#: Those from which it goes on by itself in a moment, so that queries and updates wait for that.
+PASSING = frozenset({State.PAYLOAD_IO, State.POSTPONED})
 
 
 class Bookkeeping(TypedDict, total=False):
@@ -138,6 +142,14 @@ class EndPayloadIO(Transition):
     pass
 
 
+class Postpone(Transition):
+    pass
+
+
+class Proceed(Transition):
+    pass
+
+
 class End(Transition):
     """The last run has closed. The record keeps what is to be known of it without its history."""
 
@@ -195,7 +207,7 @@ SAME: Target = "same"
 BLOCKED: Target = "blocked"
 
 _OPEN: dict[type, Target] = {BeginRun: ONWARD, End: State.CLOSED, SetPause: SAME}
-_WITH_CODE = _OPEN | {Block: BLOCKED, AwaitPayloads: State.PAYLOAD_IO}
+_WITH_CODE = _OPEN | {Block: BLOCKED, AwaitPayloads: State.PAYLOAD_IO, Postpone: State.POSTPONED}
 _TRYING = _WITH_CODE | {CatchUp: ONWARD, TryAgain: State.RESUMING}
 _BLOCKED = _OPEN | {Block: BLOCKED, TryAgain: State.RESUMING}
 
@@ -208,6 +220,7 @@ TRANSITIONS: Mapping[State, Mapping[type, Target]] = {
     State.BUG: _BLOCKED,
     State.OBSTACLE: _BLOCKED,
     State.PAYLOAD_IO: _OPEN | {EndPayloadIO: ONWARD, TryAgain: State.RESUMING},
+    State.POSTPONED: _OPEN | {Proceed: ONWARD, TryAgain: SAME},
     State.NO_ENGINE: _OPEN | {Block: BLOCKED, TryAgain: SAME},
     State.DAMAGE: {BeginRun: ONWARD},
     State.CLOSED: {Reopen: ONWARD, Delete: State.PURGED},

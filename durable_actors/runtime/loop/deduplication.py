@@ -3,17 +3,27 @@
 A client that lost its connection cannot know whether its request was carried out, so it sends
 it again under the same id. The answer to each such request is stored in the request's own
 commit, and a repeat gets that answer. Answers are kept in two generations of uptime, and the
-older is dropped whole.
+older is dropped whole. That does not wait for a new answer, which a full store could not take.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
+
+import msgspec
 
 from durable_actors.model import wire
+from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import Rejection, Request
+from durable_actors.model.requests import Rejection, Request, Traits
+from durable_actors.runtime.tables.keys import generation_of
 from durable_actors.runtime.turn.services import Services
+
+
+class ExpireReceipts(msgspec.Struct):
+    """The engine's own request. Like a purge, it may use the last room of a full store."""
+
+    traits: ClassVar[Traits] = Traits(urgency=Urgency.PURGING)
 
 
 class _Receipt:
@@ -32,6 +42,23 @@ class Deduplication:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._open: dict[bytes, _Receipt] = {}
+        #: The generation in which it last looked for answers to drop.
+        self._looked_in: int | None = None
+
+    def expire(self) -> None:
+        """Ask for a commit that drops old answers, if there are any."""
+        services = self._services
+        if (generation := generation_of(services.batch.now)) != self._looked_in:
+            self._looked_in = generation
+            if services.tables.old_receipts(services.batch.now):
+                services.requests.append((ExpireReceipts(), self._on_expired, None))  # type: ignore[arg-type]
+
+    def on_expire(self, request: ExpireReceipts) -> None:
+        self._services.tables.drop_old_receipts(self._services.batch.now)
+
+    def _on_expired(self, answer: object) -> None:
+        if isinstance(answer, Rejection):
+            self._looked_in = None
 
     def recall(self, request_id: bytes, request: Request[Any], reply: Reply) -> bool:
         """Answer a request that an earlier commit carried out, whatever becomes of the next."""

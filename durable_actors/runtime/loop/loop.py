@@ -34,7 +34,7 @@ from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
 from durable_actors.runtime.instances.inbox import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_report
-from durable_actors.runtime.loop.deduplication import Deduplication
+from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.intake import Intake
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
@@ -45,6 +45,7 @@ from durable_actors.runtime.turn import effects
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.outbox import Outbox
+from durable_actors.runtime.turn.pacing import Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
@@ -99,6 +100,7 @@ class Loop:
             claims_until=now.uptime + settings.lease,
             random=random,
             watchdog=watchdog,
+            pacing=Pacing(self._clock.elapsed, clock.ticks),
             tables=tables,
             outbox=Outbox(tables, is_offline),
             batch=Batch(now),
@@ -113,10 +115,13 @@ class Loop:
         )
         services.sweep.plan_soon(now.uptime)
         self.cache = Cache(services, KINDS, meta.last_number if meta else 0)
-        others = {kind: partial(answer, self) for kind, answer in (host_requests or {}).items()}
+        others: dict[type, Callable[[Any], object]] = {
+            kind: partial(answer, self) for kind, answer in (host_requests or {}).items()
+        }
+        self._deduplication = Deduplication(services)
+        others[ExpireReceipts] = self._deduplication.on_expire
         self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
-        self._deduplication = Deduplication(services)
         self._intake = Intake(self.requests)
         #: This turn's requests, each with the reply that it was routed with.
         self._routed: list[Asked] = []
@@ -144,6 +149,7 @@ class Loop:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
             return 0
+        wait = min(wait, services.pacing.earliest() - now.elapsed)
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
             if (due := services.alarms[clock].earliest()) is not None:
                 wait = min(wait, due - time)
@@ -157,9 +163,12 @@ class Loop:
         intake.take(reports, arrived, now.uptime)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
+        services.pacing.begin_turn(now.elapsed)
         services.outbox.begin(take_stored=is_working)
         if services.sweep.due <= now.uptime and not services.is_offline:
             purging.request_sweep(services)
+        if is_working:
+            self._deduplication.expire()
         for number in self._due() if is_working else ():
             cache.wake(number)
         for report in intake.reports:
@@ -182,6 +191,7 @@ class Loop:
         services, now = self.services, self.services.batch.now
         numbers = services.alarms[ELAPSED].pop_due(now.elapsed)
         numbers += services.alarms[WALL].pop_due(now.wall)
+        numbers += services.pacing.pop_due(now.elapsed)
         if services.blob_io is not None:
             numbers += services.blob_io.take_finished()
         if self._recover_from == 1 or self._clock.has_stepped:
@@ -293,7 +303,7 @@ class Loop:
         services, uptime = self.services, self.services.batch.now.uptime
         self.cache.roll_back()
         for effect in services.batch.take()[0]:
-            # These requests waited for a transfer, which has ended whatever became of the commit.
+            # These requests waited for a transfer or a replay, which the eviction has ended.
             if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
                 self._carry_out(effect)
         services.outbox.roll_back()

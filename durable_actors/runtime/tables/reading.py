@@ -64,6 +64,14 @@ class Tables(Generic[V]):
         found = self.store.get(keys.receipts_of(generation), request_id)
         return found or self.store.get(keys.receipts_of(generation - 1), request_id)
 
+    def old_receipts(self, now: Now) -> list[bytes]:
+        """The tables of receipts that have rows, and that no repeat can need any more."""
+        if (stored := self.store.get(keys.META, b"receipts")) is None:
+            return []
+        latest = int.from_bytes(stored)
+        old = range(latest - 1, min(latest + 1, keys.generation_of(now) - 1))
+        return [table for table in map(keys.receipts_of, old) if next(self.store.scan(table), None)]
+
     def is_worth_copying(self, key: bytes) -> bool:
         """Not what is known of this file's damage, nor an update's outcome after its purge."""
         if key.startswith(keys.RECEIPTS) and len(key) == keys.UPDATE_RECEIPT_BYTES:

@@ -67,13 +67,14 @@ class WritableTables(Tables[Store]):
 
     def put_receipt(self, now: Now, request_id: bytes, answer: bytes) -> None:
         generation = keys.generation_of(now)
-        stored = self.store.get(keys.META, b"receipts")
-        latest = generation if stored is None else int.from_bytes(stored)
-        if stored is None or latest != generation:
+        if self.store.get(keys.META, b"receipts") != generation.to_bytes(8):
+            self.drop_old_receipts(now)
             self.store.put(keys.META, b"receipts", generation.to_bytes(8))
-            for old in range(latest - 1, min(latest + 1, generation - 1)):
-                self.store.drop(keys.receipts_of(old))
         self.store.put(keys.receipts_of(generation), request_id, answer)
+
+    def drop_old_receipts(self, now: Now) -> None:
+        for table in self.old_receipts(now):
+            self.store.drop(table)
 
     def put_id(self, instance_id: str, number: int) -> None:
         self.store.put(keys.IDS, instance_id.encode(), number.to_bytes(8))

@@ -15,6 +15,7 @@ from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.outbox import Outbox
+from durable_actors.runtime.turn.pacing import Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.workflow.machine import Machine
@@ -34,6 +35,7 @@ class Services:
     claims_until: float
     random: Random
     watchdog: Watchdog
+    pacing: Pacing
 
     # Where the work of a turn goes: writes, messages to other actors, and everything else.
     tables: WritableTables

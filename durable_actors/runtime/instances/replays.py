@@ -1,0 +1,35 @@
+"""A replay that may take several turns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.events import Entry
+from durable_actors.runtime.turn.services import Services
+from durable_actors.workflow.machine import Machine
+
+
+class Replay(NamedTuple):
+    """A machine that is part of the way through its history, and the steps that are left."""
+
+    machine: Machine
+    steps: Iterator[None]
+
+
+def stored_entries(services: Services, number: int, run: int, count: int) -> Iterator[Entry]:
+    """The first `count` entries of a history. A commit ends a read, so each turn has its own.
+
+    Whatever is added to the history meanwhile is held, and so has no step to replay.
+    """
+    index = 0
+    while index < count:
+        turn = services.batch.now
+        for entry in services.tables.history(number, run, index):
+            yield entry
+            index += 1
+            if index == count or services.batch.now is not turn:
+                break
+        else:
+            raise StoreDamaged("an entry of a history is missing from the store")

@@ -1,0 +1,190 @@
+"""One instance's trouble does not hold up the others. These count commits, not seconds."""
+
+import threading
+
+import pytest
+
+from durable_actors import (
+    Blocked,
+    Context,
+    NonRetryable,
+    Refused,
+    WorkflowFailed,
+    activity,
+    workflow,
+)
+from durable_actors.runtime.instances import redrive
+from durable_actors.runtime.turn import pacing
+from tests.waiting import until
+
+
+@activity
+def mark() -> None: ...
+
+
+@workflow
+async def quick(ctx: Context) -> str:
+    await mark()
+    return "fine"
+
+
+@pytest.fixture
+def release():
+    release = threading.Event()
+    yield release
+    release.set()
+
+
+@pytest.mark.no_audit
+def test_each_stuck_step_is_committed_before_the_next_begins(open_engine, release, monkeypatch):
+    monkeypatch.setattr(pacing, "SUSPICION", 0.01)
+    counts = []
+
+    @workflow
+    async def stuck(ctx: Context) -> None:
+        counts.append(tables.count("blocked"))  # only a commit changes it
+        release.wait()
+
+    engine = open_engine(stuck, step_limit=0.2)
+    tables = engine._parts.driver.loop.services.tables
+    for handle in engine.start_many([stuck() for _ in range(4)]):
+        with pytest.raises(Blocked, match="step_limit"):
+            handle.result()
+    assert counts == [0, 1, 2, 3]
+
+
+@pytest.mark.no_audit
+def test_other_instances_of_a_stuck_workflow_go_last(open_engine, release, clock, monkeypatch):
+    monkeypatch.setattr(pacing, "SUSPICION", 1000)
+    entered = []
+
+    @workflow
+    async def maybe(ctx: Context, sticks: bool) -> int:
+        entered.append(sticks)
+        if sticks:
+            release.wait()
+        return await ctx.receive("n")
+
+    engine = open_engine(maybe, quick, mark, step_limit=0.2)
+    _, sound, doomed, other = engine.start_many([maybe(True), maybe(False), maybe(True), quick()])
+    assert other.result() == "fine"
+    sound.send("n", 7)
+    doomed.terminate()
+    assert (entered, sound.info().status) == ([True], "running")
+    clock.advance(1000)
+    assert sound.result() == 7
+    assert entered == [True, False]
+
+
+@pytest.mark.no_audit
+def test_an_instance_that_was_postponed_goes_on_after_a_restart(open_engine, release, monkeypatch):
+    monkeypatch.setattr(pacing, "SUSPICION", 1000)
+
+    @workflow
+    async def maybe(ctx: Context, sticks: bool) -> str:
+        if sticks:
+            release.wait()
+        return "done"
+
+    _, sound = open_engine(maybe, step_limit=0.2).start_many([maybe(True), maybe(False)])
+    engine = open_engine(maybe, step_limit=0.2)
+    until(lambda: engine.status().instances["completed"] == 1)
+    assert engine.get(sound.id).result() == "done"
+
+
+def adder(seen, is_buggy=False):
+    @workflow(name="adder")
+    async def add(ctx: Context) -> int:
+        total = 0
+        ctx.on_query("total", lambda: total)
+        while number := await ctx.receive("n"):
+            seen(number)
+            total += {}[number] if is_buggy and number == 40 else number
+        return total
+
+    return add
+
+
+def fill(open_engine, is_buggy=False):
+    add = adder(lambda number: None, is_buggy)
+    handle = open_engine(add).start(add(), id="a")
+    for number in range(1, 41):
+        handle.send("n", number)
+
+
+@pytest.fixture
+def one_step_a_slice(monkeypatch):
+    monkeypatch.setattr(pacing, "SLICE", 0)
+    monkeypatch.setattr(pacing, "LEAST_SLICE", 0)
+
+
+@pytest.mark.no_audit
+@pytest.mark.parametrize("cache_size", [0, 10])
+def test_a_long_replay_is_spread_over_turns(open_engine, one_step_a_slice, cache_size):
+    fill(open_engine)
+    turns = []
+    engine = open_engine(
+        adder(lambda number: turns.append(batch.now.elapsed)), cache_size=cache_size
+    )
+    batch = engine._parts.driver.loop.services.batch
+    assert engine.get("a").query("total") == 820
+    assert len(set(turns)) == len(turns) == 40
+
+
+def test_signals_that_come_during_a_replay_keep_their_order(open_engine, one_step_a_slice):
+    fill(open_engine)
+    seen = []
+    handle = open_engine(adder(seen.append)).get("a")
+    for number in (41, 42, 43, 0):
+        handle.send("n", number)
+    assert handle.result() == 946
+    assert seen[-3:] == [41, 42, 43]
+
+
+def test_a_result_waits_for_the_replay_of_fixed_code(open_engine, one_step_a_slice):
+    fill(open_engine, is_buggy=True)
+    handle = open_engine(adder(lambda number: None)).get("a")
+    handle.send("n", 0)
+    assert handle.result() == 820
+
+
+def chain(depth, is_broken):
+    @activity
+    def leaf() -> int:
+        if is_broken:
+            raise NonRetryable("broken")
+        return 0
+
+    @workflow
+    async def link(ctx: Context, left: int) -> int:
+        if not left:
+            return await leaf()
+        return 1 + await ctx.call(link(left - 1), id=f"link-{left - 1}")
+
+    return link, leaf, link(depth)
+
+
+@pytest.mark.no_audit
+def test_a_deep_chain_is_redriven_with_two_looks_at_each_link(open_engine, monkeypatch):
+    is_broken, plans, plan = [True], [], redrive._plan
+    link, leaf, call = chain(600, is_broken)
+    handle = open_engine(link, leaf).start(call)
+    with pytest.raises(WorkflowFailed):
+        handle.result()
+    is_broken.clear()
+    monkeypatch.setattr(redrive, "_plan", lambda *given: plans.append(given[1]) or plan(*given))
+    handle.redrive()
+    assert handle.result() == 600
+    assert len(plans) == 2 * 600 + 1
+
+
+def test_a_redrive_is_refused_for_a_purged_descendant(open_engine):
+    link, leaf, call = chain(5, [True])
+    engine = open_engine(link, leaf)
+    handle = engine.start(call)
+    with pytest.raises(WorkflowFailed):
+        handle.result()
+    engine.get("link-0").purge()
+    with pytest.raises(Refused, match="'link-0' has been purged"):
+        handle.redrive()
+    assert len(handle.runs()) == 1
