@@ -153,7 +153,7 @@ def encoded(codec: Codec, item: T) -> T:
             return field if field.startswith(deltas.PREFIX) else _ENCODED + codec.encode(field)
         return _ENCODED_TEXT + base64.b64encode(codec.encode(field.encode())).decode()
 
-    return rewrite(item, encode)
+    return rewrite(item, lambda field: _call(encode, field))
 
 
 def decoded(codec: Codec, item: T) -> T:

@@ -25,6 +25,8 @@ class Router:
 
     def route_request(self, request: Request[Any], reply: Reply) -> None:
         try:
+            if (pipeline := self._services.tables.pipeline).is_screening:
+                pipeline.screen(None if request.traits.is_read else request)
             if (route := self._requests.get(type(request))) is not None:
                 return route(self.cache, request, reply)
             answer = reads.or_deferred(request, self._answer(request))

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model import queues, tasks
+from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import (
     ActivityScheduled,
     CallCancelled,
@@ -170,6 +171,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         _lose(instance, pending)
     elif report.kind == "done":
         ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
+        if instance.transfers is not None:
+            ending = _refusal(instance, ending) or ending
         if isinstance(ending, bytes):
             _end(instance, pending, CallCompleted(report.call, ending))
         elif tasks.is_unfit(ending) and not pending.is_cancelling:
@@ -180,7 +183,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
             _withdraw(instance, pending)
             _lose(instance, pending)
     elif report.kind == "note":
-        if len(report.payload) <= instance.services.settings.max_value_size:
+        fits = len(report.payload) <= instance.services.settings.max_value_size
+        if fits and not _refusal(instance, report.payload):
             if report.payload.startswith(tasks.VALIDATED):
                 pending.validated = report.payload.removeprefix(tasks.VALIDATED)
             else:
@@ -200,6 +204,15 @@ def on_report(instance: Instance, report: TaskReport) -> None:
                 pending.is_out = False
                 _save(instance, pending)
             _enqueue(instance, pending)
+
+
+def _refusal(instance: Instance, reported: object) -> Failure | None:
+    """If the codec refuses what a worker has sent, it is as if the worker's own codec had."""
+    try:
+        instance.tables.pipeline.screen(reported)
+    except CodecFailed as error:
+        return Failure.of(tasks.WorkerCodecFailed(str(error)))
+    return None
 
 
 def on_deadline(instance: Instance, deadline: Deadline) -> None:

@@ -249,6 +249,7 @@ class Instance(Hosted):
             else:
                 step = partial(services.watchdog.run, self, machine.step)
                 outputs, stepped_at = self.transfers.step(step, event)
+                self.tables.pipeline.screen(outputs)
         except Exception as error:
             return self._halt(error)
         if is_held:

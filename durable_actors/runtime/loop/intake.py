@@ -10,7 +10,6 @@ from __future__ import annotations
 import logging
 from collections import deque
 
-from durable_actors.model.errors import StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
 from durable_actors.runtime.turn.pending import Asked
@@ -70,21 +69,28 @@ class Intake:
             self._most_reports *= 2
         self.asked, self.reports = [], []
 
-    def fail(self, error: StoreFull, uptime: float) -> list[Asked]:
+    def fail(self, why: str, uptime: float) -> list[Asked]:
         """Keep what can be tried again. Returns the requests that must be answered now."""
         if self.reports:
             self._most_reports = max(len(self.reports) // 2, 1)
         self._in_hand, self.reports = self.reports + self._in_hand, []
-        self.back_off(error, uptime)
+        self.back_off(why, uptime)
         asked, self.asked = self.asked, []
         if self.urgency is not Urgency.PROGRESS:
             return asked
         self._urgent += (each for each in asked if each[0].traits.urgency < Urgency.PROGRESS)
         return [each for each in asked if each[0].traits.urgency >= Urgency.PROGRESS]
 
-    def back_off(self, error: StoreFull, uptime: float) -> None:
+    def take_back(self) -> None:
+        """Have the next turn take all that this one has."""
+        self._in_hand, self.reports = self.reports + self._in_hand, []
+        queue = self._waiting if self.urgency is Urgency.PROGRESS else self._urgent
+        queue.extendleft(reversed(self.asked))
+        self.asked = []
+
+    def back_off(self, why: str, uptime: float) -> None:
         if not self._backing_off_until or uptime - self._backing_off_until > _LOG_EVERY:
-            log.error("%s Work rests until there is room.", error)
+            log.error("%s", why)
         self._backing_off_until = uptime + RETRY_COMMIT
 
     def abandon(self) -> list[Asked]:

@@ -9,6 +9,7 @@ This file has no thread and reads no real clock, so a test can drive it turn by 
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,7 +20,8 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from durable_actors.model.errors import StoreFull
+from durable_actors.model.errors import CodecFailed, StoreFull
+from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejection
@@ -59,6 +61,9 @@ LONGEST_WAIT = 60.0
 #: And this often while timers wait for it to be corrected.
 _WAIT_IN_DOUBT = 1.0
 RECOVER_PER_TURN = 1_000
+#: For how long values are screened after the codec has refused one.
+SCREEN_FOR = 600.0
+_NO_ROOM = "{} Work rests until there is room."
 
 
 class _Unwinding:
@@ -133,6 +138,7 @@ class Loop:
         self._background = Background(chores, lambda: self._clock.read().uptime)
         #: This turn has yet to give the background work its chance.
         self._may_do_chores = False
+        self._screen_until = -math.inf
 
     @property
     def is_backing_off(self) -> bool:
@@ -163,6 +169,7 @@ class Loop:
         intake.take(reports, arrived, now.uptime)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
+        services.tables.pipeline.is_screening = now.uptime < self._screen_until
         services.pacing.begin_turn(now.elapsed)
         services.outbox.begin(take_stored=is_working)
         if services.sweep.due <= now.uptime and not services.is_offline:
@@ -229,12 +236,18 @@ class Loop:
         if services.blob_io is not None:
             self._discard_unused(routed, services.blob_io)
         if self._store.has_changes or self._clock.has_stepped or is_last:
-            services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
             began = self._clock.elapsed() if services.settings.interceptors else None
             try:
+                services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
                 self._store.commit(self._intake.urgency)
             except StoreFull as error:
-                self._roll_back(error)
+                self._roll_back()
+                self._refuse(error, _NO_ROOM.format(error))
+                return False
+            except CodecFailed as error:
+                self._store.rollback()
+                self._roll_back()
+                self._on_codec_failure(error)
                 return False
             self._clock.has_stepped = False
             if began is not None:
@@ -274,7 +287,7 @@ class Loop:
             try:
                 self._store.fold_slice()
             except StoreFull as error:
-                self._intake.back_off(error, services.batch.now.uptime)
+                self._intake.back_off(_NO_ROOM.format(error), services.batch.now.uptime)
         if services.blob_io is not None:
             services.blob_io.empty_trash()
 
@@ -298,7 +311,7 @@ class Loop:
             case effects.Observe():
                 effect.tell()
 
-    def _roll_back(self, error: StoreFull) -> None:
+    def _roll_back(self) -> None:
         """Put the live state back to what the store holds."""
         services, uptime = self.services, self.services.batch.now.uptime
         self.cache.roll_back()
@@ -312,8 +325,20 @@ class Loop:
             alarms.forget()
         self._background.roll_back()
         self._recover_from = 1
-        for request, reply, _ in self._intake.fail(error, uptime):
+
+    def _refuse(self, error: StoreFull | CodecFailed, why: str) -> None:
+        for request, reply, _ in self._intake.fail(why, self.services.batch.now.uptime):
             self._router.answer_without_commit(request, reply, error)
+
+    def _on_codec_failure(self, error: CodecFailed) -> None:
+        """If screening has not helped, the codec cannot even encode why an instance is blocked."""
+        services = self.services
+        self._screen_until = services.batch.now.uptime + SCREEN_FOR
+        if services.tables.pipeline.is_screening:
+            why = loggable(services.settings.codec, str(error))
+            self._refuse(error, f"work rests until the codec can encode again: {why}")
+        else:
+            self._intake.take_back()
 
     def unload(self) -> None:
         """Let go of every workflow, as the engine stops. The collector would do that noisily."""

@@ -6,6 +6,10 @@
 A codec changes fields, not rows, and an encoded or offloaded field keeps its type. So an instance
 whose key or blob is missing still keeps its accounts and takes its inputs. With no codec, the
 pipeline does nothing. It never waits for I/O: that is left to `BlobIO`.
+
+A codec may refuse a value, and a write is too late to tell whose fault that is. So a failed write
+spoils its whole turn, which the loop takes again with the pipeline *screening*: each request,
+result and step is then encoded once more where it enters, and fails alone.
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from durable_actors.model.errors import CodecFailed
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.runtime.payloads.references import BlobReferences
@@ -34,6 +39,8 @@ class Pipeline:
         self, references: BlobReferences[Any], codec: Codec | None = None, deed: Deed | None = None
     ) -> None:
         self.references, self.codec, self.deed = references, codec, deed
+        self.is_screening = False
+        self._failure: CodecFailed | None = None
 
     def reader(self, kind: Any) -> Callable[[bytes], Any]:
         """Reads the rows of one type."""
@@ -55,7 +62,23 @@ class Pipeline:
             item = encoding.renamed(item, self.references.stored)
         for reference in encoding.references(item):
             self.references.take(reference, number, run)
-        return encoding.encoded(self.codec, item)
+        try:
+            return encoding.encoded(self.codec, item)
+        except CodecFailed as failure:
+            # Its caller may be halfway through a change, so it hears of this in `end_writes`.
+            self._failure = failure
+            return item
+
+    def end_writes(self) -> None:
+        """Raise `CodecFailed` if the writes since the last call must not be committed."""
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def screen(self, item: object) -> None:
+        """While screening, raise `CodecFailed` unless `item` can be written."""
+        if self.is_screening and self.codec is not None:
+            encoding.encoded(self.codec, item)
 
     def let_go(self, number: int, run: int | None = None) -> None:
         """What was written for a run, or for any, has been deleted."""

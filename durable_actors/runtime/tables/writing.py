@@ -47,7 +47,7 @@ class WritableTables(Tables[Store]):
         self.store.admit(size, spare=still_open * _STOPPING_BYTES)
 
     def put_meta(self, meta: Meta) -> None:
-        """The last write of each commit."""
+        """The last write of each commit. Raises `CodecFailed` if an earlier one has failed."""
         for status, change in self._recounts.items():
             if change:
                 self.store.put(
@@ -55,6 +55,7 @@ class WritableTables(Tables[Store]):
                 )
         self._recounts.clear()
         self.store.put(keys.META, b"", _encode(meta))
+        self.pipeline.end_writes()
 
     def put_recovery_state(self, state: bytes) -> None:
         self.store.put(keys.META, b"memo", state)
