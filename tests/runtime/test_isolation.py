@@ -15,6 +15,7 @@ from durable_actors import (
 )
 from durable_actors.runtime.instances import redrive
 from durable_actors.runtime.turn import pacing
+from durable_actors.workflow.machine.mailbox import Mailbox
 from tests.waiting import until
 
 
@@ -188,3 +189,44 @@ def test_a_redrive_is_refused_for_a_purged_descendant(open_engine):
     with pytest.raises(Refused, match="'link-0' has been purged"):
         handle.redrive()
     assert len(handle.runs()) == 1
+
+
+@pytest.mark.no_audit
+def test_stuck_finally_blocks_of_evicted_instances_go_last(open_engine, release, monkeypatch):
+    monkeypatch.setattr(pacing, "SUSPICION", 1000)
+    entered = []
+
+    @workflow
+    async def clinging(ctx: Context) -> None:
+        try:
+            await ctx.receive("never")
+        finally:
+            entered.append(True)
+            release.wait()
+
+    engine = open_engine(clinging, quick, mark, step_limit=0.2, cache_size=0)
+    engine.start_many([clinging() for _ in range(5)])
+    until(lambda: entered)
+    assert engine.start(quick()).result() == "fine"
+    assert len(entered) == 1
+    release.set()
+
+
+@pytest.mark.no_audit
+@pytest.mark.parametrize("is_early", [False, True])
+def test_waiting_on_many_names_looks_at_each_a_few_times(open_engine, monkeypatch, is_early):
+    looks, tick_of = [], Mailbox.tick_of
+    monkeypatch.setattr(Mailbox, "tick_of", lambda *given: looks.append(1) or tick_of(*given))
+
+    @workflow
+    async def many(ctx: Context) -> list[int]:
+        await ctx.receive("go")
+        return await ctx.gather(*(ctx.receive(f"s{n}") for n in range(200)))
+
+    handle = open_engine(many).start(many())
+    signals = [(f"s{n}", n) for n in reversed(range(200))]
+    signals.insert(200 if is_early else 0, ("go", None))
+    for name, value in signals:
+        handle.send(name, value)
+    assert handle.result() == list(range(200))
+    assert len(looks) < 5 * 200

@@ -47,7 +47,7 @@ from durable_actors.runtime.turn import effects
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.outbox import Outbox
-from durable_actors.runtime.turn.pacing import Pacing
+from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
@@ -67,11 +67,17 @@ _NO_ROOM = "{} Work rests until there is room."
 
 
 class _Unwinding:
+    #: Pacing counts all unwinding as one workflow, and no real one has this name.
+    WORKFLOW = ""
+
+    def __init__(self, pacing: Pacing) -> None:
+        self._pacing = pacing
+
     def __str__(self) -> str:
         return "a `finally` block of a workflow that is leaving memory"
 
     def give_up(self, line: str) -> None:
-        """Nobody waits for it."""
+        self._pacing.on_stuck(self.WORKFLOW)
 
 
 #: By type, how its host answers a request that is about neither an actor nor the store.
@@ -147,9 +153,11 @@ class Loop:
 
     def time_to_wait(self) -> float:
         now, services = self._clock.read(), self.services
-        if services.spent:
-            return 0
         longest = _WAIT_IN_DOUBT if self._clock.is_in_doubt else LONGEST_WAIT
+        if services.spent:
+            if not services.pacing.must_wait(_Unwinding.WORKFLOW):
+                return 0
+            longest = SUSPICION
         wait = min(longest, services.sweep.due - now.uptime)
         if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
             return max(min(wait, back_off), 0)
@@ -217,15 +225,20 @@ class Loop:
             self._background.work(self.services.batch.now.uptime, self._run_actors)
 
     def _run_actors(self) -> None:
-        ready, messages, spent = self.cache.ready, self.services.outbox.due, self.services.spent
+        ready, messages = self.cache.ready, self.services.outbox.due
         while ready or messages:
             while messages:
                 self._router.route_message(messages.popleft())
             while ready:
                 ready[0].run()
                 ready.popleft().is_ready = False
-        while spent:
-            self.services.watchdog.run(_Unwinding(), spent.pop().dispose)
+        if self.services.spent and not self.services.pacing.must_wait(_Unwinding.WORKFLOW):
+            self._unwind()
+
+    def _unwind(self) -> None:
+        services = self.services
+        while services.spent:
+            services.watchdog.run(_Unwinding(services.pacing), services.spent.pop().dispose)
 
     def commit(self, is_last: bool = False) -> bool:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
@@ -345,7 +358,7 @@ class Loop:
         self.cache.evict(list(self.cache.live))
         self.services.outbox.due.clear()
         self._background.roll_back()
-        self._run_actors()
+        self._unwind()
 
     def dismiss(self, rejected: Rejection) -> None:
         """Answer every caller that still waits."""

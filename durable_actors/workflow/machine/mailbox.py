@@ -9,8 +9,9 @@ When a branch blocks, `Mailbox.flush` plays signals and decisions in the order o
 
 from __future__ import annotations
 
+import heapq
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from durable_actors.model.errors import BadValue, TimedOut
@@ -47,6 +48,8 @@ class Mailbox:
         self._count = 0
         self._unread: dict[str, deque[_Unread]] = {}
         self._listeners: dict[str, dict[Receive, None]] = {}
+        #: A heap of the names that had a listener and an unread signal, by that signal's tick.
+        self._wanted: list[tuple[int, str]] = []
         #: Tasks whose decisions are deferred, with the ticks of those.
         self._deferred: dict[Undecided, int] = {}
         #: Receives that a branch began or ceased to be blocked on in this step.
@@ -55,13 +58,17 @@ class Mailbox:
     def add(self, signal: SignalReceived) -> None:
         self._count += 1
         unread = _Unread(self._run.next_tick(), self._count, signal.value)
-        self._unread.setdefault(signal.name, deque()).append(unread)
+        queue = self._unread.setdefault(signal.name, deque())
+        queue.append(unread)
+        if len(queue) == 1:
+            self._note_if_wanted(signal.name)
         self.flush()
 
     def listen(self, receive: Receive, active: bool) -> None:
         name = receive._signal.name
         if active:
             self._listeners.setdefault(name, {})[receive] = None
+            self._note_if_wanted(name)
         elif (listeners := self._listeners.get(name)) is not None:
             listeners.pop(receive, None)
             if not listeners:
@@ -80,7 +87,7 @@ class Mailbox:
 
     def flush(self) -> None:
         while self._listeners or self._deferred:
-            name = self.oldest(self._listeners)
+            name = self._oldest_wanted()
             ripe = (
                 task
                 for task, tick in self._deferred.items()
@@ -96,10 +103,21 @@ class Mailbox:
             else:
                 return
 
-    def oldest(self, names: Iterable[str]) -> str | None:
+    def _note_if_wanted(self, name: str) -> None:
+        if name in self._listeners and name in self._unread:
+            heapq.heappush(self._wanted, (self.tick_of(name), name))
+
+    def _oldest_wanted(self) -> str | None:
+        while self._wanted:
+            tick, name = self._wanted[0]
+            if name in self._listeners and name in self._unread and self.tick_of(name) == tick:
+                return name
+            heapq.heappop(self._wanted)
+        return None
+
+    def oldest(self, names: Mapping[str, object]) -> str | None:
         """Which of these names has the oldest unread signal."""
-        heard = (name for name in names if name in self._unread)
-        return min(heard, key=self.tick_of, default=None)
+        return min(names.keys() & self._unread.keys(), key=self.tick_of, default=None)
 
     def tick_of(self, name: str) -> int:
         return self._unread[name][0].tick
@@ -113,6 +131,7 @@ class Mailbox:
         run, unread = self._run, self._unread[name].popleft()
         if not self._unread[name]:
             del self._unread[name]
+        self._note_if_wanted(name)
         if run.past and unread.number in run.past.set_aside:
             run.outputs.append(run.past.set_aside[unread.number])
             return []
