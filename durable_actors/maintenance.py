@@ -23,9 +23,10 @@ from durable_actors.runtime.tables.opening import note_if_original, require_code
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.store import blobs, copies, deed, folder, inspection, replacing, rows
+from durable_actors.store.environment import opening
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
-from durable_actors.store.view import View, opening
+from durable_actors.store.view import View
 from durable_broker import BrokerError, Keyring
 
 StorePath = str | os.PathLike[str]
@@ -54,7 +55,7 @@ class Restored:
 def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
     """Read every page, record and blob, and return what is wrong.
 
-    An engine may be running in another process.
+    An engine may be running, in this process or another.
     """
     store = folder.absolute(path)
     problems: list[str] = []
@@ -66,7 +67,10 @@ def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
             snapshot = None
         try:
             if (store / folder.DATA).is_file():
-                problems += rows.problems(store)
+                found = rows.problems(store)
+                if snapshot is not None:
+                    snapshot.confirm()
+                problems += found
             if snapshot is not None:
                 for instance_id, flaw in repair.flaws(Tables(snapshot)):
                     problems.append(f"instance {instance_id!r}: {flaw}")
@@ -83,7 +87,7 @@ def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
 def backup(path: StorePath, destination: StorePath, *, codec: Codec | None = None) -> None:
     """Copy the store and its blobs, as of one moment, to a new folder.
 
-    An engine may be running in another process.
+    An engine may be running, in this process or another.
     """
     store = folder.absolute(path)
     with (

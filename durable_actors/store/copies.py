@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -13,12 +14,13 @@ import lmdb
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
 from durable_actors.store import deed, folder, head, inspection, keys, rows
+from durable_actors.store.environment import open_environment
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import create
-from durable_actors.store.view import View, open_environment
+from durable_actors.store.view import View
 
 #: Whether the row with this key is to be copied.
 Wanted = Callable[[bytes], bool]
@@ -63,7 +65,9 @@ def writing(path: Path) -> Iterator[None]:
     except PermissionError as error:
         raise Refused(f"{path} cannot be written: {error.strerror}") from error
     except (OSError, lmdb.Error) as error:
-        raise StoreFull(f"{path} cannot be written: {error}") from error
+        code = getattr(error, "errno", getattr(error, "code", 0))
+        kind = Refused if code in (errno.EMFILE, errno.ENFILE, errno.EROFS) else StoreFull
+        raise kind(f"{path} cannot be written: {error}") from error
 
 
 def write(source: View, file: Path, wanted: Wanted, version: int = folder.FORMAT) -> None:

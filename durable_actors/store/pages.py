@@ -30,6 +30,7 @@ _PAGE_SIZES = [2**power for power in range(12, 16)]
 
 class MetaPage(NamedTuple):
     page_size: int
+    free_root: int
     root: int
     last_page: int
     transaction: int
@@ -84,7 +85,7 @@ class Pages:
         if len(data) < _META.size:
             return None
         fields = _META.unpack(data)
-        meta = MetaPage(fields[4], *fields[-3:])
+        meta = MetaPage(fields[4], fields[11], *fields[-3:])
         is_sound = fields[0] == _MAGIC and meta.page_size in _PAGE_SIZES
         return meta if is_sound and offset in (0, meta.page_size) else None
 
@@ -153,6 +154,37 @@ class Pages:
                 yield from self.misfiled(meta, child, start, stop)
         elif keys and (keys[0] < low or (high is not None and keys[-1] >= high)):
             yield number
+
+    def freed_since(self, meta: MetaPage, transaction: int) -> int:
+        """How many bytes this transaction and the later ones have put on the free list."""
+        waiting, pages = [meta.free_root] * (meta.free_root != _NO_PAGE), 0
+        seen = set[int]()
+        while waiting:
+            number = waiting.pop()
+            page = self._read(number * meta.page_size, meta.page_size)
+            is_branch, nodes, _ = _nodes(page if number not in seen else b"", number)
+            seen.add(number)
+            for node in reversed(nodes):
+                is_recent = int.from_bytes(node.key, sys.byteorder) >= transaction
+                if is_branch:
+                    waiting.append(node.size | node.flags << 32)
+                elif is_recent:
+                    pages += node.size // _NUMBER.size - 1  # a count, and the pages' numbers
+                if not is_recent:
+                    break
+        return pages * meta.page_size
+
+    def disown_after(self, transaction: int) -> None:
+        """Erase the header of the next transaction, which failed. The file must be writable.
+
+        LMDB leaves its roots under the number before, which is just what one flipped bit in a good
+        header looks like. So that place gets a copy of the good header instead.
+        """
+        size = self.metas[0].page_size
+        good, failed = (_PAGE.size + size * (n % 2) for n in (transaction, transaction + 1))
+        header = os.pread(self._descriptor, _META.size - _NUMBER.size, good)
+        os.pwrite(self._descriptor, header + _NUMBER.pack(transaction - 1), failed)
+        os.fsync(self._descriptor)
 
     def _read(self, offset: int, size: int) -> bytes:
         try:

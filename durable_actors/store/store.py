@@ -13,8 +13,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import lmdb
 import msgspec
@@ -23,11 +23,13 @@ from durable_actors.model.errors import StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import seal
+from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
+from durable_actors.store.pages import Pages
 from durable_actors.store.space import Space
-from durable_actors.store.view import DAMAGE, View, open_environment, opening
+from durable_actors.store.view import View
 
 FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
@@ -35,11 +37,24 @@ FOLD_RECORDS = 20_000
 #: What a row may take in the two trees besides its value, in pages that are half full.
 _ROW_BYTES = 120 + 2 * keys.KEY_BYTES
 
+#: What a commit may rewrite besides its record. A reader keeps the old pages from being reused.
+_COMMIT_BYTES = 64 * 1024
+
 _encode = msgspec.msgpack.Encoder().encode
 
 log = logging.getLogger("durable_actors.engine")
 
 Change = Callable[["lmdb.Transaction[bytes]"], object]
+
+
+class _Held(NamedTuple):
+    """What the oldest reader holds: the pages that were freed after the state that it reads."""
+
+    state: int = 0
+    process: int = 0
+    #: The last transaction whose pages are in `size`.
+    counted: int = 0
+    size: int = 0
 
 
 class Store(View):
@@ -57,11 +72,22 @@ class Store(View):
             inspection.check_structure(self.path, inspection.check_file(self.path))
             inspection.check_newest(self.path)
             self.space = Space(self.path / folder.DATA, max_size)
-            env = undo.enter_context(open_environment(self.path, self.space.size))
-            super().__init__(env, folder.require_store(self.path))
+            undo.callback(self.space.file.close)
+            shared = Environment.acquire(self.path, self.space.size, writable=True)
+            undo.callback(shared.release)
+            #: The last good transaction, while the header after it is still to be erased.
+            self._mend_after: int | None = None
+            version = folder.require_store(self.path)
+            shared.open_trees(version)
+            super().__init__(shared, version)
+            undo.callback(self._end_reading)
             self._begin_writing()
             self._migrate()
-            undo.pop_all()
+            self._holdings = undo.pop_all()
+
+    @property
+    def _env(self) -> lmdb.Environment:
+        return self._shared.handle()
 
     def _begin_writing(self) -> None:
         self._tail, self._tail_bytes = self._read_journal()
@@ -75,6 +101,7 @@ class Store(View):
         #: At most this much of the file is in use. It is measured only when it matters.
         self._used = self.space.size
         self._admitted = 0
+        self._held = _Held()
 
     def _migrate(self) -> None:
         """Bring a format 1 store to format 2. After a kill, the next opening carries on.
@@ -87,7 +114,8 @@ class Store(View):
         if self.format == 1:
             self._write(lambda txn: keys.begin_copying(self._env, txn))
             folder.mark_migrated(self.path)
-            self.format, self._keys = 2, self._env.open_db(keys.NAME, create=False)
+            self.format = 2
+            self._shared.open_trees(2)
         if not self._has_uncopied_keys():
             return
         try:
@@ -118,8 +146,9 @@ class Store(View):
             raise StoreDamaged(f"the store at {self.path} has hidden rows; {inspection.ADVICE}")
 
     def close(self) -> None:
-        self._env.close()
-        self._lock.close()
+        with self._holdings, contextlib.suppress(OSError, lmdb.Error):
+            self._end_reading()
+            self._mend()
 
     def put(self, table: bytes, key: bytes, value: bytes | None) -> None:
         """Write a row, or with None delete it."""
@@ -174,7 +203,7 @@ class Store(View):
             if not self._fold_all():
                 raise
             self._write(append, last=self._head.last + 1)
-        self._used += 2 * len(record) + 4096
+        self._used += 2 * len(record) + _COMMIT_BYTES
         self._tail_bytes += len(record)
         self._tail_need += need
         self._tail.absorb(pending)
@@ -251,7 +280,11 @@ class Store(View):
         self._measure()
         while (short := self._shortfall(size, urgency)) > 0:
             if not self._grow(short):
-                if not self._fold_all():
+                if self._held.size >= short:
+                    # A fold would only leave more pages to the reader.
+                    if not self._shared.evict_readers():
+                        break
+                elif not self._fold_all():
                     break
                 self._measure()
         # A purge is let in whenever it physically fits, since nothing else can make room.
@@ -274,12 +307,31 @@ class Store(View):
         self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
         if self._used > self.space.size:  # or the file would be grown to fit a flipped bit
             raise StoreDamaged(f"the store at {self.path} miscounts its pages; {inspection.ADVICE}")
+        self._measure_held()
+        self._used = min(self._used + self._held.size, self.space.size)
+
+    def _measure_held(self) -> None:
+        """Count the free pages that cannot be used again until the oldest reader has gone."""
+        newest = self._reader().id()
+        state, process = min(self._shared.readers(), default=(newest, 0))
+        if state < newest and self._env.reader_check():
+            state, process = min(self._shared.readers(), default=(newest, 0))
+        if state != self._held.state or state == newest:
+            self._held = _Held(state, process, counted=state)
+        if self._held.counted < newest:
+            pages = Pages(self.space.file)
+            size = self._held.size + pages.freed_since(pages.metas[0], self._held.counted + 1)
+            self._held = _Held(state, process, newest, size)
 
     def _grow(self, by: int) -> bool:
-        if has_grown := self.space.grow(by):
+        before = self.space.size
+        if self.space.grow(by):
             self._end_reading()
-            self._env.set_mapsize(self.space.size)
-        return has_grown
+            try:
+                self._shared.fit(self.space.size, self.space.limit)
+            except lmdb.Error:
+                self.space.give_back(before)
+        return self.space.size > before
 
     def _write(self, change: Change, **progress: int) -> None:
         nudges = 0
@@ -288,9 +340,10 @@ class Store(View):
                 return self._transact(change, progress)
             except lmdb.MapFullError:
                 self._env.reader_check()
-                if self._grow(1):
+                if self._grow(1) or self._shared.evict_readers():
                     continue
                 if nudges == 2:
+                    self._measure_held()
                     raise self._full(self.space.obstacle) from None
                 # Freed pages can be used again only two transactions later.
                 nudges += 1
@@ -302,19 +355,59 @@ class Store(View):
         serial, folded, last = self._head
         new = Head(serial + 1, progress.get("folded", folded), progress.get("last", last))
         try:
-            with self._env.begin(write=True) as txn:
+            with self._shared.lock, self._writing() as txn:
                 change(txn)
                 txn.put(head.KEY, new.sealed())
         except lmdb.MapFullError:
             raise
         except DAMAGE as error:
             raise StoreDamaged(f"the store at {self.path} cannot be written: {error}") from error
-        except lmdb.Error as error:
+        except (lmdb.Error, OSError) as error:
             raise self._full(f"its disk refused a write ({error})") from error
         self._head = new
+        if self._shared.is_wide:
+            self.space.cover(self._end_of_pages())
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[lmdb.Transaction[bytes]]:
+        self._mend()
+        self._shared.fit(self.space.size, self.space.limit)
+        if self._shared.is_wide and self._fold is not None:
+            # A wide map does not stop LMDB at the end of the file, so the file keeps ahead of it.
+            end = self._end_of_pages()
+            if (short := end + min(end + self._fold_need, FOLD_BYTES) - self.space.size) > 0:
+                self._grow(short)
+        last_good = self._env.info()["last_txnid"]
+        try:
+            with self._env.begin(write=True) as txn:
+                yield txn
+        except lmdb.Error:
+            if self._shared.has_panicked():
+                self._mend_after = last_good
+                with contextlib.suppress(OSError):  # the next write tries again
+                    self._mend()
+            raise
+
+    def _mend(self) -> None:
+        """Undo a failed write of a header. Nothing more is written until that is on disk."""
+        if self._mend_after is not None:
+            try:
+                Pages(self.space.file).disown_after(self._mend_after)
+            finally:
+                self._shared.reopen()
+            self._mend_after = None
+
+    def _end_of_pages(self) -> int:
+        return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
 
     def _full(self, why: str) -> StoreFull:
-        return StoreFull(f"the store at {self.path} is full: {why}. Purge instances or make room.")
+        advice = "Purge instances or make room."
+        if self._held.size >= self.space.margin(Urgency.STOPPING):
+            advice = (
+                f"A reader in process {self._held.process} keeps {self._held.size:,} free bytes "
+                "from being used again. Let it finish, or end it."
+            )
+        return StoreFull(f"the store at {self.path} is full: {why}. {advice}")
 
 
 def _need(layer: Layer, size: int) -> int:

@@ -2,101 +2,60 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import heapq
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
-from pathlib import Path
+from typing import Any
 
 import lmdb
 import msgspec
 
-from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder, head, keys
 from durable_actors.store.checksums import damaged, has_sound_key, unseal
+from durable_actors.store.environment import DAMAGE, Environment
 from durable_actors.store.fold import sealed_rows
 from durable_actors.store.head import Head
 from durable_actors.store.inspection import ADVICE
 from durable_actors.store.layer import Layer, Stretch, decode_layer
-from durable_actors.store.space import allocate
 
 _decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
-
-
-DAMAGE = (
-    lmdb.BadTxnError,
-    lmdb.BadValsizeError,
-    lmdb.CorruptedError,
-    lmdb.CursorFullError,
-    lmdb.IncompatibleError,
-    lmdb.InvalidError,
-    lmdb.NotFoundError,
-    lmdb.PageFullError,
-    lmdb.PageNotFoundError,
-    lmdb.PanicError,
-    lmdb.VersionMismatchError,
-)
-
-
-def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.Environment:
-    readers = path / folder.READERS
-    if not readers.exists() or not readers.stat().st_size:
-        # LMDB would map it without blocks, which on a full disk is a SIGBUS.
-        try:
-            allocate(readers, 8192)
-        except OSError as error:
-            if not (readonly and error.errno == errno.EROFS):  # there, LMDB does without
-                raise
-    return lmdb.open(
-        str(path),
-        map_size=map_size,
-        max_dbs=3,
-        mode=0o700,
-        readonly=readonly,
-        create=False,
-        readahead=False,
-        lib_version=0,
-    )
-
-
-@contextlib.contextmanager
-def opening(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong in opening a store into one of our errors."""
-    try:
-        yield
-    except DAMAGE as error:
-        raise StoreDamaged(f"the data in {path} is damaged, or not a store's: {error}") from None
-    except (OSError, lmdb.Error) as error:
-        if "already open in this process" in str(error):
-            raise Refused(
-                f"the store at {path} is already open in this process, and LMDB allows that only "
-                "once; do this in another process, for example with the command line"
-            ) from None
-        is_full = getattr(error, "errno", getattr(error, "code", 0)) in (errno.ENOSPC, errno.EDQUOT)
-        kind = StoreFull if is_full else Refused
-        raise kind(f"the store at {path} cannot be opened: {error}") from error
 
 
 class View:
     """Tables of rows, and logs of entries, each known by a name that is no other's prefix."""
 
-    def __init__(self, env: lmdb.Environment, version: int) -> None:
-        self._env = env
+    def __init__(self, shared: Environment, version: int) -> None:
+        self._shared = shared
         self.format = version
-        self._data = env.open_db(b"data", create=False)
-        self._journal = env.open_db(b"journal", create=False)
-        self._keys = env.open_db(keys.NAME, create=False) if version > 1 else None
-        self._main = env.open_db()
         self._layers: list[Layer] = []
         self._txn: lmdb.Transaction[memoryview] | None = None
         self._head = Head.read(self._reader().get(head.KEY, db=self._main))
 
+    def _tree(self, name: bytes | None) -> Any:
+        return self._shared.tree(name)
+
+    @property
+    def _main(self) -> Any:
+        return self._tree(None)
+
+    @property
+    def _data(self) -> Any:
+        return self._tree(b"data")
+
+    @property
+    def _journal(self) -> Any:
+        return self._tree(b"journal")
+
+    @property
+    def _keys(self) -> Any:
+        return self._tree(keys.NAME) if self.format > 1 else None
+
     def _reader(self) -> lmdb.Transaction[memoryview]:
         """What it returns points into the map, and must be copied before the next write."""
         if self._txn is None:
-            self._txn = self._env.begin(db=self._data, buffers=True)
+            self._txn = self._shared.begin(buffers=True)
         return self._txn
 
     def _end_reading(self) -> None:
@@ -132,12 +91,12 @@ class View:
                 raise damaged(key)
             if key not in changed and not any(key[:length] in tail.dropped for length in lengths):
                 unseal(key, sealed)
-                if self._keys is not None:
+                if self.format > 1:
                     keys.confirm(key, sealed, txn.get(key, db=self._keys))
                 yield key, sealed
 
     def file_size(self) -> int:
-        return Path(self._env.path(), folder.DATA).stat().st_size
+        return (self._shared.path / folder.DATA).stat().st_size
 
     def get(self, table: bytes, key: bytes) -> bytes | None:
         for layer in self._layers:
@@ -150,7 +109,7 @@ class View:
             txn, wanted = self._reader(), table + key
             cursor = txn.cursor()
             sealed = cursor.value() if _seek(cursor, wanted) == wanted else None
-            if self._keys is not None:
+            if self.format > 1:
                 keys.confirm(wanted, sealed, txn.get(wanted, db=self._keys))
             return None if sealed is None else unseal(wanted, sealed)
         except DAMAGE:
@@ -234,7 +193,7 @@ class View:
             if reverse and key != bound:
                 key = _key_at(cursor, cursor.prev() if key else cursor.last())
             escort = None
-            if self._keys is not None:
+            if self.format > 1:
                 escort = keys.Escort(self._reader().cursor(self._keys), name, bound, reverse)
             while key.startswith(name):
                 if escort is not None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import sys
-from itertools import islice
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 import click
 
@@ -12,6 +15,7 @@ from durable_actors.cli.parsing.options import engine_command
 from durable_actors.cli.place import Place
 from durable_actors.cli.rendering import phrases
 from durable_actors.cli.rendering.output import Output, say
+from durable_actors.hosts.reader import Reader
 from durable_actors.model.info import Info
 
 
@@ -23,11 +27,34 @@ from durable_actors.model.info import Info
 def list_instances(output: Output, place: Place, matching: Filter, limit: int | None) -> None:
     """List instances, newest first."""
     with place.reader() as reader:
-        infos = islice(matching.infos(reader), limit)
+        infos: Iterator[Info] = islice(matching.infos(reader), limit)
+        first = list(islice(infos, 1))
+        hint = "" if first or output.as_json else matching.hint(reader)
+        infos = chain(first, infos)
+        rows: Iterable[Sequence[str]] = map(_row, infos)
         if output.as_json:
-            output.document(list(infos))
-        elif not output.table(("ID", "WORKFLOW", "STATUS", "CREATED", "DETAIL"), map(_row, infos)):
-            say(f"No instances{matching.hint(reader)}")
+            document = list(infos)
+        elif isinstance(reader, Reader):
+            rows = _read_ahead(iter(rows))
+        else:
+            return _print_table(output, rows, hint)
+    # A pager can hold the output up for days, and an open store's freed pages are not reused.
+    if output.as_json:
+        output.document(document)
+    else:
+        _print_table(output, rows, hint)
+
+
+def _print_table(output: Output, rows: Iterable[Sequence[str]], hint: str) -> None:
+    if not output.table(("ID", "WORKFLOW", "STATUS", "CREATED", "DETAIL"), rows):
+        say(f"No instances{hint}")
+
+
+def _read_ahead(rows: Iterator[Sequence[str]]) -> Iterator[Sequence[str]]:
+    """Take all the rows now. They are kept compressed, since there may be millions."""
+    batches = iter(lambda: list(islice(rows, 1000)), [])
+    packed = [zlib.compress(json.dumps(batch).encode(), 1) for batch in batches]
+    return (row for batch in packed for row in json.loads(zlib.decompress(batch)))
 
 
 def _row(info: Info) -> tuple[str, ...]:
