@@ -62,7 +62,12 @@ class Offload(Codec):
             blobs.write(self._folder(local) / blobs.check_name(reference), data, local.mode)
         else:
             self._files.makedirs(self._root, exist_ok=True)
-            self._files.pipe_file(self._path(reference), data)
+            try:
+                self._files.pipe_file(self._path(reference), data)
+            except BaseException:
+                with contextlib.suppress(Exception):  # the search for stray blobs finds it then
+                    self.delete(reference)
+                raise
         return reference
 
     def get(self, reference: str) -> bytes:

@@ -42,7 +42,7 @@ class Offline(Instances):
 
     A start, signal or cancel is durable on return, and takes effect when an engine next opens.
     Only `start` and `schedules.create` need `code`. Queries, updates, triggers and backfills are
-    `Refused`. It is for one thread.
+    `Refused`. `max_size` is that of the last engine, unless it is given. It is for one thread.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Offline(Instances):
     ) -> None:
         registry, checked = Registry(code), Settings.checked(settings)
         folder.require_store(folder.absolute(path))
-        self._store = Store(path, checked.max_size)
+        self._store = Store(path, checked.max_size, is_guest=True)
         try:
             watchdog = Watchdog(None, lambda: None)
             self._loop = Loop(

@@ -19,7 +19,7 @@ from typing import Any
 
 import lmdb
 
-from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
+from durable_actors.model.errors import Refused, StoreDamaged, StoreFull, StoreLocked
 from durable_actors.store import folder, keys
 from durable_actors.store.space import allocate, headroom
 
@@ -42,6 +42,10 @@ DAMAGE = (
 MOST_READERS = 120
 #: How long to wait for the slot of a reader that is about to be turned away.
 _SLOT_PATIENCE = 2.0
+
+
+class SameProcessId(StoreLocked):
+    """A process in another PID namespace has both our id and the store."""
 
 
 def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.Environment:
@@ -81,10 +85,10 @@ def opening(path: Path) -> Iterator[None]:
     except lmdb.ReadersFullError:
         raise Refused(f"the store at {path} has too many readers; close some of them") from None
     except lmdb.LockError:
-        raise Refused(
+        raise SameProcessId(
             f"the store at {path} is open in another container, by a process whose id is also "
-            f"{os.getpid()}, and LMDB tells readers apart by their ids; let the containers share "
-            "a PID namespace, or run this inside the other one"
+            f"{os.getpid()}, and LMDB tells readers apart by their ids; try again when that has "
+            "ended, or let the containers share a PID namespace"
         ) from None
     except (OSError, lmdb.Error) as error:
         is_full = getattr(error, "errno", getattr(error, "code", 0)) in (errno.ENOSPC, errno.EDQUOT)

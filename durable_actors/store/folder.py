@@ -21,6 +21,7 @@ DATA = "data.mdb"
 READERS = "lock.mdb"
 KEYRING = "keys.json"
 _LOCK = "engine.lock"
+_MAX_SIZE = "max-size"
 #: Written last, so its presence says that the store was created whole.
 MARKER = "format"
 _TITLE = "durable-actors store "
@@ -115,6 +116,26 @@ def mark_current(folder: Path) -> None:
         mark_created(folder)
     elif version < FORMAT:
         mark_migrated(folder)
+
+
+def max_size_of(folder: Path) -> int | None:
+    """The `max_size` of the last engine on this store."""
+    try:
+        text = (folder / _MAX_SIZE).read_bytes().strip()
+    except FileNotFoundError:
+        return None
+    return int(text) or None if text.isdigit() else None
+
+
+def note_max_size(folder: Path, max_size: int | None) -> None:
+    """Overwriting in place needs no new space, so a change is noted on a full disk too."""
+    if max_size != max_size_of(folder):
+        descriptor = os.open(folder / _MAX_SIZE, os.O_WRONLY | os.O_CREAT, 0o600)
+        with open(descriptor, "wb", buffering=0) as file:
+            hand_over(folder / _MAX_SIZE)
+            file.write(f"{max_size or 0:<20}\n".encode())
+            os.fsync(descriptor)
+        sync(folder)
 
 
 def hand_over(path: Path, like: Path | None = None) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import lmdb
 
-from durable_actors.model.errors import Refused, StoreDamaged
+from durable_actors.model.errors import DurableError, Refused, StoreDamaged
 from durable_actors.store import folder, inspection
-from durable_actors.store.environment import Environment, Pin, opening
+from durable_actors.store.environment import Environment, Pin, SameProcessId, opening
 from durable_actors.store.view import View
 
 
@@ -62,6 +62,23 @@ class Snapshot(View):
 
     def close(self) -> None:
         self._close()
+
+
+def is_process_id_taken(path: str | os.PathLike[str]) -> bool:
+    """Whether a process of another container keeps this one from reading the store."""
+    store = folder.absolute(path)
+    try:
+        with opening(store):
+            folder.require_store(store)
+            with folder.pairing(store, fcntl.LOCK_SH):
+                shared = Environment.acquire(store, inspection.check_file(store))
+            try:
+                shared.unpin(shared.pin())
+            finally:
+                shared.release()
+    except DurableError as error:  # any other will come again when the store is opened
+        return isinstance(error, SameProcessId)
+    return False
 
 
 def _release(holdings: contextlib.ExitStack, owner: int) -> None:

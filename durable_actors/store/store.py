@@ -61,7 +61,10 @@ class Store(View):
     """A store that is open for writing. It is created if the folder is new or empty, and migrated
     if it has an older format."""
 
-    def __init__(self, path: str | os.PathLike[str], max_size: int | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], max_size: int | None = None, is_guest: bool = False
+    ) -> None:
+        """The store remembers `max_size`. A guest gets that by default, and does not change it."""
         self.path = folder.absolute(path)
         with opening(self.path), contextlib.ExitStack() as undo:
             folder.prepare(self.path)
@@ -71,6 +74,11 @@ class Store(View):
                 create(self.path)
             inspection.check_structure(self.path, inspection.check_file(self.path))
             inspection.check_newest(self.path)
+            if is_guest:
+                max_size = max_size or folder.max_size_of(self.path)
+            else:
+                with contextlib.suppress(OSError):  # an engine must open on a full disk
+                    folder.note_max_size(self.path, max_size)
             self.space = Space(self.path / folder.DATA, max_size)
             undo.callback(self.space.file.close)
             shared = Environment.acquire(self.path, self.space.size, writable=True)

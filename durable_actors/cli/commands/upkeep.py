@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 
 import click
 
@@ -10,6 +11,7 @@ from durable_actors import maintenance
 from durable_actors.cli.parsing import completion
 from durable_actors.cli.parsing.app import App
 from durable_actors.cli.parsing.options import store_command
+from durable_actors.cli.processes.children import die_with
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.cli.rendering.phrases import counted
 from durable_actors.cli.rendering.progress import working
@@ -17,6 +19,9 @@ from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.store import folder
 from durable_actors.store.inspection import ADVICE
+from durable_actors.store.snapshot import is_process_id_taken
+
+_MOST_FORKS = 8
 
 
 def _named(path: str, what: str = "--store") -> str:
@@ -38,6 +43,21 @@ _app_option = click.option(
 )
 
 
+def _take_a_free_process_id(store: str) -> None:
+    """Carry on in a child while an engine in another container has our id, as when both are 1.
+
+    Call it before any thread is started, and so before APP is loaded.
+    """
+    for _ in range(_MOST_FORKS):
+        if not is_process_id_taken(store):
+            return
+        parent = os.getpid()
+        if child := os.fork():
+            code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            raise SystemExit(code if code >= 0 else 128 - code)
+        die_with(parent)
+
+
 def _codec(app_name: str | None) -> Codec | None:
     return App.load(app_name).settings.get("codec") if app_name else None
 
@@ -46,7 +66,9 @@ def _codec(app_name: str | None) -> Codec | None:
 @_app_option
 def verify(output: Output, store: str, app_name: str | None) -> None:
     """Read the whole store and its blobs, and report damage. An engine may be running."""
-    store, codec = _named(store), _codec(app_name)
+    store = _named(store)
+    _take_a_free_process_id(store)
+    codec = _codec(app_name)
     with working("Verifying"):
         problems = maintenance.verify(store, codec=codec)
     output.subject |= {"store": store, "problems": problems}
@@ -66,7 +88,9 @@ def verify(output: Output, store: str, app_name: str | None) -> None:
 @_app_option
 def backup(output: Output, store: str, destination: str, app_name: str | None) -> None:
     """Copy the store and its blobs to DEST, a new or empty folder. An engine may be running."""
-    store, destination, codec = _named(store), _named(destination, "DEST"), _codec(app_name)
+    store, destination = _named(store), _named(destination, "DEST")
+    _take_a_free_process_id(store)
+    codec = _codec(app_name)
     with working("Backing up"):
         maintenance.backup(store, destination, codec=codec)
     say(f"Backed up {store} to {destination}.")
