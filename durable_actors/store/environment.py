@@ -157,6 +157,8 @@ class Environment:
     def handle(self) -> lmdb.Environment:
         if self._lmdb is None:
             with self.lock:
+                if not self._users:
+                    raise Refused(f"the store at {self.path} is closed")
                 if self._lmdb is None:
                     self._lmdb = open_environment(self.path, self._map_size, not self._is_writable)
                     self._lmdb.reader_check()

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import lmdb
 import msgspec
 
-from durable_actors.model.errors import StoreDamaged, StoreFull
+from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import seal
@@ -378,6 +378,8 @@ class Store(View):
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[lmdb.Transaction[bytes]]:
+        if self.space.file.closed:  # a reader may have kept the environment open
+            raise Refused(f"the store at {self.path} is closed")
         self._mend()
         self._shared.fit(self.space.size, self.space.limit)
         if self._shared.is_wide and self._fold is not None:

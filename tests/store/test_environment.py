@@ -243,6 +243,17 @@ def test_a_reader_keeps_its_moment_while_its_own_process_grows_the_store(store, 
         assert len(opened.get(b"t", bytes(8))) == 300_000
 
 
+def test_a_closed_store_writes_nothing_and_does_not_open_itself_again(store):
+    opened = Store(store)
+    write(opened, 0)
+    with contextlib.closing(Snapshot(store)):
+        opened.close()
+        with pytest.raises(Refused, match="is closed"):
+            opened.fold()
+    with pytest.raises(Refused, match="is closed"):
+        opened.get(b"t", b"absent")
+
+
 def test_a_reader_gives_way_to_the_engine_of_its_own_process(store):
     with contextlib.closing(Store(store, 2**21)) as opened:
         snapshot = Snapshot(store)
