@@ -217,6 +217,7 @@ class Store(View):
         self._tail.absorb(pending)
 
     def rollback(self) -> None:
+        self._order.forget(self._pending)
         self._pending = self._layers[0] = Layer()
         self._admitted = 0
 
@@ -252,6 +253,7 @@ class Store(View):
             self._write(lambda txn: fold.trim(txn, self._journal), folded=fold.last_record)
             self._fold, self._fold_need = None, 0
             self._layers.pop()
+            self._order.forget()
             return
         try:
             self._write(lambda txn: fold.write_slice(txn, self._data, self._keys))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
@@ -19,6 +18,7 @@ from durable_actors.store.fold import sealed_rows
 from durable_actors.store.head import Head
 from durable_actors.store.inspection import ADVICE
 from durable_actors.store.layer import Layer, Stretch, decode_layer
+from durable_actors.store.order import KeyOrder
 
 _decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
 
@@ -30,6 +30,7 @@ class View:
         self._shared = shared
         self.format = version
         self._layers: list[Layer] = []
+        self._order = KeyOrder()
         self._txn: lmdb.Transaction[memoryview] | None = None
         self._head = Head.read(self._reader().get(head.KEY, db=self._main))
 
@@ -122,7 +123,7 @@ class View:
         sources = []
         for layer in self._layers:
             if rows := layer.rows.get(table):
-                sources.append(_in_order(rows, start, reverse))
+                sources.append(self._order.scan(rows, start, reverse))
             if table in layer.dropped:
                 break
         else:
@@ -231,15 +232,6 @@ def _key_at(cursor: lmdb.Cursor[memoryview], is_there: bool) -> bytes:
     if not has_sound_key(key, sealed):
         raise damaged(key)
     return bytes(key)
-
-
-def _in_order(
-    rows: dict[bytes, bytes | None], start: bytes | None, reverse: bool
-) -> Iterator[tuple[bytes, bytes | None]]:
-    keys = sorted(rows)
-    if start is not None:
-        keys = keys[: bisect_right(keys, start)] if reverse else keys[bisect_left(keys, start) :]
-    return ((key, rows[key]) for key in (reversed(keys) if reverse else keys))
 
 
 def _entries_from(log: bytes, stretch: Stretch, position: int) -> list[bytes]:

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import secrets
 import socket
-import threading
 from collections.abc import Iterator
 from functools import partial
 
@@ -18,8 +17,6 @@ from durable_actors.cli.place import Place
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.client.instances import Instances
 from durable_actors.model.errors import Refused
-
-_one_reader = threading.Lock()
 
 
 @engine_command()
@@ -71,8 +68,7 @@ def ui(output: Output, place: Place, port: int, read_only: bool) -> None:
 @contextlib.contextmanager
 def _engine_or_store(place: Place) -> Iterator[Instances]:
     """Chosen for each request, since engines come and go, and an open reader pins the file."""
-    # LMDB lets a process have a store open only once.
-    with _one_reader, place.reader() as reader:
+    with place.reader() as reader:
         yield reader
 
 
