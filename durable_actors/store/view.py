@@ -117,9 +117,12 @@ class View:
             raise damaged(table + key) from None
 
     def scan(
-        self, table: bytes, start: bytes | None = None, reverse: bool = False
+        self, table: bytes, start: bytes | None = None, reverse: bool = False, within: bytes = b""
     ) -> Iterator[tuple[bytes, bytes]]:
-        """Rows in key order, from `start` on. Finish reading before the next write."""
+        """Rows in key order, from `start` on. Finish reading before the next write.
+
+        It ends at the first key that does not begin with `within`, even that of a deleted row.
+        """
         sources = []
         for layer in self._layers:
             if rows := layer.rows.get(table):
@@ -131,6 +134,8 @@ class View:
         previous = None
         # The merge is stable, so of equal keys the newest layer's comes first.
         for key, value in heapq.merge(*sources, key=itemgetter(0), reverse=reverse):
+            if not key.startswith(within):
+                return
             if key != previous and value is not None:
                 yield key, value
             previous = key

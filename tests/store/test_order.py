@@ -1,7 +1,10 @@
+from contextlib import closing
 from itertools import islice
 from random import Random
 
+from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.store.order import KeyOrder
+from durable_actors.store.store import Store
 
 
 def test_scans_between_writes_give_what_sorting_would():
@@ -38,3 +41,22 @@ def test_short_scans_of_a_growing_table_do_not_sort_it_again():
         rows[key := Key(random.randbytes(8))] = b""
         assert next(order.scan(rows, key, False)) == (key, b"")
     assert len(comparisons) < 2000 * 40
+
+
+def test_letting_go_of_blobs_does_not_pass_over_those_already_let_go(store, monkeypatch):
+    passed, scan = [], KeyOrder.scan
+
+    def counted(*arguments):
+        for row in scan(*arguments):
+            passed.append(row)
+            yield row
+
+    monkeypatch.setattr(KeyOrder, "scan", counted)
+    with closing(Store(store)) as opened:
+        references = BlobReferences(opened)
+        for number in range(1, 501):
+            references.take(f"blob-{number}", number, 1)
+        for number in range(500, 0, -1):
+            references.let_go(number)
+        assert len(passed) < 3 * 500
+        assert list(references.held()) == []

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 from hashlib import blake2b
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Generic, TypeVar
 
 from durable_actors.store.store import Store
@@ -83,8 +83,7 @@ class BlobReferences(Generic[V]):
 
     def let_go(self: BlobReferences[Store], number: int, run: int | None = None) -> None:
         prefix = number.to_bytes(8) + (b"" if run is None else run.to_bytes(8))
-        rows = takewhile(lambda row: row[0].startswith(prefix), self.store.scan(_HOLDS, prefix))
-        for hold, reference in list(rows):
+        for hold, reference in list(self.store.scan(_HOLDS, prefix, within=prefix)):
             self.store.put(_HOLDS, hold, None)
             self._count(reference.decode(), -1)
 
