@@ -23,12 +23,15 @@ from durable_broker.addresses import Context, Socket
 from durable_broker.dispatcher import LEASE
 from durable_broker.errors import BrokerError, Malformed, Rejected
 from durable_broker.keys import Key
+from durable_broker.knock import Knock
 from durable_broker.protocol import Decoder, Item, OtherVersion
 from durable_broker.waiting import Waiter, has_input
 
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5
 #: A handshake can also be cut short by a broker that dies, so once is no proof of a wrong key.
 _BAD_HANDSHAKES = 3
+#: A broker hangs up on a wrong key at once. A later end of the handshake is someone's timeout.
+_PROMPTLY = 4.0
 _FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
@@ -82,7 +85,9 @@ class Link:
         self._retry = _FIRST_RETRY
         self._bad_handshakes = 0
         self._is_key_proven = False
-        self._was_reached = self._has_shaken = False
+        #: When the handshake began, for as long as it is under way.
+        self._shaking_since: float | None = None
+        self._knock: Knock | None = None
 
     def stop(self) -> None:
         self._stopping = True
@@ -97,7 +102,7 @@ class Link:
     def open(self, session: Session) -> None:
         """Begin to connect now. In one process, the broker knows the session on return."""
         self._due = math.inf if self.is_local else monotonic() + 1.5 * self._lease
-        self._was_reached = self._has_shaken = False
+        self._shaking_since = None
         try:
             endpoint = self._cleanup.enter_context(addresses.endpoint(self.address))
             socket = self._socket = self._new_socket()
@@ -128,8 +133,11 @@ class Link:
                     self._read(session)
                 if self._monitor in ready:
                     self._read_events(session)
+                if self._knock and (is_answered := self._knock.is_answered()) is not None:
+                    self._judge_handshake(is_answered)
+                    self._break(session)
                 if not self.is_connected and monotonic() >= self._due:
-                    self._break(session) if self._socket else self.open(session)
+                    self._break(session) if self._socket or self._knock else self.open(session)
                 timeout = session.on_idle()
                 self._flush(session)
         finally:
@@ -207,21 +215,28 @@ class Link:
         while self._monitor is not None and has_input(self._monitor):
             (event,) = struct.unpack_from("=h", self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_CONNECTED:
-                self._was_reached = True
+                self._shaking_since = monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._bad_handshakes, self._has_shaken, self._is_key_proven = 0, True, True
+                self._bad_handshakes, self._shaking_since, self._is_key_proven = 0, None, True
                 self._send([(protocol.HELLO, session.hello())])
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
             elif event & (_FAILED_HANDSHAKE | _ENDED):
-                if self._key and self._was_reached and not self._has_shaken:
-                    self._count_bad_handshake()
                 self._read(session)
                 if self._socket is not None:
                     self._break(session)
+                since = self._shaking_since
+                if self._key and since is not None and monotonic() - since < _PROMPTLY:
+                    self._start_knock()
 
-    def _count_bad_handshake(self) -> None:
-        self._bad_handshakes += 1
+    def _start_knock(self) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # the next bad handshake brings another chance
+            self._knock = Knock(self._context, self.address, "[" in self.address)
+            self._waiter.watch([self._knock.socket])
+            self._due = monotonic() + _PROMPTLY
+
+    def _judge_handshake(self, is_anyone_there: bool) -> None:
+        self._bad_handshakes = self._bad_handshakes + 1 if is_anyone_there else 0
         if self._bad_handshakes == _BAD_HANDSHAKES:
             problem = (
                 f"{self.address} does not answer to {self._key}: the key file is for "
@@ -229,7 +244,7 @@ class Link:
             )
             if not self._is_key_proven:
                 raise Rejected(problem)
-            # A proxy or tunnel looks just like this while the broker behind it restarts.
+            # The address may lead to the right broker again, as after a mistaken deploy.
             log.warning("%s; still trying, as the key has worked before", problem)
 
     def _break(self, session: Session) -> None:
@@ -248,7 +263,9 @@ class Link:
             self._socket.close(linger)
         if self._sender is not None:
             self._sender.close(linger)
-        self._socket = self._sender = self._monitor = None
+        if self._knock is not None:
+            self._knock.socket.close()
+        self._socket = self._sender = self._monitor = self._knock = None
         self.is_connected, self._decoder = False, Decoder(None)
         self._cleanup.close()
 

@@ -8,6 +8,7 @@ import zmq
 
 from durable_broker import Broker, Consumer, Keyring, Link, Offer, Requester, Route, protocol
 from tests.broker.bench import Hands
+from tests.broker.relay import Relay
 
 LEASE = 1.0
 
@@ -18,7 +19,7 @@ class Network:
         self.context = zmq.Context()
         self.reports, self.requests, self.memo = [], [], None
         self.answers, self.broker = True, None
-        self._links, self._sockets = [], []
+        self._links, self._sockets, self._relays = [], [], []
         self.addresses = {
             "inproc": "inproc://broker",
             "ipc": f"ipc://{folder}/socket",
@@ -47,6 +48,8 @@ class Network:
             thread.join()
         for socket in self._sockets:
             socket.close(0)
+        for relay in self._relays:
+            relay.close()
         self.context.term()
         self.stop()
 
@@ -107,6 +110,10 @@ class Network:
         requester = Requester(link.wake, link.address, timeout)
         requester.ended = self._run(link, requester)
         return requester
+
+    def relay(self, rate=None):
+        self._relays.append(Relay(self.addresses["tcp"], rate))
+        return self._relays[-1]
 
     def socket(self, kind):
         self._sockets.append(self.context.socket(kind))

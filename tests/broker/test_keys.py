@@ -5,6 +5,7 @@ import zmq
 
 from durable_broker import BrokerError, Key, KeyProblem, Keyring, Link, Rejected, protocol
 from tests.broker.network import ask, hello
+from tests.waiting import until
 
 
 def refusal(net, peer):
@@ -80,6 +81,22 @@ def test_a_proven_key_outlasts_a_proxy_that_hangs_up_while_the_broker_is_down(ne
             proxy.accept()[0].close()
     net.start()
     net.until(lambda: len(worker.welcomes) == 2)
+
+
+def test_a_new_peer_waits_at_a_proxy_whose_broker_is_down(net):
+    key, proxy = net.key("worker"), net.relay()
+    net.stop()
+    worker = net.worker(proxy.address, key)
+    until(lambda: proxy.connections > 10 or worker.ended.done())
+    assert not worker.ended.done()
+    net.start()
+    net.until(lambda: worker.welcomes)
+
+
+def test_a_key_for_another_broker_is_refused_through_a_proxy_in_three_tries(net):
+    key, proxy = Keyring(net.folder / "other").add("w", "worker", net.folder / "w"), net.relay()
+    assert "for another broker" in refusal(net, net.worker(proxy.address, key))
+    assert proxy.connections == 6
 
 
 def test_key_files_are_private_and_never_overwritten(net):
