@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import socket as sockets
 from collections.abc import Iterator
 
 import zmq
@@ -24,6 +25,30 @@ def tcp(address: str) -> str:
     if found is None or int(found[2]) > 65535:
         raise BrokerError(f"{address!r} is not an address of the form tcp://HOST:PORT")
     return f"tcp://{found[1]}:{int(found[2])}"
+
+
+def ipv6_choices(address: str) -> tuple[bool, ...]:
+    """The settings of ZeroMQ's `ipv6` option that may reach an address, the likelier first.
+
+    ZeroMQ takes one address of a name: an IPv4 one without the option, and by preference an IPv6
+    one with it. So neither setting serves every name.
+    """
+    found = _TCP.fullmatch(address)
+    if found is None or not found[1].strip("0123456789.*"):
+        return (False,)
+    return (True,) if found[1].startswith("[") else (False, True)
+
+
+def is_ipv6_only(address: str) -> bool:
+    """Whether it takes IPv6 to listen there. A name is looked up, which may block."""
+    choices = ipv6_choices(address)
+    if len(choices) == 1:
+        return choices[0]
+    host = address.removeprefix("tcp://").rpartition(":")[0]
+    try:
+        return all(found[0] == sockets.AF_INET6 for found in sockets.getaddrinfo(host, None))
+    except (OSError, UnicodeError):  # it may be an interface's name, which ZeroMQ knows
+        return False
 
 
 @contextlib.contextmanager

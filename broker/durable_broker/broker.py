@@ -75,7 +75,7 @@ class Broker(Dispatcher):
         """
         scheme = address.partition("://")[0]
         if scheme not in ("inproc", "ipc"):
-            scheme, address = "tcp", addresses.tcp(address).replace("localhost", "127.0.0.1")
+            scheme, address = "tcp", addresses.tcp(address).replace("//localhost:", "//127.0.0.1:")
             if keyring is None:
                 raise BrokerError("TCP is always encrypted, so it needs a keyring")
             self._gate = self._gate or Gate(self._context, keyring, self.complain)
@@ -85,7 +85,7 @@ class Broker(Dispatcher):
         socket.sndhwm = 0 if scheme == "inproc" else _QUEUED_FRAMES
         # libzmq 4.3 aborts the process if it pings a peer that hung up while its queue was full.
         socket.rcvhwm = 0
-        socket.maxmsgsize, socket.ipv6 = protocol.MAX_FRAME_BYTES, "[" in address
+        socket.maxmsgsize, socket.ipv6 = protocol.MAX_FRAME_BYTES, addresses.is_ipv6_only(address)
         addresses.keep_alive(socket, self.lease)
         if self._gate is not None and scheme == "tcp":
             self._gate.protect(socket)

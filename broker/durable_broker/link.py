@@ -12,6 +12,7 @@ import math
 import os
 import struct
 import threading
+from collections import deque
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Protocol
@@ -67,6 +68,8 @@ class Link:
         self.is_connected = False
         self._context = context
         self._key = key if address.startswith("tcp://") else None
+        #: The first is in use. It goes last when it leads to nobody.
+        self._ipv6 = deque(addresses.ipv6_choices(address))
         self._lease = LEASE
         self._waiter = Waiter()
         self.wake = self._waiter.wake
@@ -135,9 +138,12 @@ class Link:
                     self._read_events(session)
                 if self._knock and (is_answered := self._knock.is_answered()) is not None:
                     self._judge_handshake(is_answered)
-                    self._break(session)
+                    self._break(session, try_elsewhere=not is_answered)
                 if not self.is_connected and monotonic() >= self._due:
-                    self._break(session) if self._socket or self._knock else self.open(session)
+                    if self._socket or self._knock:
+                        self._break(session, try_elsewhere=True)
+                    else:
+                        self.open(session)
                 timeout = session.on_idle()
                 self._flush(session)
         finally:
@@ -151,7 +157,7 @@ class Link:
         socket = self._context.socket(zmq.DEALER)
         socket.hwm, socket.linger = 0, 0  # credits, or the callers, are the bound
         if not self.is_local:
-            socket.ipv6, socket.maxmsgsize = "[" in self.address, protocol.MAX_FRAME_BYTES
+            socket.ipv6, socket.maxmsgsize = self._ipv6[0], protocol.MAX_FRAME_BYTES
             socket.connect_timeout = int(self._lease * 300)
             addresses.keep_alive(socket, self._lease)
             self._monitor = socket.get_monitor_socket(
@@ -222,16 +228,17 @@ class Link:
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
             elif event & (_FAILED_HANDSHAKE | _ENDED):
+                since = self._shaking_since
+                is_suspect = self._key and since is not None and monotonic() - since < _PROMPTLY
                 self._read(session)
                 if self._socket is not None:
-                    self._break(session)
-                since = self._shaking_since
-                if self._key and since is not None and monotonic() - since < _PROMPTLY:
+                    self._break(session, try_elsewhere=not (self.is_connected or is_suspect))
+                if is_suspect:
                     self._start_knock()
 
     def _start_knock(self) -> None:
         with contextlib.suppress(zmq.ZMQError):  # the next bad handshake brings another chance
-            self._knock = Knock(self._context, self.address, "[" in self.address)
+            self._knock = Knock(self._context, self.address, self._ipv6[0])
             self._waiter.watch([self._knock.socket])
             self._due = monotonic() + _PROMPTLY
 
@@ -247,7 +254,9 @@ class Link:
             # The address may lead to the right broker again, as after a mistaken deploy.
             log.warning("%s; still trying, as the key has worked before", problem)
 
-    def _break(self, session: Session) -> None:
+    def _break(self, session: Session, try_elsewhere: bool = False) -> None:
+        if try_elsewhere:
+            self._ipv6.rotate()
         was_connected = self.is_connected
         self._close_socket(linger=0)
         self._due, self._retry = monotonic() + self._retry, min(2 * self._retry, _LAST_RETRY)
