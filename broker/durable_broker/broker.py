@@ -29,7 +29,8 @@ from durable_broker.waiting import Waiter, has_input
 
 #: The role of keys that may take tasks. They may do nothing else.
 WORKER = "worker"
-MAX_OPEN_REQUESTS = 100_000
+#: A service that keeps requests waiting must keep fewer, or none could get in to end them.
+MAX_OPEN_REQUESTS = 150_000
 #: Frames that ZeroMQ queues for each peer.
 _QUEUED_FRAMES = 32
 #: One `receive` stops after about this much, so that a flood cannot keep it for ever.

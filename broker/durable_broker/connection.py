@@ -19,7 +19,7 @@ from durable_broker.protocol import Decoder, Item
 
 #: With this much waiting to be read by a peer, it is asked to repeat its requests later.
 MAX_BACKLOG_BYTES = 64 * 1024 * 1024
-MAX_BACKLOG_ITEMS = 200_000
+MAX_BACKLOG_ITEMS = 400_000
 
 _FIRST_PART, _LAST_PART = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
@@ -28,7 +28,7 @@ class Service(Protocol):
     """Answers requests. It is called on the broker's thread."""
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
-        """Call `caller.reply` with this ticket, now or later."""
+        """Call `caller.reply` or `caller.put_off` with this ticket, now or later."""
 
     def on_gone(self, caller: Connection) -> None: ...
 
@@ -83,6 +83,11 @@ class Connection:
         else:
             self._new_bytes += len(payload)
             self.post([(protocol.REPLY, ticket, payload)])
+
+    def put_off(self, ticket: int) -> None:
+        """In place of a reply: have the peer send this request again later."""
+        self.open_requests -= 1
+        self.post([(protocol.AGAIN, ticket)])
 
     def post(self, items: list[Item]) -> None:
         if not self.is_closed:

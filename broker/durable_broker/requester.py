@@ -20,7 +20,9 @@ from durable_broker.protocol import Item
 #: Gets the reply, or the reason why there is none. It runs on the link's thread.
 Callback = Callable[[bytes | BrokerError], None]
 
-_AGAIN_AFTER = 0.1
+#: Requests that the broker has put off are sent again in rounds, so that they cannot swamp it.
+#: A round has this many and this much, and one more request for each reply since the last.
+_AGAIN_AFTER, _AGAIN_COUNT, _AGAIN_BYTES = 0.1, 100, 1024 * 1024
 
 
 def _now() -> float:
@@ -45,19 +47,27 @@ class Requester:
         self._address = address
         self._timeout = timeout
         self._tickets = itertools.count(1)
-        self._inbox: deque[tuple[int, _Request]] = deque()
+        #: None withdraws the request that has the ticket.
+        self._inbox: deque[tuple[int, _Request | None]] = deque()
         #: Oldest first.
         self._open: dict[int, _Request] = {}
         self._unsent: list[int] = []
-        self._put_off: list[int] = []
+        self._put_off: deque[int] = deque()
+        self._replies = 0
         self._again_at = 0.0
         self._down_since: float | None = _now()
         self._max_item = 0
 
-    def ask(self, payload: bytes, callback: Callback, repeatable_for: float = float("inf")) -> None:
-        """Safe from any thread."""
+    def ask(self, payload: bytes, callback: Callback, repeatable_for: float = float("inf")) -> int:
+        """Returns the request's ticket. Safe from any thread."""
         ticket = next(self._tickets)
         self._inbox.append((ticket, _Request(payload, callback, _now(), repeatable_for)))
+        self._wake()
+        return ticket
+
+    def withdraw(self, ticket: int) -> None:
+        """Stop sending a request, and drop its callback. Safe from any thread."""
+        self._inbox.append((ticket, None))
         self._wake()
 
     def fail_all(self, error: BrokerError) -> None:
@@ -74,15 +84,16 @@ class Requester:
 
     def on_welcome(self, welcome: dict[str, Any]) -> None:
         self._down_since, self._max_item = None, welcome.get("max_item", protocol.MAX_ITEM_BYTES)
-        self._unsent, self._put_off = list(self._open), []
+        self._unsent, self._put_off = list(self._open), deque()
 
     def on_items(self, items: Sequence[Item]) -> None:
         for item in items:
             if item[0] == protocol.REPLY and (request := self._open.pop(item[1], None)):
+                self._replies += 1
                 request.callback(item[2])
             elif item[0] == protocol.AGAIN:
                 if not self._put_off:
-                    self._again_at = _now() + _AGAIN_AFTER
+                    self._again_at, self._replies = _now() + _AGAIN_AFTER, 0
                 self._put_off.append(item[1])
 
     def on_break(self) -> None:
@@ -93,7 +104,8 @@ class Requester:
         now = _now()
         if self._down_since is None:
             if self._put_off and self._again_at <= now:
-                self._unsent, self._put_off = self._put_off + self._unsent, []
+                self._unsent[:0] = self._next_round()
+                self._again_at, self._replies = now + _AGAIN_AFTER, 0
             return self._again_at - now if self._put_off else None
         self._unsent = []
         while self._open and self._timeout is not None:
@@ -123,8 +135,23 @@ class Requester:
     def _take_inbox(self) -> None:
         while self._inbox:
             ticket, request = self._inbox.popleft()
-            self._open[ticket] = request
-            self._unsent.append(ticket)
+            if request is None:
+                self._open.pop(ticket, None)
+            else:
+                self._open[ticket] = request
+                self._unsent.append(ticket)
+
+    def _next_round(self) -> list[int]:
+        tickets: list[int] = []
+        size = 0
+        while self._put_off and (
+            len(tickets) < self._replies + _AGAIN_COUNT
+            and (len(tickets) < self._replies or size < _AGAIN_BYTES)
+        ):
+            if (request := self._open.get(ticket := self._put_off.popleft())) is not None:
+                tickets.append(ticket)
+                size += len(request.payload)
+        return tickets
 
     def _fail(self, ticket: int, error: BrokerError) -> None:
         self._open.pop(ticket).callback(error)

@@ -26,6 +26,7 @@ from durable_actors.model.requests import Rejection, Request
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import refuse_in_workflow
 from durable_broker import BrokerError, Key, NoAnswer, Requester
+from durable_broker.requester import Callback
 
 log = logging.getLogger("durable_actors.client")
 
@@ -56,6 +57,9 @@ class _Remote:
         #: This is only what the key's file claims. The engine enforces its own record of the role.
         self.is_read_only = key_file is not None and Key.load(key_file).role == "reader"
         self._requester = _EngineRequester(self._link.wake, f"the engine at {place}", patience)
+        #: The requester's ticket for each open wait that only reads, by the wait's own ticket.
+        self._waits: dict[bytes, int] = {}
+        self._noting_wait = threading.RLock()
         self._pid = os.getpid()
         #: Why the link has ended, or None while it runs.
         self._ending: BrokerError | None = None
@@ -73,7 +77,14 @@ class _Remote:
                 kind = "Unreachable" if isinstance(answer, NoAnswer) else "Refused"
                 reply(Rejection(kind, str(answer)))
 
-        if request.traits.is_read or getattr(request, "is_kept", False):
+        if isinstance(request, requests.PeekOutcome) and (
+            ticket := self._forget_wait(request.ticket)
+        ):
+            # Or a wait that the engine does not have just now would be sent again after its end.
+            self._requester.withdraw(ticket)
+        if isinstance(request, requests.Waiting) and request.traits.is_read:
+            self._submit_wait(request, on_answer)
+        elif request.traits.is_read or getattr(request, "is_kept", False):
             self._requester.ask(wire.encode_request(request, None, self._codec_name), on_answer)
         else:
             payload = wire.encode_request(request, os.urandom(wire.RECEIPT_BYTES), self._codec_name)
@@ -102,6 +113,19 @@ class _Remote:
         self._check_caller()
         self._link.stop()
         self._thread.join()
+
+    def _submit_wait(self, wait: requests.Waiting[Any], callback: Callback) -> None:
+        def on_answer(answer: bytes | BrokerError) -> None:
+            self._forget_wait(wait.ticket)
+            callback(answer)
+
+        payload = wire.encode_request(wait, None, self._codec_name)
+        with self._noting_wait:  # the answer may come before `ask` has returned
+            self._waits[wait.ticket] = self._requester.ask(payload, on_answer)
+
+    def _forget_wait(self, ticket: bytes) -> int | None:
+        with self._noting_wait:
+            return self._waits.pop(ticket, None)
 
     def _check_caller(self) -> None:
         if os.getpid() != self._pid:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,40 @@ from durable_broker.dispatcher import Dispatcher
 
 Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 
+#: An instance, and the ticket of a wait for it.
+Wait = tuple[requests.Ref, bytes]
+
+#: How many waits of one caller are kept, and how many bytes of them. Both are well below the
+#: broker's limits on open requests, so waits never keep other requests out.
+MAX_WAITS = 100_000
+MAX_WAIT_BYTES = 32 * 1024 * 1024
+
+
+class _Waits:
+    """One caller's waits. Beyond the limits they take turns, and the caller keeps the rest."""
+
+    def __init__(self) -> None:
+        #: The size of each, oldest first.
+        self.kept: OrderedDict[Wait, int] = OrderedDict()
+        self._bytes = 0
+
+    def add(self, wait: Wait, size: int) -> list[Wait]:
+        """Returns those that have to make room."""
+        self.remove(wait)
+        self.kept[wait] = size
+        self._bytes += size
+        evicted = []
+        while len(self.kept) > MAX_WAITS or (self._bytes > MAX_WAIT_BYTES and len(self.kept) > 1):
+            evicted.append(next(iter(self.kept)))
+            self.remove(evicted[-1])
+        return evicted
+
+    def remove(self, wait: Wait) -> bool:
+        """Returns whether it was still kept."""
+        size = self.kept.pop(wait, None)
+        self._bytes -= size or 0
+        return size is not None
+
 
 class RequestService:
     """All of this runs on the loop's thread."""
@@ -31,8 +66,7 @@ class RequestService:
         self._codec = name_of(loop.services.settings.codec)
         self._broker = broker
         self._enqueue = enqueue
-        #: The outcomes that each caller waits for: the instance and the wait's ticket.
-        self._waits: dict[Connection, set[tuple[requests.Ref, bytes]]] = {}
+        self._waits: defaultdict[Connection, _Waits] = defaultdict(_Waits)
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
@@ -57,20 +91,26 @@ class RequestService:
             request.ticket += caller.address
         if isinstance(request, requests.Waiting):
             wait = request.ref, request.ticket
-            self._waits.setdefault(caller, set()).add(wait)
+            self._withdraw(self._waits[caller].add(wait, len(payload)))
             reply = partial(self._end_wait, caller, ticket, wait)
         is_repeatable = request.traits.is_read or request.traits.is_idempotent
         self._enqueue(request, reply, None if is_repeatable else receipt)
 
     def on_gone(self, caller: Connection) -> None:
-        for wait in self._waits.pop(caller, ()):
+        if (waits := self._waits.pop(caller, None)) is not None:
+            self._withdraw(waits.kept)
+
+    def _withdraw(self, waits: Iterable[Wait]) -> None:
+        for wait in waits:
             self._enqueue(requests.PeekOutcome(*wait), lambda answer: None, None)
 
-    def _end_wait(
-        self, caller: Connection, ticket: int, wait: tuple[requests.Ref, bytes], answer: object
-    ) -> None:
-        self._waits.get(caller, set()).discard(wait)
-        self._answer(caller, ticket, answer)
+    def _end_wait(self, caller: Connection, ticket: int, wait: Wait, answer: object) -> None:
+        if (waits := self._waits.get(caller)) is None:
+            return  # the caller has gone
+        if waits.remove(wait):
+            self._answer(caller, ticket, answer)
+        else:  # it was evicted, so this may be only the answer to its withdrawal
+            caller.put_off(ticket)
 
     def _show(
         self, caller: Connection, ticket: int, confined: roles.Caller, answer: object
