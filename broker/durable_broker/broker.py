@@ -17,14 +17,14 @@ import zmq
 from durable_broker import addresses, protocol
 from durable_broker.addresses import Context, Socket
 from durable_broker.complaints import Complaints
-from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Service
+from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Expelled, Service
 from durable_broker.dispatcher import LEASE, Dispatcher, Report
 from durable_broker.errors import BrokerError, Malformed
-from durable_broker.expelled import Expelled
+from durable_broker.framing import Framer
 from durable_broker.gate import Gate
 from durable_broker.greetings import Hello
 from durable_broker.keys import Holder, Keyring
-from durable_broker.protocol import Decoder, Item
+from durable_broker.protocol import Item
 from durable_broker.waiting import Waiter, has_input
 
 #: The role of keys that may take tasks. They may do nothing else.
@@ -143,7 +143,8 @@ class Broker(Dispatcher):
             self._send()
 
     def close(self) -> None:
-        self._send()
+        for connection in self._connections():
+            connection.send(is_closing=True)
         self._waiter.close()
         for socket, (scheme, connections) in self._sockets.items():
             socket.close(linger=200 if connections and scheme != "inproc" else 0)
@@ -173,8 +174,8 @@ class Broker(Dispatcher):
                 connection.stalled_for += passed
                 if connection.stalled_for > self.lease * _STALL_LEASES:
                     self._expel(connection, "it does not read what it is sent")
-            elif connection.decoder is not None:
-                connection.post([(protocol.PROBE,)])
+            else:
+                connection.probe()
         self._expelled.sweep()
         self.pass_time(passed)
 
@@ -208,19 +209,18 @@ class Broker(Dispatcher):
                 self._drop(connection)
                 connection = None
             if connection is None:
-                decoder = None if scheme == "inproc" else Decoder(self._max_item)
-                connection = Connection(socket, address, decoder, holder, self._unsent)
+                framer = None if scheme == "inproc" else Framer(self._max_item, scheme == "tcp")
+                connection = Connection(socket, address, framer, holder, self._unsent)
                 connections[address] = connection
-                self._remote += decoder is not None
-                if decoder is not None:
+                self._remote += connection.is_remote
+                if connection.is_remote:
                     connection.remember_source(frame)
             try:
                 if is_multipart:
                     raise Malformed("a message has more than one frame")
                 if scheme == "tcp" and holder is None:
                     raise Malformed("its key was revoked")
-                read = connection.decoder.read if connection.decoder else protocol.read_trusted
-                self._handle(connection, read(frame.bytes))
+                self._handle(connection, connection.read(frame.bytes))
             except Malformed as error:
                 self._expel(connection, str(error))
         return budget > 0
@@ -230,6 +230,8 @@ class Broker(Dispatcher):
             if items[0][0] != protocol.HELLO:
                 raise Malformed("it did not begin with a hello")
             self._greet(connection, Hello.read(items[0][1]))
+            if items[0][1].get("paced") is True:
+                connection.start_pacing()
             items = items[1:]
         if (peer := connection.peer) is not None:
             self.handle(peer, items)
@@ -257,7 +259,7 @@ class Broker(Dispatcher):
             if (earlier := self._consumers.get(self.peers.get((key, hello.id)))) is not None:
                 self._drop(earlier)
                 self._expelled.add(earlier)  # some of its frames may be yet to come
-            connection.peer, revoked = self.join(hello, key, is_local=connection.decoder is None)
+            connection.peer, revoked = self.join(hello, key, is_local=not connection.is_remote)
             self._consumers[connection.peer] = connection
         connection.is_greeted = True
         welcome = {"epoch": self.epoch, "revoked": revoked, "max_item": self._max_item}
@@ -278,7 +280,7 @@ class Broker(Dispatcher):
             return
         connection.close()
         del self._sockets[connection.socket][1][connection.address]
-        self._remote -= connection.decoder is not None
+        self._remote -= connection.is_remote
         if connection.peer is not None:
             del self._consumers[connection.peer]
             self.disconnect(connection.peer)

@@ -23,9 +23,10 @@ from durable_broker import addresses, protocol
 from durable_broker.addresses import Context, Socket
 from durable_broker.dispatcher import LEASE
 from durable_broker.errors import BrokerError, Malformed, Rejected
+from durable_broker.framing import Framer
 from durable_broker.keys import Key
 from durable_broker.knock import Knock
-from durable_broker.protocol import Decoder, Item, OtherVersion
+from durable_broker.protocol import Item, OtherVersion
 from durable_broker.waiting import Waiter, has_input
 
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5
@@ -33,6 +34,8 @@ _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5
 _BAD_HANDSHAKES = 3
 #: A broker hangs up on a wrong key at once. A later end of the handshake is someone's timeout.
 _PROMPTLY = 4.0
+#: What a slow link may need to carry one claim of a hello, and the welcome's answer to it.
+_SECONDS_PER_CLAIM = 0.1
 _FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
@@ -81,7 +84,7 @@ class Link:
         self._sending = threading.Lock()
         self._session: Session | None = None
         self._monitor: Socket | None = None
-        self._decoder = Decoder(None)
+        self._framer = Framer(None, may_be_slow=self._key is not None)
         self._cleanup = contextlib.ExitStack()
         #: When to begin the next attempt to connect, or to give up the current one.
         self._due = 0.0
@@ -149,7 +152,7 @@ class Link:
         finally:
             with self._sending:
                 if self.is_connected or self.is_local:
-                    self._send([*session.take_outbox(), (protocol.BYE,)])
+                    self._send([*session.take_outbox(), (protocol.BYE,)], is_closing=True)
                 self._close_socket(linger=500 if self.is_connected else 0)
             self._waiter.close()
 
@@ -171,25 +174,26 @@ class Link:
 
     def _flush(self, session: Session) -> None:
         with self._sending:
-            if items := session.take_outbox():
+            if (items := session.take_outbox()) or self._framer.has_work:
                 self._send(items)
 
-    def _send(self, items: list[Item]) -> None:
+    def _send(self, items: list[Item], is_closing: bool = False) -> None:
         if self._sender is not None:
             try:  # noqa: SIM105
                 self._sender.send(protocol.frame(items), _DONTWAIT)
             except zmq.Again:
                 pass  # the broker has closed
         elif self._socket is not None and not self.is_local:
+            self._framer.post(items)
             with contextlib.suppress(zmq.Again):  # it has just broken, as the monitor will tell
-                for frame in protocol.frames(items):
+                while (frame := self._framer.next_frame(is_closing)) is not None:
                     self._socket.send(frame, _DONTWAIT)
 
     def _read(self, session: Session) -> None:
         while self._socket is not None and has_input(self._socket):
             frame = self._socket.recv()
             try:
-                items = protocol.read_trusted(frame) if self.is_local else self._decoder.read(frame)
+                items = protocol.read_trusted(frame) if self.is_local else self._framer.read(frame)
             except OtherVersion as error:
                 raise Rejected(
                     f"the broker at {self.address} speaks protocol version {error.version}, and "
@@ -224,7 +228,9 @@ class Link:
                 self._shaking_since = monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._bad_handshakes, self._shaking_since, self._is_key_proven = 0, None, True
-                self._send([(protocol.HELLO, session.hello())])
+                hello = {**session.hello(), "paced": True}
+                self._due += len(hello["holding"]) * _SECONDS_PER_CLAIM
+                self._send([(protocol.HELLO, hello)])
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
             elif event & (_FAILED_HANDSHAKE | _ENDED):
@@ -275,7 +281,7 @@ class Link:
         if self._knock is not None:
             self._knock.socket.close()
         self._socket = self._sender = self._monitor = self._knock = None
-        self.is_connected, self._decoder = False, Decoder(None)
+        self.is_connected, self._framer = False, Framer(None, may_be_slow=self._key is not None)
         self._cleanup.close()
 
 

@@ -7,7 +7,7 @@ that does not fit in one is sent as a series of `PART`s.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import msgpack
@@ -20,8 +20,10 @@ Item = tuple[Any, ...]
 
 # Both ways.
 PART = 0  # bytes, is the last
+RECEIPT = 8  # how many bytes of frames have been read on this connection, and its age
+BULK_PART = 9  # as PART, of another item that is under way at the same time
 # From a peer.
-HELLO = 1  # {id, consumer, epoch, holding, about}
+HELLO = 1  # {id, consumer, epoch, holding, about, paced}
 OFFER = 2  # {lanes, credits, queues, limits}
 DONE = 3  # task id, result or nil
 NOTE = 4  # task id, payload
@@ -56,6 +58,8 @@ AHEAD_LANE, PROMPT_LANE = "short", "long"
 
 _FIELDS: dict[int, list[tuple[type, ...]]] = {
     PART: [(bytes, bool)],
+    RECEIPT: [(int, float)],
+    BULK_PART: [(bytes, bool)],
     HELLO: [(dict,)],
     OFFER: [(dict,)],
     DONE: [(bytes, bytes), (bytes, type(None))],
@@ -74,6 +78,8 @@ _FIELDS: dict[int, list[tuple[type, ...]]] = {
     PROBE: [()],
 }
 _SHAPES = {kind: {(int, *fields) for fields in shapes} for kind, shapes in _FIELDS.items()}
+#: An array of two, the version, and the mark of an array whose length follows in four bytes.
+_FRAME_START = bytes([0x92, VERSION, 0xDD])
 
 
 class OtherVersion(Malformed):
@@ -87,29 +93,9 @@ def frame(items: Sequence[Item]) -> bytes:
     return data
 
 
-def frames(items: Sequence[Item]) -> Iterator[bytes]:
-    """Pack items into frames of bounded size. They are encoded only as they are asked for."""
-    batch: list[Item] = []
-    size = 0
-    for item in items:
-        last = item[-1]
-        # Payloads come last. Whatever else an item holds is small, unless it is a map.
-        length = 600 + len(last) if type(last) is bytes else 600
-        if type(last) is dict:
-            length = len(msgpack.packb(item))
-        if batch and size + length > FRAME_BYTES:
-            yield frame(batch)
-            batch, size = [], 0
-        if length <= FRAME_BYTES:
-            batch.append(item)
-            size += length
-            continue
-        whole = memoryview(msgpack.packb(item))
-        for start in range(0, len(whole), FRAME_BYTES):
-            end = start + FRAME_BYTES
-            yield frame([(PART, whole[start:end], end >= len(whole))])
-    if batch:
-        yield frame(batch)
+def frame_of_packed(items: list[bytes]) -> bytes:
+    """Like `frame`, for items that are msgpack already."""
+    return b"".join([_FRAME_START, len(items).to_bytes(4), *items])
 
 
 def read_trusted(data: bytes) -> Sequence[Item]:
@@ -123,7 +109,7 @@ class Decoder:
 
     def __init__(self, max_item: int | None) -> None:
         self._max_item = max_item
-        self._parts = bytearray()
+        self._parts = {PART: bytearray(), BULK_PART: bytearray()}
 
     def read(self, data: bytes) -> list[Item]:
         message = _unpack(data)
@@ -135,22 +121,18 @@ class Decoder:
             raise Malformed("a frame does not hold a list of items")
         items = []
         for item in message[1]:
-            if _checked(item)[0] != PART:
+            if (parts := self._parts.get(_checked(item)[0])) is None:
                 items.append(item)
                 continue
-            self._parts += item[1]
-            if self._max_item is not None and len(self._parts) > self._max_item:
+            parts += item[1]
+            if self._max_item is not None and len(parts) > self._max_item:
                 raise Malformed(f"an item is over the limit of {self._max_item:,} bytes")
             if item[2]:
-                whole, self._parts = _checked(_unpack_large(self._parts)), bytearray()
-                if whole[0] == PART:
+                whole, self._parts[item[0]] = _checked(_unpack_large(parts)), bytearray()
+                if whole[0] in self._parts:
                     raise Malformed("a part holds another part")
                 items.append(whole)
         return items
-
-    def discard(self) -> None:
-        """Let go of an item that will never be complete."""
-        self._parts = bytearray()
 
 
 def _unpack_large(data: bytearray) -> Any:

@@ -7,7 +7,7 @@ from durable_broker.greetings import Hello
 def wire(items):
     """The items as the other side reads them."""
     decoder = protocol.Decoder(None)
-    return [item for frame in protocol.frames(items) for item in decoder.read(frame)]
+    return decoder.read(protocol.frame(items))
 
 
 class Hands:

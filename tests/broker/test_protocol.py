@@ -7,6 +7,7 @@ import pytest
 from durable_broker import Route, protocol
 from durable_broker.dispatcher import Dispatcher
 from durable_broker.errors import Malformed
+from durable_broker.framing import Framer
 from durable_broker.greetings import Hello
 from durable_broker.protocol import DONE, FRAME_BYTES, HELLO, OFFER, PART, Decoder
 
@@ -28,6 +29,12 @@ ODDITIES += [b"", b"x" * 300, [], [[]], {}, {"a": {}}, {b"a": 1}, msgpack.ExtTyp
 seeds = pytest.mark.parametrize("seed", range(10))
 
 
+def frames_of(items):
+    framer = Framer(None, may_be_slow=False)
+    framer.post(items)
+    return list(iter(framer.next_frame, None))
+
+
 def spoil(rng, value):
     """The value with one part of it replaced."""
     if not isinstance(value, dict | list) or not value or rng.random() < 0.15:
@@ -41,9 +48,9 @@ def spoil(rng, value):
 @seeds
 def test_items_of_any_size_come_through_in_bounded_frames(seed):
     rng = random.Random(seed)
-    sizes = [0, 1, 1000, 3 * FRAME_BYTES, *(FRAME_BYTES - n for n in (0, 11, 599, 600, 601))]
+    sizes = [0, 1, 1000, 3 * FRAME_BYTES, *(FRAME_BYTES - n for n in (0, 10, 11, 12, 600))]
     items = [(DONE, b"id", rng.randbytes(rng.choice(sizes))) for _ in range(20)]
-    frames, decoder = list(protocol.frames(items)), Decoder(4 * FRAME_BYTES)
+    frames, decoder = frames_of(items), Decoder(4 * FRAME_BYTES)
     assert max(map(len, frames)) <= protocol.MAX_FRAME_BYTES
     assert [item for frame in frames for item in decoder.read(frame)] == items
 
@@ -91,4 +98,4 @@ def test_a_frame_that_claims_a_huge_or_deep_value_is_malformed(data):
 def test_a_large_item_may_not_be_made_of_countless_small_values():
     decoder, item = Decoder(None), (HELLO, {"x": [[{}] * 50_000] * 20})
     with pytest.raises(Malformed, match="more than 500,000 values"):
-        [decoder.read(frame) for frame in protocol.frames([item])]
+        [decoder.read(frame) for frame in frames_of([item])]
