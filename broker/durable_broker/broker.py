@@ -15,6 +15,7 @@ from typing import Any
 import zmq
 
 from durable_broker import addresses, protocol
+from durable_broker.acceptor import Acceptor
 from durable_broker.addresses import Context, Socket
 from durable_broker.complaints import Complaints
 from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Expelled, Service
@@ -64,7 +65,8 @@ class Broker(Dispatcher):
         self._holders: dict[str, Holder] = {}
         self._consumers: dict[Any, Connection] = {}
         self._unsent: dict[Connection, None] = {}
-        self._expelled = Expelled()
+        self._acceptor = Acceptor()
+        self._expelled = Expelled(self._acceptor)
         self._remote = 0
         self._last_probe = monotonic()
         self._cleanup = contextlib.ExitStack()
@@ -91,17 +93,22 @@ class Broker(Dispatcher):
         if self._gate is not None and scheme == "tcp":
             self._gate.protect(socket)
         try:
+            if scheme != "inproc":
+                self._acceptor.watch(socket)
             socket.bind(self._cleanup.enter_context(addresses.endpoint(address)))
             if scheme == "ipc":
                 os.chmod(address.removeprefix("ipc://"), 0o600)
                 self._cleanup.callback(_unlink, address.removeprefix("ipc://"))
         except (zmq.ZMQError, OSError) as error:
+            socket.monitor(None, 0)
             socket.close()
             raise BrokerError(
                 f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
             ) from None
         self._sockets[socket] = scheme, {}
-        self._waiter.watch([*self._sockets, *([self._gate.socket] if self._gate else [])])
+        self._acceptor.read_events()
+        gates = [self._gate.socket] if self._gate else []
+        self._waiter.watch([*self._acceptor.monitors, *self._sockets, *gates])
         return socket.get_string(zmq.LAST_ENDPOINT) if scheme == "tcp" else address
 
     def wait(self, timeout: float) -> None:
@@ -128,6 +135,8 @@ class Broker(Dispatcher):
         for socket in self._ready:
             if socket in self._sockets:
                 self._read(socket)
+            elif socket in self._acceptor.monitors:
+                self._acceptor.read_events()
             elif self._gate is not None:
                 self._gate.answer()
                 self._check_keys(self._gate)  # it may have let in a key that is new to us
@@ -147,9 +156,12 @@ class Broker(Dispatcher):
             connection.send(is_closing=True)
         self._waiter.close()
         for socket, (scheme, connections) in self._sockets.items():
+            # ZeroMQ's thread would block on an event for a monitor that has closed.
+            socket.monitor(None, 0)
             socket.close(linger=200 if connections and scheme != "inproc" else 0)
         if self._gate is not None:
             self._gate.socket.close()
+        self._acceptor.close()
         self._cleanup.close()
 
     def _post_outboxes(self) -> None:
@@ -214,7 +226,7 @@ class Broker(Dispatcher):
                 connections[address] = connection
                 self._remote += connection.is_remote
                 if connection.is_remote:
-                    connection.remember_source(frame)
+                    connection.source = self._acceptor.admit(frame)
             try:
                 if is_multipart:
                     raise Malformed("a message has more than one frame")

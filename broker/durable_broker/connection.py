@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import socket as sockets
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,6 +10,7 @@ from typing import Protocol
 import zmq
 
 from durable_broker import protocol
+from durable_broker.acceptor import Acceptor, SystemSocket
 from durable_broker.addresses import Socket
 from durable_broker.framing import Framer
 from durable_broker.keys import Holder
@@ -63,7 +62,7 @@ class Connection:
         self._items: list[Item] = []
         self._next_frame: bytes | None = None
         self._new_bytes = 0
-        self._system_socket: tuple[int, int] | None = None
+        self.source: SystemSocket | None = None
 
     def __str__(self) -> str:
         return f"the peer with key {self.holder.name!r}" if self.holder else "a local peer"
@@ -143,24 +142,6 @@ class Connection:
             self.socket.send(self._reply_to, _FIRST_PART)
             self.socket.send(protocol.frame([(protocol.REFUSED, reason)]), _LAST_PART)
 
-    def remember_source(self, frame: zmq.Frame) -> None:
-        """Note the system's socket behind the connection, which ZeroMQ has no way to close."""
-        endpoint = self.socket.get_string(zmq.LAST_ENDPOINT)
-        with contextlib.suppress(OSError, zmq.ZMQError):
-            descriptor = int(frame.get(zmq.SRCFD))
-            with _borrow(descriptor) as copy:
-                name = copy.getsockname()
-                if endpoint.endswith(f":{name[1]}" if type(name) is tuple else f"://{name}"):
-                    self._system_socket = descriptor, os.fstat(copy.fileno()).st_ino
-
-    def cut(self) -> None:
-        if self._system_socket is not None:
-            (descriptor, inode), self._system_socket = self._system_socket, None
-            with contextlib.suppress(OSError), _borrow(descriptor) as copy:
-                # The number may belong to another socket by now.
-                if os.fstat(copy.fileno()).st_ino == inode:
-                    copy.shutdown(sockets.SHUT_RDWR)
-
     def close(self) -> None:
         self.is_closed = True
         self._unsent.pop(self, None)
@@ -173,7 +154,8 @@ class Expelled:
     ZeroMQ sends from a thread of its own, so a cut made at once would overtake the reason for it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, acceptor: Acceptor) -> None:
+        self._acceptor = acceptor
         self._new: dict[tuple[Socket, bytes], Connection] = {}
         self._old: dict[tuple[Socket, bytes], Connection] = {}
         self._frames: Counter[Connection] = Counter()
@@ -190,23 +172,18 @@ class Expelled:
         if connection is not None:
             self._frames[connection] += 1
             if self._frames[connection] >= _LAST_WORDS:
-                connection.cut()
+                self._cut(connection)
                 self.add(connection)  # more of its frames may be queued
         return connection is not None
 
     def sweep(self) -> None:
         """Cut those that have had from one sweep to the next to hear why."""
         for sender, connection in self._old.items():
-            connection.cut()
+            self._cut(connection)
             if sender not in self._new:
                 del self._frames[connection]
         self._old, self._new = self._new, {}
 
-
-def _borrow(descriptor: int) -> sockets.socket:
-    copy = os.dup(descriptor)
-    try:
-        return sockets.socket(fileno=copy)
-    except OSError:
-        os.close(copy)
-        raise
+    def _cut(self, connection: Connection) -> None:
+        if connection.source is not None:
+            self._acceptor.cut(connection.source)

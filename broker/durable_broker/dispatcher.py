@@ -25,13 +25,12 @@ from typing import Any, Literal
 import msgpack
 
 from durable_broker import protocol
-from durable_broker.assigner import Assigner
+from durable_broker.assigner import Assigner, Window
 from durable_broker.errors import Malformed
 from durable_broker.greetings import MAX_TEXT, Hello, Offer
 from durable_broker.peers import UNKNOWN_LANE, Peer
 from durable_broker.protocol import Item
 from durable_broker.queues import QueuedTask, Route
-from durable_broker.rates import Window
 
 ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "recovery"]
 Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload

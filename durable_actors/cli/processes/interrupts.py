@@ -14,6 +14,7 @@ from durable_actors.cli.exits import Interrupted
 
 STOPPING = "Stopping once running activities finish. Ctrl-C stops at once, and that is safe too."
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 #: For how many seconds after the first signal a Ctrl-C is taken to be a copy of it.
 _echo = 0.0
@@ -27,7 +28,7 @@ def expect_echo() -> None:
 
 
 def install() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _SIGNALS:
         signal.signal(number, _unwind)
 
 
@@ -74,12 +75,31 @@ def _exit_now(number: int, frame: object) -> None:
     os._exit(128 + number)
 
 
+def _block_for_fork() -> None:
+    """Hold signals back until the child has its own handlers.
+
+    An activity's process pool ends its processes with SIGTERM, perhaps just after they are forked.
+    Python drops a signal that a child takes so early, and the pool would wait for ever.
+    """
+    _forking.blocked = set(_SIGNALS) - signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def _unblock_after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(_forking).pop("blocked", ()))
+
+
 def _restore_in_child() -> None:
-    # An activity's process pool relies on SIGTERM to end its processes.
-    if signal.getsignal(signal.SIGINT) in (_unwind, _exit_now):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if signal.getsignal(signal.SIGTERM) in (_unwind, _ignore):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    for number, default in defaults.items():
+        handler = signal.getsignal(number)
+        # A worker may have wrapped the handler in order to hear the signal too.
+        if getattr(handler, "handler", handler) in (_unwind, _exit_now, _ignore):
+            signal.signal(number, default)  # type: ignore[arg-type]
+    _unblock_after_fork()
 
 
-os.register_at_fork(after_in_child=_restore_in_child)
+_forking = threading.local()
+os.register_at_fork(
+    before=_block_for_fork, after_in_parent=_unblock_after_fork, after_in_child=_restore_in_child
+)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import logging
+import os
 import re
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -143,6 +144,8 @@ class Monitor:
                 host, port = self._http
                 raise Refused(f"--http cannot listen on {host}:{port}: {error}") from None
             self._undo.callback(server.close)
+            # A child that outlived this process would keep the port from its successor.
+            os.register_at_fork(after_in_child=server.socket.close)
             self.url = server.url
             tell(f"Health and metrics are at {self.url}")
         return self
