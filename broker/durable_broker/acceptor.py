@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import socket as sockets
 import stat
 import struct
+import sys
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import monotonic
 
 import zmq
 
@@ -22,26 +25,56 @@ from durable_broker.waiting import has_input
 
 _EVENTS = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
 
+NO_ROOM = "this process has no descriptor to spare; raise its limit (ulimit -n, LimitNOFILE=)"
+
+#: How far a peer's input may be ahead of what the broker has read. A paced peer stays well below.
+MAX_UNREAD_BYTES = 128 * 1024 * 1024
+#: What CURVE and ZeroMQ add to a frame, and more than their pings take between two checks.
+_FRAME_OVERHEAD, _PING_BYTES = 42, 200
+#: While room is short, how long a handshake may take. A link must not take the cut for a wrong
+#: key, so this is longer than its `_PROMPTLY`.
+_HANDSHAKE_SECONDS = 5.0
+#: Where Linux's `struct tcp_info` has `tcpi_bytes_received`.
+_BYTES_RECEIVED = slice(128, 136)
+
 
 @dataclass(eq=False, slots=True)
 class SystemSocket:
     descriptor: int
     inode: int
+    since: float = field(default_factory=monotonic)
+    #: How many bytes the system had received at the last check, and how many of them are unread.
+    received: int = 0
+    unread: int = 0
+
+    def on_read(self, size: int) -> None:
+        self.unread -= size + _FRAME_OVERHEAD
 
     def is_open(self) -> bool:
         return _inode(self.descriptor) == self.inode
 
 
 class Acceptor:
-    def __init__(self) -> None:
+    def __init__(self, complain: Callable[[str], None]) -> None:
+        self._complain = complain
         self.monitors: list[Socket] = []
         #: Each monitor's listening socket, and the port or path of that.
         self._listeners: dict[Socket, tuple[SystemSocket, object]] = {}
         self._accepted: dict[int, SystemSocket] = {}
+        #: Those that have yet to send a frame, oldest first.
+        self._strangers: dict[int, SystemSocket] = {}
         self._null = os.open(os.devnull, os.O_RDWR)
         #: Sockets are borrowed under this number, which works when no descriptor is free.
         self._spare = os.dup(self._null)
         _acceptors.add(self)
+
+    @property
+    def has_connections(self) -> bool:
+        return bool(self._accepted)
+
+    @property
+    def has_too_many_peers(self) -> bool:
+        return len(self._accepted) - len(self._strangers) > _room()
 
     def watch(self, router: Socket) -> None:
         """Call it before the bind."""
@@ -64,13 +97,44 @@ class Acceptor:
         """The socket that a peer's first frame came on, unless that has closed."""
         self.read_events()
         try:
-            return self._accepted.get(int(frame.get(zmq.SRCFD)))
+            descriptor = int(frame.get(zmq.SRCFD))
         except zmq.ZMQError:
             return None
+        self._strangers.pop(descriptor, None)
+        return self._accepted.get(descriptor)
+
+    def make_room(self) -> None:
+        """If connections take too many descriptors, cut those that are not getting anywhere."""
+        room = _room()
+        if len(self._accepted) <= room:
+            return
+        overdue = monotonic() - _HANDSHAKE_SECONDS
+        for source in list(self._strangers.values()):
+            if source.since < overdue or self._received(source) == 0:
+                self._complain(f"cut an idle connection: {NO_ROOM}")
+                self.cut(source)
+                if len(self._accepted) <= room:
+                    return
+
+    def cut_floods(self) -> set[SystemSocket]:
+        """Cut and return the connections whose input piles up inside ZeroMQ.
+
+        ZeroMQ's own bound cannot be used, and would not cover a message that never ends.
+        """
+        floods = set()
+        for source in list(self._accepted.values()):
+            if (received := self._received(source)) is not None:
+                source.unread = max(0, source.unread + received - source.received - _PING_BYTES)
+                source.received = received
+                if source.unread > MAX_UNREAD_BYTES:
+                    floods.add(source)
+                    self.cut(source)
+        return floods
 
     def cut(self, source: SystemSocket) -> None:
-        with contextlib.suppress(OSError), self._borrow(source) as copy:
+        if self._accepted.get(source.descriptor) is source:
             self._forget(source.descriptor)
+        with contextlib.suppress(OSError), self._borrow(source) as copy:
             copy.shutdown(sockets.SHUT_RDWR)
 
     def close(self) -> None:
@@ -99,10 +163,20 @@ class Acceptor:
             # The first event is the listener's. A connection to it has the same port or path.
             listener, expected = self._listeners.setdefault(monitor, (found, place))
             if listener is not found and place == expected:
-                self._accepted[descriptor] = found
+                self._accepted[descriptor] = self._strangers[descriptor] = found
 
     def _forget(self, descriptor: int) -> None:
         self._accepted.pop(descriptor, None)
+        self._strangers.pop(descriptor, None)
+
+    def _received(self, source: SystemSocket) -> int | None:
+        """How many bytes have come on a connection. Only Linux tells, and only of TCP."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError), self._borrow(source) as copy:
+                facts = copy.getsockopt(sockets.IPPROTO_TCP, sockets.TCP_INFO, _BYTES_RECEIVED.stop)
+                if count := facts[_BYTES_RECEIVED]:
+                    return int.from_bytes(count, sys.byteorder)
+        return None
 
     @contextlib.contextmanager
     def _borrow(self, source: SystemSocket) -> Iterator[sockets.socket]:
@@ -120,6 +194,14 @@ class Acceptor:
                 copy.detach()
         finally:
             os.dup2(self._null, self._spare, inheritable=False)
+
+
+def _room() -> int:
+    """How many descriptors connections may take. The rest are for the broker's owner."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return max(limit - max(limit // 8, 64), 4)
 
 
 def _inode(descriptor: int) -> int | None:

@@ -15,7 +15,7 @@ from typing import Any
 import zmq
 
 from durable_broker import addresses, protocol
-from durable_broker.acceptor import Acceptor
+from durable_broker.acceptor import NO_ROOM, Acceptor
 from durable_broker.addresses import Context, Socket
 from durable_broker.complaints import Complaints
 from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Expelled, Service
@@ -32,6 +32,8 @@ from durable_broker.waiting import Waiter, has_input
 WORKER = "worker"
 #: A service that keeps requests waiting must keep fewer, or none could get in to end them.
 MAX_OPEN_REQUESTS = 150_000
+#: It is `max_item` where that is more.
+MAX_OPEN_BYTES = 64 * 1024 * 1024
 #: Frames that ZeroMQ queues for each peer.
 _QUEUED_FRAMES = 32
 #: One `receive` stops after about this much, so that a flood cannot keep it for ever.
@@ -65,7 +67,7 @@ class Broker(Dispatcher):
         self._holders: dict[str, Holder] = {}
         self._consumers: dict[Any, Connection] = {}
         self._unsent: dict[Connection, None] = {}
-        self._acceptor = Acceptor()
+        self._acceptor = Acceptor(self.complain)
         self._expelled = Expelled(self._acceptor)
         self._remote = 0
         self._last_probe = monotonic()
@@ -122,7 +124,8 @@ class Broker(Dispatcher):
         elif self._unsent:
             stalled_for = min(connection.stalled_for for connection in self._unsent)
             timeout = min(timeout, _RETRY_SEND if stalled_for <= self.lease / 10 else 0.1)
-        if self._remote or self._expelled or len(self.peers) > len(self._consumers):
+        has_connections = self._remote or self._acceptor.has_connections
+        if has_connections or self._expelled or len(self.peers) > len(self._consumers):
             timeout = min(timeout, self._last_probe + self.lease / 20 - monotonic())
         if (opens_in := self.time_to_wait()) is not None:
             timeout = min(timeout, max(opens_in, 0.001))
@@ -137,6 +140,7 @@ class Broker(Dispatcher):
                 self._read(socket)
             elif socket in self._acceptor.monitors:
                 self._acceptor.read_events()
+                self._acceptor.make_room()
             elif self._gate is not None:
                 self._gate.answer()
                 self._check_keys(self._gate)  # it may have let in a key that is new to us
@@ -181,8 +185,12 @@ class Broker(Dispatcher):
     def _probe(self, passed: float) -> None:
         """ZeroMQ tells that a peer is gone only when something is sent to it."""
         self._last_probe = monotonic()
+        self._acceptor.make_room()
+        floods = self._acceptor.cut_floods()
         for connection in self._connections():
-            if connection in self._unsent:
+            if connection.source in floods:
+                self._expel(connection, "its input is too many bytes ahead of the broker")
+            elif connection in self._unsent:
                 connection.stalled_for += passed
                 if connection.stalled_for > self.lease * _STALL_LEASES:
                     self._expel(connection, "it does not read what it is sent")
@@ -227,6 +235,9 @@ class Broker(Dispatcher):
                 self._remote += connection.is_remote
                 if connection.is_remote:
                     connection.source = self._acceptor.admit(frame)
+                if scheme == "tcp" and self._acceptor.has_too_many_peers:
+                    self._turn_away(connection)
+                    continue
             try:
                 if is_multipart:
                     raise Malformed("a message has more than one frame")
@@ -255,10 +266,16 @@ class Broker(Dispatcher):
                 return self._drop(connection)
             if item[0] != protocol.REQUEST or self.service is None:
                 raise Malformed(f"it may not send an item of kind {item[0]}")
-            if connection.is_congested or connection.open_requests >= MAX_OPEN_REQUESTS:
+            if item[1] in connection.open_requests:
+                raise Malformed("it has sent a request again that is still open")
+            if (
+                connection.is_congested
+                or len(connection.open_requests) >= MAX_OPEN_REQUESTS
+                or connection.open_bytes >= max(MAX_OPEN_BYTES, self._max_item)
+            ):
                 connection.post([(protocol.AGAIN, item[1])])
             else:
-                connection.open_requests += 1
+                connection.open_request(item[1], len(item[2]))
                 self.service.on_request(connection, item[1], item[2])
 
     def _greet(self, connection: Connection, hello: Hello) -> None:
@@ -286,6 +303,14 @@ class Broker(Dispatcher):
             self.lose(connection.peer)
         connection.refuse(reason)
         self._expelled.add(connection)
+
+    def _turn_away(self, connection: Connection) -> None:
+        """Hang up with no refusal, so that the peer tries again."""
+        self.complain(f"turned away {connection}: {NO_ROOM}")
+        self._drop(connection)
+        self._expelled.add(connection)
+        if connection.source is not None:
+            self._acceptor.cut(connection.source)
 
     def _drop(self, connection: Connection) -> None:
         if connection.is_closed:

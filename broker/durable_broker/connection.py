@@ -55,7 +55,9 @@ class Connection:
         self.is_greeted = False
         self.is_closed = False
         self.peer: Peer | None = None
-        self.open_requests = 0
+        #: The size of each request that the service has yet to answer, by ticket.
+        self.open_requests: dict[int, int] = {}
+        self.open_bytes = 0
         #: How long the peer has taken none of what waits for it.
         self.stalled_for = 0.0
         self._unsent = unsent
@@ -80,8 +82,12 @@ class Connection:
     def backlog_items(self) -> int:
         return self._framer.backlog_items if self._framer else 0
 
+    def open_request(self, ticket: int, size: int) -> None:
+        self.open_requests[ticket] = size
+        self.open_bytes += size
+
     def reply(self, ticket: int, payload: bytes) -> None:
-        self.open_requests -= 1
+        self.open_bytes -= self.open_requests.pop(ticket, 0)
         if self.is_congested:
             self.post([(protocol.AGAIN, ticket)])
         else:
@@ -90,12 +96,14 @@ class Connection:
 
     def put_off(self, ticket: int) -> None:
         """In place of a reply: have the peer send this request again later."""
-        self.open_requests -= 1
+        self.open_bytes -= self.open_requests.pop(ticket, 0)
         self.post([(protocol.AGAIN, ticket)])
 
     def read(self, frame: bytes) -> Sequence[Item]:
         if self._framer is None:
             return protocol.read_trusted(frame)
+        if self.source is not None:
+            self.source.on_read(len(frame))
         items = self._framer.read(frame)
         if self._framer.has_work:  # it may owe a receipt, or have been given room
             self._unsent[self] = None

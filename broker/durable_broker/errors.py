@@ -19,3 +19,7 @@ class NoAnswer(BrokerError):
 
 class KeyProblem(BrokerError):
     """A key, key file or keyring cannot be used as asked."""
+
+
+class KeyringUnavailable(KeyProblem):
+    """The process lacks the descriptors or the memory to read the keyring just now."""

@@ -12,7 +12,7 @@ import zmq
 from zmq.utils import z85
 
 from durable_broker.addresses import Context, Socket
-from durable_broker.errors import KeyProblem
+from durable_broker.errors import KeyProblem, KeyringUnavailable
 from durable_broker.keys import Holder, Keyring
 from durable_broker.waiting import has_input
 
@@ -23,6 +23,8 @@ class Gate:
     def __init__(self, context: Context, keyring: Keyring, complain: Callable[[str], None]) -> None:
         self._keyring = keyring
         self._complain = complain
+        self._holders: dict[str, Holder] = {}
+        self._is_outdated = False
         self.secret = keyring.server_secret().encode()
         self.socket = context.socket(zmq.REP)
         self.socket.linger = 0
@@ -35,18 +37,29 @@ class Gate:
         server.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
     def holders(self) -> dict[str, Holder]:
+        """While the keyring is unavailable, these are the last that were read."""
+        was_outdated, self._is_outdated = self._is_outdated, False
         try:
-            return self._keyring.holders()
+            self._holders = self._keyring.holders()
+        except KeyringUnavailable as problem:
+            self._is_outdated = True
+            if not was_outdated:
+                self._complain(str(problem))
         except KeyProblem as problem:
             self._complain(str(problem))
-            return {}
+            self._holders = {}
+        return self._holders
 
     def answer(self) -> None:
         """Judge the peers that are in their handshake."""
         while has_input(self.socket):
             version, request, _, source, _, mechanism, *proof = self.socket.recv_multipart()
             public = z85.encode(proof[0]) if mechanism == b"CURVE" else b""
-            if public.decode() in self.holders():
+            is_known = public.decode() in self.holders()
+            if self._is_outdated:  # the key may be new, or newly revoked
+                answer = [b"300", b"try again", b""]
+                self._complain(f"put off {source.decode()}: its key cannot be checked just now")
+            elif is_known:
                 answer = [b"200", b"OK", public]
             else:
                 answer = [b"400", b"unknown key", b""]

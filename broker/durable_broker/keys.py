@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from durable_broker.errors import KeyProblem
+from durable_broker.errors import KeyProblem, KeyringUnavailable
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
@@ -124,7 +125,12 @@ class Keyring:
                 and all(isinstance(scope, list) for scope in scopes)
             ):
                 return ring
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise KeyringUnavailable(
+                    f"the keyring {self.path} cannot be read just now: {error.strerror}"
+                ) from None
+        except (ValueError, TypeError, KeyError, AttributeError):
             pass
         raise KeyProblem(f"the keyring {self.path} cannot be read, or is damaged")
 

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import stat
 
@@ -157,3 +158,12 @@ def test_keys_give_their_roles_over_tcp_until_revoked(cli):
 def test_a_refused_command_creates_nothing(cli, words, code):
     cli(*words.split(), code=code)
     assert set(os.listdir(cli.folder)) <= {"app.py", "__pycache__"}
+
+
+def test_serve_raises_its_limit_on_descriptors(cli):
+    def lower():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 512))
+
+    server = cli.start("serve", "app", preexec_fn=lower)
+    read_until(server.stderr, "Ready")
+    assert resource.prlimit(server.pid, resource.RLIMIT_NOFILE) == (512, 512)

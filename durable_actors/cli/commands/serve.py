@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import resource
 import time
 from functools import partial
 from typing import cast
@@ -23,6 +24,7 @@ from durable_actors.model.settings import EngineSettings
 from durable_actors.telemetry.health import Health
 
 _LOCK_INTERVAL = 0.1
+_DESCRIPTORS = 65_536
 
 
 @store_command()
@@ -56,6 +58,7 @@ def serve(
     APP is a module name or a .py file. Ctrl-C or SIGTERM stops it.
     """
     output.reserve_stdout()
+    _raise_descriptor_limit()
     place = cluster or Place(store)
     with contextlib.suppress(Interrupted), Monitor(http) as monitor:
         app = App.load(app_name)
@@ -101,6 +104,15 @@ def serve(
     tell("Stopped.")
     if output.as_json:
         output.document({"stopped": True})
+
+
+def _raise_descriptor_limit() -> None:
+    """Each peer takes a descriptor, and the usual soft limit is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # the system may have a lower ceiling
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _open(
