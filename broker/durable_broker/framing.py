@@ -17,7 +17,7 @@ import msgpack
 from durable_broker import protocol
 from durable_broker.protocol import Decoder, Item
 
-#: The receiver sends a receipt once it has read this much since its last one.
+#: A frame of this size gets a receipt at once. Smaller ones share one, up to half a window.
 RECEIPT_BYTES = 1024
 MIN_WINDOW, MAX_WINDOW = 8 * 1024, 16 * 1024 * 1024
 _MIN_FRAME = 2 * 1024
@@ -29,10 +29,6 @@ BULK_BYTES = 32 * 1024
 #: For this long the bulk queue keeps its place, so a fast link keeps the order of all items.
 _PATIENCE = 0.25
 _NEVER = float("inf")
-
-
-def _payload_size(item: Item) -> int:
-    return len(item[-1]) if type(item[-1]) is bytes else 0
 
 
 def _subject(item: Item) -> object:
@@ -101,8 +97,10 @@ class _Window:
 class _Queue:
     def __init__(self, part_kind: int) -> None:
         self._part_kind = part_kind
-        #: Each with its place in the order of posting. It stays until its last part has left.
-        self.items: deque[tuple[int, Item]] = deque()
+        #: Each with its place in the order of posting, and the size of its payload. It stays
+        #: until its last part has left.
+        self.items: deque[tuple[int, Item, int]] = deque()
+        self.payload_bytes = 0
         #: What is left of the first item, once it has been found too large for a frame.
         self._rest: memoryview | None = None
         self._pack = msgpack.Packer(buf_size=1024).pack
@@ -115,8 +113,7 @@ class _Queue:
         """A frame of about `room` bytes at most, and the items that it completes."""
         items, packed, taken, left = self.items, list[bytes](), list[Item](), room
         while self._rest is None and items and items[0][0] < before:
-            item = items[0][1]
-            size = _payload_size(item)
+            _, item, size = items[0]
             if packed and size > left:
                 break
             # A packer keeps its buffer, so the lasting one gets only small items.
@@ -125,6 +122,7 @@ class _Queue:
                 left -= len(data)
                 packed.append(data)
                 taken.append(items.popleft()[1])
+                self.payload_bytes -= size
             elif packed:
                 break
             else:
@@ -134,7 +132,11 @@ class _Queue:
         part, rest = self._rest[:room], self._rest[room:]
         self._rest = rest or None
         frame = protocol.frame([(self._part_kind, part, not rest)])
-        return frame, [] if rest else [items.popleft()[1]]
+        if rest:
+            return frame, []
+        _, item, size = items.popleft()
+        self.payload_bytes -= size
+        return frame, [item]
 
 
 class Framer:
@@ -156,8 +158,10 @@ class Framer:
         self._bulk_since = 0.0
         self._is_bulks_turn = self._has_offered = False
         self._posted = 0
-        #: The payloads of the items that wait.
-        self.backlog_bytes = 0
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._main.payload_bytes + self._bulk.payload_bytes
 
     @property
     def backlog_items(self) -> int:
@@ -180,7 +184,8 @@ class Framer:
             self._is_paced = True
             self._window.on_receipt(*receipts[-1][1:])
             items = [item for item in items if item[0] != protocol.RECEIPT]
-        if self._is_paced and self._read - self._receipted >= RECEIPT_BYTES:
+        is_due = len(frame) >= RECEIPT_BYTES or self._read - self._receipted >= MIN_WINDOW // 2
+        if self._is_paced and is_due:
             self._send_receipt()
         return items
 
@@ -190,16 +195,16 @@ class Framer:
     def post(self, items: Iterable[Item]) -> None:
         may_overtake = self._may_be_slow and self._is_paced
         for item in items:
-            size = _payload_size(item)
-            self._posted += 1
-            self.backlog_bytes += size
+            size = len(item[-1]) if type(item[-1]) is bytes else 0
+            queue = self._main
             if may_overtake and (size > BULK_BYTES or (self._bulk.items and self._follows(item))):
                 if not self._bulk.items:
                     self._bulk_since = self._clock()
-                self._bulk.items.append((self._posted, item))
+                queue = self._bulk
                 self._bulk_subjects[_subject(item)] += 1
-            else:
-                self._main.items.append((self._posted, item))
+            self._posted += 1
+            queue.items.append((self._posted, item, size))
+            queue.payload_bytes += size
             if item[0] == protocol.OFFER:
                 self._has_offered = True
 
@@ -240,7 +245,6 @@ class Framer:
                 self._bulk_subjects[subject] -= 1
                 if not self._bulk_subjects[subject]:
                     del self._bulk_subjects[subject]
-        self.backlog_bytes -= sum(map(_payload_size, taken))
         return frame
 
     def _is_bulk_in_the_way(self) -> bool:
