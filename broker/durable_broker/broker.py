@@ -134,6 +134,8 @@ class Broker(Dispatcher):
     def receive(self) -> list[Report]:
         """Take in what `wait` found, and return what has become of tasks since the last call."""
         if self._gate is not None:
+            if self._gate.pending:
+                self._gate.answer()
             self._check_keys(self._gate)
         for socket in self._ready:
             if socket in self._sockets:

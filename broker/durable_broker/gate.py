@@ -25,6 +25,8 @@ class Gate:
         self._complain = complain
         self._holders: dict[str, Holder] = {}
         self._is_outdated = False
+        #: The request that is being judged. Until it is answered, the socket shows no other.
+        self.pending: list[bytes] = []
         self.secret = keyring.server_secret().encode()
         self.socket = context.socket(zmq.REP)
         self.socket.linger = 0
@@ -52,14 +54,17 @@ class Gate:
 
     def answer(self) -> None:
         """Judge the peers that are in their handshake."""
-        while has_input(self.socket):
-            version, request, _, source, _, mechanism, *proof = self.socket.recv_multipart()
+        while self.pending or has_input(self.socket):
+            self.pending = self.pending or self.socket.recv_multipart()
+            version, request, _, source, _, mechanism, *proof = self.pending
             public = z85.encode(proof[0]) if mechanism == b"CURVE" else b""
             is_known = public.decode() in self.holders()
-            if self._is_outdated:  # the key may be new, or newly revoked
-                answer = [b"300", b"try again", b""]
-                self._complain(f"put off {source.decode()}: its key cannot be checked just now")
-            elif is_known:
+            if self._is_outdated:
+                # The key may be new, or newly revoked. So the peer waits: on the status for
+                # "try again", ZeroMQ may hang up just as it does on a wrong key.
+                return
+            self.pending = []
+            if is_known:
                 answer = [b"200", b"OK", public]
             else:
                 answer = [b"400", b"unknown key", b""]

@@ -36,8 +36,6 @@ _BAD_HANDSHAKES = 3
 _PROMPTLY = 4.0
 #: What a slow link may need to carry one claim of a hello, and the welcome's answer to it.
 _SECONDS_PER_CLAIM = 0.1
-#: The status with which a broker says that it cannot check a key just now.
-_TRY_AGAIN = 300
 _FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
@@ -225,7 +223,7 @@ class Link:
 
     def _read_events(self, session: Session) -> None:
         while self._monitor is not None and has_input(self._monitor):
-            event, detail = struct.unpack("=hi", self._monitor.recv_multipart()[0])
+            (event,) = struct.unpack_from("=h", self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_CONNECTED:
                 self._shaking_since = monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -233,8 +231,6 @@ class Link:
                 hello = {**session.hello(), "paced": True}
                 self._due += len(hello["holding"]) * _SECONDS_PER_CLAIM
                 self._send([(protocol.HELLO, hello)])
-            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and detail == _TRY_AGAIN:
-                self._break(session)
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
             elif event & (_FAILED_HANDSHAKE | _ENDED):

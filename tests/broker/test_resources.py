@@ -55,10 +55,10 @@ def test_a_keyring_that_cannot_be_opened_for_now_revokes_nobody(net, monkeypatch
     key = net.key("worker")
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", fail)
-        patch.setattr("durable_broker.link.LEASE", 0.3)
         worker = net.worker("tcp", key)
-        net.until(lambda: "put off" in caplog.text)
+        net.until(lambda: net.broker._gate.pending)
         assert_serves(net, client)
+        assert not (worker.welcomes or worker.ended.done())
     net.until(lambda: worker.welcomes)
     assert "Too many open files" in caplog.text
     assert "damaged" not in caplog.text

@@ -1,19 +1,28 @@
-"""The lease here is a tenth of the default, so these links are ten times as fast as real ones."""
+"""Real sockets behind a slow relay. Slower links are simulated in `test_framing.py`."""
 
 import os
+
+import pytest
 
 from tests.broker.network import ask, finish
 
 RATE = 80_000
-LARGE = os.urandom(100_000)
+LARGE = os.urandom(200_000)
+
+
+@pytest.fixture(autouse=True)
+def lease(net, monkeypatch):
+    """In one frame, `LARGE` would take more than half of it."""
+    monkeypatch.setattr("tests.broker.network.LEASE", 4.0)
+    net.start()
 
 
 def test_a_small_request_passes_a_large_one_and_then_its_reply(net):
     link = net.relay(RATE)
     client = net.client(link.address, net.key("operator"))
     large = ask(client, LARGE)
-    for carried in (10_000, len(LARGE) + 10_000):
-        net.until(lambda least=carried: link.carried > least)
+    for is_under_way in (lambda: link.carried > 10_000, lambda: LARGE in net.requests):
+        net.until(is_under_way)
         small = ask(client, b"small")
         net.until(small.done)
         assert not large.done()
