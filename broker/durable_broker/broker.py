@@ -15,21 +15,25 @@ from typing import Any
 import zmq
 
 from durable_broker import addresses, protocol
+from durable_broker.acceptor import NO_ROOM, Acceptor
 from durable_broker.addresses import Context, Socket
 from durable_broker.complaints import Complaints
-from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Service
+from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Expelled, Service
 from durable_broker.dispatcher import LEASE, Dispatcher, Report
 from durable_broker.errors import BrokerError, Malformed
-from durable_broker.expelled import Expelled
+from durable_broker.framing import Framer
 from durable_broker.gate import Gate
 from durable_broker.greetings import Hello
 from durable_broker.keys import Holder, Keyring
-from durable_broker.protocol import Decoder, Item
+from durable_broker.protocol import Item
 from durable_broker.waiting import Waiter, has_input
 
 #: The role of keys that may take tasks. They may do nothing else.
 WORKER = "worker"
-MAX_OPEN_REQUESTS = 100_000
+#: A service that keeps requests waiting must keep fewer, or none could get in to end them.
+MAX_OPEN_REQUESTS = 150_000
+#: It is `max_item` where that is more.
+MAX_OPEN_BYTES = 64 * 1024 * 1024
 #: Frames that ZeroMQ queues for each peer.
 _QUEUED_FRAMES = 32
 #: One `receive` stops after about this much, so that a flood cannot keep it for ever.
@@ -63,7 +67,8 @@ class Broker(Dispatcher):
         self._holders: dict[str, Holder] = {}
         self._consumers: dict[Any, Connection] = {}
         self._unsent: dict[Connection, None] = {}
-        self._expelled = Expelled()
+        self._acceptor = Acceptor(self.complain)
+        self._expelled = Expelled(self._acceptor)
         self._remote = 0
         self._last_probe = monotonic()
         self._cleanup = contextlib.ExitStack()
@@ -75,7 +80,7 @@ class Broker(Dispatcher):
         """
         scheme = address.partition("://")[0]
         if scheme not in ("inproc", "ipc"):
-            scheme, address = "tcp", addresses.tcp(address).replace("localhost", "127.0.0.1")
+            scheme, address = "tcp", addresses.tcp(address).replace("//localhost:", "//127.0.0.1:")
             if keyring is None:
                 raise BrokerError("TCP is always encrypted, so it needs a keyring")
             self._gate = self._gate or Gate(self._context, keyring, self.complain)
@@ -85,22 +90,27 @@ class Broker(Dispatcher):
         socket.sndhwm = 0 if scheme == "inproc" else _QUEUED_FRAMES
         # libzmq 4.3 aborts the process if it pings a peer that hung up while its queue was full.
         socket.rcvhwm = 0
-        socket.maxmsgsize, socket.ipv6 = protocol.MAX_FRAME_BYTES, "[" in address
+        socket.maxmsgsize, socket.ipv6 = protocol.MAX_FRAME_BYTES, addresses.is_ipv6_only(address)
         addresses.keep_alive(socket, self.lease)
         if self._gate is not None and scheme == "tcp":
             self._gate.protect(socket)
         try:
+            if scheme != "inproc":
+                self._acceptor.watch(socket)
             socket.bind(self._cleanup.enter_context(addresses.endpoint(address)))
             if scheme == "ipc":
                 os.chmod(address.removeprefix("ipc://"), 0o600)
                 self._cleanup.callback(_unlink, address.removeprefix("ipc://"))
         except (zmq.ZMQError, OSError) as error:
+            socket.monitor(None, 0)
             socket.close()
             raise BrokerError(
                 f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
             ) from None
         self._sockets[socket] = scheme, {}
-        self._waiter.watch([*self._sockets, *([self._gate.socket] if self._gate else [])])
+        self._acceptor.read_events()
+        gates = [self._gate.socket] if self._gate else []
+        self._waiter.watch([*self._acceptor.monitors, *self._sockets, *gates])
         return socket.get_string(zmq.LAST_ENDPOINT) if scheme == "tcp" else address
 
     def wait(self, timeout: float) -> None:
@@ -114,7 +124,8 @@ class Broker(Dispatcher):
         elif self._unsent:
             stalled_for = min(connection.stalled_for for connection in self._unsent)
             timeout = min(timeout, _RETRY_SEND if stalled_for <= self.lease / 10 else 0.1)
-        if self._remote or self._expelled or len(self.peers) > len(self._consumers):
+        has_connections = self._remote or self._acceptor.has_connections
+        if has_connections or self._expelled or len(self.peers) > len(self._consumers):
             timeout = min(timeout, self._last_probe + self.lease / 20 - monotonic())
         if (opens_in := self.time_to_wait()) is not None:
             timeout = min(timeout, max(opens_in, 0.001))
@@ -123,10 +134,15 @@ class Broker(Dispatcher):
     def receive(self) -> list[Report]:
         """Take in what `wait` found, and return what has become of tasks since the last call."""
         if self._gate is not None:
+            if self._gate.pending:
+                self._gate.answer()
             self._check_keys(self._gate)
         for socket in self._ready:
             if socket in self._sockets:
                 self._read(socket)
+            elif socket in self._acceptor.monitors:
+                self._acceptor.read_events()
+                self._acceptor.make_room()
             elif self._gate is not None:
                 self._gate.answer()
                 self._check_keys(self._gate)  # it may have let in a key that is new to us
@@ -142,12 +158,16 @@ class Broker(Dispatcher):
             self._send()
 
     def close(self) -> None:
-        self._send()
+        for connection in self._connections():
+            connection.send(is_closing=True)
         self._waiter.close()
         for socket, (scheme, connections) in self._sockets.items():
+            # ZeroMQ's thread would block on an event for a monitor that has closed.
+            socket.monitor(None, 0)
             socket.close(linger=200 if connections and scheme != "inproc" else 0)
         if self._gate is not None:
             self._gate.socket.close()
+        self._acceptor.close()
         self._cleanup.close()
 
     def _post_outboxes(self) -> None:
@@ -167,13 +187,17 @@ class Broker(Dispatcher):
     def _probe(self, passed: float) -> None:
         """ZeroMQ tells that a peer is gone only when something is sent to it."""
         self._last_probe = monotonic()
+        self._acceptor.make_room()
+        floods = self._acceptor.cut_floods()
         for connection in self._connections():
-            if connection in self._unsent:
+            if connection.source in floods:
+                self._expel(connection, "its input is too many bytes ahead of the broker")
+            elif connection in self._unsent:
                 connection.stalled_for += passed
                 if connection.stalled_for > self.lease * _STALL_LEASES:
                     self._expel(connection, "it does not read what it is sent")
-            elif connection.decoder is not None:
-                connection.post([(protocol.PROBE,)])
+            else:
+                connection.probe()
         self._expelled.sweep()
         self.pass_time(passed)
 
@@ -207,19 +231,21 @@ class Broker(Dispatcher):
                 self._drop(connection)
                 connection = None
             if connection is None:
-                decoder = None if scheme == "inproc" else Decoder(self._max_item)
-                connection = Connection(socket, address, decoder, holder, self._unsent)
+                framer = None if scheme == "inproc" else Framer(self._max_item, scheme == "tcp")
+                connection = Connection(socket, address, framer, holder, self._unsent)
                 connections[address] = connection
-                self._remote += decoder is not None
-                if decoder is not None:
-                    connection.remember_source(frame)
+                self._remote += connection.is_remote
+                if connection.is_remote:
+                    connection.source = self._acceptor.admit(frame)
+                if scheme == "tcp" and self._acceptor.has_too_many_peers:
+                    self._turn_away(connection)
+                    continue
             try:
                 if is_multipart:
                     raise Malformed("a message has more than one frame")
                 if scheme == "tcp" and holder is None:
                     raise Malformed("its key was revoked")
-                read = connection.decoder.read if connection.decoder else protocol.read_trusted
-                self._handle(connection, read(frame.bytes))
+                self._handle(connection, connection.read(frame.bytes))
             except Malformed as error:
                 self._expel(connection, str(error))
         return budget > 0
@@ -229,6 +255,8 @@ class Broker(Dispatcher):
             if items[0][0] != protocol.HELLO:
                 raise Malformed("it did not begin with a hello")
             self._greet(connection, Hello.read(items[0][1]))
+            if items[0][1].get("paced") is True:
+                connection.start_pacing()
             items = items[1:]
         if (peer := connection.peer) is not None:
             self.handle(peer, items)
@@ -240,10 +268,16 @@ class Broker(Dispatcher):
                 return self._drop(connection)
             if item[0] != protocol.REQUEST or self.service is None:
                 raise Malformed(f"it may not send an item of kind {item[0]}")
-            if connection.is_congested or connection.open_requests >= MAX_OPEN_REQUESTS:
+            if item[1] in connection.open_requests:
+                raise Malformed("it has sent a request again that is still open")
+            if (
+                connection.is_congested
+                or len(connection.open_requests) >= MAX_OPEN_REQUESTS
+                or connection.open_bytes >= max(MAX_OPEN_BYTES, self._max_item)
+            ):
                 connection.post([(protocol.AGAIN, item[1])])
             else:
-                connection.open_requests += 1
+                connection.open_request(item[1], len(item[2]))
                 self.service.on_request(connection, item[1], item[2])
 
     def _greet(self, connection: Connection, hello: Hello) -> None:
@@ -256,7 +290,7 @@ class Broker(Dispatcher):
             if (earlier := self._consumers.get(self.peers.get((key, hello.id)))) is not None:
                 self._drop(earlier)
                 self._expelled.add(earlier)  # some of its frames may be yet to come
-            connection.peer, revoked = self.join(hello, key, is_local=connection.decoder is None)
+            connection.peer, revoked = self.join(hello, key, is_local=not connection.is_remote)
             self._consumers[connection.peer] = connection
         connection.is_greeted = True
         welcome = {"epoch": self.epoch, "revoked": revoked, "max_item": self._max_item}
@@ -272,12 +306,20 @@ class Broker(Dispatcher):
         connection.refuse(reason)
         self._expelled.add(connection)
 
+    def _turn_away(self, connection: Connection) -> None:
+        """Hang up with no refusal, so that the peer tries again."""
+        self.complain(f"turned away {connection}: {NO_ROOM}")
+        self._drop(connection)
+        self._expelled.add(connection)
+        if connection.source is not None:
+            self._acceptor.cut(connection.source)
+
     def _drop(self, connection: Connection) -> None:
         if connection.is_closed:
             return
         connection.close()
         del self._sockets[connection.socket][1][connection.address]
-        self._remote -= connection.decoder is not None
+        self._remote -= connection.is_remote
         if connection.peer is not None:
             del self._consumers[connection.peer]
             self.disconnect(connection.peer)

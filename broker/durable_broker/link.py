@@ -12,6 +12,7 @@ import math
 import os
 import struct
 import threading
+from collections import deque
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Protocol
@@ -22,13 +23,19 @@ from durable_broker import addresses, protocol
 from durable_broker.addresses import Context, Socket
 from durable_broker.dispatcher import LEASE
 from durable_broker.errors import BrokerError, Malformed, Rejected
+from durable_broker.framing import Framer
 from durable_broker.keys import Key
-from durable_broker.protocol import Decoder, Item, OtherVersion
+from durable_broker.knock import Knock
+from durable_broker.protocol import Item, OtherVersion
 from durable_broker.waiting import Waiter, has_input
 
 _FIRST_RETRY, _LAST_RETRY = 0.02, 0.5
 #: A handshake can also be cut short by a broker that dies, so once is no proof of a wrong key.
 _BAD_HANDSHAKES = 3
+#: A broker hangs up on a wrong key at once. A later end of the handshake is someone's timeout.
+_PROMPTLY = 4.0
+#: What a slow link may need to carry one claim of a hello, and the welcome's answer to it.
+_SECONDS_PER_CLAIM = 0.1
 _FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
@@ -64,6 +71,8 @@ class Link:
         self.is_connected = False
         self._context = context
         self._key = key if address.startswith("tcp://") else None
+        #: The first is in use. It goes last when it leads to nobody.
+        self._ipv6 = deque(addresses.ipv6_choices(address))
         self._lease = LEASE
         self._waiter = Waiter()
         self.wake = self._waiter.wake
@@ -75,14 +84,16 @@ class Link:
         self._sending = threading.Lock()
         self._session: Session | None = None
         self._monitor: Socket | None = None
-        self._decoder = Decoder(None)
+        self._framer = Framer(None, may_be_slow=self._key is not None)
         self._cleanup = contextlib.ExitStack()
         #: When to begin the next attempt to connect, or to give up the current one.
         self._due = 0.0
         self._retry = _FIRST_RETRY
         self._bad_handshakes = 0
         self._is_key_proven = False
-        self._was_reached = self._has_shaken = False
+        #: When the handshake began, for as long as it is under way.
+        self._shaking_since: float | None = None
+        self._knock: Knock | None = None
 
     def stop(self) -> None:
         self._stopping = True
@@ -97,7 +108,7 @@ class Link:
     def open(self, session: Session) -> None:
         """Begin to connect now. In one process, the broker knows the session on return."""
         self._due = math.inf if self.is_local else monotonic() + 1.5 * self._lease
-        self._was_reached = self._has_shaken = False
+        self._shaking_since = None
         try:
             endpoint = self._cleanup.enter_context(addresses.endpoint(self.address))
             socket = self._socket = self._new_socket()
@@ -128,14 +139,20 @@ class Link:
                     self._read(session)
                 if self._monitor in ready:
                     self._read_events(session)
+                if self._knock and (is_answered := self._knock.is_answered()) is not None:
+                    self._judge_handshake(is_answered)
+                    self._break(session, try_elsewhere=not is_answered)
                 if not self.is_connected and monotonic() >= self._due:
-                    self._break(session) if self._socket else self.open(session)
+                    if self._socket or self._knock:
+                        self._break(session, try_elsewhere=True)
+                    else:
+                        self.open(session)
                 timeout = session.on_idle()
                 self._flush(session)
         finally:
             with self._sending:
                 if self.is_connected or self.is_local:
-                    self._send([*session.take_outbox(), (protocol.BYE,)])
+                    self._send([*session.take_outbox(), (protocol.BYE,)], is_closing=True)
                 self._close_socket(linger=500 if self.is_connected else 0)
             self._waiter.close()
 
@@ -143,7 +160,7 @@ class Link:
         socket = self._context.socket(zmq.DEALER)
         socket.hwm, socket.linger = 0, 0  # credits, or the callers, are the bound
         if not self.is_local:
-            socket.ipv6, socket.maxmsgsize = "[" in self.address, protocol.MAX_FRAME_BYTES
+            socket.ipv6, socket.maxmsgsize = self._ipv6[0], protocol.MAX_FRAME_BYTES
             socket.connect_timeout = int(self._lease * 300)
             addresses.keep_alive(socket, self._lease)
             self._monitor = socket.get_monitor_socket(
@@ -157,25 +174,26 @@ class Link:
 
     def _flush(self, session: Session) -> None:
         with self._sending:
-            if items := session.take_outbox():
+            if (items := session.take_outbox()) or self._framer.has_work:
                 self._send(items)
 
-    def _send(self, items: list[Item]) -> None:
+    def _send(self, items: list[Item], is_closing: bool = False) -> None:
         if self._sender is not None:
             try:  # noqa: SIM105
                 self._sender.send(protocol.frame(items), _DONTWAIT)
             except zmq.Again:
                 pass  # the broker has closed
         elif self._socket is not None and not self.is_local:
+            self._framer.post(items)
             with contextlib.suppress(zmq.Again):  # it has just broken, as the monitor will tell
-                for frame in protocol.frames(items):
+                while (frame := self._framer.next_frame(is_closing)) is not None:
                     self._socket.send(frame, _DONTWAIT)
 
     def _read(self, session: Session) -> None:
         while self._socket is not None and has_input(self._socket):
             frame = self._socket.recv()
             try:
-                items = protocol.read_trusted(frame) if self.is_local else self._decoder.read(frame)
+                items = protocol.read_trusted(frame) if self.is_local else self._framer.read(frame)
             except OtherVersion as error:
                 raise Rejected(
                     f"the broker at {self.address} speaks protocol version {error.version}, and "
@@ -207,21 +225,31 @@ class Link:
         while self._monitor is not None and has_input(self._monitor):
             (event,) = struct.unpack_from("=h", self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_CONNECTED:
-                self._was_reached = True
+                self._shaking_since = monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._bad_handshakes, self._has_shaken, self._is_key_proven = 0, True, True
-                self._send([(protocol.HELLO, session.hello())])
+                self._bad_handshakes, self._shaking_since, self._is_key_proven = 0, None, True
+                hello = {**session.hello(), "paced": True}
+                self._due += len(hello["holding"]) * _SECONDS_PER_CLAIM
+                self._send([(protocol.HELLO, hello)])
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Rejected(f"{self.address} refused {self._key}: it is unknown or revoked")
             elif event & (_FAILED_HANDSHAKE | _ENDED):
-                if self._key and self._was_reached and not self._has_shaken:
-                    self._count_bad_handshake()
+                since = self._shaking_since
+                is_suspect = self._key and since is not None and monotonic() - since < _PROMPTLY
                 self._read(session)
                 if self._socket is not None:
-                    self._break(session)
+                    self._break(session, try_elsewhere=not (self.is_connected or is_suspect))
+                if is_suspect:
+                    self._start_knock()
 
-    def _count_bad_handshake(self) -> None:
-        self._bad_handshakes += 1
+    def _start_knock(self) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # the next bad handshake brings another chance
+            self._knock = Knock(self._context, self.address, self._ipv6[0])
+            self._waiter.watch([self._knock.socket])
+            self._due = monotonic() + _PROMPTLY
+
+    def _judge_handshake(self, is_anyone_there: bool) -> None:
+        self._bad_handshakes = self._bad_handshakes + 1 if is_anyone_there else 0
         if self._bad_handshakes == _BAD_HANDSHAKES:
             problem = (
                 f"{self.address} does not answer to {self._key}: the key file is for "
@@ -229,10 +257,12 @@ class Link:
             )
             if not self._is_key_proven:
                 raise Rejected(problem)
-            # A proxy or tunnel looks just like this while the broker behind it restarts.
+            # The address may lead to the right broker again, as after a mistaken deploy.
             log.warning("%s; still trying, as the key has worked before", problem)
 
-    def _break(self, session: Session) -> None:
+    def _break(self, session: Session, try_elsewhere: bool = False) -> None:
+        if try_elsewhere:
+            self._ipv6.rotate()
         was_connected = self.is_connected
         self._close_socket(linger=0)
         self._due, self._retry = monotonic() + self._retry, min(2 * self._retry, _LAST_RETRY)
@@ -248,8 +278,10 @@ class Link:
             self._socket.close(linger)
         if self._sender is not None:
             self._sender.close(linger)
-        self._socket = self._sender = self._monitor = None
-        self.is_connected, self._decoder = False, Decoder(None)
+        if self._knock is not None:
+            self._knock.socket.close()
+        self._socket = self._sender = self._monitor = self._knock = None
+        self.is_connected, self._framer = False, Framer(None, may_be_slow=self._key is not None)
         self._cleanup.close()
 
 
