@@ -84,10 +84,10 @@ def no_fencing(monkeypatch):
 def no_rollback_of_live_state(monkeypatch):
     roll_back = Loop._roll_back
 
-    def forgetful(loop, error):
+    def forgetful(loop):
         with monkeypatch.context() as meanwhile:
             meanwhile.setattr(Cache, "evict", lambda cache, numbers: None)
-            roll_back(loop, error)
+            roll_back(loop)
 
     monkeypatch.setattr(Loop, "_roll_back", forgetful)
 
