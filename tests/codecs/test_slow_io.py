@@ -88,6 +88,7 @@ def test_a_failed_commit_does_not_lose_an_offloaded_step(store, blobs, monkeypat
         assert not failures
 
 
+@pytest.mark.no_audit  # it would fetch blobs on the loop's thread, and wait at the gate
 def test_a_query_that_waits_for_a_blob_outlasts_a_failed_commit(store, blobs, monkeypatch):
     codec, commit, get = Offload(blobs, threshold=1000), Store.commit, Offload.get
     entered, gate = threading.Event(), threading.Event()
@@ -102,10 +103,11 @@ def test_a_query_that_waits_for_a_blob_outlasts_a_failed_commit(store, blobs, mo
         store.rollback()
         raise StoreFull("no room")
 
-    with ThreadPoolExecutor() as pool, Engine(store, CODE, codec=codec, cache_size=0) as engine:
-        handle = engine.start(relay(BIG))
-        waiting_on(handle, "signal")
-        monkeypatch.setattr(Offload, "get", gated_get)
+    with Engine(store, CODE, codec=codec) as engine:
+        waiting_on(engine.start(relay(BIG), id="a"), "signal")
+    monkeypatch.setattr(Offload, "get", gated_get)
+    with ThreadPoolExecutor() as pool, Engine(store, CODE, codec=codec) as engine:
+        handle = engine.get("a")
         answer = pool.submit(handle.query, peek)
         assert entered.wait(20)
         monkeypatch.setattr(Store, "commit", failing_once)
