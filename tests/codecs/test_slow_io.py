@@ -98,8 +98,9 @@ def test_a_query_that_waits_for_a_blob_outlasts_a_failed_commit(store, blobs, mo
         gate.wait(20)
         return get(codec, reference)
 
-    def failing_once(store, urgency):
-        monkeypatch.setattr(Store, "commit", commit)
+    def failing_for_the_signal(store, urgency):
+        if not store._pending.logs:
+            return commit(store, urgency)
         store.rollback()
         raise StoreFull("no room")
 
@@ -110,7 +111,7 @@ def test_a_query_that_waits_for_a_blob_outlasts_a_failed_commit(store, blobs, mo
         handle = engine.get("a")
         answer = pool.submit(handle.query, peek)
         assert entered.wait(20)
-        monkeypatch.setattr(Store, "commit", failing_once)
+        monkeypatch.setattr(Store, "commit", failing_for_the_signal)
         with pytest.raises(StoreFull):
             handle.send(go, "lost")
         gate.set()

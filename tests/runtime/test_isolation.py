@@ -1,5 +1,6 @@
 """One instance's trouble does not hold up the others. These count commits, not seconds."""
 
+import math
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ from durable_actors import (
     activity,
     workflow,
 )
+from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.instances import redrive
 from durable_actors.runtime.turn import pacing
 from durable_actors.workflow.machine.mailbox import Mailbox
@@ -117,6 +119,7 @@ def fill(open_engine, is_buggy=False):
 def one_step_a_slice(monkeypatch):
     monkeypatch.setattr(pacing, "SLICE", 0)
     monkeypatch.setattr(pacing, "LEAST_SLICE", 0)
+    monkeypatch.setattr(CodeCheck, "due", lambda check: math.inf)  # its replays would be seen too
 
 
 @pytest.mark.no_audit
