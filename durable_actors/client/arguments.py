@@ -159,6 +159,18 @@ def send(
     return requests.Send(target.ref, pack_signal(signal, value), checked)
 
 
+def send_many(
+    target: Target, signal: Signal[Any] | str, values: Iterable[object], key: str | None
+) -> requests.SendMany:
+    signal = Signal.of(signal)
+    if isinstance(values, str | bytes | bytearray | Mapping) or not isinstance(values, Iterable):
+        given = type(values).__name__
+        raise BadValue(f"send_many takes a list of values, not a {given}; to send one, use send")
+    checked = None if key is None else check_name(key, "the signals' key")
+    packed = [signal.shape.pack(each, f"value {n} of {signal}") for n, each in enumerate(values)]
+    return requests.SendMany(target.ref, signal.name, packed, checked)
+
+
 def terminate(target: Target, reason: str) -> requests.Terminate:
     text = storable(str(reason))
     return requests.Terminate(target.ref, text[: requests.MAX_REASON])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
@@ -92,6 +92,18 @@ def _send_operation(
     return ClientOperation(steps)
 
 
+class _SendManyMethod(Protocol[T_co]):
+    def __call__(
+        self, signal: Signal[T] | str, values: Iterable[T], key: str | None = None
+    ) -> T_co: ...
+
+
+def _send_many_operation(
+    steps: Callable[..., Steps[None]],
+) -> ClientOperation[_SendManyMethod[None], _SendManyMethod[Awaited[None]]]:
+    return ClientOperation(steps)
+
+
 class HandleOperations(Generic[T_co]):
     def __init__(
         self,
@@ -148,6 +160,16 @@ class HandleOperations(Generic[T_co]):
     ) -> Steps[None]:
         """Send a signal, and return once it is durable. A repeated `key` is ignored."""
         yield from ask(arguments.send(self._target, signal, value, key))
+
+    @_send_many_operation
+    def send_many(
+        self, signal: Signal[Any] | str, values: Iterable[Any], key: str | None = None
+    ) -> Steps[None]:
+        """Send a signal for each value, in order and in one commit: all or none.
+
+        If `key` is a repeat, all are ignored.
+        """
+        yield from ask(arguments.send_many(self._target, signal, values, key))
 
     @paged_operation
     def history(self, run: RunInfo | int | str | None = None) -> Paging[HistoryEvent]:

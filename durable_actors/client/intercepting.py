@@ -51,7 +51,7 @@ def around(
     elif isinstance(request, requests.Lookup):
         call.instance_id = request.id
     with nested(interceptor.client_call(call) for interceptor in interceptors):
-        if isinstance(request, requests.Start | requests.AskUpdate):
+        if isinstance(request, requests.Start | requests.AskUpdate | requests.SendMany):
             request.headers = check_headers(call.headers)
         if (signal := getattr(request, "signal", None)) is not None:
             signal.headers = check_headers(call.headers)

@@ -385,6 +385,16 @@ class Send(Addressed[None]):
     key: str | None = None
 
 
+class SendMany(Addressed[None]):
+    """Signals of one name: all of them, in order, or none."""
+
+    traits = Send.traits
+    name: str
+    values: list[Payload]
+    key: str | None = None
+    headers: Headers = None
+
+
 class Cancel(Addressed[None]):
     traits = Traits(("caller",), is_offline=True, urgency=Urgency.STOPPING)
 

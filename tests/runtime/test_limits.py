@@ -14,7 +14,7 @@ from durable_actors import (
     current_activity,
     workflow,
 )
-from durable_actors.runtime.instances.deadlines import Deadline, Deadlines
+from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
 from durable_actors.runtime.turn import alarms
 from durable_actors.store import fold
 from durable_actors.store import store as store_module

@@ -14,7 +14,7 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import activities, starts
 from durable_actors.runtime.instances.activities import task_id
-from durable_actors.runtime.instances.inbox import TaskReport
+from durable_actors.runtime.instances.internal import TaskReport
 from durable_actors.runtime.instances.kind import INSTANCES
 from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.loop import Loop

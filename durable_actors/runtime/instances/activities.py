@@ -1,8 +1,7 @@
-"""Activities: dispatch, attempts, losses and the timeouts that outlast a worker.
+"""Activities: dispatch, losses and the timeouts that outlast a worker.
 
-A result is fenced three times. The broker takes it only from the task's holder, its task id
-names the run, call and attempt, and recording it ends the call. A store that is restored or made
-anew gives the same numbers out again, so the id also has the run's id and the time of the call.
+A task's id names the run, call and attempt. A store that is restored or made anew gives the same
+numbers out again, so the id also has the run's id and the time of the call.
 
 The first delivery of a task is not recorded, because that would double the commits. After a
 restart each delivery is (the task is *watched*), so that a task which kills its process is
@@ -17,11 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model import queues, tasks
-from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import (
     ActivityScheduled,
     CallCancelled,
-    CallCompleted,
     CallFailed,
     Settlement,
 )
@@ -29,10 +26,8 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
 from durable_actors.model.options import AT_ONCE, NO_OPTIONS
-from durable_actors.runtime.instances.deadlines import MOMENT, Deadline
-from durable_actors.runtime.instances.inbox import TaskReport
+from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.messages import Settle
 from durable_actors.runtime.tables.rows import PendingActivity
 from durable_actors.runtime.turn.effects import (
@@ -51,10 +46,6 @@ _ADDRESS = struct.Struct(">QQII20x")
 
 FREE_LOSSES = 4
 MAX_LOSS_DELAY = 300.0
-#: How long a call waits when its worker's codec has failed, unless its instance is resumed.
-CODEC_DELAY = 60.0
-#: The shortest and longest wait of a call whose arguments a worker could not take.
-UNFIT_DELAYS = 0.1, 10.0
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -83,7 +74,7 @@ def schedule(instance: Instance, command: ActivityScheduled) -> None:
         if AT_ONCE in (command.options.timeout, command.options.total_timeout):
             return _end_later(instance, pending, CallFailed(command.call, tasks.overdue(), 0))
         _arm_total(instance, pending)
-    _enqueue(instance, pending)
+    enqueue(instance, pending)
 
 
 def restore(instance: Instance, stored: list[PendingActivity]) -> None:
@@ -93,14 +84,14 @@ def restore(instance: Instance, stored: list[PendingActivity]) -> None:
         _arm_total(instance, pending)
         state = instance.services.transport.state(task_id(instance.number, pending))
         if state is not None:  # only the actor was gone, not the engine
-            _arm_queue(instance, pending)
+            arm_queue(instance, pending)
         elif pending.not_before is not None:
-            instance.deadlines.set(_deadline("retry", pending), pending.not_before)
+            instance.deadlines.set(deadline_of("retry", pending), pending.not_before)
         elif pending.is_out or pending.is_cancelling:
-            _lose(instance, pending)
+            lose(instance, pending)
         else:
             pending.losses = pending.losses or 1
-            _enqueue(instance, pending)
+            enqueue(instance, pending)
 
 
 def cancel(instance: Instance, call: int) -> None:
@@ -109,7 +100,7 @@ def cancel(instance: Instance, call: int) -> None:
     # The transport still has a task that was lost in this turn, but no report will follow.
     if pending.not_before is None and transport.state(task) == "out":
         pending.is_cancelling = True
-        _save(instance, pending)
+        save(instance, pending)
         instance.batch.add(CancelTask(task))
     else:
         _end_later(instance, pending, CallCancelled(call))
@@ -121,14 +112,14 @@ def suspend(instance: Instance) -> None:
     for pending in instance.activities.values():
         task = task_id(instance.number, pending)
         if pending.not_before is None and services.transport.state(task) != "out":
-            _withdraw(instance, pending)
-            _wait(instance, pending, 0)
+            withdraw(instance, pending)
+            wait(instance, pending, 0)
 
 
 def proceed(instance: Instance) -> None:
     for pending in instance.activities.values():
         if pending.not_before is not None:
-            instance.deadlines.set(_deadline("retry", pending), pending.not_before)
+            instance.deadlines.set(deadline_of("retry", pending), pending.not_before)
 
 
 def hasten(
@@ -142,7 +133,7 @@ def hasten(
         if (each.not_before or 0) > soon and which(each)
     ]
     for pending in waiting:
-        _wait(instance, pending, 0)
+        wait(instance, pending, 0)
     return len(waiting)
 
 
@@ -152,67 +143,9 @@ def release(instance: Instance, call: int) -> None:
     if pending is None:
         return
     if pending.command.options.on_parent_close == "abandon" and not pending.is_cancelling:
-        _save(instance, pending)  # from now on, no history leads to it
+        save(instance, pending)  # from now on, no history leads to it
     else:
         _forget(instance, pending)
-
-
-def on_report(instance: Instance, report: TaskReport) -> None:
-    pending = instance.activities.get((report.run, report.call))
-    if pending is None or (pending.task or task_id(instance.number, pending)) != report.task_id:
-        instance.batch.add(RemoveTask(report.task_id))
-    elif (
-        report.payload[:1] == tasks.CANCELLED
-        and report.kind == "done"
-        and not pending.is_cancelling
-    ):
-        # A restore has taken the cancel back, so this call still wants all its work done.
-        _withdraw(instance, pending)
-        _lose(instance, pending)
-    elif report.kind == "done":
-        ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
-        if instance.transfers is not None:
-            ending = _refusal(instance, ending) or ending
-        if isinstance(ending, bytes):
-            _end(instance, pending, CallCompleted(report.call, ending))
-        elif tasks.is_unfit(ending) and not pending.is_cancelling:
-            _await_other_code(instance, pending, ending)
-        elif (failure := tasks.counted_failure(ending, pending.command.options.retry)) is not None:
-            _fail(instance, pending, failure)
-        else:
-            _withdraw(instance, pending)
-            _lose(instance, pending)
-    elif report.kind == "note":
-        fits = len(report.payload) <= instance.services.settings.max_value_size
-        if fits and not _refusal(instance, report.payload):
-            if report.payload.startswith(tasks.VALIDATED):
-                pending.validated = report.payload.removeprefix(tasks.VALIDATED)
-            else:
-                pending.checkpoint = report.payload
-            _save(instance, pending)
-    elif report.kind == "claimed":
-        _reclaim(instance, pending)
-    elif report.kind == "taken":
-        pending.is_out = True
-        _save(instance, pending)
-    else:
-        _withdraw(instance, pending)
-        if report.kind == "lost" or pending.is_cancelling:
-            _lose(instance, pending)
-        else:
-            if pending.is_out:
-                pending.is_out = False
-                _save(instance, pending)
-            _enqueue(instance, pending)
-
-
-def _refusal(instance: Instance, reported: object) -> Failure | None:
-    """If the codec refuses what a worker has sent, it is as if the worker's own codec had."""
-    try:
-        instance.tables.pipeline.screen(reported)
-    except CodecFailed as error:
-        return Failure.of(tasks.WorkerCodecFailed(str(error)))
-    return None
 
 
 def on_deadline(instance: Instance, deadline: Deadline) -> None:
@@ -221,25 +154,25 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
     if deadline.kind == "retry":
         if not instance.record.is_paused:  # or it waits for `proceed`
             pending.not_before = None
-            _save(instance, pending)
-            _enqueue(instance, pending)
+            save(instance, pending)
+            enqueue(instance, pending)
         return
     if deadline.kind == "total":
         failure = tasks.unfinished(options.total_timeout)
     elif instance.batch.now.is_before_uptime(pending.queue_until):
-        _arm_queue(instance, pending)
+        arm_queue(instance, pending)
         return
     elif instance.services.transport.state(task_id(instance.number, pending)) != "out":
         failure = tasks.unserved(options.queue_timeout)
     else:
         return
     tried = pending.attempt - (pending.not_before is not None and pending.failure is not None)
-    _end(instance, pending, CallFailed(deadline.call, failure.caused_by(pending.failure), tried))
+    end(instance, pending, CallFailed(deadline.call, failure.caused_by(pending.failure), tried))
 
 
-def _enqueue(instance: Instance, pending: PendingActivity) -> None:
+def enqueue(instance: Instance, pending: PendingActivity) -> None:
     if instance.record.is_paused:
-        return _wait(instance, pending, 0)
+        return wait(instance, pending, 0)
     services, command = instance.services, pending.command
     run_state = instance.run_state
     headers = None if run_state is None else run_state.created.headers
@@ -269,9 +202,9 @@ def _enqueue(instance: Instance, pending: PendingActivity) -> None:
             watched = True
             if pending.queue_until is None:
                 pending.queue_until = _queued_from(services, pending) + options.queue_timeout
-                _save(instance, pending)
+                save(instance, pending)
             # Not in this turn, in which a task that was given back still looks taken.
-            _arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
+            arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
     key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
     route = services.routes.get(key) or _new_route(services, key, command)
     if pending.refusals and tasks.is_unfit(pending.failure):
@@ -321,49 +254,7 @@ def _new_route(services: Services, key: object, command: ActivityScheduled) -> R
     return route
 
 
-def is_codec_failure(failure: Failure | None) -> bool:
-    return failure is not None and failure.type.endswith(tasks.WorkerCodecFailed.__name__)
-
-
-def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
-    services, command, retry = instance.services, pending.command, pending.command.options.retry
-    if pending.is_cancelling:
-        _end(instance, pending, CallCancelled(command.call))
-    elif services.blob_io is not None and is_codec_failure(failure):
-        _withdraw(instance, pending)
-        pending.failure = failure
-        _wait(instance, pending, CODEC_DELAY)
-        if instance.run_state is not None and pending.run == instance.record.run:
-            instance.block(State.OBSTACLE, printable(failure.message))
-    elif retry is None or not retry.allows(pending.attempt, failure):
-        _end(instance, pending, CallFailed(command.call, failure, pending.attempt))
-    else:
-        delay = max(retry.delay(pending.attempt, services.random.random()), failure.retry_after)
-        _log(instance, pending, f"failed and is tried again in {delay:.3g} s", failure)
-        _withdraw(instance, pending)
-        pending.attempt += 1
-        pending.task, pending.failure, pending.losses = b"", failure, 0
-        _wait(instance, pending, delay)
-
-
-def _await_other_code(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
-    """During a deploy, the next worker may have the right code already."""
-    if not tasks.is_unfit(pending.failure):
-        _log(instance, pending, "waits for a worker with the code that its caller had", failure)
-    services = instance.services
-    _withdraw(instance, pending)
-    pending.failure, pending.refusals = failure, pending.refusals + 1
-    (shortest, longest), queue_until = UNFIT_DELAYS, pending.queue_until
-    _wait(
-        instance, pending, min(shortest + (services.batch.now.elapsed - pending.since) / 4, longest)
-    )
-    if queue_until is not None:  # it has yet to find its worker
-        pending.queue_until = queue_until
-        _save(instance, pending)
-        _arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
-
-
-def _lose(instance: Instance, pending: PendingActivity) -> None:
+def lose(instance: Instance, pending: PendingActivity) -> None:
     if pending.is_cancelling:
         _end_later(instance, pending, CallCancelled(pending.command.call))
         return
@@ -373,33 +264,24 @@ def _lose(instance: Instance, pending: PendingActivity) -> None:
         # The jitter parts a task that kills its process from those that died beside it.
         delay = min(2.0 ** min(pending.losses - FREE_LOSSES - 1, 20), MAX_LOSS_DELAY)
         delay *= 1 - instance.services.random.random() / 2
-        _log(instance, pending, f"was lost {pending.losses} times, so it waits {delay:.3g} s")
-    _wait(instance, pending, delay)
+        log_news(instance, pending, f"was lost {pending.losses} times, so it waits {delay:.3g} s")
+    wait(instance, pending, delay)
 
 
-def _reclaim(instance: Instance, pending: PendingActivity) -> None:
-    """A worker has run the task all through the restart, so it was not lost after all."""
-    pending.is_out, pending.not_before, pending.losses = True, None, max(pending.losses - 1, 0)
-    instance.deadlines.clear(_deadline("retry", pending))
-    _save(instance, pending)
-    if pending.is_cancelling:
-        instance.batch.add(CancelTask(task_id(instance.number, pending)))
-
-
-def _wait(instance: Instance, pending: PendingActivity, delay: float) -> None:
+def wait(instance: Instance, pending: PendingActivity, delay: float) -> None:
     pending.is_out, pending.queue_until = False, None
     pending.not_before = instance.batch.now.elapsed + max(delay, MOMENT)
-    instance.deadlines.clear(_deadline("queue", pending))
-    instance.deadlines.set(_deadline("retry", pending), pending.not_before)
-    _save(instance, pending)
+    instance.deadlines.clear(deadline_of("queue", pending))
+    instance.deadlines.set(deadline_of("retry", pending), pending.not_before)
+    save(instance, pending)
 
 
-def _end(instance: Instance, pending: PendingActivity, event: Settlement) -> None:
+def end(instance: Instance, pending: PendingActivity, event: Settlement) -> None:
     _forget(instance, pending)
     if instance.run_state is not None and pending.run == instance.record.run:
         instance.offer(event)
     elif isinstance(event, CallFailed):
-        _log(instance, pending, "failed after its run had closed", event.failure)
+        log_news(instance, pending, "failed after its run had closed", event.failure)
 
 
 def _end_later(instance: Instance, pending: PendingActivity, event: Settlement) -> None:
@@ -415,33 +297,33 @@ def _forget(instance: Instance, pending: PendingActivity) -> None:
         instance.tables.delete_pending_activity(instance.number, pending)
     if instance.deadlines.active:
         for kind in ("retry", "queue", "total"):
-            instance.deadlines.clear(_deadline(kind, pending))
+            instance.deadlines.clear(deadline_of(kind, pending))
 
 
-def _withdraw(instance: Instance, pending: PendingActivity) -> None:
+def withdraw(instance: Instance, pending: PendingActivity) -> None:
     instance.batch.add(RemoveTask(task_id(instance.number, pending)))
 
 
-def _save(instance: Instance, pending: PendingActivity) -> None:
+def save(instance: Instance, pending: PendingActivity) -> None:
     instance.tables.put_pending_activity(instance.number, pending)
 
 
 def _arm_total(instance: Instance, pending: PendingActivity) -> None:
     if (limit := pending.command.options.total_timeout) is not None:
-        instance.deadlines.set(_deadline("total", pending), pending.since + limit)
+        instance.deadlines.set(deadline_of("total", pending), pending.since + limit)
 
 
-def _arm_queue(instance: Instance, pending: PendingActivity, earliest: float = 0.0) -> None:
+def arm_queue(instance: Instance, pending: PendingActivity, earliest: float = 0.0) -> None:
     if pending.queue_until is not None:
         due = instance.batch.now.elapsed_of_uptime(pending.queue_until)
-        instance.deadlines.set(_deadline("queue", pending), max(due, earliest))
+        instance.deadlines.set(deadline_of("queue", pending), max(due, earliest))
 
 
-def _deadline(kind: str, pending: PendingActivity) -> Deadline:
+def deadline_of(kind: str, pending: PendingActivity) -> Deadline:
     return Deadline(kind, pending.run, pending.command.call)  # type: ignore[arg-type]
 
 
-def _log(
+def log_news(
     instance: Instance, pending: PendingActivity, news: str, failure: Failure | None = None
 ) -> None:
     if failure is not None:

@@ -9,9 +9,9 @@ from durable_actors.model.info import Status
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Pause, Resume, RetryAll, RetryNow, Tally
 from durable_actors.runtime.hosting.cache import Cache
-from durable_actors.runtime.instances import activities, lifecycle, states
-from durable_actors.runtime.instances.inbox import Hasten, Unblocked
+from durable_actors.runtime.instances import activities, lifecycle, reports, states
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import Hasten, Unblocked
 
 _PAGE = 500
 
@@ -34,7 +34,7 @@ def on_resume(instance: Instance, request: Resume) -> None:
         instance.on_receive(Unblocked())
     elif was.status is Status.BLOCKED:
         instance.transition(states.TryAgain())
-    activities.hasten(instance, lambda pending: activities.is_codec_failure(pending.failure))
+    activities.hasten(instance, lambda pending: reports.is_codec_failure(pending.failure))
 
 
 def on_retry_now(instance: Instance, request: RetryNow | Hasten) -> int:

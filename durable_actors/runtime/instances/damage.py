@@ -10,8 +10,8 @@ from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.instances import lifecycle, signals
-from durable_actors.runtime.instances.inbox import Quarantined, TaskReport
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import Quarantined, TaskReport
 from durable_actors.runtime.instances.starts import SignalWithStart
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState

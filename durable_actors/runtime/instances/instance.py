@@ -24,10 +24,10 @@ from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
+from durable_actors.runtime.hosting.deadlines import Deadlines
 from durable_actors.runtime.hosting.protocol import Handlers, Hosted, Residency
 from durable_actors.runtime.instances import states
-from durable_actors.runtime.instances.deadlines import Deadlines
-from durable_actors.runtime.instances.inbox import NEXT_RUN, Quarantined, Unblocked, needs_code
+from durable_actors.runtime.instances.internal import NEXT_RUN, Quarantined, Unblocked, needs_code
 from durable_actors.runtime.instances.payloads import NotYet, Transfers
 from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import WITH_CODE, State
@@ -163,6 +163,11 @@ class Instance(Hosted):
             self._fresh = event
         else:
             self.write(Held())
+
+    def hold(self, event: Input) -> None:
+        """Record an input that the workflow gets after those that are held already."""
+        self.write(event)
+        self.write(Held())
 
     def block(self, state: State, reason: str, slow_code: bytes | None = None) -> None:
         """Stop running the workflow, and hold what comes for it."""

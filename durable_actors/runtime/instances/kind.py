@@ -10,23 +10,24 @@ from durable_actors.model.errors import DurableError, NotFound, StoreDamaged
 from durable_actors.model.info import Info
 from durable_actors.model.ports import Reply, Report
 from durable_actors.runtime.hosting.cache import Cache, Kind
+from durable_actors.runtime.hosting.deadlines import Deadline
 from durable_actors.runtime.hosting.protocol import Ask, Handlers, Wake
 from durable_actors.runtime.instances import (
     activities,
     administration,
     calls,
     damage,
-    inbox,
+    internal,
     lifecycle,
     metadata,
     purging,
     queries,
     redrive,
+    reports,
     signals,
     starts,
     timers,
 )
-from durable_actors.runtime.instances.deadlines import Deadline
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
@@ -58,7 +59,7 @@ def route_report(cache: Cache, report: Report) -> None:
     kind, task_id, payload = report
     number, run, call, _ = activities.address_of(task_id)
     if (instance := cache.get(Instance, number)) is not None:
-        instance.tell(inbox.TaskReport(kind, task_id, run, call, payload))
+        instance.tell(internal.TaskReport(kind, task_id, run, call, payload))
     else:
         cache.services.batch.add(RemoveTask(task_id))
 
@@ -103,7 +104,7 @@ def _on_ask(instance: Instance, ask: Ask) -> None:
 
 def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> object:
     if instance.state is State.POSTPONED and isinstance(request, requests.AwaitOutcome):
-        return Deferred(inbox.NEXT_RUN)  # if it is stored as blocked, today's code may yet fit
+        return Deferred(internal.NEXT_RUN)  # if it is stored as blocked, today's code may yet fit
     outcome = describe.stored_outcome(instance.tables, instance.number, instance.record)
     if isinstance(request, requests.PeekOutcome):
         instance.batch.add(AnswerRequests(instance.number, outcome, request.ticket))
@@ -124,6 +125,7 @@ _REQUESTS: Handlers = {
     requests.PeekOutcome: _outcome,
     requests.Describe: _describe,
     requests.Send: signals.on_send,
+    requests.SendMany: signals.on_send_many,
     requests.Cancel: lifecycle.on_cancel,
     requests.Terminate: lifecycle.on_terminate,
     requests.AwaitUpdate: queries.on_await_update,
@@ -153,11 +155,11 @@ _MESSAGES: Handlers = {
     Ask: _on_ask,
     Wake: lambda instance, message: None,
     Deadline: lambda instance, deadline: _DEADLINES[deadline.kind](instance, deadline),
-    inbox.TaskReport: activities.on_report,
-    inbox.Unblocked: lifecycle.on_unblocked,
-    inbox.Prune: purging.on_prune,
-    inbox.Hasten: administration.on_retry_now,
-    inbox.Quarantined: damage.on_quarantined,
+    internal.TaskReport: reports.on_report,
+    internal.Unblocked: lifecycle.on_unblocked,
+    internal.Prune: purging.on_prune,
+    internal.Hasten: administration.on_retry_now,
+    internal.Quarantined: damage.on_quarantined,
     starts.SignalWithStart: starts.on_signal_with_start,
     messages.Deliver: signals.on_deliver,
     messages.Settle: calls.on_settle,
@@ -198,7 +200,7 @@ INSTANCES = Kind(
         requests.Start: starts.on_start,
         requests.RetryAll: administration.on_retry_all,
         requests.PurgeMatching: purging.on_purge_matching,
-        inbox.Sweep: purging.on_sweep,
+        internal.Sweep: purging.on_sweep,
     },
     messages={
         messages.StartChild: starts.on_start_child,

@@ -26,6 +26,7 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Cancel, Terminate
+from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances import (
     activities,
     calls,
@@ -34,9 +35,8 @@ from durable_actors.runtime.instances import (
     queries,
     states,
 )
-from durable_actors.runtime.instances.deadlines import MOMENT, Deadline
-from durable_actors.runtime.instances.inbox import NEXT_RUN, Unblocked
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import NEXT_RUN, Unblocked
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import (

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from durable_actors.model.events import Input, Output, ProgressSet
 from durable_actors.model.payloads import encoding
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.instances.inbox import NEXT_RUN
+from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.tables.rows import Record

@@ -17,8 +17,8 @@ from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Purge, PurgeMatching, Tally
 from durable_actors.runtime.hosting.cache import Cache
-from durable_actors.runtime.instances.inbox import Prune, Sweep
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import Prune, Sweep
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.turn.effects import (
@@ -70,7 +70,7 @@ def on_purge_matching(cache: Cache, request: PurgeMatching, reply: Reply) -> Non
 def request_sweep(services: Services) -> None:
     """It goes the way of a client's purge, so that it too works in a full store."""
     services.sweep.clear()
-    services.requests.append((Sweep(), lambda answer: None, None))  # type: ignore[arg-type]
+    services.ask_self(Sweep())
 
 
 def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:

@@ -18,9 +18,9 @@ from durable_actors.model.requests import (
     HandlerResult,
     Rejection,
 )
-from durable_actors.runtime.instances.deadlines import MOMENT
-from durable_actors.runtime.instances.inbox import NEXT_RUN
+from durable_actors.runtime.hosting.deadlines import MOMENT
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.payloads import NotYet
 from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.run_state import RunState

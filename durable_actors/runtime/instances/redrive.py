@@ -212,10 +212,10 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for event in plan.held:
-        _hold(instance, event)
+        instance.hold(event)
     for call in sorted(plan.stopped & run_state.open.keys()):
         if isinstance(run_state.open[call][0], events.ActivityScheduled):
-            _hold(instance, events.CallCancelled(call))
+            instance.hold(events.CallCancelled(call))
     lifecycle.arm(instance, run_state)
     calls.restore(instance, run_state)
     activities.restore(instance, describe.activities_of(services.tables, number, record, run_state))
@@ -232,11 +232,6 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
             services.outbox.post(
                 Settle(number, record.run, events.CallCompleted(call, ANY.pack(None)))
             )
-
-
-def _hold(instance: Instance, event: events.Input) -> None:
-    instance.write(event)
-    instance.write(events.Held())
 
 
 def on_rejoin(instance: Instance, message: Rejoin) -> None:

@@ -9,7 +9,7 @@ from durable_actors.model.events import (
     TimerStarted,
     WaitEnded,
 )
-from durable_actors.runtime.instances.deadlines import MOMENT, Deadline
+from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances.instance import Instance
 
 

@@ -51,7 +51,7 @@ class Deduplication:
         if (generation := generation_of(services.batch.now)) != self._looked_in:
             self._looked_in = generation
             if services.tables.old_receipts(services.batch.now):
-                services.requests.append((ExpireReceipts(), self._on_expired, None))  # type: ignore[arg-type]
+                services.ask_self(ExpireReceipts(), self._on_expired)
 
     def on_expire(self, request: ExpireReceipts) -> None:
         self._services.tables.drop_old_receipts(self._services.batch.now)

@@ -34,7 +34,7 @@ from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
-from durable_actors.runtime.instances.inbox import NEXT_RUN
+from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.intake import Intake

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 from durable_actors.model import ids
-from durable_actors.model.ports import Transport
+from durable_actors.model.ports import Reply, Transport
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.tables.writing import WritableTables
@@ -57,6 +58,10 @@ class Services:
     spent: list[Machine]
     #: Where calls go, by activity name and options. A new one is checked for a worker.
     routes: dict[object, Route]
+
+    def ask_self(self, request: Any, reply: Reply = lambda answer: None) -> None:
+        """Queue a request of the engine's own. Like a client's, it can use its `traits.urgency`."""
+        self.requests.append((request, reply, None))
 
     def new_id(self) -> str:
         return ids.new_id(self.batch.now.wall, self.random.getrandbits(80))

@@ -1,4 +1,4 @@
-"""The deadlines of one live instance. They are rebuilt from its run's state, never stored."""
+"""The deadlines of one live actor. They are rebuilt when it is loaded, never stored."""
 
 from __future__ import annotations
 

@@ -1,0 +1,148 @@
+"""What follows from a worker's report on an activity: its result, a retry or a wait.
+
+A result is fenced three times. The broker takes it only from the task's holder, its task id must
+be that of the current attempt, and recording it ends the call.
+"""
+
+from __future__ import annotations
+
+from durable_actors.model import tasks
+from durable_actors.model.errors import CodecFailed
+from durable_actors.model.events import (
+    CallCancelled,
+    CallCompleted,
+    CallFailed,
+)
+from durable_actors.model.failures.failure import Failure
+from durable_actors.model.limits import printable
+from durable_actors.runtime.hosting.deadlines import MOMENT
+from durable_actors.runtime.instances import activities
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import TaskReport
+from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.tables.rows import PendingActivity
+from durable_actors.runtime.turn.effects import (
+    CancelTask,
+    RemoveTask,
+)
+
+#: How long a call waits when its worker's codec has failed, unless its instance is resumed.
+CODEC_DELAY = 60.0
+#: The shortest and longest wait of a call whose arguments a worker could not take.
+UNFIT_DELAYS = 0.1, 10.0
+
+
+def on_report(instance: Instance, report: TaskReport) -> None:
+    pending = instance.activities.get((report.run, report.call))
+    if (
+        pending is None
+        or (pending.task or activities.task_id(instance.number, pending)) != report.task_id
+    ):
+        instance.batch.add(RemoveTask(report.task_id))
+    elif (
+        report.payload[:1] == tasks.CANCELLED
+        and report.kind == "done"
+        and not pending.is_cancelling
+    ):
+        # A restore has taken the cancel back, so this call still wants all its work done.
+        activities.withdraw(instance, pending)
+        activities.lose(instance, pending)
+    elif report.kind == "done":
+        ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
+        if instance.transfers is not None:
+            ending = _refusal(instance, ending) or ending
+        if isinstance(ending, bytes):
+            activities.end(instance, pending, CallCompleted(report.call, ending))
+        elif tasks.is_unfit(ending) and not pending.is_cancelling:
+            _await_other_code(instance, pending, ending)
+        elif (failure := tasks.counted_failure(ending, pending.command.options.retry)) is not None:
+            _fail(instance, pending, failure)
+        else:
+            activities.withdraw(instance, pending)
+            activities.lose(instance, pending)
+    elif report.kind == "note":
+        fits = len(report.payload) <= instance.services.settings.max_value_size
+        if fits and not _refusal(instance, report.payload):
+            if report.payload.startswith(tasks.VALIDATED):
+                pending.validated = report.payload.removeprefix(tasks.VALIDATED)
+            else:
+                pending.checkpoint = report.payload
+            activities.save(instance, pending)
+    elif report.kind == "claimed":
+        _reclaim(instance, pending)
+    elif report.kind == "taken":
+        pending.is_out = True
+        activities.save(instance, pending)
+    else:
+        activities.withdraw(instance, pending)
+        if report.kind == "lost" or pending.is_cancelling:
+            activities.lose(instance, pending)
+        else:
+            if pending.is_out:
+                pending.is_out = False
+                activities.save(instance, pending)
+            activities.enqueue(instance, pending)
+
+
+def _refusal(instance: Instance, reported: object) -> Failure | None:
+    """If the codec refuses what a worker has sent, it is as if the worker's own codec had."""
+    try:
+        instance.tables.pipeline.screen(reported)
+    except CodecFailed as error:
+        return Failure.of(tasks.WorkerCodecFailed(str(error)))
+    return None
+
+
+def is_codec_failure(failure: Failure | None) -> bool:
+    return failure is not None and failure.type.endswith(tasks.WorkerCodecFailed.__name__)
+
+
+def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
+    services, command, retry = instance.services, pending.command, pending.command.options.retry
+    if pending.is_cancelling:
+        activities.end(instance, pending, CallCancelled(command.call))
+    elif services.blob_io is not None and is_codec_failure(failure):
+        activities.withdraw(instance, pending)
+        pending.failure = failure
+        activities.wait(instance, pending, CODEC_DELAY)
+        if instance.run_state is not None and pending.run == instance.record.run:
+            instance.block(State.OBSTACLE, printable(failure.message))
+    elif retry is None or not retry.allows(pending.attempt, failure):
+        activities.end(instance, pending, CallFailed(command.call, failure, pending.attempt))
+    else:
+        delay = max(retry.delay(pending.attempt, services.random.random()), failure.retry_after)
+        activities.log_news(
+            instance, pending, f"failed and is tried again in {delay:.3g} s", failure
+        )
+        activities.withdraw(instance, pending)
+        pending.attempt += 1
+        pending.task, pending.failure, pending.losses = b"", failure, 0
+        activities.wait(instance, pending, delay)
+
+
+def _await_other_code(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
+    """During a deploy, the next worker may have the right code already."""
+    if not tasks.is_unfit(pending.failure):
+        activities.log_news(
+            instance, pending, "waits for a worker with the code that its caller had", failure
+        )
+    services = instance.services
+    activities.withdraw(instance, pending)
+    pending.failure, pending.refusals = failure, pending.refusals + 1
+    (shortest, longest), queue_until = UNFIT_DELAYS, pending.queue_until
+    activities.wait(
+        instance, pending, min(shortest + (services.batch.now.elapsed - pending.since) / 4, longest)
+    )
+    if queue_until is not None:  # it has yet to find its worker
+        pending.queue_until = queue_until
+        activities.save(instance, pending)
+        activities.arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
+
+
+def _reclaim(instance: Instance, pending: PendingActivity) -> None:
+    """A worker has run the task all through the restart, so it was not lost after all."""
+    pending.is_out, pending.not_before, pending.losses = True, None, max(pending.losses - 1, 0)
+    instance.deadlines.clear(activities.deadline_of("retry", pending))
+    activities.save(instance, pending)
+    if pending.is_cancelling:
+        instance.batch.add(CancelTask(activities.task_id(instance.number, pending)))
