@@ -228,7 +228,7 @@ def _blobs(
         except Exception as error:
             holder = tables.record(number) or tables.schedule(number)
             kind = "instance" if tables.record(number) else "schedule"
-            who = "a signal or child on its way" if holder is None else f"{kind} {holder.id!r}"
+            who = "a signal or child that waits" if holder is None else f"{kind} {holder.id!r}"
             on_problem(f"{who}: {printable(str(error))}")
         else:
             yield reference, data

@@ -27,7 +27,7 @@ def machine_state(machine):
         "patches": run.patches,
         "ending": (run.cancelled, run.is_failing, machine.is_closing),
         "random": run.random and run.random.getstate(),
-        "unread": mailbox._unread,
+        "unread": (mailbox._unread, mailbox._read_up_to, mailbox.wanted),
         "listeners": {name: list(map(repr, who)) for name, who in mailbox._listeners.items()},
     }
 
@@ -44,6 +44,7 @@ def check(instance):
     # What was loaded while its key was missing is still sealed in memory.
     assert services.tables.record(number) == (encoding.decoded(codec, record) if codec else record)
     run_state = None
+    assert instance.backlog is None or instance.backlog.count() > 100 or instance.backlog.is_whole()
     if instance.run_state is not None:
         history = list(services.tables.history(number, record.run))
         run_state = RunState.of(history)

@@ -7,6 +7,9 @@ An input that arrives while the workflow cannot run is followed by `Held` instea
 `Released` later stands for the oldest held input, and is followed by its commands. So a
 history always says exactly which input caused which commands.
 
+Signals that pile up wait in the instance's *backlog*, outside any history. A step that needs one of
+those ends early, with `SignalWanted`, and the next input is the `SignalRead` that answers it.
+
 Tags and field order are the stored format. Add fields at the end, with a default.
 """
 
@@ -53,6 +56,8 @@ class Created(_Event, tag=0):
     rules: int = 1
     #: Of the workflow's parameters, when the run was created.
     defaults: dict[str, bytes] | None = None
+    #: If earlier runs have left a backlog: the number of the last signal before this run.
+    last_signal: int = 0
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -86,7 +91,7 @@ class TimerFired(_Event, tag=5):
 
 
 class SignalReceived(_Event, tag=6):
-    """Signals are numbered by their order in the run, from 1."""
+    """Signals are numbered in their order, on from the run's `last_signal`."""
 
     name: str
     value: Payload
@@ -108,6 +113,21 @@ class UpdateAccepted(_Event, tag=8):
 
 class UndosRedriven(_Event, tag=9):
     """Reopens a run that has closed, for the undos that did not succeed."""
+
+
+class SignalQueued(_Event, tag=10):
+    """A signal has arrived, and its value is in the backlog."""
+
+    name: str
+
+
+class SignalRead(_Event, tag=11):
+    """The oldest signal in the backlog that was wanted. `signal` is 0 if there is none."""
+
+    name: str
+    signal: int = 0
+    value: Payload = b""
+    headers: Headers = None
 
 
 # Commands. `line` is the source line that issued one, as "file.py:12".
@@ -298,6 +318,15 @@ class SignalReturned(_Event, tag=49):
     name: str
 
 
+class SignalWanted(_Event, tag=50):
+    """The step needs the backlog's oldest signal of this name, from number `first` to `last`."""
+
+    name: str
+    line: str
+    first: int
+    last: int
+
+
 # Metadata comes out of a step like a command, but is stored beside the history.
 
 
@@ -328,6 +357,8 @@ Input = (
     | Settlement
     | TimerFired
     | SignalReceived
+    | SignalQueued
+    | SignalRead
     | CancelRequested
     | UpdateAccepted
     | UndosRedriven
@@ -348,7 +379,7 @@ Command = (
 )
 Metadata = ProgressSet | TagsSet | MemoSet | Published | Noted
 #: The marks that the workflow's steps make.
-Mark = Listening | PatchMarked | Undoing | Matched | Delivered | SignalReturned
+Mark = Listening | PatchMarked | Undoing | Matched | Delivered | SignalReturned | SignalWanted
 Output = Command | Mark | Metadata
 Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
 

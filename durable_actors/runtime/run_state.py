@@ -43,6 +43,7 @@ class RunState:
         "stopping",
         "unread",
         "updates",
+        "wanted",
     )
 
     def __init__(self, created: Created, elapsed: float) -> None:
@@ -61,11 +62,15 @@ class RunState:
         self.children = 0
         self.had_children = False
         self.calls_done = 0
-        self.signals = 0
+        #: The number of the latest signal.
+        self.signals = created.last_signal
+        #: These two lack the signals that are in the backlog, which keeps its own accounts.
         self.unread: dict[int, SignalReceived] = {}
         self.set_aside: dict[int, tuple[SignalReceived, str]] = {}
         #: The names of signals that were taken and are unread again. The history has their values.
         self.returned: dict[int, str] | None = None
+        #: The last step has ended early, for a signal from the backlog.
+        self.wanted: events.SignalWanted | None = None
         #: Updates whose handlers have not ended, by key.
         self.updates: dict[str, events.UpdateAccepted] = {}
         #: When `total_timeout` ends.
@@ -106,12 +111,12 @@ class RunState:
             return self.deadline
         return min(self.started_at + timeout, self.deadline or float("inf"))
 
-    def untaken(self, history: Iterable[Entry]) -> list[SignalReceived]:
-        """The signals that are unread or were set aside, in the order of their arrival."""
+    def untaken(self, history: Iterable[Entry]) -> dict[int, SignalReceived]:
+        """By number, the signals outside the backlog that are unread or were set aside."""
         left = self.unread | {number: signal for number, (signal, _) in self.set_aside.items()}
         if self.returned:
-            left |= _signals(history, self.returned.keys())
-        return [left[number] for number in sorted(left)]
+            left |= signals_in(history, self.returned.keys())
+        return left
 
     def count_untaken(self) -> int:
         return len(self.unread) + len(self.set_aside) + len(self.returned or ())
@@ -125,7 +130,7 @@ class RunState:
 
     def set_aside_notes(self) -> list[str]:
         reasons = {signal.name: reason for signal, reason in self.set_aside.values()}
-        return [f"a signal was set aside: {reason}" for reason in reasons.values()]
+        return list(map(set_aside_note, reasons.values()))
 
     def _ignore(self, event: Event, elapsed: float) -> None:
         pass
@@ -180,8 +185,18 @@ class RunState:
         self.signals += 1
         self.unread[self.signals] = event
 
+    def _queue(self, event: events.SignalQueued, elapsed: float) -> None:
+        self.last_input = event
+        self.signals += 1
+
+    def _want(self, event: events.SignalWanted, elapsed: float) -> None:
+        self.wanted = event
+
+    def _read(self, event: events.SignalRead, elapsed: float) -> None:
+        self.last_input, self.wanted = event, None
+
     def _take(self, event: events.SignalTaken, elapsed: float) -> None:
-        del self.unread[event.signal]
+        self.unread.pop(event.signal, None)
         self._end_wait(event.call)
 
     def _return(self, event: events.SignalReturned, elapsed: float) -> None:
@@ -189,7 +204,8 @@ class RunState:
         self.returned[event.signal] = event.name
 
     def _set_aside(self, event: events.SignalSetAside, elapsed: float) -> None:
-        self.set_aside[event.signal] = (self.unread.pop(event.signal), event.reason)
+        if event.signal in self.unread:
+            self.set_aside[event.signal] = (self.unread.pop(event.signal), event.reason)
 
     def _end_condition(self, event: events.WaitEnded, elapsed: float) -> None:
         self._end_wait(event.call)
@@ -231,12 +247,22 @@ class RunState:
         self.held.popleft()
 
 
-def _signals(history: Iterable[Entry], numbers: Container[object]) -> dict[int, SignalReceived]:
+def set_aside_note(reason: str) -> str:
+    return f"a signal was set aside: {reason}"
+
+
+def signals_in(history: Iterable[Entry], numbers: Container[object]) -> dict[int, SignalReceived]:
     """Each in the form in which it was validated, so that it is not validated again."""
     found, number = {}, 0
     for event in (event for entry in history for event in entry.events):
-        if isinstance(event, SignalReceived) and (number := number + 1) in numbers:
-            found[number] = event
+        if isinstance(event, Created):
+            number = event.last_signal
+        elif isinstance(event, SignalReceived | events.SignalQueued):
+            number += 1
+            if isinstance(event, SignalReceived) and number in numbers:
+                found[number] = event
+        elif isinstance(event, events.SignalRead) and event.signal in numbers:
+            found[event.signal] = SignalReceived(event.name, event.value, event.headers)
         elif isinstance(event, events.Delivered) and event.key in numbers and event.value:
             found[int(event.key)] = replace(found[int(event.key)], value=event.value)
     return found
@@ -251,6 +277,9 @@ APPLY: dict[type, Callable[[RunState, Any, float], None]] = {
     events.CallCancelled: RunState._settle,
     events.TimerFired: RunState._fire,
     events.SignalReceived: RunState._receive,
+    events.SignalQueued: RunState._queue,
+    events.SignalRead: RunState._read,
+    events.SignalWanted: RunState._want,
     events.CancelRequested: RunState._request_cancel,
     events.ActivityScheduled: RunState._open,
     events.ChildScheduled: RunState._open_child,

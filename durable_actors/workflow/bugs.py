@@ -9,7 +9,9 @@ What is known of an error is noted on the error itself, so that it goes when the
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from opcode import opmap
 
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.failures.classes import OURS, name_of
@@ -49,6 +51,25 @@ def is_bug(error: BaseException, run_id: str, fail_on: tuple[type[BaseException]
         and vars(leaf).get(_DEALT_WITH) != run_id
         for leaf in leaves(error)
     )
+
+
+def slip_behind(refusal: BadValue) -> BaseException | None:
+    """The error with which a class's own validation broke down, if that is why a value is refused.
+
+    A `raise` or an `assert` there is meant to refuse it, whatever the error's class.
+    """
+    cause: BaseException = refusal
+    while cause.__context__ is not None and type(cause) not in BUGS:
+        cause = cause.__context__
+    last = cause.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or type(cause) not in BUGS:
+        return None
+    package = lines.package_of(last.tb_frame)
+    is_users = package not in (lines.PACKAGE, "pydantic") and package not in sys.stdlib_module_names
+    is_meant = last.tb_frame.f_code.co_code[last.tb_lasti] == opmap["RAISE_VARARGS"]
+    return cause if is_users and not is_meant else None
 
 
 def _is_mistake(error: BaseException) -> bool:

@@ -18,7 +18,7 @@ def rehearse(
     """Pauses after each step, and raises `Drift` if the instance would block.
 
     `watched(fn, *arguments)` runs each piece of workflow code. Given `now`, the workflow also
-    answers the inputs that are held, as far as it can without running a `ctx.record` function.
+    answers the inputs that are held, until it needs a `ctx.record` function or the backlog.
     """
     machine.begin_rehearsal()
     steps, step = Steps(history), partial(watched, machine.step)
@@ -26,7 +26,7 @@ def rehearse(
     watched(machine.check_arguments)
     for event in steps.held if now is not None else ():
         try:
-            if any(isinstance(output, Closed) for output in step(event, now)):
+            if machine.wanted or any(isinstance(output, Closed) for output in step(event, now)):
                 return
         except Drift:
             if machine.misses_decision:

@@ -37,7 +37,7 @@ _VERBS: dict[type, str] = {
 
 def _learn(past: Past, step: Step) -> None:
     """Add the decisions of the step that is about to be replayed."""
-    past.version = step.version
+    past.version, past.wanted = step.version, None
     if past.values:
         past.values.clear()
     if past.delivered:
@@ -50,6 +50,8 @@ def _learn(past: Past, step: Step) -> None:
             past.set_aside[event.signal] = event
         elif kind is events.Delivered:
             past.delivered[event.key] = event
+        elif kind is events.SignalWanted:
+            past.wanted = event
         elif kind is events.PatchMarked:
             past.markers[event.name] = event
         elif kind is events.Matched:

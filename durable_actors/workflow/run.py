@@ -22,6 +22,7 @@ from durable_actors.model.events import (
     Output,
     PatchMarked,
     SignalSetAside,
+    SignalWanted,
     ValueRecorded,
 )
 from durable_actors.model.failures import classes
@@ -56,6 +57,8 @@ class Past:
     delivered: dict[int | str, Delivered] = field(default_factory=dict)
     #: The signals that did not fit their type, by number.
     set_aside: dict[int, SignalSetAside] = field(default_factory=dict)
+    #: What the step has ended by asking for.
+    wanted: SignalWanted | None = None
     #: The patches that the run has taken so far, by name.
     markers: dict[str, PatchMarked] = field(default_factory=dict)
     #: The answers that `judge` gave and has yet to give again, by stored class.

@@ -25,6 +25,7 @@ from durable_actors.runtime.background import sources
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.instance import Instance, announce_block, code_fingerprint
+from durable_actors.runtime.instances.replays import stored_entries
 from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.turn.watchdog import too_slow
 from durable_actors.runtime.visibility import describe, listing
@@ -168,14 +169,12 @@ class CodeCheck:
             )
 
     def _history(self, trial: _Trial) -> Iterator[Entry]:
-        """Read in pages, as commits come between, and only as far as the first blob."""
+        """Only as far as the first blob."""
         services = self._services
-        for start in range(0, trial.length, _PAGE):
-            entries = services.tables.history(trial.number, trial.record.run, start)
-            for entry in list(islice(entries, _PAGE)):
-                if services.blob_io is not None and encoding.encoded_fields(entry):
-                    return
-                yield entry
+        for entry in stored_entries(services, trial.number, trial.record.run, trial.length):
+            if services.blob_io is not None and encoding.encoded_fields(entry):
+                return
+            yield entry
 
     def _go_on(self, trial: _Trial, has_time: Callable[[], bool]) -> None:
         record, reason = trial.record, ""

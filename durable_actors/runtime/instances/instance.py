@@ -32,14 +32,14 @@ from durable_actors.runtime.instances.payloads import NotYet, Transfers
 from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import WITH_CODE, State
 from durable_actors.runtime.run_state import APPLY, RunState
+from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
 from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
+from durable_actors.store.store import Store
 from durable_actors.workflow.machine import Bug, Drift, Machine, block_reason
-from durable_actors.workflow.replay import replaying
-from durable_actors.workflow.steps import Steps
 
 #: A parent with this many open children counts as busy.
 MANY_CHILDREN = 16
@@ -87,6 +87,9 @@ class Instance(Hosted):
         self._entry_wall: float | None = None
         #: An input that is recorded and that the workflow has not yet answered.
         self._fresh: Input | None = None
+        #: What the machine must be given from the backlog before any other input.
+        self.wanted: events.SignalWanted | None = None
+        self.backlog = None if record.backlog is None else Backlog(self.tables, record.backlog)
 
     def __str__(self) -> str:
         return f"instance {self.record.id!r}"
@@ -99,15 +102,21 @@ class Instance(Hosted):
         is_offline = self.services.is_offline
         self.state, self.record = states.after(self.state, self.record, transition, is_offline)
 
+    def need_backlog(self) -> Backlog[Store]:
+        if self.backlog is None:
+            self.amend(backlog=self.number)
+            self.backlog = Backlog(self.tables, self.number)
+        return self.backlog
+
     def amend(self, **changes: Unpack[states.Bookkeeping]) -> None:
         self.record = replace(self.record, **changes)
 
     def run(self) -> None:
-        """Work through held inputs, then deadlines in due order, then the inbox."""
+        """Catch up with the backlog and held inputs. Then take due deadlines, and the inbox."""
         inbox, deadlines, transfers = self.inbox, self.deadlines, self.transfers
         if transfers is not None and transfers.has_ended:
             self._end_transfer(transfers)
-        pacing = self.services.pacing
+        pacing, caught_up = self.services.pacing, 0
         if self.state is _POSTPONED and not pacing.is_waiting(self.number):
             self._proceed()
             if self.record.cleanup_until is None:
@@ -126,9 +135,18 @@ class Instance(Hosted):
                     else:
                         break
                     continue
-                if self._fresh is not None or (run_state.held and not self.record.is_paused):
+                if self._fresh is not None:
                     self._step(self.machine, run_state)
                     continue
+                if (run_state.held or self.wanted) and not self.record.is_paused:
+                    if pacing.may_catch_up(caught_up):
+                        caught_up += 1
+                        self._step(self.machine, run_state)
+                    else:
+                        self._postpone()
+                    continue
+                if self.state is not _RUNNING and self.state in _TRYING:
+                    self._catch_up()
             if (
                 deadlines.active
                 and (deadline := deadlines.overdue(self.batch.now))
@@ -186,7 +204,12 @@ class Instance(Hosted):
         reason = too_slow(self.services.settings.step_limit or 0, line)
         self.block(State.OBSTACLE, reason, code_fingerprint(self.services, self.record))
 
+    def on_slow(self, seconds: float) -> None:
+        if not self.machine or not self.machine.is_replaying:  # a replay has its own slices
+            self.services.pacing.on_slow(self.record.workflow, seconds)
+
     def drop_machine(self) -> None:
+        self.wanted = None
         if self._unfinished is not None:
             self.machine, self._unfinished = self._unfinished.machine, None
         if self.state is _POSTPONED:
@@ -208,16 +231,9 @@ class Instance(Hosted):
             return self.block(State.OBSTACLE, record.reason, record.slow_code)
         try:
             replay, self._unfinished = self._unfinished, None
-            if replay is None:
-                created, history = self._past(run_state)
-                machine = Machine(services.registry, record.id, created, services.max_plain_size)
-                if run_state.events > 1:
-                    step = partial(services.watchdog.run, self, machine.step)
-                    replay = Replay(machine, replaying(machine, Steps(history), step))
-            else:
-                machine = replay.machine
-            self.machine = machine
-            if replay is not None and not services.pacing.replay_slice(replay.steps):
+            replay = replay or Replay.begin(services, self, record.id, *self._past(run_state))
+            machine = self.machine = replay.machine
+            if not replay.take_slice(services):
                 self.machine, self._unfinished = None, replay
                 return self._postpone()
             if run_state.started_at is None and self.state in _TRYING:
@@ -226,8 +242,8 @@ class Instance(Hosted):
             return self._halt(error)
         # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
-        if self.state in _TRYING and (record.is_paused or not run_state.held):
-            self._catch_up()
+        if self.backlog is not None:
+            self.wanted = run_state.wanted or machine.wanted
 
     def _past(self, run_state: RunState) -> tuple[Created, Iterable[Entry]]:
         history: Iterable[Entry] = ()
@@ -247,8 +263,9 @@ class Instance(Hosted):
                 f"its run has over {services.settings.max_events:,} events (max_events); raise "
                 "that setting, and use ctx.continue_as_new to keep histories short",
             )
-        event, stepped_at = self._fresh or next(iter(run_state.held)), None
+        stepped_at = None
         try:
+            event = self._fresh or self._next_waiting(run_state)
             if self.transfers is None:
                 outputs = services.watchdog.run(self, machine.step, event, self.batch.now.wall)
             else:
@@ -262,15 +279,22 @@ class Instance(Hosted):
                 # Replay takes a step's time from its entry, so the step gets one of its own.
                 self.flush_history()
                 self._entry_wall = stepped_at
-            self.write(Released())
-            if not run_state.held and self.state in _TRYING:
-                self._catch_up()
+            self.write(event if self.wanted else Released())
+            self.wanted = None
         self._fresh = None
         handlers = self._handlers
         for output in outputs:
             handlers[type(output)](self, output)
         if self._entry_wall is not None:
             self.flush_history()
+
+    def _next_waiting(self, run_state: RunState) -> Input:
+        if self.wanted is None:
+            return next(iter(run_state.held))
+        assert self.backlog is not None
+        read = self.backlog.read(self.wanted, self.wanted.first > run_state.created.last_signal)
+        self.services.pacing.note_read(len(read.value))
+        return read
 
     def _halt(self, error: Exception) -> None:
         if isinstance(error, NotYet):
@@ -295,8 +319,6 @@ class Instance(Hosted):
 
     def _postpone(self) -> None:
         self._hold_fresh()
-        if self.state in _TRYING and self.machine is not None:
-            self.drop_machine()  # a pause may come meanwhile, and then only a replay catches up
         self.transition(states.Postpone())
         self.services.pacing.postpone(self.number, self.record.workflow)
 
@@ -347,7 +369,7 @@ class Instance(Hosted):
         return run_state is not None and (
             (record.status is Status.BLOCKED and not record.is_blocked_by_check)
             or run_state.waits_to_retry
-            or (bool(run_state.held) and not record.is_paused)
+            or (bool(run_state.held or run_state.wanted) and not record.is_paused)
         )
 
     def _file(self, busy: bool) -> None:

@@ -112,10 +112,10 @@ def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekO
 
 
 def _describe(instance: Instance, request: requests.Describe) -> Info:
-    pending, progress = instance.activities.values(), instance.tables.progress(instance.number)
+    tables, pending = instance.tables, instance.activities.values()
     now, is_offered = instance.batch.now, instance.services.transport.is_offered
     return describe.describe(
-        instance.record, instance.run_state, pending, progress, now, is_offered
+        tables, instance.number, instance.record, instance.run_state, pending, now, is_offered
     )
 
 
@@ -177,7 +177,7 @@ _COMMANDS: Handlers = {
     events.TimerStarted: timers.start,
     events.ReceiveStarted: timers.start,
     events.WaitStarted: timers.start,
-    events.SignalTaken: timers.end,
+    events.SignalTaken: signals.on_taken,
     events.WaitEnded: timers.end,
     events.UpdateCompleted: queries.complete,
     events.Closed: lifecycle.close,
@@ -187,8 +187,9 @@ _COMMANDS: Handlers = {
     events.Published: metadata.publish,
     events.Noted: metadata.on_noted,
     events.ValueRecorded: Instance.write,
-    events.SignalSetAside: Instance.write,
+    events.SignalSetAside: signals.on_set_aside,
     **dict.fromkeys(events.Mark.__args__, Instance.write),
+    events.SignalWanted: signals.on_wanted,
 }
 
 INSTANCES = Kind(

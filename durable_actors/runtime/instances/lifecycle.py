@@ -33,6 +33,7 @@ from durable_actors.runtime.instances import (
     interceptors,
     metadata,
     queries,
+    signals,
     states,
 )
 from durable_actors.runtime.instances.instance import Instance
@@ -273,6 +274,7 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
 def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> None:
     tables, record = instance.tables, instance.record
     untaken = run_state.untaken(tables.history(instance.number, record.run))
+    successor.last_signal = signals.pass_on(instance, run_state, untaken)
     if record.run == 1:
         tables.put_origin(instance.number, tables.origin(instance.number))
     run, oldest = record.run + 1, record.oldest_run
@@ -284,8 +286,6 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
             oldest += 1
     instance.amend(run=run, oldest_run=oldest, sends_in_transit={})
     open_run(instance, successor)
-    for signal in untaken:
-        instance.write(signal)
 
 
 def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:

@@ -47,6 +47,8 @@ class _Plan(NamedTuple):
     stopped: frozenset[int]
     #: The ids of the children that failed it.
     failed_children: tuple[str, ...] = ()
+    #: Signals that the steps from the failure on have taken out of the backlog.
+    put_back: tuple[events.SignalRead, ...] = ()
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
@@ -145,7 +147,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     held: list[events.Input] = [
         event
         for event in [*(step.event for step in dropped), *reading.held]
-        if not is_failure(event)
+        if not (is_failure(event) or isinstance(event, events.SignalRead))
         and (not hasattr(event, "call") or event.call in opened)
         and not (_is_cancellation(event) and event.call not in stopped)
     ]
@@ -158,7 +160,10 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
                 raise Refused(f"{subject}: {starts.purged_child(command)}")
             if call in failed:
                 children.append(command.id)
-    return _Plan(history[0], kept, held, failed, stopped, tuple(children))
+    taken = {each.signal for each in _commands(dropped) if isinstance(each, events.SignalTaken)}
+    reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
+    put_back = tuple(read for read in reads if read.signal in taken)
+    return _Plan(history[0], kept, held, failed, stopped, tuple(children), put_back)
 
 
 def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
@@ -211,6 +216,9 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     run_state = instance.run_state = RunState.of(entries)
     instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
+    for read in plan.put_back:
+        signal = events.SignalReceived(read.name, read.value, read.headers)
+        instance.need_backlog().add(read.signal, signal)
     for event in plan.held:
         instance.hold(event)
     for call in sorted(plan.stopped & run_state.open.keys()):

@@ -1,22 +1,40 @@
-"""Signals from clients and from other instances."""
+"""Signals from clients and from other instances.
+
+A signal goes straight into the history, unless several are unread there already. Then it goes into
+the backlog, and the history only says that it has arrived. What a run leaves unread joins the
+backlog too, so the next run begins with none of it in its history or in memory.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from durable_actors.model.errors import DurableError, InstanceClosed, Refused
 from durable_actors.model.events import (
     CallCompleted,
     CallFailed,
+    SignalQueued,
     SignalReceived,
     SignalSent,
+    SignalSetAside,
+    SignalTaken,
+    SignalWanted,
 )
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import Send, SendMany
 from durable_actors.model.values import ANY
+from durable_actors.runtime.instances import timers
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Deliver, Settle
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.turn.services import Services
+
+#: Once a history has this many signals or bytes that are not taken, the next go into the backlog.
+_MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
+#: About what a signal adds to the store besides its value.
+SIGNAL_BYTES = 100
 
 
 def on_send(instance: Instance, request: Send) -> None:
@@ -33,9 +51,10 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
     if key is not None and tables.has_key(instance.number, instance.record, key):
         return
     _check(instance, signals)
-    tables.admit(sum(len(signal.value) + 100 for signal in signals))
+    tables.admit(sum(len(signal.value) + SIGNAL_BYTES for signal in signals))
+    record = instance.offer if len(signals) == 1 else instance.hold
     for signal in signals:
-        instance.offer(signal) if len(signals) == 1 else instance.hold(signal)
+        record(arrival(instance, signal))
     if key is not None:
         tables.put_key(instance.number, key)
 
@@ -46,13 +65,61 @@ def _check(instance: Instance, signals: list[SignalReceived]) -> None:
         raise InstanceClosed(f"{instance} is {instance.record.status}, so it takes no signals")
     for signal in signals:
         check_size(signal.value, settings.max_value_size, f"the value of signal {signal.name!r}")
-    if run_state.count_untaken() + len(signals) > settings.max_unread_signals:
+    unread = run_state.count_untaken() + (instance.backlog.count() if instance.backlog else 0)
+    if unread + len(signals) > (most := settings.max_unread_signals):
+        if len(signals) > most:
+            raise Refused(f"{len(signals):,} signals are more than max_unread_signals ({most:,})")
         raise Refused(
-            f"{instance} has {settings.max_unread_signals:,} unread signals "
+            f"{instance} has {unread:,} unread signals, and may have {most:,} "
             "(max_unread_signals); send again once it has taken some"
         )
     if run_state.events >= settings.max_events:
         raise Refused(f"the run of {instance} has {settings.max_events:,} events (max_events)")
+
+
+def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | SignalQueued:
+    """The input that the history is to have for a new signal."""
+    run_state = instance.run_state
+    assert run_state is not None
+    if not (run_state.unread or run_state.set_aside) or not _is_crowded(run_state):
+        return signal
+    instance.need_backlog().add(run_state.signals + 1, signal)
+    return SignalQueued(signal.name)
+
+
+def _is_crowded(run_state: RunState) -> bool:
+    if len(run_state.unread) + len(run_state.set_aside) >= _MOST_IN_HISTORY:
+        return True
+    left = *run_state.unread.values(), *(signal for signal, _ in run_state.set_aside.values())
+    return sum(len(signal.value) for signal in left) >= _MOST_BYTES_IN_HISTORY
+
+
+def pass_on(instance: Instance, run_state: RunState, untaken: Mapping[int, SignalReceived]) -> int:
+    """Put what a run has left into the backlog. Returns the `last_signal` of the next run."""
+    for number, signal in untaken.items():
+        instance.need_backlog().add(number, signal)
+    return run_state.signals if instance.backlog and instance.backlog.count() else 0
+
+
+def on_wanted(instance: Instance, mark: SignalWanted) -> None:
+    instance.write(mark)
+    instance.wanted = mark
+
+
+def on_taken(instance: Instance, command: SignalTaken) -> None:
+    if instance.backlog is not None and _is_in_backlog(instance, command.signal):
+        instance.backlog.remove(command.name, command.signal, command.line)
+    timers.end(instance, command)
+
+
+def on_set_aside(instance: Instance, command: SignalSetAside) -> None:
+    if instance.backlog is not None and _is_in_backlog(instance, command.signal):
+        instance.backlog.set_aside(command)
+    instance.write(command)
+
+
+def _is_in_backlog(instance: Instance, number: int) -> bool:
+    return instance.run_state is not None and number not in instance.run_state.unread
 
 
 def send(instance: Instance, command: SignalSent) -> None:
@@ -72,7 +139,7 @@ def on_deliver(instance: Instance, message: Deliver) -> None:
     except DurableError as error:
         refuse(instance.services, sender, error)
     else:
-        instance.offer(message.signal)
+        instance.offer(arrival(instance, message.signal))
         delivered = CallCompleted(sender.call, ANY.pack(None))
         instance.services.outbox.post(Settle(sender.number, sender.run, delivered))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -33,6 +32,7 @@ from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Rejoin, StartChild
 from durable_actors.runtime.tables.rows import Origin, Record
 from durable_actors.runtime.turn.services import Services
+from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine import validated
 
@@ -48,6 +48,17 @@ class SignalWithStart(NamedTuple):
     cache: Cache
     request: Start
     reply: Reply
+
+
+class _Bequest(NamedTuple):
+    """What a closed instance hands to the one that replaces it: signal keys, and signals."""
+
+    legacy: int | None = None
+    backlog: int | None = None
+    last_signal: int = 0
+
+
+_NOTHING = _Bequest()
 
 
 def find(cache: Cache, instance_id: str) -> Instance | None:
@@ -75,8 +86,9 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
         for new, instance in zip(request.instances, found, strict=True)
         if instance is None or _is_replaced(instance, request)
     )
-    # What a closed instance hands to the one that replaces it, if it does.
-    unread: list[SignalReceived] | None = None
+    # The last run of a closed instance that hands its signals to the one that replaces it.
+    last_run: RunState | None = None
+    untaken: dict[int, SignalReceived] = {}
     if (signal := request.signal) is not None:  # then there is exactly one instance
         check_size(
             signal.value, services.settings.max_value_size, f"the value of signal {signal.name!r}"
@@ -84,22 +96,21 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
         if (old := found[0]) is not None and not size:
             return old.tell(SignalWithStart(cache, request, reply))
         if old is not None and _hands_over(old, request.instances[0]):
-            unread = _untaken(old)
-        size += sum(len(each.value) for each in (*(unread or ()), signal))
+            last_run, untaken = _left_by(old)
+        size += sum(len(each.value) for each in (*untaken.values(), signal))
     if size:
         services.tables.admit(size)
     refs: list[Ref] = []
     for new, instance, call in zip(request.instances, found, checked, strict=True):
-        legacy = None
+        bequest = _NOTHING
         if instance is not None and _is_replaced(instance, request):
-            if unread is not None:
-                legacy = services.tables.bequeath_keys(instance.number, instance.record.legacy)
-                instance.amend(legacy=None)  # or the purge would delete those keys
-            if not unread:
+            if last_run is None:
                 _report_dropped(instance)
+            else:
+                bequest = _bequeath(instance, last_run, untaken)
             purging.on_purge(instance)
             instance = None
-        refs.append((instance or _start(cache, request, new, call, unread or (), legacy)).ref)
+        refs.append((instance or _start(cache, request, new, call, bequest)).ref)
     services.batch.answer(request, reply, refs)
 
 
@@ -122,13 +133,15 @@ def _start(
     request: Start,
     new: NewInstance,
     call: tuple[Definition, bytes],
-    unread: Sequence[SignalReceived],
-    legacy: int | None,
+    bequest: _Bequest,
 ) -> Instance:
     services, (known, arguments) = cache.services, call
     created = Created(new.workflow, arguments, services.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
-    record = Record(new.id, new.workflow, created.run_id, services.batch.now.wall, legacy=legacy)
+    record = Record(new.id, new.workflow, created.run_id, services.batch.now.wall)
+    if bequest is not _NOTHING:
+        record = replace(record, legacy=bequest.legacy, backlog=bequest.backlog)
+        created.last_signal = bequest.last_signal
     if request.tags or request.memo:
         record = replace(record, tags=metadata.present(request.tags), memo=request.memo)
     instance = create(cache, record, created)
@@ -137,8 +150,7 @@ def _start(
     if request.paused:
         administration.on_pause(instance, Pause(instance.ref))
     if request.signal is not None:
-        for signal in (*unread, request.signal):
-            instance.write(signal)
+        instance.write(request.signal)
         if request.signal_key is not None:
             services.tables.put_key(instance.number, request.signal_key)
     return instance
@@ -150,15 +162,35 @@ def _hands_over(old: Instance, new: NewInstance) -> bool:
     return not is_stopped and new.workflow in (old.record.workflow, _origin(old).workflow)
 
 
-def _untaken(old: Instance) -> list[SignalReceived]:
-    tables, record = old.tables, old.record
+def _left_by(old: Instance) -> tuple[RunState, dict[int, SignalReceived]]:
+    """Its last run, and the signals that are still in that run's history."""
+    tables, record, most = old.tables, old.record, old.services.settings.max_unread_signals
+    if not (record.unread or record.set_aside or old.backlog):
+        return RunState(Created(record.workflow, b"", record.run_id), 0), {}
     history = partial(tables.history, old.number, record.run)
-    return RunState.of(history()).untaken(history()) if record.unread or record.set_aside else []
+    last_run = RunState.of(history())
+    # One more is let in, or the signals could never get an instance that takes them.
+    if (count := last_run.count_untaken() + (old.backlog.count() if old.backlog else 0)) > most:
+        raise Refused(
+            f"{old} has left {count:,} signals unread (max_unread_signals); redrive it, raise "
+            "that setting, or purge it to drop them"
+        )
+    return last_run, last_run.untaken(history())
+
+
+def _bequeath(old: Instance, last_run: RunState, untaken: dict[int, SignalReceived]) -> _Bequest:
+    legacy = old.tables.bequeath_keys(old.number, old.record.legacy)
+    last_signal = signals.pass_on(old, last_run, untaken)
+    backlog = old.record.backlog if last_signal else None
+    # Or the purge would delete them.
+    old.amend(legacy=None, backlog=None if last_signal else old.record.backlog)
+    return _Bequest(legacy, backlog, last_signal)
 
 
 def _report_dropped(old: Instance) -> None:
     record = old.record
-    counts = Counter(record.unread) + Counter(record.set_aside)
+    unread, set_aside, _ = describe.signals_left(old.tables, record, None)
+    counts = Counter(unread) + Counter(set_aside)
     dropped = [f"{count:,} unread of signal {name!r}" for name, count in counts.items()]
     if dropped:
         news = "%s was %s and is replaced, which drops %s"

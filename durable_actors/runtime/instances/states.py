@@ -69,6 +69,7 @@ class Bookkeeping(TypedDict, total=False):
     cleanup_until: float | None
     parent: CallRef
     legacy: None
+    backlog: int | None
     notes: list[str]
     tags: dict[str, Tag]
     memo: dict[str, bytes]

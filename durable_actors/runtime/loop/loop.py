@@ -111,7 +111,7 @@ class Loop:
             claims_until=now.uptime + settings.lease,
             random=random,
             watchdog=watchdog,
-            pacing=Pacing(self._clock.elapsed, clock.ticks),
+            pacing=Pacing(self._clock.elapsed, clock.ticks, settings.max_size),
             tables=tables,
             outbox=Outbox(tables, is_offline),
             batch=Batch(now),

@@ -20,6 +20,8 @@ PENDING, KEYS, HISTORY = b"j", b"k", b"h"
 
 #: The signal keys that a line of replacements shares. Followed by the number of the first.
 LEGACY = b"l"
+#: The signals that wait outside any history. A line of replacements shares these too.
+BACKLOG = b"I"
 #: Followed by a generation.
 RECEIPTS = b"q"
 #: The table's name, a digest and an instance's number.
@@ -59,8 +61,13 @@ def is_derived(key: bytes) -> bool:
 
 def owner_of(key: bytes) -> int | None:
     """The number of the instance that a row belongs to."""
-    is_owned = key.startswith((*OWNED_TABLES, *OWNED_ROWS, HISTORY))
+    is_owned = key.startswith((*OWNED_TABLES, *OWNED_ROWS, HISTORY, BACKLOG))
     return int.from_bytes(key[1:9]) if is_owned else None
+
+
+def backlog_holder(number: int) -> int:
+    """The number under which a backlog holds blobs, since it may outlive its first instance."""
+    return 2**62 + number
 
 
 def digest(*words: object) -> bytes:

@@ -205,6 +205,10 @@ class Tables(Generic[V]):
         rows = itertools.chain(self.store.scan(keys.RECORDS), self.store.scan(keys.HISTORY))
         return {int.from_bytes(key[:8]) for key, _ in rows}
 
+    def backlogs(self) -> set[int]:
+        """The numbers that name a backlog. The journal must be folded."""
+        return {int.from_bytes(key[:8]) for key, _ in self.store.scan(keys.BACKLOG)}
+
     def busy(self, start: int) -> Iterator[int]:
         return (int.from_bytes(key) for key, _ in self.store.scan(keys.BUSY, start.to_bytes(8)))
 

@@ -14,7 +14,8 @@ from durable_actors.model.info import Status
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables.keys import WALL
+from durable_actors.runtime.tables.backlog import MISSING, Backlog
+from durable_actors.runtime.tables.keys import WALL, backlog_holder
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Meta, Record
 from durable_actors.runtime.tables.writing import WritableTables
@@ -31,6 +32,8 @@ def flaw_of(tables: Tables[Any], number: int, record: Record) -> str | None:
             is_open = run == record.run and record.status.is_open
             if (tables.closing(number, run) is None) != is_open:
                 return f"the history of its run {run} does not fit its status"
+        if record.backlog is not None and not Backlog(tables, record.backlog).is_whole():
+            return MISSING
     except StoreDamaged as damage:
         return str(damage)
     return None
@@ -57,7 +60,7 @@ def rebuild(
     `damaged` are instances that are known to have lost a row. With `is_incomplete`, any may have.
     """
     kept, latest = 0, Now(0.0, 0.0, 0.0)
-    owners = tables.owners()
+    owners, backlogs = tables.owners(), tables.backlogs()
     for count, number in enumerate(sorted(owners, reverse=True), 1):
         record = tables.record(number)
         if record is None:
@@ -65,7 +68,7 @@ def rebuild(
             tables.drop_rows_of(number)
         elif (
             flaw := "a part of it is damaged"
-            if number in damaged
+            if number in damaged or record.backlog in damaged
             else flaw_of(tables, number, record)
         ):
             on_lost(record.id, flaw)
@@ -101,6 +104,10 @@ def rebuild(
         tables.put_schedule_id(schedule.id, schedule.number)
         tables.put_schedule(schedule)
     holders = {number for number, _ in tables.records()} | {each.number for each in schedules}
+    in_use = {record.backlog for _, record in tables.records() if record.backlog is not None}
+    for number in backlogs - in_use:
+        tables.drop_backlog(number)
+    holders.update(map(backlog_holder, in_use))
     BlobReferences(tables.store).recount({0, *holders})  # messages hold theirs as number 0
     meta = tables.meta() or Meta(latest, 0)
     numbers = chain(owners, (schedule.number for schedule in schedules), [meta.last_number])

@@ -43,7 +43,8 @@ _FIELDS: dict[type, str] = {
         (events.ActivityScheduled, events.ChildScheduled, events.UpdateAccepted), "arguments"
     ),
     **dict.fromkeys((events.CallCompleted, events.ValueRecorded, events.Delivered), "value"),
-    **dict.fromkeys((events.SignalSent, events.SignalReceived, events.UpdateCompleted), "value"),
+    **dict.fromkeys((events.SignalSent, events.SignalReceived, events.SignalRead), "value"),
+    events.UpdateCompleted: "value",
 }
 
 

@@ -76,6 +76,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     is_blocked_by_check: bool = False
     #: Names the table with the signal keys of the instances that it has replaced.
     legacy: int | None = None
+    #: Names the table of its backlog, once it has had one.
+    backlog: int | None = None
 
     def ref(self, number: int) -> Ref:
         return Ref(number, self.created)

@@ -232,4 +232,10 @@ class WritableTables(Tables[Store]):
         self.store.put(keys.IDS, record.id.encode(), None)
         if record.legacy is not None:
             self.store.drop(keys.LEGACY + record.legacy.to_bytes(8))
+        if record.backlog is not None:
+            self.drop_backlog(record.backlog)
         self._index(number, stored or _NO_RECORD, _NO_RECORD)
+
+    def drop_backlog(self, number: int) -> None:
+        self.pipeline.let_go(keys.backlog_holder(number))
+        self.store.drop(keys.BACKLOG + number.to_bytes(8))

@@ -4,7 +4,9 @@ After a step has got stuck, no more workflow code runs in that turn, so the loop
 first. Other instances of the same workflow may well get stuck too. They wait a little longer, which
 gives everyone else some turns of their own.
 
-A long replay is done in slices, with a turn for each.
+A workflow whose steps are only slow is treated alike, but the others still run in that turn, and it
+waits for less. A long replay is done in slices, with a turn for each, and so is *catching up*: the
+steps for held inputs and for a backlog.
 """
 
 from __future__ import annotations
@@ -18,12 +20,18 @@ SLICE = 0.1
 LEAST_SLICE = 0.005
 #: After a stuck step, the seconds for which the other instances of its workflow wait.
 SUSPICION = 1.0
-#: How many of those that wait are woken in one turn.
-PER_TURN = 20
+#: How many of those that wait are woken in one turn. It doubles while the turns stay short.
+PER_TURN, MOST_PER_TURN = 20, 1_000
+#: The steps of catching up that an instance may take in one turn: whatever the time, and at most.
+LEAST_STEPS, MOST_STEPS = 8, 1_000
+#: The bytes that one turn may move out of backlogs. A small store gets a share of its size.
+_MOST_BYTES, _SHARE = 1024 * 1024, 256
 
 
 class Pacing:
-    def __init__(self, elapsed: Callable[[], float], ticks: Callable[[], float]) -> None:
+    def __init__(
+        self, elapsed: Callable[[], float], ticks: Callable[[], float], max_size: int | None
+    ) -> None:
         """`ticks` measures slices, as it is the quicker to read."""
         self._elapsed, self._ticks = elapsed, ticks
         #: Unless this is true, `must_wait` is false for every workflow.
@@ -31,14 +39,28 @@ class Pacing:
         self._has_stuck = False
         #: By workflow, the time until which its instances wait.
         self._suspects: dict[str, float] = {}
+        #: By workflow, for how long a step of this turn was seen to run. The watchdog adds to it.
+        self._slow: dict[str, float] = {}
         self._replayed_for = 0.0
+        self._catching_up_ends: float | None = None
+        self._bytes_per_turn = min(_MOST_BYTES, (max_size or 2**62) // _SHARE)
+        self._bytes_left = self._bytes_per_turn
+        self._per_turn = PER_TURN
+        self._was_cut_short = False
         #: The numbers of the actors that wait, and the same in order of when they may go on.
         self._waiting: set[int] = set()
         self._line: list[tuple[float, int]] = []
 
     def begin_turn(self, now: float) -> None:
-        self._replayed_for, self._has_stuck = 0.0, False
+        was_long = self._was_cut_short or self.is_strict
+        self._per_turn = PER_TURN if was_long else min(2 * self._per_turn, MOST_PER_TURN)
+        self._replayed_for, self._has_stuck, self._was_cut_short = 0.0, False, False
+        self._catching_up_ends, self._bytes_left = None, self._bytes_per_turn
         if self.is_strict:
+            slow, self._slow = self._slow.copy(), {}
+            for name, seconds in slow.items():
+                until = now + min(seconds / 4, SUSPICION)
+                self._suspects[name] = max(until, self._suspects.get(name, 0))
             self._suspects = {name: until for name, until in self._suspects.items() if until > now}
             self.is_strict = bool(self._suspects)
 
@@ -46,8 +68,25 @@ class Pacing:
         self._suspects[workflow] = self._elapsed() + SUSPICION
         self.is_strict = self._has_stuck = True
 
+    def on_slow(self, workflow: str, seconds: float) -> None:
+        """This alone is called from the watchdog's thread while the loop's goes on."""
+        self._slow[workflow] = seconds
+        self.is_strict = True
+
     def must_wait(self, workflow: str) -> bool:
-        return self._has_stuck or workflow in self._suspects
+        return self._has_stuck or workflow in self._suspects or workflow in self._slow
+
+    def note_read(self, size: int) -> None:
+        self._bytes_left -= size
+
+    def may_catch_up(self, steps: int) -> bool:
+        """Whether an instance that has taken so many such steps in this turn may take another."""
+        now = self._ticks()
+        self._catching_up_ends = ends = self._catching_up_ends or now + SLICE
+        has_time = steps < LEAST_STEPS or (steps < MOST_STEPS and now < ends)
+        may_go_on = not steps or (has_time and self._bytes_left > 0)
+        self._was_cut_short |= not may_go_on
+        return may_go_on
 
     def replay_slice(self, steps: Iterator[None]) -> bool:
         """Take steps until they end or the slice does. Returns whether they have ended."""
@@ -55,6 +94,7 @@ class Pacing:
         ends = began + max(SLICE - self._replayed_for, LEAST_SLICE)
         has_ended = all(self._ticks() < ends for _ in steps)
         self._replayed_for += self._ticks() - began
+        self._was_cut_short |= self._replayed_for >= SLICE
         return has_ended
 
     def postpone(self, number: int, workflow: str) -> None:
@@ -70,7 +110,7 @@ class Pacing:
 
     def pop_due(self, now: float) -> list[int]:
         numbers: list[int] = []
-        while self._line and self._line[0][0] <= now and len(numbers) < PER_TURN:
+        while self._line and self._line[0][0] <= now and len(numbers) < self._per_turn:
             numbers.append(heapq.heappop(self._line)[1])
         self._waiting.difference_update(numbers)
         return numbers

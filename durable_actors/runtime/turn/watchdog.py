@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 from types import CodeType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from durable_actors.workflow import lines
 from durable_actors.workflow.run import Halt
@@ -28,6 +28,8 @@ from durable_actors.workflow.run import Halt
 T = TypeVar("T")
 
 WARN_AFTER = 1.0
+#: A step that the watchdog happens to see is slow if it has run for this long.
+_SLOW = 0.005
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -41,6 +43,14 @@ class Subject(Protocol):
 
     def give_up(self, line: str) -> None:
         """The step is stuck at `line`. Disable its context, and leave the loop fit to go on."""
+
+
+@runtime_checkable
+class Paced(Protocol):
+    """A subject that others like it should wait for."""
+
+    def on_slow(self, seconds: float) -> None:
+        """Its step has run for so long, and still runs. This is called on another thread."""
 
 
 class Watchdog:
@@ -96,7 +106,10 @@ class Watchdog:
             # Ticks are counted, not seconds, so that a frozen process is not a slow step.
             ran_for = ran_for + self._tick if count == seen else 0.0
             if step is not None:
-                if warned != count and monotonic() - step[1] > WARN_AFTER:
+                age = monotonic() - step[1]
+                if age > _SLOW and isinstance(step[0], Paced):
+                    step[0].on_slow(age)
+                if warned != count and age > WARN_AFTER:
                     warned = count
                     log.warning(
                         "%s has run for over %g s at %s without awaiting; every instance waits "

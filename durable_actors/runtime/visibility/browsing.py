@@ -62,9 +62,7 @@ def _glance(
         if run_state and record.busy
         else []
     )
-    return describe.describe(
-        record, run_state, activities, tables.progress(number), now, is_offered
-    )
+    return describe.describe(tables, number, record, run_state, activities, now, is_offered)
 
 
 def _short_run_state(entries: Iterator[events.Entry]) -> RunState | None:

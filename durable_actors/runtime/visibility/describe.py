@@ -15,7 +15,8 @@ from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.run_state import RunState, set_aside_note
+from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import PendingActivity, Record, Schedule
 
@@ -105,10 +106,11 @@ def activities_of(
 
 
 def describe(
+    tables: Tables[Any],
+    number: int,
     record: Record,
     run_state: RunState | None,
     activities: Iterable[PendingActivity],
-    progress: bytes | None,
     now: Now,
     is_offered: IsOffered,
 ) -> Info:
@@ -117,6 +119,7 @@ def describe(
     if run_state is not None:
         waits += _waits(run_state, now)
         timeout = run_state.times_out_at() if record.status.is_open else None
+    unread, set_aside, notes = signals_left(tables, record, run_state)
     return Info(
         id=record.id,
         workflow=record.workflow,
@@ -128,17 +131,34 @@ def describe(
         closed=None if record.closed is None else moment(record.closed),
         parent_id=record.parent_id,
         waiting_on=waits,
-        unread_signals=run_state.unread_counts() if run_state else dict(record.unread),
-        set_aside_signals=run_state.set_aside_counts() if run_state else dict(record.set_aside),
-        notes=record.notes + (run_state.set_aside_notes() if run_state else []),
+        unread_signals=unread,
+        set_aside_signals=set_aside,
+        notes=record.notes + notes,
         calls_done=run_state.calls_done if run_state else record.calls_done,
         version=record.version,
         is_paused=record.is_paused,
         tags=dict(record.tags),
         packed_memo=dict(record.memo),
-        packed_progress=progress,
+        packed_progress=tables.progress(number),
         deadline=None if timeout is None else moment(now.wall_of(timeout)),
     )
+
+
+def signals_left(
+    tables: Tables[Any], record: Record, run_state: RunState | None
+) -> tuple[dict[str, int], dict[str, int], list[str]]:
+    """How many are unread and set aside, by name, and notes that the record does not have yet."""
+    unread = run_state.unread_counts() if run_state else dict(record.unread)
+    set_aside = run_state.set_aside_counts() if run_state else dict(record.set_aside)
+    notes = run_state.set_aside_notes() if run_state else []
+    for queue in () if record.backlog is None else Backlog(tables, record.backlog).queues():
+        if queue.count > queue.set_aside:
+            unread[queue.name] = unread.get(queue.name, 0) + queue.count - queue.set_aside
+        if queue.set_aside:
+            if queue.name not in set_aside:
+                notes.append(set_aside_note(queue.reason))
+            set_aside[queue.name] = set_aside.get(queue.name, 0) + queue.set_aside
+    return unread, set_aside, notes
 
 
 def unreadable(damage: StoreDamaged) -> str:
@@ -155,7 +175,7 @@ def describe_stored(
     except StoreDamaged as damage:
         run_state, record = None, replace(record, status=Status.BLOCKED, reason=unreadable(damage))
     activities = activities_of(tables, number, record, run_state) if record.busy else []
-    return describe(record, run_state, activities, tables.progress(number), now, is_offered)
+    return describe(tables, number, record, run_state, activities, now, is_offered)
 
 
 def status(tables: Tables[Any]) -> EngineStatus:

@@ -59,6 +59,8 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
     events.CallCancelled: ("call_cancelled", _nothing),
     events.TimerFired: ("timer_fired", _nothing),
     events.SignalReceived: ("signal_received", _value),
+    events.SignalQueued: ("signal_queued", _nothing),
+    events.SignalRead: ("signal_received", _value),
     events.CancelRequested: ("cancel_requested", lambda event: {"detail": event.cause}),
     events.ActivityScheduled: ("activity_scheduled", _arguments),
     events.ChildScheduled: (
@@ -93,7 +95,7 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
 
 def shown(event: events.Event, time: datetime) -> HistoryEvent | None:
     """None for a mark that only the engine has a use for."""
-    if type(event) not in _SHOWN:
+    if type(event) not in _SHOWN or (isinstance(event, events.SignalRead) and not event.signal):
         return None
     kind, particulars = _SHOWN[type(event)]
     fields = {name: getattr(event, name) for name in _COMMON if hasattr(event, name)}

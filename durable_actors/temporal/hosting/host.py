@@ -197,7 +197,7 @@ class Host:
             self._metadata.arrived(event)
         elif isinstance(event, CancelRequested):
             return self._stop(event)
-        elif not isinstance(event, UpdateAccepted | events.UndosRedriven):
+        elif isinstance(event, events.Settlement | events.TimerFired):
             command = self._calls.settle(event.call)
             if isinstance(command, events.ActivityScheduled | events.ChildScheduled):
                 self._carried.view.calls_done += 1

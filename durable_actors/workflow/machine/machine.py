@@ -94,7 +94,7 @@ class Machine:
         )
         self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
-        self._starter = Starter(self._run, registry)
+        self._starter = Starter(self._run, registry, created.last_signal)
         self._root: Branch | None = None
         self._closing: Closing | None = None
         # Each run has its own context variables, so none leak between instances.
@@ -143,6 +143,11 @@ class Machine:
         return returned, closed
 
     @property
+    def wanted(self) -> events.SignalWanted | None:
+        """What the host must read from the backlog before it gives any other input."""
+        return self._starter.mailbox.wanted or self._starter.mailbox.put_off
+
+    @property
     def is_closing(self) -> bool:
         """The workflow has ended, and the run only waits for handlers, cleanup or undos."""
         return self._closing is not None
@@ -189,6 +194,10 @@ class Machine:
     def rules(self) -> int:
         """The version under which the run began."""
         return self._run.rules
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._run.past is not None
 
     @property
     def misses_decision(self) -> bool:
@@ -248,7 +257,11 @@ class Machine:
         elif isinstance(event, events.Started):
             self._start()
         elif isinstance(event, events.SignalReceived):
-            self._starter.mailbox.add(event)
+            self._starter.mailbox.add(event.name, event.value)
+        elif isinstance(event, events.SignalQueued):
+            self._starter.mailbox.add(event.name, None)
+        elif isinstance(event, events.SignalRead):
+            self._starter.mailbox.load(event)
         elif isinstance(event, events.CancelRequested):
             run.cancel(event.cause)
         elif isinstance(event, events.UpdateAccepted):
@@ -259,6 +272,8 @@ class Machine:
         while root is not None:
             if mailbox._deferred:
                 mailbox.flush()
+            if mailbox.wanted:
+                break
             if ready:
                 ready.popleft()._resume()
                 if run.latecomers:

@@ -5,12 +5,16 @@ everything had happened in the order of the history, however late it is awaited.
 signal keeps the tick at which it arrived, and a *decision* (that a receive has timed out, or
 that a race is won) is deferred while an older unread signal could still overturn it.
 When a branch blocks, `Mailbox.flush` plays signals and decisions in the order of their ticks.
+
+Some signals are in the host's backlog. Of one that arrived in this run, the mailbox lacks only the
+value. Of those from earlier runs it knows nothing, so a name is *unknown* until it has asked. When
+it needs either, it sets `wanted` and decides nothing more until the host has answered.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -18,12 +22,15 @@ from durable_actors.model.errors import BadValue, TimedOut
 from durable_actors.model.events import (
     Listening,
     ReceiveStarted,
-    SignalReceived,
+    SignalRead,
     SignalReturned,
     SignalSetAside,
     SignalTaken,
+    SignalWanted,
 )
+from durable_actors.model.limits import printable
 from durable_actors.model.values import Shape
+from durable_actors.workflow import bugs
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.tasks import Answer, Operation, Run
 from durable_actors.workflow.names import Signal
@@ -32,7 +39,13 @@ from durable_actors.workflow.names import Signal
 class _Unread(NamedTuple):
     tick: int
     number: int
-    value: bytes
+    #: None while it is in the backlog.
+    value: bytes | None
+
+
+class _Handler(Protocol):
+    @property
+    def line(self) -> str: ...
 
 
 class Undecided(Protocol):
@@ -43,25 +56,48 @@ class Undecided(Protocol):
 
 
 class Mailbox:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, last_signal: int) -> None:
         self._run = run
-        self._count = 0
+        # The tick of a signal from an earlier run is its number.
+        self._count = self._inherited = run.tick = last_signal
+        #: By name, the number up to which those of earlier runs have been read.
+        self._read_up_to: dict[str, int] = {}
+        #: Names that were unknown when they had a listener.
+        self._to_ask: OrderedDict[str, None] | None = OrderedDict() if last_signal else None
+        self.wanted: SignalWanted | None = None
+        #: What changed code would have asked for during its replay, and the history did not.
+        self.put_off: SignalWanted | None = None
         self._unread: dict[str, deque[_Unread]] = {}
         self._listeners: dict[str, dict[Receive, None]] = {}
         #: A heap of the names that had a listener and an unread signal, by that signal's tick.
-        self._wanted: list[tuple[int, str]] = []
+        self._takeable: list[tuple[int, str]] = []
         #: Tasks whose decisions are deferred, with the ticks of those.
         self._deferred: dict[Undecided, int] = {}
         #: Receives that a branch began or ceased to be blocked on in this step.
         self._changed: dict[Receive, None] = {}
 
-    def add(self, signal: SignalReceived) -> None:
+    def add(self, name: str, value: bytes | None) -> None:
         self._count += 1
-        unread = _Unread(self._run.next_tick(), self._count, signal.value)
-        queue = self._unread.setdefault(signal.name, deque())
-        queue.append(unread)
+        queue = self._unread.setdefault(name, deque())
+        queue.append(_Unread(self._run.next_tick(), self._count, value))
         if len(queue) == 1:
-            self._note_if_wanted(signal.name)
+            self._note_if_wanted(name)
+        self.flush()
+
+    def load(self, read: SignalRead) -> None:
+        name, number = read.name, read.signal
+        self.wanted = None
+        if self.put_off is not None and self.put_off.name == name:
+            self.put_off = None
+        if number > self._inherited:
+            queue = self._unread[name]
+            queue[0] = queue[0]._replace(value=read.value)
+        else:
+            self._read_up_to[name] = number or self._inherited
+            if number:
+                queue = self._unread.setdefault(name, deque())
+                queue.appendleft(_Unread(number, number, read.value))
+                self._note_if_wanted(name)
         self.flush()
 
     def listen(self, receive: Receive, active: bool) -> None:
@@ -87,7 +123,9 @@ class Mailbox:
 
     def flush(self) -> None:
         while self._listeners or self._deferred:
-            name = self._oldest_wanted()
+            if self.wanted or (self._inherited and self._asks_for_waiting()):
+                return
+            name = self._oldest_takeable()
             ripe = (
                 task
                 for task, tick in self._deferred.items()
@@ -98,26 +136,75 @@ class Mailbox:
                 name is None or self._deferred[task] < self._unread[name][0].tick
             ):
                 task._decide()
-            elif name is not None:
-                next(iter(self._listeners[name]))._take()
-            else:
+            elif name is None:
                 return
+            elif self._has_value(name, (receive := next(iter(self._listeners[name])))._line):
+                receive._take()
 
     def _note_if_wanted(self, name: str) -> None:
-        if name in self._listeners and name in self._unread:
-            heapq.heappush(self._wanted, (self.tick_of(name), name))
+        if name in self._listeners:
+            if name in self._unread:
+                heapq.heappush(self._takeable, (self.tick_of(name), name))
+            if self._to_ask is not None and self._is_unknown(name):
+                self._to_ask[name] = None
 
-    def _oldest_wanted(self) -> str | None:
-        while self._wanted:
-            tick, name = self._wanted[0]
+    def _oldest_takeable(self) -> str | None:
+        while self._takeable:
+            tick, name = self._takeable[0]
             if name in self._listeners and name in self._unread and self.tick_of(name) == tick:
                 return name
-            heapq.heappop(self._wanted)
+            heapq.heappop(self._takeable)
         return None
 
-    def oldest(self, names: Mapping[str, object]) -> str | None:
-        """Which of these names has the oldest unread signal."""
-        return min(names.keys() & self._unread.keys(), key=self.tick_of, default=None)
+    def oldest(self, handlers: Mapping[str, _Handler]) -> str | None:
+        """Which of these names has the oldest unread signal, if that can be taken now."""
+        if self._inherited and any(self._asks(name, each.line) for name, each in handlers.items()):
+            return None
+        name = min(handlers.keys() & self._unread.keys(), key=self.tick_of, default=None)
+        return name if name is not None and self._has_value(name, handlers[name].line) else None
+
+    def _is_unknown(self, name: str) -> bool:
+        return self._read_up_to.get(name, 0) < self._inherited and not (
+            name in self._unread and self._unread[name][0].number <= self._inherited
+        )
+
+    def _asks_for_waiting(self) -> bool:
+        """Ask about one of the unknown names that a receive or a decision waits for."""
+        assert self._to_ask is not None
+        while self._to_ask:
+            name = next(iter(self._to_ask))
+            listeners = self._listeners.get(name)
+            if listeners and self._asks(name, next(iter(listeners))._line):
+                return True
+            del self._to_ask[name]
+        return any(
+            self._asks(name, "") for task in self._deferred for name in sorted(task._signals)
+        )
+
+    def _asks(self, name: str, line: str) -> bool:
+        """Ask about a name if it is unknown. A replay asks only where the history did."""
+        if not self._is_unknown(name):
+            return False
+        wanted = SignalWanted(name, line, self._read_up_to.get(name, 0) + 1, self._inherited)
+        if not self._want(wanted):
+            self.put_off = wanted
+        return self.wanted is not None
+
+    def _has_value(self, name: str, line: str) -> bool:
+        """If the oldest signal of a name is in the backlog, this asks for it."""
+        _, number, value = self._unread[name][0]
+        if value is None and not self._want(SignalWanted(name, line, number, number)):
+            news = f"the code now takes signal {name!r} at {line}, and the history does not"
+            self._run.halt(printable(news))
+        return value is not None
+
+    def _want(self, wanted: SignalWanted) -> bool:
+        past = self._run.past
+        if past is not None and (past.wanted is None or past.wanted.name != wanted.name):
+            return False
+        self.wanted = wanted
+        self._run.outputs.append(wanted)
+        return True
 
     def tick_of(self, name: str) -> int:
         return self._unread[name][0].tick
@@ -135,6 +222,7 @@ class Mailbox:
         if run.past and unread.number in run.past.set_aside:
             run.outputs.append(run.past.set_aside[unread.number])
             return []
+        assert unread.value is not None
         try:
             value = deliver(
                 run, unread.number, shape, unread.value, f"the value of signal {name!r}"
@@ -143,6 +231,8 @@ class Mailbox:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
+            if (slip := bugs.slip_behind(error)) is not None:
+                run.check_for_bug(slip, line)
             run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
             return []
         run.outputs.append(SignalTaken(call, line, name, unread.number))
@@ -158,7 +248,10 @@ class Mailbox:
         self._changed.clear()
 
     def _has_older(self, names: frozenset[str], tick: int) -> bool:
-        return any(name in self._unread and self._unread[name][0].tick < tick for name in names)
+        return any(
+            (name in self._unread and self._unread[name][0].tick < tick) or self._is_unknown(name)
+            for name in names
+        )
 
 
 class Receive(Operation):
