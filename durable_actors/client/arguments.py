@@ -179,8 +179,8 @@ def terminate(target: Target, reason: str) -> requests.Terminate:
 def drain_workers(worker_id: str | None, build: str | None) -> requests.DrainWorkers:
     if (worker_id is None) == (build is None):
         raise BadValue("give either a worker's id or a build label to drain")
-    check_name(build if worker_id is None else worker_id, "the worker or build to drain")
-    return requests.DrainWorkers(worker_id, build)
+    name = check_name(build if worker_id is None else worker_id, "the worker or build to drain")
+    return requests.DrainWorkers(*((None, name) if worker_id is None else (name, None)))
 
 
 def list_instances(

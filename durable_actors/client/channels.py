@@ -70,7 +70,7 @@ class BaseChannel:
             return answer
         if payloads.needs_fetching(request, answer):
             return encoding.fetched(self._codec, answer)
-        return payloads.without_encoded(request, encoding.decoded(self._codec, answer))
+        return encoding.decoded(self._codec, answer)
 
     def _around(self, request: Request[Any]) -> AbstractContextManager[None]:
         if not self._interceptors:

@@ -24,7 +24,7 @@ from durable_actors.client.faces import (
     paged_operation,
 )
 from durable_actors.model import requests
-from durable_actors.model.errors import InstanceClosed
+from durable_actors.model.errors import InstanceClosed, StreamTrimmed
 from durable_actors.model.exports import Export
 from durable_actors.model.failures.failure import QueryFailed, UpdateFailed, UpdateRejected
 from durable_actors.model.info import HistoryEvent, Info, RunInfo
@@ -196,14 +196,24 @@ class HandleOperations(Generic[T_co]):
 
     @paged_operation
     def stream(self, name: str, start: int = 0) -> Paging[Any]:
-        """What the workflow publishes, from the offset `start` on, until the instance ends."""
+        """What the workflow publishes, from the offset `start` on, until the instance ends.
+
+        Raises `StreamTrimmed` if retention has deleted the next item.
+        """
         name, start = check_name(name, "the stream's name"), check_count(start, "start", 0)
+        published = None
         while True:
-            page = yield from ask(requests.ReadStream(self._ref, ticket(), name, start))
+            page = yield from ask(requests.ReadStream(self._ref, ticket(), name, start, published))
+            if page.first is not None:
+                raise StreamTrimmed(
+                    f"retention has deleted items {start:,} to {page.first - 1:,} of stream "
+                    f"{name!r} of instance {self.id!r}; read on from the offset {page.first}",
+                    page.first,
+                )
             yield map(ANY.unpack, page.values)
             if page.is_last:
                 return
-            start += len(page.values)
+            start, published = start + len(page.values), page.published
 
     @operation
     def query(self, name: Query[R] | str, *args: object) -> Steps[R]:
@@ -246,8 +256,11 @@ class HandleOperations(Generic[T_co]):
         timeout: Duration | None,
     ) -> Steps[T]:
         result = yield from ask_within(request, optional_seconds(timeout, "the timeout"))
+        if result is None and isinstance(request, requests.AwaitUpdate):
+            look = replace(request, ticket=ticket(), waits=False)
+            result = yield from ask_within(look, _PEEK_TIMEOUT)
         subject = f"{name} of instance {self.id!r}"
-        if result is None:
+        if result is None or result.ending == "running":
             raise TimeoutError(f"{subject} has not ended yet, and may still take effect")
         if result.ending == "cut off":
             raise InstanceClosed(f"{subject} was cut off, because its run closed")

@@ -21,15 +21,6 @@ def needs_fetching(request: Request[Any], answer: object) -> bool:
     return request.traits.fetches and bool(encoding.encoded_fields(answer))
 
 
-def without_encoded(request: Request[Any], answer: Any) -> Any:
-    """Of results that were read ahead, keep only those before the first one with a blob."""
-    if isinstance(request, requests.ReadResults) and isinstance(answer, list):
-        for index, outcome in enumerate(answer):
-            if encoding.encoded_fields(outcome):
-                return answer[:index]
-    return answer
-
-
 def masked(request: Request[Any], answer: object, codec_name: str) -> object:
     """The answer for a reader that lacks the store's codec."""
     if needs_fetching(request, answer):
@@ -40,4 +31,4 @@ def masked(request: Request[Any], answer: object, codec_name: str) -> object:
             return field
         return _MASK if isinstance(field, str) else ANY.pack(_MASK)
 
-    return encoding.rewrite(without_encoded(request, answer), mask)
+    return encoding.rewrite(answer, mask)

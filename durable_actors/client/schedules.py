@@ -58,7 +58,7 @@ class ScheduleOperations:
             timetable,
             _overlap(overlap),
             catching_up,
-            replace,
+            bool(replace),
             home_of(call.definition),
         )
         yield from ask(request)
@@ -75,7 +75,7 @@ class ScheduleOperations:
     @operation
     def trigger(self, id: str, overlap: Overlap | None = None) -> Steps[Firing]:
         """Fire now, even if the schedule is paused."""
-        return (yield from ask(requests.TriggerSchedule(_id(id), overlap and _overlap(overlap))))
+        return (yield from ask(requests.TriggerSchedule(_id(id), _or_own(overlap))))
 
     @operation
     def backfill(
@@ -85,7 +85,7 @@ class ScheduleOperations:
         first, last = arguments.wall(start, "start"), arguments.wall(end, "end")
         if not 0 <= first <= last:
             raise BadValue("a backfill must start after 1970, and not after its end")
-        request = requests.BackfillSchedule(_id(id), first, last, overlap and _overlap(overlap))
+        request = requests.BackfillSchedule(_id(id), first, last, _or_own(overlap))
         return (yield from ask(request))
 
     @operation
@@ -108,6 +108,10 @@ class AsyncSchedules(AsyncFace, ScheduleOperations):
 
 def _id(schedule_id: str) -> str:
     return check_name(schedule_id, "the schedule's id")
+
+
+def _or_own(overlap: Overlap | None) -> Any:
+    return None if overlap is None else _overlap(overlap)
 
 
 def _overlap(overlap: Overlap) -> Any:

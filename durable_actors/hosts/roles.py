@@ -46,6 +46,8 @@ class Caller:
                     raise NotFound(f"there is no instance {request.id!r}")
                 request.id = self._prefix + request.id
             case requests.ListInstances():
+                if request.tags.get(TAG, self._name) != self._name:
+                    request.statuses = []  # it asks for another's, so none matches
                 request.tags = {**request.tags, TAG: self._name}
             case requests.ReadResults():
                 request.refs = list(takewhile(lambda ref: self._owns(ref.number), request.refs))

@@ -59,6 +59,14 @@ class NotFound(DurableError, LookupError):
     """No such instance, run or workflow."""
 
 
+class StreamTrimmed(NotFound):
+    """Retention has deleted the items that a reader wants. `first` is the oldest offset left."""
+
+    def __init__(self, message: str, first: int) -> None:
+        super().__init__(message)
+        self.first = first
+
+
 class AlreadyExists(DurableError):
     """The id belongs to another instance."""
 

@@ -74,12 +74,16 @@ class HandlerResult(_Answer):
 
     value: Payload = b""
     failure: Failure | None = None
-    ending: Literal["handled", "rejected", "cut off"] = "handled"
+    ending: Literal["handled", "rejected", "cut off", "running"] = "handled"
 
 
 class StreamPage(_Answer):
     values: list[bytes]
     is_last: bool
+    #: The uptime at which the last of the values was published.
+    published: float | None = None
+    #: If the start has been trimmed away: the first offset that is left.
+    first: int | None = None
 
 
 class EntryPage(_Answer):
@@ -333,6 +337,8 @@ class AskUpdate(Waiting[HandlerResult]):
 class AwaitUpdate(Waiting[HandlerResult]):
     traits = _read("caller", is_offline=False)
     key: str
+    #: Without this, one that has not ended is answered at once, as "running".
+    waits: bool = True
 
 
 class ReadStream(Waiting[StreamPage]):
@@ -341,6 +347,8 @@ class ReadStream(Waiting[StreamPage]):
     traits = _read("caller")
     name: str
     start: Count
+    #: From the page before. It tells the value before `start` from one of a restored store.
+    published: float | None = None
 
 
 class PeekOutcome(Addressed[Outcome]):

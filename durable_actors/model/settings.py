@@ -26,21 +26,39 @@ MIN_STORE_BYTES = 2 * 1024 * 1024
 class Retention:
     """When closed instances are purged: at this `age`, and beyond the newest `count`.
 
-    Age counts only the time in which an engine ran.
+    An open instance keeps each signal's or update's key for `keys`, and each item of a stream for
+    `streams`. What is not given is kept for ever. Only the time in which an engine ran counts.
     """
 
     age: Duration | None = None
     count: int | None = None
+    keys: Duration | None = None
+    streams: Duration | None = None
 
     def __post_init__(self) -> None:
-        if self.seconds is None and self.count is None:
-            raise BadValue("a Retention needs an age, a count or both")
+        lifetimes = self.key_seconds, self.stream_seconds
+        if not self.purges and lifetimes == (None, None):
+            raise BadValue("a Retention needs at least one of age, count, keys and streams")
+        if 0 in lifetimes:
+            raise BadValue("the retention's keys and streams must be over zero, or None for ever")
         if self.count is not None:
             check_count(self.count, "the retention's count", 0)
 
     @property
+    def purges(self) -> bool:
+        return self.seconds is not None or self.count is not None
+
+    @property
     def seconds(self) -> float | None:
         return optional_seconds(self.age, "the retention's age")
+
+    @property
+    def key_seconds(self) -> float | None:
+        return optional_seconds(self.keys, "the retention's keys")
+
+    @property
+    def stream_seconds(self) -> float | None:
+        return optional_seconds(self.streams, "the retention's streams")
 
 
 class GivenSettings(TypedDict, total=False):

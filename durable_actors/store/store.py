@@ -216,6 +216,26 @@ class Store(View):
         self._tail_need += need
         self._tail.absorb(pending)
 
+    def commit_in_place(self, freed: int) -> None:
+        """Commit straight into the sorted data, which can replace the chunks of a log.
+
+        The journal must be folded. What is replaced had about `freed` bytes.
+        """
+        pending = self._pending
+        self.rollback()
+        assert self._head.folded == self._head.last
+        if (growth := len(_encode(pending)) - freed) > 0:
+            self._make_room(growth, Urgency.STOPPING)
+
+        def write(txn: lmdb.Transaction[bytes]) -> None:
+            fold = Fold(pending, self._head.last)
+            while not fold.is_written:
+                fold.write_slice(txn, self._data, self._keys)
+                fold.advance()
+
+        self._write(write)
+        self._used = self.space.size
+
     def rollback(self) -> None:
         self._order.forget(self._pending)
         self._pending = self._layers[0] = Layer()

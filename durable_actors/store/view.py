@@ -147,7 +147,7 @@ class View:
         if not is_whole:
             # A fold that is under way may have copied some recent entries already.
             end = recent[0].first if recent else None
-            for stretch in self._chunks(log, start):
+            for stretch in self.chunks(log, start):
                 if end is not None and stretch.first >= end:
                     break
                 yield from _entries_from(log, stretch, position)
@@ -182,7 +182,8 @@ class View:
                 return found, True
         return found, False
 
-    def _chunks(self, log: bytes, start: int) -> Iterator[Stretch]:
+    def chunks(self, log: bytes, start: int) -> Iterator[Stretch]:
+        """What has been folded of a log, from the chunk that has the entry `start` on."""
         first = start.to_bytes(8)
         if start:
             first = next((key for key, _ in self._folded(log, first, reverse=True)), first)

@@ -13,9 +13,9 @@ from durable_actors.model import events, labels
 from durable_actors.model.labels import Tag
 from durable_actors.model.logs import loggable
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.turn.effects import (
-    WakeRequests,
-)
+from durable_actors.runtime.tables.keys import STREAMS
+from durable_actors.runtime.tables.streams import Stream
+from durable_actors.runtime.turn.effects import WakeRequests
 
 MAX_NOTES = 50
 
@@ -57,5 +57,7 @@ def set_memo(instance: Instance, notice: events.MemoSet) -> None:
 
 def publish(instance: Instance, notice: events.Published) -> None:
     services = instance.services
-    services.tables.publish(instance.number, notice.stream, notice.value)
+    tables, uptime = services.tables, services.batch.now.uptime
+    Stream(tables, instance.number, notice.stream).append(notice.value, uptime)
+    tables.note_expiring(STREAMS, instance.number, uptime)
     services.batch.add(WakeRequests(instance.number, ("stream", notice.stream)))

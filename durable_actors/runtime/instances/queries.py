@@ -142,7 +142,8 @@ def on_update(instance: Instance, request: AskUpdate, reply: Reply) -> HandlerRe
 def on_await_update(instance: Instance, request: AwaitUpdate) -> HandlerResult | Deferred:
     if (known := _outcome(instance, request.key, is_kept=True)) is None:
         raise NotFound(f"{instance} has accepted no update with the key {request.key!r}")
-    return known
+    is_running = isinstance(known, Deferred) and not request.waits
+    return HandlerResult(ending="running") if is_running else known
 
 
 def _outcome(instance: Instance, key: str, is_kept: bool) -> HandlerResult | Deferred | None:

@@ -27,6 +27,7 @@ from durable_actors.model.values import ANY
 from durable_actors.runtime.instances import timers
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.backlog import Numbered
 from durable_actors.runtime.tables.messages import Deliver, Settle
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.turn.services import Services
@@ -52,11 +53,12 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
         return
     _check(instance, signals)
     tables.admit(sum(len(signal.value) + SIGNAL_BYTES for signal in signals))
-    record = instance.offer if len(signals) == 1 else instance.hold
-    for signal in signals:
-        record(arrival(instance, signal))
+    if len(signals) == 1:
+        instance.offer(arrival(instance, signals[0]))
+    else:
+        _hold_all(instance, signals)
     if key is not None:
-        tables.put_key(instance.number, key)
+        tables.put_key(instance.number, key, instance.batch.now)
 
 
 def _check(instance: Instance, signals: list[SignalReceived]) -> None:
@@ -83,8 +85,19 @@ def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | Sign
     assert run_state is not None
     if not (run_state.unread or run_state.set_aside) or not _is_crowded(run_state):
         return signal
-    instance.need_backlog().add(run_state.signals + 1, signal)
+    instance.need_backlog().add([(run_state.signals + 1, signal)])
     return SignalQueued(signal.name)
+
+
+def _hold_all(instance: Instance, signals: list[SignalReceived]) -> None:
+    run_state, queued = instance.run_state, Numbered()
+    assert run_state is not None
+    for signal in signals:
+        if queued or _is_crowded(run_state):
+            queued.append((run_state.signals + 1, signal))
+        instance.hold(SignalQueued(signal.name) if queued else signal)
+    if queued:
+        instance.need_backlog().add(queued)
 
 
 def _is_crowded(run_state: RunState) -> bool:
@@ -97,7 +110,7 @@ def _is_crowded(run_state: RunState) -> bool:
 def pass_on(instance: Instance, run_state: RunState, untaken: Mapping[int, SignalReceived]) -> int:
     """Put what a run has left into the backlog. Returns the `last_signal` of the next run."""
     for number, signal in untaken.items():
-        instance.need_backlog().add(number, signal)
+        instance.need_backlog().add([(number, signal)])
     return run_state.signals if instance.backlog and instance.backlog.count() else 0
 
 

@@ -29,6 +29,7 @@ from durable_actors.runtime.instances import (
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.keys import KEYS
 from durable_actors.runtime.tables.messages import Rejoin, StartChild
 from durable_actors.runtime.tables.rows import Origin, Record
 from durable_actors.runtime.turn.services import Services
@@ -56,6 +57,7 @@ class _Bequest(NamedTuple):
     legacy: int | None = None
     backlog: int | None = None
     last_signal: int = 0
+    keys_since: float | None = None
 
 
 _NOTHING = _Bequest()
@@ -147,12 +149,15 @@ def _start(
     instance = create(cache, record, created)
     if arguments is not new.arguments:  # a repeat of the start is compared with what was given
         services.tables.put_origin(instance.number, Origin(new.workflow, new.arguments))
+    if bequest.legacy is not None:
+        since = services.batch.now.uptime if bequest.keys_since is None else bequest.keys_since
+        services.tables.note_expiring(KEYS, instance.number, since)
     if request.paused:
         administration.on_pause(instance, Pause(instance.ref))
     if request.signal is not None:
         instance.write(request.signal)
         if request.signal_key is not None:
-            services.tables.put_key(instance.number, request.signal_key)
+            services.tables.put_key(instance.number, request.signal_key, services.batch.now)
     return instance
 
 
@@ -179,12 +184,12 @@ def _left_by(old: Instance) -> tuple[RunState, dict[int, SignalReceived]]:
 
 
 def _bequeath(old: Instance, last_run: RunState, untaken: dict[int, SignalReceived]) -> _Bequest:
-    legacy = old.tables.bequeath_keys(old.number, old.record.legacy)
+    legacy, keys_since = old.tables.bequeath_keys(old.number, old.record.legacy)
     last_signal = signals.pass_on(old, last_run, untaken)
     backlog = old.record.backlog if last_signal else None
     # Or the purge would delete them.
     old.amend(legacy=None, backlog=None if last_signal else old.record.backlog)
-    return _Bequest(legacy, backlog, last_signal)
+    return _Bequest(legacy, backlog, last_signal, keys_since)
 
 
 def _report_dropped(old: Instance) -> None:

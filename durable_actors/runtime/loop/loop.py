@@ -37,10 +37,11 @@ from durable_actors.runtime.instances import interceptors, purging
 from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
+from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
-from durable_actors.runtime.tables import opening
+from durable_actors.runtime.tables import opening, upgrade
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import Meta
 from durable_actors.runtime.turn import effects
@@ -99,6 +100,8 @@ class Loop:
     ) -> None:
         self._store, self._transport = store, transport
         tables = opening.writable(store, settings.codec)
+        if not is_offline:
+            upgrade.finish(tables)
         meta, codec = tables.meta(), tables.pipeline.codec
         self._clock = EngineClock(clock, meta.now if meta else None)
         now = self._clock.read()
@@ -118,7 +121,7 @@ class Loop:
             transport=transport,
             pending=PendingRequests(self.requests),
             alarms={clock: Alarms(partial(tables.alarms, clock)) for clock in (ELAPSED, WALL)},
-            sweep=SweepAlarm(settings.retention is not None),
+            sweep=SweepAlarm(settings.retention is not None and settings.retention.purges),
             blob_io=None if codec is None else BlobIO(tables.pipeline, transport.wake),
             requests=self.requests,
             spent=[],
@@ -131,6 +134,8 @@ class Loop:
         }
         self._deduplication = Deduplication(services)
         others[ExpireReceipts] = self._deduplication.on_expire
+        self._expiry = Expiry(services)
+        others[Expire] = self._expiry.on_expire
         self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
         self._intake = Intake(self.requests)
@@ -158,7 +163,7 @@ class Loop:
             if not services.pacing.must_wait(_Unwinding.WORKFLOW):
                 return 0
             longest = SUSPICION
-        wait = min(longest, services.sweep.due - now.uptime)
+        wait = min(longest, min(services.sweep.due, self._expiry.due()) - now.uptime)
         if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
@@ -182,6 +187,8 @@ class Loop:
         services.outbox.begin(take_stored=is_working)
         if services.sweep.due <= now.uptime and not services.is_offline:
             purging.request_sweep(services)
+        if not services.is_offline:
+            self._expiry.ask_if_due()
         if is_working:
             self._deduplication.expire()
         for number in self._due() if is_working else ():
@@ -333,6 +340,7 @@ class Loop:
             if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
                 self._carry_out(effect)
         services.outbox.roll_back()
+        self._expiry.roll_back()
         services.sweep.plan_soon(uptime)
         for alarms in services.alarms.values():
             alarms.forget()

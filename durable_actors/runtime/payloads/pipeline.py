@@ -80,6 +80,12 @@ class Pipeline:
         if self.is_screening and self.codec is not None:
             encoding.encoded(self.codec, item)
 
+    def let_go_of(self, stored: object, number: int) -> None:
+        """One item that was written for an actor as a whole has been deleted."""
+        if self.codec is not None:
+            for reference in encoding.references(stored):
+                self.references.release(reference, number, 0)
+
     def let_go(self, number: int, run: int | None = None) -> None:
         """What was written for a run, or for any, has been deleted."""
         if self.codec is not None:

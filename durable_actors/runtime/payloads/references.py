@@ -81,6 +81,12 @@ class BlobReferences(Generic[V]):
             self.store.put(_HOLDS, hold, reference.encode())
             self._count(reference, 1)
 
+    def release(self: BlobReferences[Store], reference: str, number: int, run: int) -> None:
+        hold = number.to_bytes(8) + run.to_bytes(8) + _key(reference)
+        if self.store.get(_HOLDS, hold) is not None:
+            self.store.put(_HOLDS, hold, None)
+            self._count(reference, -1)
+
     def let_go(self: BlobReferences[Store], number: int, run: int | None = None) -> None:
         prefix = number.to_bytes(8) + (b"" if run is None else run.to_bytes(8))
         for hold, reference in list(self.store.scan(_HOLDS, prefix, within=prefix)):

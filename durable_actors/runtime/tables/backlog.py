@@ -3,6 +3,9 @@
 A signal is stored here once, under its name and number, however many runs pass it on. It leaves in
 the commit in which a workflow takes it. Those of one name are taken in order, so the ones that were
 set aside are always the oldest that are left.
+
+Signals that come together share a row, which takes less room. The row has the number of its last
+signal, and goes when that is taken. Until then, its queue's `first` says which are left.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ V = TypeVar("V", bound=View, covariant=True)
 
 #: The first byte of a key. The row with an empty key counts all the signals.
 _QUEUES, _SIGNALS = b"n", b"s"
+#: A row ends once it has this many signals or bytes.
+_ROW_SIGNALS, _ROW_BYTES = 32, 32 * 1024
 MISSING = "a signal is missing from its backlog"
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -42,6 +47,13 @@ class SignalQueue(msgspec.Struct, array_like=True, omit_defaults=True):
     reason: UserText = ""
 
 
+#: Signals of one name with their numbers, in order.
+Numbered = list[tuple[int, SignalReceived]]
+
+
+_decode_row = msgspec.msgpack.Decoder(Numbered).decode
+
+
 class Backlog(Generic[V]):
     def __init__(self, tables: Tables[V], number: int) -> None:
         self._store, self._pipeline = tables.store, tables.pipeline
@@ -58,27 +70,37 @@ class Backlog(Generic[V]):
         return (read(data) for _, data in self._store.scan(self._table, _QUEUES, within=_QUEUES))
 
     def is_whole(self) -> bool:
-        rows = sum(1 for _ in self._store.scan(self._table, _SIGNALS, within=_SIGNALS))
-        return rows == self.count() == sum(queue.count for queue in self.queues())
+        queues = list(self.queues())
+        is_counted = self.count() == sum(queue.count for queue in queues)
+        return is_counted and all(self._count_rows(queue) == queue.count for queue in queues)
 
-    def signal(self, name: str, number: int) -> SignalReceived | None:
-        data = self._store.get(self._table, _key(name, number))
-        return None if data is None else self._pipeline.reader(SignalReceived)(data)
+    def _count_rows(self, queue: SignalQueue) -> int:
+        key = _key(queue.name, queue.first)
+        rows = (
+            _decode_row(data) for _, data in self._store.scan(self._table, key, within=key[:-8])
+        )
+        return sum(number >= queue.first for row in rows for number, _ in row)
 
     def read(self, wanted: SignalWanted, is_known: bool) -> SignalRead:
         """With `is_known`, the history says that the signal is here."""
         name = wanted.name
         if (queue := self._queue(name)) is not None:
             line, refused = self._refused.get(name, (None, 0))
-            first = _key(name, max(wanted.first, queue.first, (line == wanted.line) * refused + 1))
-            for key, data in self._store.scan(self._table, first, within=first[:-8]):
-                if (number := int.from_bytes(key[-8:])) > wanted.last:
-                    break
-                signal = self._pipeline.reader(SignalReceived)(data)
-                return SignalRead(name, number, signal.value, signal.headers)
+            first = max(wanted.first, queue.first, refused + 1 if line == wanted.line else 0)
+            for number, stored in self._row_from(name, first):
+                if first <= number <= wanted.last:
+                    signal = self._pipeline.read(stored)
+                    return SignalRead(name, number, signal.value, signal.headers)
         if is_known:
             raise StoreDamaged(MISSING)
         return SignalRead(name)
+
+    def _row_from(self, name: str, number: int) -> Numbered:
+        """The row with the first signal from this number on, as it is stored."""
+        key = _key(name, number)
+        if (data := self._store.get(self._table, key)) is None:
+            _, data = next(self._store.scan(self._table, key, within=key[:-8]), (b"", None))
+        return [] if data is None else _decode_row(data)
 
     def _queue(self, name: str) -> SignalQueue | None:
         data = self._store.get(self._table, _QUEUES + keys.digest(name))
@@ -86,27 +108,39 @@ class Backlog(Generic[V]):
 
     # The rest needs a store that can be written.
 
-    def add(self: Backlog[Store], number: int, signal: SignalReceived) -> None:
-        queue = self._queue(signal.name) or SignalQueue(signal.name, number)
-        queue.first = min(queue.first, number)
-        if number <= queue.set_aside_up_to:  # all are tried again, to keep the accounts simple
+    def add(self: Backlog[Store], signals: Numbered) -> None:
+        """None that is here already may have a number between two of these."""
+        name, first = signals[0][1].name, signals[0][0]
+        queue = self._queue(name) or SignalQueue(name, first)
+        if first < queue.first:
+            self._split(queue, queue.first)  # or those that were taken would be back too
+            queue.first = first
+        if first <= queue.set_aside_up_to:  # all are tried again, to keep the accounts simple
             queue.set_aside, queue.set_aside_up_to, queue.reason = 0, 0, ""
-        if number <= self._refused.get(signal.name, ("", 0))[1]:
-            del self._refused[signal.name]
-        stored = self._pipeline.write(signal, self._holder, number)
-        self._store.put(self._table, _key(signal.name, number), _encode(stored))
-        self._put_queue(queue, change=1)
+        if first <= self._refused.get(name, ("", 0))[1]:
+            del self._refused[name]
+        row: Numbered = []
+        size = 0
+        for number, signal in signals:
+            row.append((number, self._pipeline.write(signal, self._holder, number)))
+            size += len(signal.value)
+            if len(row) == _ROW_SIGNALS or size >= _ROW_BYTES or number == signals[-1][0]:
+                self._store.put(self._table, _key(name, number), _encode(row))
+                row, size = [], 0
+        self._put_queue(queue, change=len(signals))
 
     def remove(self: Backlog[Store], name: str, number: int, line: str) -> None:
         queue = self._queue(name)
         assert queue is not None
         if number <= queue.set_aside_up_to:
             queue.set_aside -= 1
-        if not queue.set_aside:
+        if queue.set_aside:
+            self._split(queue, number)
+            if self._refused.get(name, (None, 0))[0] == line:
+                self._refused[name] = line, number
+        else:
             queue.first, queue.set_aside_up_to, queue.reason = number + 1, 0, ""
             self._refused.pop(name, None)
-        elif self._refused.get(name, (None, 0))[0] == line:
-            self._refused[name] = line, number
         self._pipeline.let_go(self._holder, number)
         self._store.put(self._table, _key(name, number), None)
         self._put_queue(queue, change=-1)
@@ -119,6 +153,13 @@ class Backlog(Generic[V]):
         queue.reason = event.reason
         self._refused[event.name] = event.line, event.signal
         self._put_queue(queue, change=0)
+
+    def _split(self: Backlog[Store], queue: SignalQueue, number: int) -> None:
+        """Give each signal that is left in the row of this one a row of its own."""
+        row = self._row_from(queue.name, number)
+        for each in row if len(row) > 1 else ():
+            if each[0] >= queue.first:
+                self._store.put(self._table, _key(queue.name, each[0]), _encode([each]))
 
     def _put_queue(self: Backlog[Store], queue: SignalQueue, change: int) -> None:
         queue.count += change

@@ -34,6 +34,9 @@ INDEX = b"x"
 BLOCKS, BLOCK = b"t", 1024
 #: Instances that retention may purge, oldest first; and by parent, those that it has passed over.
 DONE, SET_ASIDE = b"z", b"y"
+#: Followed by `KEYS` or `STREAMS`: the instances that have such rows, by the oldest one's uptime.
+#: The instance's own table has that uptime under the empty key.
+EXPIRING = b"E"
 #: Tables that belong to one instance, or whose keys do.
 OWNED_TABLES = (PENDING, KEYS, UPDATES, STREAMS)
 OWNED_ROWS = (RECORDS, ORIGINS, PROGRESS)
@@ -63,6 +66,14 @@ def owner_of(key: bytes) -> int | None:
     """The number of the instance that a row belongs to."""
     is_owned = key.startswith((*OWNED_TABLES, *OWNED_ROWS, HISTORY, BACKLOG))
     return int.from_bytes(key[1:9]) if is_owned else None
+
+
+def stamp(uptime: float) -> bytes:
+    return struct.pack(">d", uptime)
+
+
+def uptime_in(data: bytes) -> float:
+    return float(struct.unpack_from(">d", data)[0])
 
 
 def backlog_holder(number: int) -> int:

@@ -47,6 +47,15 @@ class Tables(Generic[V]):
     def count(self, status: str) -> int:
         return int.from_bytes(self.store.get(keys.COUNTS, status.encode()) or b"")
 
+    def upgraded_at(self) -> float | None:
+        """The uptime at which an engine first opened it in format 2."""
+        data = self.store.get(keys.META, b"upgraded")
+        return None if data is None else keys.uptime_in(data)
+
+    def expiring(self, kind: bytes) -> Iterator[tuple[float, int]]:
+        """Instances with keys or with streams, each with about the uptime of its oldest."""
+        return self.alarms(keys.EXPIRING + kind)
+
     def recovery_state(self) -> bytes | None:
         return self.store.get(keys.META, b"memo")
 
@@ -161,13 +170,6 @@ class Tables(Generic[V]):
 
     def progress(self, number: int) -> bytes | None:
         return self.pipeline.read(self.store.get(keys.PROGRESS, number.to_bytes(8)))
-
-    def stream(self, number: int, name: str, start: int) -> Iterator[bytes]:
-        table, prefix = keys.STREAMS + number.to_bytes(8), keys.digest(name)
-        for offset in itertools.count(start):
-            if (value := self.store.get(table, prefix + offset.to_bytes(8))) is None:
-                return
-            yield self.pipeline.read(value)
 
     def indexed(self, term: Term, start: int) -> Iterator[int]:
         """The instances that have a term, from the number `start` down."""

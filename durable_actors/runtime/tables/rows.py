@@ -9,7 +9,7 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import CatchUp, Firing, Overlap, Status
 from durable_actors.model.labels import Tag, tag_text
 from durable_actors.model.payloads.fields import EngineBytes, Payload, UserText
-from durable_actors.model.requests import Ref
+from durable_actors.model.requests import HandlerResult, Ref
 from durable_actors.model.timetable import Timetable
 from durable_actors.runtime.clock import Now
 
@@ -112,6 +112,13 @@ class Schedule(msgspec.Struct, array_like=True):
     recent: list[Firing] = []
     #: A few spans, in order, that cover every nominal time that has fired by the clock.
     spent: list[tuple[float, float]] = []
+
+
+class KeptResult(HandlerResult):
+    """The outcome of an update that had a key."""
+
+    #: When it ended. Format 1 has none.
+    uptime: float | None = None
 
 
 class Origin(msgspec.Struct, array_like=True):

@@ -15,7 +15,14 @@ from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.tables import keys, repeats
 from durable_actors.runtime.tables.messages import Message
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.runtime.tables.rows import Meta, Origin, PendingActivity, Record, Schedule
+from durable_actors.runtime.tables.rows import (
+    KeptResult,
+    Meta,
+    Origin,
+    PendingActivity,
+    Record,
+    Schedule,
+)
 from durable_actors.store.store import Store
 
 #: About what a cancel or a terminate adds to an instance, in pages that are half full.
@@ -31,6 +38,8 @@ class WritableTables(Tables[Store]):
         super().__init__(store, pipeline)
         self._recounts: dict[str, int] = defaultdict(int)
         self._bases = repeats.Bases()
+        #: How many keys and stream items have been written since it was opened.
+        self.expiring_rows = 0
 
     def _put(self, table: bytes, key: bytes, row: object, number: int, run: int = 0) -> None:
         self.store.put(table, key, _encode(self.pipeline.write(row, number, run)))
@@ -131,33 +140,55 @@ class WritableTables(Tables[Store]):
         key = keys.PENDING_KEY.pack(pending.run, pending.command.call)
         self.store.put(keys.PENDING + number.to_bytes(8), key, None)
 
-    def put_key(self, number: int, key: str) -> None:
-        self.store.put(keys.KEYS + number.to_bytes(8), key.encode(), b"")
+    def put_upgraded(self, uptime: float) -> None:
+        self.store.put(keys.META, b"upgraded", keys.stamp(uptime))
 
-    def bequeath_keys(self, number: int, legacy: int | None) -> int | None:
-        """Add an instance's signal keys to those that it inherited. Returns the new `legacy`."""
-        for key, _ in list(self.store.scan(keys.KEYS + number.to_bytes(8))):
-            legacy = legacy or number
-            self.store.put(keys.LEGACY + legacy.to_bytes(8), key, b"")
-        return legacy
+    def note_expiring(self, kind: bytes, number: int, uptime: float) -> None:
+        """An instance has got a key or a stream item, which retention may delete one day."""
+        self.expiring_rows += 1
+        if self.store.get(kind + number.to_bytes(8), b"") is None:
+            self.move_expiring(kind, number, uptime)
+
+    def move_expiring(self, kind: bytes, number: int, uptime: float | None) -> None:
+        table = kind + number.to_bytes(8)
+        old = self.store.get(table, b"")
+        if old is not None or uptime is not None:
+            self.move_alarm(
+                keys.EXPIRING + kind, number, keys.uptime_in(old) if old else None, uptime
+            )
+            self.store.put(table, b"", None if uptime is None else keys.stamp(uptime))
+
+    def put_key(self, number: int, key: str, now: Now) -> None:
+        self.store.put(keys.KEYS + number.to_bytes(8), key.encode(), keys.stamp(now.uptime))
+        self.note_expiring(keys.KEYS, number, now.uptime)
+
+    def bequeath_keys(self, number: int, legacy: int | None) -> tuple[int | None, float | None]:
+        """Add an instance's signal keys to those that it inherited.
+
+        Returns the new `legacy`, and the uptime from which retention is to count for it.
+        """
+        since = None
+        for key, stamp in list(self.store.scan(keys.KEYS + number.to_bytes(8))):
+            if key:
+                legacy = legacy or number
+                self.store.put(keys.LEGACY + legacy.to_bytes(8), key, stamp)
+            else:
+                since = keys.uptime_in(stamp)
+        return legacy, since
 
     def put_handler_result(
         self, number: int, key: str, is_kept: bool, now: Now, result: HandlerResult
     ) -> None:
-        data = _encode(self.pipeline.write(result, number))
         if is_kept:
-            self.store.put(keys.UPDATES + number.to_bytes(8), key.encode(), data)
+            kept = KeptResult(result.value, result.failure, result.ending, now.uptime)
+            self._put(keys.UPDATES + number.to_bytes(8), key.encode(), kept, number)
+            self.note_expiring(keys.KEYS, number, now.uptime)
         else:
+            data = _encode(self.pipeline.write(result, number))
             self.put_receipt(now, keys.update_id(number, key), data)
 
     def put_progress(self, number: int, value: bytes) -> None:
         self.store.put(keys.PROGRESS, number.to_bytes(8), self.pipeline.write(value, number))
-
-    def publish(self, number: int, name: str, value: bytes) -> None:
-        table, prefix = keys.STREAMS + number.to_bytes(8), keys.digest(name)
-        length = int.from_bytes(self.store.get(table, prefix) or b"")
-        self.store.put(table, prefix + length.to_bytes(8), self.pipeline.write(value, number))
-        self.store.put(table, prefix, (length + 1).to_bytes(8))
 
     def note_created(self, first: int, last: int, wall: float) -> None:
         for block in range(first // keys.BLOCK, last // keys.BLOCK + 1):
@@ -208,6 +239,8 @@ class WritableTables(Tables[Store]):
         self.pipeline.let_go(number)
         for table in keys.OWNED_ROWS:
             self.store.put(table, key, None)
+        for kind in (keys.KEYS, keys.STREAMS):
+            self.move_expiring(kind, number, None)
         for table in keys.OWNED_TABLES:
             self.store.drop(table + key)
         if runs is None:

@@ -13,6 +13,7 @@ from durable_actors.model import events, queues, tasks
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
+from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.run_state import RunState, set_aside_note
@@ -83,8 +84,11 @@ def results(tables: Tables[Any], refs: list[Ref]) -> list[Outcome]:
                 break
             if record.status is not Status.COMPLETED or size > _RESULTS_BYTES:
                 break
-            found.append(stored_outcome(tables, ref.number, record))
-            size += len(found[-1].value)
+            result = stored_outcome(tables, ref.number, record)
+            if encoding.is_encoded(result.value):  # only its own reader is to fetch a blob
+                break
+            found.append(result)
+            size += len(result.value)
     return found
 
 

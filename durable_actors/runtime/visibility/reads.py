@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from durable_actors.model import requests
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import NotFound, Refused
 from durable_actors.model.info import Status
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.tables.streams import Stream
 from durable_actors.runtime.turn.pending import Deferred
 from durable_actors.runtime.visibility import browsing, describe, history, listing
 
@@ -84,11 +85,21 @@ def stored_result(tables: Tables[Any], request: object, now: Now) -> requests.Ha
 def _read_stream(
     tables: Tables[Any], record: Record, request: requests.ReadStream
 ) -> requests.StreamPage:
+    stream, start = Stream(tables, request.number, request.name), request.start
+    if start < stream.first:
+        return requests.StreamPage([], False, first=stream.first)
+    if request.published is not None and start > stream.first:
+        before = next(stream.items(start - 1), None)
+        if before is None or before[0] != request.published:
+            raise NotFound(
+                f"what was read of stream {request.name!r} is no longer in it, as its store has "
+                "been restored; read it again from its start"
+            )
     values: list[bytes] = []
-    size = 0
-    for value in tables.stream(request.number, request.name, request.start):
+    size, published = 0, None
+    for uptime, value in stream.items(start):
         if len(values) == _PAGE_VALUES or size >= _PAGE_BYTES:
-            return requests.StreamPage(values, is_last=False)
+            return requests.StreamPage(values, False, published)
         values.append(value)
-        size += len(value)
-    return requests.StreamPage(values, is_last=not record.status.is_open)
+        size, published = size + len(value), uptime
+    return requests.StreamPage(values, not record.status.is_open, published)

@@ -1,0 +1,140 @@
+"""Brings the open instances of a format 1 store up to date, when an engine first opens it.
+
+Format 1 kept unread signals in the history, and copied them into each new run. Many of them are
+moved to the backlog here, so that no commit has to move them all at once. The history is rewritten
+in place, a piece at a time, since a store that is nearly full has no room for a second copy.
+Replay is not changed by that, because no step has seen those values.
+
+Each piece is one transaction, and leaves the store whole. After a kill, or if there was no room,
+the next opening goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from itertools import product
+
+import msgspec
+from msgspec.structs import replace
+
+from durable_actors.model.errors import StoreDamaged, StoreFull
+from durable_actors.model.events import Entry, SignalQueued, SignalReceived
+from durable_actors.model.info import Status
+from durable_actors.model.limits import Urgency
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables import keys, repeats
+from durable_actors.runtime.tables.backlog import Backlog, Numbered
+from durable_actors.runtime.tables.writing import WritableTables
+from durable_actors.store.layer import Stretch
+
+#: Fewer unread signals than this, or bytes of them, stay where they are.
+MANY, MANY_BYTES = 200, 128 * 1024
+_PIECE_BYTES = 64 * 1024
+_NOTES_PER_COMMIT = 250
+_DONE = "upgrade"
+
+_decode, _encode = msgspec.msgpack.Decoder(Entry).decode, msgspec.msgpack.Encoder().encode
+
+log = logging.getLogger("durable_actors.engine")
+
+
+def finish(tables: WritableTables) -> None:
+    if tables.cursor(_DONE) is not None:
+        return
+    terms = [("status", status.value, "") for status in Status if status.is_open]
+    numbers = [number for term in terms for number in tables.indexed(term, 2**62)]
+    try:
+        if tables.upgraded_at() is None:
+            _begin_expiry(tables, numbers)
+        for number in numbers:
+            with contextlib.suppress(StoreDamaged):  # whoever loads it will say so
+                _move_signals(tables, number)
+            tables.store.rollback()
+        tables.put_cursor(_DONE, b"")
+        tables.store.commit(Urgency.PURGING)
+    except StoreFull:
+        log.warning("the store has no room to finish its upgrade. The next opening tries again.")
+
+
+def _begin_expiry(tables: WritableTables, numbers: list[int]) -> None:
+    """Keys and stream items of format 1 have no age, so theirs counts from now."""
+    uptime = meta.now.uptime if (meta := tables.meta()) else 0.0
+    kinds = {keys.KEYS: keys.KEYS, keys.UPDATES: keys.KEYS, keys.STREAMS: keys.STREAMS}
+    for number, (table, kind) in product(numbers, kinds.items()):
+        with contextlib.suppress(StoreDamaged):
+            if any(tables.store.scan(table + number.to_bytes(8))):
+                tables.note_expiring(kind, number, uptime)
+                if tables.expiring_rows % _NOTES_PER_COMMIT == 0:
+                    tables.store.commit(Urgency.PURGING)
+    tables.put_upgraded(uptime)
+    if numbers:
+        tables.store.commit(Urgency.PURGING)
+
+
+def _move_signals(tables: WritableTables, number: int) -> None:
+    record = tables.record(number)
+    assert record is not None
+    # What an earlier run has left unread is only a copy, and to delete that first makes room.
+    for run in range(record.oldest_run, record.run + 1):
+        name = keys.HISTORY_NAME.pack(keys.HISTORY, number, run)
+        if not (unread := _many_unread(tables, number, run, name)):
+            continue
+        tables.store.fold()
+        last_signal = tables.creation(number, run)[0].last_signal
+        for piece in _pieces(tables, name):
+            moved, last_signal = _rewrite(tables, name, piece, unread, last_signal)
+            if not moved:
+                tables.store.rollback()
+                continue
+            if run == record.run:
+                if record.backlog is None:
+                    tables.put_record(number, record, record := replace(record, backlog=number))
+                for signals in moved.values():
+                    Backlog(tables, record.backlog or number).add(signals)
+            tables.store.commit_in_place(sum(map(_size, piece)))
+
+
+def _many_unread(tables: WritableTables, number: int, run: int, name: bytes) -> set[int]:
+    unread = RunState.of(tables.history(number, run)).unread
+    if len(unread) < MANY and sum(len(each.value) for each in unread.values()) < MANY_BYTES:
+        return set()
+    # A delta may be made against any of them.
+    return (
+        set() if any(repeats.PREFIX in data for data in tables.store.entries(name)) else {*unread}
+    )
+
+
+def _pieces(tables: WritableTables, name: bytes) -> Iterator[list[Stretch]]:
+    start, length = 0, tables.store.length(name)
+    while start < length:
+        piece: list[Stretch] = []
+        for chunk in tables.store.chunks(name, start):
+            piece.append(chunk)
+            if sum(map(_size, piece)) >= _PIECE_BYTES:
+                break
+        start = piece[-1].first + len(piece[-1].entries)
+        yield piece
+
+
+def _size(chunk: Stretch) -> int:
+    return sum(map(len, chunk.entries))
+
+
+def _rewrite(
+    tables: WritableTables, name: bytes, piece: list[Stretch], unread: Container[int], number: int
+) -> tuple[dict[str, Numbered], int]:
+    """Returns the signals that it has taken out, by name, and the number of the piece's last."""
+    moved: dict[str, Numbered] = defaultdict(list)
+    for chunk in piece:
+        tables.store.put(name, chunk.first.to_bytes(8), None)
+        for index, entry in enumerate(map(_decode, chunk.entries), chunk.first):
+            for place, event in enumerate(entry.events):
+                number += isinstance(event, SignalReceived | SignalQueued)
+                if isinstance(event, SignalReceived) and number in unread:
+                    moved[event.name].append((number, event))
+                    entry.events[place] = SignalQueued(event.name)
+            tables.store.append(name, index, _encode(entry))
+    return moved, number
