@@ -36,6 +36,7 @@ from durable_actors.model.failures.failure import (
     WorkflowFailed,
 )
 from durable_actors.model.info import (
+    CacheInfo,
     EngineStatus,
     Firing,
     HistoryEvent,
@@ -73,6 +74,7 @@ __all__ = [
     "AsyncWorker",
     "BadValue",
     "Blocked",
+    "CacheInfo",
     "Call",
     "Cancelled",
     "ChildFailed",

@@ -30,7 +30,7 @@ from durable_broker.errors import Malformed
 from durable_broker.greetings import MAX_TEXT, Hello, Offer
 from durable_broker.peers import UNKNOWN_LANE, Peer
 from durable_broker.protocol import Item
-from durable_broker.queues import QueuedTask, Route
+from durable_broker.queues import Line, Load, QueuedTask, Route
 
 ReportKind = Literal["done", "note", "lost", "returned", "taken", "claimed", "recovery"]
 Report = tuple[ReportKind, bytes, bytes]  # kind, task id, payload
@@ -54,7 +54,8 @@ class Dispatcher:
         self._tasks: dict[bytes, QueuedTask] = {}
         self._assigner = Assigner(self.peers)
         #: Tasks that an expected consumer may be running.
-        self._withheld: list[tuple[QueuedTask, Route, Hashable]] = []
+        self._withheld: dict[Route, Line] = {}
+        self._total_size = 0
         #: Ids that were removed and are still held, each with the task that waits to reuse it.
         self._stopping: dict[bytes, tuple[QueuedTask, Route, Hashable] | None] = {}
 
@@ -92,7 +93,7 @@ class Dispatcher:
         if task_id in self._stopping:  # or a report on the old task would pass for the new one's
             self._stopping[task_id] = task, route, group
         elif recovered and self._assigner.is_expected(route.name):
-            self._withheld.append((task, route, group))
+            self._withheld.setdefault(route, Line()).push(task, group)
         else:
             self._assigner.push(task, route, group)
 
@@ -128,12 +129,17 @@ class Dispatcher:
 
     def depths(self) -> Counter[tuple[str, str]]:
         """How many tasks wait, by name and queue."""
-        depths = Counter[tuple[str, str]](
-            (route.name, route.queue) for task, route, _ in self._withheld if task.is_queued
-        )
-        for route, line in self._assigner.lines.items():
+        depths = Counter[tuple[str, str]]()
+        for route, line in (*self._withheld.items(), *self._assigner.lines.items()):
             depths[route.name, route.queue] += line.count()
         return +depths
+
+    def load(self, route: Route) -> Load:
+        """Of a route whose tasks are partly withheld, the larger part is taken for the whole."""
+        line, withheld = self._assigner.lines.get(route), self._withheld.get(route)
+        if withheld is not None and (line is None or withheld.size > line.size):
+            line = withheld
+        return Load(line.groups if line else (), line.bytes if line else 0, self._total_size)
 
     def drain(self, peer: Peer) -> None:
         """Give a consumer no more tasks, and ask it to leave once it has finished those it has."""
@@ -150,6 +156,8 @@ class Dispatcher:
         if not self.must_wait:
             self._post_outboxes()
         self.assign()
+        lines = self._assigner.lines
+        self._total_size = sum(line.bytes for line in lines.values()) if lines else 0
         if not self.must_wait:
             self._post_outboxes()
 
@@ -294,12 +302,10 @@ class Dispatcher:
             peer.outbox.append((protocol.ACK, task_id))
 
     def _stop_withholding(self) -> None:
-        withheld, self._withheld = self._withheld, []
-        for entry in withheld:
-            if self._assigner.is_expected(entry[1].name):
-                self._withheld.append(entry)
-            else:
-                self._assigner.push(*entry)
+        for route in list(self._withheld):
+            if not self._assigner.is_expected(route.name):
+                for task, group in self._withheld.pop(route).waiting():
+                    self._assigner.push(task, route, group)
 
     def _report_recovery_state(self) -> None:
         consumers: list[Any] = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 #: How many groups that are carrying on may go in a row while others wait.
@@ -24,6 +24,15 @@ class Route(NamedTuple):
     turn: int | None = None
 
 
+class Load(NamedTuple):
+    """What waits on one route, for an owner that wants to bound it."""
+
+    groups: Collection[Hashable]
+    size: int
+    #: The bytes on all routes, as of the last `flush`.
+    total_size: int
+
+
 class QueuedTask:
     __slots__ = (
         "follows",
@@ -35,6 +44,7 @@ class QueuedTask:
         "name",
         "payload",
         "reporter",
+        "size",
         "watched",
     )
 
@@ -45,6 +55,7 @@ class QueuedTask:
         self.id = task_id
         self.name = name
         self.payload = payload
+        self.size = len(payload)
         self.watched = watched
         self.is_queued = True
         self.is_cancelled = False
@@ -61,7 +72,7 @@ class Line:
     backlog of groups would all advance in step, and all stay unfinished until the very end.
     """
 
-    __slots__ = ("_express", "_groups", "_streak", "_tidy_at", "_turns", "size")
+    __slots__ = ("_express", "_groups", "_streak", "_tidy_at", "_turns", "bytes", "size")
 
     def __init__(self) -> None:
         # A group's only task is kept bare, as a deque takes 600 bytes.
@@ -70,11 +81,12 @@ class Line:
         self._express: deque[Hashable] = deque()
         self._streak = 0
         #: Counts tasks that were withdrawn, too, until they are met or tidied away.
-        self.size = 0
+        self.size = self.bytes = 0
         self._tidy_at = 10_000
 
     def push(self, task: QueuedTask, group: Hashable) -> None:
         self.size += 1
+        self.bytes += task.size
         waiting = self._groups.setdefault(group, task)
         if waiting is task:
             (self._express if task.follows else self._turns).append(group)
@@ -103,23 +115,33 @@ class Line:
             else:
                 task = waiting
                 del groups[group]
+            self.bytes -= task.size
             if task.is_queued:
                 return task
         return None
 
+    @property
+    def groups(self) -> Collection[Hashable]:
+        """Those that have a task here."""
+        return self._groups
+
     def count(self) -> int:
         """How many tasks really wait. It looks at each."""
-        groups = (each if isinstance(each, deque) else (each,) for each in self._groups.values())
-        return sum(task.is_queued for group in groups for task in group)
+        return sum(1 for _ in self.waiting())
+
+    def waiting(self) -> Iterator[tuple[QueuedTask, Hashable]]:
+        """The tasks that have not been withdrawn, each with its group, a group at a time."""
+        for group in self._express + self._turns:
+            tasks = self._groups[group]
+            for task in tasks if isinstance(tasks, deque) else (tasks,):
+                if task.is_queued:
+                    yield task, group
 
     def _tidy(self) -> None:
         """Drop withdrawn tasks, which would pile up in a line that nobody serves."""
-        groups, turns = self._groups, self._express + self._turns
+        waiting = list(self.waiting())
         self._groups, self._turns, self._express = {}, deque(), deque()
-        self._tidy_at, self.size = 2 * self.size, 0
-        for group in turns:
-            waiting = groups[group]
-            for task in waiting if isinstance(waiting, deque) else (waiting,):
-                if task.is_queued:
-                    self.push(task, group)
+        self._tidy_at, self.size, self.bytes = 2 * self.size, 0, 0
+        for task, group in waiting:
+            self.push(task, group)
         self._tidy_at = 10_000 + 2 * self.size

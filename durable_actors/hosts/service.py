@@ -133,14 +133,16 @@ def broker_requests(broker: Dispatcher) -> HostRequests:
 
 
 def _status(broker: Dispatcher, loop: Loop) -> EngineStatus:
+    depths = broker.depths() + loop.services.overflow.depths()
     return replace(
         describe.status(loop.services.tables),
         is_running=True,
         max_size=loop.services.settings.max_size,
+        cache=loop.cache.info(),
         is_full=loop.is_backing_off,
         queues=[
             QueueInfo(queue, name, count, broker.is_offered(name, queue))
-            for (name, queue), count in sorted(broker.depths().items())
+            for (name, queue), count in sorted(depths.items())
         ],
         workers=[_describe(peer) for peer in broker.peers.values()],
     )

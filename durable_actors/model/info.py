@@ -168,6 +168,19 @@ class QueueInfo(msgspec.Struct, frozen=True):
     is_offered: bool
 
 
+class CacheInfo(msgspec.Struct, frozen=True):
+    """The instances that an engine has in memory."""
+
+    count: int
+    #: Roughly, and the `cache_memory` setting.
+    bytes: int
+    max_bytes: int
+    #: How many events it has read again since it opened, for instances that it had let go.
+    reloaded_events: int
+    #: That takes much of its time, so the cache is too small.
+    is_thrashing: bool
+
+
 class EngineStatus(msgspec.Struct, frozen=True):
     """A store as a whole. With no engine running, it has no queues or workers."""
 
@@ -182,6 +195,7 @@ class EngineStatus(msgspec.Struct, frozen=True):
     workers: list[WorkerInfo] = []
     #: What the engine's background check has found wrong with the store.
     damage: list[str] = []
+    cache: CacheInfo | None = None
 
 
 class HistoryEvent(msgspec.Struct, frozen=True):

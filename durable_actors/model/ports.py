@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Literal, Protocol
 
 #: Takes the answer to one request. It must not block or raise.
@@ -63,6 +63,9 @@ class Transport(Protocol):
         """Forget a task, and ask its worker to stop if it still runs."""
 
     def state(self, task_id: bytes) -> Literal["queued", "out"] | None: ...
+
+    def load(self, route: Any) -> tuple[Collection[Hashable], int, int]:
+        """The groups with tasks that wait on a route, their bytes, and the bytes on all routes."""
 
     def is_offered(self, name: str, queue: str) -> bool: ...
 

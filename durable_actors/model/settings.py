@@ -65,7 +65,8 @@ class GivenSettings(TypedDict, total=False):
     threads: int
     step_limit: Duration | None
     keep_runs: int
-    cache_size: int
+    cache_size: int | None
+    cache_memory: int
     max_value_size: int
     max_unread_signals: int
     max_events: int
@@ -91,8 +92,10 @@ class Settings:
     step_limit: float | None = 10.0
     #: How many runs of an instance keep their history, the current one included.
     keep_runs: int = 3
-    #: How many waiting instances stay in memory. A hundred times as many busy ones do.
-    cache_size: int = 2_000
+    #: How many waiting instances may stay in memory. A hundred times as many busy ones may.
+    cache_size: int | None = None
+    #: Roughly how many bytes the instances in memory may take.
+    cache_memory: int = 128 * 1024 * 1024
     max_value_size: int = MAX_VALUE_BYTES
     max_unread_signals: int = 100_000
     max_events: int = 1_000_000
@@ -121,6 +124,8 @@ class Settings:
                 values[name] = None if value is None else check_name(value, name)
             elif name == "max_size":
                 values[name] = None if value is None else check_count(value, name, MIN_STORE_BYTES)
+            elif name == "cache_size" and value is None:
+                values[name] = None
             elif name == "retention":
                 is_age = not isinstance(value, Retention | None)
                 values[name] = Retention(seconds(value, name)) if is_age else value
@@ -142,4 +147,4 @@ class Settings:
         return cls(**values)
 
 
-_MAY_BE_ZERO = ("threads", "cache_size")
+_MAY_BE_ZERO = ("threads", "cache_size", "cache_memory")

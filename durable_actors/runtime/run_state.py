@@ -44,6 +44,7 @@ class RunState:
         "unread",
         "updates",
         "wanted",
+        "written_at",
     )
 
     def __init__(self, created: Created, elapsed: float) -> None:
@@ -53,6 +54,8 @@ class RunState:
         self.created_at = elapsed
         self.starts_at = elapsed + created.delay
         self.started_at: float | None = None
+        #: The time of the last entry that it was read from. Later ones do not change this.
+        self.written_at = elapsed
         self.entries = 0
         self.events = 0
         #: Commands that wait for an input, by call, each with its time on the engine clock.
@@ -95,6 +98,7 @@ class RunState:
                 APPLY[type(event)](run_state, event, entry.elapsed)
             run_state.events += len(entry.events)
             run_state.entries += 1
+            run_state.written_at = entry.elapsed
         if run_state is None:
             raise StoreDamaged("the history of an open instance is missing from the store")
         return run_state

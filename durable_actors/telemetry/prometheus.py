@@ -12,7 +12,7 @@ from typing import Protocol
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
-    from prometheus_client.core import GaugeMetricFamily, Metric
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     from prometheus_client.parser import text_string_to_metric_families
 except ModuleNotFoundError as error:
     error.add_note("Metrics need an extra: pip install '.[prometheus]' in a clone")
@@ -114,6 +114,13 @@ class Metrics(Interceptor):
         yield _gauge("store_damaged", "Whether damage has been found.", bool(status.damage))
         if status.max_size is not None:
             yield _gauge("store_max_bytes", "The max_size setting.", status.max_size)
+        if (cache := status.cache) is not None:
+            yield _gauge("cache_instances", "Instances in memory.", cache.count)
+            yield _gauge("cache_bytes", "Roughly what they take.", cache.bytes)
+            yield _gauge("cache_max_bytes", "The cache_memory setting.", cache.max_bytes)
+            yield _gauge("cache_thrashing", "Whether the cache is too small.", cache.is_thrashing)
+            meaning = "Events read again for instances that had left the cache."
+            yield CounterMetricFamily(f"{_PREFIX}_reloaded_events", meaning, cache.reloaded_events)
         instances = Tally[tuple[str, ...]]({(name,): n for name, n in status.instances.items()})
         yield _gauges("instances", "Instances in the store.", ["status"], instances)
         depths = Tally[tuple[str, ...]]()

@@ -23,6 +23,7 @@ _NEVER = timedelta(days=365)
 #: The SDK evicts a run even while its marker is being written, and then takes the step again. With
 #: room for one run or none, two can drive each other out until their tasks time out.
 _LEAST_CACHE = 10
+_USUAL_CACHE = 2_000
 
 
 class Workers:
@@ -89,7 +90,7 @@ class Workers:
             activities=[journal.record],
             no_remote_activities=True,
             workflow_runner=UnsandboxedWorkflowRunner(),
-            max_cached_workflows=max(self._settings.cache_size, _LEAST_CACHE),
+            max_cached_workflows=_cache_size(self._settings),
             # How long the runs that a dead worker had cached wait before another takes them.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=_NEVER,  # a marker that is being written is not cancelled
@@ -119,3 +120,7 @@ class Workers:
     def _on_end(self, task: asyncio.Task[None]) -> None:
         if not self.ended.done():
             self.ended.set_result(None)
+
+
+def _cache_size(settings: Settings) -> int:
+    return _USUAL_CACHE if settings.cache_size is None else max(settings.cache_size, _LEAST_CACHE)

@@ -89,7 +89,9 @@ class BaseRun:
     #: Names the user's function, such as a query handler, that is running and may only look.
     guest: str | None = None
     outputs: list[Output] = field(init=False, default_factory=list)
-    #: How many one step may give. A host lowers it once the history has been replayed.
+    #: The size of the arguments of this step's calls.
+    bytes_sent: int = 0
+    #: How many outputs one step may give. A host lowers it once the history has been replayed.
     max_outputs: int = sys.maxsize
     patches: dict[str, bool] = field(init=False, default_factory=dict)
     #: These are made when the workflow first needs them.

@@ -32,7 +32,7 @@ def test_each_role_has_just_these_requests():
         *("Browse", "GetStatus", "ListSchedules", "ListWorkers")
     }
     assert granted("caller") - reads == {
-        *("Start", "Send", "AskUpdate", "Cancel", "Terminate", "Purge"),
+        *("Start", "Send", "SendMany", "AskUpdate", "Cancel", "Terminate", "Purge"),
         *("Pause", "Resume", "Redrive", "RetryNow"),
     }
 

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from durable_actors.http import HttpRefused, HttpUnavailable
-from durable_actors.model.errors import Cancelled, DurableError, RetryLater, TimedOut
+from durable_actors.model.errors import Cancelled, DurableError, RetryLater, StreamTrimmed, TimedOut
 from durable_actors.model.failures.classes import name_of
 from durable_actors.model.failures.failure import (
     MAX_CHAIN,
@@ -228,6 +228,7 @@ def test_every_error_can_be_pickled():
         importlib.import_module(f"durable_actors.{module}")
     errors = [Cancelled("timeout"), RetryLater("busy", after=3), Throttled(seconds=4)]
     errors += [HttpRefused("no", 403), HttpUnavailable("down", 503, after=5)]
+    errors += [StreamTrimmed("gone", first=7)]
     for kind in set(all_errors(DurableError)) - set(map(type, errors)):
         error = kind("it", Failure.of(OSError()), 2) if issubclass(kind, Failed) else kind("why")
         errors.append(error)

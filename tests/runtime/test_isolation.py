@@ -2,6 +2,7 @@
 
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,7 +19,7 @@ from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.instances import redrive
 from durable_actors.runtime.turn import pacing
 from durable_actors.workflow.machine.mailbox import Mailbox
-from tests.waiting import until
+from tests.waiting import kinds, until, waiting_on
 
 
 @activity
@@ -150,6 +151,103 @@ def test_a_result_waits_for_the_replay_of_fixed_code(open_engine, one_step_a_sli
     handle = open_engine(adder(lambda number: None)).get("a")
     handle.send("n", 0)
     assert handle.result() == 820
+
+
+@pytest.mark.no_audit
+def test_a_wait_that_runs_out_during_that_replay_is_not_told_the_old_bug(
+    open_engine, one_step_a_slice, release
+):
+    fill(open_engine, is_buggy=True)
+    handle = open_engine(adder(lambda number: release.wait(0.02))).get("a")
+    with pytest.raises(TimeoutError):
+        handle.result(timeout=0)
+
+
+@pytest.mark.no_audit
+def test_the_query_of_a_closed_instance_is_spread_over_turns(open_engine, one_step_a_slice):
+    fill(open_engine)
+    turns = []
+    engine = open_engine(adder(lambda number: turns.append(batch.now.elapsed)))
+    batch, handle = engine._parts.driver.loop.services.batch, engine.get("a")
+    handle.send("n", 0)
+    handle.result()
+    del turns[:]
+    assert handle.query("total") == 820
+    assert len(set(turns)) == len(turns) == 40
+    until(lambda: engine.status().cache.count == 0)
+
+
+@pytest.mark.no_audit
+def test_held_inputs_are_spread_over_turns(open_engine, monkeypatch):
+    monkeypatch.setattr(pacing, "MOST_STEPS", 10)
+    turns = []
+    add = adder(lambda number: turns.append(batch.now.elapsed))
+    engine = open_engine(add)
+    batch, handle = engine._parts.driver.loop.services.batch, engine.start(add())
+    handle.send_many("n", [*range(1, 31), 0])
+    assert handle.result() == 465
+    assert max(map(turns.count, turns)) <= 10
+
+
+@pytest.mark.no_audit
+def test_steps_that_are_only_slow_do_not_add_up(open_engine, release):
+    ran = []
+
+    @workflow
+    def slow(ctx: Context) -> None:
+        ran.append(release.wait(0.1))
+
+    engine = open_engine(slow, quick, mark, step_limit=5)
+    *_, other = engine.start_many([*(slow() for _ in range(200)), quick()])
+    assert other.result() == "fine"
+    assert len(ran) < 100
+    release.set()
+
+
+@pytest.mark.no_audit
+def test_a_stuck_query_holds_back_only_queries(open_engine, release, clock, monkeypatch):
+    monkeypatch.setattr(pacing, "SUSPICION", 1000)
+
+    @workflow
+    async def asked(ctx: Context) -> str:
+        ctx.on_query("stuck", lambda: release.wait())
+        ctx.on_query("sound", lambda: "sound")
+        return await quick()
+
+    engine = open_engine(asked, quick, mark, step_limit=0.2)
+    closed = engine.start(asked())
+    closed.result()
+    with pytest.raises(Refused, match="step_limit"):
+        closed.query("stuck")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(closed.query, "sound")
+        assert engine.start(asked()).result() == "fine"
+        assert not answer.done()
+        clock.advance(1000)
+        engine.status()
+        assert answer.result() == "sound"
+
+
+@pytest.mark.no_audit
+def test_a_replay_in_slices_does_not_renew_the_time_for_cleanup(
+    open_engine, one_step_a_slice, clock
+):
+    @workflow(cleanup_timeout=1000)
+    async def lingering(ctx: Context) -> None:
+        for _ in range(10):
+            await mark()
+        try:
+            await ctx.receive("never")
+        finally:
+            await ctx.receive("never")
+
+    engine = open_engine(lingering, mark, cache_size=0)
+    handle = engine.start(lingering())
+    waiting_on(handle, "signal")
+    handle.cancel()
+    until(lambda: kinds(handle).count("receive_started") == 2 and not engine.status().cache.count)
+    clock.advance(1000)
+    until(lambda: engine.status().instances["cancelled"])
 
 
 def chain(depth, is_broken):

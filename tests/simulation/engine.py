@@ -77,9 +77,11 @@ class Engine:
         return {
             "tasks": list(broker._tasks),
             "stopping": list(broker._stopping),
-            "withheld": [task.id for task, _, _ in broker._withheld],
+            "withheld": list(broker._withheld),
             "running": {name: n for name, n in broker._assigner.running.items() if n},
             "credits": [peer.used for peer in broker.peers.values() if any(peer.used.values())],
+            "parked": loop.services.overflow.depths(),
+            "cache": [loop.cache.used] * bool(loop.cache.used),
             "waits": list(loop.services.pending.by_number),
             "requests": list(loop.requests),
             "actors": list(loop.cache.live),

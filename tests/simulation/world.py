@@ -12,9 +12,9 @@ from unittest.mock import patch
 from durable_actors.model.info import Status
 from durable_actors.model.settings import Retention, Settings
 from durable_actors.runtime.background import chores, code_check
-from durable_actors.runtime.instances import purging
+from durable_actors.runtime.instances import purging, signals
 from durable_actors.runtime.loop import loop
-from durable_actors.runtime.turn import alarms, outbox
+from durable_actors.runtime.turn import alarms, outbox, overflow, pacing
 from durable_actors.store import fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
@@ -136,6 +136,11 @@ class World:
             (fold, "_CHUNK_BYTES", [200]),
             (outbox, "MESSAGES_PER_TURN", [1, 3]),
             (alarms, "PAGE", [2]),
+            (overflow, "MOST_INSTANCES", [1, 2]),
+            (overflow, "LEAST_INSTANCES", [1]),
+            (signals, "_MOST_IN_HISTORY", [1, 2]),
+            (pacing, "LEAST_STEPS", [1]),
+            (pacing, "MOST_STEPS", [1]),
             (loop, "RECOVER_PER_TURN", [2]),
             (purging, "PAGE", [2]),
             (chores, "SLICE", [0]),

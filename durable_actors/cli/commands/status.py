@@ -37,6 +37,9 @@ def _facts(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
     counts = [f"{count:,} {status}" for status, count in found.instances.items() if count]
     yield "Instances", ", ".join(counts) or "none"
     if found.is_running:
+        if (cache := found.cache) is not None:
+            used = f"{cache.count:,} instances in {_size(cache.bytes)} of {_size(cache.max_bytes)}"
+            yield "Cache", f"{used}{', TOO SMALL: raise cache_memory' * cache.is_thrashing}"
         states = Counter(worker.state for worker in found.workers)
         yield "Workers", ", ".join(f"{n:,} {state}" for state, n in states.items()) or "none"
 

@@ -1,19 +1,37 @@
-"""The actors that are in memory, and the line of those that have something to do."""
+"""The actors that are in memory, and the line of those that have something to do.
+
+When it is over a bound, the actor that was touched longest ago goes, as in any LRU cache. But for
+one that has only just been loaded, what counts is the touch *before* this one. In a cycle over more
+actors than fit, the newcomer then goes again and the others stay, where plain LRU would always
+evict the one that is needed next. One that is touched twice in a short time does get in.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import inf
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
+from durable_actors.model.info import CacheInfo
 from durable_actors.model.ports import Reply
-from durable_actors.runtime.hosting.protocol import Handlers, Hosted, Wake
+from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Wake
+from durable_actors.runtime.hosting.thrashing import Thrashing
 from durable_actors.runtime.turn.services import Services
 
 H = TypeVar("H", bound=Hosted)
 
 #: How many times `cache_size` may be kept of the actors that are busy.
 BUSY_FACTOR = 100
+#: With no `cache_size`, how many are kept of those that wait and are cheap to load.
+MOST_CHEAP = 2_000
+#: Of this many evicted actors it remembers the last touch, since a query leaves none in the store.
+_MOST_GHOSTS = 2_000
+#: The seconds for which one turn measures actors, unless the cache is far over its bound.
+_MEASURING = 0.1
+#: However small the cache, a turn may make this many bytes of new actors.
+_LEAST_TURN = 16 * 1024 * 1024
 
 
 class Kind(NamedTuple):
@@ -37,7 +55,14 @@ class Cache:
         #: Actors with something to do, and all that were touched in this turn.
         self.ready: deque[Hosted] = deque()
         self._touched: dict[int, Hosted] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        #: Those that may be evicted, and those of them that count towards `cache_size`.
+        self._kept: OrderedDict[int, Hosted] = OrderedDict()
+        self._idle: OrderedDict[int, Hosted] = OrderedDict()
+        self._ghosts: OrderedDict[int, float] = OrderedDict()
+        #: The bytes of all that are live. Those in `_heavier` are due to be measured.
+        self.used = 0
+        self._heavier: dict[int, Hosted] = {}
+        self._thrashing = Thrashing(services.settings)
 
     def get(self, kind: type[H], number: int) -> H | None:
         """The actor, if there is one of this kind. It will be run in this turn."""
@@ -78,24 +103,101 @@ class Cache:
             first, self._last_noted = self._last_noted + 1, self.last_number
             self.services.tables.note_created(first, self.last_number, self.services.batch.now.wall)
 
+    def spill(self, actor: Hosted) -> None:
+        """Write the newest actor and let go of it, in a turn that makes too many to keep."""
+        if len(self._touched) * BASE_BYTES > max(self.services.settings.cache_memory, _LEAST_TURN):
+            assert self.ready[-1] is actor
+            actor.flush()
+            del self._touched[self.ready.pop().number]
+            self._evict(actor.number)
+
+    def info(self) -> CacheInfo:
+        memory, now = self.services.settings.cache_memory, self.services.batch.now.elapsed
+        reloaded, is_thrashing = self._thrashing.reloaded_events, self._thrashing.is_on(now)
+        return CacheInfo(len(self.live), self.used, memory, reloaded, is_thrashing)
+
     def tidy(self) -> None:
         """After a commit: let go of what is done, and of what exceeds the cache."""
-        live, idle, size = self.live, self._idle, self.services.settings.cache_size
+        kept, idle, settings = self._kept, self._idle, self.services.settings
+        now, size = self.services.batch.now.elapsed, settings.cache_size
+        counted = ("cheap",) if size is None else ("cheap", "idle")
+        # Each that was loaded in this turn, by its touch before. Of equals, the newest goes first.
+        newcomers: list[tuple[float, int]] = []
+        reloaded = 0
         for number, actor in self._touched.items():
+            residency = actor.residency()
+            if not actor.weight and actor.last_active > self.services.opened_at:
+                reloaded += actor.load_cost()
+            if residency == "done":
+                self._evict(number)
+                continue
+            if kept.pop(number, None) is None and residency != "pinned":
+                newcomers.append((max(actor.last_active, self._ghosts.pop(number, -inf)), -number))
+            if residency != "pinned":
+                kept[number] = actor
             if idle:
                 idle.pop(number, None)
-            residency = actor.residency()
-            if residency == "busy":
-                # The newest go first: in a cycle over too many, the oldest are needed next.
-                if len(live) - len(idle) > size * BUSY_FACTOR:
-                    live.pop(number).evict()
-            elif residency == "done":
-                del live[number]
-            elif residency == "idle":
-                idle[number] = None
+            if residency in counted:
+                idle[number] = actor
+            actor.last_active = now
+            if (weight := actor.weigh()) != actor.weight:
+                self._reweigh(actor, weight)
+        self._thrashing.note(now, reloaded, len(self._touched))
         self._touched = {}
-        while len(idle) > size:
-            live.pop(idle.popitem(last=False)[0]).evict()
+        most = MOST_CHEAP if size is None else size
+        if len(idle) > most:
+            self._shrink(idle, newcomers, lambda: len(idle) > most)
+        if size is not None and len(kept) - len(idle) > size * BUSY_FACTOR:
+            self._shrink(kept, newcomers, lambda: len(kept) - len(idle) > size * BUSY_FACTOR)
+        if self.used > settings.cache_memory:
+            self._fit_memory(newcomers, settings.cache_memory)
+
+    def _reweigh(self, actor: Hosted, weight: int) -> None:
+        self.used += weight - actor.weight
+        actor.weight = weight
+        if weight > 2 * max(actor.measured, BASE_BYTES):
+            self._heavier[actor.number] = actor
+
+    def _fit_memory(self, newcomers: list[tuple[float, int]], most: int) -> None:
+        # A guess counts all that an actor was ever given, and it may have kept little of that.
+        ends = monotonic() + _MEASURING
+        while self.used > most and self._heavier:
+            if monotonic() > ends and self.used < 2 * most:
+                return
+            actor = self._heavier.popitem()[1]
+            actor.measure()
+            actor.measured = actor.weigh()
+            self._reweigh(actor, actor.measured)
+        # The last one stays, however large: to load it for each step would take no less memory.
+        self._shrink(
+            self._kept, newcomers, lambda: self.used > most and len(self._kept) > bool(most)
+        )
+
+    def _shrink(
+        self,
+        order: OrderedDict[int, Hosted],
+        newcomers: list[tuple[float, int]],
+        is_over: Callable[[], bool],
+    ) -> None:
+        candidates = sorted((each for each in newcomers if -each[1] in order), reverse=True)
+        while order and is_over():
+            victim = next(iter(order.values()))
+            last_active, number = victim.last_active, victim.number
+            if candidates and candidates[-1][0] <= last_active:
+                number, last_active = -candidates.pop()[1], self.services.batch.now.elapsed
+            self._evict(number)
+            self._ghosts[number] = last_active
+            if len(self._ghosts) > _MOST_GHOSTS:
+                self._ghosts.popitem(last=False)
+
+    def _evict(self, number: int) -> None:
+        actor = self.live.pop(number)
+        if actor.weight:
+            self.used -= actor.weight
+            self._kept.pop(number, None)
+            self._idle.pop(number, None)
+            self._heavier.pop(number, None)
+        actor.evict()
 
     def roll_back(self) -> None:
         """After a failed commit: forget the actors that are ahead of the store."""
@@ -103,7 +205,6 @@ class Cache:
 
     def evict(self, numbers: list[int]) -> None:
         for number in numbers:
-            self._idle.pop(number, None)
-            self.live.pop(number).evict()
+            self._evict(number)
         self._touched = {}
         self.ready.clear()

@@ -10,6 +10,7 @@ An actor has a number, which no actor of any kind shares, and no thread. Its lif
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -24,8 +25,12 @@ from durable_actors.runtime.turn.services import Services
 Handlers = Mapping[type, Callable[[Any, Any], object]]
 
 #: An actor that is "pinned" is never evicted, and one that is "done" at once. A "busy" one will
-#: soon be told something, so evicting it would only cause a replay.
-Residency = Literal["pinned", "busy", "idle", "done"]
+#: soon be told something, so evicting it would only cause a replay. An "idle" one waits, and
+#: so does one that is "cheap", which is also quick to load again.
+Residency = Literal["pinned", "busy", "idle", "cheap", "done"]
+
+#: About what an actor with little state takes in memory.
+BASE_BYTES = 7_000
 
 
 class Ask(msgspec.Struct):
@@ -49,6 +54,10 @@ class Hosted(ThreadlessActor):
         self.tell: Callable[[object], None] = self.inbox.append
         #: It is in the cache's line of actors to run.
         self.is_ready = False
+        #: When it was last touched, on the engine clock. Loading sets it, if the store can tell.
+        self.last_active = -math.inf
+        #: The bytes that the cache counts for it, now and when it was last measured.
+        self.weight = self.measured = 0
 
     def on_receive(self, message: Any) -> None:
         self._handlers[type(message)](self, message)
@@ -63,6 +72,17 @@ class Hosted(ThreadlessActor):
 
     def residency(self) -> Residency:
         return "done"
+
+    def weigh(self) -> int:
+        """A quick guess at its bytes, which should rather be too high."""
+        return BASE_BYTES
+
+    def measure(self) -> None:
+        """Take the time to make the next guesses better."""
+
+    def load_cost(self) -> int:
+        """How many events or rows it takes to load."""
+        return 1
 
     def evict(self) -> None:
         """Give up what is in memory. The store has all that was committed."""

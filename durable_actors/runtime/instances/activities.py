@@ -28,13 +28,16 @@ from durable_actors.model.logs import loggable
 from durable_actors.model.options import AT_ONCE, NO_OPTIONS
 from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import Refill
 from durable_actors.runtime.tables.messages import Settle
 from durable_actors.runtime.tables.rows import PendingActivity
 from durable_actors.runtime.turn.effects import (
     CancelTask,
+    ParkCalls,
     PutTask,
     RemoveTask,
 )
+from durable_actors.runtime.turn.overflow import TaskQueue
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 from durable_broker import Route
@@ -90,8 +93,43 @@ def restore(instance: Instance, stored: list[PendingActivity]) -> None:
         elif pending.is_out or pending.is_cancelling:
             lose(instance, pending)
         else:
-            pending.losses = pending.losses or 1
-            enqueue(instance, pending)
+            queue = _queue_of(instance.services, pending.command)
+            is_parked = instance.number in queue and not pending.refusals
+            if not (is_parked and pending.since > instance.services.opened_at):
+                pending.losses = pending.losses or 1
+            if is_parked:
+                _note_parked(instance, queue, pending)
+                arm_queue(instance, pending)
+            else:
+                enqueue(instance, pending)
+
+
+def on_refill(instance: Instance, message: Refill) -> None:
+    queue = message.queue
+    parked = instance.parked.pop(queue, {}) if instance.parked else {}
+    if parked and not queue.admits(instance.batch.now, instance.number, 0, False, is_next=True):
+        assert instance.parked is not None
+        instance.parked[queue] = parked  # it keeps its place
+        return
+    instance.batch.add(ParkCalls(queue, instance.number, None))
+    for key in parked:
+        enqueue(instance, instance.activities[key], was_parked=True)
+
+
+def _note_parked(instance: Instance, queue: TaskQueue, pending: PendingActivity) -> None:
+    instance.parked = instance.parked or {}
+    instance.parked.setdefault(queue, {})[pending.run, pending.command.call] = None
+
+
+def unpark(instance: Instance, pending: PendingActivity) -> None:
+    if not instance.parked:
+        return
+    queue, key = _queue_of(instance.services, pending.command), (pending.run, pending.command.call)
+    if key in (parked := instance.parked.get(queue, {})):
+        del parked[key]
+        instance.batch.add(ParkCalls(queue, instance.number, -1))
+        if not parked:
+            del instance.parked[queue]
 
 
 def cancel(instance: Instance, call: int) -> None:
@@ -170,7 +208,7 @@ def on_deadline(instance: Instance, deadline: Deadline) -> None:
     end(instance, pending, CallFailed(deadline.call, failure.caused_by(pending.failure), tried))
 
 
-def enqueue(instance: Instance, pending: PendingActivity) -> None:
+def enqueue(instance: Instance, pending: PendingActivity, was_parked: bool = False) -> None:
     if instance.record.is_paused:
         return wait(instance, pending, 0)
     services, command = instance.services, pending.command
@@ -187,6 +225,8 @@ def enqueue(instance: Instance, pending: PendingActivity) -> None:
         pending.rules,
         not command.is_named,
     )
+    if was_parked and not pending.is_stored:
+        task.queued = services.batch.now.wall_of(pending.since)
     watched = pending.losses > 0
     if command.options is not NO_OPTIONS or pending.is_stored:
         options = command.options
@@ -205,12 +245,17 @@ def enqueue(instance: Instance, pending: PendingActivity) -> None:
                 save(instance, pending)
             # Not in this turn, in which a task that was given back still looks taken.
             arm_queue(instance, pending, earliest=services.batch.now.elapsed + MOMENT)
-    key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
-    route = services.routes.get(key) or _new_route(services, key, command)
-    if pending.refusals and tasks.is_unfit(pending.failure):
-        route = route._replace(turn=pending.refusals)
-    follows = run_state is not None and run_state.calls_done > 0
+    queue = _queue_of(services, command)
+    route, follows = queue.route, run_state is not None and run_state.calls_done > 0
     payload, is_recovered = tasks.encode(task), pending.losses > 0
+    if pending.refusals:  # it has only just had its turn
+        if tasks.is_unfit(pending.failure):
+            route = route._replace(turn=pending.refusals)
+    elif (instance.parked and queue in instance.parked) or not queue.admits(
+        services.batch.now, instance.number, len(payload), follows, was_parked
+    ):
+        _note_parked(instance, queue, pending)
+        return instance.batch.add(ParkCalls(queue, instance.number, 1))
     instance.batch.add(
         PutTask(
             task_id(instance.number, pending),
@@ -237,21 +282,23 @@ def _routing(command: ActivityScheduled) -> tuple[Any, ...]:
     return options.queue, options.priority, options.concurrency, options.rate
 
 
-def _new_route(services: Services, key: object, command: ActivityScheduled) -> Route:
-    if len(services.routes) > 10_000:
-        services.routes.clear()
+def _queue_of(services: Services, command: ActivityScheduled) -> TaskQueue:
+    key = command.name if command.options is NO_OPTIONS else (command.name, *_routing(command))
+    return services.overflow.queues.get(key) or _new_queue(services, key, command)
+
+
+def _new_queue(services: Services, key: object, command: ActivityScheduled) -> TaskQueue:
     route = Route(command.name, *_routing(command))
     # The engine's own worker leaves just before the last turn, and that is no news.
     is_ours = services.settings.threads and route.name in services.registry.activities
     if not (
         (is_ours and queues.serves(services.settings.queues, route.queue))
         or services.transport.is_offered(route.name, route.queue)
-        or any(known[:2] == route[:2] for known in services.routes.values())
+        or any(known.route[:2] == route[:2] for known in services.overflow.queues.values())
     ):
         where = describe.on_queue(route.name, route.queue, services.transport.is_offered)
         log.warning("calls wait, because no worker offers activity %r%s", route.name, where)
-    services.routes[key] = route
-    return route
+    return services.overflow.add_queue(key, route)
 
 
 def lose(instance: Instance, pending: PendingActivity) -> None:
@@ -292,6 +339,8 @@ def _end_later(instance: Instance, pending: PendingActivity, event: Settlement) 
 
 def _forget(instance: Instance, pending: PendingActivity) -> None:
     del instance.activities[pending.run, pending.command.call]
+    if instance.parked:
+        unpark(instance, pending)
     instance.batch.add(RemoveTask(pending.task or task_id(instance.number, pending)))
     if pending.is_stored:
         instance.tables.delete_pending_activity(instance.number, pending)
@@ -301,6 +350,7 @@ def _forget(instance: Instance, pending: PendingActivity) -> None:
 
 
 def withdraw(instance: Instance, pending: PendingActivity) -> None:
+    unpark(instance, pending)
     instance.batch.add(RemoveTask(task_id(instance.number, pending)))
 
 

@@ -11,7 +11,7 @@ from durable_actors.model.events import Created
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.instances import lifecycle, signals
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.internal import Quarantined, TaskReport
+from durable_actors.runtime.instances.internal import Quarantined, Refill, TaskReport
 from durable_actors.runtime.instances.starts import SignalWithStart
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
@@ -35,7 +35,7 @@ def on_quarantined(instance: Instance, quarantined: Quarantined) -> None:
         instance.on_receive(message)
     elif isinstance(message, Ask | SignalWithStart) and not _needs_no_history(message.request):
         instance.batch.answer(message.request, message.reply, requests.rejection(damage))
-    elif isinstance(message, Ask | TaskReport):
+    elif isinstance(message, Ask | TaskReport | Refill):
         instance.on_receive(message)
     elif isinstance(message, Deliver):
         signals.refuse(instance.services, message.sender, damage)

@@ -25,7 +25,8 @@ from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.hosting.deadlines import Deadlines
-from durable_actors.runtime.hosting.protocol import Handlers, Hosted, Residency
+from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
+from durable_actors.runtime.hosting.sizes import deep_size
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.internal import NEXT_RUN, Quarantined, Unblocked, needs_code
 from durable_actors.runtime.instances.payloads import NotYet, Transfers
@@ -36,13 +37,18 @@ from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
 from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
+from durable_actors.runtime.turn.overflow import TaskQueue
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
 from durable_actors.store.store import Store
-from durable_actors.workflow.machine import Bug, Drift, Machine, block_reason
+from durable_actors.workflow.machine import SHARED, Bug, Drift, Machine, block_reason
 
 #: A parent with this many open children counts as busy.
 MANY_CHILDREN = 16
+#: So does one whose timer is due in this many seconds, unless it has fewer events than this.
+SOON, SHORT_HISTORY = 1.0, 24
+#: About what an open call takes in memory, besides its arguments.
+_CALL_BYTES = 1_000
 
 # Looking a member up on its enum is slow, and these are needed for every message.
 _RUNNING, _DAMAGE, _PURGED = State.RUNNING, State.DAMAGE, State.PURGED
@@ -75,11 +81,13 @@ class Instance(Hosted):
         self.run_state: RunState | None = None
         self.machine: Machine | None = None
         #: A replay between two of its slices. Meanwhile there is no `machine`.
-        self._unfinished: Replay | None = None
+        self.unfinished: Replay | None = None
         #: The latest turn in which it went on while a query or update waited for that.
         self._awaited_in: Now | None = None
         #: Those that have not ended, by run and call.
         self.activities: dict[tuple[int, int], PendingActivity] = {}
+        #: Those of them that their queue has had no room for, in their order.
+        self.parked: dict[TaskQueue, dict[tuple[int, int], None]] | None = None
         self.deadlines, blob_io = Deadlines(), services.blob_io
         self.transfers = None if blob_io is None else Transfers(services, blob_io, number)
         self._unwritten: list[Event] = []
@@ -164,7 +172,7 @@ class Instance(Hosted):
             self.drop_machine()
 
     def _has_changed(self) -> bool:
-        return bool(self._unwritten or self._unfinished) or self.record is not self._stored
+        return bool(self._unwritten or self.unfinished) or self.record is not self._stored
 
     def write(self, event: Event) -> None:
         """Add an event to the current run's history."""
@@ -210,8 +218,8 @@ class Instance(Hosted):
 
     def drop_machine(self) -> None:
         self.wanted = None
-        if self._unfinished is not None:
-            self.machine, self._unfinished = self._unfinished.machine, None
+        if self.unfinished is not None:
+            self.machine, self.unfinished = self.unfinished.machine, None
         if self.state is _POSTPONED:
             self._proceed()
         if self.machine is not None:
@@ -229,17 +237,21 @@ class Instance(Hosted):
         services, record = self.services, self.record
         if record.slow_code and record.slow_code == code_fingerprint(services, record):
             return self.block(State.OBSTACLE, record.reason, record.slow_code)
+        if run_state.events > 1 and services.pacing.has_loaded_enough:
+            return self._postpone()
         try:
-            replay, self._unfinished = self._unfinished, None
-            replay = replay or Replay.begin(services, self, record.id, *self._past(run_state))
+            replay, self.unfinished = self.unfinished, None
+            replay = replay or Replay(services, record.id, *self._past(run_state))
             machine = self.machine = replay.machine
-            if not replay.take_slice(services):
-                self.machine, self._unfinished = None, replay
+            if not replay.take_slice(self):
+                self.machine, self.unfinished = None, replay
                 return self._postpone()
             if run_state.started_at is None and self.state in _TRYING:
                 services.watchdog.run(self, machine.check_arguments)
         except Exception as error:
             return self._halt(error)
+        if run_state.events > 1:
+            services.pacing.note_loaded(machine.weight)
         # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
         if self.backlog is not None:
@@ -324,6 +336,10 @@ class Instance(Hosted):
 
     def _proceed(self) -> None:
         self.transition(states.Proceed())
+        self.wake_requests()
+
+    def wake_requests(self) -> None:
+        """Those that have waited for its workflow ask again, and it is kept until they have."""
         if self.services.pending.has(self.number, NEXT_RUN):
             self._awaited_in = self.batch.now
         self.batch.add(WakeRequests(self.number, NEXT_RUN))
@@ -400,7 +416,37 @@ class Instance(Hosted):
             return "pinned"
         if self.state is _POSTPONED or self._awaited_in is self.batch.now:
             return "pinned"
+        if self.unfinished is not None and self.services.pacing.is_waiting(self.number):
+            return "pinned"
         run_state = self.run_state
-        if self.activities or (run_state is not None and run_state.children >= MANY_CHILDREN):
+        if self.activities and not (self.parked and self._waits_for_a_worker()):
             return "busy"
-        return "done" if run_state is None else "idle"
+        if run_state is None:
+            return "cheap" if self.activities else "done"
+        if run_state.children >= MANY_CHILDREN:
+            return "busy"
+        if run_state.events < SHORT_HISTORY:
+            return "cheap"
+        due = self.record.due
+        return "busy" if due is not None and due < self.batch.now.elapsed + SOON else "idle"
+
+    def _waits_for_a_worker(self) -> bool:
+        is_offered = self.services.transport.is_offered
+        return not any(is_offered(*queue.route[:2]) for queue in self.parked or ())
+
+    def weigh(self) -> int:
+        machine, run_state = self.machine, self.run_state
+        weight = BASE_BYTES + (0 if run_state is None else _CALL_BYTES * len(run_state.open))
+        if machine is not None:
+            return weight + machine.weight
+        if self.unfinished is not None:
+            return weight + self.unfinished.machine.weight
+        first = next(iter(self.activities.values()), None)
+        return weight + (len(first.command.arguments) * len(self.activities) if first else 0)
+
+    def measure(self) -> None:
+        if self.machine is not None and (size := deep_size(self.machine, SHARED)) is not None:
+            self.machine.weight = min(self.machine.weight, size)
+
+    def load_cost(self) -> int:
+        return 1 if self.run_state is None else self.run_state.events

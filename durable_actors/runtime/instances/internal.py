@@ -11,6 +11,7 @@ from durable_actors.model.ports import ReportKind
 from durable_actors.model.requests import Tally, Traits
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.tables.messages import StopChild
+from durable_actors.runtime.turn.overflow import TaskQueue
 
 #: The topic of requests that wait for the next run to start, for blobs, or for a replay.
 NEXT_RUN = "run"
@@ -20,7 +21,9 @@ def needs_code(message: object) -> bool:
     """Whether the workflow must be replayed before this is handled."""
     if isinstance(message, Ask):
         return message.request.traits.needs_code
-    return not (isinstance(message, StopChild) and message.terminate)
+    return not (
+        isinstance(message, Refill) or (isinstance(message, StopChild) and message.terminate)
+    )
 
 
 class TaskReport(msgspec.Struct, gc=False):
@@ -31,6 +34,12 @@ class TaskReport(msgspec.Struct, gc=False):
     run: int
     call: int
     payload: bytes
+
+
+class Refill(msgspec.Struct):
+    """A queue has room for the calls that the instance has parked."""
+
+    queue: TaskQueue
 
 
 class Quarantined(msgspec.Struct):

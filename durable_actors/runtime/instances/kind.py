@@ -7,7 +7,7 @@ from typing import Any
 
 from durable_actors.model import events, requests
 from durable_actors.model.errors import DurableError, NotFound, StoreDamaged
-from durable_actors.model.info import Info
+from durable_actors.model.info import Info, Status
 from durable_actors.model.ports import Reply, Report
 from durable_actors.runtime.hosting.cache import Cache, Kind
 from durable_actors.runtime.hosting.deadlines import Deadline
@@ -29,10 +29,10 @@ from durable_actors.runtime.instances import (
     timers,
 )
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import messages
-from durable_actors.runtime.turn.effects import AnswerRequests, RemoveTask
+from durable_actors.runtime.turn.effects import AnswerRequests, ParkCalls, RemoveTask
 from durable_actors.runtime.turn.pending import Deferred
 from durable_actors.runtime.visibility import describe, reads
 
@@ -48,6 +48,7 @@ def _load(cache: Cache, number: int) -> Instance | None:
         except StoreDamaged as error:
             damage.quarantine(instance, error)
             return instance
+        instance.last_active = run_state.written_at
         lifecycle.arm(instance, run_state)
         calls.restore(instance, run_state)
     if record.busy:
@@ -62,6 +63,15 @@ def route_report(cache: Cache, report: Report) -> None:
         instance.tell(internal.TaskReport(kind, task_id, run, call, payload))
     else:
         cache.services.batch.add(RemoveTask(task_id))
+
+
+def route_refills(cache: Cache) -> None:
+    for queue in cache.services.overflow.crowded:
+        for number in queue.next_in_line():
+            if (instance := cache.get(Instance, number)) is not None:
+                instance.tell(internal.Refill(queue))
+            else:
+                cache.services.batch.add(ParkCalls(queue, number, None))
 
 
 def _route_request(cache: Cache, request: requests.Addressed[Any], reply: Reply) -> None:
@@ -103,9 +113,11 @@ def _on_ask(instance: Instance, ask: Ask) -> None:
 
 
 def _outcome(instance: Instance, request: requests.AwaitOutcome | requests.PeekOutcome) -> object:
-    if instance.state is State.POSTPONED and isinstance(request, requests.AwaitOutcome):
-        return Deferred(internal.NEXT_RUN)  # if it is stored as blocked, today's code may yet fit
     outcome = describe.stored_outcome(instance.tables, instance.number, instance.record)
+    if outcome.status is Status.BLOCKED and instance.state in PASSING:  # today's code may yet fit
+        if isinstance(request, requests.AwaitOutcome):
+            return Deferred(internal.NEXT_RUN)
+        outcome = requests.Outcome(Status.RUNNING, outcome.workflow)
     if isinstance(request, requests.PeekOutcome):
         instance.batch.add(AnswerRequests(instance.number, outcome, request.ticket))
     return reads.or_deferred(request, outcome)
@@ -153,9 +165,10 @@ _DEADLINES: dict[str, Callable[[Instance, Deadline], None]] = {
 
 _MESSAGES: Handlers = {
     Ask: _on_ask,
-    Wake: lambda instance, message: None,
+    Wake: queries.on_wake,
     Deadline: lambda instance, deadline: _DEADLINES[deadline.kind](instance, deadline),
     internal.TaskReport: reports.on_report,
+    internal.Refill: activities.on_refill,
     internal.Unblocked: lifecycle.on_unblocked,
     internal.Prune: purging.on_prune,
     internal.Hasten: administration.on_retry_now,

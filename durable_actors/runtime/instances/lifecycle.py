@@ -55,6 +55,8 @@ from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.machine import cut_short
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
+#: Cleanup that is overdue is cut short only once the workflow is in memory.
+_LOOK_AGAIN = 0.25
 _UNDOS_CUT = "its undos did not finish"
 
 
@@ -146,7 +148,10 @@ def _time_cleanup(instance: Instance, run_state: RunState) -> None:
 
 def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     assert instance.run_state is not None
-    if instance.state is not State.RUNNING:
+    is_told = not any(isinstance(each, CancelRequested) for each in instance.run_state.held)
+    if instance.state in states.PASSING and is_told:
+        instance.deadlines.set(_CLEANUP, instance.batch.now.elapsed + _LOOK_AGAIN)
+    elif instance.state is not State.RUNNING:
         instance.amend(cleanup_until=None)
     elif instance.batch.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.run_state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFound, Refused
@@ -19,9 +18,11 @@ from durable_actors.model.requests import (
     Rejection,
 )
 from durable_actors.runtime.hosting.deadlines import MOMENT
+from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.payloads import NotYet
+from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.turn.effects import (
@@ -29,7 +30,6 @@ from durable_actors.runtime.turn.effects import (
 )
 from durable_actors.runtime.turn.pending import Deferred
 from durable_actors.workflow.machine import Machine, block_reason
-from durable_actors.workflow.replay import replay
 
 
 class _Inquiry:
@@ -54,16 +54,16 @@ class _Inquiry:
         instance = self._instance
         self._machine.disown_thread()
         instance.drop_machine()
-        instance.services.pacing.on_stuck(instance.record.workflow)
+        instance.services.pacing.on_stuck(_inquiries_of(instance))
         stuck = Rejection("Refused", f"{self} ran for longer than step_limit at {line}")
         instance.batch.answer(None, self._reply, stuck)
 
 
 def on_query(instance: Instance, request: AskQuery, reply: Reply) -> HandlerResult | Deferred:
+    if _must_wait(instance):
+        return Deferred(NEXT_RUN)
     if instance.run_state is None:
-        try:
-            machine = _replay_closed(instance, reply)
-        except NotYet:
+        if (machine := _replay_closed(instance, reply)) is None:
             return Deferred(NEXT_RUN)
     elif _is_between_runs(instance, instance.run_state):
         return Deferred(NEXT_RUN)
@@ -77,22 +77,48 @@ def on_query(instance: Instance, request: AskQuery, reply: Reply) -> HandlerResu
     )
 
 
-def _replay_closed(instance: Instance, reply: Reply) -> Machine:
-    services, record = instance.services, instance.record
-    created, _ = services.tables.creation(instance.number, record.run)
+def _inquiries_of(instance: Instance) -> str:
+    """What pacing calls a workflow's queries and validators. No workflow has such a name."""
+    return f"\n{instance.record.workflow}"
+
+
+def _must_wait(instance: Instance) -> bool:
+    """After one of them has got stuck, these wait, and the workflow's steps do not."""
+    pacing = instance.services.pacing
+    if is_suspect := pacing.is_strict and pacing.must_wait(_inquiries_of(instance)):
+        pacing.postpone(instance.number, _inquiries_of(instance))
+    return is_suspect
+
+
+def on_wake(instance: Instance, message: Wake) -> None:
+    if instance.services.pending.has(instance.number, NEXT_RUN) and instance.state not in PASSING:
+        instance.wake_requests()
+
+
+def _replay_closed(instance: Instance, reply: Reply) -> Machine | None:
+    """None until a later turn, if it needs blobs or more than a slice."""
+    services, record, tables = instance.services, instance.record, instance.tables
+    replay, instance.unfinished = instance.unfinished, None
     try:
-        history: Iterable[Entry] = services.tables.history(instance.number, record.run)
-        if instance.transfers is not None:
-            created, history = instance.transfers.fetched((created, list(history)))
-        machine = Machine(services.registry, record.id, created, services.max_plain_size)
-        services.spent.append(machine)
-        replay(machine, history, partial(_Inquiry(instance, machine, reply).run, machine.step))
-    except (Blocked, NotYet):
-        raise
+        if replay is None:
+            created, _ = tables.creation(instance.number, record.run)
+            length = tables.history_length(instance.number, record.run)
+            past: Iterable[Entry] = stored_entries(services, instance.number, record.run, length)
+            if instance.transfers is not None:
+                created, past = instance.transfers.fetched((created, list(past)))
+            replay = Replay(services, record.id, created, past)
+        services.spent.append(replay.machine)  # which also holds if its code gets stuck
+        if replay.take_slice(_Inquiry(instance, replay.machine, reply)):
+            return replay.machine
+    except NotYet:
+        return None
     except Exception as error:
         reason = block_reason(error)
         raise Blocked(f"{instance} cannot be replayed to answer a query: {reason}") from None
-    return machine
+    services.spent.pop()
+    instance.unfinished = replay
+    services.pacing.postpone(instance.number, _inquiries_of(instance))
+    return None
 
 
 def _is_between_runs(instance: Instance, run_state: RunState) -> bool:
@@ -123,7 +149,9 @@ def on_update(instance: Instance, request: AskUpdate, reply: Reply) -> HandlerRe
     if run_state.events >= services.settings.max_events:
         raise Refused(f"the run of {instance} has {run_state.events:,} events (max_events)")
     check_size(request.arguments, services.settings.max_value_size, f"update {request.name!r}")
-    if _is_between_runs(instance, run_state) or (machine := _live_machine(instance)).is_closing:
+    if _must_wait(instance) or _is_between_runs(instance, run_state):
+        return Deferred(NEXT_RUN)
+    if (machine := _live_machine(instance)).is_closing:
         return Deferred(NEXT_RUN)
     failure = _Inquiry(instance, machine, reply).run(
         machine.validate, request.name, request.arguments

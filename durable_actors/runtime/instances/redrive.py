@@ -203,6 +203,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     assert isinstance(created, events.Created)
     if record.run == 1:
         services.tables.put_origin(number, services.tables.origin(number))
+    instance.drop_machine()  # a query may be replaying the run that has closed
     refused = record.sends_refused
     instance.amend(run=record.run + 1, sends_refused=[])
     record = instance.record

@@ -3,44 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import NamedTuple
 
 from durable_actors.model.errors import StoreDamaged
-from durable_actors.model.events import Created, Entry
+from durable_actors.model.events import Created, Entry, Input, Output
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Subject
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.replay import replaying
 from durable_actors.workflow.steps import Steps
 
-_NO_STEPS: Iterator[None] = iter(())
 
+class Replay:
+    """A machine that is part of the way through its history."""
 
-class Replay(NamedTuple):
-    """A machine that is part of the way through its history, and the steps that are left."""
+    def __init__(
+        self, services: Services, name: str, created: Created, past: Iterable[Entry]
+    ) -> None:
+        self._services = services
+        self.machine = Machine(services.registry, name, created, services.max_plain_size)
+        self._steps = replaying(self.machine, Steps(past), self._step) if past else None
 
-    machine: Machine
-    steps: Iterator[None]
+    def take_slice(self, subject: Subject) -> bool:
+        """Returns whether the replay has ended. `subject` hears if a step gets stuck."""
+        if self._steps is None:
+            return True
+        self._subject = subject
+        return self._services.pacing.replay_slice(self._steps)
 
-    @classmethod
-    def begin(
-        cls,
-        services: Services,
-        subject: Subject,
-        name: str,
-        created: Created,
-        past: Iterable[Entry],
-    ) -> Replay:
-        machine = Machine(services.registry, name, created, services.max_plain_size)
-        if not past:
-            return cls(machine, _NO_STEPS)
-        step = partial(services.watchdog.run, subject, machine.step)
-        return cls(machine, replaying(machine, Steps(past), step))
-
-    def take_slice(self, services: Services) -> bool:
-        """Returns whether the replay has ended."""
-        return self.steps is _NO_STEPS or services.pacing.replay_slice(self.steps)
+    def _step(self, event: Input, wall: float) -> list[Output]:
+        return self._services.watchdog.run(self._subject, self.machine.step, event, wall)
 
 
 def stored_entries(services: Services, number: int, run: int, count: int) -> Iterator[Entry]:

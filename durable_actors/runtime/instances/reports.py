@@ -141,6 +141,7 @@ def _await_other_code(instance: Instance, pending: PendingActivity, failure: Fai
 
 def _reclaim(instance: Instance, pending: PendingActivity) -> None:
     """A worker has run the task all through the restart, so it was not lost after all."""
+    activities.unpark(instance, pending)
     pending.is_out, pending.not_before, pending.losses = True, None, max(pending.losses - 1, 0)
     instance.deadlines.clear(activities.deadline_of("retry", pending))
     activities.save(instance, pending)

@@ -112,7 +112,9 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
                 bequest = _bequeath(instance, last_run, untaken)
             purging.on_purge(instance)
             instance = None
-        refs.append((instance or _start(cache, request, new, call, bequest)).ref)
+        if instance is None:
+            cache.spill(instance := _start(cache, request, new, call, bequest))
+        refs.append(instance.ref)
     services.batch.answer(request, reply, refs)
 
 

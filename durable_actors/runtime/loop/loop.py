@@ -35,7 +35,7 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
 from durable_actors.runtime.instances.internal import NEXT_RUN
-from durable_actors.runtime.instances.kind import INSTANCES, route_report
+from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
@@ -48,6 +48,7 @@ from durable_actors.runtime.turn import effects
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.outbox import Outbox
+from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.services import Services
@@ -112,9 +113,10 @@ class Loop:
             is_offline,
             max_plain_size=encoding.size_limit(codec, settings.max_value_size),
             claims_until=now.uptime + settings.lease,
+            opened_at=now.elapsed,
             random=random,
             watchdog=watchdog,
-            pacing=Pacing(self._clock.elapsed, clock.ticks, settings.max_size),
+            pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
             tables=tables,
             outbox=Outbox(tables, is_offline),
             batch=Batch(now),
@@ -125,7 +127,7 @@ class Loop:
             blob_io=None if codec is None else BlobIO(tables.pipeline, transport.wake),
             requests=self.requests,
             spent=[],
-            routes={},
+            overflow=Overflow(transport),
         )
         services.sweep.plan_soon(now.uptime)
         self.cache = Cache(services, KINDS, meta.last_number if meta else 0)
@@ -168,6 +170,8 @@ class Loop:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
             return 0
+        if services.overflow.crowded and services.overflow.has_room():
+            return 0
         wait = min(wait, services.pacing.earliest() - now.elapsed)
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
             if (due := services.alarms[clock].earliest()) is not None:
@@ -193,6 +197,8 @@ class Loop:
             self._deduplication.expire()
         for number in self._due() if is_working else ():
             cache.wake(number)
+        if is_working and services.overflow.crowded:
+            route_refills(cache)
         for report in intake.reports:
             if report[0] == "recovery":
                 services.tables.put_recovery_state(report[2])
@@ -303,6 +309,7 @@ class Loop:
             reply(answer)
         self._intake.succeed()  # only now, or an error above would leave its callers waiting
         self.cache.tidy()
+        services.overflow.tidy()
         if self._store.wants_fold and not self._intake.is_backing_off:
             try:
                 self._store.fold_slice()
@@ -324,6 +331,8 @@ class Loop:
                 services.pending.wake(effect.number, effect.topic)
             case effects.SetAlarm():
                 services.alarms[effect.clock].add(effect.due, effect.number)
+            case effects.ParkCalls():
+                services.overflow.change(effect.queue, effect.number, effect.calls)
             case effects.CancelTask():
                 self._transport.cancel(effect.task_id)
             case effects.PlanSweep():

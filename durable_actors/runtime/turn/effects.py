@@ -9,6 +9,7 @@ import msgspec
 
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Outcome, Waiting
+from durable_actors.runtime.turn.overflow import TaskQueue
 from durable_broker import Route
 
 
@@ -34,6 +35,14 @@ class CancelTask(_Effect):
 
 class RemoveTask(_Effect):
     task_id: bytes
+
+
+class ParkCalls(_Effect):
+    """Its fields are the arguments of `Overflow.change`."""
+
+    queue: TaskQueue
+    number: int
+    calls: int | None
 
 
 class SetAlarm(_Effect):
@@ -77,6 +86,7 @@ Effect = (
     PutTask
     | CancelTask
     | RemoveTask
+    | ParkCalls
     | SetAlarm
     | PlanSweep
     | DeferRequest

@@ -15,6 +15,8 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 
+from durable_actors.model.settings import Settings
+
 #: The seconds of replay in one turn, and the least that any replay gets, so that short ones finish.
 SLICE = 0.1
 LEAST_SLICE = 0.005
@@ -26,11 +28,12 @@ PER_TURN, MOST_PER_TURN = 20, 1_000
 LEAST_STEPS, MOST_STEPS = 8, 1_000
 #: The bytes that one turn may move out of backlogs. A small store gets a share of its size.
 _MOST_BYTES, _SHARE = 1024 * 1024, 256
+_LEAST_LOADED = 16 * 1024 * 1024
 
 
 class Pacing:
     def __init__(
-        self, elapsed: Callable[[], float], ticks: Callable[[], float], max_size: int | None
+        self, elapsed: Callable[[], float], ticks: Callable[[], float], settings: Settings
     ) -> None:
         """`ticks` measures slices, as it is the quicker to read."""
         self._elapsed, self._ticks = elapsed, ticks
@@ -43,8 +46,10 @@ class Pacing:
         self._slow: dict[str, float] = {}
         self._replayed_for = 0.0
         self._catching_up_ends: float | None = None
-        self._bytes_per_turn = min(_MOST_BYTES, (max_size or 2**62) // _SHARE)
+        self._bytes_per_turn = min(_MOST_BYTES, (settings.max_size or 2**62) // _SHARE)
         self._bytes_left = self._bytes_per_turn
+        #: The cache lets go of actors only between turns, so one turn must not load too many.
+        self._most_loaded, self._loaded = max(settings.cache_memory, _LEAST_LOADED), 0
         self._per_turn = PER_TURN
         self._was_cut_short = False
         #: The numbers of the actors that wait, and the same in order of when they may go on.
@@ -55,7 +60,7 @@ class Pacing:
         was_long = self._was_cut_short or self.is_strict
         self._per_turn = PER_TURN if was_long else min(2 * self._per_turn, MOST_PER_TURN)
         self._replayed_for, self._has_stuck, self._was_cut_short = 0.0, False, False
-        self._catching_up_ends, self._bytes_left = None, self._bytes_per_turn
+        self._catching_up_ends, self._bytes_left, self._loaded = None, self._bytes_per_turn, 0
         if self.is_strict:
             slow, self._slow = self._slow.copy(), {}
             for name, seconds in slow.items():
@@ -75,6 +80,13 @@ class Pacing:
 
     def must_wait(self, workflow: str) -> bool:
         return self._has_stuck or workflow in self._suspects or workflow in self._slow
+
+    def note_loaded(self, size: int) -> None:
+        self._loaded += size
+
+    @property
+    def has_loaded_enough(self) -> bool:
+        return self._loaded > self._most_loaded
 
     def note_read(self, size: int) -> None:
         self._bytes_left -= size

@@ -16,12 +16,12 @@ from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.outbox import Outbox
+from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
-from durable_broker import Route
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,8 @@ class Services:
     max_plain_size: int
     #: The uptime until which workers of the previous engine may come back with their tasks.
     claims_until: float
+    #: When this engine opened, on the engine clock.
+    opened_at: float
     random: Random
     watchdog: Watchdog
     pacing: Pacing
@@ -56,8 +58,7 @@ class Services:
     requests: deque[Asked]
     #: Machines that are finished with. The loop unwinds them, as that runs workflow code.
     spent: list[Machine]
-    #: Where calls go, by activity name and options. A new one is checked for a worker.
-    routes: dict[object, Route]
+    overflow: Overflow
 
     def ask_self(self, request: Any, reply: Reply = lambda answer: None) -> None:
         """Queue a request of the engine's own. Like a client's, it can use its `traits.urgency`."""

@@ -77,6 +77,7 @@ class Starter:
         """Start a call. Given the `position` of an earlier one, it repeats that with its key."""
         call.used = True
         run, definition, pinned = self.run, call.definition, bool(given)
+        run.bytes_sent += len(call.arguments)
         is_usual = not pinned and self.registry.activities.get(definition.name) is definition
         options = definition.options if is_usual else self.options_of(call, given)
         if is_undo or run.is_undo:

@@ -20,8 +20,9 @@ from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Closed, Created, Input, Output, SignalReturned
 from durable_actors.model.failures.failure import JUDGE, Failure
 from durable_actors.model.limits import printable
-from durable_actors.model.values import same
+from durable_actors.model.values import Parameters, Shape, same
 from durable_actors.workflow import lines
+from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine import conditions, trap
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
 from durable_actors.workflow.machine.closing import Closing, cut_short
@@ -38,6 +39,11 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _ANSWERS = events.CallCompleted, events.TimerFired, events.CallFailed, events.CallCancelled
+
+#: How many times its packed size a value may take as objects, and what a step adds besides.
+_EXPANSION, _STEP = 4, 16
+#: What a machine refers to and shares with others.
+SHARED = (Registry, Definition, Shape, Parameters)
 
 
 class Drift(Exception):
@@ -75,6 +81,7 @@ class Machine:
         "_variables",
         "defaults",
         "definition",
+        "weight",
     )
 
     def __init__(
@@ -92,6 +99,8 @@ class Machine:
             definition.fail_on,
             max_value_size,
         )
+        #: A generous guess at the bytes that its values take. A host may measure and lower it.
+        self.weight = _EXPANSION * len(created.arguments)
         self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
         self._starter = Starter(self._run, registry, created.last_signal)
@@ -109,6 +118,8 @@ class Machine:
         if run.disabled:
             raise (Bug if run.has_bug else Drift)(run.fault)
         outputs, run.outputs = run.outputs, []
+        self.weight += _EXPANSION * (len(getattr(event, "value", b"")) + run.bytes_sent + _STEP)
+        run.bytes_sent = 0
         return outputs
 
     def query(self, name: str, arguments: bytes) -> bytes | Failure:
@@ -266,6 +277,7 @@ class Machine:
             run.cancel(event.cause)
         elif isinstance(event, events.UpdateAccepted):
             self._handlers().start_update(event)
+            self.weight += _EXPANSION * len(event.arguments)
         elif self._closing is not None:  # what is left is a redrive of the undos
             self._closing.reopen()
         ready, mailbox, root = run.ready, self._starter.mailbox, self._root

@@ -1,0 +1,49 @@
+"""Notices when loading actors again takes much of an engine's time, and says so."""
+
+from __future__ import annotations
+
+import logging
+import math
+
+from durable_actors.model.settings import Settings
+
+#: In this many seconds, it has read at least so many events again, and so many for each step.
+WINDOW, LEAST_EVENTS, EVENTS_PER_STEP = 10.0, 50_000, 20
+_LOG_EVERY = 600.0
+
+log = logging.getLogger("durable_actors.engine")
+
+
+class Thrashing:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.reloaded_events = 0
+        self._began = self._until = self._logged_at = -math.inf
+        self._events = self._steps = 0
+
+    def is_on(self, now: float) -> bool:
+        return now < self._until
+
+    def note(self, now: float, events: int, steps: int) -> None:
+        """A turn has touched `steps` actors, and has read so many `events` again for them."""
+        if now > self._began + WINDOW:
+            self._began, self._events, self._steps = now, 0, 0
+        self.reloaded_events += events
+        self._events += events
+        self._steps += steps
+        if events and self._events >= max(LEAST_EVENTS, EVENTS_PER_STEP * self._steps):
+            self._until = now + 2 * WINDOW
+            if now > self._logged_at + _LOG_EVERY:
+                self._logged_at = now
+                self._warn()
+
+    def _warn(self) -> None:
+        size, memory = self._settings.cache_size, self._settings.cache_memory
+        log.warning(
+            "the cache is thrashing: each step replays about %d events, because the active "
+            "instances do not fit in memory. Raise %scache_memory (%s bytes), or use "
+            "ctx.continue_as_new to keep histories short",
+            self._events // self._steps,
+            "" if size is None else f"cache_size ({size:,}) or ",
+            f"{memory:,}",
+        )

@@ -1,0 +1,155 @@
+"""The cache is bounded in bytes, resists a cycle over too many, and says when it is too small."""
+
+import os
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from durable_actors import BadValue, Context, activity, workflow
+from durable_actors.runtime.hosting import cache, thrashing
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.telemetry.prometheus import Metrics
+from tests.waiting import until, waiting_on
+
+pytestmark = pytest.mark.no_audit
+MB = 2**20
+
+
+@workflow
+async def sensor(ctx: Context, keeps: bool = False) -> None:
+    kept = []
+    ctx.on_query("count", lambda: len(kept))
+    while True:
+        kept.append(await ctx.receive("reading") if keeps else bool(await ctx.receive("reading")))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The ids of the instances that were replayed."""
+    ids, past = [], Instance._past
+
+    def counted(instance, run_state):
+        ids.extend([instance.record.id] * (run_state.events > 1))
+        return past(instance, run_state)
+
+    monkeypatch.setattr(Instance, "_past", counted)
+    return ids
+
+
+def sensors(engine, count, readings=10, value=1, keeps=False, name="s"):
+    handles = engine.start_many({f"{name}{n}": sensor(keeps) for n in range(count)})
+    for _ in range(readings):
+        for handle in handles:
+            handle.send("reading", value)
+    return handles
+
+
+def test_more_long_lived_instances_than_cheap_ones_are_kept(open_engine, replays, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_CHEAP", 5)
+    engine = open_engine(sensor)
+    handles = sensors(engine, 20)
+    engine.start_many([sensor() for _ in range(50)])
+    del replays[:]
+    for handle in handles:
+        handle.send("reading", 1)
+    assert (replays, engine.status().cache.count) == ([], 25)
+
+
+@pytest.mark.parametrize("bound", [{"cache_size": 20}, {"cache_memory": 20 * 110_000}])
+def test_a_cycle_over_too_many_still_hits_for_those_that_fit(open_engine, replays, bound):
+    engine = open_engine(sensor, **bound)
+    handles = sensors(engine, 30, value=os.urandom(10_000), keeps=True)
+    del replays[:]
+    for _ in range(5):
+        for handle in handles:
+            handle.send("reading", 1)
+    assert 0 < len(replays) <= 5 * 15
+
+
+@pytest.mark.parametrize(
+    "touch", [lambda handle: handle.send("reading", 1), lambda handle: handle.query("count")]
+)
+def test_an_instance_that_becomes_hot_gets_in(open_engine, replays, touch):
+    engine = open_engine(sensor, cache_size=5)
+    hot = sensors(engine, 1, name="hot")[0]
+    sensors(engine, 20)
+    del replays[:]
+    for _ in range(20):
+        touch(hot)
+    assert 1 <= len(replays) <= 2
+
+
+def test_what_instances_keep_is_bounded(open_engine):
+    engine = open_engine(sensor, cache_memory=5 * MB)
+    sensors(engine, 20, readings=1, value=bytes(MB), keeps=True)
+    info = engine.status().cache
+    assert 2 <= info.count <= 4
+    assert info.count * MB < info.bytes <= info.max_bytes == 5 * MB
+
+
+def test_what_instances_do_not_keep_is_not_held_against_them(open_engine, replays):
+    engine = open_engine(sensor, cache_memory=2 * MB)
+    sensors(engine, 20, value=bytes(100_000))
+    assert (replays, engine.status().cache.count) == ([], 20)
+
+
+def test_one_instance_stays_however_large(open_engine, replays):
+    sensors(open_engine(sensor, cache_memory=MB), 1, value=bytes(MB), keeps=True)
+    assert replays == []
+
+
+def test_an_instance_whose_timer_is_nearly_due_counts_as_busy(open_engine, replays):
+    @workflow
+    async def poll(ctx: Context) -> None:
+        for _ in range(100):
+            await ctx.sleep(0.001)
+
+    for handle in open_engine(poll, cache_size=2).start_many([poll() for _ in range(10)]):
+        handle.result()
+    assert len(replays) <= 10 * 12  # only while their histories are short
+
+
+def test_thrashing_shows_in_the_log_the_status_and_the_metrics(open_engine, caplog, monkeypatch):
+    monkeypatch.setattr(thrashing, "LEAST_EVENTS", 1_000)
+    metrics = Metrics(CollectorRegistry())
+    engine = open_engine(sensor)
+    for handle in engine.start_many({f"s{n}": sensor() for n in range(10)}):
+        handle.send_many("reading", range(100))
+    assert not engine.status().cache.is_thrashing
+    engine = open_engine(sensor, cache_size=2, interceptors=[metrics])
+    metrics.watch(engine)
+    for turn in range(4):
+        assert engine.status().cache.is_thrashing == (turn > 1)
+        for number in range(10):
+            engine.get(f"s{number}").send("reading", 1)
+    assert caplog.text.count("the cache is thrashing") == 1
+    assert "Raise cache_size (2) or cache_memory" in caplog.text
+    assert "durable_actors_cache_thrashing 1.0" in metrics.text()
+    assert engine.status().cache.reloaded_events > 24 * 300
+
+
+def test_one_turn_does_not_keep_all_that_it_starts(open_engine, monkeypatch):
+    @activity
+    def double(number: int) -> int:
+        return 2 * number
+
+    @workflow
+    async def job(ctx: Context, number: int) -> int:
+        return await double(number)
+
+    monkeypatch.setattr(cache, "_LEAST_TURN", 0)
+    sizes, flush = [], cache.Cache.flush
+    monkeypatch.setattr(cache.Cache, "flush", lambda it: sizes.append(len(it.live)) or flush(it))
+    engine = open_engine(job, double, cache_memory=10 * cache.BASE_BYTES)
+    handles = engine.start_many([job(number) for number in range(300)])
+    assert next(size for size in sizes if size) == 10
+    assert [handle.result() for handle in handles] == list(range(0, 600, 2))
+    until(lambda: engine.status().cache.bytes == 0)
+
+
+def test_with_no_memory_nothing_is_kept(open_engine):
+    engine = open_engine(sensor, cache_memory=0)
+    waiting_on(sensors(engine, 1)[0], "signal")
+    assert engine.status().cache.count == 0
+    with pytest.raises(BadValue, match="cache_memory"):
+        open_engine(sensor, cache_memory="1 GB")
