@@ -28,7 +28,13 @@ from durable_actors.runtime.hosting.deadlines import Deadlines
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
 from durable_actors.runtime.hosting.sizes import deep_size
 from durable_actors.runtime.instances import states
-from durable_actors.runtime.instances.internal import NEXT_RUN, Quarantined, Unblocked, needs_code
+from durable_actors.runtime.instances.internal import (
+    NEXT_RUN,
+    Proceeded,
+    Quarantined,
+    Unblocked,
+    needs_code,
+)
 from durable_actors.runtime.instances.payloads import NotYet, Transfers
 from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import WITH_CODE, State
@@ -127,8 +133,7 @@ class Instance(Hosted):
         pacing, caught_up = self.services.pacing, 0
         if self.state is _POSTPONED and not pacing.is_waiting(self.number):
             self._proceed()
-            if self.record.cleanup_until is None:
-                self.on_receive(Unblocked())
+            self.on_receive(Proceeded())
         while True:
             run_state = self.run_state
             if run_state is not None and self.state in WITH_CODE:
@@ -348,8 +353,7 @@ class Instance(Hosted):
         transfers.wake_requests()
         if self.state is State.PAYLOAD_IO:
             self.transition(states.EndPayloadIO())
-            if self.record.cleanup_until is None:
-                self.on_receive(Unblocked())
+            self.on_receive(Proceeded())
 
     def flush_history(self) -> None:
         if self._unwritten:

@@ -52,6 +52,10 @@ class Unblocked(msgspec.Struct):
     """The workflow has caught up with all that was held for it."""
 
 
+class Proceeded(msgspec.Struct):
+    """The instance has left a passing state."""
+
+
 class Hasten(msgspec.Struct):
     """Part of retrying everything now."""
 

@@ -170,6 +170,7 @@ _MESSAGES: Handlers = {
     internal.TaskReport: reports.on_report,
     internal.Refill: activities.on_refill,
     internal.Unblocked: lifecycle.on_unblocked,
+    internal.Proceeded: lifecycle.on_proceeded,
     internal.Prune: purging.on_prune,
     internal.Hasten: administration.on_retry_now,
     internal.Quarantined: damage.on_quarantined,

@@ -37,7 +37,7 @@ from durable_actors.runtime.instances import (
     states,
 )
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.internal import NEXT_RUN, Unblocked
+from durable_actors.runtime.instances.internal import NEXT_RUN, Proceeded, Unblocked
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import (
@@ -56,7 +56,7 @@ from durable_actors.workflow.machine import cut_short
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
 #: Cleanup that is overdue is cut short only once the workflow is in memory.
-_LOOK_AGAIN = 0.25
+_LOOK_AGAIN = 1.0
 _UNDOS_CUT = "its undos did not finish"
 
 
@@ -138,6 +138,13 @@ def on_unblocked(instance: Instance, message: Unblocked) -> None:
     """Cleanup could not run while the instance was blocked, so its time starts again."""
     if instance.run_state is not None and instance.run_state.stopping:
         _time_cleanup(instance, instance.run_state)
+
+
+def on_proceeded(instance: Instance, message: Proceeded) -> None:
+    if instance.record.cleanup_until is None:
+        on_unblocked(instance, Unblocked())
+    elif instance.run_state is not None:
+        arm(instance, instance.run_state)
 
 
 def _time_cleanup(instance: Instance, run_state: RunState) -> None:
