@@ -28,7 +28,7 @@ from durable_actors.model.values.equality import equal, same_data
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.scope import Scope, Unresolved, innermost, scope_of, signature_of
 from durable_actors.model.values.shape import REFUSED, Misfit, Shape, Walk, refusal
-from durable_actors.model.values.wire import decode, encode
+from durable_actors.model.values.wire import canonical, decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _MAX_REMEMBERED = 128
@@ -117,6 +117,10 @@ class Parameters:
             return encode(trees)
         keywords = dict(zip(kwargs, trees[len(args) :], strict=True))
         return encode({"args": trees[: len(args)], "kwargs": keywords})
+
+    def canonical(self, data: bytes) -> bytes:
+        """What tells a call with these arguments from other calls of the same name."""
+        return canonical(data)
 
     def repack(self, arguments: tuple[Sequence[Any], dict[str, Any]]) -> bytes:
         return self.pack(tuple(arguments[0]), arguments[1])

@@ -7,6 +7,7 @@ it, so that the whole value is one pass for the parser. The codes are stored, so
 
 from __future__ import annotations
 
+import re
 import struct
 from functools import lru_cache
 from typing import Any
@@ -52,9 +53,16 @@ _MARKERS: dict[type, Ext] = {kind: Ext(code, b"") for code, kind in _CONTAINERS.
 _KINDS = _CONTAINERS | {RECORD: Marked, NAMED: Marked}
 
 _encode = msgspec.msgpack.Encoder().encode
+_encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 _decode = msgspec.msgpack.Decoder().decode
 _scan = msgspec.msgpack.Decoder(msgspec.Raw).decode
 read_header = lru_cache(maxsize=256)(msgspec.msgpack.Decoder(Header).decode)
+
+# Every call of an activity is made canonical, so most must be spared a walk in Python. These may
+# also match inside a text or a number, which costs only time. The first finds a map of several
+# keys or an extension. The second finds the marker of a set or of pairs, or of a table of dicts.
+_may_have_order = re.compile(rb"[\x82-\x8f\xde\xdf\xc7-\xc9\xd4-\xd8]").search
+_may_need_sorting = re.compile(rb"\xc7\x00[\x02-\x04]|\x06[\x90-\x9f]\xa0").search
 
 #: What reading bytes that nobody packed can raise.
 MALFORMED = (msgspec.DecodeError, ValueError, TypeError, LookupError, ArithmeticError, struct.error)
@@ -163,20 +171,26 @@ def with_rivals(tree: Any, rivals: set[str]) -> Any:
 
 def canonical(data: bytes) -> bytes:
     """The same bytes for packed values that differ only in the order of their sets and dicts."""
-    return _canonical(decode(data))
+    if not _may_have_order(data):
+        return data
+    tree = decode(data)
+    return _encode_sorted(_in_order(tree) if _may_need_sorting(data) else tree)
 
 
-def _canonical(tree: Any) -> bytes:
+def _in_order(tree: Any) -> Any:
+    """Sort what the encoder does not. A tree without any of that stays as it is."""
     if type(tree) is dict:
-        tree = [_MARKERS[dict], *(part for pair in tree.items() for part in pair)]
+        return {key: _in_order(part) for key, part in tree.items()}
     if type(tree) is not list:
-        return encode(tree)
-    code, parts = code_of(tree), [msgspec.Raw(_canonical(each)) for each in rows(tree)]
+        return tree
+    if (code := code_of(tree)) == TABLE and not read_header(tree[0].data).name:
+        tree = rows(tree)
+    parts = list(map(_in_order, tree))
     if code == PAIRS:
-        parts[1:] = map(msgspec.Raw, map(_encode, zip(parts[1::2], parts[2::2], strict=True)))
+        parts[1:] = zip(parts[1::2], parts[2::2], strict=True)
     if code in (SET, FROZENSET, PAIRS):
-        parts[1:] = sorted(parts[1:], key=bytes)
-    return _encode(parts)
+        parts[1:] = sorted(parts[1:], key=_encode_sorted)
+    return parts
 
 
 def unmarked(tree: list[Any]) -> Any:
