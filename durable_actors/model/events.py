@@ -58,6 +58,9 @@ class Created(_Event, tag=0):
     defaults: dict[str, bytes] | None = None
     #: If earlier runs have left a backlog: the number of the last signal before this run.
     last_signal: int = 0
+    #: Goes into the ids of its children, so that those do not give away arguments that a codec
+    #: hides. With None, as in format 1 and on Temporal, its calls are known by their positions.
+    salt: bytes | None = None
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -144,6 +147,8 @@ class ActivityScheduled(_Event, tag=20):
     is_named: bool = False
     #: The module and digest of the function that was called. None is the registered one's.
     home: str | None = None
+    #: Its count among the run's equal calls, from 1; see `ids.py`. 0 in a run without a `salt`.
+    occurrence: int = 0
 
 
 class ChildScheduled(_Event, tag=21):
@@ -158,6 +163,9 @@ class ChildScheduled(_Event, tag=21):
     version: int = 1
     #: An undo that failed is made again, so this redrives the child that it had started.
     is_again: bool = False
+    #: As for an activity; and the id of the child's first run. A run without a `salt` has neither.
+    occurrence: int = 0
+    run_id: str = ""
 
 
 class TimerStarted(_Event, tag=22):

@@ -27,6 +27,8 @@ class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
     rules: int = 1
     #: The caller has checked the arguments, so if they do not fit, the worker has other code.
     is_typed: bool = False
+    #: Its count among the run's equal calls, which its key goes by. With 0 that goes by `call`.
+    occurrence: int = 0
     attempt: int = 1
     last_attempt: bool = True
     timeout: float | None = None

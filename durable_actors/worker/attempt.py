@@ -130,7 +130,7 @@ class Attempt(msgspec.Struct, eq=False):
         if task.rules == 1:
             return ids.idempotency_key(task.run_id, task.call)
         request = self.activity.name.encode() + b"\0" + canonical(task.arguments)
-        return ids.idempotency_key(task.run_id, task.call, request)
+        return ids.idempotency_key(task.run_id, task.occurrence or task.call, request)
 
     def log_fields(self) -> dict[str, object]:
         return {

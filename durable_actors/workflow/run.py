@@ -75,6 +75,8 @@ class BaseRun:
     is_undo: bool
     fail_on: tuple[type[BaseException], ...]
     max_value_size: int
+    #: That of its `Created`.
+    salt: bytes | None = None
     now: float = 0.0
     #: Set while the machine replays.
     past: Past | None = None

@@ -186,6 +186,7 @@ def enqueue(instance: Instance, pending: PendingActivity) -> None:
         services.registry.homes.get(command.name, "") if command.home is None else command.home,
         pending.rules,
         not command.is_named,
+        command.occurrence,
     )
     watched = pending.losses > 0
     if command.options is not NO_OPTIONS or pending.is_stored:

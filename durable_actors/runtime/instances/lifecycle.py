@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ from durable_actors.model.events import (
 )
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
-from durable_actors.model.logs import loggable
+from durable_actors.model.logs import is_private, loggable
 from durable_actors.model.requests import Cancel, Terminate
 from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances import (
@@ -64,6 +65,8 @@ def open_run(instance: Instance, created: Created) -> None:
     if created.deadline is None and created.options.total_timeout is not None:
         created.deadline = elapsed + created.delay + created.options.total_timeout
     created.rules = events.VERSION
+    if created.salt is None:
+        created.salt = os.urandom(16) if is_private(instance.services.settings.codec) else b""
     instance.transition(states.BeginRun(created))
     known = instance.services.registry.workflow(created.workflow, created.version)
     if known is not None and created.attempt == 1:
@@ -285,6 +288,7 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
             tables.drop_history(instance.number, oldest)
             oldest += 1
     instance.amend(run=run, oldest_run=oldest, sends_in_transit={})
+    successor.salt = run_state.created.salt or b""  # a new one would differ after a restore
     open_run(instance, successor)
 
 

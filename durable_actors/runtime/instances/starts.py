@@ -297,6 +297,7 @@ def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
         pinned=command.pinned,
         headers=command.headers,
         version=known.version if known else command.version,
+        salt=message.salt,
     )
     record = Record(command.id, command.name, created.run_id, services.batch.now.wall)
     create(cache, replace(record, parent=message.parent, parent_id=message.parent_id), created)

@@ -18,6 +18,7 @@ class StartChild(_Message, tag=0):
     command: ChildScheduled
     #: For the child. Format 1 has none.
     run_id: str = ""
+    salt: bytes = b""
 
 
 class StopChild(_Message, tag=1):

@@ -91,6 +91,7 @@ class Machine:
             created.options.is_undo,
             definition.fail_on,
             max_value_size,
+            created.salt,
         )
         self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
