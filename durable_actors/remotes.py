@@ -101,6 +101,10 @@ class _Arguments:
         old, new = (_unpacked(data) for data in (recorded, current))
         return old[:2] == new[:2] and self._definition.parameters.same(old[3], new[3])
 
+    def canonical(self, data: bytes) -> bytes:
+        engine, name, _, arguments = _unpacked(data)
+        return repr((engine, name)).encode() + self._definition.parameters.canonical(arguments)
+
     def unpack(self, recorded: bytes) -> object:
         return self._definition.parameters.unpack(_unpacked(recorded)[3])
 

@@ -1,4 +1,10 @@
-"""Ids of instances, runs and calls."""
+"""Ids of instances, runs and calls.
+
+A run that is restored from a backup makes its later calls again, but maybe in another order, and
+maybe other calls. So a call is known by its *request*, which is its name and arguments, and by its
+*occurrence*, which counts the run's calls with that request. Neither depends on timing, as its
+position in the history does. An activity's key and a child's ids follow from those two.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +19,28 @@ def new_id(wall: float, noise: int) -> str:
     return f"{int(wall * 1000) % 2**48:012x}{noise:020x}"
 
 
-def derive(run_id: str, purpose: str, position: int) -> bytes:
+def derive(run_id: str, purpose: str, count: int, request: bytes = b"") -> bytes:
     """16 bytes that depend only on the arguments."""
-    return blake2b(f"{run_id} {purpose} {position}".encode(), digest_size=16).digest()
+    seed = blake2b(f"{run_id} {purpose} {count}".encode(), digest_size=16).digest()
+    return blake2b(request, digest_size=16, key=seed).digest() if request else seed
 
 
-def child_id(run_id: str, call: int) -> str:
-    return run_id[:12] + derive(run_id, "child", call).hex()[:20]
+def child_id(run_id: str, count: int, request: bytes = b"") -> str:
+    return run_id[:12] + derive(run_id, "child", count, request).hex()[:20]
 
 
-def run_after(run_id: str, call: int = 0) -> str:
+def run_after(run_id: str, count: int = 0, request: bytes = b"") -> str:
     """The id of the run that a call starts, or with no call, of the instance's next run.
 
     Keys follow from a run's id, so one that is begun again after a restore must have the same.
     """
-    return run_id[:12] + derive(run_id, "run", call).hex()[:20]
+    return run_id[:12] + derive(run_id, "run", count, request).hex()[:20]
 
 
-def idempotency_key(run_id: str, call: int, request: bytes = b"") -> str:
-    """After a restore, a run may make another `request` at the same position."""
-    key = derive(run_id, "key", call)
-    return (blake2b(request, digest_size=16, key=key).digest() if request else key).hex()
+def idempotency_key(run_id: str, count: int, request: bytes = b"") -> str:
+    return derive(run_id, "key", count, request).hex()
+
+
+def child_request(name: str, given_id: str | None, arguments: bytes) -> bytes:
+    """The id that the parent gave a child tells it from others, as its arguments do."""
+    return repr((name, given_id)).encode() + arguments

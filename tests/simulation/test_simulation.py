@@ -202,7 +202,7 @@ def signal_key_ignored_by_replace(monkeypatch):
 def redriven_undo_gets_new_key(monkeypatch):
     call = Starter.call
 
-    def anew(starter, made, given=None, is_undo=False, position=0):
+    def anew(starter, made, given=None, is_undo=False, earlier=None):
         return call(starter, made, given, is_undo)
 
     monkeypatch.setattr(Starter, "call", anew)

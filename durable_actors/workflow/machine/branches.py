@@ -72,9 +72,9 @@ class Starter:
         call: Call[Any],
         given: Mapping[str, Any] | None = None,
         is_undo: bool = False,
-        position: int = 0,
+        earlier: Invocation | None = None,
     ) -> Invocation:
-        """Start a call. Given the `position` of an earlier one, it repeats that with its key."""
+        """Start a call. Given an `earlier` one, it repeats that with its key."""
         call.used = True
         run, definition, pinned = self.run, call.definition, bool(given)
         is_usual = not pinned and self.registry.activities.get(definition.name) is definition
@@ -86,7 +86,7 @@ class Starter:
             elif options.retry is None and "retry" not in (given or ()):
                 options = replace(options, retry=UNDO_RETRY)
         home = None if is_usual else self._home_of(definition)
-        task = Invocation(run, call, options, pinned, position, home)
+        task = Invocation(run, call, options, pinned, earlier, home)
         if call._handling is not None or (
             run.branch is not None and run.branch._handling is not None
         ):

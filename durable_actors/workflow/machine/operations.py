@@ -23,7 +23,7 @@ from durable_actors.model.events import (
 from durable_actors.model.failures.failure import ActivityFailed, ChildFailed, Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
-from durable_actors.model.values import ANY, Shape, result_shape, same
+from durable_actors.model.values import ANY, Shape, canonical, result_shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
@@ -38,7 +38,7 @@ _RESULT = "the result"
 class Invocation(Operation):
     """An activity or a child workflow."""
 
-    __slots__ = ("_arguments", "_definition", "_is_stopping", "_options")
+    __slots__ = ("_arguments", "_definition", "_is_stopping", "_occurrence", "_options")
 
     def __init__(
         self,
@@ -46,29 +46,57 @@ class Invocation(Operation):
         call: Call[Any],
         options: Options,
         pinned: bool,
-        position: int,
+        earlier: Invocation | None,
         home: str | None,
     ) -> None:
         definition, arguments = call.definition, call.arguments
-        if len(arguments) > run.max_value_size:
+        if earlier is not None:
+            arguments = earlier._arguments  # as recorded, since the key depends on them
+        elif len(arguments) > run.max_value_size:
             check_size(arguments, run.max_value_size, f"the call of {definition}")
+        self._definition, self._options = definition, options
+        self._arguments: bytes = arguments
+        if earlier is not None:
+            count = earlier._occurrence
+        elif run.salt is None:
+            count = 0
+        else:
+            digest = hash(self._request())
+            count = run.occurrences[digest] = run.occurrences.get(digest, 0) + 1
+        self._occurrence: int = count
         line = lines.line(call.file, call.line)
-        Operation.__init__(self, run, line, position)
-        self._definition, self._arguments, self._options = definition, arguments, options
+        Operation.__init__(self, run, line, 0 if earlier is None else earlier._call)
         #: It has been asked to stop, because the whole run is cancelled.
         self._is_stopping = False
         if definition.kind == "activity":
-            is_named = definition._fn is None
+            name, is_named = definition.name, definition._fn is None
             run.outputs.append(
                 ActivityScheduled(
-                    self._call, line, definition.name, arguments, options, None, is_named, home
+                    self._call, line, name, arguments, options, None, is_named, home, count
                 )
             )
         else:
-            child = options.id or ids.child_id(run.run_id, self._call)
-            command = ChildScheduled(self._call, line, call.name, arguments, child, options, pinned)
-            command.version, command.is_again = definition.version, position > 0
+            command = ChildScheduled(self._call, line, call.name, arguments, "", options, pinned)
+            command.version, command.is_again = definition.version, earlier is not None
+            self._identify(command)
             run.outputs.append(command)
+
+    def _request(self) -> bytes:
+        """What equal calls have in common."""
+        definition = self._definition
+        if definition.kind == "activity":
+            return definition.name.encode() + b"\0" + canonical(self._arguments)
+        arguments = definition.parameters.canonical(self._arguments)
+        return ids.child_request(definition.name, self._options.id, arguments)
+
+    def _identify(self, child: ChildScheduled) -> None:
+        run, given, count = self._run, self._options.id, self._occurrence
+        if run.salt is None:
+            child.id = given or ids.child_id(run.run_id, self._call)
+        else:
+            request = run.salt + self._request()
+            child.id = given or ids.child_id(run.run_id, count, request)
+            child.occurrence, child.run_id = count, ids.run_after(run.run_id, count, request)
 
     def _label(self) -> str:
         return str(self._definition)
@@ -96,11 +124,18 @@ class Invocation(Operation):
 
     def _difference(self, recorded: Opening) -> str | None:
         assert isinstance(recorded, ActivityScheduled | ChildScheduled)
-        self._options = recorded.options  # the engine goes by these, whatever the code now says
-        ours, self._arguments = self._arguments, recorded.arguments
+        ours = self._arguments, self._options.id, self._occurrence
         parameters = self._definition.parameters
-        is_same = parameters.same(recorded.arguments, ours)
-        return None if is_same else _other_arguments(parameters, recorded.arguments)
+        if not parameters.same(recorded.arguments, self._arguments):
+            return _other_arguments(parameters, recorded.arguments)
+        # The engine goes by these, whatever the code now says.
+        self._arguments, self._options = recorded.arguments, recorded.options
+        self._occurrence = count = recorded.occurrence
+        if count and ours != (recorded.arguments, recorded.options.id, count):
+            # Or a later call that is spelled as the recorded one would get the same key.
+            counts, digest = self._run.occurrences, hash(self._request())
+            counts[digest] = max(counts.get(digest, 0), count)
+        return None
 
     def _interrupt(self, cause: Cause) -> None:
         # The task stays open: cleanup may await it to learn how the call really ended.

@@ -12,6 +12,7 @@ from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import Flow
 from durable_actors.workflow.machine.branches import Starter
+from durable_actors.workflow.machine.operations import Invocation
 
 _MOST_NAMED = 5
 
@@ -30,8 +31,8 @@ class Undo:
         self._run, self._undos = starter.run, undos
         self._call = call
         self._options = options
-        #: Once it has been made: its position in the history, and why it failed, if it did.
-        self._position = 0
+        #: Once it has been made: its latest task, and why that failed, if it did.
+        self._task: Invocation | None = None
         self._failure: Failure | None = None
         undos[self] = None
 
@@ -56,12 +57,9 @@ def undo_all(starter: Starter, undos: Undos) -> Flow[None]:
     """The body of the branch that runs the undos, last first. Those that fail stay registered."""
     for undo in reversed(list(undos)):
         try:
-            task = starter.call(undo._call, undo._options, is_undo=True, position=undo._position)
-            undo._position, undo._failure = task._call, None
-            try:
-                yield task
-            finally:
-                undo._call.arguments = task._arguments  # as recorded: the key depends on them
+            task = starter.call(undo._call, undo._options, is_undo=True, earlier=undo._task)
+            undo._task, undo._failure = task, None
+            yield task
         except Exception as error:
             undo._failure = Failure.of(error)
             starter.run.outputs.append(Noted(undo._describe()))

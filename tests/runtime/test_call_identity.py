@@ -1,0 +1,149 @@
+"""After a restore, the same call has the same key whatever the order, and no other call has it."""
+
+import contextlib
+from collections import Counter
+
+import pytest
+
+from durable_actors import (
+    Engine,
+    Remotes,
+    activity,
+    current_activity,
+    maintenance,
+    remote,
+    workflow,
+)
+from durable_actors.codecs import Combined, Encrypt, Offload
+from durable_actors.model import ids
+from durable_actors.model.values import ANY
+from tests.waiting import waiting_on
+
+
+class Bank:
+    def __init__(self):
+        self.charges = {}
+
+    @activity
+    def charge(self, order: dict) -> str:
+        return self.charges.setdefault(current_activity().key, order["who"])
+
+
+@workflow
+async def pay(ctx, order: dict) -> str:
+    return await Bank.charge(order)
+
+
+@workflow
+async def pay_own_id(ctx) -> str:
+    return await Bank.charge({"who": "whoever"})
+
+
+@workflow
+async def pay_later(ctx, order: dict, rounds: int = 1) -> str:
+    return ctx.continue_as_new(pay_later(order, 0)) if rounds else await pay(order)
+
+
+@workflow
+async def till(ctx, how: str) -> list[str]:
+    async def serve(order):
+        match how:
+            case "activity":
+                return await Bank.charge(order)
+            case "child":
+                return await pay(order)
+            case "grandchild":
+                return await pay_later(order)
+            case "remote":
+                return await remote("server", pay(order))
+            case "by id":
+                return await ctx.call(pay_own_id(), id=order["who"])
+
+    orders = await ctx.receive("orders")
+    return await ctx.gather(*map(serve, orders))
+
+
+CODE = [till, pay, pay_own_id, pay_later]
+WAYS = ["activity", "child", "grandchild", "remote"]
+
+
+@pytest.fixture
+def bank():
+    return Bank()
+
+
+@pytest.fixture(params=["plain", "coded"])
+def lives(request, bank, tmp_path):
+    """Runs one instance from the same backup several times, each with its own orders."""
+    store, copy, codec = tmp_path / "state", tmp_path / "copy", None
+    if request.param == "coded":
+        codec = Combined(Encrypt({"k": b"k" * 32}, "k"), Offload(tmp_path / "blobs", 100))
+
+    def lives(how, *rounds):
+        with Engine(store, CODE, codec=codec) as engine:
+            engine.start(till(how), id="x")
+        maintenance.backup(store, copy)
+        with contextlib.ExitStack() as stack:
+            if how == "remote":
+                stack.enter_context(Engine(tmp_path / "server", [pay, bank]))
+            for orders in rounds:
+                remotes = Remotes({"server": (tmp_path / "server", None)})
+                with Engine(store, [*CODE, bank, remotes], codec=codec) as engine, remotes:
+                    engine.get("x").send("orders", orders)
+                    yield engine.get("x").result(20)
+                maintenance.restore(copy, store)
+
+    return lambda *arguments: list(lives(*arguments))
+
+
+def order(who):
+    return {"who": who, "note": "large enough to be offloaded " * 5}
+
+
+@pytest.mark.parametrize("how", WAYS)
+def test_calls_that_come_in_another_order_keep_their_keys(lives, bank, how):
+    first = [order(who) for who in ("alice", "bob", "alice")]
+    second = [dict(reversed(order(who).items())) for who in ("bob", "alice", "alice")]
+    assert lives(how, first, second) == [["alice", "bob", "alice"], ["bob", "alice", "alice"]]
+    assert Counter(bank.charges.values()) == {"alice": 2, "bob": 1}
+
+
+@pytest.mark.parametrize("how", [*WAYS, "by id"])
+def test_another_call_in_the_same_place_has_another_key(lives, bank, how):
+    names = ["alice", "bob", "alice"]
+    results = lives(how, *([order(who)] for who in names))
+    assert results == [["whoever" if how == "by id" else who] for who in names]
+    assert len(bank.charges) == 2
+
+
+def test_a_deploy_that_spells_arguments_otherwise_gives_no_key_twice(open_engine, bank):
+    def deploy(is_by_keyword):
+        @workflow(name="thrice")
+        async def thrice(ctx):
+            alice = {"who": "alice"}
+            await (Bank.charge(order=alice) if is_by_keyword else Bank.charge(alice))
+            await ctx.receive("go")
+            await Bank.charge(alice)
+            await Bank.charge(order=alice)
+
+        return thrice
+
+    old = deploy(False)
+    waiting_on(open_engine(old, bank).start(old(), id="x"), "signal")
+    handle = open_engine(deploy(True), bank).get("x")
+    handle.send("go")
+    handle.result(10)
+    assert len(bank.charges) == 3
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_ids_confirm_no_guess_at_encrypted_arguments(open_engine, bank, is_encrypted):
+    codec = Encrypt({"k": b"k" * 32}, "k") if is_encrypted else None
+    engine = open_engine(*CODE, bank, codec=codec)
+    handle = engine.start(till("child"))
+    handle.send("orders", [{"who": "alice"}])
+    handle.result(10)
+    (child,) = engine.instances(workflow="pay")
+    guess, parent = ids.child_request("pay", None, ANY.pack([{"who": "alice"}])), handle.info()
+    assert (child.id == ids.child_id(parent.run_id, 1, guess)) is not is_encrypted
+    assert (child.run_id == ids.run_after(parent.run_id, 1, guess)) is not is_encrypted
