@@ -198,6 +198,8 @@ class Start(Request[list[Ref]]):
     #: New instances run nothing until they are resumed.
     paused: bool = False
     signal_key: str | None = None
+    #: They are undos of a workflow on another engine, so their activities are retried as such.
+    is_undo: bool = False
 
 
 class Lookup(Request[Ref]):

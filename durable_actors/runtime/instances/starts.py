@@ -140,6 +140,8 @@ def _start(
     services, (known, arguments) = cache.services, call
     created = Created(new.workflow, arguments, services.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
+    if request.is_undo:
+        created.options, created.pinned = replace(known.options, is_undo=True), True
     record = Record(new.id, new.workflow, created.run_id, services.batch.now.wall)
     if bequest is not _NOTHING:
         record = replace(record, legacy=bequest.legacy, backlog=bequest.backlog)
