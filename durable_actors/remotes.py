@@ -10,6 +10,9 @@ The relay takes three steps, each an activity that is tried until the link lets 
 So whatever can be created twice has not run, and what has run is never created again: if it is
 purged, the later steps fail. A terminated relay runs no code, so it has a *watch*, an abandoned
 child that looks in on it now and then, and terminates the remote instance if the relay is gone.
+
+A relay that is redriven goes round again with a new watch. If the remote instance exists by then,
+the relay redrives that in place of the first two steps.
 """
 
 from __future__ import annotations
@@ -24,8 +27,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Self, TypeVar, cast
 
+from durable_actors.client.arguments import Starting
+from durable_actors.client.faces import Steps, operation
 from durable_actors.client.handles import AsyncHandle
+from durable_actors.client.instances import EngineOperations
 from durable_actors.client.remote import AsyncClient
+from durable_actors.model import relay
 from durable_actors.model.errors import (
     AlreadyExists,
     Cancelled,
@@ -38,6 +45,7 @@ from durable_actors.model.errors import (
     WorkflowTerminated,
 )
 from durable_actors.model.failures.failure import ActivityFailed, WorkflowFailed
+from durable_actors.model.info import Status
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import check_name
 from durable_actors.model.options import Retry
@@ -114,33 +122,48 @@ def _unpacked(data: bytes) -> list[Any]:
     return [*args, *kwargs.values()]
 
 
-@workflow(name="remote.call")
+@workflow(name=relay.WORKFLOW)
 async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: bytes) -> bytes:
-    target, watch = _Target(engine, ctx.run_id), f"{ctx.run_id}-watch"
+    target, redrives = _Target(engine, ctx.run_id), list[None]()
     ctx.on_signal("look", lambda: None)
-    ctx.call(_watch(ctx.instance_id, target), id=watch, on_parent_close="abandon")
-    try:
-        created = await _prepare(target, name, version, arguments)
-        return await _follow(replace(target, created=created))
-    finally:
-        with ctx.shield(), suppress(InstanceClosed, NotFound):
-            await ctx.send(watch, "over")
+    ctx.on_signal(relay.REDRIVEN, redrives.append)
+    while True:
+        count = len(redrives)
+        watch = f"{ctx.run_id}-watch-{count}" if count else f"{ctx.run_id}-watch"
+        ctx.call(_watch(ctx.instance_id, target), id=watch, on_parent_close="abandon")
+        try:
+            if target.created is not None:
+                return await _follow(target, Remotes._redrive(target))
+            created = await _prepare(target, name, version, arguments, ctx._run.is_undo)
+            target = replace(target, created=created)
+            return await _follow(target, Remotes._release(target))
+        except ActivityFailed:
+            if len(redrives) == count:
+                raise
+        finally:
+            if len(redrives) == count:  # or else the run that failed has told the watch
+                with ctx.shield(), suppress(InstanceClosed, NotFound):
+                    await ctx.send(watch, "over")
 
 
-async def _prepare(target: _Target, name: str, version: int, arguments: bytes) -> datetime:
+async def _prepare(
+    target: _Target, name: str, version: int, arguments: bytes, is_undo: bool
+) -> datetime:
+    # The flag is left out where it is false, as it is in the histories of format 1.
+    flags = [True] if is_undo else []
     try:
-        return await Remotes._prepare(target, name, version, arguments)
+        return await Remotes._prepare(target, name, version, arguments, *flags)
     except Cancelled:
         # A start may still be on its way. It must find the id taken by a closed instance.
         with suppress(ActivityFailed):
-            await Remotes._prepare(target, name, version, arguments)
+            await Remotes._prepare(target, name, version, arguments, *flags)
             await Remotes._terminate(target, "its caller was cancelled before it began")
         raise
 
 
-async def _follow(target: _Target) -> bytes:
+async def _follow(target: _Target, set_going: Call[None]) -> bytes:
     try:
-        await Remotes._release(target)
+        await set_going
         return await Remotes._fetch(target)
     except Cancelled:
         try:
@@ -153,18 +176,30 @@ async def _follow(target: _Target) -> bytes:
 
 
 @workflow(name="remote.watch")
-async def _watch(ctx: Context, relay: str, target: _Target) -> None:
+async def _watch(ctx: Context, relay_id: str, target: _Target) -> None:
     delay = _FIRST_LOOK
     while True:
         with suppress(TimedOut):
             await ctx.receive("over", timeout=delay)
             return
         try:
-            await ctx.send(relay, "look")
+            await ctx.send(relay_id, "look")
         except (InstanceClosed, NotFound):
             await Remotes._terminate(target, "its caller was terminated")
             return
         delay = min(2 * delay, _RAREST_LOOK)
+
+
+class _Preparing(EngineOperations):
+    @operation
+    def prepare(self, call: Call[Any], id: str, is_undo: bool) -> Steps[Any]:
+        starting = Starting([(id, call)], "attach", paused=True)
+        starting.request.is_undo = is_undo
+        return (yield from self._start(starting))[0]
+
+
+class _RelayClient(AsyncClient, _Preparing):
+    """A client that can also say that what it starts is an undo."""
 
 
 class Remotes:
@@ -190,7 +225,7 @@ class Remotes:
     ) -> None:
         self._codecs = dict(codecs or {})
         self._engines = dict(engines)
-        self._clients: dict[str, AsyncClient] = {}
+        self._clients: dict[str, _RelayClient] = {}
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -211,7 +246,7 @@ class Remotes:
 
     @activity(name="remote.prepare", retry=_UNTIL_ANSWERED)
     async def _prepare(
-        self, target: _Target, name: str, version: int, arguments: bytes
+        self, target: _Target, name: str, version: int, arguments: bytes, is_undo: bool = False
     ) -> datetime:
         """Create the instance, paused."""
         definition = workflow.named(name)
@@ -219,7 +254,7 @@ class Remotes:
         client = self._client(target)
         try:
             call: Call[Any] = Call(definition, arguments, __file__, 0)
-            handle = await client.start(call, id=target.id, if_exists="attach", paused=True)
+            handle: AsyncHandle[Any] = await client.prepare(call, target.id, is_undo)
             return (await handle.info()).created
         except Refused:
             self._check_open()  # a closed client refuses too, and that must not end the call
@@ -229,6 +264,20 @@ class Remotes:
     async def _release(self, target: _Target) -> None:
         """Let the instance run."""
         await (await self._find(target)).resume()
+
+    @activity(name="remote.redrive", retry=_UNTIL_ANSWERED)
+    async def _redrive(self, target: _Target) -> None:
+        """Run the instance again, unless an earlier attempt or its own operator has done that."""
+        try:
+            handle = await self._find(target)
+            try:
+                await handle.redrive()
+            except Refused:
+                if (await handle.info()).status == Status.FAILED:
+                    raise
+        except Refused:
+            self._check_open()
+            raise
 
     @activity(name="remote.fetch", retry=_UNTIL_ENDED)
     async def _fetch(self, target: _Target) -> bytes:
@@ -256,14 +305,14 @@ class Remotes:
                 return handle
         raise NotFound(f"engine {target.engine!r} no longer has instance {target.id!r}")
 
-    def _client(self, target: _Target) -> AsyncClient:
+    def _client(self, target: _Target) -> _RelayClient:
         with self._lock:
             self._check_open()
             if target.engine not in self._engines:
                 raise NotFound(f"there is no remote engine {target.engine!r}; add it to Remotes")
             if target.engine not in self._clients:
                 place, key_file = self._engines[target.engine]
-                self._clients[target.engine] = AsyncClient(
+                self._clients[target.engine] = _RelayClient(
                     place, key_file, timeout=None, codec=self._codecs.get(target.engine)
                 )
             return self._clients[target.engine]

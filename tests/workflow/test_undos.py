@@ -214,3 +214,37 @@ def test_a_redrive_of_undos_does_not_repeat_an_abandoned_activity():
         handle.redrive()
         assert not ended(handle).has_undos_left
     assert bank.done == ["abandoned", "a"]
+
+
+@workflow
+async def give_back_audited(ctx):
+    try:
+        await Bank.refund("child")
+    finally:
+        await Bank.refund("audit")
+
+
+@workflow
+async def give_back_through(ctx):
+    await give_back_audited()
+
+
+@pytest.mark.parametrize("child", [give_back_audited, give_back_through])
+def test_an_undo_that_cannot_be_redriven_says_why(child):
+    @workflow
+    async def flow(ctx):
+        ctx.undo(Bank.refund("a"))
+        ctx.undo(child())
+        raise ValueError
+
+    bank = Bank("a", "child")
+    with VirtualEngine([flow, give_back_audited, give_back_through, bank]) as engine:
+        handle = engine.start(flow())
+        ended(handle)
+        bank.down.clear()
+        handle.redrive()
+        assert "followed the failure" in ended(handle).reason
+        with pytest.raises(Refused, match=r"no undo of .* followed the failure"):
+            handle.redrive()
+        assert handle.info().has_undos_left
+    assert bank.done == ["audit", "a"]

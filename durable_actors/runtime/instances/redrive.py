@@ -7,6 +7,9 @@ So are those that the failure cancelled: such a child is redriven from its cance
 
 An instance whose undos did not all succeed is redriven for those alone. Its whole history is
 copied, the close too, and `UndosRedriven` has the workflow make them again under the same keys.
+
+The relay of a remote call keeps its failure, which is the remote instance's, and is told to
+redrive that instance.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from msgspec.structs import replace
 
-from durable_actors.model import events
+from durable_actors.model import events, relay
 from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.info import Status
@@ -82,17 +85,23 @@ def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
     steps, closed = list(reading), history[-1].events[-1]
     assert isinstance(closed, Closed)
     undos: dict[int, bool] = {}  # by call: whether it has failed
+    owed: dict[int, object] = {}  # by call: the commands of those that have not succeeded
     is_undoing = False
     for event in (each for step in steps for each in (step.event, *step.events)):
         is_undoing |= isinstance(event, events.Undoing)
         if is_undoing and isinstance(event, _OUTWARD):
-            undos[event.call] = False
+            undos[event.call], owed[event.call] = False, event
+        elif isinstance(event, events.CallCompleted):
+            owed.pop(event.call, None)
         elif isinstance(event, events.CallFailed) and event.call in undos:
             undos[event.call] = True
     # A close of format 1 does not say so itself.
     if not (closed.has_undos_left or any(undos.values())):
         return None
     _check_idle(instance.record)
+    # With an undo that was cut short, there may be more that never began.
+    if owed and all(undos[call] for call in owed):
+        _check_any_can_run(tables, instance, list(owed.values()))
     opened = {each.call: each for each in _commands(steps) if isinstance(each, events.Opening)}
     abandoned = {
         call
@@ -103,6 +112,40 @@ def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
     }
     held = [*reading.held, events.UndosRedriven()]
     return _Plan(history[0], steps, held, frozenset(), _stopped(steps, opened) | abandoned)
+
+
+def _check_any_can_run(tables: Tables[Any], instance: Instance, undos: list[object]) -> None:
+    """Raises `Refused` if all of these undos are children that would only fail as they did."""
+    refusals = []
+    for undo in undos:
+        if not isinstance(undo, events.ChildScheduled):
+            return
+        try:
+            if (number := tables.number_of(undo.id)) is None:
+                raise starts.purged_child(undo)
+            record = describe.record_of(tables, number)
+            if _is_child(record, instance.number) and _has_gone_wrong(record):
+                _plan_undo_child(tables, number, record)
+            return
+        except Refused as refusal:
+            refusals.append(f"{undo.name!r} at {undo.line}, as {refusal}")
+    raise Refused(
+        f"no undo of {instance} can be made again: not {refusals[0]}. "
+        "Finish what is owed in another way, and then purge the instance"
+    )
+
+
+def _has_gone_wrong(record: Record) -> bool:
+    return not record.status.is_open and record.status is not Status.COMPLETED
+
+
+def _plan_undo_child(tables: Tables[Any], number: int, record: Record) -> _Plan:
+    """An undo is redriven only for its effect, so it is `Refused` if it would have none."""
+    if record.status not in _REDRIVEN_WITH_PARENT:
+        raise Refused(f"instance {record.id!r} is {record.status}")
+    plan = _plan(tables, number, record)
+    _check_descendants(tables, number, plan)
+    return plan
 
 
 def _check_idle(record: Record) -> None:
@@ -139,6 +182,11 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     kept, dropped = steps[:cut], steps[cut:]
     if any(isinstance(event, events.Undoing) for event in _commands(steps)):
         raise Refused(f"{subject}: its undos have run; start a new instance")
+    was_cancelled = any(isinstance(step.event, events.CancelRequested) for step in steps)
+    if record.workflow == relay.WORKFLOW and failed and not was_cancelled:
+        # All that it did after the failure was to tell its watch.
+        news = events.SignalReceived(relay.REDRIVEN, ANY.pack(None))
+        return _Plan(history[0], kept, [news, dropped[0].event], frozenset(), frozenset())
     for command in _commands(dropped):
         if isinstance(command, _OUTWARD):
             raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
@@ -250,6 +298,12 @@ def on_rejoin(instance: Instance, message: Rejoin) -> None:
     instance.amend(parent=message.parent)
     if instance.run_state is not None:
         return
+    if message.is_redriven and message.command.is_again and _has_gone_wrong(record):
+        try:
+            plan = _plan_undo_child(services.tables, instance.number, record)
+        except Refused as refusal:
+            return signals.refuse(services, message.parent, refusal)
+        return _carry_out(instance, plan)
     if message.is_redriven and record.status in _REDRIVEN_WITH_PARENT:
         with suppress(Refused):  # then its ending stands
             return _carry_out(instance, _plan(services.tables, instance.number, record))

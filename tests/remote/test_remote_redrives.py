@@ -1,0 +1,151 @@
+"""A remote call that has failed is redriven with its caller, also as an undo."""
+
+import pytest
+
+from durable_actors import (
+    Engine,
+    NonRetryable,
+    Remotes,
+    WorkflowFailed,
+    activity,
+    current_activity,
+    remote,
+    workflow,
+)
+from tests.waiting import until, waiting_on
+
+
+class Bank:
+    def __init__(self):
+        self.is_up, self.seen = False, []
+
+    @activity
+    def look_up(self):
+        self.seen.append("look_up")
+
+    @activity
+    def refund(self):
+        self.seen.append(current_activity().key)
+        if not self.is_up:
+            raise NonRetryable("the bank is down")
+
+    @activity
+    def is_last(self) -> bool:
+        return current_activity().last_attempt
+
+
+@workflow
+async def pay_back(ctx, how="plain"):
+    await Bank.look_up()
+    try:
+        await Bank.refund()
+    finally:
+        if how == "audited":
+            await Bank.look_up()
+    if how == "waits":
+        await ctx.receive("never")
+
+
+@workflow
+async def probe(ctx) -> bool:
+    return await Bank.is_last()
+
+
+@workflow
+async def saga(ctx, how="plain"):
+    ctx.undo(remote("server", probe() if how == "probe" else pay_back(how)))
+    raise ValueError("no stock")
+
+
+@workflow
+async def direct(ctx, how="plain"):
+    return await remote("server", probe() if how == "probe" else pay_back(how))
+
+
+@pytest.fixture
+def bank():
+    return Bank()
+
+
+@pytest.fixture
+def server(tmp_path, bank):
+    with Engine(tmp_path / "server", [pay_back, probe, bank]) as engine:
+        yield engine
+
+
+@pytest.fixture
+def gateway(open_engine, tmp_path):
+    with Remotes({"server": (tmp_path / "server", None)}) as remotes:
+        yield open_engine(saga, direct, remotes)
+
+
+def failed(handle):
+    with pytest.raises(WorkflowFailed):
+        handle.result(20)
+    return handle.info()
+
+
+def test_a_remote_undo_runs_again_from_its_failed_call_with_its_key(server, gateway, bank):
+    handle = gateway.start(saga())
+    assert failed(handle).has_undos_left
+    handle.redrive()
+    assert "the bank is down" in failed(handle).reason
+    bank.is_up = True
+    handle.redrive()
+    assert not failed(handle).has_undos_left
+    assert bank.seen == ["look_up", *[bank.seen[1]] * 3]
+    until(lambda: not list(gateway.instances(status="running")))
+
+
+def test_a_redrive_takes_the_result_that_the_other_side_has_mended(server, gateway, bank):
+    handle = gateway.start(direct())
+    failed(handle)
+    bank.is_up = True
+    far = server.get(next(server.instances()).id)
+    far.redrive()
+    far.result(20)
+    handle.redrive()
+    assert handle.result(20) is None
+    assert len(bank.seen) == 3
+
+
+def test_a_start_that_was_refused_is_made_again(gateway, bank, tmp_path):
+    with Engine(tmp_path / "server", []):
+        handle = gateway.start(saga())
+        assert failed(handle).has_undos_left
+    bank.is_up = True
+    with Engine(tmp_path / "server", [pay_back, bank]):
+        handle.redrive()
+        assert not failed(handle).has_undos_left
+    assert len(bank.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("how", "why"), [("audited", "followed the failure"), ("purged", "no longer has")]
+)
+def test_what_cannot_be_redriven_there_says_why_and_runs_nothing(server, gateway, bank, how, why):
+    handle = gateway.start(saga(how))
+    failed(handle)
+    if how == "purged":
+        server.purge(all=True)
+    bank.is_up, seen = True, list(bank.seen)
+    handle.redrive()
+    assert why in failed(handle).reason
+    assert bank.seen == seen
+
+
+def test_a_terminate_still_follows_a_call_that_was_redriven(server, gateway, bank):
+    handle = gateway.start(direct("waits"))
+    failed(handle)
+    bank.is_up = True
+    handle.redrive()
+    far = server.get(next(server.instances()).id)
+    waiting_on(far, "signal")
+    handle.terminate()
+    until(lambda: far.info().status == "terminated")
+
+
+def test_only_a_remote_undo_has_its_activities_retried(server, gateway):
+    assert gateway.start(direct("probe")).result(20) is True
+    failed(gateway.start(saga("probe")))
+    assert server.get(next(server.instances()).id).result(20) is False
