@@ -66,7 +66,8 @@ def writing(path: Path) -> Iterator[None]:
         raise Refused(f"{path} cannot be written: {error.strerror}") from error
     except (OSError, lmdb.Error) as error:
         code = getattr(error, "errno", getattr(error, "code", 0))
-        kind = Refused if code in (errno.EMFILE, errno.ENFILE, errno.EROFS) else StoreFull
+        is_other = code in (errno.EMFILE, errno.ENFILE, errno.EROFS, errno.ENOENT)
+        kind = Refused if is_other else StoreFull
         raise kind(f"{path} cannot be written: {error}") from error
 
 
