@@ -7,7 +7,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,8 @@ THREADS = 8
 _TRASH_PAGE = 100
 #: While a backup is being made, the trash is tried this often.
 _PINNED_WAIT = 0.5
+#: Closing lets deletions go on for this long, and then waits as long again for the last of each.
+CLOSING_WAIT = 1.0
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -39,19 +41,36 @@ class BlobIO:
         self._deleting: Future[list[str]] | None = None
         self._saved = blobs.Saved(self.references.store.path)
         self._timer: threading.Timer | None = None
+        #: The deletions that threads have taken on.
+        self._deletions: set[Future[Any]] = set()
+        #: Held to change the store's folder, which after the close may be another store's.
+        self._folder_lock = threading.Lock()
+        self._is_closed = False
 
     def use_threads(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS, "durable-actors-codec")
 
     def close(self) -> None:
+        """No deletion begins after this. What is left in the trash goes at the next opening.
+
+        One that hangs in the codec may still end later. That harms no store which is restored
+        meanwhile, since such a store has saved its blobs, and gives them new references.
+        """
         self._wake = lambda: None
+        wait(self._deletions.copy(), CLOSING_WAIT)
+        with self._folder_lock:
+            self._is_closed = True
         if (timer := self._timer) is not None:
             timer.cancel()
         if self._pool is not None:
             self._pool.shutdown(wait=False, cancel_futures=True)
+        wait(self._deletions.copy(), CLOSING_WAIT)
 
-    def start(self, number: int | None, work: Callable[[], Any]) -> Future[Any]:
-        def on_done(future: object) -> None:
+    def start(
+        self, number: int | None, work: Callable[[], Any], is_deletion: bool = False
+    ) -> Future[Any]:
+        def on_done(future: Future[Any]) -> None:
+            self._deletions.discard(future)
             if number is not None:
                 self._finished.append(number)
             self._wake()
@@ -66,6 +85,8 @@ class BlobIO:
             # While Python exits, a pool takes no work. It is left to the next engine.
             with contextlib.suppress(RuntimeError):
                 future = self._pool.submit(work)
+                if is_deletion:
+                    self._deletions.add(future)
                 future.add_done_callback(on_done)
         return future
 
@@ -105,7 +126,7 @@ class BlobIO:
                 own = {
                     r: None if references.is_borrowed(r) else references.current(r) for r in page
                 }
-                self._deleting = self.start(None, partial(self._delete_trash, own))
+                self._deleting = self.start(None, partial(self._delete_trash, own), True)
 
     def _wake_later(self) -> None:
         if self._pool is not None and self._timer is None:
@@ -121,9 +142,12 @@ class BlobIO:
         deleted = []
         for reference, current in own.items():
             with _tried():
-                if current is not None:
+                if current is not None and not self._is_closed:
                     self.codec.delete(current)
-                self._saved.delete(reference)
+                with self._folder_lock:
+                    if self._is_closed:
+                        break
+                    self._saved.delete(reference)
                 deleted.append(reference)
         return deleted
 
@@ -132,10 +156,12 @@ class BlobIO:
 
         def work() -> None:
             for reference in references:
+                if self._is_closed:
+                    break
                 with _tried():
                     self.codec.delete(reference)
 
-        self.start(None, work)
+        self.start(None, work, is_deletion=True)
 
 
 @contextlib.contextmanager
