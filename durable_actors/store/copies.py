@@ -41,11 +41,11 @@ def new_store(source: Path, destination: Path) -> Iterator[Path]:
         with writing(destination):
             draft.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.chmod(0o700)
+            if (original := deed.read(source)) is not None:
+                deed.write(draft, deed.for_a_copy(original))
             yield draft
             if (source / folder.KEYRING).exists():
                 folder.sync(Path(shutil.copy(source / folder.KEYRING, draft)))
-            if (original := deed.read(source)) is not None:
-                deed.write(draft, deed.for_a_copy(original))
             folder.sync(draft)
             if draft != destination:
                 draft.rename(destination)

@@ -44,6 +44,8 @@ class Deed(msgspec.Struct, frozen=True):
     given: str | None = None
     folder: str | None = None
     folder_inode: int | None = None
+    #: It is a backup that no engine has opened, so it must have saved all its blobs.
+    carries_blobs: bool = False
 
     def is_held_by(self, store: Path) -> bool:
         return self.holder is not None and self.holder.matches(Identity.of(store))
