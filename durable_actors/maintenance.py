@@ -57,7 +57,10 @@ def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
 
     An engine may be running, in this process or another.
     """
-    store = folder.absolute(path)
+    return _problems(folder.absolute(path), codec, is_strict=True)
+
+
+def _problems(store: Path, codec: Codec | None, is_strict: bool) -> list[str]:
     problems: list[str] = []
     with contextlib.ExitStack() as stack:
         try:
@@ -74,7 +77,7 @@ def verify(path: StorePath, *, codec: Codec | None = None) -> list[str]:
             if snapshot is not None:
                 for instance_id, flaw in repair.flaws(Tables(snapshot)):
                     problems.append(f"instance {instance_id!r}: {flaw}")
-                for _ in _blobs(store, snapshot, codec, problems.append, is_strict=True):
+                for _ in _blobs(store, snapshot, codec, problems.append, is_strict):
                     pass
         except StoreDamaged as damage:
             problems.append(str(damage))
@@ -94,7 +97,8 @@ def backup(path: StorePath, destination: StorePath, *, codec: Codec | None = Non
         _snapshot(store) as snapshot,
         copies.new_store(store, folder.absolute(destination)) as draft,
     ):
-        _save(_blobs(store, snapshot, codec, _refuse("no backup was made")), draft)
+        if _save(_blobs(store, snapshot, codec, _refuse("no backup was made")), draft):
+            deed.write(draft, replace(deed.read(draft) or deed.new(store), carries_blobs=True))
         copies.write(snapshot, draft / folder.DATA, _worth_copying(snapshot), snapshot.format)
         folder.mark_created(draft, snapshot.format)
         if problems := rows.problems(draft):
@@ -113,7 +117,8 @@ def restore(
     if target.resolve().is_relative_to(source.resolve()):
         raise Refused(f"{target} is the backup or is inside it; give the store's own folder")
     fail = _refuse("nothing was restored")
-    for problem in verify(source, codec=codec):
+    # A blob that the backup has lost will do from wherever it still is.
+    for problem in _problems(source, codec, is_strict=False):
         fail(f"in {source} {problem}")
     draft = target / f"{folder.DATA}.new"
     with copies.writing(target):
@@ -210,7 +215,7 @@ def _blobs(
     on_problem: Callable[[str], None],
     is_strict: bool = False,
 ) -> Iterator[tuple[str, bytes]]:
-    """Each blob that is held. With `is_strict`, it must be where an engine would look for it."""
+    """Each blob that is held. With `is_strict`, it must be where this store is to have it."""
     tables, references = Tables(view), BlobReferences(view)
     if (codec := check_codec(codec)) is not None:
         require_codec(view, codec)
@@ -218,9 +223,10 @@ def _blobs(
     if not any(references.held()):
         return
     source, known = ownership.BlobSource(store, references, codec), deed.read(store)
-    is_strict = is_strict and known is not None and known.is_held_by(store)
+    is_holder = is_strict and known is not None and known.is_held_by(store)
+    get_other = source.get_saved if is_strict and known and known.carries_blobs else source.get
     for number, reference in references.held():
-        get = source.get_kept if is_strict and not references.is_borrowed(reference) else source.get
+        get = source.get_kept if is_holder and not references.is_borrowed(reference) else get_other
         try:
             data = get(reference)
         except Refused:
@@ -245,7 +251,8 @@ def _save(found: Iterator[tuple[str, bytes]], store: Path) -> set[str]:
 def _hand_down_blobs(source: Path, target: Path) -> None:
     """The next opening is to treat the store as a copy, and to clear up after the old one."""
     if (known := deed.read(target) or deed.read(source)) is not None:
-        deed.write(target, replace(known, holder=None, inherited=replacing.inheritance(target)))
+        inherited = replacing.inheritance(target)
+        deed.write(target, replace(known, holder=None, inherited=inherited, carries_blobs=False))
 
 
 def _settle_keys(source: Path, target: Path, with_keys: bool) -> list[str]:

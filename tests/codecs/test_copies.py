@@ -158,6 +158,27 @@ def test_a_bad_blob_is_noticed(store, blobs, codec, tmp_path, harm):
     assert any(harm in line for line in maintenance.salvage(store, tmp_path / "saved").damage)
 
 
+@pytest.mark.parametrize("harm", ["missing", "checksum"])
+@pytest.mark.parametrize("has_deed", [True, False])
+def test_the_live_blobs_do_not_hide_what_a_backup_has_lost(store, codec, tmp_path, harm, has_deed):
+    backup = tmp_path / "backup"
+    begin(store, codec)
+    if not has_deed:  # as in format 1
+        (store / "blobs.json").unlink()
+    maintenance.backup(store, backup)
+    assert maintenance.verify(backup) == []
+    if harm == "missing":
+        shutil.rmtree(backup / "saved-blobs")
+    else:
+        files(backup / "saved-blobs")[0].write_bytes(b"other")
+    for given in (None, codec):
+        problems = maintenance.verify(backup, codec=given)
+        assert any("saved-blobs" in line and harm in line for line in problems)
+    maintenance.restore(backup, store)
+    assert maintenance.verify(store) == []
+    finish(store, codec)
+
+
 def test_any_codecs_blobs_are_backed_up_through_it(store, tmp_path):
     codec = Shelf()
     begin(store, codec)

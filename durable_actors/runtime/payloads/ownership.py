@@ -168,6 +168,13 @@ class BlobSource:
                     raise damage
         return self.get_kept(reference)
 
+    def get_saved(self, reference: str) -> bytes:
+        """For a backup, which must not need the blobs of the store that it was made of."""
+        for name in (reference, self._references.current(reference)):
+            if name in self.saved:
+                return self.saved.get(name)
+        raise LookupError(f"the blob {reference} is missing from {self.saved.path}")
+
     def get_kept(self, reference: str) -> bytes:
         """Raises `Refused` if that needs the store's codec, and there is none."""
         current = self._references.current(reference)
