@@ -242,6 +242,9 @@ class Instance(Hosted):
             return self._halt(error)
         # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
+        # A step that is offloaded is committed later than the ones before it.
+        if (codec := services.settings.codec) is None or codec.threshold is None:
+            machine.share_commit(lambda: self._unwritten)
         if self.backlog is not None:
             self.wanted = run_state.wanted or machine.wanted
 

@@ -162,7 +162,7 @@ class Machine:
     def retire(self) -> bool:
         """Disable the run. Returns whether anything is suspended that `dispose` must unwind."""
         run = self._run
-        run.disabled = True
+        run.disabled, run.uncommitted = True, None
         if not run.live:
             run.branch = None  # the last cycle, so that it is freed without the collector
         return bool(run.live)
@@ -170,6 +170,10 @@ class Machine:
     def limit_outputs(self, most: int) -> None:
         """Stop any later step that gives more, before it fills the memory."""
         self._run.max_outputs = most
+
+    def share_commit(self, uncommitted: Callable[[], Sequence[events.Event]]) -> None:
+        """Promise that each later step is committed with the events that `uncommitted` gives."""
+        self._run.uncommitted = uncommitted
 
     def disown_thread(self) -> None:
         """Disable the run, and let another thread dispose of it while one is stuck inside."""

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, TypeVar
 
 from durable_actors.model.errors import BadValue, Refused, TaskCancelled
-from durable_actors.model.events import CancelCall, Opening, Settlement, TimerFired
+from durable_actors.model.events import CancelCall, Event, Opening, Settlement, TimerFired
 from durable_actors.workflow import bugs
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.run import BaseRun, Halt
@@ -58,6 +58,8 @@ class Run(BaseRun):
     is_failing: bool = False
     #: A signal handler's error, which ends the run as if it had left the workflow.
     handler_error: BaseException | None = None
+    #: Gives the earlier events that will be committed together with this step, if the host knows.
+    uncommitted: Callable[[], Sequence[Event]] | None = None
 
     def cancel(self, cause: Cause) -> None:
         if not self.cancelled:
