@@ -56,6 +56,8 @@ class Histories:
         self._results = set()
         #: Settlements by another instance, whose part may come later in the same commit.
         self._sent, self._returned = [], []
+        #: For each activity of this commit: its run, and the signals that it is an effect of.
+        self._scheduled = []
 
     def add(self, number, run_number, entry, release):
         runs = self.runs.setdefault(number, [])
@@ -77,7 +79,9 @@ class Histories:
             require(token in self.signals.holders, "a send that succeeded was delivered", token)
         for value in self._returned:
             require(value in self._results, "a child's result is its own", value)
-        self._sent, self._returned = [], []
+        for run, positions in self._scheduled:
+            run.without_effect -= positions
+        self._sent, self._returned, self._scheduled = [], [], []
         self.signals.end_commit()
 
     def _open(self, number, runs, created):
@@ -123,7 +127,12 @@ class Histories:
                 self._fire(run, entry, *self._take(number, run, call))
             case _ if isinstance(event, events.Opening):
                 run.open[event.call] = event, entry
-                if not isinstance(event, events.Timed):
+                if isinstance(event, events.ActivityScheduled) and (
+                    event.options.on_parent_close != "abandon"
+                ):
+                    # It can have an effect only once this commit is over.
+                    self._scheduled.append((run, set(run.without_effect)))
+                elif not isinstance(event, events.Timed):
                     run.without_effect.clear()
                 if isinstance(event, events.ActivityScheduled):
                     self._oracle.attempts.on_scheduled(number, run_number, event.call)

@@ -8,6 +8,7 @@ copy of the context variables as they were when it was registered.
 A run that fails cuts its signal handlers short. Such a signal is returned to the unread ones, if
 the run has had no effect outside itself since it was taken. An effect of any branch counts, since
 the handler may have left its work to another, and to handle the signal again would repeat that.
+An activity is no effect if the failure withdraws it before its host has even committed the call.
 """
 
 from __future__ import annotations
@@ -97,6 +98,8 @@ class Handlers:
         #: Those of them that have had no effect, as far as the step's first `_watched` outputs go.
         self._returnable: dict[int, events.SignalReturned] = {}
         self._watched = 0
+        #: Those whose only effects are activities, each with the position of the first.
+        self._unless_sent: dict[int, tuple[events.SignalReturned, int]] = {}
         #: The plain arguments of the update that is about to be accepted, and their validated form.
         self._validated = _NOTHING
         self._signals: dict[str, _SignalHandler] = {}
@@ -137,8 +140,15 @@ class Handlers:
     def _watch(self) -> None:
         """Take note of the effects that this step has had so far."""
         outputs = self.run.outputs
-        if self._returnable and any(map(_is_effect, outputs[self._watched :])):
-            self.note_effect()
+        for output in outputs[self._watched :] if self._returnable or self._unless_sent else ():
+            if isinstance(output, events.ActivityScheduled) and (
+                output.options.on_parent_close != "abandon"
+            ):
+                for number, mark in self._returnable.items():
+                    self._unless_sent[number] = mark, output.call
+                self._returnable.clear()
+            elif _is_effect(output):
+                self.note_effect()
         self._watched = len(outputs)
 
     def end_step(self) -> None:
@@ -147,11 +157,22 @@ class Handlers:
 
     def note_effect(self) -> None:
         self._returnable.clear()
+        self._unless_sent.clear()
+
+    def _unsent(self) -> set[int]:
+        """The activities that no worker can have had. If one is among them, so are later ones."""
+        if (uncommitted := self.run.uncommitted) is None:
+            return set()
+        recent = (*uncommitted(), *self.run.outputs)
+        return {each.call for each in recent if isinstance(each, events.ActivityScheduled)}
 
     def return_signals(self) -> list[events.SignalReturned]:
         """Marks for the signals that can be handled again. No handler may run after this."""
         self._watch()
-        returned, self._returnable = list(self._returnable.values()), {}
+        unsent = self._unsent()
+        returned = [mark for mark, call in self._unless_sent.values() if call in unsent]
+        returned += self._returnable.values()
+        self.note_effect()
         for mark in returned:
             del self._unfinished[mark.signal]
         return returned
@@ -189,6 +210,7 @@ class Handlers:
         if not blamed or blamed[-1] > calls:
             del self._unfinished[number]
             self._returnable.pop(number, None)
+            self._unless_sent.pop(number, None)
         if error is None or (is_cancelled and run.rules == 1):
             return
         if run.rules > 1 and run.handler_error is None and not run.is_failing:
