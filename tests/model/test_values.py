@@ -533,6 +533,12 @@ def test_lengths_that_bytes_only_claim_cost_no_memory_or_time(data):
     [
         ({"a": 1, "b": {2: 3, 4: 5}}, {"b": {4: 5, 2: 3}, "a": 1}, True),
         ({0, 8}, {8, 0}, True),
+        (
+            [{"a": Decimal(1), "b": {"x": 1, "y": 2}}] * 300,
+            [{"b": {"y": 2, "x": 1}, "a": Decimal(1)}, {"a": Decimal(1), "b": {"x": 1, "y": 2}}]
+            * 150,
+            True,
+        ),
         ([{"a": {"x": 1, "y": 2}}], [{"a": {"y": 2, "x": 1}}], True),
         ([{"a": {0, 8}}] * 3, [{"a": {8, 0}}] * 3, True),
         ({frozenset([0, 8]): 2**70, 1: "\ud800"}, {1: "\ud800", frozenset([8, 0]): 2**70}, True),
@@ -542,6 +548,8 @@ def test_lengths_that_bytes_only_claim_cost_no_memory_or_time(data):
         ([1, 2], (1, 2), False),
     ],
 )
-def test_the_canonical_form_ignores_only_the_order_of_sets_and_dicts(one, other, is_same):
+@pytest.mark.parametrize("padding", [0, 5000])
+def test_the_canonical_form_ignores_only_the_order_of_sets_and_dicts(one, other, is_same, padding):
+    one, other = [one, "x" * padding], [other, "x" * padding]
     assert ANY.pack(one) != ANY.pack(other)
     assert (canonical(ANY.pack(one)) == canonical(ANY.pack(other))) is is_same
