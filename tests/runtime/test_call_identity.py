@@ -17,6 +17,7 @@ from durable_actors import (
 from durable_actors.codecs import Combined, Encrypt, Offload
 from durable_actors.model import ids
 from durable_actors.model.values import ANY
+from durable_actors.runtime.instances import lifecycle
 from tests.waiting import waiting_on
 
 
@@ -114,6 +115,19 @@ def test_another_call_in_the_same_place_has_another_key(lives, bank, how):
     results = lives(how, *([order(who)] for who in names))
     assert results == [["whoever" if how == "by id" else who] for who in names]
     assert len(bank.charges) == 2
+
+
+def test_a_run_without_a_salt_gives_another_child_other_keys(lives, bank, monkeypatch):
+    """Such are the runs that began under format 1."""
+    run_state = lifecycle.RunState
+
+    def unsalted(created, elapsed):
+        if created.workflow == "till":
+            created.salt = None
+        return run_state(created, elapsed)
+
+    monkeypatch.setattr(lifecycle, "RunState", unsalted)
+    assert lives("child", [order("alice")], [order("bob")]) == [["alice"], ["bob"]]
 
 
 def test_a_deploy_that_spells_arguments_otherwise_gives_no_key_twice(open_engine, bank):
