@@ -41,11 +41,11 @@ def new_store(source: Path, destination: Path) -> Iterator[Path]:
         with writing(destination):
             draft.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.chmod(0o700)
+            if (original := deed.read(source)) is not None:
+                deed.write(draft, deed.for_a_copy(original))
             yield draft
             if (source / folder.KEYRING).exists():
                 folder.sync(Path(shutil.copy(source / folder.KEYRING, draft)))
-            if (original := deed.read(source)) is not None:
-                deed.write(draft, deed.for_a_copy(original))
             folder.sync(draft)
             if draft != destination:
                 draft.rename(destination)
@@ -66,7 +66,8 @@ def writing(path: Path) -> Iterator[None]:
         raise Refused(f"{path} cannot be written: {error.strerror}") from error
     except (OSError, lmdb.Error) as error:
         code = getattr(error, "errno", getattr(error, "code", 0))
-        kind = Refused if code in (errno.EMFILE, errno.ENFILE, errno.EROFS) else StoreFull
+        is_other = code in (errno.EMFILE, errno.ENFILE, errno.EROFS, errno.ENOENT)
+        kind = Refused if is_other else StoreFull
         raise kind(f"{path} cannot be written: {error}") from error
 
 
