@@ -9,15 +9,15 @@ import contextlib
 import dis
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import lru_cache
-from hashlib import blake2b
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 from durable_actors.model.failures.classes import module_name
 from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.fingerprints import digest, fingerprints, is_library, namespace_of
 
 #: Comes before the module of a script, which does not know its package.
 _ANY_PACKAGE = "."
@@ -41,7 +41,7 @@ def clash(called: Definition, known: Definition) -> str | None:
     if ours is theirs or not (isinstance(ours, FunctionType) and isinstance(theirs, FunctionType)):
         return None
     if _is_in_same_place(ours, theirs):
-        if _essence(ours) == _essence(theirs):
+        if not _differ(ours, theirs):
             return None
         return (
             f"{called} has been defined again with other code, and the engine has the one from "
@@ -56,7 +56,7 @@ def clash(called: Definition, known: Definition) -> str | None:
 
 
 def home_of(definition: Definition) -> str:
-    """Its module and a digest of its code, for a process that does not have the function itself.
+    """Its module and digests of its code, for a process that does not have the function itself.
 
     It is empty if the name is all that counts: for a declaration, an implementation of one, or a
     name that the user gave.
@@ -67,30 +67,69 @@ def home_of(definition: Definition) -> str:
 
 @lru_cache(maxsize=1024)
 def _home(fn: FunctionType) -> str:
-    used = map(fn.__globals__.get, fn.__code__.co_names)
-    # A path often says where the file is, or differs between hosts.
-    essence = _essence(fn), _settings(each for each in used if not isinstance(each, os.PathLike))
-    digest = blake2b(repr(essence).encode(errors="replace"), digest_size=4).hexdigest()
+    digests = fingerprints(fn, _settings(_closed_over(fn)))
+    if not digests:
+        with contextlib.suppress(_Opaque, RecursionError):
+            digests = [digest(_loaded(fn, fn.__globals__, []))]
     module = module_name(fn.__module__)
     is_script = module != fn.__module__ and "." not in module
-    return f"{_ANY_PACKAGE * is_script}{module} {digest}"
+    return f"{_ANY_PACKAGE * is_script}{module} {','.join(digests)}"
+
+
+class _Opaque(Exception):
+    """Nothing shows whether a value is the same as one in another process."""
+
+
+def _loaded(value: Any, home: dict[str, Any], seen: list[object]) -> object:
+    """A function and all that it uses, as they are in memory, where there is no source to read."""
+    kind = type(value)
+    if issubclass(kind, os.PathLike) or kind.__module__ == "logging":
+        return ...  # these say where the module is
+    if _is_constant(value):
+        return repr(value)
+    if issubclass(kind, Definition):
+        return value.name, _loaded(value.source, home, seen)
+    if kind in (tuple, list, dict, set, frozenset):
+        parts = [_loaded(each, home, seen) for each in (value.items() if kind is dict else value)]
+        return sorted(map(repr, parts)) if kind in (set, frozenset) else parts
+    if kind is FunctionType and not is_library(value.__globals__, home):
+        if value in seen:
+            return seen.index(value)
+        seen.append(value)
+        used = [value.__globals__.get(name) for name in _names(value.__code__)]
+        return code_essence(value.__code__), _loaded([*_given(value), *used], home, seen)
+    if kind is ModuleType:
+        return value.__name__
+    is_code = kind in (FunctionType, type(len)) or issubclass(kind, type)
+    if is_code and is_library(namespace_of(sys.modules.get(value.__module__)), home):
+        return value.__module__, value.__qualname__
+    raise _Opaque
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
 
 
 def compare_homes(home: str, known: Definition) -> Literal["same", "moved", "other"]:
     """What `known` is to the function at `home`, which another process has called.
 
-    Within one module, other code is only another release. In another module, the same code has
-    most likely moved, and other code is a namesake, unless the old module still imports it.
+    Within one module, other code is only another release. In another module, the same code with
+    the same helpers and settings has moved. Any other is a namesake, unless the old module still
+    imports it.
     """
-    module, _, digest = home.rpartition(" ")
-    ours, _, our_digest = home_of(known).rpartition(" ")
+    module, _, digests = home.rpartition(" ")
+    ours, _, our_digests = home_of(known).rpartition(" ")
     if module.startswith(_ANY_PACKAGE) or ours.startswith(_ANY_PACKAGE):
         module, ours = (each.rpartition(".")[2] for each in (module, ours))
     if not (module and ours) or module == ours:
         return "same"
     if getattr(sys.modules.get(module), "__dict__", {}).get(known.name) is known:
         return "same"
-    return "moved" if digest == our_digest else "other"
+    shared = set(digests.split(",")) & set(our_digests.split(","))
+    return "moved" if any(shared) else "other"
 
 
 def has_body(definition: Definition) -> bool:
@@ -103,12 +142,8 @@ def _is_other_object(called: object, known: object) -> bool:
     if not (isinstance(called, MethodType) and isinstance(known, MethodType)):
         return False
     one, other = called.__self__, known.__self__
-    return (
-        one is not other
-        and type(one) is type(other)
-        and _settings(getattr(one, "__dict__", {}).values())
-        != _settings(getattr(other, "__dict__", {}).values())
-    )
+    ours, theirs = (getattr(each, "__dict__", {}) for each in (one, other))
+    return type(one) is type(other) and _differ(ours, theirs)
 
 
 def _stands_in(called: Definition, known: Definition) -> bool:
@@ -138,13 +173,43 @@ def _is_in_same_place(one: FunctionType, other: FunctionType) -> bool:
     return is_one_module and one.__qualname__ == other.__qualname__
 
 
-def _essence(fn: FunctionType) -> tuple[object, ...]:
-    """What it does, wherever its lines stand: its code, and the constants that it was given."""
-    given = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+def _differ(one: Any, other: Any, depth: int = 6) -> bool:
+    """Whether two copies in this process have other code or settings.
+
+    A connection, a list or a cache may differ between them, so only constants count, and of two
+    dicts only the keys that both have.
+    """
+    kind = type(one)
+    if one is other or not depth:
+        return False
+    if _is_constant(one) or _is_constant(other):
+        return _settings([one]) != _settings([other])
+    if kind is not type(other):
+        return False
+    if kind is FunctionType:
+        return code_essence(one.__code__) != code_essence(other.__code__) or _differ(
+            _given(one), _given(other), depth - 1
+        )
+    if issubclass(kind, tuple):
+        pairs = zip(one, other, strict=False)
+        return len(one) != len(other) or any(_differ(*pair, depth - 1) for pair in pairs)
+    if kind is dict:
+        return any(_differ(one.get(k), other.get(k), depth - 1) for k in one.keys() & other.keys())
+    for marker in ("__dataclass_fields__", "__struct_fields__", "__pydantic_fields__"):
+        if names := getattr(kind, marker, None):
+            fields = ({name: getattr(each, name, None) for name in names} for each in (one, other))
+            return _differ(next(fields), next(fields), depth)
+    return False
+
+
+def _given(fn: FunctionType) -> tuple[object, ...]:
+    return *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *_closed_over(fn)
+
+
+def _closed_over(fn: FunctionType) -> Iterator[object]:
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
-            given.append(cell.cell_contents)
-    return code_essence(fn.__code__), _settings(given)
+            yield cell.cell_contents
 
 
 def _settings(values: Iterable[object]) -> list[object]:

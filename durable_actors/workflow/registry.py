@@ -85,8 +85,8 @@ class Registry:
         )
         if kind == "other":
             return (
-                f"{news} with other code. If it has moved, give it name={known.name!r} here; "
-                "if not, give one of the two another name="
+                f"{news} with other code, or other helpers or settings. If it has moved, give it "
+                f"name={known.name!r} here; if not, give one of the two another name="
             )
         if (known.name, home) not in self._moved and len(self._moved) < _MOST_VETTED:
             self._moved.add((known.name, home))

@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import itertools
+import os
+import subprocess
 import sys
 import textwrap
 
@@ -249,12 +251,14 @@ def test_code_may_move_or_change_between_processes(open_engine, store, load, mod
     source = MOVING.format(result)
     if how == "named":
         source = source.replace("@activity", "@activity(name='process')")
+        source = source.replace("@workflow", "@workflow(name='main')")
     new = load(module, source)
     if how == "imported":
         load("old", "from new import *")
     open_engine(old.main, threads=0)
     with Worker(store, [new.process]), Client(store) as client:
-        assert client.start(new.main()).result() == result
+        # An engine of the old release cannot know of an import that the new release has kept.
+        assert client.start((old if how == "imported" else new).main()).result() == result
 
 
 def made_for(setting):
@@ -274,7 +278,18 @@ class Gateway:
         return self.region
 
 
-@pytest.mark.parametrize("make", [made_for, lambda region: Gateway(region).pay])
+def made_with(settings):
+    return activity(lambda: settings["region"](), name="pay")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        made_for,
+        lambda region: Gateway(region).pay,
+        lambda region: made_with({"region": lambda: region}),
+    ],
+)
 def test_a_copy_with_other_settings_is_a_namesake(open_engine, make):
     flow = workflow(lambda ctx, region: make(region)(), name="flow")
     engine = open_engine(flow, make("eu"))
@@ -293,3 +308,106 @@ def test_a_script_is_its_module_in_any_package(load):
     script.__spec__, script.__file__ = None, "/somewhere/tasks.py"
     called = load("billing.tasks", GATEWAY.format("as it was"))
     assert Registry([script.send]).clash_with_home(script.send, home_of(called.send)) is None
+
+
+def verdict(called, known):
+    """What a process that has `known` says to a call of `called`. None lets it run."""
+    return Registry([known]).clash_with_home(known, home_of(called))
+
+
+def charging(setup, expression):
+    return f"{setup}\n@activity\ndef charge(n): return {expression}\n"
+
+
+#: What stands in a module beside a function, and the expression that the function returns.
+USES = {
+    "helper": ("def post(): return 'WHO'", "post()"),
+    "helper's constant": ("BANK = 'WHO'\ndef post(): return BANK", "post()"),
+    "dict": ("CONFIG = {'a': ['WHO']}", "CONFIG['a']"),
+    "dict that is filled": ("CONFIG = {}\nCONFIG.update(a='WHO')", "CONFIG['a']"),
+    "item that is set": ("CONFIG = {}\nif True: CONFIG['a'] = 'WHO'", "CONFIG['a']"),
+    "global": ("def use(b):\n global BANK\n BANK = b\nuse('WHO')", "BANK"),
+    "inner scope": ("BANK = 'WHO'", "[(lambda: BANK)() for _ in n]"),
+    "default": ("BANK = 'WHO'\ndef post(BANK=BANK): return BANK", "post()"),
+    "class": ("class Bank:\n def post(self): return 'WHO'", "Bank().post()"),
+    "object": ("import functools\npost = functools.partial(str, 'WHO')", "post()"),
+    "import": ("from WHO_bank import post", "post()"),
+    "star import": ("from WHO_bank import *", "post()"),
+    "module": ("import WHO_bank as bank", "bank.post()"),
+    "activity": ("@activity\ndef post(): return 'WHO'", "post.fn()"),
+}
+OPAQUE = ("class", "object")
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+@pytest.mark.parametrize("use", USES)
+def test_the_same_text_has_moved_only_if_all_that_it_uses_is_the_same(load, use, has_source):
+    def charge(module, who):
+        load(f"{who}_bank", f"def post(): return {who!r}")
+        loaded = load(module, charging(*USES[use]).replace("WHO", who))
+        if not has_source:
+            os.remove(loaded.__file__)
+            os.remove(sys.modules[f"{who}_bank"].__file__)
+        return loaded.charge
+
+    called = charge("old", "eu")
+    assert "other helpers or settings" in verdict(called, charge("namesake", "us"))
+    assert (verdict(called, charge("new", "eu")) is None) == (has_source or use not in OPAQUE)
+    assert verdict(called, charge("old", "us")) is None
+
+
+@pytest.mark.parametrize("source", [("", "__name__"), ("A = __name__\nB = {1: A}", "B[1]")])
+def test_a_function_that_goes_by_its_modules_name_has_not_moved(load, source):
+    assert verdict(*(load(name, charging(*source)).charge for name in ("eu", "us")))
+
+
+def test_a_move_may_leave_helpers_behind_and_change_what_does_not_run(load):
+    helpers = "import logging\nlog = logging.getLogger(__name__)\ndef post(n): log.info(n)\nn = 1"
+    called = load("old", charging(helpers + "\nlogging.disable(0)", "post(n)")).charge
+    home_of(called)
+    load("old", helpers)
+    moved = """
+        from old import post
+        @activity(timeout=5)
+        def charge(n):
+            "It has a docstring now."
+            return post(n)  # and a comment
+    """
+    assert verdict(called, load("new", moved).charge) is None
+
+
+def test_a_move_may_go_with_a_change_in_a_module_that_stays(load):
+    source = charging("from bank import post", "post()")
+    load("bank", "def post(): return 1")
+    home_of(called := load("old", source).charge)
+    load("bank", "def post(): return 2")
+    assert verdict(called, load("new", source).charge) is None
+
+
+STATEFUL = """
+import os, time
+from durable_actors import activity
+from .bank import post
+STARTED, CACHE, KINDS, client = (os.getpid(), time.time()), {}, {"a", "b", "c"}, object()
+@activity
+def charge(n): return post(STARTED, CACHE, KINDS, client, f"{n:>{n}}", n in {"x", "y", "z"})
+"""
+
+
+def test_a_renamed_package_has_the_same_digest_in_any_process(tmp_path):
+    def digests(package, seed, bank):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "tasks.py").write_text(STATEFUL)
+        (tmp_path / package / "bank.py").write_text(f"def post(*given): return {bank!r}")
+        program = (
+            f"import sys; sys.path.append({str(tmp_path)!r}); from {package} import tasks\n"
+            "from durable_actors.workflow.namesakes import home_of\n"
+            f"tasks.CACHE[{seed}] = 1; print(home_of(tasks.charge))"
+        )
+        env = {**os.environ, "PYTHONHASHSEED": str(seed)}
+        home = subprocess.check_output([sys.executable, "-c", program], env=env, timeout=60)
+        return set(home.split()[1].split(b","))
+
+    old = digests("old", 1, "eu")
+    assert old & digests("new", 2, "eu")
+    assert not old & digests("namesake", 1, "us")
