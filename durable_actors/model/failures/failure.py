@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice, zip_longest
-from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,10 +20,10 @@ from msgspec.structs import replace
 
 from durable_actors.model.errors import DurableError, Refused, RetryLater
 from durable_actors.model.failures import classes, tracebacks
+from durable_actors.model.failures.secrets import Secrets, attributes
 from durable_actors.model.failures.tracebacks import MAX_TRACEBACK, clip
 from durable_actors.model.limits import seconds
 from durable_actors.model.payloads.fields import UserText
-from durable_actors.model.redaction import Redactor
 from durable_actors.model.values import ANY
 
 T = TypeVar("T")
@@ -74,9 +73,9 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, error: BaseException) -> Failure:
         """Describe `error`, raised or not. This never raises."""
-        redactor = Redactor()
-        _attempt(partial(_find_secrets, redactor), error, None)
-        chain = [_redacted(link, redactor) for link in _shorten(_chain(error, redactor))]
+        secrets = Secrets()
+        _attempt(partial(secrets.learn, clean=Failure), error, None)
+        chain = [_redacted(link, secrets) for link in _shorten(_chain(error, secrets))]
         failure = replace(chain.pop(), cause=None)
         while chain:
             failure = replace(chain.pop(), cause=failure)
@@ -202,16 +201,7 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
             yield found
 
 
-def _find_secrets(redactor: Redactor, error: BaseException) -> None:
-    """Any attribute or message may quote one, even from an error that `from None` has hidden."""
-    link: BaseException | None = error
-    for _ in range(MAX_CHAIN):
-        if link is not None:
-            _attempt(partial(_data, redactor), link, None)
-            link = link.__context__ if link.__cause__ is None else link.__cause__
-
-
-def _chain(error: BaseException, redactor: Redactor) -> list[Failure]:
+def _chain(error: BaseException, secrets: Secrets) -> list[Failure]:
     """`error` and its causes, outermost first."""
     chain: list[Failure] = []
     seen: set[int] = set()
@@ -220,7 +210,7 @@ def _chain(error: BaseException, redactor: Redactor) -> list[Failure]:
         seen.add(id(link))
         wrapped = _attempt(_wrapped, link, None)
         if wrapped is None or not isinstance(link, Relayed):
-            chain.append(_describe(link, wrapped is not None, redactor))
+            chain.append(_describe(link, wrapped is not None, secrets))
         link = _attempt(_cause, link, None) if wrapped is None else None
         while wrapped is not None:
             chain.append(wrapped)
@@ -249,11 +239,11 @@ def _cause(error: BaseException) -> BaseException | None:
     return cause if isinstance(cause, BaseException) else None
 
 
-def _describe(error: BaseException, wraps: bool, redactor: Redactor) -> Failure:
-    data = _attempt(partial(_data, redactor), error, _NO_DATA)
+def _describe(error: BaseException, wraps: bool, secrets: Secrets) -> Failure:
+    data = _attempt(partial(_data, secrets), error, _NO_DATA)
     name = _attempt(_type_name, error, "") or "Exception"
-    message = _attempt(partial(_message, redactor), error, "") or name
-    ending = _headline(name, message) + _attempt(partial(_remarks, redactor), error, "")
+    message = _attempt(partial(_message, secrets), error, "") or name
+    ending = _headline(name, message) + _attempt(partial(_remarks, secrets), error, "")
     frames: list[str] = _attempt(tracebacks.frames, error, [])
     lineage = _attempt(_lineage, error, Member(()))
     return Failure(
@@ -268,9 +258,9 @@ def _describe(error: BaseException, wraps: bool, redactor: Redactor) -> Failure:
     )
 
 
-def _redacted(failure: Failure, redactor: Redactor) -> Failure:
-    """A wrapped failure, or a note, may quote a secret too."""
-    texts = redactor.text(failure.message), redactor.text(failure.traceback)
+def _redacted(failure: Failure, secrets: Secrets) -> Failure:
+    """A wrapped failure, or a line of code, may quote a secret too."""
+    texts = secrets.known(failure.message), secrets.known(failure.traceback)
     return replace(
         failure, message=clip(texts[0], MAX_MESSAGE), traceback=clip(texts[1], MAX_TRACEBACK)
     )
@@ -291,8 +281,8 @@ def _type_name(error: BaseException) -> str:
     return clip(type(error).__name__.strip(), classes.MAX_NAME)
 
 
-def _message(redactor: Redactor, error: BaseException) -> str:
-    return clip(redactor.text(str(error).strip()), MAX_MESSAGE)
+def _message(secrets: Secrets, error: BaseException) -> str:
+    return clip(secrets.text(str(error).strip(), MAX_MESSAGE), MAX_MESSAGE)
 
 
 def _lineage(error: BaseException) -> Member:
@@ -320,41 +310,25 @@ def _members(error: BaseException) -> tuple[Member, ...]:
     return tuple(replace(member, retry_after=delay) for member, delay in kept)
 
 
-def _remarks(redactor: Redactor, error: BaseException) -> str:
+def _remarks(secrets: Secrets, error: BaseException) -> str:
     """Notes, and the members of a group, whose own message says nothing about them."""
-    lines = [str(note) for note in getattr(error, "__notes__", ())[:MAX_CHAIN]]
+    notes = getattr(error, "__notes__", ())[:MAX_CHAIN]
+    lines = [secrets.text(str(note), MAX_TRACEBACK) for note in notes]
     for member in islice(leaves(error), MAX_CHAIN):
         if member is not error:
-            _attempt(partial(_data, redactor), member, None)
-            name, message = _type_name(member), _attempt(partial(_message, redactor), member, "")
+            name, message = _type_name(member), _attempt(partial(_message, secrets), member, "")
             lines.append(f"  + {_headline(name, message or name)}")
     return "".join(f"\n{line}" for line in lines)
 
 
-def _attributes(error: BaseException) -> dict[str, Any]:
-    """Stored attributes only. A property could do anything."""
-    found = {}
-    for base in type(error).__mro__:
-        for name, slot in vars(base).items():
-            # An AttributeError's `obj` is whatever the code was working on, secrets and all.
-            if isinstance(slot, MemberDescriptorType) and slot is not AttributeError.obj:
-                value = getattr(error, name, None)
-                if value is not None:
-                    found[name] = value
-    return found | vars(error)
-
-
-def _data(redactor: Redactor, error: BaseException) -> bytes:
-    def cleaned(value: object) -> Any:
-        redactor.renew()
-        return redactor.data(value)
-
-    _attempt(cleaned, error.args, None)  # they are not stored, but the message may be made of them
+def _data(secrets: Secrets, error: BaseException) -> bytes:
     kept: dict[str, object] = {}
     room = MAX_DATA - 8  # for the header of the whole
-    for name, value in _attributes(error).items():
-        if type(name) is str and (entry := _attempt(cleaned, {name: value}, None)):
-            packed = None if name.startswith("_") else _attempt(ANY.pack, entry, None)
+    for name, value in attributes(error).items():
+        if type(name) is str and not name.startswith("_"):
+            entry: dict[str, object]
+            entry = _attempt(partial(secrets.data, room=room), {name: value}, {})
+            packed = _attempt(ANY.pack, entry, None) if entry else None
             if packed is not None and len(packed) <= room:
                 kept |= entry
                 room -= len(packed)

@@ -1,0 +1,178 @@
+"""What an exception holds under a secret's name is in no part of its failure."""
+
+import collections
+import itertools
+import json
+import subprocess
+import sys
+from urllib.parse import quote_plus
+
+import msgspec
+import pydantic
+import pytest
+
+from durable_actors.model.failures.failure import ActivityFailed, Failure
+
+S = "Zq81-made-up-9Xk27"
+
+
+class Declined(Exception):
+    def __init__(self, message="no", /, **attributes):
+        super().__init__(message)
+        vars(self).update(attributes)
+
+
+def stored(error):
+    return msgspec.msgpack.encode(Failure.of(error)).decode("latin-1")
+
+
+TEXTS = [
+    "env PGPASSWORD=@ psql",
+    "host=db password=@ user=app",
+    "host=db password = '@' user=app",
+    "Server=db;Password=@",
+    "/a?access_token=@&b=1",
+    "postgres://app:@" + "\0db/x",
+    "ftp --password @ host",
+    "['ftp', '--password', '@']",
+    "[('Cookie', '@'), ('a', 'b')]",
+    '{"secret_key": "@", "a": 1}',
+    '{"SecretAccessKey":"@"}',
+    "GET /\r\nX-Secret-Key: @\r\nHost: a",
+    "GET /\r\napikey: @\r\nHost: a",
+    "sent Authorization: Bearer @ twice",
+    "bad API key: @",
+    "curl -H 'X-Api-Key:@' x",
+    "Config(host='h', password='@')",
+    "env['TOKEN'] = '@'",
+    "<password>@</password>",
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_a_text_loses_the_value_under_a_secrets_name_and_nothing_else(text):
+    given, wanted = (text.replace("@", each).replace("\0", "@") for each in (S, "(hidden)"))
+    wanted = wanted.replace("Bearer ", "")
+    failure = Failure.of(Declined(given, body=given, raw=given.encode(), other=f"<{S}>"))
+    assert failure.message == wanted
+    assert failure.data == {"body": wanted, "raw": wanted.encode(), "other": "<(hidden)>"}
+    assert Failure.of(Declined(wanted)).message == wanted
+
+
+@pytest.mark.parametrize(
+    "secret", [S, f"a'{S}", f'a"{S}', f"a\\{S}\\", f"a b {S}", [S], {"a": [S]}]
+)
+@pytest.mark.parametrize("write", [repr, json.dumps, lambda v: json.dumps(json.dumps(v))])
+def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
+    message = Failure.of(ValueError(write({"password": secret, "user": "ada"}))).message
+    assert "made-up" not in message
+    assert "ada" in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bad token: expired",
+        "InvalidTokenError: Signature has expired",
+        "login() argument password: found int, expected str",
+        '{"max_tokens": 1000000, "token": null}',
+        "no route to https://secrets.example:8200/v1",
+        "missing ['password', 'username']",
+        "ftp --no-password --verbose",
+        "assert token == expected",
+    ],
+)
+def test_a_text_that_only_speaks_of_secrets_stays(text):
+    assert Failure.of(ValueError(text)).message == text
+
+
+class Lazy(Exception):
+    token = property(lambda self: S)
+    password = property(lambda self: 1 / 0)
+
+
+class Slotted:
+    __slots__ = ("token",)
+
+    def __init__(self):
+        self.token = S
+
+
+ERRORS = {
+    "property": lambda: Lazy(f"bad {S}"),
+    "slot": lambda: Declined(f"bad {S}", client=Slotted()),
+    "one cookie": lambda: Declined(f"{S} expired", headers={"Cookie": f"sid={S}; a=b"}),
+    "key": lambda: Declined(token=S, uses={S: 1}),
+    "cut short": lambda: Declined(f"bad {S[:14]}...", token=S),
+    "encoded": lambda: Declined(quote_plus(f"/{S}/"), token=f"/{S}/"),
+    "command": lambda: subprocess.CalledProcessError(1, ["ftp", "--password", S, "host"]),
+    "late": lambda: Declined(S, body=[*({"n": n} for n in range(30_000)), {"token": S}]),
+    "late member": lambda: ExceptionGroup("g", [OSError(S), *[OSError()] * 50, Declined(token=S)]),
+    "long message": lambda: Declined(f"{S} {'x' * 50_000} token={S} {'x' * 50_000}"),
+    "too many": lambda: Declined(S, secrets=[*(f"{n:x}" * 100_000 for n in range(3)), S]),
+}
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_a_secret_is_hidden_wherever_it_is_quoted(name):
+    assert "made-up" not in stored(ERRORS[name]())
+
+
+def test_a_number_is_a_secret_too():
+    failure = Failure.of(Declined("bad pin 98765432", password=98765432, sent=[98765432, 7]))
+    assert (failure.message, failure.data) == ("bad pin (hidden)", {"sent": ["(hidden)", 7]})
+
+
+class Login(pydantic.BaseModel):
+    user: str
+    password: str = pydantic.Field(min_length=30)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"password": S * 2},
+        {"a": "x" * 99, "password": S * 2},
+        {"user": "ada", "password": S},
+        {"user": "ada", "password": "de-up"},
+    ],
+)
+def test_pydantic_does_not_give_its_input_away(given):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        Login(**given)
+    assert "de-up" in str(caught.value)
+    assert "de-up" not in stored(caught.value)
+    assert "for Login" in Failure.of(caught.value).message
+
+
+def test_the_code_in_a_traceback_stays():
+    with pytest.raises(Declined) as caught:
+        raise Declined(token=S.lower())
+    failure = Failure.of(caught.value)
+    assert "Declined(token=S.lower())" in failure.traceback
+    assert Failure.of(ActivityFailed("it", failure)).cause == failure
+
+
+def test_an_object_that_never_ends_is_left_in_the_end():
+    class Endless(collections.UserDict):
+        def items(self):
+            return ((n, n) for n in itertools.count())
+
+    assert "made-up" not in stored(Declined(S, rows=Endless(), sent=[[{"token": S}]]))
+
+
+@pytest.mark.parametrize(
+    "unit", ["token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} "]
+)
+def test_the_work_grows_no_faster_than_the_text(unit):
+    def calls(size):
+        error = Declined("token=" + "".join(unit.replace("{n}", f"{n:06}") for n in range(size)))
+        events = []
+        sys.setprofile(lambda *event: events.append(None))
+        try:
+            Failure.of(error)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(4_000) < 5 * calls(1_000)
