@@ -19,7 +19,7 @@ from durable_actors.model.values import wire
 from durable_actors.model.values.equality import alike, covers, equal
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
 from durable_actors.model.values.records import Layout, Left, RecordShape, State
-from durable_actors.model.values.shape import Misfit, Walk
+from durable_actors.model.values.shape import Misfit, Walk, misfit_for
 
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
 
@@ -193,7 +193,7 @@ class Deriving(RecordShape):
     def _rejected(self, error: Exception) -> Misfit:
         # The error's own text may quote the value.
         problem = f"rebuilding {self.name} raised {type(error).__name__}"
-        misfit = Misfit(problem, "Make the class accept the values of its own fields")
+        misfit = misfit_for(error)(problem, "Make the class accept the values of its own fields")
         if type(error).__name__ == "ValidationError" and hasattr(error, "error_count"):
             first = [*error.errors()[0]["loc"], None][0]  # type: ignore[attr-defined]
             return misfit.within(f".{first}") if first in self._fields else misfit

@@ -27,7 +27,7 @@ from durable_actors.model.values.classes import BY_NAME
 from durable_actors.model.values.equality import equal, same_data
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.scope import Scope, Unresolved, innermost, scope_of, signature_of
-from durable_actors.model.values.shape import REFUSED, Misfit, Shape, Walk, refusal
+from durable_actors.model.values.shape import REFUSED, Invalid, Misfit, Shape, Walk, refusal
 from durable_actors.model.values.wire import decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -132,17 +132,19 @@ class Parameters:
             args, kwargs = (tree, {}) if type(tree) is list else _split(**tree)
         except REFUSED:
             raise refusal(ValueError(), f"the arguments of {self._name}") from None
+        values, walk = [], walk or Walk()
         try:
             slots = self._layout(len(args), kwargs)
         except TypeError:
+            walk.has_other_form = True
             raise self._unbound(len(args), kwargs) from None
-        values, walk = [], walk or Walk()
         try:
             for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
                 values.append(
                     part if type(part) in shape.direct else shape.load_whole(part, 0, walk)
                 )
         except REFUSED as error:
+            walk.has_other_form = isinstance(error, Misfit) and not isinstance(error, Invalid)
             raise refusal(error, what) from None
         if not kwargs:
             self._remember(args, slots)

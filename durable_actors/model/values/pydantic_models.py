@@ -32,7 +32,7 @@ from durable_actors.model.values.records import (
     is_empty_container,
 )
 from durable_actors.model.values.scope import scope_of
-from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Walk
+from durable_actors.model.values.shape import Invalid, LazyShape, Misfit, Shape, Walk, misfit_for
 
 _PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
 _parts = attrgetter(*_PARTS)
@@ -80,7 +80,7 @@ class Parsed(Shape):
         try:
             return self._adapter.validate_python(plain, strict=False)
         except Exception:
-            raise Misfit(f"found {type(plain).__name__} that does not parse as its type") from None
+            raise Invalid(f"found {type(plain).__name__} that does not parse as its type") from None
 
 
 class _AnyWay(LazyShape):
@@ -251,7 +251,7 @@ class ModelShape(Deriving):
             return self._cls.model_validate(plain, strict=False, by_name=True, by_alias=by_alias)
         except sys.modules["pydantic_core"].ValidationError as error:
             first = error.errors()[0]
-            misfit = Misfit(f"pydantic reports {first['type']!r} for {self.name}")
+            misfit = misfit_for(error)(f"pydantic reports {first['type']!r} for {self.name}")
             raise self._placed(misfit, first["loc"], plain) from None
         except Exception as error:
             raise self._rejected(error) from None

@@ -23,6 +23,11 @@ from durable_actors.model.values import wire
 MAX_DEPTH = 100
 _SHORTEST_TABLE = 3
 _COMPACT = (wire.TABLE, wire.DECIMALS)
+#: How the names of pydantic's errors end that are about fields, types and choices.
+_PYDANTIC_FORM = (
+    *("missing", "_argument", "extra_forbidden", "_type", "enum", "literal_error"),
+    *("union_tag_invalid", "union_tag_not_found"),
+)
 
 
 class Walk(msgspec.Struct):
@@ -32,6 +37,8 @@ class Walk(msgspec.Struct):
     is_first: bool = False
     #: An object was made from plain data, which may have run its class's code.
     has_validated: bool = False
+    #: Arguments were refused for their number, names or types, which other code might take.
+    has_other_form: bool = False
     #: Plain data was made from an object of this class, if `may_strip`.
     stripped: str = ""
     may_strip: bool = True
@@ -61,7 +68,7 @@ class Misfit(Exception):
         self.path: tuple[str, ...] = ()
 
     def within(self, step: str) -> Misfit:
-        misfit = Misfit(self.problem, self.advice)
+        misfit = (Invalid if type(self) is Invalid else Misfit)(self.problem, self.advice)
         misfit.path = (step, *self.path)
         return misfit
 
@@ -72,6 +79,19 @@ class WrongType(Misfit):
     def __init__(self, found: str, expected: str) -> None:
         super().__init__(f"found {found}, expected {expected}")
         self.found = found
+
+
+class Invalid(Misfit):
+    """The value has the right form, and a validator has rejected it."""
+
+
+def misfit_for(error: Exception) -> type[Misfit]:
+    """Whether what a class raised, when it was given plain data, is a verdict on that data."""
+    if type(error).__name__ == "ValidationError" and hasattr(error, "error_count"):
+        kinds = [each["type"] for each in error.errors()]  # type: ignore[attr-defined]
+        return Misfit if all(kind.endswith(_PYDANTIC_FORM) for kind in kinds) else Invalid
+    # A constructor that lacks an argument raises `TypeError`.
+    return Misfit if type(error) in (TypeError, NameError, AttributeError) else Invalid
 
 
 def type_name(kind: type) -> str:
