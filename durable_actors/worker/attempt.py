@@ -88,7 +88,9 @@ class Attempt(msgspec.Struct, eq=False):
         try:
             arguments = parameters.unpack(task.validated or task.arguments, "", walk)
         except BadValue as error:
-            if not (task.is_typed or task.validated):
+            # Data that nobody has validated yet may really be bad. Any other misfit is a slip in
+            # the caller's code or in ours, which must not set off undos.
+            if not (task.is_typed or task.validated or walk.has_other_form):
                 raise
             raise WorkerUnfit(f"its arguments do not fit the worker's code: {error}") from None
         if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):

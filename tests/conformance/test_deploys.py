@@ -380,7 +380,8 @@ def test_an_activity_whose_time_has_run_out_is_not_started(host, option):
     assert not ran
 
 
-def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host, caplog):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host, caplog, is_named):
     @activity(name="ship")
     def declared(order: str) -> str: ...
 
@@ -394,9 +395,7 @@ def test_a_call_waits_for_a_worker_that_can_take_its_arguments(host, caplog):
 
     @workflow
     async def order(ctx):
-        with pytest.raises(ActivityFailed, match="carrier"):
-            await activity.named("ship")("unchecked")
-        return await declared("a")
+        return await (activity.named("ship") if is_named else declared)("a")
 
     handle = host.open(order, newer).start(order())
     until(lambda: "do not fit the worker's code" in caplog.text)
