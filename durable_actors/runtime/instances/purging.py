@@ -3,11 +3,13 @@
 An instance that is closed and has nothing left running joins a queue, in order of *uptime*, so
 that no wall clock, however wrong, can make it old. A child whose parent's run is still open, or
 could be redriven, steps out of the queue when its turn comes. It is put back when that run is gone.
-One whose undos have failed steps out too, until it is redriven.
+One whose undos have failed steps out too, until it is redriven, and a filter takes it only by its
+tag.
 """
 
 from __future__ import annotations
 
+import logging
 import math
 from itertools import islice
 
@@ -59,11 +61,19 @@ def on_purge_matching(cache: Cache, request: PurgeMatching, reply: Reply) -> Non
     services = cache.services
     found, start = listing.matching(services.tables, request.filter, PAGE)
     tally = Tally(0, start)  # the actors add to it before it is sent
+    owing = []
     for number, record in found:
         closed = describe.moment(record.closed or 0)
         is_in_span = (request.closed_since or closed) <= closed <= (request.closed_by or closed)
-        if record.done_at is not None and is_in_span and not _is_needed(services, record, _OPEN):
+        if record.done_at is None or not is_in_span or _is_needed(services, record, _OPEN):
+            continue
+        if _owes_undos(record) and UNDO_TAG not in request.filter.tags:
+            owing.append(repr(record.id))
+        else:
             _prune(cache, number, tally)
+    if owing:
+        news = "purge leaves what still owes undos: %s. Redrive it, or purge by id or the tag %s"
+        services.batch.log(logging.WARNING, news, ", ".join(owing), f"{UNDO_TAG}=failed")
     services.batch.answer(request, reply, tally)
 
 
