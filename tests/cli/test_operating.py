@@ -377,3 +377,50 @@ def test_an_age_given_to_purge_counts_from_the_close(cli, open_engine, clock, wo
     long.terminate()
     cli.json("purge", *words.split(), "--yes")
     assert {info.id for info in engine.instances()} == {"old", "long"} - set(purged.split())
+
+
+@activity
+def refund():
+    raise OSError("the bank is down")
+
+
+@workflow
+async def sale(ctx, owes: bool):
+    if owes:
+        ctx.undo(refund(), retry=None)
+    raise ValueError
+
+
+@pytest.fixture
+def sales(open_engine, do):
+    engine = open_engine(sale, refund)
+    for name in ("owes", "owes too", "settled"):
+        engine.start(sale(name != "settled"), name)
+    until(lambda: len(list(engine.instances("failed"))) == 3)
+    return engine
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_purging_many_leaves_what_owes_undos_unless_it_is_asked_for(do, sales, is_offline):
+    if is_offline:
+        sales.close()
+    printed = do("purge --all --yes")
+    assert "Purged 1 instance." in printed.out + printed.err
+    assert "Leaving 2 instances with undos still owed" in printed.err
+    assert "Leaving 2 instances" in do("purge --status failed --yes").err
+    do("purge owes")
+    assert do("purge --tag durable.undo=failed --yes --json") == {"matched": 1, "count": 1}
+
+
+def test_so_does_the_engine(sales, caplog):
+    assert (sales.purge("failed"), sales.purge(all=True)) == (1, 0)
+    until(lambda: "still owes undos: 'owes too', 'owes'" in caplog.text)
+    assert sales.purge(tags={"durable.undo": "failed"}) == 2
+
+
+def test_show_stops_advising_a_redrive_that_has_been_made(do, sales):
+    sales.close()
+    do(suggested(do("show owes"), "redrive"))
+    printed = do("show owes")
+    assert "durable-actors redrive" not in printed.out
+    assert suggested(printed, "serve")

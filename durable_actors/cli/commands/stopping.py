@@ -22,7 +22,8 @@ from durable_actors.cli.rendering.phrases import counted
 from durable_actors.cli.rendering.progress import working
 from durable_actors.client.handles import Handle
 from durable_actors.model.errors import NotFound, Refused
-from durable_actors.model.info import Status
+from durable_actors.model.info import Info, Status
+from durable_actors.model.labels import UNDO_TAG
 
 _PURGE_STEP = 1_000
 _EXAMPLES = 3
@@ -89,7 +90,8 @@ def purge(
 ) -> None:
     """Delete closed instances, and free their ids.
 
-    An age, as in --until 30d, counts from an instance's close.
+    An age, as in --until 30d, counts from an instance's close. Instances that still owe undos are
+    left, unless you give their id or --tag durable.undo=failed.
     """
     _check_choice(instance_id, matching, is_all)
     if instance_id is not None:
@@ -97,7 +99,22 @@ def purge(
             find(source, instance_id).purge()
         return output.report(f"Purged {instance_id!r}.", id=instance_id, count=1)
     matching = _narrowed(matching, is_open=False).with_ages_from_close()
-    if not (chosen := _choose(output, place, matching, "purge", yes)):
+    owing: list[str] = []
+
+    def is_spared(info: Info) -> bool:
+        is_owing = info.has_undos_left and info.status is not Status.TERMINATED
+        if is_left := is_owing and UNDO_TAG not in matching.tags:
+            owing.append(info.id)
+        return is_left
+
+    chosen = _choose(output, place, matching, "purge", yes, is_spared)
+    if owing:
+        found = place.command("list", "--tag", f"{UNDO_TAG}=failed")
+        say(
+            f"Leaving {counted(len(owing), 'instance')} with undos still owed. Redrive them, or "
+            f"purge them by id or by this tag: {found}"
+        )
+    if not chosen:
         return
     # Spans of creation time move the bar, and keep out whatever was started after the count.
     times = sorted((each.created for each in chosen.values()), reverse=True)
@@ -121,7 +138,8 @@ def purge(
             advance(done)
     news = f"Purged {counted(count, 'instance')}."
     if count < len(chosen):
-        news += " Children of open instances, and those whose activities still run, are left."
+        news += " Children of instances that are open or owe undos are left, as are those whose "
+        news += "activities still run."
     output.report(news, matched=len(chosen), count=count)
 
 
@@ -139,12 +157,18 @@ def _narrowed(matching: Filter, is_open: bool) -> Filter:
 
 
 def _choose(
-    output: Output, place: Place, matching: Filter, verb: str, yes: bool
+    output: Output,
+    place: Place,
+    matching: Filter,
+    verb: str,
+    yes: bool,
+    is_spared: Callable[[Info], bool] | None = None,
 ) -> dict[str, _Times]:
     """The ids that the user agrees to, each with its times. It holds no lock."""
     with place.reader() as reader:
         with working("Counting"):
-            chosen = {info.id: _Times(info.created, info.closed) for info in matching.infos(reader)}
+            infos = (info for info in matching.infos(reader) if not (is_spared and is_spared(info)))
+            chosen = {info.id: _Times(info.created, info.closed) for info in infos}
         if not chosen:
             nothing = f"Nothing to {verb}{matching.hint(reader)}"
             output.report(nothing, matched=0, count=0)

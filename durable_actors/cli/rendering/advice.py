@@ -37,7 +37,8 @@ def steps(info: Info, place: Place, has_engine: bool) -> list[Remedy]:
 
 
 def _steps(info: Info, place: Place, has_engine: bool) -> Iterator[Remedy]:
-    if info.has_undos_left:
+    # The tag stays on a redriven instance until its undos have succeeded.
+    if info.has_undos_left and not info.status.is_open:
         why = "Once the cause is fixed, run the undos that did not succeed again:"
         yield Remedy(why, (place.command("redrive", info.id),))
     elif info.status is Status.FAILED:
