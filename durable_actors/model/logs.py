@@ -18,11 +18,12 @@ def is_private(codec: Codec | None) -> bool:
     return codec is not None and type(codec).encode is not Codec.encode
 
 
-def loggable(codec: Codec | None, told: Failure | str) -> str:
-    """A failure, reason or note as a log line may have it."""
+def loggable(codec: Codec | None, told: Failure | str, gist: str = "") -> str:
+    """A failure, reason or note as a log line may have it. `gist` has none of the user's data."""
     if not is_private(codec):
         return printable(str(told))
-    return printable(f"{told.type} {_WITHHELD}") if isinstance(told, Failure) else _WITHHELD
+    gist = told.type if isinstance(told, Failure) else gist
+    return printable(f"{gist} {_WITHHELD}".lstrip())
 
 
 class Log(logging.LoggerAdapter[logging.Logger]):
