@@ -349,6 +349,8 @@ class Published(_Event):
 
 class Noted(_Event):
     text: str
+    #: What has happened, with none of the user's data, for a log that may not have `text`.
+    gist: str = ""
 
 
 Settlement = CallCompleted | CallFailed | CallCancelled

@@ -44,3 +44,10 @@ def test_messages_reasons_and_notes_are_withheld(open_engine, tmp_path, caplog, 
     assert CARD in handle.info().reason
     assert handle.id in caplog.text
     assert (CARD in caplog.text) != is_encrypted
+
+
+def test_a_withheld_note_still_says_that_an_undo_failed(open_engine, caplog):
+    engine = open_engine(undoing, parse, codec=Encrypt({"k": bytes(32)}, "k"))
+    with pytest.raises(WorkflowFailed):
+        engine.start(undoing(CARD)).result()
+    assert "the undo activity 'parse' failed: ActivityFailed (withheld" in caplog.text

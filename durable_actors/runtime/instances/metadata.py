@@ -20,15 +20,14 @@ from durable_actors.runtime.turn.effects import WakeRequests
 MAX_NOTES = 50
 
 
-def note(instance: Instance, text: str) -> None:
+def note(instance: Instance, text: str, gist: str = "has a note") -> None:
     instance.amend(notes=[*instance.record.notes, text][-MAX_NOTES:])
-    instance.batch.log(
-        logging.WARNING, "%s: %s", str(instance), loggable(instance.services.settings.codec, text)
-    )
+    news = loggable(instance.services.settings.codec, text, gist)
+    instance.batch.log(logging.WARNING, "%s: %s", str(instance), news)
 
 
 def on_noted(instance: Instance, notice: events.Noted) -> None:
-    note(instance, notice.text)
+    note(instance, notice.text, notice.gist)
 
 
 def set_progress(instance: Instance, notice: events.ProgressSet) -> None:

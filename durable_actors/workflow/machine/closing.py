@@ -82,7 +82,7 @@ class Closing:
         self._has_heard_handler = True
         if self.closed.ending == "failed":
             news = f"a signal handler raised {Failure.of(error)} too"
-            self._run.outputs.append(Noted(printable(news)))
+            self._run.outputs.append(Noted(printable(news), "a signal handler raised too"))
         else:
             self.closed = _failed(error)
 

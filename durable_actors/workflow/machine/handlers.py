@@ -195,7 +195,7 @@ class Handlers:
             run.handler_error = error
         else:
             news = f"the handler of signal {name!r} at {branch._line} raised {Failure.of(error)}"
-            run.outputs.append(Noted(printable(news)))
+            run.outputs.append(Noted(printable(news), f"the handler of signal {name!r} raised"))
 
     def start_update(self, event: UpdateAccepted) -> None:
         run = self.run

@@ -64,7 +64,8 @@ def undo_all(starter: Starter, undos: Undos) -> Flow[None]:
                 undo._call.arguments = task._arguments  # as recorded: the key depends on them
         except Exception as error:
             undo._failure = Failure.of(error)
-            starter.run.outputs.append(Noted(undo._describe()))
+            gist = f"the undo {undo._call.definition} failed: {undo._failure.type}"
+            starter.run.outputs.append(Noted(undo._describe(), gist))
         else:
             del undos[undo]
 
