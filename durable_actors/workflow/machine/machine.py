@@ -41,7 +41,7 @@ T = TypeVar("T")
 _ANSWERS = events.CallCompleted, events.TimerFired, events.CallFailed, events.CallCancelled
 
 #: How many times its packed size a value may take as objects, and what a step adds besides.
-_EXPANSION, _STEP = 4, 16
+_EXPANSION, _STEP = 4, 32
 #: What a machine refers to and shares with others.
 SHARED = (Registry, Definition, Shape, Parameters)
 

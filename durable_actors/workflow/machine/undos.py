@@ -62,7 +62,8 @@ def undo_all(starter: Starter, undos: Undos) -> Flow[None]:
             yield task
         except Exception as error:
             undo._failure = Failure.of(error)
-            starter.run.outputs.append(Noted(undo._describe()))
+            gist = f"the undo {undo._call.definition} failed: {undo._failure.type}"
+            starter.run.outputs.append(Noted(undo._describe(), gist))
         else:
             del undos[undo]
 
