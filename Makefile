@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test test-bundle test-temporal api-docs lint pytest demo bench bench-peers simulate
+.PHONY: test test-bundle test-temporal api-docs lint pytest demo bench bench-bounds bench-peers simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -50,6 +50,9 @@ BENCH := $(if $(wildcard .peers/venv/installed)$(filter bench-peers,$(MAKECMDGOA
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+bench-bounds: $(VENV)/installed
+	$(VENV)/bin/python -m benchmarks.bounds $(ARGS)
 
 bench-peers: .peers/venv/installed
 	sh benchmarks/peers/install-servers .peers

@@ -136,7 +136,8 @@ class EngineOperations:
         """Delete the closed instances that match, and count them.
 
         `closed_since` and `closed_by` bound the time of the close. With no filter, `all=True` is
-        needed. Children of a run that is still open are left. Each goes whole or not at all.
+        needed. Children of a run that is still open are left, and so are instances that owe undos,
+        unless `tags` asks for them. Each goes whole or not at all.
         """
         matching, count = arguments.list_instances(status, workflow, tags, since, until), 0
         request = arguments.purge_matching(matching, closed_by, closed_since, all)

@@ -56,6 +56,7 @@ class Stage:
         if self.queues.reports:
             return 0
         services, waits = self.loop.services, [self._rate_opens_in]
+        waits.append(self.loop.retention_due() - services.batch.now.uptime)
         # The loop's own answer is capped, and a year of empty minutes would take too long.
         for clock, time in ((ELAPSED, services.batch.now.elapsed), (WALL, services.batch.now.wall)):
             if (due := services.alarms[clock].earliest()) is not None:

@@ -13,6 +13,7 @@ from durable_actors import (
     workflow,
 )
 from durable_actors.codecs import Offload
+from durable_actors.runtime.visibility import describe
 from tests.codecs.sample import (
     BIG,
     CODE,
@@ -133,3 +134,17 @@ def test_a_refused_request_that_may_be_sent_again_keeps_its_blob(store, blobs, c
             engine.start(again(BIG, 0), id="a")
         until(lambda: files(blobs) == kept)
         assert len(kept) == 1
+
+
+def test_reading_ahead_stops_at_the_first_blob(open_engine, tmp_path, monkeypatch):
+    @workflow
+    def make(ctx, size: int) -> bytes:
+        return bytes(size)
+
+    pages, results = [], describe.results
+    monkeypatch.setattr(describe, "results", lambda *a: pages.append(results(*a)) or pages[-1])
+    engine, sizes = open_engine(make, codec=Offload(tmp_path / "b", threshold=100)), [1, 1, 1, 200]
+    handles = engine.start_many([make(size) for size in sizes * 5])
+    until(lambda: engine.status().instances["completed"] == 20)
+    assert [len(handle.result()) for handle in handles] == sizes * 5
+    assert sum(map(len, pages)) == 14

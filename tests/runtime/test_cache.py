@@ -142,7 +142,7 @@ def test_one_turn_does_not_keep_all_that_it_starts(open_engine, monkeypatch):
     monkeypatch.setattr(cache.Cache, "flush", lambda it: sizes.append(len(it.live)) or flush(it))
     engine = open_engine(job, double, cache_memory=10 * cache.BASE_BYTES)
     handles = engine.start_many([job(number) for number in range(300)])
-    assert next(size for size in sizes if size) == 10
+    assert next(size for size in sizes if size) == 5
     assert [handle.result() for handle in handles] == list(range(0, 600, 2))
     until(lambda: engine.status().cache.bytes == 0)
 

@@ -14,6 +14,7 @@ from durable_actors import (
     StoreFull,
     StreamTrimmed,
     maintenance,
+    testing,
     workflow,
 )
 from durable_actors.codecs import Offload
@@ -213,3 +214,12 @@ def test_a_reader_that_outlives_a_restore_is_told(open_engine, store, tmp_path):
 def test_a_bad_retention_is_refused(given):
     with pytest.raises(BadValue, match=r"[Rr]etention"):
         Retention(**given)
+
+
+def test_virtual_time_expires_keys():
+    with testing.VirtualEngine([account], retention=Retention(keys=HOUR)) as engine:
+        handle = engine.start(account())
+        for seconds in (0, 0.5 * HOUR, HOUR):
+            engine.advance(seconds)
+            handle.send("add", (), key="k")
+        assert handle.query("total") == 2

@@ -18,6 +18,7 @@ from durable_actors import (
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.instances import redrive
 from durable_actors.runtime.turn import pacing
+from durable_actors.runtime.visibility import listing
 from durable_actors.workflow.machine.mailbox import Mailbox
 from tests.waiting import kinds, until, waiting_on
 
@@ -331,3 +332,16 @@ def test_waiting_on_many_names_looks_at_each_a_few_times(open_engine, monkeypatc
         handle.send(name, value)
     assert handle.result() == list(range(200))
     assert len(looks) < 5 * 200
+
+
+def test_a_list_of_long_histories_comes_in_short_pages(open_engine, monkeypatch):
+    monkeypatch.setattr(listing, "_PAGE_ENTRIES", 10)
+    pages, page = [], listing.page
+    monkeypatch.setattr(listing, "page", lambda *given: pages.append(page(*given)) or pages[-1])
+    add = adder(lambda number: None)
+    engine = open_engine(add)
+    handles = engine.start_many([add() for _ in range(6)])
+    for handle in handles * 5:
+        handle.send("n", 1)
+    assert [info.id for info in engine.instances()] == [handle.id for handle in handles[::-1]]
+    assert [len(each.infos) for each in pages] == [2, 2, 2]

@@ -203,3 +203,22 @@ def test_signals_that_a_failure_returns_count_as_unread(open_engine):
     assert handle.info().unread_signals == {"slow": 2}
     with pytest.raises(Refused, match="max_unread_signals"):
         handle.send("slow")
+
+
+def test_the_result_of_an_update_is_found_with_no_time_to_wait(open_engine):
+    @workflow
+    async def gate(ctx) -> None:
+        async def never():
+            await ctx.receive("never")
+
+        ctx.on_update("now", lambda: 1)
+        ctx.on_update("never", never)
+        await ctx.receive("end")
+
+    handle = open_engine(gate).start(gate())
+    handle.update("now", key="ended")
+    with pytest.raises(TimeoutError):
+        handle.update("never", key="open", timeout=0)
+    assert handle.update_result("ended", timeout=0) == 1
+    with pytest.raises(TimeoutError, match="has not ended yet"):
+        handle.update_result("open", timeout=0)

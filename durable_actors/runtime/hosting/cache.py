@@ -105,7 +105,9 @@ class Cache:
 
     def spill(self, actor: Hosted) -> None:
         """Write the newest actor and let go of it, in a turn that makes too many to keep."""
-        if len(self._touched) * BASE_BYTES > max(self.services.settings.cache_memory, _LEAST_TURN):
+        if len(self._touched) * BASE_BYTES > max(
+            self.services.settings.cache_memory // 2, _LEAST_TURN
+        ):
             assert self.ready[-1] is actor
             actor.flush()
             del self._touched[self.ready.pop().number]

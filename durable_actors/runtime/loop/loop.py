@@ -158,6 +158,10 @@ class Loop:
         """The store was full at the last try."""
         return self._intake.is_backing_off
 
+    def retention_due(self) -> float:
+        """The uptime at which there is next something to delete."""
+        return min(self.services.sweep.due, self._expiry.due())
+
     def time_to_wait(self) -> float:
         now, services = self._clock.read(), self.services
         longest = _WAIT_IN_DOUBT if self._clock.is_in_doubt else LONGEST_WAIT
@@ -165,7 +169,7 @@ class Loop:
             if not services.pacing.must_wait(_Unwinding.WORKFLOW):
                 return 0
             longest = SUSPICION
-        wait = min(longest, min(services.sweep.due, self._expiry.due()) - now.uptime)
+        wait = min(longest, self.retention_due() - now.uptime)
         if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:

@@ -6,12 +6,14 @@ wall clock steps, so a span of time is first narrowed to a span of numbers.
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from durable_actors.model.info import Status
+from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.info import Info, Status
 from durable_actors.model.labels import tag_text
 from durable_actors.model.requests import InfoPage, ListInstances
 from durable_actors.runtime.clock import Now
@@ -22,15 +24,24 @@ from durable_actors.runtime.visibility import describe
 _PAGE = 200
 #: A filter that matches little must not hold the engine up, so a page may come back short.
 _PAGE_SCAN = 5_000
+#: Nor must long histories, from which the waits of open instances are worked out.
+_PAGE_ENTRIES = 20_000
 
 
 def page(
     tables: Tables[Any], request: ListInstances, now: Now, is_offered: describe.IsOffered
 ) -> InfoPage:
     found, start = matching(tables, request, _PAGE)
-    return InfoPage(
-        [describe.describe_stored(tables, *each, now, is_offered) for each in found], start
-    )
+    infos: list[Info] = []
+    entries = 0
+    for number, record in found:
+        if entries > _PAGE_ENTRIES:
+            return InfoPage(infos, number)
+        infos.append(describe.describe_stored(tables, number, record, now, is_offered))
+        if record.status.is_open:
+            with contextlib.suppress(StoreDamaged):  # its description says so
+                entries += tables.history_length(number, record.run)
+    return InfoPage(infos, start)
 
 
 def matching(
