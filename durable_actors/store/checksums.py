@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from struct import Struct
 from zlib import crc32
 
@@ -10,11 +11,23 @@ from durable_actors.model.errors import StoreDamaged
 Bytes = bytes | memoryview
 
 _SEAL = Struct(">II")
+SEAL_BYTES = _SEAL.size
+_INVERTED = 0xFFFFFFFF
 
 
 def seal(key: bytes, value: bytes) -> bytes:
     of_key = crc32(key)
     return _SEAL.pack(of_key, crc32(value, of_key)) + value
+
+
+def seal_manifest(key: bytes, manifest: bytes) -> bytes:
+    """Its second checksum is inverted, so that no value can pass for a manifest."""
+    of_key = crc32(key)
+    return _SEAL.pack(of_key, crc32(manifest, of_key) ^ _INVERTED) + manifest
+
+
+def is_manifest(key: Bytes, stored: Bytes) -> bool:
+    return seal_manifest(bytes(key), bytes(stored[_SEAL.size :])) == stored
 
 
 def checksum_of(sealed: Bytes) -> bytes:
@@ -28,13 +41,16 @@ def has_sound_key(key: Bytes, sealed: Bytes) -> bool:
         return False
     first, second = _SEAL.unpack_from(sealed)
     of_key = crc32(key)
-    return bool(first == of_key or second == crc32(sealed[_SEAL.size :], of_key))
+    return bool(first == of_key or second ^ crc32(sealed[_SEAL.size :], of_key) in (0, _INVERTED))
 
 
-def unseal(key: Bytes, sealed: Bytes) -> bytes:
+def unseal(key: Bytes, sealed: Bytes, join: Callable[[Bytes, Bytes], Bytes] | None = None) -> bytes:
+    """`join` gives the sealed value for a manifest. It is asked only if the seal does not match."""
     value, of_key = bytes(sealed[_SEAL.size :]), crc32(key)
     if _SEAL.pack(of_key, crc32(value, of_key)) != sealed[: _SEAL.size]:
-        raise damaged(key)
+        if join is None:
+            raise damaged(key)
+        return unseal(key, join(key, sealed))
     return value
 
 

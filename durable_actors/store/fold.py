@@ -7,6 +7,7 @@ come first, since in a full store they make the room for the rest.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ import msgspec
 from durable_actors.store import keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.layer import Layer
+from durable_actors.store.pieces.manifests import PAGE
+from durable_actors.store.pieces.writing import FREED_PAGES, Pieces, Room
 
 #: A log is cut into chunks of about this size, so that it can be read piece by piece.
 _CHUNK_BYTES = 32 * 1024
@@ -56,24 +59,29 @@ class Fold:
                     break
         return not self._ahead
 
-    def write_slice(self, txn: lmdb.Transaction[bytes], data: Any, key_tree: Any) -> None:
-        # A key leaves the second tree first, since it must never be there without its row.
-        cursors, puts = (txn.cursor(key_tree), txn.cursor(data)), []
+    def write_slice(
+        self, txn: lmdb.Transaction[bytes], data: Any, key_tree: Any, room: Room = Room.AMPLE
+    ) -> None:
+        pieces, puts = Pieces(txn, data, key_tree, room), []
         self._done, budget = 0, self._most
         for write in self._ahead:
+            # A key leaves the second tree first, since it must never be there without its row.
             if isinstance(write, bytes):
+                if pieces.exist and not pieces.release(write):
+                    break
                 txn.delete(write, db=key_tree)
                 txn.delete(write, db=data)
             elif isinstance(write, _Drop):
-                for cursor in cursors:
-                    cursor.set_range(write.name)
-                    while budget and cursor.key().startswith(write.name):
-                        cursor.delete()
-                        budget -= 1
+                budget = _drop(txn.cursor(key_tree), write.name, budget)
+                budget = _drop(txn.cursor(data), write.name, budget, pieces)
                 if not budget:
                     break  # the next slice goes on with it
-            else:
-                puts.append(write)
+            # A fold that is done again may have no room for a second copy of a row.
+            elif not (pieces.is_cramped and pieces.has(*write)):
+                key, sealed = write
+                if pieces.exist and not pieces.release(key):
+                    break
+                puts.append((key, pieces.add(key, sealed)) if len(sealed) > room else write)
             self._done, budget = self._done + 1, budget - 1
             if not budget:
                 break
@@ -90,10 +98,44 @@ class Fold:
         return was > 1
 
     def trim(self, txn: lmdb.Transaction[bytes], journal: Any) -> None:
-        # In one go: a part of the journal would hide newer data beneath it.
         cursor, last = txn.cursor(journal), self.last_record.to_bytes(8)
         while cursor.first() and cursor.key() <= last:
             cursor.delete()
+
+
+def _drop(
+    cursor: lmdb.Cursor[bytes], name: bytes, budget: int, pieces: Pieces | None = None
+) -> int:
+    """Delete a table's rows from one tree. Returns what is left of the budget."""
+    cursor.set_range(name)
+    while budget and (key := cursor.key()).startswith(name):
+        if pieces is not None and pieces.exist and not pieces.release(key):
+            return 0
+        cursor.delete()
+        budget -= 1
+    return budget
+
+
+def trim(cursor: lmdb.Cursor[bytes], pieces: Pieces, last_record: int) -> None:
+    """Delete the journal's folded records, or if the store is cramped, only the first of them.
+
+    The head must say that all are folded, since a part of them would hide newer data beneath it.
+    """
+    last, freed = last_record.to_bytes(8), 0
+    most = FREED_PAGES if pieces.is_cramped else sys.maxsize
+    while cursor.first() and cursor.key() <= last:
+        if pieces.exist:
+            freed += pieces.erase(cursor.key(), most - freed)
+        pages = len(cursor.value()) // PAGE + 1 if pieces.is_cramped else 0
+        if freed and freed + pages > most:
+            return
+        cursor.delete()
+        freed += pages
+
+
+def waste(size: int, rows: int) -> int:
+    """The most that stays empty in the pages of so many bytes, rows and logs, whole or cut."""
+    return min(size, PAGE * rows + PAGE * size // _CHUNK_BYTES)
 
 
 def _deletions(layer: Layer) -> Iterator[Write]:

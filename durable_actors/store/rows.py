@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from durable_actors.store.checksums import checksum_of, has_sound_key, unseal
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, decode_layer
 from durable_actors.store.pages import Pages
+from durable_actors.store.pieces import manifests
 
 #: Hears of each problem, with the key of the row that is lost by it. The key is None if that is
 #: not known, and empty if no row is lost.
@@ -53,8 +54,14 @@ class File:
         for key, group in groupby(heapq.merge(rows, notes), itemgetter(0)):
             found = {is_row: value for _, is_row, value in group}
             sealed, note = found.get(True), found.get(False)
-            if sealed is not None:
-                yield key, sealed if self._is_sound(key, sealed, note) else None
+            if manifests.is_piece(key):
+                # If a value is lost by this, that is reported with its manifest.
+                if sealed is None or note not in (None, checksum_of(sealed)):
+                    self._notice(f"the piece {key.hex()} is missing or damaged")
+                else:
+                    self._checked(key, sealed, None, loses=b"")
+            elif sealed is not None:
+                yield key, self._checked(key, sealed, note, loses=key)
             elif key > last:  # a key that is out of order has been reported with its page
                 self._lose(f"the record {key[:40].hex()} is missing")
                 yield key, None
@@ -70,7 +77,7 @@ class File:
             numbers = sorted(records)
         for key in numbers:
             try:
-                yield decode_layer(unseal(key, records.pop(key, b"")))
+                yield decode_layer(unseal(key, self._whole(key, records.pop(key, b""))))
             except StoreDamaged:
                 self._lose(f"commit {int.from_bytes(key)} of the journal is damaged")
 
@@ -81,15 +88,24 @@ class File:
             else:
                 self._lose(f"the record {key[:40].hex()} is damaged")
 
-    def _is_sound(self, key: bytes, sealed: bytes, note: bytes | None) -> bool:
+    def _checked(self, key: bytes, stored: bytes, note: bytes | None, loses: bytes) -> bytes | None:
+        """The sealed value, if it is sound."""
         try:
+            sealed = self._whole(key, stored)
             unseal(key, sealed)
         except StoreDamaged:
-            self._on_loss(f"the record {key[:40].hex()} is damaged", key)
-            return False
-        if note not in (None, checksum_of(sealed)):
+            self._on_loss(f"the record {key[:40].hex()} is damaged", loses)
+            return None
+        if note not in (None, checksum_of(stored)):
             self._lose(f"the record {key[:40].hex()} may not be the one that was written last")
-        return True
+        return sealed
+
+    def _whole(self, key: bytes, stored: bytes) -> bytes:
+        def fetch(places: list[bytes]) -> Iterator[bytes | None]:
+            rows = self._tree(b"data", lambda problem: None, places[0])
+            return map(dict(islice(rows, len(places))).get, places)
+
+        return bytes(manifests.whole(key, stored, fetch))
 
     def _tree(
         self, name: bytes, on_loss: Callable[[str], None], start: bytes = b""
@@ -125,7 +141,8 @@ def check_slice(store: Path, start: bytes) -> tuple[list[str], bytes | None]:
     size = 0
     try:
         with contextlib.closing(File(store, lambda problem, key: found.append(problem))) as file:
-            for count, (key, sealed) in enumerate(file.folded(start), 1):
+            # Pieces are read with their manifests, where they count towards a slice.
+            for count, (key, sealed) in enumerate(file.folded(start or manifests.END), 1):
                 size += len(sealed or b"")
                 if count >= _SLICE_ROWS or size >= _SLICE_BYTES:
                     return found, key + b"\0"

@@ -12,13 +12,14 @@ import msgspec
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder, head, keys
-from durable_actors.store.checksums import damaged, has_sound_key, unseal
+from durable_actors.store.checksums import Bytes, damaged, has_sound_key, unseal
 from durable_actors.store.environment import DAMAGE, Environment
 from durable_actors.store.fold import sealed_rows
 from durable_actors.store.head import Head
 from durable_actors.store.inspection import ADVICE
 from durable_actors.store.layer import Layer, Stretch, decode_layer
 from durable_actors.store.order import KeyOrder
+from durable_actors.store.pieces import manifests
 
 _decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
 
@@ -64,12 +65,18 @@ class View:
             self._txn.abort()
             self._txn = None
 
+    def _whole(self, key: Bytes, stored: Bytes) -> Bytes:
+        return manifests.whole(key, stored, lambda places: map(self._reader().get, places))
+
     def _read_journal(self) -> tuple[Layer, int]:
         """The journal merged into one layer, and its size."""
         tail, number, size = Layer(), self._head.folded, 0
-        for key, sealed in self._reader().cursor(self._journal):
+        for key, stored in self._reader().cursor(self._journal):
+            if int.from_bytes(key) <= self._head.folded:
+                continue  # a full store trims its journal in steps
             if key != (number + 1).to_bytes(8):
                 break
+            sealed = self._whole(key, stored)
             tail.absorb(decode_layer(unseal(key, sealed)))
             number, size = number + 1, size + len(sealed)
         if number != self._head.last:
@@ -90,10 +97,13 @@ class View:
             key, sealed = bytes(place), bytes(value)
             if not has_sound_key(key, sealed):
                 raise damaged(key)
+            if manifests.is_piece(key):
+                continue
             if key not in changed and not any(key[:length] in tail.dropped for length in lengths):
-                unseal(key, sealed)
                 if self.format > 1:
                     keys.confirm(key, sealed, txn.get(key, db=self._keys))
+                sealed = bytes(self._whole(key, sealed))
+                unseal(key, sealed)
                 yield key, sealed
 
     def file_size(self) -> int:
@@ -112,7 +122,7 @@ class View:
             sealed = cursor.value() if _seek(cursor, wanted) == wanted else None
             if self.format > 1:
                 keys.confirm(wanted, sealed, txn.get(wanted, db=self._keys))
-            return None if sealed is None else unseal(wanted, sealed)
+            return None if sealed is None else unseal(wanted, sealed, self._whole)
         except DAMAGE:
             raise damaged(table + key) from None
 
@@ -205,7 +215,7 @@ class View:
             while key.startswith(name):
                 if escort is not None:
                     escort.passes(key, cursor.value())
-                yield key[len(name) :], unseal(key, cursor.value())
+                yield key[len(name) :], unseal(key, cursor.value(), self._whole)
                 passed, key = key, _key_at(cursor, cursor.prev() if reverse else cursor.next())
                 if key and (key >= passed if reverse else key <= passed):
                     raise damaged(key)
