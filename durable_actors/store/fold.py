@@ -97,11 +97,6 @@ class Fold:
         was, self._most = self._most, max(self._most // 4, 1)
         return was > 1
 
-    def trim(self, txn: lmdb.Transaction[bytes], journal: Any) -> None:
-        cursor, last = txn.cursor(journal), self.last_record.to_bytes(8)
-        while cursor.first() and cursor.key() <= last:
-            cursor.delete()
-
 
 def _drop(
     cursor: lmdb.Cursor[bytes], name: bytes, budget: int, pieces: Pieces | None = None

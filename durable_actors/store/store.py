@@ -24,10 +24,11 @@ from durable_actors.model.limits import Urgency
 from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
-from durable_actors.store.fold import Fold
+from durable_actors.store.fold import Fold, trim, waste
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
 from durable_actors.store.pages import Pages
+from durable_actors.store.pieces.writing import Pieces, Room
 from durable_actors.store.space import Space
 from durable_actors.store.view import View
 
@@ -90,6 +91,7 @@ class Store(View):
             super().__init__(shared, version)
             undo.callback(self._end_reading)
             self._begin_writing()
+            self._finish_trim()
             self._migrate()
             self._holdings = undo.pop_all()
 
@@ -110,6 +112,8 @@ class Store(View):
         self._used = self.space.size
         self._admitted = 0
         self._held = _Held()
+        #: What the write under way can count on.
+        self._room = Room.AMPLE
 
     def _migrate(self) -> None:
         """Bring a format 1 store to format 2. After a kill, the next opening carries on.
@@ -127,6 +131,8 @@ class Store(View):
         if not self._has_uncopied_keys():
             return
         try:
+            if self.marked_at is None:
+                self.fold()  # one that was interrupted may have left rows without their keys
             size = self._count_uncopied_keys() * keys.KEY_BYTES
             # The keys must not take the room that a bounded store keeps for stopping its instances.
             unallocated = (self.space.max_size or 2**62) - self.space.capacity
@@ -201,13 +207,14 @@ class Store(View):
         self._make_room(len(record) + need, urgency)
 
         def append(txn: lmdb.Transaction[bytes]) -> None:
-            if not txn.put(key, record, append=True, db=self._journal):
+            stored = self._pieces(txn).add(key, record) if len(record) > self._room else record
+            if not txn.put(key, stored, append=True, db=self._journal):
                 raise StoreDamaged(f"the journal in {self.path} has records that we did not write")
 
         try:
             self._write(append, last=self._head.last + 1)
         except StoreFull:
-            # Free pages can be too scattered for a large record, and a fold gathers some.
+            # A purge is let in whatever the accounts say, and a fold may make the room for it.
             if not self._fold_all():
                 raise
             self._write(append, last=self._head.last + 1)
@@ -230,7 +237,7 @@ class Store(View):
         def write(txn: lmdb.Transaction[bytes]) -> None:
             fold = Fold(pending, self._head.last)
             while not fold.is_written:
-                fold.write_slice(txn, self._data, self._keys)
+                fold.write_slice(txn, self._data, self._keys, self._room)
                 fold.advance()
 
         self._write(write)
@@ -270,19 +277,37 @@ class Store(View):
             self._layers.insert(1, self._tail)
         fold, self._used = self._fold, self.space.size
         if fold.is_written:
-            self._write(lambda txn: fold.trim(txn, self._journal), folded=fold.last_record)
+            self._trim(fold.last_record)
             self._fold, self._fold_need = None, 0
             self._layers.pop()
             self._order.forget()
+            self._finish_trim()
             return
         try:
-            self._write(lambda txn: fold.write_slice(txn, self._data, self._keys))
+            self._write(lambda txn: fold.write_slice(txn, self._data, self._keys, self._room))
         except StoreFull:
             if not fold.shrink():
                 self._abandon(fold)
                 raise
         else:
             fold.advance()
+
+    def _trim(self, last: int) -> None:
+        self._write(
+            lambda txn: trim(txn.cursor(self._journal), self._pieces(txn), last),
+            folded=last,
+        )
+
+    def _finish_trim(self) -> None:
+        """Delete the folded records that a cramped trim has left. Failing that, the next will."""
+        with contextlib.suppress(StoreFull):
+            while (cursor := self._reader().cursor(self._journal)).first():
+                if bytes(cursor.key()) > self._head.folded.to_bytes(8):
+                    break
+                self._trim(self._head.folded)
+
+    def _pieces(self, txn: lmdb.Transaction[bytes]) -> Pieces:
+        return Pieces(txn, self._data, self._keys, self._room)
 
     def fold(self) -> None:
         """Fold the whole journal now."""
@@ -364,13 +389,16 @@ class Store(View):
         return self.space.size > before
 
     def _write(self, change: Change, **progress: int) -> None:
-        nudges = 0
+        nudges, self._room = 0, Room.BOUNDED if self.space.max_size else Room.AMPLE
         while True:
             try:
                 return self._transact(change, progress)
             except lmdb.MapFullError:
                 self._env.reader_check()
                 if self._grow(1) or self._shared.evict_readers():
+                    continue
+                if nudges == 2 and self._room is not Room.CRAMPED:
+                    self._room = Room.CRAMPED
                     continue
                 if nudges == 2:
                     self._measure_held()
@@ -445,7 +473,7 @@ class Store(View):
 def _need(layer: Layer, size: int) -> int:
     """The most that folding a layer of `size` bytes adds to the sorted data."""
     rows = sum(map(len, layer.rows.values())) + len(layer.logs)
-    return size + min(size, 2048 * rows) + _ROW_BYTES * rows
+    return size + waste(size, rows) + _ROW_BYTES * rows
 
 
 def create(path: os.PathLike[str]) -> None:

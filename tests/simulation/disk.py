@@ -51,7 +51,7 @@ class FaultyStore(Store):
         if what == "commit":
             key = progress["last"].to_bytes(8)
             with self._env.begin(db=self._journal) as txn:
-                layer = decode_layer(unseal(key, txn.get(key)))
+                layer = decode_layer(unseal(key, txn.get(key), self._whole))
             world.oracle.on_commit(layer, self._committing)
         if world.strikes("crash", f"crash after {what}"):
             raise Crash
