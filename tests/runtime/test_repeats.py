@@ -61,6 +61,17 @@ def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, mo
     store.close()
 
 
+def test_entries_of_format_1_that_a_redrive_copies_read_back(tmp_path):
+    store, value = Store(tmp_path), b"a" + os.urandom(4_000)
+    tables = WritableTables(store)
+    entries = [events.Entry(v, 0.0, 0.0, [events.CallCompleted(1, value)]) for v in (1, 1, 2, 2)]
+    for index, entry in enumerate(entries):
+        tables.append(1, 2, index, entry)
+    store.commit()
+    assert list(tables.history(1, 2)) == entries
+    store.close()
+
+
 @pytest.mark.parametrize(("conversations", "tools"), [(1, 12), (6, 0)])
 def test_other_large_values_do_not_crowd_a_conversation_out(tmp_path, conversations, tools):
     rng, store = random.Random(1), Store(tmp_path)

@@ -155,7 +155,8 @@ class Bases:
         """`entry`, which is not altered, as it is to be stored at `position`."""
         if any(base.place[0] >= position for base in self.runs.get(run, ())):
             self.forget(run)  # a commit has failed, and taken them back
-        if not (found := _large_values(entry)):
+        # A redrive stores entries of format 1 anew, and no reader looks for deltas in those.
+        if entry.version == 1 or not (found := _large_values(entry)):
             return entry
         bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, source)
         changed = {}
