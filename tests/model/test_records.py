@@ -476,3 +476,57 @@ def test_unstorable_data_that_was_put_on_a_dataclass_is_refused(holder):
     (tree.kids[0] if holder == "child" else tree).token = pydantic.SecretStr("a")
     with pytest.raises(BadValue, match=r"\.token"):
         shape_of(Node).pack(tree)
+
+
+def replayed(kind, value, reader):
+    walk = Walk(is_replay=True, may_strip=False)
+    return shape_of(reader).unpack(shape_of(kind).pack(value), walk=walk)
+
+
+@dataclass
+class Totalled:
+    x: int
+
+    def __post_init__(self):
+        if self.x:
+            self.total = self.x * 2
+
+
+@dataclass(frozen=True)
+class FrozenTotal:
+    x: int
+
+    def __post_init__(self):
+        object.__setattr__(self, "total", self.x * 2)
+
+
+@dataclass
+class InheritedTotal(Totalled):
+    def __post_init__(self):
+        super().__post_init__()
+
+
+@pytest.mark.parametrize("new", [Totalled, FrozenTotal, InheritedTotal])
+@pytest.mark.parametrize("count", [1, 3])
+def test_no_object_lacks_an_attribute_that_its_class_has_come_to_derive(new, count):
+    old = make_dataclass(new.__name__, [("x", int)])
+    with pytest.raises(BadValue, match=r"attribute 'total' that \w+ now derives"):
+        replayed(list[old], [old(1)] * count, list[new])
+    data, walk = shape_of(list[old]).pack([old(1)] * count), Walk(is_first=True)
+    assert shape_of(list[new]).unpack(data, walk=walk)[-1].total == 2
+    assert walk.has_validated
+    assert state(replayed(new, new(0), new)) == state(new(0))
+
+
+def test_a_new_attribute_is_not_derived_from_an_init_var_that_was_not_stored():
+    @dataclass
+    class Taxed:
+        x: int
+        rate: InitVar[int] = 0
+
+        def __post_init__(self, rate):
+            self.gross = self.x + rate
+
+    old = make_dataclass("Taxed", [("x", int)])
+    with pytest.raises(BadValue, match="'gross'"):
+        through(old, old(1), Taxed)

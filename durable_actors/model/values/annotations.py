@@ -19,15 +19,14 @@ import typing
 from collections import abc
 from enum import Enum
 from functools import lru_cache, partial
-from inspect import getattr_static
 from types import FunctionType, NoneType, UnionType
 from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
 
+from durable_actors.model.values import hooks
 from durable_actors.model.values.attributes import COLLECTIONS, Attribute, Collection
 from durable_actors.model.values.choices import EnumShape, OneOf, Union
 from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
-from durable_actors.model.values.derived import names_used_by
 from durable_actors.model.values.plain import ANY, InstanceOf, Unannotated
 from durable_actors.model.values.pydantic_models import (
     ModelShape,
@@ -241,7 +240,7 @@ def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
         default: Any = factory if is_empty_container(factory) else None
         if field.default is not dataclasses.MISSING:
             default = partial(getattr, field, "default")
-        if not field.init and field.name in _names_in_hooks(cls):
+        if not field.init and field.name in hooks.used(cls):
             default = None  # if it was added, that is not what the hook would have made of it
         is_required = field.init and not default and factory is dataclasses.MISSING
         info = infos.get(field.name)
@@ -260,20 +259,8 @@ def _model_fields(cls: Any, is_private: bool) -> dict[str, Field]:
     for name, info in (cls.__private_attributes__ if is_private else {}).items():
         field = field_of(cls, info, _field_shape(cls, name, scopes), shape_of)
         # If it was added, its default is not what the hook would have made of it.
-        fields[name] = field._replace(default=None) if name in _names_in_hooks(cls) else field
+        fields[name] = field._replace(default=None) if name in hooks.used(cls) else field
     return fields
-
-
-def _names_in_hooks(cls: Any) -> set[str]:
-    """Those that the hooks of a class use, also through its other methods."""
-    validators = getattr(getattr(cls, "__pydantic_decorators__", None), "model_validators", ())
-    found, new = set[str](), {"__post_init__", "model_post_init", *validators}
-    while new:
-        found |= new
-        new = {
-            used for name in new for used in names_used_by(getattr_static(cls, name, None))
-        } - found
-    return found
 
 
 def _attribute(cls: type) -> Shape:

@@ -102,6 +102,10 @@ class DataclassShape(_Declared, Deriving):
             return bool(signature_of(self._cls).bind(**dict.fromkeys(self._init_names)))
         return False
 
+    @cached_property
+    def _can_catch_up(self) -> bool:  # type: ignore[override]
+        return self._is_constructible and self._init_names >= {*signature_of(self._cls).parameters}
+
     def _state(self, value: Any) -> Any:
         state = attributes_of(value)
         state |= {name: getattr(value, name) for name in self._declared if hasattr(value, name)}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from durable_actors.model.values import wire
+from durable_actors.model.values import hooks, wire
 from durable_actors.model.values.equality import alike, covers, equal
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
 from durable_actors.model.values.records import Layout, Left, RecordShape, State
@@ -46,6 +46,12 @@ class Deriving(RecordShape):
 
     #: Setting its attributes is not enough to make one.
     _needs_hook = False
+    #: Its hook needs nothing but the fields, and derives all that the class does.
+    _can_catch_up = False
+
+    @cached_property
+    def _derived(self) -> list[str]:  # type: ignore[override]
+        return sorted(hooks.assigned(self._cls).difference(self._fields, self._private))
 
     def _run_hook(self, plan: Layout, state: State) -> Any:
         """Make an object in the way that lets its class derive what is not stored."""
@@ -71,7 +77,7 @@ class Deriving(RecordShape):
         for name in state.keys() - self._fields.keys():
             if isinstance(getattr(self._cls, name, None), cached_property):
                 del state[name]
-            elif "hash" in name and name in names_used_by(self._cls.__hash__):
+            elif "hash" in name and name in hooks.names_used_by(self._cls.__hash__):
                 state[name] = Derived()
         return state
 
@@ -155,7 +161,12 @@ class Deriving(RecordShape):
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
-        if plan.header.is_partial and not walk.skips_hooks:
+        is_behind = bool(plan.lacks) and not (plan.header.is_partial or walk.skips_hooks)
+        if is_behind and (walk.is_replay or not self._can_catch_up):
+            problem = f"the attribute {plan.lacks[0]!r} that {self.name} now derives is missing"
+            raise Misfit(problem, "Make it a property")
+        walk.has_validated |= is_behind
+        if is_behind or (plan.header.is_partial and not walk.skips_hooks):
             value = self._run_hook(plan, state)
             self._restore(value, plan, tree, depth, walk)
         else:
@@ -218,8 +229,3 @@ def _partial_tree(header: wire.Header, cells: State, is_partial: bool) -> list[A
     unset = (*header.unset, *(name for name in header.hidden if name not in cells))
     header = replace(header, unset=unset, hidden=tuple(cells), is_partial=is_partial)
     return [wire.marker(wire.RECORD, header), *fields, *cells.values()]
-
-
-def names_used_by(method: object) -> tuple[str, ...]:
-    code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
-    return () if code is None else code.co_names

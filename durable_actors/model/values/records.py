@@ -58,6 +58,8 @@ class Layout:
         self.given = set(header.fields).difference(header.unset)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
+        #: Attributes that the class has come to derive since.
+        self.lacks: list[str] = []
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
         self._uses = 0
@@ -78,6 +80,8 @@ class RecordShape(Shape):
     #: For objects that have only fields, and what it uses besides `cls` and `given`.
     _recipe: compiled.Recipe | None = None
     _ingredients: Mapping[str, Any] = {}
+    #: Attributes that are not declared, and that a hook may set.
+    _derived: Collection[str] = ()
 
     def __init__(
         self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
@@ -251,7 +255,7 @@ class RecordShape(Shape):
     def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Layout:
         fields = tuple(name for name in self._fields if name in names)
         unset = [n for n in self._fields if n not in names or not (given is None or n in given)]
-        unset += (name for name in self._private if name not in names)
+        unset += (name for name in (*self._private, *self._derived) if name not in names)
         hidden = sorted(n for n in names if n not in self._fields and not _is_dunder(n))
         header = wire.Header(
             kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root
@@ -277,7 +281,9 @@ class RecordShape(Shape):
                 order[name] = self._default(name, field)
         order |= {name: None for name in names if name not in order}
         plan.changes = {} if tuple(order) == names else order
-        return plan if plan.changes or header.is_partial else self._compile(plan, plan.given)
+        plan.lacks = [n for n in self._derived if n not in (*names, *header.unset, *plan.linked)]
+        is_general = plan.changes or plan.lacks or header.is_partial
+        return plan if is_general else self._compile(plan, plan.given)
 
     def _default(self, name: str, field: Field) -> Callable[[], Any]:
         if field.default is None:

@@ -30,6 +30,8 @@ class Walk(msgspec.Struct):
 
     #: The value arrives for the first time, and its validated form will be kept.
     is_first: bool = False
+    #: The workflow has had this value before, so it must be rebuilt without its class's code.
+    is_replay: bool = False
     #: An object was made from plain data, which may have run its class's code.
     has_validated: bool = False
     #: Plain data was made from an object of this class, if `may_strip`.
