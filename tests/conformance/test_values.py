@@ -206,3 +206,24 @@ def test_a_new_annotation_never_gives_a_guess(host, old, new, named):
     handle.send("go")
     with pytest.raises(Blocked, match=named):
         handle.result(PATIENCE)
+
+
+def test_an_attribute_that_a_new_hook_derives_blocks_by_its_name(host):
+    def version(**methods):
+        kind = dataclasses.make_dataclass("Order", [("cents", int)], namespace=methods)
+
+        @workflow
+        async def flow(ctx, order: kind):
+            await ctx.receive("go")
+
+        return flow, kind
+
+    def derive(self):
+        self.total = self.cents
+
+    flow, kind = version()
+    waiting_on(handle := host.start(flow(kind(5))), "signal")
+    handle = host.open(version(__post_init__=derive)[0]).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match="'total'"):
+        handle.result(PATIENCE)
