@@ -479,7 +479,7 @@ def test_unstorable_data_that_was_put_on_a_dataclass_is_refused(holder):
 
 
 def replayed(kind, value, reader):
-    walk = Walk(is_replay=True, may_strip=False)
+    walk = Walk(is_replay=True, is_typed=True, may_strip=False)
     return shape_of(reader).unpack(shape_of(kind).pack(value), walk=walk)
 
 
@@ -530,3 +530,53 @@ def test_a_new_attribute_is_not_derived_from_an_init_var_that_was_not_stored():
     old = make_dataclass("Taxed", [("x", int)])
     with pytest.raises(BadValue, match="'gross'"):
         through(old, old(1), Taxed)
+
+
+@pytest.mark.parametrize(
+    ("plain", "new", "problem"),
+    [
+        ({"x": 1, "hunter2": 2}, model(int), "a key that Model would drop"),
+        ({"x": "007"}, model(int), r"\.x: the stored str would be altered"),
+        ({"x": [{"rows": [1.0]}]}, model(list[Page[int]]), r"\.x\[0\]\.rows\[0\]: the stored"),
+        ({"x": [1, 1]}, model(set[int]), "would be altered"),
+        ("http://A.example", pydantic.HttpUrl, "would be altered"),
+        ("RED", enum.Enum("Lax", {"A": "red", "_missing_": classmethod(lambda c, _: c.A)}), "Lax"),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_new_type_never_alters_plain_data_that_was_accepted(plain, new, problem, count):
+    old = make_dataclass("Holder", [("held", Any)])
+    changed = make_dataclass("Holder", [("held", new)])
+    with pytest.raises(BadValue, match=problem) as caught:
+        through(list[old], [old(plain)] * count, list[changed])
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(BadValue, match=problem):
+        replayed(Any, plain, new)
+    through(Any, plain, new)  # as input, it is welcome
+
+
+@pytest.mark.parametrize(
+    ("plain", "new"),
+    [
+        ({"x": 1}, model(float)),
+        ({"x": ["red"]}, model(tuple[Color, ...])),
+        ({"x": {"red": "1.50"}}, model(dict[Color, Decimal])),
+        ({"x": {"userId": 1}}, model(Aliased)),
+        ({"x": "2030-01-02T03:04:05Z", "more": 1}, model(datetime, extra="allow")),
+        ([1], Tagged),
+        ("http://a.example/", pydantic.HttpUrl),
+    ],
+)
+def test_plain_data_may_get_a_type_that_keeps_all_of_it(plain, new):
+    assert replayed(Any, plain, new) == pydantic.TypeAdapter(new).validate_python(plain)
+
+
+def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
+    old = model(Decimal, 0)
+    for new in (model(Decimal, Decimal(1)), model(Decimal | None), model(int)):
+        assert repr(replayed(old, old(), new).x) == "0"
+    with pytest.raises(BadValue, match=r"\.x: found int, expected datetime"):
+        replayed(old, old(), model(datetime))
+    old, renamed = model(Color, use_enum_values=True), enum.Enum("Colour", {"RED": "red"})
+    assert replayed(old, old(x="red"), model(renamed, use_enum_values=True)).x == "red"
+    assert replayed(old, old(x="red"), model(Color)).x is Color.RED

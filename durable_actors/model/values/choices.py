@@ -54,7 +54,7 @@ class EnumShape(Shape):
         names, after, rivals, *_ = f"{wire.detail(tree)}[[".split("[")
         if self.name in rivals.split() and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
-        member = self._find(tree, depth)
+        member = self._find(tree, depth, walk.is_typed)
         if names and names != _names(member) and not self._was_renamed(member, names, after):
             raise Misfit(
                 f"a member of {self.name} is gone, or has another value now", "Put it back"
@@ -77,14 +77,14 @@ class EnumShape(Shape):
             return bool(reduce(operator.or_, map(known.get, parts)) == member)
         return len(parts) == 1 and (not after or known.get(after, member) is not member)
 
-    def _find(self, tree: Any, depth: int) -> Any:
+    def _find(self, tree: Any, depth: int, is_typed: bool = True) -> Any:
         value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
         value = value if type(value) in wire.ATOMS else ANY.load(value, depth, Walk())
         with contextlib.suppress(Exception):
             # The lookup alone would take True for 1, or whatever `_missing_` gives.
             found = (member := self._cls(value)).value
             if type(found) is type(value) and (
-                wire.code_of(tree) != wire.NAMED or equal(found, value)
+                not (is_typed or wire.code_of(tree) == wire.NAMED) or equal(found, value)
             ):
                 return member
         raise Misfit(f"found {type_name(type(value))} that is not a value of {self.name}")

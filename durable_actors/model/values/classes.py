@@ -139,9 +139,10 @@ class DataclassShape(_Declared, Deriving):
         self._set(value, state)
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        is_input = walk.is_first and not walk.is_typed
         state = self._plain_fields(tree, depth, walk)
         value = self._construct(state)
-        is_tidied = walk.is_first and any(getattr(value, n, None) is not state[n] for n in state)
+        is_tidied = is_input and any(getattr(value, n, None) is not state[n] for n in state)
         # Tidying, such as `.strip()`, is kept. A hook that would change its own result again is
         # not heeded, since the data may be that of an object on which it has run already.
         if is_tidied:

@@ -183,7 +183,7 @@ class Parameters:
             ):
                 shape, what = self._slots[name]
                 reader = shape if key == name else ANY
-                walk = Walk(is_replay=True, may_strip=False)
+                walk = Walk(is_replay=True, is_typed=True, may_strip=False)
                 bound.arguments[name] = reader.unpack(data, what, walk)
         bound.apply_defaults()
         return bound.args, bound.kwargs

@@ -11,18 +11,19 @@ import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, get_args, get_origin
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.attributes import Attribute
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.derived import Derived, Deriving
-from durable_actors.model.values.equality import alike, equal
+from durable_actors.model.values.equality import alike, attributes_of, equal, is_record
 from durable_actors.model.values.plain import ANY, Plain
 from durable_actors.model.values.records import (
     Field,
@@ -74,7 +75,12 @@ class Parsed(Shape):
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if walk.is_exact and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
-        return self.parse(ANY.load(tree, depth, Walk()))
+        value = self.parse(plain := ANY.load(tree, depth, Walk()))
+        if wire.code_of(tree) != wire.NAMED:
+            walk.has_validated = True
+            if walk.is_typed:
+                _check_kept(plain, value)
+        return value
 
     def parse(self, plain: Any) -> Any:
         try:
@@ -83,13 +89,85 @@ class Parsed(Shape):
             raise Misfit(f"found {type(plain).__name__} that does not parse as its type") from None
 
 
+def _keys_of(name: str, info: Any) -> list[Any]:
+    """Those under which plain data may have a field."""
+    alias = getattr(info, "validation_alias", None)
+    choices = getattr(alias, "choices", [alias] if alias else [])
+    return [name, *(getattr(each, "path", [each])[0] for each in choices)]
+
+
+def _check_kept(plain: Any, value: Any) -> None:
+    """Raise unless validation has neither dropped nor altered any of `plain`."""
+    if getattr(value, "__pydantic_root_model__", False):
+        return _check_kept(plain, value.root)
+    value = value.value if isinstance(value, Enum) else value
+    if type(plain) is dict and (is_record(value) or isinstance(value, dict)):
+        infos, parts = getattr(type(value), "__pydantic_fields__", {}), {}
+        for name, part in (attributes_of(value) if is_record(value) else value).items():
+            label = f".{name}" if name in infos else "[<key>]"
+            for key in _keys_of(name.value if isinstance(name, Enum) else name, infos.get(name)):
+                parts[key] = label, part
+        if not plain.keys() <= parts.keys():
+            problem = f"the stored data has a key that {type(value).__name__} would drop"
+            raise Misfit(problem, "Put its type back")
+        pairs = [(each, *parts[key]) for key, each in plain.items()]
+    elif type(plain) in (list, tuple) and isinstance(value, Sequence) and len(plain) == len(value):
+        pairs = [(each, f"[{n}]", value[n]) for n, each in enumerate(plain)]
+    else:
+        is_spelled = (
+            type(plain) is str
+            and type(value) not in wire.ATOMS
+            and (
+                plain
+                in (
+                    str(value),
+                    sys.modules["pydantic_core"].to_jsonable_python(value, fallback=str),
+                )
+            )
+        )
+        is_widened = (type(plain), type(value)) == (int, float) and plain == value
+        if is_spelled or is_widened or equal(plain, value):
+            return None
+        problem = f"the stored {type(plain).__name__} would be altered by its new type"
+        raise Misfit(problem, "Put its type back")
+    for each, label, part in pairs:
+        try:
+            _check_kept(each, part)
+        except Misfit as misfit:
+            raise misfit.within(label) from None
+    return None
+
+
+def _kinds(annotation: Any, has_enum_values: bool) -> set[str]:
+    """What an annotation is made of, in words that no renaming changes."""
+    origin, args = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:
+        return _kinds(args[0], has_enum_values)
+    found = {kind for each in args for kind in _kinds(each, has_enum_values)}
+    if origin is UnionType or not isinstance(origin, type):
+        return found | _kinds(type(origin), has_enum_values) if isinstance(origin, Enum) else found
+    if issubclass(origin, Enum):
+        return {"value" if has_enum_values else "enum"}
+    is_known = origin.__module__.partition(".")[0] in (*sys.stdlib_module_names, "pydantic")
+    return found | {origin.__name__ if is_known and not is_model(origin) else "class"}
+
+
 class _AnyWay(LazyShape):
-    """A field. The name in a mark that begins with "~" says in which other way it is stored."""
+    """A field. The name in a mark that begins with "~" says in which other way it is stored.
+
+    The mark also has the field's `kinds`, since it excuses the value only from that annotation.
+    """
 
     def __init__(
-        self, shape: Shape, info: Any, attribute: Shape, shape_of: Callable[[Any], Shape]
+        self,
+        shape: Shape,
+        info: Any,
+        attribute: Shape,
+        shape_of: Callable[[Any], Shape],
+        kinds: set[str],
     ) -> None:
         self.name, self.direct, self.target = shape.name, shape.direct, shape
+        self._kinds, self._detail = kinds, " ".join(sorted(kinds))
         self._others = {
             "~": attribute,
             "~default": LazyShape("", partial(shape_of, type(info.default))),
@@ -104,12 +182,17 @@ class _AnyWay(LazyShape):
         except Misfit:
             for name, shape in self._others.items():
                 with contextlib.suppress(Misfit):
-                    return wire.named(name, shape.dump_whole(value, depth, Walk()))
+                    return wire.named(
+                        f"{name}[{self._detail}", shape.dump_whole(value, depth, Walk())
+                    )
             raise
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if wire.code_of(tree) == wire.NAMED:
-            if (way := wire.class_name(tree)) in self._others:
+            way, _, kinds = tree[0].data.decode().partition("[")
+            if way in self._others:
+                if kinds != self._detail and not self._kinds.issuperset(kinds.split()):
+                    return self.target.load(tree[1], depth, walk)
                 return self._others[way].load_whole(
                     tree[1], depth, Walk(is_exact=way == "~default")
                 )
@@ -128,12 +211,14 @@ def field_of(cls: Any, info: Any, shape: Shape, shape_of: Callable[[Any], Shape]
     """For the `FieldInfo` of a model or a pydantic dataclass, or for a private attribute."""
     factory, is_constant = info.default_factory, "Undefined" not in type(info.default).__name__
     default = info.get_default if is_constant and not factory else None
-    is_parsed = getattr(cls, "model_config", {}).get("validate_default")
+    config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+    is_parsed = config.get("validate_default")
     if default and hasattr(info, "annotation") and (info.validate_default or is_parsed):
         default = partial(Parsed("", info.rebuild_annotation()).parse, info.default)
     # A private attribute need not have an annotation that says what it holds.
     as_is = ANY if hasattr(info, "annotation") else Attribute(scope_of(cls), shape_of)
-    field = _AnyWay(shape, info, as_is, shape_of)
+    kinds = _kinds(getattr(info, "annotation", None), config.get("use_enum_values", False))
+    field = _AnyWay(shape, info, as_is, shape_of, kinds)
     return Field(
         field, not (is_constant or factory), factory if is_empty_container(factory) else default
     )
@@ -248,13 +333,16 @@ class ModelShape(Deriving):
         is_crossed = any(f.validation_alias in [*fields.keys() - {n}] for n, f in fields.items())
         by_alias = not (is_crossed and type(plain) is dict and plain.keys() == fields.keys())
         try:  # lax even for a strict model, which would refuse an enum's value for the enum
-            return self._cls.model_validate(plain, strict=False, by_name=True, by_alias=by_alias)
+            value = self._cls.model_validate(plain, strict=False, by_name=True, by_alias=by_alias)
         except sys.modules["pydantic_core"].ValidationError as error:
             first = error.errors()[0]
             misfit = Misfit(f"pydantic reports {first['type']!r} for {self.name}")
             raise self._placed(misfit, first["loc"], plain) from None
         except Exception as error:
             raise self._rejected(error) from None
+        if walk.is_typed and wire.kind_of(tree) is not wire.Marked:
+            _check_kept(plain, value)
+        return value
 
     def _placed(self, misfit: Misfit, location: tuple[Any, ...], plain: Any) -> Misfit:
         """A location also has the keys of dicts, which are values, and the members of unions."""

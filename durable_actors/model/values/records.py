@@ -167,7 +167,7 @@ class RecordShape(Shape):
         if plan is None:
             walk.has_validated = True
             return self._validate(tree, depth, walk)
-        depth = deeper(depth)
+        depth, walk.is_typed = deeper(depth), True
         if (quick := plan.quick or plan.use()) and walk.is_quick:
             try:
                 return quick.load(tree, depth, walk)
@@ -202,6 +202,7 @@ class RecordShape(Shape):
         if tree[0].code != wire.TABLE or not (name := wire.read_header(tree[0].data).name):
             return None
         quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
+        walk.is_typed |= bool(quick)
         return quick and quick.load_table(tree, deeper(depth), walk)
 
     def _plan(self, value: Any, state: State, given: set[str] | None) -> Layout:

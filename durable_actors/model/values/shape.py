@@ -32,6 +32,8 @@ class Walk(msgspec.Struct):
     is_first: bool = False
     #: The workflow has had this value before, so it must be rebuilt without its class's code.
     is_replay: bool = False
+    #: The value was accepted under an annotation already, so its plain data must not be altered.
+    is_typed: bool = False
     #: An object was made from plain data, which may have run its class's code.
     has_validated: bool = False
     #: Plain data was made from an object of this class, if `may_strip`.
