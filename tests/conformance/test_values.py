@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from durable_actors import Blocked, Retry, Signal, Update, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
@@ -190,7 +190,11 @@ def test_a_client_may_send_a_smaller_class_of_its_own(host):
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
-    [((dict, PLAIN), (Ticket, PLAIN), r"value\.id"), ((int, 60), (str, "60"), "argument wait")],
+    [
+        ((dict, PLAIN), (Ticket, PLAIN), r"value\.id"),
+        ((dict, PLAIN), (create_model("Untitled"), PLAIN), "Untitled would drop"),
+        ((int, 60), (str, "60"), "argument wait"),
+    ],
 )
 def test_a_new_annotation_never_gives_a_guess(host, old, new, named):
     def version(kind, default):

@@ -34,6 +34,7 @@ def deliver(run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what:
     walk.may_strip = mark is not None and mark.is_stripped
     # A mark with no value may stand for a validated form that could not be stored.
     walk.is_replay = mark is None or bool(mark.value)
+    walk.is_typed = walk.is_replay and past.version > 1
     value = unpacker.unpack(data := (mark and mark.value) or data, what, walk)
     if walk.has_validated and past.version > 1:
         _check_repeatable(unpacker, data, value)
