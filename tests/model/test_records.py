@@ -19,7 +19,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
 
 from durable_actors import BadValue
-from durable_actors.model.values import ANY, Walk, shape_of
+from durable_actors.model.values import ANY, Walk, is_outdated, shape_of
 
 T = TypeVar("T")
 #: Each run of a class's own code.
@@ -580,3 +580,18 @@ def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
     old, renamed = model(Color, use_enum_values=True), enum.Enum("Colour", {"RED": "red"})
     assert replayed(old, old(x="red"), model(renamed, use_enum_values=True)).x == "red"
     assert replayed(old, old(x="red"), model(Color)).x is Color.RED
+
+
+def test_a_refusal_tells_a_changed_class_from_another_type():
+    def is_of_changed_class(kind, value, reader):
+        with pytest.raises(BadValue) as caught:
+            through(kind, value, reader)
+        return is_outdated(caught.value)
+
+    old, new = dataclass_of("Pay", cents=1), dataclass_of("Pay", amount=1)
+    assert is_of_changed_class(old, old(), new | None)
+    assert is_of_changed_class(list[old], [old()] * 3, list[dataclass_of("Pay", cents="")])
+    assert is_of_changed_class(Color, Color.RED, enum.Enum("Color", {"BLUE": "blue"}))
+    assert not is_of_changed_class(old, old(), dataclass_of("Refund", amount=1))
+    assert not is_of_changed_class(list[old], [old()], new)
+    assert not is_of_changed_class(Any, {"cents": 1}, new)

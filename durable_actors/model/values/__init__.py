@@ -13,7 +13,7 @@ from durable_actors.model.values.annotations import result_shape, shape_of
 from durable_actors.model.values.equality import difference, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters
 from durable_actors.model.values.plain import ANY
-from durable_actors.model.values.shape import Shape, Walk
+from durable_actors.model.values.shape import Shape, Walk, is_outdated
 from durable_actors.model.values.wire import canonical
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Walk",
     "canonical",
     "difference",
+    "is_outdated",
     "result_shape",
     "same",
     "shape_of",

@@ -54,11 +54,14 @@ class EnumShape(Shape):
         names, after, rivals, *_ = f"{wire.detail(tree)}[[".split("[")
         if self.name in rivals.split() and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
-        member = self._find(tree, depth, walk.is_typed)
-        if names and names != _names(member) and not self._was_renamed(member, names, after):
-            raise Misfit(
-                f"a member of {self.name} is gone, or has another value now", "Put it back"
-            )
+        try:
+            member = self._find(tree, depth, walk.is_typed)
+            if names and names != _names(member) and not self._was_renamed(member, names, after):
+                problem = f"a member of {self.name} is gone, or has another value now"
+                raise Misfit(problem, "Put it back")
+        except Misfit as misfit:
+            misfit.is_outdated = wire.class_name(tree) == self.name
+            raise
         return member
 
     def marks(self) -> set[str]:

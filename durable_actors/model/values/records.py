@@ -158,22 +158,24 @@ class RecordShape(Shape):
         is_record = wire.code_of(tree) == wire.RECORD
         if walk.is_exact and not (is_record and wire.class_name(tree) == self._bare_name):
             raise self.wrong_tree(tree)
-        try:
-            plan = self._reader(tree[0].data) if is_record else None
-        except Misfit:
-            if not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
-                raise
-            plan, tree = None, wire.unmarked(tree)
-        if plan is None:
-            walk.has_validated = True
-            return self._validate(tree, depth, walk)
-        depth, walk.is_typed = deeper(depth), True
-        if (quick := plan.quick or plan.use()) and walk.is_quick:
+        if is_record:
+            plan = None
             try:
-                return quick.load(tree, depth, walk)
-            except Misfit:
-                walk.is_quick = False
-        return self._assemble(plan, tree, depth, walk)
+                plan = self._reader(tree[0].data)
+                depth, walk.is_typed = deeper(depth), True
+                if (quick := plan.quick or plan.use()) and walk.is_quick:
+                    try:
+                        return quick.load(tree, depth, walk)
+                    except Misfit:
+                        walk.is_quick = False
+                return self._assemble(plan, tree, depth, walk)
+            except Misfit as misfit:
+                if plan or not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
+                    misfit.is_outdated = wire.class_name(tree) == self._bare_name
+                    raise
+            tree = wire.unmarked(tree)
+        walk.has_validated = True
+        return self._validate(tree, depth, walk)
 
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         return self._build(plan, self._load_state(plan, tree, depth, walk))

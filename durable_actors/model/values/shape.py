@@ -63,10 +63,12 @@ class Misfit(Exception):
     def __init__(self, problem: str, advice: str = "Change the value or the annotation") -> None:
         self.problem, self.advice = problem, advice
         self.path: tuple[str, ...] = ()
+        #: It is in an object of the very class that is expected, so that class has changed.
+        self.is_outdated = False
 
     def within(self, step: str) -> Misfit:
         misfit = Misfit(self.problem, self.advice)
-        misfit.path = (step, *self.path)
+        misfit.path, misfit.is_outdated = (step, *self.path), self.is_outdated
         return misfit
 
 
@@ -98,6 +100,11 @@ def refusal(error: Exception, what: str) -> BadValue:
             f"{what}: it is over {MAX_DEPTH} levels deep, or contains itself. Flatten it."
         )
     return BadValue(f"{what}: the bytes are not a stored value. Check where they came from.")
+
+
+def is_outdated(error: BadValue) -> bool:
+    """Whether `unpack` has refused a value because its class has changed since it was packed."""
+    return isinstance(error.__context__, Misfit) and error.__context__.is_outdated
 
 
 REFUSED = (Misfit, RecursionError, *wire.MALFORMED)
