@@ -231,3 +231,26 @@ def test_an_attribute_that_a_new_hook_derives_blocks_by_its_name(host):
     handle.send("go")
     with pytest.raises(Blocked, match="'total'"):
         handle.result(PATIENCE)
+
+
+def test_an_unread_signal_whose_class_has_changed_waits_for_a_rollback(host):
+    def version(name):
+        kind = dataclasses.make_dataclass("Payment", [(name, int)])
+
+        @workflow
+        async def flow(ctx):
+            await ctx.receive("go")
+            return vars(await ctx.receive(Signal("pay", kind)))
+
+        return flow, kind
+
+    old, kind = version("cents")
+    handle = host.start(old())
+    handle.send(Signal("pay", kind), kind(5))
+    handle = host.open(version("amount")[0]).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match="'cents' is not one of Payment"):
+        handle.result(PATIENCE)
+    handle = host.open(old).get(handle.id)
+    until(lambda: handle.info().status != "blocked", PATIENCE)
+    assert handle.result(PATIENCE) == {"cents": 5}

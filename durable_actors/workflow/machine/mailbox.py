@@ -29,7 +29,7 @@ from durable_actors.model.events import (
     SignalWanted,
 )
 from durable_actors.model.limits import printable
-from durable_actors.model.values import Shape
+from durable_actors.model.values import Shape, is_outdated
 from durable_actors.workflow import bugs
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.tasks import Answer, Operation, Run
@@ -231,6 +231,8 @@ class Mailbox:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
+            if is_outdated(error):  # set aside, it would be lost even to a rollback
+                run.halt(f"a signal that is to be taken at {line} no longer fits: {error}")
             if (slip := bugs.slip_behind(error)) is not None:
                 run.check_for_bug(slip, line)
             run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
