@@ -311,6 +311,13 @@ class Delivered(_Event, tag=48):
     is_stripped: bool = False
 
 
+class Validated(_Event, tag=51):
+    """A worker has validated the plain arguments of a call. A redrive passes on this form."""
+
+    call: int
+    arguments: Payload
+
+
 class SignalReturned(_Event, tag=49):
     """A failure cut its handler short before that had any effect, so it is unread again."""
 
@@ -381,7 +388,7 @@ Metadata = ProgressSet | TagsSet | MemoSet | Published | Noted
 #: The marks that the workflow's steps make.
 Mark = Listening | PatchMarked | Undoing | Matched | Delivered | SignalReturned | SignalWanted
 Output = Command | Mark | Metadata
-Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
+Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened | Validated
 
 INPUTS = frozenset(Input.__args__)
 COMMANDS = frozenset(Command.__args__)

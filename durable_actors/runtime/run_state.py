@@ -302,6 +302,7 @@ APPLY: dict[type, Callable[[RunState, Any, float], None]] = {
     events.UndosRedriven: RunState._reopen,
     events.Hastened: RunState._hasten,
     events.Matched: RunState._ignore,
+    events.Validated: RunState._ignore,
     events.Delivered: RunState._deliver,
     events.SignalReturned: RunState._return,
     events.Held: RunState._hold,

@@ -25,7 +25,7 @@ from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.tasks import VALIDATED, ActivityTask, WorkerCodecFailed, WorkerUnfit
 from durable_actors.model.values import ANY, Walk, canonical
 from durable_actors.workflow.decorators import Activity
-from durable_actors.workflow.machine import repacked
+from durable_actors.workflow.machine import repacked, validated
 
 T = TypeVar("T")
 
@@ -87,12 +87,20 @@ class Attempt(msgspec.Struct, eq=False):
         task, parameters, walk = self.task, self.activity.parameters, Walk(is_first=True)
         walk.is_typed = task.is_typed and task.rules > 1
         try:
-            arguments = parameters.unpack(task.validated or task.arguments, "", walk)
+            arguments = parameters.unpack(data := task.validated or task.arguments, "", walk)
         except BadValue as error:
             if not (task.is_typed or task.validated):
                 raise
             raise WorkerUnfit(f"its arguments do not fit the worker's code: {error}") from None
-        if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):
+        if not walk.has_validated:
+            return arguments
+        most = max_value_size - len(VALIDATED)
+        # Format 1 has always validated anew, so there it is no error if the form cannot be kept.
+        if packed := (
+            validated(parameters, data, arguments, most)
+            if task.rules > 1
+            else repacked(parameters, arguments, most)
+        ):
             task.validated = packed
             if self.on_validated is not None:
                 self.on_validated(self.task_id, VALIDATED + packed)

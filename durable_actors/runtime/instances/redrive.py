@@ -204,6 +204,10 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     if record.run == 1:
         services.tables.put_origin(number, services.tables.origin(number))
     refused = record.sends_refused
+    past = (
+        event for entry in services.tables.history(number, record.run) for event in entry.events
+    )
+    validated = {event.call: event for event in past if isinstance(event, events.Validated)}
     instance.amend(run=record.run + 1, sends_refused=[])
     record = instance.record
     entries = [replace(plan.opening, events=[replace(created, deadline=None)])]
@@ -226,7 +230,13 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
             instance.hold(events.CallCancelled(call))
     lifecycle.arm(instance, run_state)
     calls.restore(instance, run_state)
-    activities.restore(instance, describe.activities_of(services.tables, number, record, run_state))
+    reopened = describe.activities_of(services.tables, number, record, run_state)
+    for pending in reopened:
+        if form := validated.get(pending.command.call):  # under the same key, the same arguments
+            instance.write(form)
+            pending.validated = form.arguments
+            activities.save(instance, pending)
+    activities.restore(instance, reopened)
     undelivered = plan.failed.union(refused)
     for call, (command, _) in run_state.open.items():
         link = CallRef(number, record.run, call)

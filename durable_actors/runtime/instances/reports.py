@@ -12,6 +12,7 @@ from durable_actors.model.events import (
     CallCancelled,
     CallCompleted,
     CallFailed,
+    Validated,
 )
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import printable
@@ -65,6 +66,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         if fits and not _refusal(instance, report.payload):
             if report.payload.startswith(tasks.VALIDATED):
                 pending.validated = report.payload.removeprefix(tasks.VALIDATED)
+                if instance.run_state is not None and pending.run == instance.record.run:
+                    instance.write(Validated(report.call, pending.validated))
             else:
                 pending.checkpoint = report.payload
             activities.save(instance, pending)

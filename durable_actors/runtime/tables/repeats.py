@@ -45,6 +45,7 @@ _FIELDS: dict[type, str] = {
     **dict.fromkeys((events.CallCompleted, events.ValueRecorded, events.Delivered), "value"),
     **dict.fromkeys((events.SignalSent, events.SignalReceived, events.SignalRead), "value"),
     events.UpdateCompleted: "value",
+    events.Validated: "arguments",
 }
 
 

@@ -1,0 +1,51 @@
+"""Under one idempotency key, a call by name always has the same arguments."""
+
+import uuid
+
+import pytest
+from pydantic import BaseModel, Field
+
+from durable_actors import Engine, NonRetryable, WorkflowFailed, activity, workflow
+from durable_actors.codecs import Encrypt, Offload
+
+
+class Ticket(BaseModel):
+    body: str
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+@workflow
+async def flow(ctx, size: int):
+    await activity.named("file")({"body": "x" * size})
+
+
+@pytest.mark.parametrize("codec", [None, Encrypt({"a": bytes(32)}, current="a")])
+@pytest.mark.parametrize("size", [1, 5_000])
+def test_every_redrive_passes_on_what_was_first_validated(tmp_path, codec, size):
+    seen = []
+
+    @activity
+    def file(ticket: Ticket) -> None:
+        seen.append(ticket.id)
+        raise NonRetryable("down")
+
+    for number in range(3):
+        with Engine(tmp_path, [flow, file], codec=codec) as engine:
+            handle = engine.start(flow(size), id="it")
+            if number:
+                handle.redrive()
+            with pytest.raises(WorkflowFailed, match="down"):
+                handle.result(10)
+    assert seen == [seen[0]] * 3
+
+
+def test_a_made_up_field_is_refused_if_its_object_is_too_large_to_keep(tmp_path):
+    @activity
+    def file(ticket: Ticket) -> None:
+        return None
+
+    codec = Offload(tmp_path / "blobs", threshold=2_000)
+    with Engine(tmp_path / "state", [flow, file], codec=codec, max_value_size=10_000) as engine:
+        engine.start(flow(5_000)).result(10)
+        with pytest.raises(WorkflowFailed, match=r"\.id: it differs each time"):
+            engine.start(flow(20_000)).result(10)
