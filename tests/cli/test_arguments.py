@@ -1,16 +1,17 @@
 import enum
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, NewType
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import pydantic
 import pytest
 
-from durable_actors import BadValue, workflow
+from durable_actors import AlreadyExists, BadValue, Engine, workflow
 from durable_actors.cli.parsing.arguments import call_of
+from durable_actors.hosts.reader import Reader
 
 
 class Colour(enum.Enum):
@@ -31,6 +32,22 @@ class Refund:
 
 class Model(pydantic.BaseModel):
     day: date
+
+
+@dataclass
+class Sample:
+    rate: InitVar[int]
+    weights: list[float | None]
+    blob: bytes = b""
+
+    def __post_init__(self, rate):
+        self.weights.append(rate / 2)
+
+
+@pydantic.dataclasses.dataclass
+class Line:
+    count: int = pydantic.Field(gt=0)
+    tags: list[str] = pydantic.Field(default_factory=list)
 
 
 def received(definition, *words):
@@ -91,6 +108,13 @@ def converted(annotation, text):
         (list[Order], '[{"file": "a"}]', [Order(Path("a"))]),
         (Order | Refund, '{"amount": 3}', Refund(3)),
         (Model, '{"day": "2030-01-02"}', Model(day=date(2030, 1, 2))),
+        (Sample, '{"rate": 1, "weights": [1], "blob": "aGk="}', Sample(1, [1.0], b"hi")),
+        (Line, '{"count": 1}', Line(1)),
+        (set[str], '["a", "a"]', {"a"}),
+        (tuple[int, float], "[1, 2]", (1, 2.0)),
+        (pydantic.HttpUrl, "http://a.example", pydantic.HttpUrl("http://a.example")),
+        (pydantic.FutureDatetime, "2999-01-02", datetime(2999, 1, 2)),
+        (list[Annotated[int, pydantic.AfterValidator(lambda n: n + 1)]], "[1]", [2]),
         (Any, '{"a": [1]}', {"a": [1]}),
         (Any, "007", "007"),
         (Any, "NaN", "NaN"),
@@ -121,6 +145,10 @@ def test_a_word_becomes_what_the_annotation_asks_for(annotation, text, expected)
         (list[int], '["a"]', "does not fit"),
         (list[Order], '[{"file": "a", "cuont": 2}]', "no field 'cuont'"),
         (Model, "{}", "does not fit"),
+        (Line, '{"count": 0}', "(?s:.*)greater than 0"),
+        (Sample, '{"weights": []}', "'rate' of Sample is missing"),
+        (pydantic.PositiveInt, "-1", "greater_than"),
+        (pydantic.FilePath, "/no/such/file", "path_not_file"),
     ],
 )
 def test_a_word_that_does_not_fit_is_refused_with_the_reason(annotation, text, reason):
@@ -142,3 +170,27 @@ def test_any_name_is_a_keyword_for_a_workflow_that_takes_any():
     def job(ctx, first, **counts: int): ...
 
     assert received(job, "[1]", "a=01") == ([[1]], {"a": 1})
+
+
+@pytest.mark.parametrize("base", ["model", "dataclass"])
+def test_the_same_words_are_the_same_call_whatever_the_class_makes_up(base, tmp_path):
+    if base == "model":
+        made_up = pydantic.Field(default_factory=uuid4)
+        kind = pydantic.create_model("Ticket", due=(date, ...), id=(UUID, made_up))
+    else:
+        kind = make_dataclass("Ticket", [("due", date), ("id", UUID, field(default_factory=uuid4))])
+
+    @workflow
+    async def triage(ctx, ticket: kind | None):
+        await ctx.receive("done")
+
+    def call(day="2030-01-02"):
+        return call_of(triage, [f'{{"due": "{day}"}}'])
+
+    with Engine(tmp_path, [triage]) as engine:
+        engine.start(call(), "it")
+        engine.start(call(), "it")
+        with pytest.raises(AlreadyExists):
+            engine.start(call("2030-01-03"), "it")
+    with Reader(tmp_path) as reader:
+        assert reader.unfinished(call()) == "it"

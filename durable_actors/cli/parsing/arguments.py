@@ -12,9 +12,10 @@ from typing import Any
 import click
 
 from durable_actors.cli.exits import suggestion
-from durable_actors.cli.parsing.conversion import Misread, convert
+from durable_actors.cli.parsing.conversion import Misread, packed
 from durable_actors.cli.rendering import phrases
 from durable_actors.model.errors import BadValue
+from durable_actors.model.values import joined
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import Workflow
 
@@ -47,7 +48,8 @@ class TakesArguments(click.Command):
 
 def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
     """Raises `BadValue`."""
-    signature = workflow.parameters.signature
+    parameters = workflow.parameters
+    signature = parameters.signature
     positional, keywords = _split(signature, words)
     try:
         bound = signature.bind(*positional, **keywords)
@@ -55,9 +57,9 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
         usage = " ".join(map(_usage, signature.parameters.values())) or "no arguments"
         raise BadValue(f"{workflow}: {error}; it takes {usage}") from None
 
-    def read(name: str, text: str) -> object:
+    def read(name: str, text: str) -> bytes:
         try:
-            return convert(text, workflow.parameters.annotation(name))
+            return packed(text, parameters.annotation(name), parameters.shape(name))
         except Misread as error:
             shown = phrases.brief(repr(text))
             raise BadValue(f"argument {name} of {workflow}: {shown} {error}") from None
@@ -69,7 +71,7 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
             bound.arguments[name] = {key: read(name, text) for key, text in given.items()}
         else:
             bound.arguments[name] = read(name, given)
-    call = workflow(*bound.args, **bound.kwargs)
+    call = Call[Any](workflow, joined(bound.args, bound.kwargs), __file__, 0)
     call.used = True  # if a later check refuses it, that error is the only thing to say
     return call
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import reduce
 from pathlib import Path, PurePath
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 import msgspec
 
 from durable_actors.cli.parsing import times
-from durable_actors.model.values import ANY, shape_of
+from durable_actors.model.errors import BadValue
+from durable_actors.model.values import ANY, Shape, Walk, pack_raw, shape_of, stands_for
 
 
 class Misread(Exception):
@@ -93,7 +94,7 @@ def _bare(annotation: Any) -> Any:
     for attribute in ("__supertype__", "__value__"):
         if get_origin(annotation) is None and hasattr(annotation, attribute):
             return _bare(getattr(annotation, attribute))
-    return NoneType if annotation is None else annotation
+    return NoneType if annotation is None else stands_for(annotation)
 
 
 def _guess(text: str) -> object:
@@ -137,41 +138,66 @@ def _choice(text: str, choices: tuple[object, ...]) -> object:
     raise Misread(f"is not one of {', '.join(spelling for spelling, _ in values)}")
 
 
+def packed(text: str, annotation: Any, shape: Shape) -> bytes:
+    """Raises `Misread`. An object is sent as the data that was written, for the engine to validate.
+
+    Otherwise an id that its class makes up would make each repeat of a command another call.
+    """
+    value = convert(text, annotation)
+    try:
+        if shape.unchecked is not shape:
+            value = shape.unpack(shape.unchecked.pack(value))
+        typed = shape.pack(value)
+    except BadValue as error:
+        raise Misread(f"does not fit {shape.name}: {_reason(error)}") from None
+    ANY.unpack(typed, walk=(walk := Walk()))
+    if walk.stripped and type(data := _guess(text)) in (dict, list):
+        with contextlib.suppress(ValueError):  # as where it fits several members of a union
+            if type(shape.unpack(raw := pack_raw(_exact(data, annotation)))) is type(value):
+                return raw
+    return typed
+
+
 def _structure(text: str, kind: Any) -> object:
     name = kind.__name__ if isinstance(kind, type) else str(kind)
+    is_parsed = hasattr(kind, "__get_pydantic_core_schema__") and not hasattr(kind, "model_fields")
     try:
-        data = json.loads(text)
+        data = _guess(text) if is_parsed else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise Misread(f"is not JSON, which {name} needs ({error})") from None
     try:
-        # msgspec has no reading of some annotations, such as a union of dataclasses.
-        with contextlib.suppress(TypeError, NameError):
-            value = msgspec.convert(data, kind, str_keys=True, dec_hook=_foreign)
-            _refuse_unknown_fields(data, value)
-            return value
-        return shape_of(kind).unpack(ANY.pack(data))
+        return shape_of(kind).unchecked.unpack(pack_raw(_exact(data, kind)))
     except (ValueError, RecursionError) as error:
-        raise Misread(f"does not fit {name}: {error}") from None
+        raise Misread(f"does not fit {name}: {_reason(error)}") from None
 
 
-def _foreign(kind: Any, data: object) -> object:
-    if hasattr(kind, "model_validate"):
-        return kind.model_validate(data)
-    if isinstance(kind, type) and issubclass(kind, PurePath) and isinstance(data, str):
-        return kind(data)
-    return data  # msgspec refuses it, unless it is of that class
+def _reason(error: BaseException) -> str:
+    """A refusal never quotes the value, but whoever wrote that may hear what its class said."""
+    cause = error
+    while earlier := cause.__cause__ or cause.__context__:
+        cause = earlier
+    is_ours = type(cause).__module__.startswith("durable_actors.")
+    return str(error) if is_ours or cause is error else f"{error} ({cause})"
 
 
-def _refuse_unknown_fields(data: object, value: object) -> None:
-    """msgspec drops them, which would turn a mistyped field into its default."""
-    if isinstance(data, dict) and dataclasses.is_dataclass(value):
-        fields = [field.name for field in dataclasses.fields(value)]
-        for name, part in data.items():
-            if name not in fields:
-                raise ValueError(f"there is no field {name!r}; there are {', '.join(fields)}")
-            _refuse_unknown_fields(part, getattr(value, name))
-    elif isinstance(data, dict) and isinstance(value, dict) and len(data) == len(value):
-        _refuse_unknown_fields(list(data.values()), list(value.values()))
-    elif isinstance(data, list) and isinstance(value, list | tuple):
-        for part, item in zip(data, value, strict=False):
-            _refuse_unknown_fields(part, item)
+def _exact(data: object, annotation: Any) -> object:
+    """In JSON a `float` may look like an `int`, and `bytes` are text in base64."""
+    kind, args = _bare(annotation), get_args(_bare(annotation))
+    origin = get_origin(kind) or kind
+    if origin in (Union, UnionType):
+        members = [member for member in map(_bare, args) if member is not NoneType]
+        is_exact = len(members) > 1 and type(data) in members
+        return data if is_exact else reduce(_exact, members, data)
+    if (type(data), kind) in ((int, float), (str, bytes)):
+        return msgspec.convert(data, kind)
+    hints: dict[str, Any] = {}
+    if not hasattr(origin, "__pydantic_fields__") and isinstance(origin, type):
+        with contextlib.suppress(NameError, TypeError):
+            hints = get_type_hints(origin)
+    if type(data) is dict:
+        rest = args[1] if len(args) == 2 and not hints else Any
+        return {key: _exact(part, hints.get(key, rest)) for key, part in data.items()}
+    if type(data) is list:
+        kinds = [each for each in hints.values() or args if each is not ...] or [Any]
+        return [_exact(part, kinds[min(n, len(kinds) - 1)]) for n, part in enumerate(data)]
+    return data

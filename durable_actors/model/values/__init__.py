@@ -11,8 +11,9 @@ plain data. Plain data under an annotation has no mark, and so is known to need 
 
 from durable_actors.model.values.annotations import result_shape, shape_of
 from durable_actors.model.values.equality import difference, same
-from durable_actors.model.values.parameters import UNTYPED, Parameters
-from durable_actors.model.values.plain import ANY
+from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
+from durable_actors.model.values.plain import ANY, pack_raw
+from durable_actors.model.values.pydantic_models import stands_for
 from durable_actors.model.values.shape import Shape, Walk, is_outdated
 from durable_actors.model.values.wire import canonical
 
@@ -25,7 +26,10 @@ __all__ = [
     "canonical",
     "difference",
     "is_outdated",
+    "joined",
+    "pack_raw",
     "result_shape",
     "same",
     "shape_of",
+    "stands_for",
 ]

@@ -31,9 +31,11 @@ from durable_actors.model.values.plain import ANY, InstanceOf, Unannotated
 from durable_actors.model.values.pydantic_models import (
     ModelShape,
     Parsed,
+    PydanticDataclassShape,
+    checked,
     field_of,
-    is_check,
     is_model,
+    stands_for,
 )
 from durable_actors.model.values.records import Field, is_empty_container
 from durable_actors.model.values.scope import (
@@ -69,13 +71,18 @@ def shape_of(annotation: Any) -> Shape:
     try:
         hash(annotation)
     except TypeError:
-        return build(annotation, Scope({}))
+        return whole(annotation, Scope({}))
     return _cached_shape(annotation)
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
 def _cached_shape(annotation: Any) -> Shape:
-    return build(annotation, Scope({}))
+    return whole(annotation, Scope({}))
+
+
+def whole(annotation: Any, scope: Scope) -> Shape:
+    """For a value that may be input, and so is checked if its annotation says so."""
+    return checked(shape := build(annotation, scope), annotation) or shape
 
 
 def unresolved(error: Unresolved) -> Shape:
@@ -85,10 +92,10 @@ def unresolved(error: Unresolved) -> Shape:
     )
 
 
-def resolve(annotation: Any, scope: Scope) -> Shape:
+def resolve(annotation: Any, scope: Scope, is_whole: bool = False) -> Shape:
     """Like `build`, for use once the names that the annotation quotes should exist."""
     try:
-        return build(scope.evaluate(annotation), scope)
+        return (whole if is_whole else build)(scope.evaluate(annotation), scope)
     except Unresolved as error:
         return unresolved(error)
 
@@ -121,10 +128,8 @@ def build(annotation: Any, scope: Scope) -> Shape:
         return Union([build(arg, scope) for arg in args])
     if origin is tuple and hasattr(annotation, "__args__") and args[-1:] != (...,):
         return _tuple(args, scope)
-    if scope.is_pydantic and isinstance(origin, type) and is_check(origin):
-        return ANY
     if isinstance(origin, type) or type(origin).__name__ == "TypeAliasType":
-        return _named(origin, tuple(build(arg, scope) for arg in args))
+        return _named(stands_for(origin), tuple(build(arg, scope) for arg in args))
     return ANY
 
 
@@ -165,15 +170,16 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
     if is_model(origin):
         return ModelShape(origin, partial(_model_fields, origin), _attribute(origin))
     if dataclasses.is_dataclass(origin):
-        return DataclassShape(origin, partial(_dataclass_fields, origin, args), _attribute(origin))
+        is_pydantic = "__pydantic_fields__" in vars(origin)
+        kind = PydanticDataclassShape if is_pydantic else DataclassShape
+        return kind(origin, partial(_dataclass_fields, origin, args), _attribute(origin))
     if issubclass(origin, tuple) and hasattr(origin, "_field_defaults"):
         return NamedTupleShape(origin, partial(_named_tuple_fields, origin, args))
     if issubclass(origin, dict) and hasattr(origin, "__required_keys__"):
         return TypedDictShape(origin, partial(_typed_dict_fields, origin, args))
     if origin in COLLECTIONS:
         return Collection(origin, *(*args, ANY, ANY)[:2])
-    is_parsed = hasattr(origin, "__get_pydantic_core_schema__") and not is_check(origin)
-    if is_parsed and "pydantic" in sys.modules:
+    if hasattr(origin, "__get_pydantic_core_schema__") and "pydantic" in sys.modules:
         return Parsed(origin.__name__, origin, origin)
     try:
         return InstanceOf(origin)
@@ -222,21 +228,30 @@ def _scopes(cls: type, args: tuple[Shape, ...]) -> dict[type, Scope]:
     return scopes
 
 
-def _field_shape(cls: type, name: str, scopes: dict[type, Scope]) -> Shape:
+def _field_shape(cls: type, name: str, scopes: dict[type, Scope], is_whole: bool = False) -> Shape:
     for owner in cls.__mro__:
         # A plain base class may annotate the same name without declaring the field.
         if vars(owner).keys() & {"__dataclass_fields__", "_fields", "__private_attributes__"}:
             annotations = own_annotations(owner)
             if name in annotations:
-                return resolve(annotations[name], scopes[owner])
+                return resolve(annotations[name], scopes[owner], is_whole)
     return ANY
 
 
-def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
-    scopes = _scopes(cls, args)
+def _field(cls: type, name: str, scopes: dict[type, Scope], required: bool, default: Any) -> Field:
+    return Field(
+        _field_shape(cls, name, scopes), required, default, _field_shape(cls, name, scopes, True)
+    )
+
+
+def _dataclass_fields(cls: Any, args: tuple[Shape, ...], are_init_vars: bool) -> dict[str, Field]:
+    scopes, declared = _scopes(cls, args), dataclasses.fields(cls)
     fields, infos = {}, getattr(cls, "__pydantic_fields__", {})
-    for field in dataclasses.fields(cls):
-        shape, factory = _field_shape(cls, field.name, scopes), field.default_factory
+    if are_init_vars:
+        others = (each for each in cls.__dataclass_fields__.values() if each not in declared)
+        declared = tuple(each for each in others if each._field_type.name == "_FIELD_INITVAR")
+    for field in declared:
+        factory = field.default_factory
         default: Any = factory if is_empty_container(factory) else None
         if field.default is not dataclasses.MISSING:
             default = partial(getattr, field, "default")
@@ -245,7 +260,9 @@ def _dataclass_fields(cls: type, args: tuple[Shape, ...]) -> dict[str, Field]:
         is_required = field.init and not default and factory is dataclasses.MISSING
         info = infos.get(field.name)
         fields[field.name] = (
-            field_of(cls, info, shape, shape_of) if info else Field(shape, is_required, default)
+            field_of(cls, info, _field_shape(cls, field.name, scopes), shape_of)
+            if info
+            else _field(cls, field.name, scopes, is_required, default)
         )
     return fields
 
@@ -271,7 +288,7 @@ def _named_tuple_fields(cls: Any, args: tuple[Shape, ...]) -> dict[str, Field]:
     scopes = _scopes(cls, args)
     defaults = {name: partial(cls._field_defaults.get, name) for name in cls._field_defaults}
     return {
-        name: Field(_field_shape(cls, name, scopes), name not in defaults, defaults.get(name))
+        name: _field(cls, name, scopes, name not in defaults, defaults.get(name))
         for name in cls._fields
     }
 

@@ -6,19 +6,19 @@ import contextlib
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property, partial
 from inspect import getattr_static
 from types import MemberDescriptorType
 from typing import Any
 
-from durable_actors.model.values import wire
+from durable_actors.model.values import hooks, wire
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import Pairs, wrong_type
 from durable_actors.model.values.derived import Derived, Deriving
 from durable_actors.model.values.equality import attributes_of, equal, parts_of
 from durable_actors.model.values.links import late_fields
-from durable_actors.model.values.plain import InstanceOf
+from durable_actors.model.values.plain import ANY, InstanceOf
 from durable_actors.model.values.records import Field, Layout, Left, RecordShape, State
 from durable_actors.model.values.scope import signature_of
 from durable_actors.model.values.shape import Misfit, Shape, Untouched, Walk, deeper
@@ -30,25 +30,38 @@ BY_NAME = Pairs("a dict by name", InstanceOf(str), Untouched())
 class _Declared(RecordShape):
     """Its plain data is a dict by field name."""
 
+    @cached_property
+    def _inputs(self) -> dict[str, Field]:
+        """What its plain data may have."""
+        return self._fields
+
     def _convert(self, step: str, parts: State, depth: int, walk: Walk) -> State:
         for name, field in self._fields.items():
             if field.required and name not in parts:
                 self._default(name, field)
         done, depth = {}, deeper(depth)
         for name, part in parts.items():
-            shape, label = self._shape(name), f".{name}" if name in self._fields else "[<key>]"
+            known = self._inputs.get(name)
+            shape, label = (known.checked or known.shape, f".{name}") if known else (ANY, "[<key>]")
             [done[name]] = shape.each(getattr(shape, step), [part], depth, walk, label)
         return done
 
     def _plain_fields(self, tree: Any, depth: int, walk: Walk) -> State:
         if wire.kind_of(tree) is not dict:
             raise self.wrong_tree(tree)
-        state = self._convert("load", BY_NAME.load(tree, depth, walk), depth, walk)
-        if not state.keys() <= self._fields.keys() and not isinstance(self, TypedDictShape):
-            known = ", ".join(self._fields) or "none"
-            problem = f"found a field that {self.name} does not have (it has {known})"
-            raise Misfit(problem, "Leave it out, or put the field back")
-        return state
+        parts = BY_NAME.load(tree, depth, walk)
+        if not isinstance(self, TypedDictShape):
+            self._check_known(parts, self._inputs)
+        return self._convert("load", parts, depth, walk)
+
+    def _check_known(self, names: Iterable[str], known: Collection[str]) -> None:
+        for name in names:
+            if name not in known:
+                has = ", ".join(self._inputs) or "none"
+                problem = f"found a field that {self.name} does not have (it has {has})"
+                # The name is part of the value, so only the cause has it.
+                cause = LookupError(f"there is no field {name!r}")
+                raise Misfit(problem, "Leave it out, or put the field back") from cause
 
 
 class TypedDictShape(_Declared):
@@ -77,12 +90,19 @@ class NamedTupleShape(_Declared):
         return tuple.__new__(self._cls, [state[name] for name in self._fields])
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if walk.reads_json and wire.kind_of(tree) is list:
+            items = wire.rows(tree)
+            if len(items) <= len(self._fields):
+                tree = dict(zip(self._fields, items, strict=False))
         return self._build(None, self._cls._field_defaults | self._plain_fields(tree, depth, walk))
 
 
 class DataclassShape(_Declared, Deriving):
-    def __init__(self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape) -> None:
-        super().__init__(cls, fields, attribute)
+    def __init__(
+        self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape
+    ) -> None:
+        super().__init__(cls, partial(declared, False), attribute)
+        self._find_init_vars = partial(declared, True)
         self._declared = {field.name: field for field in dataclasses.fields(cls)}
         self._init_names = {name for name, field in self._declared.items() if field.init}
         held = [getattr_static(cls, name, None) for name in self._declared]
@@ -98,13 +118,20 @@ class DataclassShape(_Declared, Deriving):
     @cached_property
     def _is_constructible(self) -> bool:
         """Not if the constructor needs more than the fields, as with an `InitVar`."""
+        return self._takes(self._init_names)
+
+    def _takes(self, names: Iterable[str]) -> bool:
         with contextlib.suppress(TypeError):
-            return bool(signature_of(self._cls).bind(**dict.fromkeys(self._init_names)))
+            return bool(signature_of(self._cls).bind(**dict.fromkeys(names)))
         return False
 
     @cached_property
+    def _inputs(self) -> dict[str, Field]:
+        return self._fields | self._find_init_vars()
+
+    @cached_property
     def _can_catch_up(self) -> bool:  # type: ignore[override]
-        return self._is_constructible and self._init_names >= {*signature_of(self._cls).parameters}
+        return self._is_constructible and self._inputs.keys() == self._fields.keys()
 
     def _state(self, value: Any) -> Any:
         state = attributes_of(value)
@@ -133,7 +160,7 @@ class DataclassShape(_Declared, Deriving):
 
     def _run_hook(self, plan: Layout, state: State) -> Any:
         fields = {name: state[name] for name in self._declared if name in state}
-        return self._set(self._construct(fields), fields)
+        return self._set(self._construct(fields, {}), fields)
 
     def _overwrite(self, value: Any, state: State) -> None:
         self._set(value, state)
@@ -141,27 +168,43 @@ class DataclassShape(_Declared, Deriving):
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
         is_input = walk.is_first and not walk.is_typed
         state = self._plain_fields(tree, depth, walk)
-        value = self._construct(state)
-        is_tidied = is_input and any(getattr(value, n, None) is not state[n] for n in state)
+        init_vars = {name: state.pop(name) for name in [*state] if name not in self._fields}
+        # An object's own data has every field and no `InitVar`. Its hook has run already.
+        is_own = not (walk.is_raw or init_vars) and state.keys() >= self._init_names
+        if walk.is_raw or (is_input and not walk.may_be_old and (self._derived or not is_own)):
+            for name, field in self._inputs.items():
+                if field.required and name not in state and name not in init_vars:
+                    raise Misfit(f"the InitVar {name!r} of {self.name} is missing", "Supply it")
+        value = self._construct(state, init_vars)
+        if walk.is_raw or init_vars:
+            late = state.keys() - self._init_names - hooks.used(self._cls)
+            return self._set(value, {name: state[name] for name in late})
         # Tidying, such as `.strip()`, is kept. A hook that would change its own result again is
         # not heeded, since the data may be that of an object on which it has run already.
-        if is_tidied:
+        if is_input and any(getattr(value, n, None) is not state[n] for n in state):
             tidy = {name: getattr(value, name) for name in state if name in self._init_names}
-            if equal(self._construct(copy.deepcopy(tidy)), value):
+            if equal(self._construct(copy.deepcopy(tidy), {}), value):
                 state |= tidy
         return self._set(value, state)
 
-    def _construct(self, state: State) -> Any:
+    def _construct(self, state: State, init_vars: State) -> Any:
         """Lets `__post_init__` check and derive."""
         try:
-            if self._is_constructible:
+            if (
+                self._takes([*self._init_names, *init_vars])
+                if init_vars
+                else self._is_constructible
+            ):
                 given = {name: state[name] for name in state if name in self._init_names}
-                return self._cls(**given)
+                return self._cls(**given, **init_vars)
             for name, field in self._declared.items():
                 if name not in state and field.default_factory is not dataclasses.MISSING:
                     state[name] = field.default_factory()
-                elif field.default is not dataclasses.MISSING:
-                    state.setdefault(name, field.default)
+                elif name not in state and field.default is not dataclasses.MISSING:
+                    # In a pydantic dataclass, the default may be a `Field(...)`.
+                    info: Any = field.default
+                    is_info = type(info).__name__ == "FieldInfo"
+                    state[name] = info.get_default(call_default_factory=True) if is_info else info
             return self._set(self._cls.__new__(self._cls), state)
         except Exception as error:
             raise self._rejected(error) from None

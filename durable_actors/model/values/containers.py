@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
+
+import msgspec
 
 from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper, type_name
@@ -66,6 +69,12 @@ class Items(Shape):
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         kind, item = wire.kind_of(tree), self._item
+        if walk.reads_json and kind is list and list not in self._kinds:
+            kind = next(each for each in (tuple, set, frozenset) if each in self._kinds)
+            value = self.load(wire.join_items(kind, wire.rows(tree)), depth, walk)
+            if len(value) < len(wire.rows(tree)) and not walk.is_raw:
+                raise Misfit(f"found a list with repeats, expected {self.name}")
+            return value
         # A real tuple is no part of a tree: the parser makes them of arrays used as keys.
         if kind not in self._kinds or type(tree) is not list:
             return self.load_other(tree, depth, walk)
@@ -89,6 +98,8 @@ class FixedTuple(Shape):
         return wire.join_items(tuple, self._apply("dump", value, depth, walk))
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if walk.reads_json and wire.kind_of(tree) is list:
+            tree = wire.join_items(tuple, wire.rows(tree))
         if wire.code_of(tree) != wire.TUPLE:
             return self.load_other(tree, depth, walk)
         return tuple(self._apply("load", tree[1:], depth, walk))
@@ -129,9 +140,20 @@ class Pairs(Shape):
         if wire.kind_of(tree) is not dict:
             return self.load_other(tree, depth, walk)
         keys, values = (tree, tree.values()) if type(tree) is dict else (tree[1::2], tree[2::2])
-        keys = key.each(key.load, keys, deeper(depth), walk, _KEY)
+        read = self._load_json_key if walk.reads_json and type(tree) is dict else key.load
+        keys = key.each(read, keys, deeper(depth), walk, _KEY)
         values = item.each(item.load, values, deeper(depth), walk, _VALUE)
         return _hashed(dict, zip(keys, values, strict=True))
+
+    def _load_json_key(self, tree: Any, depth: int, walk: Walk) -> Any:
+        """JSON puts a number in quotes if it is a key."""
+        try:
+            return self._key.load(tree, depth, walk)
+        except Misfit:
+            with contextlib.suppress(ValueError, TypeError):
+                if str(number := msgspec.json.decode(tree, type=int | float)) == tree:
+                    return self._key.load(number, depth, walk)
+            raise
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         if kind is not dict or not self._has_plain_keys(chain(*values)):

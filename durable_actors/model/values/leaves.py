@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from functools import lru_cache, partial
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
 
+import msgspec
 from msgspec.msgpack import Ext
 
 from durable_actors.model.values import wire
@@ -131,6 +133,12 @@ def dump_leaf(value: object) -> Ext:
 
 def load_leaf(tree: Any) -> Any:
     return _READERS[tree.code](tree.data)
+
+
+def from_json(cls: Any, data: Any) -> Any:
+    if data and (issubclass(cls, PurePath) or cls is os.PathLike):
+        return (Path if cls is os.PathLike else cls)(data)
+    return msgspec.convert(data, cls)
 
 
 def dump_decimals(values: list[Decimal]) -> list[Ext]:

@@ -20,6 +20,8 @@ from inspect import CO_VARARGS, CO_VARKEYWORDS, BoundArguments, Parameter, Signa
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from msgspec import Raw
+
 from durable_actors.model.errors import BadValue
 from durable_actors.model.redaction import is_secret
 from durable_actors.model.values.annotations import resolve
@@ -192,7 +194,7 @@ class Parameters:
         return self._slots[parameter_name].shape
 
     def _by_parameter(self, data: bytes) -> dict[str, Any]:
-        args, kwargs = self.unpack(data)
+        args, kwargs = self.unpack(data, walk=Walk(may_be_old=True))
         bound = self._binder(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments
@@ -211,7 +213,9 @@ class Parameters:
         slots = {}
         for name, parameter in self.signature.parameters.items():
             written = parameter.annotation
-            shape = ANY if written is Parameter.empty else resolve(written, self._scope)
+            shape = (
+                ANY if written is Parameter.empty else resolve(written, self._scope, is_whole=True)
+            )
             slots[name] = _Slot(shape, f"{self._name}() argument {name}")
         return slots
 
@@ -261,6 +265,12 @@ class Parameters:
             f"({', '.join(known)}). Change the call, restore the parameter that was removed, "
             "or give a new one a default."
         )
+
+
+def joined(args: Sequence[bytes], kwargs: dict[str, bytes]) -> bytes:
+    """The arguments of a call, each of which is packed already."""
+    trees, keywords = [*map(Raw, args)], {name: Raw(data) for name, data in kwargs.items()}
+    return encode({"args": trees, "kwargs": keywords} if kwargs else trees)
 
 
 def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:

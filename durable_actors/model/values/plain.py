@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from decimal import Decimal
 from enum import Enum
@@ -116,6 +117,11 @@ ANY.takes_objects = True
 _UNDER_A_BASE = Plain("It is a subclass of what is annotated: annotate its own class")
 
 
+def pack_raw(data: object) -> bytes:
+    """For plain data that a person wrote, which its reader is to validate as such."""
+    return wire.encode(wire.named(wire.RAW, wire.decode(ANY.pack(data))))
+
+
 class InstanceOf(Shape):
     """A built-in value of a given class: `int`, `date`, `os.PathLike` and so on."""
 
@@ -139,6 +145,9 @@ class InstanceOf(Shape):
             return value
         if wire.kind_of(tree) in self._kinds:
             return ANY.load(tree, depth, walk)
+        if walk.reads_json and self._leaves and type(tree) in (str, int, float):
+            with contextlib.suppress(TypeError, ValueError):
+                return leaves.from_json(self._classes[0], tree)
         return self.load_other(tree, depth, walk)
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:

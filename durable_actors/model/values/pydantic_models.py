@@ -12,14 +12,16 @@ import dataclasses
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import date, datetime
 from enum import Enum
 from functools import cached_property, partial
 from operator import attrgetter
-from types import UnionType
+from types import GenericAlias, UnionType
 from typing import Annotated, Any, get_args, get_origin
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.attributes import Attribute
+from durable_actors.model.values.classes import BY_NAME, DataclassShape
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.derived import Derived, Deriving
@@ -201,10 +203,69 @@ class _AnyWay(LazyShape):
         return self.target.load(tree, depth, walk)
 
 
-def is_check(cls: Any) -> bool:
-    """A class such as `FutureDatetime` has no objects of its own, and only stands for a check."""
-    has_objects = cls.__init__ is not object.__init__ or cls.__new__ is not object.__new__
-    return hasattr(cls, "__get_pydantic_core_schema__") and not has_objects
+def stands_for(cls: Any) -> Any:
+    """A class such as `FutureDatetime` has no objects of its own. It checks those of another."""
+    if not isinstance(cls, type) or not hasattr(cls, "__get_pydantic_core_schema__"):
+        return cls
+    if any(getattr(cls, name) is not getattr(object, name) for name in ("__init__", "__new__")):
+        return cls
+    is_stock = cls.__module__.startswith("pydantic.")
+    bases = {"Datetime": datetime, "Date": date, "Str": str} if is_stock else {}
+    return next((base for end, base in bases.items() if cls.__name__.endswith(end)), Any)
+
+
+def _has_checks(annotation: Any, seen: tuple[Any, ...] = ()) -> bool:
+    if type(annotation).__name__ == "TypeAliasType" and annotation not in seen:
+        with contextlib.suppress(NameError):
+            return _has_checks(annotation.__value__, (*seen, annotation))
+    if type(annotation).__module__.startswith(("pydantic.", "annotated_types")):
+        # A `Field(...)` may have only a description. A model's class has such a type too.
+        return not isinstance(annotation, type) and bool(getattr(annotation, "metadata", True))
+    inner = (_has_checks(each, seen) for each in get_args(annotation))
+    return stands_for(annotation) is not annotation or any(inner)
+
+
+def checked(shape: Shape, annotation: Any) -> Shape | None:
+    """`shape` with the checks of an annotation outside a model, such as `PositiveInt`, if any."""
+    has_checks = "pydantic" in sys.modules and _has_checks(annotation)
+    return Checked(shape, annotation) if has_checks else None
+
+
+class Checked(Shape):
+    """Checks input. What it packs has a label that says that it is not input."""
+
+    def __init__(self, shape: Shape, annotation: Any) -> None:
+        self.name, self._shape, self._annotation = shape.name, shape, annotation
+
+    @cached_property
+    def _adapter(self) -> Any:
+        """None if pydantic cannot read the annotation."""
+        with contextlib.suppress(Exception):
+            adapter = sys.modules["pydantic"].TypeAdapter(
+                GenericAlias(tuple, self._annotation), config={"arbitrary_types_allowed": True}
+            )
+            return adapter if adapter.pydantic_complete else None
+
+    @property
+    def unchecked(self) -> Shape:
+        return self._shape
+
+    def _check(self, value: Any) -> Any:
+        try:
+            return self._adapter.validate_python([value])[0] if self._adapter else value
+        except sys.modules["pydantic_core"].ValidationError as error:
+            raise _reported(error, self.name, None, None) from None
+        except Exception as error:
+            raise Misfit(f"checking it raised {type(error).__name__}") from None
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        return wire.named(wire.CHECKED, self._shape.dump(value, depth, walk))
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        is_input = not (walk.is_typed or walk.is_replay or walk.may_be_old)
+        value = self._shape.load(tree, depth, walk)
+        walk.has_validated |= is_input
+        return self._check(value) if is_input else value
 
 
 def field_of(cls: Any, info: Any, shape: Shape, shape_of: Callable[[Any], Shape]) -> Field:
@@ -328,31 +389,52 @@ class ModelShape(Deriving):
                 (value.__pydantic_private__ if name in self._private else vars(value))[name] = part
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
-        plain, fields = ANY.load(tree, depth, Walk()), self._cls.model_fields
-        # A model's own data goes by name, also where one field's alias is another's name.
-        is_crossed = any(f.validation_alias in [*fields.keys() - {n}] for n, f in fields.items())
-        by_alias = not (is_crossed and type(plain) is dict and plain.keys() == fields.keys())
-        try:  # lax even for a strict model, which would refuse an enum's value for the enum
-            value = self._cls.model_validate(plain, strict=False, by_name=True, by_alias=by_alias)
-        except sys.modules["pydantic_core"].ValidationError as error:
-            first = error.errors()[0]
-            misfit = Misfit(f"pydantic reports {first['type']!r} for {self.name}")
-            raise self._placed(misfit, first["loc"], plain) from None
-        except Exception as error:
-            raise self._rejected(error) from None
-        if walk.is_typed and wire.kind_of(tree) is not wire.Marked:
-            _check_kept(plain, value)
-        return value
+        return _validated(self, self._cls.model_validate, tree, depth, walk)
 
-    def _placed(self, misfit: Misfit, location: tuple[Any, ...], plain: Any) -> Misfit:
-        """A location also has the keys of dicts, which are values, and the members of unions."""
-        names = re.findall(_FIELD_NAME, repr(self._cls.__pydantic_core_schema__))
-        declared = {name or alias for name, alias in names}
-        for step in location:
-            if isinstance(plain, list) and type(step) is int:
-                misfit.path += (f"[{step}]",)
-                plain = plain[step] if step < len(plain) else None
-            elif isinstance(plain, dict) and (step in declared or step in plain):
-                misfit.path += (f".{step}" if step in declared else "[<key>]",)
-                plain = plain.get(step)
-        return misfit
+
+class PydanticDataclassShape(DataclassShape):
+    def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if wire.kind_of(tree) is not dict or walk.is_replay:
+            return super()._validate(tree, depth, walk)
+        names, infos = BY_NAME.load(tree, depth, walk).keys(), self._cls.__pydantic_fields__
+        if self._cls.__pydantic_config__.get("extra") != "allow":
+            self._check_known(names, [k for n in self._inputs for k in _keys_of(n, infos.get(n))])
+        validate = self._cls.__pydantic_validator__.validate_python
+        if walk.is_raw or walk.reads_json or names != self._fields.keys():
+            return _validated(self, validate, tree, depth, walk)
+        # It may be an object's own data, which no validator must convert a second time.
+        if walk.is_first and not (self._is_constructible or walk.may_be_old):
+            _validated(self, validate, tree, depth, Walk())
+        return super()._validate(tree, depth, walk)
+
+
+def _validated(shape: Deriving, validate: Any, tree: Any, depth: int, walk: Walk) -> Any:
+    """What pydantic makes of plain data."""
+    plain, fields = ANY.load(tree, depth, Walk()), shape._cls.__pydantic_fields__
+    # A model's own data goes by name, also where one field's alias is another's name.
+    is_crossed = any(f.validation_alias in [*fields.keys() - {n}] for n, f in fields.items())
+    is_own = not walk.is_raw and type(plain) is dict and plain.keys() == fields.keys()
+    try:  # lax even for a strict model, which would refuse an enum's value for the enum
+        value = validate(plain, strict=False, by_name=True, by_alias=not (is_crossed and is_own))
+    except sys.modules["pydantic_core"].ValidationError as error:
+        raise _reported(error, shape.name, shape._cls.__pydantic_core_schema__, plain) from None
+    except Exception as error:
+        raise shape._rejected(error) from None
+    if walk.is_typed and wire.kind_of(tree) is not wire.Marked:
+        _check_kept(plain, value)
+    return value
+
+
+def _reported(error: Any, name: str, schema: object, plain: Any) -> Misfit:
+    """An error's location also has the keys of dicts, which are values, and members of unions."""
+    first = error.errors()[0]
+    misfit = Misfit(f"pydantic reports {first['type']!r} for {name}")
+    declared = {name or alias for name, alias in re.findall(_FIELD_NAME, repr(schema))}
+    for step in first["loc"]:
+        if isinstance(plain, list) and type(step) is int:
+            misfit.path += (f"[{step}]",)
+            plain = plain[step] if step < len(plain) else None
+        elif isinstance(plain, dict) and (step in declared or step in plain):
+            misfit.path += (f".{step}" if step in declared else "[<key>]",)
+            plain = plain.get(step)
+    return misfit

@@ -36,6 +36,8 @@ class Field(NamedTuple):
     required: bool
     #: Gives its value in an object that was stored before it was added, if that is no guess.
     default: Callable[[], Any] | None = None
+    #: For plain data: the shape with the checks that its annotation may have.
+    checked: Shape | None = None
 
 
 def is_empty_container(factory: object) -> bool:

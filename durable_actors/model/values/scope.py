@@ -47,8 +47,6 @@ class Scope:
     #: The forward references met so far, so that a recursive one leads back to itself.
     references: dict[str, Shape] = field(default_factory=dict)
 
-    is_pydantic: bool = False
-
     def evaluate(self, annotation: Any) -> Any:
         """The object that a quoted annotation names. Any other is returned as it is."""
         seen = set()
@@ -98,7 +96,7 @@ def scope_of(owner: Any) -> Scope:
         nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
         local = {owner.__name__: owner} | nested | local
     module = _module_names(getattr(owner, "__module__", None))
-    return Scope(module, local, is_pydantic=hasattr(owner, "__pydantic_fields__"))
+    return Scope(module, local)
 
 
 def innermost(fn: Any) -> Any:

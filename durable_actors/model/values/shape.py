@@ -23,6 +23,7 @@ from durable_actors.model.values import wire
 MAX_DEPTH = 100
 _SHORTEST_TABLE = 3
 _COMPACT = (wire.TABLE, wire.DECIMALS)
+_CHECKED, _RAW = _LABELS = tuple(wire.named(name, None)[0] for name in (wire.CHECKED, wire.RAW))
 
 
 class Walk(msgspec.Struct):
@@ -34,6 +35,12 @@ class Walk(msgspec.Struct):
     is_replay: bool = False
     #: The value was accepted under an annotation already, so its plain data must not be altered.
     is_typed: bool = False
+    #: A person wrote it, so it is not the data of an object on which hooks have run already.
+    is_raw: bool = False
+    #: It may be of format 1, where plain data was all that an object had.
+    may_be_old: bool = False
+    #: What JSON lacks, such as a `datetime` or a set, may be spelled as in JSON.
+    reads_json: bool = False
     #: An object was made from plain data, which may have run its class's code.
     has_validated: bool = False
     #: Plain data was made from an object of this class, if `may_strip`.
@@ -140,6 +147,11 @@ class Shape:
 
     repack = pack
 
+    @property
+    def unchecked(self) -> Shape:
+        """Without the checks that its annotation has beyond its type."""
+        return self
+
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         raise NotImplementedError
 
@@ -159,10 +171,26 @@ class Shape:
         return tree
 
     def load_whole(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if type(tree) is list and len(tree) == 2 and tree[0] in _LABELS:
+            walk.has_validated |= (is_raw := tree[0] == _RAW)
+            return self.load_apart(tree[1], depth, walk, is_raw=is_raw, is_typed=not is_raw)
         walk.graph = None
-        value = self.load(tree, depth, walk)
+        try:
+            value = self.load(tree, depth, walk)
+        except Misfit:
+            if walk.is_typed or walk.is_replay or walk.reads_json:
+                raise
+            # Only now, so that what fits as it is never has a rival in a union.
+            walk.has_validated = True
+            return self.load_apart(tree, depth, walk, reads_json=True)
         if walk.graph is not None:
             walk.graph.close(value)
+        return value
+
+    def load_apart(self, tree: Any, depth: int, walk: Walk, **changes: bool) -> Any:
+        """`load_whole` on a walk of its own."""
+        value = self.load_whole(tree, depth, inner := replace(walk, choices=None, **changes))
+        walk.has_validated, walk.stripped = inner.has_validated, inner.stripped
         return value
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
@@ -242,9 +270,7 @@ class Apart(Shape):
         return self._shape.dump_whole(value, depth, replace(walk))
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        value = self._shape.load_whole(tree, depth, inner := replace(walk))
-        walk.has_validated, walk.stripped = inner.has_validated, inner.stripped
-        return value
+        return self._shape.load_apart(tree, depth, walk)
 
 
 class LazyShape(Shape):

@@ -26,6 +26,8 @@ LEAF_NAMES = {BIG_INT: "int", RAW_STR: "str", **dict(enumerate(_LEAVES.split(), 
 EXTRA, WHOLE = "*", "!"
 #: The name of a link, and the start of that of a hidden cell whose attribute has links.
 LINKED = "&"
+#: Names that a whole value may have: it has passed its annotation's checks, or a person wrote it.
+CHECKED, RAW = "=", "?"
 
 
 class Marked:
