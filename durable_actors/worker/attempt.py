@@ -85,7 +85,7 @@ class Attempt(msgspec.Struct, eq=False):
         if self.clash:
             raise WorkerUnfit(self.clash)
         task, parameters, walk = self.task, self.activity.parameters, Walk(is_first=True)
-        walk.is_typed = task.is_typed and task.rules > 1
+        walk.is_typed, walk.may_be_old = task.is_typed and task.rules > 1, task.rules == 1
         try:
             arguments = parameters.unpack(data := task.validated or task.arguments, "", walk)
         except BadValue as error:

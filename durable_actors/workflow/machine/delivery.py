@@ -21,7 +21,7 @@ Unpacker = Shape | Parameters
 def deliver(run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what: str) -> Any:
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
     past = run.past
-    walk = Walk(past is None)
+    walk = Walk(past is None, may_be_old=run.rules == 1)
     if past is None:
         value = unpacker.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
