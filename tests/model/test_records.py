@@ -258,6 +258,24 @@ def test_a_member_may_be_renamed_but_not_renumbered(kind):
             through(old, old.NEW, kind("Status", members))
 
 
+@pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
+def test_all_members_may_be_renamed_at_once(kind):
+    old, new = kind("Level", "low mid high top"), kind("Level", "A B C D E")
+    assert [through(old, each, new).name for each in old] == [*"ABCD"]
+    for members in ("high top", "high top x y", "HIGH TOP"):
+        with pytest.raises(BadValue, match="is gone"):
+            through(old, old.low, kind("Level", members))
+
+
+def test_a_flag_in_a_combination_may_be_renamed_but_not_renumbered():
+    old = enum.Flag("Right", "R W X")
+    for members in ("R WRITE X", "READ WRITE RUN"):
+        assert through(old, old.R | old.W, enum.Flag("Right", members)).value == 3
+    for members in ("R X", "R X Y", "W X Y"):
+        with pytest.raises(BadValue, match="is gone"):
+            through(old, old.R | old.W, enum.Flag("Right", members))
+
+
 def test_a_name_for_several_flags_may_come_to_stand_for_more():
     old = enum.Flag("Right", {"READ": 1, "WRITE": 2, "ALL": 3})
     new = enum.Flag("Right", {"READ": 1, "WRITE": 2, "ADMIN": 4, "ALL": 7})

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Sequence
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, reduce
-from itertools import dropwhile, islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,9 +21,13 @@ from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Walk, Wr
 _ENUM_VALUE = Plain("Give the enum's members built-in values")
 
 
-def _names(member: Enum) -> str:
+def _parts(member: Enum) -> list[Any]:
     """Flags go by their single bits, since a name for several may come to stand for others."""
-    return "|".join(str(each.name) for each in (member if isinstance(member, Flag) else [member]))
+    return list(member) if isinstance(member, Flag) else [member]
+
+
+def _names(member: Enum) -> str:
+    return "|".join(str(each.name) for each in _parts(member))
 
 
 class EnumShape(Shape):
@@ -43,7 +46,7 @@ class EnumShape(Shape):
         if self._find(tree, depth) != value:
             raise Misfit(f"this member of {self.name} cannot be found again by its value")
         named = wire.named(f"{self.name}[{_names(value)}[{self._after(value)}", tree)
-        if value.name in self._cls.__members__:
+        if value.name in self._cls.__members__ or (value.name and len(self._trees) < 256):
             self._trees[value.name] = named
         return named
 
@@ -68,17 +71,30 @@ class EnumShape(Shape):
         return {self.name}
 
     def _after(self, member: Enum) -> str:
-        """The next member, to which `auto()` would give this one's number if that were removed."""
-        is_numbered = isinstance(member.value, int) and member.name in self._cls.__members__
-        later = dropwhile(lambda each: each is not member, self._cls if is_numbered else ())
-        return next((each.name for each in islice(later, 1, None)), "")
+        """What shows whether `auto()` has since moved later members up to this one's number.
+
+        That is the next member, the last, and how many there are.
+        """
+        parts, members = _parts(member), list(self._cls)
+        if not (isinstance(member.value, int) and parts and parts[-1] in members[:-1]):
+            return ""
+        following = members[members.index(parts[-1]) + 1]
+        return f"{following.name} {members[-1].name} {len(members)}"
 
     def _was_renamed(self, member: Enum, names: str, after: str) -> bool:
         """Whether the value still means what it did, although it has other names."""
-        known = self._cls.__members__
-        if known.keys() >= set(parts := names.split("|")):
-            return bool(reduce(operator.or_, map(known.get, parts)) == member)
-        return len(parts) == 1 and (not after or known.get(after, member) is not member)
+        known, old, parts = self._cls.__members__, names.split("|"), _parts(member)
+        if known.keys() >= set(old):
+            return bool(reduce(operator.or_, map(known.get, old)) == member)
+        if len(old) != len(parts) or any(known[n] not in parts for n in old if n in known):
+            return False
+        if not after:
+            return True
+        following, last, count = after.rsplit(" ", 2)
+        if following in known:
+            return known[following] not in parts
+        place = list(self._cls)[int(count) - 1 : int(count)]
+        return bool(place) and known.get(last, place[0]) is place[0]
 
     def _find(self, tree: Any, depth: int, is_typed: bool = True) -> Any:
         value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
