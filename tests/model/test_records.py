@@ -125,6 +125,7 @@ def tagged():
         model(int, extra="allow")(x=1, more=(1,)),
         model(int, 0, extra="allow")(),
         model(list[Page[int]])(x=[]).model_copy(update={"x": [{"rows": []}]}),
+        model(int, 0)().model_copy(update={"undeclared": 1}),
         model(pydantic.IPvAnyAddress)(x="10.0.0.1"),
         model(dict[ipaddress.IPv4Address, Color])(x={"10.0.0.1": "red"}),
         model(collections.deque[int])(x=[1]),
@@ -396,6 +397,25 @@ def test_extra_fields_that_have_a_type_come_back():
         __pydantic_extra__: dict[str, Page[int]]
 
     assert through(Catalog, value := Catalog(tea={"rows": [1]})) == value
+
+    class Menu(BaseModel, extra="allow"):
+        __pydantic_extra__: dict[str, Checked]
+
+    assert state(through(Menu, value := Menu(tea=checked()))) == state(value)
+    value.tea = "sold out"
+    assert state(through(Menu, value)) == state(value)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_dataclass_that_is_an_exception_keeps_its_args(count):
+    @dataclass
+    class Declined(Exception):
+        code: Any
+
+    assert through(list[Declined], [Declined(3)] * count)[-1].args == (3,)
+    odd = Declined(3)
+    odd.args = (threading.Lock(),)
+    assert through(Declined, odd).code == 3
 
 
 def dataclass_of(name, **fields):

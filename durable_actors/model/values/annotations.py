@@ -168,7 +168,9 @@ def _named(origin: Any, args: tuple[Shape, ...]) -> Shape:
     if issubclass(origin, Enum):
         return EnumShape(origin)
     if is_model(origin):
-        return ModelShape(origin, partial(_model_fields, origin), _attribute(origin))
+        return ModelShape(
+            origin, partial(_model_fields, origin), _attribute(origin), _extra(origin)
+        )
     if dataclasses.is_dataclass(origin):
         is_pydantic = "__pydantic_fields__" in vars(origin)
         kind = PydanticDataclassShape if is_pydantic else DataclassShape
@@ -278,6 +280,14 @@ def _model_fields(cls: Any, is_private: bool) -> dict[str, Field]:
         # If it was added, its default is not what the hook would have made of it.
         fields[name] = field._replace(default=None) if name in hooks.used(cls) else field
     return fields
+
+
+def _extra(cls: type) -> Shape:
+    """Extra fields may have an annotation, which what is assigned later need not fit."""
+    name = "__pydantic_extra__"
+    if not any(name in own_annotations(each) for each in cls.__mro__ if is_model(each)):
+        return ANY
+    return Union([LazyShape(name, lambda: _field_shape(cls, name, _scopes(cls, ()))), ANY])
 
 
 def _attribute(cls: type) -> Shape:

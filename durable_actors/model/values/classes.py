@@ -136,6 +136,8 @@ class DataclassShape(_Declared, Deriving):
     def _state(self, value: Any) -> Any:
         state = attributes_of(value)
         state |= {name: getattr(value, name) for name in self._declared if hasattr(value, name)}
+        if isinstance(value, BaseException) and value.args:
+            state["args"] = value.args
         return self._mark_derived(state), None
 
     def _build(self, plan: Layout, state: State) -> Any:
@@ -156,7 +158,8 @@ class DataclassShape(_Declared, Deriving):
         """A handle that was attached later, such as a connection, may be left behind. Data not."""
         has_no_equals = getattr_static(type(was), "__eq__") is object.__eq__ and not parts_of(was)
         is_handle = leads_back or has_no_equals or type(was) is weakref.ref
-        return not self._is_constructible or (is_handle and (now is None or now == []))
+        is_args = name == "args" and issubclass(self._cls, BaseException)
+        return is_args or not self._is_constructible or (is_handle and (now is None or now == []))
 
     def _run_hook(self, plan: Layout, state: State) -> Any:
         fields = {name: state[name] for name in self._declared if name in state}

@@ -312,9 +312,10 @@ _INPUT = _Input()
 
 class ModelShape(Deriving):
     def __init__(
-        self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape
+        self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape, extra: Shape
     ) -> None:
         super().__init__(cls, partial(declared, False), attribute)
+        self._extra = extra
         self._find_private = partial(declared, True)
         self.is_root = cls.__pydantic_root_model__
         self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
@@ -358,7 +359,10 @@ class ModelShape(Deriving):
     def _promote(self, state: State, extra: State) -> None:
         """An extra field may have been declared since."""
         for name in extra.keys() & self._fields.keys():
-            shape, tree = self._shape(name), ANY.dump(extra.pop(name), 0, Walk())
+            shape, tree = (
+                self._shape(name),
+                self._extra.dump({name: extra.pop(name)}, 0, Walk())[name],
+            )
             [state[name]] = shape.each(shape.load, [tree], 0, Walk(is_exact=True), f".{name}")
 
     def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:

@@ -57,7 +57,7 @@ class Layout:
         self.cells = list(zip(header.fields + header.hidden, shapes, strict=True))
         #: The attributes that have links.
         self.linked = [name[1:] for name in header.hidden if name.startswith(wire.LINKED)]
-        self.given = set(header.fields).difference(header.unset)
+        self.given = set(header.fields).difference(header.unset).union(header.also_set)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
         #: Attributes that the class has come to derive since.
@@ -82,6 +82,8 @@ class RecordShape(Shape):
     #: For objects that have only fields, and what it uses besides `cls` and `given`.
     _recipe: compiled.Recipe | None = None
     _ingredients: Mapping[str, Any] = {}
+    #: For the dict of a model's extra fields.
+    _extra: Shape = ANY
     #: Attributes that are not declared, and that a hook may set.
     _derived: Collection[str] = ()
 
@@ -255,15 +257,16 @@ class RecordShape(Shape):
             return Apart(self._private[name].shape)
         if name.startswith(wire.LINKED):
             return Untouched()
-        return ANY if name in (wire.EXTRA, wire.WHOLE) else self._attribute
+        return {wire.EXTRA: self._extra, wire.WHOLE: ANY}.get(name, self._attribute)
 
     def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Layout:
         fields = tuple(name for name in self._fields if name in names)
         unset = [n for n in self._fields if n not in names or not (given is None or n in given)]
         unset += (name for name in (*self._private, *self._derived) if name not in names)
         hidden = sorted(n for n in names if n not in self._fields and not _is_dunder(n))
+        also_set = tuple(n for n in sorted(given or ()) if n in hidden or wire.LINKED + n in hidden)
         header = wire.Header(
-            kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root
+            kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root, (), also_set
         )
         plan = Layout(header, kind, [self._shape(name) for name in (*fields, *hidden)])
         return self._compile(plan, None if given is None else set(given))

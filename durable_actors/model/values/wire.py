@@ -47,6 +47,8 @@ class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     is_root: bool = False
     #: The other members of its union that it could be taken for, if its class were gone.
     rivals: tuple[str, ...] = ()
+    #: Hidden attributes that a model counts among its set fields.
+    also_set: tuple[str, ...] = ()
 
 
 _CONTAINERS: dict[int, type] = {TUPLE: tuple, SET: set, FROZENSET: frozenset, PAIRS: dict}
