@@ -150,9 +150,13 @@ def test_a_reader_that_never_had_an_annotation_still_gets_plain_data(host):
     assert handle.result(PATIENCE) == {"cents": 5}
 
 
-def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
-    def version(name):
-        kind = dataclasses.make_dataclass("Order", [(name, int, 0)])
+@pytest.mark.parametrize(
+    ("changed", "reason"),
+    [(("amount", 0), "'cents' is not one of Order"), (("cents", 1), "the field 'cents' differs")],
+)
+def test_a_changed_field_of_an_argument_is_named_in_the_reason(host, changed, reason):
+    def version(name, default=0):
+        kind = dataclasses.make_dataclass("Order", [(name, int, default)])
 
         @activity
         def save(order: kind) -> None:
@@ -160,7 +164,7 @@ def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
 
         @workflow
         async def flow(ctx):
-            await save(kind(5))
+            await save(kind())
             await ctx.receive("go")
 
         return flow, save
@@ -168,9 +172,9 @@ def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
     flow, save = version("cents")
     handle = host.start(flow(), save)
     waiting_on(handle, "signal")
-    handle = host.open(*version("amount")).get(handle.id)
+    handle = host.open(*version(*changed)).get(handle.id)
     handle.send("go")
-    with pytest.raises(Blocked, match="'cents' is not one of Order"):
+    with pytest.raises(Blocked, match=reason):
         handle.result(PATIENCE)
 
 

@@ -59,8 +59,8 @@ def difference(a: Any, b: Any) -> str | None:
     if equal(a, b):
         return None
     ours, theirs = dict(parts_of(a)), dict(parts_of(b))
-    for key in ours.keys() & theirs.keys():
-        if (path := difference(ours[key], theirs[key])) is not None:
+    for key, part in ours.items():
+        if key in theirs and (path := difference(part, theirs[key])) is not None:
             return path if isinstance(a, CONTAINERS) else f".{key}{path}"
     return ""
 

@@ -23,7 +23,7 @@ from durable_actors.model.events import (
 from durable_actors.model.failures.failure import ActivityFailed, ChildFailed, Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
-from durable_actors.model.values import ANY, Shape, result_shape, same
+from durable_actors.model.values import ANY, Shape, difference, result_shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
@@ -100,7 +100,7 @@ class Invocation(Operation):
         ours, self._arguments = self._arguments, recorded.arguments
         parameters = self._definition.parameters
         is_same = parameters.same(recorded.arguments, ours)
-        return None if is_same else _other_arguments(parameters, recorded.arguments)
+        return None if is_same else _other_arguments(parameters, recorded.arguments, ours)
 
     def _interrupt(self, cause: Cause) -> None:
         # The task stays open: cleanup may await it to learn how the call really ended.
@@ -139,7 +139,7 @@ class SendSignal(Operation):
         assert isinstance(recorded, SignalSent)
         ours, shape = self._command, self._signal.shape
         is_same = recorded.target == ours.target and same(shape, recorded.value, ours.value)
-        return None if is_same else _other_arguments(shape, recorded.value)
+        return None if is_same else _other_arguments(shape, recorded.value, ours.value)
 
 
 class RecordValue(Operation):
@@ -185,12 +185,12 @@ class RecordValue(Operation):
         return "ctx.record"
 
 
-def _other_arguments(unpacker: Unpacker, recorded: bytes) -> str:
+def _other_arguments(unpacker: Unpacker, recorded: bytes, ours: bytes) -> str:
     try:
-        unpacker.unpack(recorded)
+        path = difference(unpacker.unpack(recorded), unpacker.unpack(ours))
     except BadValue as error:
         return f"other arguments than it did ({error})"
-    return "other arguments than it did"
+    return "other arguments than it did" + (f" (the field {path[1:]!r} differs)" if path else "")
 
 
 def _refusal(failure: Failure) -> Exception:
