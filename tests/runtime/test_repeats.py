@@ -88,6 +88,18 @@ def test_other_large_values_do_not_crowd_a_conversation_out(tmp_path, conversati
     assert stored < 1.1 * (sum(map(len, texts)) + 60 * tools * 2_500)
 
 
+def test_a_conversation_whose_last_turn_has_always_left_the_memory_stays_small(tmp_path):
+    rng, store, text = random.Random(1), Store(tmp_path), b"a"
+    for turn in range(400):
+        text += rng.randbytes(200)
+        entry = events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, text)])
+        WritableTables(store).append(1, 1, turn, entry)
+        store.commit()
+    stored = sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2)))
+    store.close()
+    assert stored < 7 * len(text)
+
+
 @activity
 def answer(history: list[dict]) -> dict:
     return {"role": "assistant", "text": os.urandom(500).hex()}

@@ -31,7 +31,7 @@ PREFIX = deltas.PREFIX
 _LONGEST_CHAIN = 256
 #: A base that has left the memory is read again only through this many. Beyond, a whole value is
 #: cheaper to write.
-_LONGEST_REBUILT = 12
+_LONGEST_REBUILT = 48
 #: How many values of a run are tried as bases, and in how many entries they are looked for.
 _BASES, _LOOK_BACK = 8, 64
 _MOST_RUNS = 2_000
