@@ -401,7 +401,8 @@ def test_extra_fields_that_have_a_type_come_back():
     class Menu(BaseModel, extra="allow"):
         __pydantic_extra__: dict[str, Checked]
 
-    assert state(through(Menu, value := Menu(tea=checked()))) == state(value)
+    value = Menu(tea=checked())
+    assert state(through(Menu, value)) == state(value)
     value.tea = "sold out"
     assert state(through(Menu, value)) == state(value)
 

@@ -79,7 +79,7 @@ class EnumShape(Shape):
         if not (isinstance(member.value, int) and parts and parts[-1] in members[:-1]):
             return ""
         following = members[members.index(parts[-1]) + 1]
-        return f"{following.name} {members[-1].name} {len(members)}"
+        return f"{following.name}|{members[-1].name}|{len(members)}"
 
     def _was_renamed(self, member: Enum, names: str, after: str) -> bool:
         """Whether the value still means what it did, although it has other names."""
@@ -90,7 +90,7 @@ class EnumShape(Shape):
             return False
         if not after:
             return True
-        following, last, count = after.rsplit(" ", 2)
+        following, last, count = after.rsplit("|", 2)
         if following in known:
             return known[following] not in parts
         place = list(self._cls)[int(count) - 1 : int(count)]
