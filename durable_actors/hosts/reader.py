@@ -84,6 +84,12 @@ class Reader(Instances):
             history = list(self._tables.history(number, record.run))
             yield record, encoding.fetched(self._codec, history) if self._codec else history
 
+    def scheduled_calls(self) -> Iterator[tuple[str, str, bytes]]:
+        """The id of each schedule, with the workflow and the arguments that it starts."""
+        for schedule in self._tables.schedules():
+            fetched = encoding.fetched(self._codec, schedule) if self._codec else schedule
+            yield fetched.id, fetched.workflow, fetched.arguments
+
     def _open(self) -> Iterator[tuple[int, Record]]:
         return listing.candidates(self._tables, ListInstances([s for s in Status if s.is_open]))
 
