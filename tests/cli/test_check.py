@@ -131,6 +131,30 @@ def test_held_inputs_and_delayed_starts_are_checked_and_closed_instances_are_not
     assert total == "Open instances checked: 2. Would block: 2."
 
 
+def test_a_schedule_whose_call_no_longer_fits_is_named(cli, open_engine):
+    @workflow
+    async def job(ctx, number): ...
+
+    @workflow
+    async def gone(ctx): ...
+
+    engine = open_engine(job, gone)
+    for name, call in {"fits": job(1), "unfit": job("text"), "orphan": gone()}.items():
+        engine.schedules.create(name, call, every=3600)
+    source = """
+        from durable_actors import workflow
+
+        @workflow
+        async def job(ctx, number: int): ...
+    """
+    cli.write("new.py", source)
+    blocked = cli.json("check", "new.py", code=7)["blocked"]
+    reasons = {each["id"]: each["reason"] for each in blocked if each["status"] == "schedule"}
+    assert reasons.keys() == {"unfit", "orphan"}
+    assert "argument number: found str" in reasons["unfit"]
+    assert "not registered" in reasons["orphan"]
+
+
 def test_a_missing_store_does_not_pass_and_is_not_created(cli, store):
     assert "does not exist" in cli("check", "app", code=4).stderr
     assert not store.exists()

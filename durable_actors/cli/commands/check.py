@@ -16,7 +16,8 @@ from durable_actors.cli.place import existing_store
 from durable_actors.cli.rendering.output import Output
 from durable_actors.cli.rendering.progress import working
 from durable_actors.hosts.reader import Reader
-from durable_actors.model.events import Created, Entry
+from durable_actors.model.events import VERSION, Created, Entry
+from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.payloads import encoding
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.turn.watchdog import Superseded, Watchdog, too_slow
@@ -26,6 +27,8 @@ from durable_actors.workflow.run import Halt
 
 #: For an app that has turned `step_limit` off, since this command must end all the same.
 _STEP_LIMIT = 10.0
+#: In the report, a schedule has this for its status.
+_SCHEDULE = "schedule"
 
 
 @store_command()
@@ -52,11 +55,22 @@ def check(output: Output, store: str, app_name: str) -> None:
                     facts = {name: getattr(record, name) for name in names}
                     blocked.append(facts | {"reason": reason})
                 advance(1)
+        for schedule_id, workflow, arguments in reader.scheduled_calls():
+            # A firing is an instance that has yet to start.
+            created = Created(workflow, arguments, "", 0.0, NO_OPTIONS)
+            created.rules = VERSION
+            if known := app.registry.workflows.get(workflow):
+                created.version = known.version
+            history = [Entry(VERSION, time.time(), 0.0, [created])]
+            if reason := _Trial(app, settings, watchdog, schedule_id, history).run():
+                facts = {"id": schedule_id, "workflow": workflow, "version": created.version}
+                blocked.append(facts | {"status": _SCHEDULE, "reason": reason})
     if output.as_json:
         output.document({"checked": checked, "blocked": blocked})
     else:
         for each in blocked:
-            output.line(f"Instance {each['id']!r} would block: {each['reason']}")
+            subject = "What is started by schedule" if each["status"] == _SCHEDULE else "Instance"
+            output.line(f"{subject} {each['id']!r} would block: {each['reason']}")
         output.line(f"Open instances checked: {checked:,}. Would block: {len(blocked):,}.")
     if blocked:
         raise click.exceptions.Exit(Code.BLOCKED)
