@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
+from msgspec.msgpack import Ext
+
 from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.plain import ANY
@@ -159,7 +161,8 @@ class RecordShape(Shape):
         return cells, left
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        is_record = wire.code_of(tree) == wire.RECORD
+        head = tree[0] if type(tree) is list and tree else None
+        is_record = type(head) is Ext and head.code == wire.RECORD
         if walk.is_exact and not (is_record and wire.class_name(tree) == self._bare_name):
             raise self.wrong_tree(tree)
         if is_record:

@@ -171,7 +171,13 @@ class Shape:
         return tree
 
     def load_whole(self, tree: Any, depth: int, walk: Walk) -> Any:
-        if type(tree) is list and len(tree) == 2 and tree[0] in _LABELS:
+        if (
+            type(tree) is list
+            and tree
+            and type(tree[0]) is Ext
+            and tree[0].code == wire.NAMED
+            and tree[0] in _LABELS
+        ):
             walk.has_validated |= (is_raw := tree[0] == _RAW)
             return self.load_apart(tree[1], depth, walk, is_raw=is_raw, is_typed=not is_raw)
         walk.graph = None
