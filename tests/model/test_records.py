@@ -634,3 +634,17 @@ def test_a_refusal_tells_a_changed_class_from_another_type():
     assert not is_of_changed_class(old, old(), dataclass_of("Refund", amount=1))
     assert not is_of_changed_class(list[old], [old()], new)
     assert not is_of_changed_class(Any, {"cents": 1}, new)
+
+
+def test_a_digest_that_a_hash_is_made_of_is_stored():
+    @dataclass
+    class Document:
+        body: InitVar[str]
+
+        def __post_init__(self, body):
+            self.content_hash = f"digest of {body}"
+
+        def __hash__(self):
+            return hash(self.content_hash)
+
+    assert through(Document, Document("a")).content_hash == "digest of a"

@@ -78,7 +78,8 @@ class Deriving(RecordShape):
             if isinstance(getattr(self._cls, name, None), cached_property):
                 del state[name]
             elif "hash" in name and name in hooks.names_used_by(self._cls.__hash__):
-                state[name] = Derived()
+                is_digest = type(state[name]) in (str, bytes)
+                state[name] = state[name] if is_digest else Derived()
         return state
 
     def _flat_state(self, value: Any) -> tuple[State, set[str] | None]:
