@@ -145,7 +145,7 @@ def test_a_word_becomes_what_the_annotation_asks_for(annotation, text, expected)
         (list[int], '["a"]', "does not fit"),
         (list[Order], '[{"file": "a", "cuont": 2}]', "no field 'cuont'"),
         (Model, "{}", "does not fit"),
-        (Line, '{"count": 0}', "(?s:.*)greater than 0"),
+        (Line, '{"count": 0}', "greater than 0"),
         (Sample, '{"weights": []}', "'rate' of Sample is missing"),
         (pydantic.PositiveInt, "-1", "greater_than"),
         (pydantic.FilePath, "/no/such/file", "path_not_file"),

@@ -176,6 +176,8 @@ def _reason(error: BaseException) -> str:
     cause = error
     while earlier := cause.__cause__ or cause.__context__:
         cause = earlier
+    if errors := getattr(cause, "error_count", None) and cause.errors():  # type: ignore[attr-defined]
+        return f"{error} ({errors[0]['msg']})"
     is_ours = type(cause).__module__.startswith("durable_actors.")
     return str(error) if is_ours or cause is error else f"{error} ({cause})"
 
