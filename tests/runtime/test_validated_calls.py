@@ -5,7 +5,7 @@ import uuid
 import pytest
 from pydantic import BaseModel, Field
 
-from durable_actors import Engine, NonRetryable, WorkflowFailed, activity, workflow
+from durable_actors import BadValue, Engine, NonRetryable, WorkflowFailed, activity, workflow
 from durable_actors.codecs import Encrypt, Offload
 
 
@@ -49,3 +49,14 @@ def test_a_made_up_field_is_refused_if_its_object_is_too_large_to_keep(tmp_path)
         engine.start(flow(5_000)).result(10)
         with pytest.raises(WorkflowFailed, match=r"\.id: it differs each time"):
             engine.start(flow(20_000)).result(10)
+
+
+def test_start_refuses_invalid_plain_data_that_would_be_offloaded(tmp_path):
+    @workflow
+    async def triage(ctx, ticket: Ticket): ...
+
+    blobs, named = tmp_path / "blobs", workflow.named("triage")
+    with Engine(tmp_path / "state", [triage], codec=Offload(blobs, threshold=2_000)) as engine:
+        with pytest.raises(BadValue, match=r"ticket\.id"):
+            engine.start(named({"body": "x" * 5_000, "id": 5}))
+        engine.start(named({"body": "x" * 5_000})).result(10)
