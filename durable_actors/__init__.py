@@ -18,6 +18,7 @@ from durable_actors.model.errors import (
     StoreDamaged,
     StoreFull,
     StoreLocked,
+    StreamTrimmed,
     TaskCancelled,
     TimedOut,
     Unreachable,
@@ -35,6 +36,7 @@ from durable_actors.model.failures.failure import (
     WorkflowFailed,
 )
 from durable_actors.model.info import (
+    CacheInfo,
     EngineStatus,
     Firing,
     HistoryEvent,
@@ -72,6 +74,7 @@ __all__ = [
     "AsyncWorker",
     "BadValue",
     "Blocked",
+    "CacheInfo",
     "Call",
     "Cancelled",
     "ChildFailed",
@@ -109,6 +112,7 @@ __all__ = [
     "StoreDamaged",
     "StoreFull",
     "StoreLocked",
+    "StreamTrimmed",
     "Task",
     "TaskCancelled",
     "TimedOut",

@@ -26,28 +26,47 @@ MIN_STORE_BYTES = 2 * 1024 * 1024
 class Retention:
     """When closed instances are purged: at this `age`, and beyond the newest `count`.
 
-    Age counts only the time in which an engine ran.
+    An open instance keeps each signal's or update's key for `keys`, and each item of a stream for
+    `streams`. What is not given is kept for ever. Only the time in which an engine ran counts.
     """
 
     age: Duration | None = None
     count: int | None = None
+    keys: Duration | None = None
+    streams: Duration | None = None
 
     def __post_init__(self) -> None:
-        if self.seconds is None and self.count is None:
-            raise BadValue("a Retention needs an age, a count or both")
+        lifetimes = self.key_seconds, self.stream_seconds
+        if not self.purges and lifetimes == (None, None):
+            raise BadValue("a Retention needs at least one of age, count, keys and streams")
+        if 0 in lifetimes:
+            raise BadValue("the retention's keys and streams must be over zero, or None for ever")
         if self.count is not None:
             check_count(self.count, "the retention's count", 0)
 
     @property
+    def purges(self) -> bool:
+        return self.seconds is not None or self.count is not None
+
+    @property
     def seconds(self) -> float | None:
         return optional_seconds(self.age, "the retention's age")
+
+    @property
+    def key_seconds(self) -> float | None:
+        return optional_seconds(self.keys, "the retention's keys")
+
+    @property
+    def stream_seconds(self) -> float | None:
+        return optional_seconds(self.streams, "the retention's streams")
 
 
 class GivenSettings(TypedDict, total=False):
     threads: int
     step_limit: Duration | None
     keep_runs: int
-    cache_size: int
+    cache_size: int | None
+    cache_memory: int
     max_value_size: int
     max_unread_signals: int
     max_events: int
@@ -73,8 +92,10 @@ class Settings:
     step_limit: float | None = 10.0
     #: How many runs of an instance keep their history, the current one included.
     keep_runs: int = 3
-    #: How many waiting instances stay in memory. A hundred times as many busy ones do.
-    cache_size: int = 2_000
+    #: How many waiting instances may stay in memory. A hundred times as many busy ones may.
+    cache_size: int | None = None
+    #: Roughly how many bytes the instances in memory may take.
+    cache_memory: int = 128 * 1024 * 1024
     max_value_size: int = MAX_VALUE_BYTES
     max_unread_signals: int = 100_000
     max_events: int = 1_000_000
@@ -103,6 +124,8 @@ class Settings:
                 values[name] = None if value is None else check_name(value, name)
             elif name == "max_size":
                 values[name] = None if value is None else check_count(value, name, MIN_STORE_BYTES)
+            elif name == "cache_size" and value is None:
+                values[name] = None
             elif name == "retention":
                 is_age = not isinstance(value, Retention | None)
                 values[name] = Retention(seconds(value, name)) if is_age else value
@@ -124,4 +147,4 @@ class Settings:
         return cls(**values)
 
 
-_MAY_BE_ZERO = ("threads", "cache_size")
+_MAY_BE_ZERO = ("threads", "cache_size", "cache_memory")

@@ -37,7 +37,7 @@ from durable_actors.runtime.instances import (
     states,
 )
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.internal import NEXT_RUN, Unblocked
+from durable_actors.runtime.instances.internal import NEXT_RUN, Proceeded, Unblocked
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import (
@@ -55,6 +55,8 @@ from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.machine import cut_short
 
 _START, _TIMEOUT, _CLEANUP = Deadline("start"), Deadline("timeout"), Deadline("cleanup")
+#: Cleanup that is overdue is cut short only once the workflow is in memory.
+_LOOK_AGAIN = 1.0
 _UNDOS_CUT = "its undos did not finish"
 
 
@@ -138,6 +140,13 @@ def on_unblocked(instance: Instance, message: Unblocked) -> None:
         _time_cleanup(instance, instance.run_state)
 
 
+def on_proceeded(instance: Instance, message: Proceeded) -> None:
+    if instance.record.cleanup_until is None:
+        on_unblocked(instance, Unblocked())
+    elif instance.run_state is not None:
+        arm(instance, instance.run_state)
+
+
 def _time_cleanup(instance: Instance, run_state: RunState) -> None:
     if (limit := run_state.created.options.cleanup_timeout) is not None:
         instance.amend(cleanup_until=instance.batch.now.uptime + limit)
@@ -146,7 +155,10 @@ def _time_cleanup(instance: Instance, run_state: RunState) -> None:
 
 def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     assert instance.run_state is not None
-    if instance.state is not State.RUNNING:
+    is_told = not any(isinstance(each, CancelRequested) for each in instance.run_state.held)
+    if instance.state in states.PASSING and is_told:
+        instance.deadlines.set(_CLEANUP, instance.batch.now.elapsed + _LOOK_AGAIN)
+    elif instance.state is not State.RUNNING:
         instance.amend(cleanup_until=None)
     elif instance.batch.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.run_state)

@@ -203,6 +203,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     assert isinstance(created, events.Created)
     if record.run == 1:
         services.tables.put_origin(number, services.tables.origin(number))
+    instance.drop_machine()  # a query may be replaying the run that has closed
     refused = record.sends_refused
     past = (
         event for entry in services.tables.history(number, record.run) for event in entry.events
@@ -222,7 +223,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for read in plan.put_back:
         signal = events.SignalReceived(read.name, read.value, read.headers)
-        instance.need_backlog().add(read.signal, signal)
+        instance.need_backlog().add([(read.signal, signal)])
     for event in plan.held:
         instance.hold(event)
     for call in sorted(plan.stopped & run_state.open.keys()):

@@ -35,18 +35,20 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
 from durable_actors.runtime.instances.internal import NEXT_RUN
-from durable_actors.runtime.instances.kind import INSTANCES, route_report
+from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
+from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
-from durable_actors.runtime.tables import opening
+from durable_actors.runtime.tables import opening, upgrade
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import Meta
 from durable_actors.runtime.turn import effects
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.outbox import Outbox
+from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.services import Services
@@ -99,6 +101,8 @@ class Loop:
     ) -> None:
         self._store, self._transport = store, transport
         tables = opening.writable(store, settings.codec)
+        if not is_offline:
+            upgrade.finish(tables)
         meta, codec = tables.meta(), tables.pipeline.codec
         self._clock = EngineClock(clock, meta.now if meta else None)
         now = self._clock.read()
@@ -109,20 +113,21 @@ class Loop:
             is_offline,
             max_plain_size=encoding.size_limit(codec, settings.max_value_size),
             claims_until=now.uptime + settings.lease,
+            opened_at=now.elapsed,
             random=random,
             watchdog=watchdog,
-            pacing=Pacing(self._clock.elapsed, clock.ticks, settings.max_size),
+            pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
             tables=tables,
             outbox=Outbox(tables, is_offline),
             batch=Batch(now),
             transport=transport,
             pending=PendingRequests(self.requests),
             alarms={clock: Alarms(partial(tables.alarms, clock)) for clock in (ELAPSED, WALL)},
-            sweep=SweepAlarm(settings.retention is not None),
+            sweep=SweepAlarm(settings.retention is not None and settings.retention.purges),
             blob_io=None if codec is None else BlobIO(tables.pipeline, transport.wake),
             requests=self.requests,
             spent=[],
-            routes={},
+            overflow=Overflow(transport),
         )
         services.sweep.plan_soon(now.uptime)
         self.cache = Cache(services, KINDS, meta.last_number if meta else 0)
@@ -131,6 +136,8 @@ class Loop:
         }
         self._deduplication = Deduplication(services)
         others[ExpireReceipts] = self._deduplication.on_expire
+        self._expiry = Expiry(services)
+        others[Expire] = self._expiry.on_expire
         self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
         self._intake = Intake(self.requests)
@@ -158,10 +165,12 @@ class Loop:
             if not services.pacing.must_wait(_Unwinding.WORKFLOW):
                 return 0
             longest = SUSPICION
-        wait = min(longest, services.sweep.due - now.uptime)
+        wait = min(longest, min(services.sweep.due, self._expiry.due()) - now.uptime)
         if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
+            return 0
+        if services.overflow.crowded and services.overflow.has_room():
             return 0
         wait = min(wait, services.pacing.earliest() - now.elapsed)
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
@@ -182,10 +191,14 @@ class Loop:
         services.outbox.begin(take_stored=is_working)
         if services.sweep.due <= now.uptime and not services.is_offline:
             purging.request_sweep(services)
+        if not services.is_offline:
+            self._expiry.ask_if_due()
         if is_working:
             self._deduplication.expire()
         for number in self._due() if is_working else ():
             cache.wake(number)
+        if is_working and services.overflow.crowded:
+            route_refills(cache)
         for report in intake.reports:
             if report[0] == "recovery":
                 services.tables.put_recovery_state(report[2])
@@ -296,6 +309,7 @@ class Loop:
             reply(answer)
         self._intake.succeed()  # only now, or an error above would leave its callers waiting
         self.cache.tidy()
+        services.overflow.tidy()
         if self._store.wants_fold and not self._intake.is_backing_off:
             try:
                 self._store.fold_slice()
@@ -317,6 +331,8 @@ class Loop:
                 services.pending.wake(effect.number, effect.topic)
             case effects.SetAlarm():
                 services.alarms[effect.clock].add(effect.due, effect.number)
+            case effects.ParkCalls():
+                services.overflow.change(effect.queue, effect.number, effect.calls)
             case effects.CancelTask():
                 self._transport.cancel(effect.task_id)
             case effects.PlanSweep():
@@ -333,6 +349,7 @@ class Loop:
             if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
                 self._carry_out(effect)
         services.outbox.roll_back()
+        self._expiry.roll_back()
         services.sweep.plan_soon(uptime)
         for alarms in services.alarms.values():
             alarms.forget()
