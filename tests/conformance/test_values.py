@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from durable_actors import Blocked, Retry, Signal, Update, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
@@ -150,9 +150,13 @@ def test_a_reader_that_never_had_an_annotation_still_gets_plain_data(host):
     assert handle.result(PATIENCE) == {"cents": 5}
 
 
-def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
-    def version(name):
-        kind = dataclasses.make_dataclass("Order", [(name, int, 0)])
+@pytest.mark.parametrize(
+    ("changed", "reason"),
+    [(("amount", 0), "'cents' is not one of Order"), (("cents", 1), "the field 'cents' differs")],
+)
+def test_a_changed_field_of_an_argument_is_named_in_the_reason(host, changed, reason):
+    def version(name, default=0):
+        kind = dataclasses.make_dataclass("Order", [(name, int, default)])
 
         @activity
         def save(order: kind) -> None:
@@ -160,7 +164,7 @@ def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
 
         @workflow
         async def flow(ctx):
-            await save(kind(5))
+            await save(kind())
             await ctx.receive("go")
 
         return flow, save
@@ -168,9 +172,9 @@ def test_a_renamed_field_of_an_argument_is_named_in_the_reason(host):
     flow, save = version("cents")
     handle = host.start(flow(), save)
     waiting_on(handle, "signal")
-    handle = host.open(*version("amount")).get(handle.id)
+    handle = host.open(*version(*changed)).get(handle.id)
     handle.send("go")
-    with pytest.raises(Blocked, match="'cents' is not one of Order"):
+    with pytest.raises(Blocked, match=reason):
         handle.result(PATIENCE)
 
 
@@ -190,7 +194,11 @@ def test_a_client_may_send_a_smaller_class_of_its_own(host):
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
-    [((dict, PLAIN), (Ticket, PLAIN), r"value\.id"), ((int, 60), (str, "60"), "argument wait")],
+    [
+        ((dict, PLAIN), (Ticket, PLAIN), r"value\.id"),
+        ((dict, PLAIN), (create_model("Untitled"), PLAIN), "Untitled would drop"),
+        ((int, 60), (str, "60"), "argument wait"),
+    ],
 )
 def test_a_new_annotation_never_gives_a_guess(host, old, new, named):
     def version(kind, default):
@@ -206,3 +214,47 @@ def test_a_new_annotation_never_gives_a_guess(host, old, new, named):
     handle.send("go")
     with pytest.raises(Blocked, match=named):
         handle.result(PATIENCE)
+
+
+def test_an_attribute_that_a_new_hook_derives_blocks_by_its_name(host):
+    def version(**methods):
+        kind = dataclasses.make_dataclass("Order", [("cents", int)], namespace=methods)
+
+        @workflow
+        async def flow(ctx, order: kind):
+            await ctx.receive("go")
+
+        return flow, kind
+
+    def derive(self):
+        self.total = self.cents
+
+    flow, kind = version()
+    waiting_on(handle := host.start(flow(kind(5))), "signal")
+    handle = host.open(version(__post_init__=derive)[0]).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match="'total'"):
+        handle.result(PATIENCE)
+
+
+def test_an_unread_signal_whose_class_has_changed_waits_for_a_rollback(host):
+    def version(name):
+        kind = dataclasses.make_dataclass("Payment", [(name, int)])
+
+        @workflow
+        async def flow(ctx):
+            await ctx.receive("go")
+            return vars(await ctx.receive(Signal("pay", kind)))
+
+        return flow, kind
+
+    old, kind = version("cents")
+    handle = host.start(old())
+    handle.send(Signal("pay", kind), kind(5))
+    handle = host.open(version("amount")[0]).get(handle.id)
+    handle.send("go")
+    with pytest.raises(Blocked, match="'cents' is not one of Payment"):
+        handle.result(PATIENCE)
+    handle = host.open(old).get(handle.id)
+    until(lambda: handle.info().status != "blocked", PATIENCE)
+    assert handle.result(PATIENCE) == {"cents": 5}

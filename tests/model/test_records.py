@@ -19,7 +19,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
 
 from durable_actors import BadValue
-from durable_actors.model.values import ANY, Walk, shape_of
+from durable_actors.model.values import ANY, Walk, is_outdated, shape_of
 
 T = TypeVar("T")
 #: Each run of a class's own code.
@@ -125,6 +125,7 @@ def tagged():
         model(int, extra="allow")(x=1, more=(1,)),
         model(int, 0, extra="allow")(),
         model(list[Page[int]])(x=[]).model_copy(update={"x": [{"rows": []}]}),
+        model(int, 0)().model_copy(update={"undeclared": 1}),
         model(pydantic.IPvAnyAddress)(x="10.0.0.1"),
         model(dict[ipaddress.IPv4Address, Color])(x={"10.0.0.1": "red"}),
         model(collections.deque[int])(x=[1]),
@@ -258,6 +259,24 @@ def test_a_member_may_be_renamed_but_not_renumbered(kind):
             through(old, old.NEW, kind("Status", members))
 
 
+@pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
+def test_all_members_may_be_renamed_at_once(kind):
+    old, new = kind("Level", "low mid high top"), kind("Level", "A B C D E")
+    assert [through(old, each, new).name for each in old] == [*"ABCD"]
+    for members in ("high top", "high top x y", "HIGH TOP"):
+        with pytest.raises(BadValue, match="is gone"):
+            through(old, old.low, kind("Level", members))
+
+
+def test_a_flag_in_a_combination_may_be_renamed_but_not_renumbered():
+    old = enum.Flag("Right", "R W X")
+    for members in ("R WRITE X", "READ WRITE RUN"):
+        assert through(old, old.R | old.W, enum.Flag("Right", members)).value == 3
+    for members in ("R X", "R X Y", "W X Y"):
+        with pytest.raises(BadValue, match="is gone"):
+            through(old, old.R | old.W, enum.Flag("Right", members))
+
+
 def test_a_name_for_several_flags_may_come_to_stand_for_more():
     old = enum.Flag("Right", {"READ": 1, "WRITE": 2, "ALL": 3})
     new = enum.Flag("Right", {"READ": 1, "WRITE": 2, "ADMIN": 4, "ALL": 7})
@@ -379,6 +398,26 @@ def test_extra_fields_that_have_a_type_come_back():
 
     assert through(Catalog, value := Catalog(tea={"rows": [1]})) == value
 
+    class Menu(BaseModel, extra="allow"):
+        __pydantic_extra__: dict[str, Checked]
+
+    value = Menu(tea=checked())
+    assert state(through(Menu, value)) == state(value)
+    value.tea = "sold out"
+    assert state(through(Menu, value)) == state(value)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_dataclass_that_is_an_exception_keeps_its_args(count):
+    @dataclass
+    class Declined(Exception):
+        code: Any
+
+    assert through(list[Declined], [Declined(3)] * count)[-1].args == (3,)
+    odd = Declined(3)
+    odd.args = (threading.Lock(),)
+    assert through(Declined, odd).code == 3
+
 
 def dataclass_of(name, **fields):
     def default(given):
@@ -476,3 +515,136 @@ def test_unstorable_data_that_was_put_on_a_dataclass_is_refused(holder):
     (tree.kids[0] if holder == "child" else tree).token = pydantic.SecretStr("a")
     with pytest.raises(BadValue, match=r"\.token"):
         shape_of(Node).pack(tree)
+
+
+def replayed(kind, value, reader):
+    walk = Walk(is_replay=True, is_typed=True, may_strip=False)
+    return shape_of(reader).unpack(shape_of(kind).pack(value), walk=walk)
+
+
+@dataclass
+class Totalled:
+    x: int
+
+    def __post_init__(self):
+        if self.x:
+            self.total = self.x * 2
+
+
+@dataclass(frozen=True)
+class FrozenTotal:
+    x: int
+
+    def __post_init__(self):
+        object.__setattr__(self, "total", self.x * 2)
+
+
+@dataclass
+class InheritedTotal(Totalled):
+    def __post_init__(self):
+        super().__post_init__()
+
+
+@pytest.mark.parametrize("new", [Totalled, FrozenTotal, InheritedTotal])
+@pytest.mark.parametrize("count", [1, 3])
+def test_no_object_lacks_an_attribute_that_its_class_has_come_to_derive(new, count):
+    old = make_dataclass(new.__name__, [("x", int)])
+    with pytest.raises(BadValue, match=r"attribute 'total' that \w+ now derives"):
+        replayed(list[old], [old(1)] * count, list[new])
+    data, walk = shape_of(list[old]).pack([old(1)] * count), Walk(is_first=True)
+    assert shape_of(list[new]).unpack(data, walk=walk)[-1].total == 2
+    assert walk.has_validated
+    assert state(replayed(new, new(0), new)) == state(new(0))
+
+
+def test_a_new_attribute_is_not_derived_from_an_init_var_that_was_not_stored():
+    @dataclass
+    class Taxed:
+        x: int
+        rate: InitVar[int] = 0
+
+        def __post_init__(self, rate):
+            self.gross = self.x + rate
+
+    old = make_dataclass("Taxed", [("x", int)])
+    with pytest.raises(BadValue, match="'gross'"):
+        through(old, old(1), Taxed)
+
+
+@pytest.mark.parametrize(
+    ("plain", "new", "problem"),
+    [
+        ({"x": 1, "hunter2": 2}, model(int), "a key that Model would drop"),
+        ({"x": "007"}, model(int), r"\.x: the stored str would be altered"),
+        ({"x": [{"rows": [1.0]}]}, model(list[Page[int]]), r"\.x\[0\]\.rows\[0\]: the stored"),
+        ({"x": [1, 1]}, model(set[int]), "would be altered"),
+        ("http://A.example", pydantic.HttpUrl, "would be altered"),
+        ("RED", enum.Enum("Lax", {"A": "red", "_missing_": classmethod(lambda c, _: c.A)}), "Lax"),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_new_type_never_alters_plain_data_that_was_accepted(plain, new, problem, count):
+    old = make_dataclass("Holder", [("held", Any)])
+    changed = make_dataclass("Holder", [("held", new)])
+    with pytest.raises(BadValue, match=problem) as caught:
+        through(list[old], [old(plain)] * count, list[changed])
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(BadValue, match=problem):
+        replayed(Any, plain, new)
+    through(Any, plain, new)  # as input, it is welcome
+
+
+@pytest.mark.parametrize(
+    ("plain", "new"),
+    [
+        ({"x": 1}, model(float)),
+        ({"x": ["red"]}, model(tuple[Color, ...])),
+        ({"x": {"red": "1.50"}}, model(dict[Color, Decimal])),
+        ({"x": {"userId": 1}}, model(Aliased)),
+        ({"x": "2030-01-02T03:04:05Z", "more": 1}, model(datetime, extra="allow")),
+        ([1], Tagged),
+        ("http://a.example/", pydantic.HttpUrl),
+    ],
+)
+def test_plain_data_may_get_a_type_that_keeps_all_of_it(plain, new):
+    assert replayed(Any, plain, new) == pydantic.TypeAdapter(new).validate_python(plain)
+
+
+def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
+    old = model(Decimal, 0)
+    for new in (model(Decimal, Decimal(1)), model(Decimal | None), model(int)):
+        assert repr(replayed(old, old(), new).x) == "0"
+    with pytest.raises(BadValue, match=r"\.x: found int, expected datetime"):
+        replayed(old, old(), model(datetime))
+    old, renamed = model(Color, use_enum_values=True), enum.Enum("Colour", {"RED": "red"})
+    assert replayed(old, old(x="red"), model(renamed, use_enum_values=True)).x == "red"
+    assert replayed(old, old(x="red"), model(Color)).x is Color.RED
+
+
+def test_a_refusal_tells_a_changed_class_from_another_type():
+    def is_of_changed_class(kind, value, reader):
+        with pytest.raises(BadValue) as caught:
+            through(kind, value, reader)
+        return is_outdated(caught.value)
+
+    old, new = dataclass_of("Pay", cents=1), dataclass_of("Pay", amount=1)
+    assert is_of_changed_class(old, old(), new | None)
+    assert is_of_changed_class(list[old], [old()] * 3, list[dataclass_of("Pay", cents="")])
+    assert is_of_changed_class(Color, Color.RED, enum.Enum("Color", {"BLUE": "blue"}))
+    assert not is_of_changed_class(old, old(), dataclass_of("Refund", amount=1))
+    assert not is_of_changed_class(list[old], [old()], new)
+    assert not is_of_changed_class(Any, {"cents": 1}, new)
+
+
+def test_a_digest_that_a_hash_is_made_of_is_stored():
+    @dataclass
+    class Document:
+        body: InitVar[str]
+
+        def __post_init__(self, body):
+            self.content_hash = f"digest of {body}"
+
+        def __hash__(self):
+            return hash(self.content_hash)
+
+    assert through(Document, Document("a")).content_hash == "digest of a"

@@ -61,6 +61,17 @@ def test_every_entry_reads_back_through_failed_commits_and_restarts(tmp_path, mo
     store.close()
 
 
+def test_entries_of_format_1_that_a_redrive_copies_read_back(tmp_path):
+    store, value = Store(tmp_path), b"a" + os.urandom(4_000)
+    tables = WritableTables(store)
+    entries = [events.Entry(v, 0.0, 0.0, [events.CallCompleted(1, value)]) for v in (1, 1, 2, 2)]
+    for index, entry in enumerate(entries):
+        tables.append(1, 2, index, entry)
+    store.commit()
+    assert list(tables.history(1, 2)) == entries
+    store.close()
+
+
 @pytest.mark.parametrize(("conversations", "tools"), [(1, 12), (6, 0)])
 def test_other_large_values_do_not_crowd_a_conversation_out(tmp_path, conversations, tools):
     rng, store = random.Random(1), Store(tmp_path)
@@ -75,6 +86,18 @@ def test_other_large_values_do_not_crowd_a_conversation_out(tmp_path, conversati
     stored = sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2)))
     store.close()
     assert stored < 1.1 * (sum(map(len, texts)) + 60 * tools * 2_500)
+
+
+def test_a_conversation_whose_last_turn_has_always_left_the_memory_stays_small(tmp_path):
+    rng, store, text = random.Random(1), Store(tmp_path), b"a"
+    for turn in range(400):
+        text += rng.randbytes(200)
+        entry = events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, text)])
+        WritableTables(store).append(1, 1, turn, entry)
+        store.commit()
+    stored = sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2)))
+    store.close()
+    assert stored < 7 * len(text)
 
 
 @activity

@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
+from msgspec.msgpack import Ext
+
 from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.plain import ANY
@@ -36,6 +38,8 @@ class Field(NamedTuple):
     required: bool
     #: Gives its value in an object that was stored before it was added, if that is no guess.
     default: Callable[[], Any] | None = None
+    #: For plain data: the shape with the checks that its annotation may have.
+    checked: Shape | None = None
 
 
 def is_empty_container(factory: object) -> bool:
@@ -55,9 +59,11 @@ class Layout:
         self.cells = list(zip(header.fields + header.hidden, shapes, strict=True))
         #: The attributes that have links.
         self.linked = [name[1:] for name in header.hidden if name.startswith(wire.LINKED)]
-        self.given = set(header.fields).difference(header.unset)
+        self.given = set(header.fields).difference(header.unset).union(header.also_set)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
+        #: Attributes that the class has come to derive since.
+        self.lacks: list[str] = []
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
         self._uses = 0
@@ -78,6 +84,10 @@ class RecordShape(Shape):
     #: For objects that have only fields, and what it uses besides `cls` and `given`.
     _recipe: compiled.Recipe | None = None
     _ingredients: Mapping[str, Any] = {}
+    #: For the dict of a model's extra fields.
+    _extra: Shape = ANY
+    #: Attributes that are not declared, and that a hook may set.
+    _derived: Collection[str] = ()
 
     def __init__(
         self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
@@ -151,25 +161,28 @@ class RecordShape(Shape):
         return cells, left
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        is_record = wire.code_of(tree) == wire.RECORD
+        head = tree[0] if type(tree) is list and tree else None
+        is_record = type(head) is Ext and head.code == wire.RECORD
         if walk.is_exact and not (is_record and wire.class_name(tree) == self._bare_name):
             raise self.wrong_tree(tree)
-        try:
-            plan = self._reader(tree[0].data) if is_record else None
-        except Misfit:
-            if not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
-                raise
-            plan, tree = None, wire.unmarked(tree)
-        if plan is None:
-            walk.has_validated = True
-            return self._validate(tree, depth, walk)
-        depth = deeper(depth)
-        if (quick := plan.quick or plan.use()) and walk.is_quick:
+        if is_record:
+            plan = None
             try:
-                return quick.load(tree, depth, walk)
-            except Misfit:
-                walk.is_quick = False
-        return self._assemble(plan, tree, depth, walk)
+                plan = self._reader(tree[0].data)
+                depth, walk.is_typed = deeper(depth), True
+                if (quick := plan.quick or plan.use()) and walk.is_quick:
+                    try:
+                        return quick.load(tree, depth, walk)
+                    except Misfit:
+                        walk.is_quick = False
+                return self._assemble(plan, tree, depth, walk)
+            except Misfit as misfit:
+                if plan or not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
+                    misfit.is_outdated = wire.class_name(tree) == self._bare_name
+                    raise
+            tree = wire.unmarked(tree)
+        walk.has_validated = True
+        return self._validate(tree, depth, walk)
 
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         return self._build(plan, self._load_state(plan, tree, depth, walk))
@@ -198,6 +211,7 @@ class RecordShape(Shape):
         if tree[0].code != wire.TABLE or not (name := wire.read_header(tree[0].data).name):
             return None
         quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
+        walk.is_typed |= bool(quick)
         return quick and quick.load_table(tree, deeper(depth), walk)
 
     def _plan(self, value: Any, state: State, given: set[str] | None) -> Layout:
@@ -246,15 +260,16 @@ class RecordShape(Shape):
             return Apart(self._private[name].shape)
         if name.startswith(wire.LINKED):
             return Untouched()
-        return ANY if name in (wire.EXTRA, wire.WHOLE) else self._attribute
+        return {wire.EXTRA: self._extra, wire.WHOLE: ANY}.get(name, self._attribute)
 
     def _plan_writing(self, kind: type, given: Collection[str] | None, *names: str) -> Layout:
         fields = tuple(name for name in self._fields if name in names)
         unset = [n for n in self._fields if n not in names or not (given is None or n in given)]
-        unset += (name for name in self._private if name not in names)
+        unset += (name for name in (*self._private, *self._derived) if name not in names)
         hidden = sorted(n for n in names if n not in self._fields and not _is_dunder(n))
+        also_set = tuple(n for n in sorted(given or ()) if n in hidden or wire.LINKED + n in hidden)
         header = wire.Header(
-            kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root
+            kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root, (), also_set
         )
         plan = Layout(header, kind, [self._shape(name) for name in (*fields, *hidden)])
         return self._compile(plan, None if given is None else set(given))
@@ -277,7 +292,9 @@ class RecordShape(Shape):
                 order[name] = self._default(name, field)
         order |= {name: None for name in names if name not in order}
         plan.changes = {} if tuple(order) == names else order
-        return plan if plan.changes or header.is_partial else self._compile(plan, plan.given)
+        plan.lacks = [n for n in self._derived if n not in (*names, *header.unset, *plan.linked)]
+        is_general = plan.changes or plan.lacks or header.is_partial
+        return plan if is_general else self._compile(plan, plan.given)
 
     def _default(self, name: str, field: Field) -> Callable[[], Any]:
         if field.default is None:

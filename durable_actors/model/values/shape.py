@@ -28,6 +28,7 @@ _PYDANTIC_FORM = (
     *("missing", "_argument", "extra_forbidden", "_type", "enum", "literal_error"),
     *("union_tag_invalid", "union_tag_not_found"),
 )
+_CHECKED, _RAW = _LABELS = tuple(wire.named(name, None)[0] for name in (wire.CHECKED, wire.RAW))
 
 
 class Walk(msgspec.Struct):
@@ -35,6 +36,16 @@ class Walk(msgspec.Struct):
 
     #: The value arrives for the first time, and its validated form will be kept.
     is_first: bool = False
+    #: The workflow has had this value before, so it must be rebuilt without its class's code.
+    is_replay: bool = False
+    #: The value was accepted under an annotation already, so its plain data must not be altered.
+    is_typed: bool = False
+    #: A person wrote it, so it is not the data of an object on which hooks have run already.
+    is_raw: bool = False
+    #: It may be of format 1, where plain data was all that an object had.
+    may_be_old: bool = False
+    #: What JSON lacks, such as a `datetime` or a set, may be spelled as in JSON.
+    reads_json: bool = False
     #: An object was made from plain data, which may have run its class's code.
     has_validated: bool = False
     #: Arguments were refused for their number, names or types, which other code might take.
@@ -66,10 +77,12 @@ class Misfit(Exception):
     def __init__(self, problem: str, advice: str = "Change the value or the annotation") -> None:
         self.problem, self.advice = problem, advice
         self.path: tuple[str, ...] = ()
+        #: It is in an object of the very class that is expected, so that class has changed.
+        self.is_outdated = False
 
     def within(self, step: str) -> Misfit:
         misfit = (Invalid if type(self) is Invalid else Misfit)(self.problem, self.advice)
-        misfit.path = (step, *self.path)
+        misfit.path, misfit.is_outdated = (step, *self.path), self.is_outdated
         return misfit
 
 
@@ -116,6 +129,11 @@ def refusal(error: Exception, what: str) -> BadValue:
     return BadValue(f"{what}: the bytes are not a stored value. Check where they came from.")
 
 
+def is_outdated(error: BadValue) -> bool:
+    """Whether `unpack` has refused a value because its class has changed since it was packed."""
+    return isinstance(error.__context__, Misfit) and error.__context__.is_outdated
+
+
 REFUSED = (Misfit, RecursionError, *wire.MALFORMED)
 
 
@@ -149,6 +167,11 @@ class Shape:
 
     repack = pack
 
+    @property
+    def unchecked(self) -> Shape:
+        """Without the checks that its annotation has beyond its type."""
+        return self
+
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         raise NotImplementedError
 
@@ -168,10 +191,32 @@ class Shape:
         return tree
 
     def load_whole(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if (
+            type(tree) is list
+            and tree
+            and type(tree[0]) is Ext
+            and tree[0].code == wire.NAMED
+            and tree[0] in _LABELS
+        ):
+            walk.has_validated |= (is_raw := tree[0] == _RAW)
+            return self.load_apart(tree[1], depth, walk, is_raw=is_raw, is_typed=not is_raw)
         walk.graph = None
-        value = self.load(tree, depth, walk)
+        try:
+            value = self.load(tree, depth, walk)
+        except Misfit:
+            if walk.is_typed or walk.is_replay or walk.reads_json:
+                raise
+            # Only now, so that what fits as it is never has a rival in a union.
+            walk.has_validated = True
+            return self.load_apart(tree, depth, walk, reads_json=True)
         if walk.graph is not None:
             walk.graph.close(value)
+        return value
+
+    def load_apart(self, tree: Any, depth: int, walk: Walk, **changes: bool) -> Any:
+        """`load_whole` on a walk of its own."""
+        value = self.load_whole(tree, depth, inner := replace(walk, choices=None, **changes))
+        walk.has_validated, walk.stripped = inner.has_validated, inner.stripped
         return value
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
@@ -251,9 +296,7 @@ class Apart(Shape):
         return self._shape.dump_whole(value, depth, replace(walk))
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        value = self._shape.load_whole(tree, depth, inner := replace(walk))
-        walk.has_validated, walk.stripped = inner.has_validated, inner.stripped
-        return value
+        return self._shape.load_apart(tree, depth, walk)
 
 
 class LazyShape(Shape):

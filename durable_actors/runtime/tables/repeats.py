@@ -31,7 +31,7 @@ PREFIX = deltas.PREFIX
 _LONGEST_CHAIN = 256
 #: A base that has left the memory is read again only through this many. Beyond, a whole value is
 #: cheaper to write.
-_LONGEST_REBUILT = 12
+_LONGEST_REBUILT = 48
 #: How many values of a run are tried as bases, and in how many entries they are looked for.
 _BASES, _LOOK_BACK = 8, 64
 _MOST_RUNS = 2_000
@@ -45,6 +45,7 @@ _FIELDS: dict[type, str] = {
     **dict.fromkeys((events.CallCompleted, events.ValueRecorded, events.Delivered), "value"),
     **dict.fromkeys((events.SignalSent, events.SignalReceived, events.SignalRead), "value"),
     events.UpdateCompleted: "value",
+    events.Validated: "arguments",
 }
 
 
@@ -155,7 +156,8 @@ class Bases:
         """`entry`, which is not altered, as it is to be stored at `position`."""
         if any(base.place[0] >= position for base in self.runs.get(run, ())):
             self.forget(run)  # a commit has failed, and taken them back
-        if not (found := _large_values(entry)):
+        # A redrive stores entries of format 1 anew, and no reader looks for deltas in those.
+        if entry.version == 1 or not (found := _large_values(entry)):
             return entry
         bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, source)
         changed = {}
