@@ -121,7 +121,7 @@ class Attempts:
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
         following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, task.validated)
-        activity.heartbeat(payloads.write(following))
+        activity.heartbeat(payloads.heartbeat(following))
         wait = max(retry.delay(pulse.attempt, random.random()), ending.retry_after, 0.001)
         raise _retried(error, wait)
 
@@ -155,7 +155,7 @@ class Attempts:
 
     def _beat(self, attempt: Attempt, pulse: Pulse) -> None:
         pulse.checkpoint, pulse.validated = attempt.checkpoint, attempt.task.validated
-        activity.heartbeat(payloads.write(pulse))
+        activity.heartbeat(payloads.heartbeat(pulse))
         self._stop.look(is_busy=True)
 
     async def _judge(

@@ -2,6 +2,8 @@
 
 A value is sent as JSON, which Temporal's tools can show, if that gives back the very same bytes.
 Otherwise it stays msgpack. A small value that holds objects of classes is sent as both.
+
+JSON makes the packed values inside a record a third larger, so only a small record is JSON.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
@@ -25,7 +28,9 @@ from durable_actors.model.values import ANY
 
 T = TypeVar("T")
 
-#: Temporal refuses a payload over 2 MiB, and ours travel with a record beside them.
+#: Temporal refuses more than 2 MiB in one place. This leaves room for the payloads' metadata.
+MAX_PAYLOAD_BYTES = 2 * 1024 * 1024 - 1024
+#: Our values travel with a record beside them.
 MAX_VALUE_BYTES = 2_000_000
 #: The key of our entry in Temporal's memo, and the names of our own queries.
 MEMO = "durable_actors"
@@ -34,6 +39,8 @@ VIEW, STREAM, KEYS = "durable_actors.view", "durable_actors.stream", "durable_ac
 DECLINED = "Declined"
 
 _JSON, _MSGPACK = b"json/plain", b"binary/msgpack"
+#: The SDK itself decodes the details of heartbeats and errors, and gives these as `bytes`.
+_BYTES = b"binary/plain"
 #: The metadata that has the value itself, where its JSON is only for show.
 _EXACT = "durable-actors-value"
 _SHOWN_BYTES = 16 * 1024
@@ -141,15 +148,35 @@ def _repack(text: bytes) -> bytes:
 
 
 def write(record: object) -> RawValue:
+    if len(packed := msgspec.msgpack.encode(record)) > _SHOWN_BYTES:
+        return RawValue(Payload(metadata={"encoding": _BYTES}, data=packed))
     return RawValue(Payload(metadata={"encoding": _JSON}, data=msgspec.json.encode(record)))
 
 
 def read(raw: RawValue, kind: type[T]) -> T:
+    if raw.payload.metadata.get("encoding") == _BYTES:
+        return unpack(raw, kind)
     return msgspec.json.decode(raw.payload.data, type=kind)
 
 
+def size(*given: RawValue) -> int:
+    return sum(raw.payload.ByteSize() for raw in given)
+
+
+def heartbeat(pulse: Pulse) -> RawValue:
+    """The pulse, without what does not fit beside its checkpoint.
+
+    The server would refuse a larger one, and deliver the task again without end.
+    """
+    brief = pulse.failure and Failure(pulse.failure.type, pulse.failure.message, "")
+    for kept in (pulse, replace(pulse, failure=brief)):
+        if size(raw := write(kept)) <= MAX_PAYLOAD_BYTES:
+            return raw
+    return write(replace(pulse, failure=brief, validated=None))
+
+
 def pack(record: object) -> RawValue:
-    """For a record that holds packed values, which JSON would make a third larger."""
+    """For a record that nobody is to look at."""
     return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=msgspec.msgpack.encode(record)))
 
 
@@ -172,7 +199,9 @@ def new_signal(name: str, args: Sequence[RawValue], keys: set[str]) -> SignalRec
 
 
 def detail(plain: object, kind: type[T]) -> T:
-    """A record that the SDK has already decoded from JSON."""
+    """A record that the SDK has already decoded."""
+    if isinstance(plain, bytes):
+        return msgspec.msgpack.decode(plain, type=kind)
     return msgspec.json.decode(msgspec.json.encode(plain), type=kind)
 
 

@@ -46,8 +46,9 @@ class Messages:
         if earlier := self._unaccepted.get(number):
             await asyncio.wait([next(reversed(earlier))], timeout=_ORDER_TIMEOUT)
 
-    async def _keys(self, run: Run) -> Keys:
-        return payloads.read(await self._chains.ask(run, payloads.KEYS, None), Keys)
+    async def _kept(self, run: Run, key: str) -> HandlerResult | None:
+        answer = await self._chains.ask(run, payloads.KEYS, None, payloads.write(key))
+        return payloads.read(answer, Keys).updates.get(key)
 
     async def send(self, request: requests.Send) -> None:
         signal, key = request.signal, request.key
@@ -66,6 +67,7 @@ class Messages:
                 raise _closed(run, "signals")
 
     async def _query(self, request: requests.AskQuery) -> HandlerResult:
+        check_size(request.arguments, self._size, f"query {request.name!r}")
         arguments = payloads.wrap(request.arguments)
         await self._follow_updates(request.number)
         while True:
@@ -131,7 +133,7 @@ class Messages:
 
         while (result := await self._chains.on_open(request.number, update)) is None:
             if (run := await self._chains.current(request.number)).status in CLOSED:
-                if request.is_kept and (kept := (await self._keys(run)).updates.get(request.key)):
+                if request.is_kept and (kept := await self._kept(run, request.key)):
                     return kept
                 raise _closed(run, "updates")
             await asyncio.sleep(POLL)
@@ -148,7 +150,7 @@ class Messages:
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
-            result = (await self._keys(run)).updates.get(request.key)
+            result = await self._kept(run, request.key)
         if result is None:
             key = request.key
             raise errors.NotFound(

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
 
@@ -22,6 +23,8 @@ from durable_actors.temporal.client.chains import if_not_found
 from durable_actors.temporal.payloads import Carried
 
 _PLAN = "durable_actors.plan"
+#: The plan has only the digest of larger arguments, since they count towards one limit with it.
+_PLANNED_BYTES = 1024
 _OVERLAP: dict[str | None, sdk.ScheduleOverlapPolicy] = {
     "skip": sdk.ScheduleOverlapPolicy.SKIP,
     "queue": sdk.ScheduleOverlapPolicy.BUFFER_ALL,
@@ -66,12 +69,15 @@ class TemporalSchedules:
         now, replace = int(time.time()), request.replace
         request.timetable, request.replace = request.timetable.checked(now), False
         request.home = ""  # the schedule stays the same if its workflow changes
+        planned = msgspec.structs.replace(request)
+        if len(request.arguments) > _PLANNED_BYTES:
+            planned.arguments = blake2b(request.arguments).digest()
         action = sdk.ScheduleActionStartWorkflow(
             request.workflow,
             args=[payloads.wrap(request.arguments), payloads.write(Carried())],
             id=request.id,
             task_queue=self._task_queue,
-            memo={_PLAN: payloads.write(_SchedulePlan(request, now))},
+            memo={_PLAN: payloads.write(_SchedulePlan(planned, now))},
         )
         # Checking a cron expression against the calendar takes a while.
         spec = await asyncio.to_thread(timetables.spec, request.timetable, now)
@@ -82,7 +88,7 @@ class TemporalSchedules:
             await self._client.create_schedule(request.id, schedule)
         except sdk.ScheduleAlreadyRunningError:
             handle, found, plan = await self._find(request.id)
-            if plan.request == request:
+            if plan.request in (request, planned):
                 if found.schedule.policy.catchup_window != window:
                     found.schedule.policy = policy
                     await handle.update(lambda _: sdk.ScheduleUpdate(found.schedule))

@@ -35,11 +35,12 @@ from durable_actors.temporal.hosting.commands import MOMENT, OpenCalls
 from durable_actors.temporal.hosting.journal import ReadOriginals
 from durable_actors.temporal.hosting.metadata import RunMetadata
 from durable_actors.temporal.hosting.stepper import Stepper, rules_of_run
-from durable_actors.temporal.payloads import Carried, Declined
+from durable_actors.temporal.payloads import Carried, Declined, Keys
 from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
 
-_PAGE_BYTES = 1_000_000
+#: The size of a page of a stream, and what each item adds to its value.
+_PAGE_BYTES, _ITEM_BYTES = 1_000_000, 5
 #: The host has nothing to do for these: the journal has them, or only a redrive needs them.
 _NEED_NO_ROUTE = (
     events.ValueRecorded,
@@ -224,7 +225,7 @@ class Host:
 
     def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
         if name == payloads.KEYS:
-            return payloads.write(self._carried.keys)
+            return payloads.write(self._kept(args))
         if name == payloads.STREAM:
             return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
         if self._stepper.is_unsettled:
@@ -245,11 +246,18 @@ class Host:
             raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
         return self._stepper.machine
 
+    def _kept(self, args: Sequence[RawValue]) -> Keys:
+        """The outcome of the update with the key in `args`. All together may not fit an answer."""
+        if not args:
+            return self._carried.keys
+        key, kept = payloads.read(args[0], str), self._carried.keys.updates
+        return Keys(updates={key: kept[key]} if key in kept else {})
+
     def _page(self, stream: str, start: int) -> list[bytes]:
         page: list[bytes] = []
         size = 0
         for value in self._carried.streams.get(stream, [])[start:]:
-            size += len(value)
+            size += len(value) + _ITEM_BYTES
             if page and size > _PAGE_BYTES:
                 break
             page.append(value)
