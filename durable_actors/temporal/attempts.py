@@ -34,25 +34,32 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.options import Policy
 from durable_actors.model.settings import Settings
 from durable_actors.model.tasks import ActivityTask, Ending
-from durable_actors.temporal import payloads
+from durable_actors.temporal import limits, payloads
+from durable_actors.temporal.headroom import Addition, Headroom
+from durable_actors.temporal.heartbeats import Heartbeats
 from durable_actors.temporal.payloads import ActivityDetails, Pulse
 from durable_actors.worker import stops
 from durable_actors.worker.attempt import Attempt
 from durable_actors.workflow.decorators import Activity
 from durable_actors.workflow.registry import Registry
 
-#: Seconds between heartbeats, which is also how late a cancel may be heard.
-BEAT = 0.25
 _ASYNC_PLACES = 100
 _LONGEST_UNFIT_DELAY = 10.0
+#: A failure would take no less room in the history than such a result.
+_SMALL_RESULT_BYTES = 1024
 
 log = logging.getLogger("durable_actors.worker")
 
 
 class Attempts:
     def __init__(
-        self, settings: Settings, loop: asyncio.AbstractEventLoop, stop: stops.Stop
+        self,
+        settings: Settings,
+        loop: asyncio.AbstractEventLoop,
+        stop: stops.Stop,
+        headroom: Headroom,
     ) -> None:
+        self._headroom = headroom
         self._size = settings.max_value_size
         self._threads = asyncio.Semaphore(settings.threads)
         #: Where async activities run.
@@ -71,7 +78,7 @@ class Attempts:
         self._is_closing = True
 
     def give_up(self) -> None:
-        """Stop every attempt at its next beat, and have it delivered again."""
+        """Stop every attempt at once, and have it delivered again."""
         self._given_up = True
 
     def definition_of(self, ours: Activity[..., Any], registry: Registry) -> Callable[..., Any]:
@@ -84,6 +91,8 @@ class Attempts:
                 return await self._deliver(ours, payloads.unwrap(arguments), details, clash)
             finally:
                 self._running -= 1
+                info = activity.info()
+                self._headroom.release_checkpoint(info.workflow_run_id or "", info.activity_id)
                 self._stop.look(is_busy=self._running > 0)
 
         return activity.defn(name=ours.name)(run)
@@ -104,9 +113,10 @@ class Attempts:
         task.last_attempt = retry is None or retry.is_last(pulse.attempt)
         task.timeout, task.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         attempt = Attempt(info.task_token, ours, task, task.checkpoint, clash=clash)
-        ending = await self._watch(attempt, pulse, retry)
+        heartbeats = Heartbeats(attempt, pulse, self._headroom)
+        ending = await self._watch(attempt, heartbeats, retry)
         if isinstance(ending, bytes):
-            return payloads.wrap(ending)
+            return await self._result(payloads.wrap(ending), pulse)
         error = payloads.error_of(ending, pulse.attempt)
         if tasks.is_unfit(ending):
             if not tasks.is_unfit(pulse.failure):
@@ -116,31 +126,45 @@ class Attempts:
                 late = tasks.unserved(options.queue_timeout).caused_by(ending)
                 raise payloads.error_of(late, pulse.attempt)
             pulse.failure = ending
-            self._beat(attempt, pulse)
+            await heartbeats.send()
             raise _retried(error, min(0.1 * info.attempt, _LONGEST_UNFIT_DELAY))
         if retry is None or not retry.allows(pulse.attempt, ending):
             raise error
-        following = Pulse(pulse.attempt + 1, attempt.checkpoint, ending, task.validated)
-        activity.heartbeat(payloads.heartbeat(following))
         wait = max(retry.delay(pulse.attempt, random.random()), ending.retry_after, 0.001)
+        pulse.attempt, pulse.failure, pulse.unfit_since = pulse.attempt + 1, ending, 0.0
+        await heartbeats.send()
         raise _retried(error, wait)
 
-    async def _watch(self, attempt: Attempt, pulse: Pulse, retry: Policy | None) -> Ending:
+    async def _result(self, result: RawValue, pulse: Pulse) -> RawValue:
+        """Fail the call if its result would have the server terminate the instance."""
+        info = activity.info()
+        instance_id, size = info.workflow_id or "", payloads.size(result)
+        addition = Addition(instance_id, size, limits.FOR_RESULTS, info.workflow_run_id)
+        if size > _SMALL_RESULT_BYTES and (excess := await self._headroom.reserve(addition)):
+            refusal = limits.no_room(instance_id, "the result", excess)
+            raise payloads.error_of(Failure.of(refusal), pulse.attempt)
+        return result
+
+    async def _watch(
+        self, attempt: Attempt, heartbeats: Heartbeats, retry: Policy | None
+    ) -> Ending:
         running = asyncio.create_task(self._run(attempt))
         try:
             while not running.done():
-                left = attempt.deadline() - monotonic() if attempt.started else BEAT
+                left = attempt.deadline() - monotonic() if attempt.started else stops.LOOK
                 try:
-                    await asyncio.wait([running], timeout=max(0, min(left, BEAT)))
+                    await asyncio.wait([running], timeout=max(0, min(left, stops.LOOK)))
+                    if not running.done():
+                        await self._stay_alive(heartbeats)
                 except asyncio.CancelledError:
                     attempt.cancel()
                     why = activity.cancellation_details()
                     if why is None or not why.cancel_requested or why.worker_shutdown:
                         raise _lost() from None
                 if not running.done():
-                    self._beat(attempt, pulse)
                     if self._given_up:
                         attempt.cancel()
+                        await heartbeats.flush()
                         raise _lost()
                     if attempt.started and (overrun := attempt.overrun(monotonic())):
                         attempt.cancel()
@@ -151,15 +175,14 @@ class Attempts:
             return ending
         if attempt.cancelled:
             raise asyncio.CancelledError
-        return await self._judge(attempt, pulse, retry, ending)
+        return await self._judge(attempt, heartbeats, retry, ending)
 
-    def _beat(self, attempt: Attempt, pulse: Pulse) -> None:
-        pulse.checkpoint, pulse.validated = attempt.checkpoint, attempt.task.validated
-        activity.heartbeat(payloads.heartbeat(pulse))
+    async def _stay_alive(self, heartbeats: Heartbeats) -> None:
         self._stop.look(is_busy=True)
+        await heartbeats.send_if_due()
 
     async def _judge(
-        self, attempt: Attempt, pulse: Pulse, retry: Policy | None, raised: Failure
+        self, attempt: Attempt, heartbeats: Heartbeats, retry: Policy | None, raised: Failure
     ) -> Failure:
         """Return what the attempt raised, unless a stop has only cut it short."""
         await asyncio.sleep(self._stop.doubt())
@@ -168,10 +191,10 @@ class Attempts:
             return failure
         # Delay the report, or Temporal would deliver the task again to this stopping process.
         until = monotonic() + stops.LENGTH
-        self._beat(attempt, pulse)
+        await heartbeats.flush()
         while not self._is_closing and monotonic() < until:
-            await asyncio.sleep(BEAT)
-            self._beat(attempt, pulse)
+            await asyncio.sleep(stops.LOOK)
+            await self._stay_alive(heartbeats)
         raise _lost()
 
     async def _run(self, attempt: Attempt) -> Ending:

@@ -27,6 +27,7 @@ from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.temporal import attempts, limits, payloads
 from durable_actors.temporal.client.instances import TemporalInstances
 from durable_actors.temporal.client.schedules import TemporalSchedules
+from durable_actors.temporal.headroom import Headroom
 from durable_actors.temporal.workers import Workers
 from durable_actors.worker.stops import Stop
 from durable_actors.workflow.registry import Registry
@@ -59,6 +60,7 @@ class Server:
     api_key: str | None
     run_workflows: bool
     queues: Iterable[str] | None
+    history_limit: limits.HistoryLimit
 
 
 class TemporalConnection:
@@ -140,11 +142,12 @@ class TemporalConnection:
         try:
             client = await self._connect()
             queue, size = self._place.task_queue, self._settings.max_value_size
-            instances = TemporalInstances(client, queue, self.registry, size)
+            headroom = Headroom(client, self._place.history_limit)
+            instances = TemporalInstances(client, queue, self.registry, size, headroom)
             schedules = TemporalSchedules(client, queue, instances.starts.check)
             self._routes = instances.routes | schedules.routes
-            runner = attempts.Attempts(self._settings, activity_loop, self._process_stop)
-            workers = Workers(client, queue, self.registry, self._settings, runner)
+            runner = attempts.Attempts(self._settings, activity_loop, self._process_stop, headroom)
+            workers = Workers(client, queue, self.registry, self._settings, runner, headroom)
             workers.start(self._place.run_workflows, self._queues)
             self.ready.set_result(None)
             self._connected.set()

@@ -11,9 +11,10 @@ from temporalio.client import Client, TLSConfig
 
 from durable_actors.client.channels import AsyncChannel, Channel
 from durable_actors.client.instances import AsyncInstances, Instances
-from durable_actors.model.limits import Duration
+from durable_actors.model.limits import Duration, check_count
 from durable_actors.model.settings import GivenSettings
 from durable_actors.temporal.connection import Server, TemporalConnection
+from durable_actors.temporal.limits import HistoryLimit
 
 
 class _OnTemporal(ABC):
@@ -30,9 +31,15 @@ class _OnTemporal(ABC):
         api_key: str | None = None,
         run_workflows: bool = True,
         queues: Iterable[str] | None = None,
+        history_events: int = HistoryLimit.events,
+        history_bytes: int = HistoryLimit.size,
         **settings: Unpack[GivenSettings],
     ) -> None:
-        place = Server(target, namespace, task_queue, tls, api_key, run_workflows, queues)
+        limit = HistoryLimit(
+            check_count(history_events, "history_events", 100),
+            check_count(history_bytes, "history_bytes", 4 * 1024 * 1024),
+        )
+        place = Server(target, namespace, task_queue, tls, api_key, run_workflows, queues, limit)
         self._connection = TemporalConnection(place, code, settings)
         self._begin()
 
@@ -51,7 +58,8 @@ class TemporalEngine(_OnTemporal, Instances):
 
     Engines on one task queue share its work. `threads=0` runs no activities here,
     `run_workflows=False` runs only activities, and with no code it is only a client. It serves
-    only the queue "default", unless `queues` names others or is "*".
+    only the queue "default", unless `queues` names others or is "*". `history_events` and
+    `history_bytes` are the server's limits on a history, if it does not have the default ones.
 
     >>> with TemporalEngine("localhost:7233", [rollout, flash]) as engine:
     ...     engine.start(rollout("pump-7")).result()

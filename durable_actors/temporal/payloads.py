@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import TypeVar
 
 import msgspec
@@ -35,6 +36,10 @@ MAX_VALUE_BYTES = 2_000_000
 #: The key of our entry in Temporal's memo, and the names of our own queries.
 MEMO = "durable_actors"
 VIEW, STREAM, KEYS = "durable_actors.view", "durable_actors.stream", "durable_actors.keys"
+#: The signal that brings the large arguments of an update, which then has only their digest. The
+#: task that accepts or rejects an update repeats it, so a few large ones would overflow that task.
+ARGUMENTS = "durable_actors.arguments"
+MAX_UPDATE_BYTES = 48 * 1024
 #: The type of the error that ends an update without a result. Its detail is a `Declined`.
 DECLINED = "Declined"
 
@@ -44,6 +49,8 @@ _BYTES = b"binary/plain"
 #: The metadata that has the value itself, where its JSON is only for show.
 _EXACT = "durable-actors-value"
 _SHOWN_BYTES = 16 * 1024
+#: No packed value begins with this byte.
+DIGEST = b"\xc1"
 
 
 class InstanceView(msgspec.Struct, omit_defaults=True):
@@ -61,7 +68,8 @@ class InstanceView(msgspec.Struct, omit_defaults=True):
     set_aside: dict[str, int] = {}
     calls_done: int = 0
     #: Once it has closed: which undos did not succeed, and the signals that were never taken. Each
-    #: of those is its place among the run's signals, or itself if the run sent it.
+    #: of those is its place among the run's signals, or itself if the run sent it. A negative
+    #: number stands for that many more places, which follow the one before it.
     reason: str = ""
     left: list[int | SignalReceived] = []
 
@@ -113,6 +121,8 @@ class Declined(msgspec.Struct):
     #: With neither, the run could not answer just then, and should be asked again.
     answer: HandlerResult | None = None
     rejected: Rejection | None = None
+    #: The answer to a query did not fit its task. Asked with this as its second argument, it will.
+    ticket: str = ""
 
 
 class _Fault(msgspec.Struct):
@@ -123,11 +133,21 @@ class _Fault(msgspec.Struct):
 def wrap(packed: bytes) -> RawValue:
     with contextlib.suppress(msgspec.MsgspecError, TypeError, ValueError, RecursionError):
         text = msgspec.json.encode(plain := ANY.unpack(packed))
-        if len(text) <= MAX_VALUE_BYTES and _repack(text) == packed:
+        if len(text) <= _most_text(packed) and _repack(text) == packed:
             return RawValue(Payload(metadata={"encoding": _JSON}, data=text))
         if len(packed) <= _SHOWN_BYTES and _repack(text) == msgspec.msgpack.encode(plain):
             return RawValue(Payload(metadata={"encoding": _JSON, _EXACT: packed}, data=text))
     return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=packed))
+
+
+def _most_text(packed: bytes) -> int:
+    is_small = len(packed) <= _SHOWN_BYTES
+    return MAX_VALUE_BYTES if is_small else min(len(packed) * 5 // 4, MAX_VALUE_BYTES)
+
+
+def most_bytes(packed: bytes) -> int:
+    """The most that `wrap` makes of a value. A large one is not converted to find that out."""
+    return size(wrap(packed)) if len(packed) <= _SHOWN_BYTES else _most_text(packed)
 
 
 def unwrap(raw: RawValue) -> bytes:
@@ -141,6 +161,10 @@ def unwrap(raw: RawValue) -> bytes:
         with contextlib.suppress(msgspec.MsgspecError, OverflowError):
             return _repack(payload.data)
     return msgspec.msgpack.encode(payload.data or None)
+
+
+def digest(value: bytes) -> bytes:
+    return DIGEST + blake2b(value, digest_size=16).digest()
 
 
 def _repack(text: bytes) -> bytes:

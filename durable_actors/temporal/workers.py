@@ -13,6 +13,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from durable_actors.model import queues
 from durable_actors.model.settings import Settings
 from durable_actors.temporal import attempts, limits
+from durable_actors.temporal.headroom import Headroom
 from durable_actors.temporal.hosting import journal
 from durable_actors.temporal.hosting.definitions import definition_of
 from durable_actors.temporal.hosting.host import HostServices
@@ -20,6 +21,8 @@ from durable_actors.temporal.hosting.originals import Originals
 from durable_actors.workflow.registry import Registry
 
 _NEVER = timedelta(days=365)
+#: Heartbeats are spaced out before the SDK gets them, so it is not to hold them back further.
+_THROTTLE = timedelta(seconds=0.25)
 #: The SDK evicts a run even while its marker is being written, and then takes the step again. With
 #: room for one run or none, two can drive each other out until their tasks time out.
 _LEAST_CACHE = 10
@@ -35,9 +38,10 @@ class Workers:
         registry: Registry,
         settings: Settings,
         runner: attempts.Attempts,
+        headroom: Headroom,
     ) -> None:
         self._client, self._task_queue, self._registry = client, task_queue, registry
-        self._settings, self._runner = settings, runner
+        self._settings, self._runner, self._headroom = settings, runner, headroom
         self._loop = asyncio.get_running_loop()
         self._running: dict[Worker, asyncio.Task[None]] = {}
         self._served: set[str] = set()
@@ -81,7 +85,14 @@ class Workers:
             module=r"temporalio\.worker\.",
         )
         originals = Originals(self._client)
-        services = HostServices(self._registry, self._settings, originals.read, self._on_queue)
+        services = HostServices(
+            self._registry,
+            self._settings,
+            originals.read,
+            self._on_queue,
+            self._headroom.limit,
+            self._headroom.reserve_all,
+        )
         worker = Worker(
             self._client,
             task_queue=self._task_queue,
@@ -100,14 +111,14 @@ class Workers:
         if queue in self._served:
             return
         self._served.add(queue)
-        ours, beat = self._registry.activities.values(), timedelta(seconds=attempts.BEAT)
+        ours = self._registry.activities.values()
         worker = Worker(
             self._client,
             task_queue=limits.task_queue_of(self._task_queue, queue),
             activities=[self._runner.definition_of(each, self._registry) for each in ours],
             max_concurrent_activities=self._runner.places(ours),
-            max_heartbeat_throttle_interval=beat,
-            default_heartbeat_throttle_interval=beat,
+            max_heartbeat_throttle_interval=_THROTTLE,
+            default_heartbeat_throttle_interval=_THROTTLE,
             graceful_shutdown_timeout=_NEVER,  # `give_up` ends the grace
         )
         self._run(worker)

@@ -95,8 +95,8 @@ class Temporal(Host):
 
 
 @contextlib.contextmanager
-def dev_server(folder):
-    """Runs `temporal server start-dev`, and gives its address."""
+def dev_server(folder, *settings):
+    """Runs `temporal server start-dev` with settings like "name=value". Gives its address."""
     program = shutil.which("temporal", path=search_path())
     assert program, "there is no `temporal` program; `make test-temporal` installs one"
     port, http, metrics = map(str, free_ports(3))
@@ -105,6 +105,7 @@ def dev_server(folder):
         *(program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port),
         *("--http-port", http, "--metrics-port", metrics),
         *("--dynamic-config-value", "frontend.enableServerVersionCheck=false"),
+        *(word for each in settings for word in ("--dynamic-config-value", each)),
     ]
     quiet = {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
 

@@ -1,9 +1,13 @@
 """A value of the largest size that Temporal takes works on every path, and a larger is refused."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from durable_actors import BadValue, Retry, WorkflowFailed, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
+from tests.waiting import kinds, until, waiting_on
 
 LIMIT = 2_000_000
 #: Packing a value, or the call that holds it, adds a few bytes.
@@ -106,3 +110,48 @@ def test_the_arguments_of_a_schedule(host):
         engine.schedules.create(name, child(bytes(LARGE)), every=3600)
     started = engine.schedules.trigger(name).instance_id
     assert engine.get(started).result(PATIENCE) == bytes(LARGE)
+
+
+# Temporal terminates a run whose workflow task issues more than 4 MiB.
+
+
+@activity
+def length(value: bytes) -> int:
+    return len(value)
+
+
+@workflow
+async def wide(ctx) -> list[int]:
+    ctx.set_tags(stage="wide")
+    recorded = [await ctx.record(lambda n=n: bytes([n]) * LARGE) for n in range(3)]
+    lengths = await ctx.gather(*[length(each) for each in recorded])
+    await ctx.receive("go")
+    return lengths + [each[-1] for each in recorded]
+
+
+def test_one_step_may_issue_many_large_values_and_replays(host):
+    handle = opened(host, wide, length).start(wide())
+    waiting_on(handle, "signal", "go")
+    handle = opened(host, wide, length).get(handle.id)
+    handle.send("go")
+    assert handle.result(PATIENCE) == [LARGE] * 3 + [0, 1, 2]
+
+
+def test_a_step_that_is_cut_off_between_its_tasks_is_finished_or_taken_again(host):
+    handle = opened(host, wide, length).start(wide(), signal=("go", None))
+    for timers in (2, 6):
+        until(lambda n=timers, h=handle: h.info().closed or kinds(h).count("timer_started") >= n)
+        handle = opened(host, wide, length).get(handle.id)
+    assert handle.result(PATIENCE) == [LARGE] * 3 + [0, 1, 2]
+
+
+def test_large_updates_and_queries_may_come_at_once(host):
+    value = bytes(LARGE)
+    handle = opened(host, desk).start(desk())
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        # One client would send its updates one after another.
+        handles = [stack.enter_context(host.client()).get(handle.id) for _ in range(4)]
+        calls = [method for each in handles for method in (each.update, each.query)]
+        answers = [pool.submit(call, "echo", value) for call in calls]
+        assert all(answer.result() == value for answer in answers)
+    assert handle.info().status == "running"

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from durable_actors import AlreadyExists, Refused, Unreachable, activity, workflow
+from durable_actors import AlreadyExists, Refused, Unreachable, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE, Temporal
 from tests.conformance.test_messages import add, counter, double
 from tests.waiting import until
@@ -193,6 +194,28 @@ def test_a_late_cancel_of_a_marker_does_not_stop_a_worker_whose_warnings_are_err
     cancel(b"local_act_\x07\x00\x00\x00")
     with pytest.raises(UserWarning, match="Cannot find activity"):
         cancel(b"any other")
+
+
+def test_an_activity_sends_two_heartbeats_to_a_lease_however_often_it_beats(host, monkeypatch):
+    from temporalio import activity as sdk
+
+    sent, real, lease = [], sdk.heartbeat, 4
+    monkeypatch.setattr(sdk, "heartbeat", lambda *details: (sent.append(1), real(*details)))
+
+    @activity
+    def busy() -> float:
+        began = time.monotonic()
+        until(lambda: current_activity().heartbeat(time.monotonic()) or len(sent) == 3)
+        return time.monotonic() - began
+
+    @workflow
+    async def flow(ctx) -> float:
+        await double(1)
+        assert not sent
+        return await busy()
+
+    assert host.open(flow, busy, double, lease=lease).start(flow()).result(PATIENCE) > lease
+    assert len(sent) == 3
 
 
 def is_admitted(address, instance_id, key):

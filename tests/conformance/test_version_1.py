@@ -30,8 +30,11 @@ def replay(code):
 
     from durable_actors.temporal.hosting.definitions import definition_of
     from durable_actors.temporal.hosting.host import HostServices
+    from durable_actors.temporal.limits import HistoryLimit
 
-    services = HostServices(Registry(code), Settings(), dict, lambda queue: None)
+    services = HostServices(
+        Registry(code), Settings(), dict, lambda queue: None, HistoryLimit(), list
+    )
     hosted = [definition_of(name, services) for name in services.registry.workflows]
     runs = json.loads(lzma.decompress(Path(__file__).with_name("version-1.json.xz").read_bytes()))
 

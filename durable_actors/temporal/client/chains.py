@@ -124,7 +124,15 @@ class Chains:
                 reason = ""
         return reason
 
-    async def ask(self, run: Run, name: str, limit: timedelta | None, *args: RawValue) -> RawValue:
+    async def ask(
+        self, run: Run, name: str, argument: RawValue, limit: timedelta | None = None
+    ) -> RawValue:
+        answer = await self._ask(run, name, limit, argument)
+        while (declined := payloads.declined(answer)) and declined.ticket:
+            answer = await self._ask(run, name, limit, argument, payloads.write(declined.ticket))
+        return answer
+
+    async def _ask(self, run: Run, name: str, limit: timedelta | None, *args: RawValue) -> RawValue:
         try:
             answer: RawValue = await self.handle(run).query(
                 name, args=args, result_type=RawValue, rpc_timeout=limit

@@ -51,6 +51,8 @@ async def shown(events: Iterable[TemporalEvent], converter: DataConverter) -> li
         if (known := _KINDS.get(field.removesuffix("_event_attributes"))) is None:
             continue
         (kind, carrier), about = known, getattr(event, field)
+        if getattr(about, "signal_name", None) == payloads.ARGUMENTS:
+            continue
         typed = getattr(about, "activity_type", None) or getattr(about, "workflow_type", None)
         call = next((getattr(about, link) for link in _LINKS if hasattr(about, link)), None)
         packed = failure = None

@@ -36,6 +36,7 @@ from durable_actors.temporal.client.chains import (
 )
 from durable_actors.temporal.client.messages import Messages
 from durable_actors.temporal.client.starts import Starts
+from durable_actors.temporal.headroom import Headroom
 from durable_actors.temporal.payloads import Carried, InstanceView
 from durable_actors.workflow.registry import Registry
 
@@ -44,9 +45,11 @@ _VIEW_TIMEOUT = timedelta(seconds=3)
 
 
 class TemporalInstances:
-    def __init__(self, client: sdk.Client, task_queue: str, registry: Registry, size: int) -> None:
+    def __init__(
+        self, client: sdk.Client, task_queue: str, registry: Registry, size: int, headroom: Headroom
+    ) -> None:
         self._client, self._task_queue, self._chains = client, task_queue, Chains(client)
-        self.messages = Messages(self._client, size)
+        self.messages = Messages(self._client, size, headroom)
         self.starts = Starts(client, task_queue, registry, size, self.messages, self._outcome)
         self.routes: dict[type, Callable[[Any], Awaitable[object]]] = {
             **self.messages.routes,
@@ -131,7 +134,9 @@ class TemporalInstances:
     async def _live_view(self, run: Run) -> InstanceView:
         async with asyncio.timeout(_VIEW_TIMEOUT.total_seconds()):
             while True:
-                answer = await self._chains.ask(run, payloads.VIEW, _VIEW_TIMEOUT)
+                answer = await self._chains.ask(
+                    run, payloads.VIEW, payloads.write(None), _VIEW_TIMEOUT
+                )
                 if payloads.declined(answer) is None:
                     return payloads.read(answer, InstanceView)
                 await asyncio.sleep(POLL / 10)

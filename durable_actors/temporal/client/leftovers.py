@@ -23,7 +23,15 @@ class Told(NamedTuple):
     def left(self, view: InstanceView) -> list[SignalReceived]:
         """Those that were never taken, given the view that the run stored as it closed."""
         if view.left:
-            found = (self.signals[each] if isinstance(each, int) else each for each in view.left)
+            found: list[SignalReceived | None] = []
+            place = 0
+            for each in view.left:
+                if not isinstance(each, int):
+                    found.append(each)
+                elif each < 0:
+                    found += self.signals[place + 1 : place + 1 - each]
+                else:
+                    found.append(self.signals[place := each])
             return [signal for signal in found if signal is not None]
         # Version 1 only counted them. Those of one name are taken oldest first.
         counts, left = Counter(view.unread), []
@@ -46,6 +54,8 @@ async def told(client: Client, run: Run) -> Told:
                 found = Told([*carried.signals], carried.keys.signals)
         elif event.HasField("workflow_execution_signaled_event_attributes"):
             sent = event.workflow_execution_signaled_event_attributes
+            if sent.signal_name == payloads.ARGUMENTS:
+                continue
             args = await decoded(sent.input)
             found.signals.append(payloads.new_signal(sent.signal_name, args, found.keys))
     return found

@@ -14,17 +14,21 @@ from temporalio.service import RPCError, RPCStatusCode
 from durable_actors.model import errors, requests
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import HandlerResult
-from durable_actors.temporal import payloads
+from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.client import leftovers
 from durable_actors.temporal.client.chains import CLOSED, POLL, Chains, Run, Stage, is_task_failing
+from durable_actors.temporal.headroom import Addition, Headroom
 from durable_actors.temporal.payloads import Declined, Keys
 
 #: How long a message waits for an earlier update to be accepted, which takes a worker.
 _ORDER_TIMEOUT = 2.0
+#: How the server refuses a signal for a run that has had too many.
+_SIGNAL_LIMIT = "limit for signal events"
 
 
 class Messages:
-    def __init__(self, client: sdk.Client, size: int) -> None:
+    def __init__(self, client: sdk.Client, size: int, headroom: Headroom) -> None:
+        self._headroom = headroom
         self._client, self._chains, self._size = client, Chains(client), size
         #: Updates that no worker has accepted yet, by the instance's number and in their order.
         #: A caller that does not wait for an update's result still expects it to come first.
@@ -47,7 +51,7 @@ class Messages:
             await asyncio.wait([next(reversed(earlier))], timeout=_ORDER_TIMEOUT)
 
     async def _kept(self, run: Run, key: str) -> HandlerResult | None:
-        answer = await self._chains.ask(run, payloads.KEYS, None, payloads.write(key))
+        answer = await self._chains.ask(run, payloads.KEYS, payloads.write(key))
         return payloads.read(answer, Keys).updates.get(key)
 
     async def send(self, request: requests.Send) -> None:
@@ -56,15 +60,33 @@ class Messages:
         args = [payloads.wrap(signal.value), *([] if key is None else [payloads.write(key)])]
 
         async def send(run: Run) -> bool:
-            await self._chains.handle(run).signal(signal.name, args=args)
+            await self._signal(run, f"signal {signal.name!r}", signal.name, args)
             return True
 
         await self._follow_updates(request.number)
-        if not await self._chains.on_open(request.number, send):
+        try:
+            if not await self._chains.on_open(request.number, send):
+                raise _closed(await self._chains.current(request.number), "signals")
+        except (errors.InstanceClosed, errors.Refused):
+            # A repeat is no new signal, so nothing refuses it.
             run = await self._chains.current(request.number)
             keys = () if key is None else (await leftovers.told(self._client, run)).keys
             if not keys or payloads.key_text(args[1]) not in keys:
-                raise _closed(run, "signals")
+                raise
+
+    async def _signal(self, run: Run, what: str, name: str, args: list[RawValue]) -> None:
+        await self._make_room(run, what, args)
+        try:
+            await self._chains.handle(run).signal(name, args=args)
+        except RPCError as error:
+            if _SIGNAL_LIMIT in error.message:
+                raise limits.too_many_signals(run.id) from None
+            raise
+
+    async def _make_room(self, run: Run, what: str, args: list[RawValue]) -> None:
+        addition = Addition(run.id, payloads.size(*args), limits.FOR_MESSAGES)
+        if excess := await self._headroom.reserve(addition, run):
+            raise limits.no_room(run.id, what, excess)
 
     async def _query(self, request: requests.AskQuery) -> HandlerResult:
         check_size(request.arguments, self._size, f"query {request.name!r}")
@@ -72,7 +94,7 @@ class Messages:
         await self._follow_updates(request.number)
         while True:
             run = await self._chains.current(request.number)
-            answer = await self._chains.ask(run, request.name, None, arguments)
+            answer = await self._chains.ask(run, request.name, arguments)
             if (declined := payloads.declined(answer)) is None:
                 return HandlerResult(payloads.unwrap(answer))
             if (result := _result_of(declined)) is not None:
@@ -113,7 +135,23 @@ class Messages:
     ) -> HandlerResult:
         args = [payloads.wrap(request.arguments), *[payloads.write(request.key)] * request.is_kept]
 
+        what, ahead = f"update {request.name!r}", args[:1]
+        if is_large := payloads.size(*ahead) > payloads.MAX_UPDATE_BYTES:
+            args[0] = payloads.wrap(payloads.digest(request.arguments))
+        prepared: set[str] = set()
+
         async def update(run: Run) -> HandlerResult | None:
+            if run.run_id not in prepared:
+                try:
+                    if is_large:
+                        await self._signal(run, what, payloads.ARGUMENTS, ahead)
+                    else:
+                        await self._make_room(run, what, args)
+                except errors.Refused:
+                    if request.is_kept and (kept := await self._kept(run, request.key)):
+                        return kept
+                    raise
+                prepared.add(run.run_id)
             try:
                 handle = await self._chains.handle(run).start_update(
                     request.name,
@@ -128,8 +166,14 @@ class Messages:
                 # The server may hold the update already, for fixed code to handle.
                 await asyncio.sleep(10 * POLL)
                 return None
-            on_accepted()
-            return await _ending(handle.result())
+            ending = asyncio.create_task(_ending(handle.result()))
+            try:
+                # One that is to be sent again has its answer at once, and keeps its turn.
+                if not (await asyncio.wait([ending], timeout=POLL / 10))[0]:
+                    on_accepted()
+                return await ending
+            finally:
+                ending.cancel()
 
         while (result := await self._chains.on_open(request.number, update)) is None:
             if (run := await self._chains.current(request.number)).status in CLOSED:
@@ -162,9 +206,7 @@ class Messages:
         place = payloads.write((request.name, request.start))
         while True:
             run = await self._chains.current(request.number)
-            values = payloads.read(
-                await self._chains.ask(run, payloads.STREAM, None, place), list[bytes]
-            )
+            values = payloads.read(await self._chains.ask(run, payloads.STREAM, place), list[bytes])
             if values or run.status in CLOSED:
                 return requests.StreamPage(values, is_last=not values)
             await asyncio.sleep(2 * POLL)

@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
 
@@ -71,7 +70,7 @@ class TemporalSchedules:
         request.home = ""  # the schedule stays the same if its workflow changes
         planned = msgspec.structs.replace(request)
         if len(request.arguments) > _PLANNED_BYTES:
-            planned.arguments = blake2b(request.arguments).digest()
+            planned.arguments = payloads.digest(request.arguments)
         action = sdk.ScheduleActionStartWorkflow(
             request.workflow,
             args=[payloads.wrap(request.arguments), payloads.write(Carried())],

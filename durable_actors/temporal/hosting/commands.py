@@ -28,6 +28,8 @@ MOMENT = 0.001
 _NO_TIMEOUT = timedelta(days=3650)
 #: For deliveries that were lost. After a failure, the worker says whether and when to retry.
 _REDELIVERY = RetryPolicy(timedelta(seconds=0.1), 2, timedelta(seconds=10))
+#: The type of the SDK's error for a signal to a run that has had too many.
+_SIGNAL_LIMIT = "SignalCountLimitExceeded"
 _ON_PARENT_CLOSE = {
     "cancel": workflow.ParentClosePolicy.REQUEST_CANCEL,
     "abandon": workflow.ParentClosePolicy.ABANDON,
@@ -51,6 +53,8 @@ class OpenCalls:
         self._unheard: set[int] = set()
         #: Sends and starts of children, which Temporal drops if their run closes first.
         self.in_transit: set[int] = set()
+        #: Why sends that are about to be carried out are not to be made.
+        self.refusals: dict[int, str] = {}
         self.routes: dict[type, Callable[[Any], None]] = {
             events.ActivityScheduled: self._activity,
             events.ChildScheduled: self._child,
@@ -66,6 +70,10 @@ class OpenCalls:
 
     def waits(self) -> list[Wait]:
         return [wait for call, (_, wait) in self._open.items() if call not in self._unheard]
+
+    def count(self) -> int:
+        """How many of them Temporal will yet report on."""
+        return len(self._tasks)
 
     def settle(self, call: int) -> events.Opening | None:
         """Forget a call, and return its command if it was still open."""
@@ -159,11 +167,11 @@ class OpenCalls:
             self._deliver(events.SignalReceived(command.name, command.value))
             return events.CallCompleted(command.call, ANY.pack(None))
         try:
-            target = workflow.get_external_workflow_handle(command.target)
-            await target.signal(command.name, payloads.wrap(command.value))
-        except exceptions.FailureError:
-            absent = errors.NotFound(f"there is no open instance {command.target!r}")
-            return events.CallFailed(command.call, Failure.of(absent), refused=True)
+            if excess := self.refusals.pop(command.call, ""):
+                raise limits.no_room(command.target, f"signal {command.name!r}", excess)
+            await _signal(command)
+        except (errors.Refused, errors.NotFound) as error:
+            return events.CallFailed(command.call, Failure.of(error), refused=True)
         return events.CallCompleted(command.call, ANY.pack(None))
 
     def _timer(self, command: events.Timed) -> None:
@@ -198,6 +206,18 @@ class OpenCalls:
 
     def _listening(self, mark: events.Listening) -> None:
         (self._unheard.discard if mark.active else self._unheard.add)(mark.call)
+
+
+async def _signal(command: events.SignalSent) -> None:
+    try:
+        target = workflow.get_external_workflow_handle(command.target)
+        await target.signal(command.name, payloads.wrap(command.value))
+    except exceptions.FailureError as error:
+        # Runs from before the patch took this for a missing instance, and replay as they did.
+        is_full = getattr(error, "type", None) == _SIGNAL_LIMIT
+        if is_full and workflow.patched("durable_actors.signal_limit"):
+            raise limits.too_many_signals(command.target) from None
+        raise errors.NotFound(f"there is no open instance {command.target!r}") from None
 
 
 async def _sleep(call: int, length: float) -> events.Input:

@@ -31,11 +31,11 @@ class _Hosted:
 
     @workflow.update(dynamic=True)
     async def on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
-        return await self.host.on_update(name, args)
+        return await self.host.updates.handle(name, args)
 
     @on_update.validator
     def validate(self, name: str, args: Sequence[RawValue]) -> None:
-        self.host.validate(name, args)
+        self.host.updates.validate(name, args)
 
 
 def definition_of(name: str, services: HostServices) -> type:

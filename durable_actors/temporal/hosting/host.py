@@ -29,12 +29,13 @@ from durable_actors.model.info import Wait
 from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
-from durable_actors.model.values import UNTYPED
 from durable_actors.temporal import limits, payloads
+from durable_actors.temporal.hosting.budget import Budget
 from durable_actors.temporal.hosting.commands import MOMENT, OpenCalls
-from durable_actors.temporal.hosting.journal import ReadOriginals
+from durable_actors.temporal.hosting.journal import ReadOriginals, Reserve, Surroundings
 from durable_actors.temporal.hosting.metadata import RunMetadata
 from durable_actors.temporal.hosting.stepper import Stepper, rules_of_run
+from durable_actors.temporal.hosting.updates import Updates, arguments_of
 from durable_actors.temporal.payloads import Carried, Declined, Keys
 from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
@@ -58,6 +59,8 @@ class HostServices(NamedTuple):
     originals: ReadOriginals
     #: Hears of the queue of each activity that is called. It may be called on any thread.
     on_queue: Callable[[str], None]
+    history_limit: limits.HistoryLimit
+    reserve: Reserve
 
 
 class Host:
@@ -70,9 +73,15 @@ class Host:
         created.rules, created.options = rules_of_run(), carried.options or NO_OPTIONS
         if not view.version:
             created.version = _pin_latest(registry, info.workflow_type)
+        self._inbox: deque[events.Input | Closed] = deque()
+        self._calls = OpenCalls(
+            run_id, settings.lease, self._deliver, services.on_queue, registry.homes
+        )
+        self._metadata = RunMetadata(carried)
+        self._budget = Budget(services.history_limit, self._metadata.most_bytes, self._calls.count)
         self._stepper = Stepper(
             partial(Machine, registry, info.workflow_id, created, settings.max_value_size),
-            services.originals,
+            Surroundings(services.originals, self._budget, services.reserve),
         )
         home, carried.home = carried.home, ""
         self._clash = None
@@ -82,13 +91,10 @@ class Host:
         view.created = view.created or info.workflow_start_time.timestamp()
         self._name, self._arguments, self._carried = info.workflow_type, arguments, carried
         self._options = carried.options or self._stepper.machine.definition.options
-        self._inbox: deque[events.Input | Closed] = deque()
-        self._calls = OpenCalls(
-            run_id, settings.lease, self._deliver, services.on_queue, registry.homes
-        )
-        self._metadata = RunMetadata(carried)
         self._places = count()
-        self._updates: dict[str, Declined | None] = {}
+        self.updates = Updates(
+            carried.keys, self._budget, self._inbox.append, self._early_objection
+        )
         self._is_started = self._is_stopping = self._is_cancelled = self._is_over = False
         #: Which timeout comes first, and which has run out.
         self._limit = ""
@@ -96,7 +102,7 @@ class Host:
         self._routes: tuple[dict[type, Callable[[Any], None]], ...] = (
             self._calls.routes,
             self._metadata.routes,
-            {events.UpdateCompleted: self._update_completed, events.Delivered: self._delivered},
+            {events.UpdateCompleted: self.updates.completed, events.Delivered: self._delivered},
         )
         for signal in carried.signals:
             self._deliver(signal, next(self._places))
@@ -105,9 +111,11 @@ class Host:
         if created.rules == 1:  # a later run first pins its options
             self._arm()
 
-    def _deliver(self, event: events.Input, place: int | None = None) -> None:
+    def _deliver(self, event: events.Input | Closed, place: int | None = None) -> None:
         if isinstance(event, SignalReceived):
             self._metadata.expect(place)
+        elif isinstance(event, CancelRequested):  # it may have to wait behind other inputs
+            self._budget.is_ending = True
         self._inbox.append(event)
 
     async def run(self) -> RawValue:
@@ -115,7 +123,7 @@ class Host:
         self._keeper = asyncio.create_task(self._keep())
         await self._until(pump.done)
         closed = pump.result()
-        self._is_over = True
+        self._is_over = self.updates.is_over = True
         await self._until(lambda: workflow.all_handlers_finished() and not self._calls.in_transit)
         return self._close(self._overrule(closed))
 
@@ -132,7 +140,7 @@ class Host:
                 await workflow.wait_condition(condition)
             except asyncio.CancelledError:  # how the SDK tells of a cancel
                 self._is_cancelled = True
-                self._inbox.append(CancelRequested("cancel"))
+                self._deliver(CancelRequested("cancel"))
 
     def _arm(self) -> None:
         carried, options, now = self._carried, self._options, workflow.time()
@@ -148,7 +156,7 @@ class Host:
             self._after(length, CancelRequested("timeout"))
 
     def _after(self, seconds: float, event: events.Input | Closed) -> None:
-        asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._inbox.append, event)
+        asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._deliver, event)
 
     async def _pump(self) -> Closed:
         if self._clash:
@@ -167,21 +175,30 @@ class Host:
                 for mark in returned:
                     self._carry_out(mark)
                 return closed
-            for output in await self._step(event) if self._admit(event) else ():
-                if isinstance(output, Closed):
-                    return output
-                self._carry_out(output)
+            if self._admit(event) and (ending := await self._step(event)):
+                return ending
 
-    async def _step(self, event: events.Input) -> list[events.Output]:
+    async def _step(self, event: events.Input) -> Closed | None:
         def objection() -> Declined | None:
             if not isinstance(event, UpdateAccepted):
                 return None
             return self._objection(event.name, event.arguments)
 
-        outputs = await self._stepper.step(event, objection)
+        self._budget.is_reserved = True
+        stepped = await self._stepper.step(event, objection)
         if isinstance(event, UpdateAccepted):
-            self._updates[event.key] = outputs if isinstance(outputs, Declined) else None
-        return [] if isinstance(outputs, Declined) else outputs
+            self.updates.stepped(event.key, stepped.declined)
+        self._calls.refusals |= stepped.refusals
+        for index, (outputs, cost) in enumerate(stepped.shares):
+            if index:
+                await self._budget.next_task()
+            self._budget.spend(cost)
+            for output in outputs:
+                if isinstance(output, Closed):
+                    return output
+                self._carry_out(output)
+        self._budget.is_reserved = False
+        return None
 
     def _carry_out(self, output: events.Output) -> None:
         found = [routes[type(output)] for routes in self._routes if type(output) in routes]
@@ -219,11 +236,21 @@ class Host:
     # Signals, queries and updates. The second argument of a signal or update is the user's key.
 
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
+        if name == payloads.ARGUMENTS:
+            self.updates.expect(arguments_of(args))
+            return
         place = next(self._places)
         if (signal := payloads.new_signal(name, args, self._carried.keys.signals)) is not None:
             self._deliver(signal, place)
 
     def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
+        answer = self._answer(name, args)
+        shown = payloads.key_text(args[1]).strip('"') if args[1:] else ""
+        if ticket := self._budget.admit_answer(payloads.size(answer), shown):
+            return payloads.write({payloads.DECLINED: Declined(ticket=ticket)})
+        return answer
+
+    def _answer(self, name: str, args: Sequence[RawValue]) -> RawValue:
         if name == payloads.KEYS:
             return payloads.write(self._kept(args))
         if name == payloads.STREAM:
@@ -234,7 +261,7 @@ class Host:
             waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
             return payloads.write(self._metadata.view([] if self._is_over else waits))
         try:
-            answer = self._started_machine().query(name, _arguments(args))
+            answer = self._started_machine().query(name, arguments_of(args))
         except (NotFound, BadValue, Refused) as error:
             return payloads.write({payloads.DECLINED: Declined(rejected=rejection(error))})
         if isinstance(answer, Failure):
@@ -274,29 +301,10 @@ class Host:
             None if failure is None else Declined(HandlerResult(failure=failure, ending="rejected"))
         )
 
-    def validate(self, name: str, args: Sequence[RawValue]) -> None:
-        """Reject without a trace, unless earlier inputs could still change the answer."""
+    def _early_objection(self, name: str, arguments: bytes) -> Declined | None:
+        """None also if earlier inputs could still change the answer."""
         is_idle = not (self._inbox or self._stepper.is_unsettled)
-        is_open = is_idle and _update_key() not in self._carried.keys.updates
-        if is_open and (objection := self._objection(name, _arguments(args))) is not None:
-            raise _error(objection)
-
-    async def on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
-        key, kept = _update_key(), self._carried.keys.updates
-        if (result := kept.get(key)) is None:
-            self._inbox.append(UpdateAccepted(key, name, _arguments(args)))
-            await workflow.wait_condition(lambda: self._is_over or bool(self._updates.get(key)))
-            ending = self._updates.pop(key, Declined()) or Declined(HandlerResult(ending="cut off"))
-            if (result := ending.answer) is None or result.ending == "rejected":
-                raise _error(ending)
-            if len(args) > 1:
-                kept[key] = result
-        if result.failure is not None or result.ending != "handled":
-            raise _error(Declined(result))
-        return payloads.wrap(result.value)
-
-    def _update_completed(self, done: events.UpdateCompleted) -> None:
-        self._updates[done.key] = Declined(HandlerResult(done.value, done.failure))
+        return self._objection(name, arguments) if is_idle else None
 
     def _delivered(self, mark: events.Delivered) -> None:
         if mark.key == 0 and mark.value:  # so that another attempt does not validate them again
@@ -368,19 +376,3 @@ def _pin_latest(registry: Registry, name: str) -> int:
         if workflow.patched(f"durable_actors.version.{version}"):
             return version
     return 1
-
-
-def _arguments(args: Sequence[RawValue]) -> bytes:
-    return payloads.unwrap(args[0]) if args else UNTYPED.pack((), {})
-
-
-def _update_key() -> str:
-    update = workflow.current_update_info()
-    assert update is not None
-    return update.id
-
-
-def _error(declined: Declined) -> exceptions.ApplicationError:
-    why = declined.rejected or (declined.answer and declined.answer.failure)
-    message = why.message if why else "the run closed first"
-    return exceptions.ApplicationError(message, payloads.write(declined), type=payloads.DECLINED)

@@ -8,14 +8,17 @@ out the recorded commands, so that Temporal sees what it saw the first time.
 
 A large value is in Temporal's history anyway, so a marker has only its digest. It is fetched only
 if the code now gives other bytes, which may yet be the same value.
+
+A marker also has what only a live worker can decide: how the step's commands are shared among
+workflow tasks, and which of its sends found no room. One that does not fit its own task is written
+in parts, a task for each.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -24,8 +27,10 @@ from temporalio.common import RawValue
 
 from durable_actors.model import events
 from durable_actors.model.events import Closed, Entry, Input, Output, Published
-from durable_actors.temporal import payloads
-from durable_actors.temporal.payloads import Declined
+from durable_actors.temporal import limits, payloads
+from durable_actors.temporal.headroom import Addition
+from durable_actors.temporal.hosting.budget import EVENT_BYTES, Budget, Cost, total
+from durable_actors.temporal.payloads import DIGEST, Declined, digest
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.replay import replaying
 from durable_actors.workflow.steps import Step
@@ -34,11 +39,12 @@ from durable_actors.workflow.steps import Step
 Objection = Callable[[], Declined | None]
 #: The values that the run has sent, by their digests.
 ReadOriginals = Callable[[], dict[bytes, bytes]]
+#: Makes room in the histories of other instances, and says what each addition would exceed.
+Reserve = Callable[[Sequence[Addition]], list[str]]
 
 #: The most bytes of values that a marker repeats: of one that Temporal has too, and in all.
 _VALUE_BYTES, _STEP_BYTES = 1024, 256 * 1024
-#: No packed value begins with this byte.
-_DIGEST = b"\xc1"
+_PART_BYTES = 2_000_000
 _VALUE_FIELDS: dict[type, str] = {
     events.ActivityScheduled: "arguments",
     events.ChildScheduled: "arguments",
@@ -65,6 +71,30 @@ class _Marker(msgspec.Struct, omit_defaults=True):
     tags: list[events.TagsSet] = []
     memos: list[events.MemoSet] = []
     published: list[Published] = []
+    #: How many outputs each workflow task carries out, and their cost.
+    shares: list[tuple[int, Cost]] = []
+    #: What each send that is refused would have exceeded, by its call.
+    refusals: dict[int, str] = {}
+    #: In place of all the above: how many parts of a marker follow, or one of those parts.
+    parts: int = 0
+    part: bytes = b""
+
+
+class Stepped(NamedTuple):
+    """What the host is to do for one step."""
+
+    #: The outputs for each workflow task, and their cost.
+    shares: Sequence[tuple[list[Output], Cost]] = ()
+    refusals: dict[int, str] = {}  # noqa: RUF012
+    declined: Declined | None = None
+
+
+class Surroundings(NamedTuple):
+    """What a journal needs of its host."""
+
+    originals: ReadOriginals
+    budget: Budget
+    reserve: Reserve
 
 
 @activity.defn(name="durable_actors.record")
@@ -83,13 +113,10 @@ async def keep(value: RawValue) -> RawValue:
         raise RuntimeError(f"a step could not be recorded, and is taken again: {error}") from None
 
 
-def digest(value: bytes) -> bytes:
-    return _DIGEST + blake2b(value, digest_size=16).digest()
-
-
 class Journal:
-    def __init__(self, machine: Machine, originals: ReadOriginals) -> None:
-        self._machine, self._read_originals = machine, originals
+    def __init__(self, machine: Machine, surroundings: Surroundings) -> None:
+        self._machine = machine
+        self._read_originals, self._budget, self._reserve = surroundings
         self._originals: dict[bytes, bytes] | None = None
         #: The step that is being replayed. Replay is handed one at a time, and ends at None.
         self._step: Step | None = None
@@ -98,11 +125,12 @@ class Journal:
         #: What the machine gave for that step.
         self._issued: list[Output] = []
 
-    async def step(self, event: Input, objection: Objection) -> list[Output] | Declined:
+    async def step(self, event: Input, objection: Objection) -> Stepped:
         while self._replay is not None and workflow.unsafe.is_replaying():
-            marker = payloads.unpack(await keep(payloads.pack(_Marker())), _Marker)
+            if (marker := await self._read()).declined:
+                return Stepped(declined=marker.declined)
             if marker.version:
-                return marker.declined or self._step_again(self._replay, event, marker)
+                return _stepped(marker, self._step_again(self._replay, event, marker))
         if self._replay is not None:
             self._step = None
             next(self._replay, None)
@@ -110,8 +138,58 @@ class Journal:
         marker = _Marker(events.VERSION, workflow.time(), objection())
         outputs = [] if marker.declined else self._machine.step(event, marker.wall)
         self._fill(marker, outputs)
-        await keep(payloads.pack(marker))
-        return marker.declined or outputs
+        await self._write(marker, outputs := _in_order(outputs))
+        return _stepped(marker, outputs)
+
+    async def _write(self, marker: _Marker, outputs: list[Output]) -> None:
+        budget = self._budget
+        costs, size = budget.costs(outputs), len(msgspec.msgpack.encode(marker)) + EVENT_BYTES
+        is_last = bool(outputs) and isinstance(outputs[-1], Closed)
+        # The server does not terminate a run for the event that closes it.
+        budget.check_history(total([*costs[: len(costs) - is_last], Cost(1, size)]), is_last)
+        marker.refusals = self._make_room(outputs)
+        size += len(msgspec.msgpack.encode(marker.refusals))
+        if size <= _PART_BYTES and budget.has_room(size):
+            marker.shares = budget.plan(costs, budget.spent.size + size)
+            await self._keep(marker)
+            return
+        marker.shares = budget.plan(costs, min(size, _PART_BYTES))
+        whole = msgspec.msgpack.encode(marker)
+        starts = range(0, len(whole), _PART_BYTES)
+        await self._keep(_Marker(parts=len(starts)))
+        for start in starts:
+            await budget.next_task()
+            await self._keep(_Marker(part=whole[start : start + _PART_BYTES]))
+
+    async def _read(self) -> _Marker:
+        marker, parts = await self._keep(_Marker()), []
+        for _ in range(marker.parts):
+            await self._budget.next_task()
+            parts.append((await self._keep(_Marker())).part)
+            if not parts[-1]:  # its worker died before the last part
+                return _Marker()
+        return msgspec.msgpack.decode(b"".join(parts), type=_Marker) if parts else marker
+
+    async def _keep(self, marker: _Marker) -> _Marker:
+        kept = await keep(payloads.pack(marker))
+        self._budget.spend(Cost(1, payloads.size(kept) + EVENT_BYTES))
+        return payloads.unpack(kept, _Marker)
+
+    def _make_room(self, outputs: list[Output]) -> dict[int, str]:
+        """Ask for what a step adds to other instances, and return the sends that are refused."""
+        parent, last = workflow.info().parent, outputs[-1] if outputs else None
+        if parent and isinstance(last, Closed) and last.ending == "completed":
+            size = payloads.most_bytes(last.value)
+            result = Addition(parent.workflow_id, size, limits.FOR_RESULTS, parent.run_id)
+            if excess := self._reserve([result])[0]:
+                raise Drift(str(limits.no_room(parent.workflow_id, "its result", excess)))
+        sends = [e for e in outputs if isinstance(e, events.SignalSent) and self._is_sent(e)]
+        additions = [
+            Addition(each.target, payloads.most_bytes(each.value), limits.FOR_MESSAGES)
+            for each in sends
+        ]
+        answers = zip(sends, self._reserve(additions) if sends else (), strict=True)
+        return {send.call: excess for send, excess in answers if excess}
 
     def _fill(self, marker: _Marker, outputs: list[Output]) -> None:
         lists: dict[type, list[Any]] = {
@@ -149,7 +227,7 @@ class Journal:
         step.events = [*marker.tags, *marker.memos, *marker.published, *marker.commands]
         next(replay)
         for each in marker.published:
-            if each.value.startswith(_DIGEST):
+            if each.value.startswith(DIGEST):
                 raise Drift(
                     f"the code no longer publishes what it did to the stream {each.stream!r}, and "
                     "that was too large to keep. Restore the code that this instance began with"
@@ -166,7 +244,7 @@ class Journal:
         digested = [
             (each, field)
             for each in self._step.events
-            if (field := _VALUE_FIELDS.get(type(each))) and getattr(each, field).startswith(_DIGEST)
+            if (field := _VALUE_FIELDS.get(type(each))) and getattr(each, field).startswith(DIGEST)
         ]
         if digested:
             values = (getattr(o, f) for o in self._issued if (f := _VALUE_FIELDS.get(type(o))))
@@ -181,3 +259,21 @@ class Journal:
         if self._originals is None:
             self._originals = self._read_originals()
         return self._originals.get(wanted, wanted)
+
+
+def _in_order(outputs: list[Output]) -> list[Output]:
+    """The order in which replay gives the outputs of a step, so that both share them out alike."""
+    ranks: dict[type, int] = {events.TagsSet: 0, events.MemoSet: 1, Published: 2, Closed: 5}
+    return sorted(outputs, key=lambda o: ranks.get(type(o), 4 if isinstance(o, _UNRECORDED) else 3))
+
+
+def _stepped(marker: _Marker, outputs: list[Output]) -> Stepped:
+    """The last task gets all that is left, since today's code may give other unrecorded outputs."""
+    *earlier, (_, last_cost) = marker.shares or [(0, Cost())]
+    closing = [outputs.pop()] if outputs and isinstance(outputs[-1], Closed) else []
+    shares, start = [], 0
+    for count, cost in earlier:
+        shares.append((outputs[start : start + count], cost))
+        start += count
+    shares.append((outputs[start:] + closing, last_cost))
+    return Stepped(shares, marker.refusals, marker.declined)

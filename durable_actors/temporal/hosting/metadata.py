@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from temporalio import workflow
 
@@ -16,6 +17,9 @@ from durable_actors.temporal import payloads
 from durable_actors.temporal.payloads import Carried, InstanceView
 
 _MAX_NOTES = 50
+#: Temporal's memo has a limit of 2 MiB, so it takes only this much of signals that have no place.
+_LEFT_BYTES = 1_000_000
+_SHOWN = (events.ProgressSet, events.TagsSet, events.MemoSet, events.Noted, events.SignalSetAside)
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -32,6 +36,8 @@ class RunMetadata:
         #: The places of the signals that are on their way to the machine, and of those it has had.
         self._coming: deque[int | None] = deque()
         self._places: dict[int, int | None] = {}
+        #: Those that were validated, and so differ from what their places hold.
+        self._changed: set[int] = set()
         self.routes: dict[type, Callable[[Any], None]] = {
             events.ProgressSet: self._progress,
             events.TagsSet: self._tags,
@@ -57,13 +63,35 @@ class RunMetadata:
     def close(self, closed: events.Closed) -> None:
         """Store the view of an instance that ends here."""
         self._view.reason = closed.reason
-        self._view.left = [
-            signal if (place := self._places[number]) is None else place
-            for number, signal in self.unread.items()
-        ]
+        self._view.left = self._left()
         if closed.has_undos_left:
             self._view.tags = {**self._view.tags, labels.UNDO_TAG: "failed"}
         self.store()
+
+    def _left(self) -> list[int | events.SignalReceived]:
+        left: list[int | events.SignalReceived] = []
+        room, following = _LEFT_BYTES, None
+        for number, signal in self.unread.items():
+            place, size = self._places[number], len(signal.name) + len(signal.value) + 8
+            if (place is None or number in self._changed) and size <= room:
+                left.append(signal)
+                room, place = room - size, None
+            elif place is not None and place != following:
+                left.append(place)
+            elif place is not None:
+                last = left[-1]
+                left[-1:] = [last - 1] if isinstance(last, int) and last < 0 else [last, -1]
+            following = None if place is None else place + 1
+        return left
+
+    def most_bytes(self, outputs: Sequence[events.Output]) -> int:
+        """The most that the stored view takes while these outputs of a step are carried out."""
+        added: list[object] = [each for each in outputs if isinstance(each, _SHOWN)]
+        size = min(len(msgspec.msgpack.encode(added)), 4 * labels.MAX_LABEL_BYTES)
+        if isinstance(outputs[-1], events.Closed):
+            size += len(msgspec.msgpack.encode([outputs[-1].notes, outputs[-1].reason]))
+            size += len(msgspec.msgpack.encode(self._left()))
+        return payloads.size(payloads.write(self.view([]))) + size * 4 // 3
 
     def expect(self, place: int | None) -> None:
         """`place` counts the run's inherited signals and then those in its history, from 0."""
@@ -87,7 +115,7 @@ class RunMetadata:
     def validated(self, number: int, value: bytes) -> None:
         """If the signal is returned, it is in this form, which its place in the history lacks."""
         self.unread[number] = replace(self.unread[number], value=value)
-        self._places[number] = None
+        self._changed.add(number)
 
     def _returned(self, event: events.SignalReturned) -> None:
         self.unread = dict(

@@ -13,7 +13,6 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 
 from durable_actors.temporal import payloads
-from durable_actors.temporal.hosting.journal import digest
 from durable_actors.workflow.machine import Drift
 
 #: The SDK takes a workflow that has not yielded for 2 s to be stuck.
@@ -58,7 +57,7 @@ class Originals:
                 if first := carrier.payloads[:1]:
                     [raw] = await self._client.data_converter.decode(first, [RawValue])
                     value = payloads.unwrap(raw)
-                    found[digest(value)] = value
+                    found[payloads.digest(value)] = value
         return found
 
 

@@ -21,8 +21,8 @@ from durable_actors.model import events
 from durable_actors.model.events import Input, Output, PatchMarked, SignalSetAside, ValueRecorded
 from durable_actors.model.options import Options
 from durable_actors.temporal import payloads
-from durable_actors.temporal.hosting.journal import Journal, Objection, ReadOriginals, keep
-from durable_actors.temporal.payloads import Declined
+from durable_actors.temporal.hosting.budget import Cost
+from durable_actors.temporal.hosting.journal import Journal, Objection, Stepped, Surroundings, keep
 from durable_actors.workflow.machine import Drift, Machine, as_running_loop
 from durable_actors.workflow.run import Past
 
@@ -63,10 +63,10 @@ class _Patches(dict[str, PatchMarked]):
 
 
 class Stepper:
-    def __init__(self, build: Callable[[], Machine], originals: ReadOriginals) -> None:
-        self._build, self._originals = build, originals
+    def __init__(self, build: Callable[[], Machine], surroundings: Surroundings) -> None:
+        self._build, self._surroundings = build, surroundings
         self.machine = build()
-        self._journal = Journal(self.machine, originals) if self.machine.rules > 1 else None
+        self._journal = Journal(self.machine, surroundings) if self.machine.rules > 1 else None
         #: What the steps of version 1 decided.
         self._past = Past(version=1, markers=_Patches())
         self._replayed: list[tuple[Input, float]] = []
@@ -88,22 +88,22 @@ class Stepper:
         self.machine.defaults = kept.defaults
         return kept.options
 
-    async def step(self, event: Input, objection: Objection) -> list[Output] | Declined:
+    async def step(self, event: Input, objection: Objection) -> Stepped:
         self.is_unsettled = True
-        outputs = await self._step(event, objection)
+        stepped = await self._step(event, objection)
         self.is_unsettled = False
-        return outputs
+        return stepped
 
-    async def _step(self, event: Input, objection: Objection) -> list[Output] | Declined:
+    async def _step(self, event: Input, objection: Objection) -> Stepped:
         wall = workflow.time()
         while self._journal is None:
             self._position += 1
             if _journal_begins(self._position):
-                self._journal, self._replayed = Journal(self.machine, self._originals), []
+                self._journal, self._replayed = Journal(self.machine, self._surroundings), []
                 break
             try:
                 if (declined := objection()) is not None:
-                    return declined
+                    return Stepped(declined=declined)
                 outputs = self._replay(event, wall)
             except Drift:
                 if not self.machine.misses_decision:
@@ -111,7 +111,7 @@ class Stepper:
                 wall = await self._recall() or wall
             else:
                 self._replayed.append((event, wall))
-                return outputs
+                return Stepped([(outputs, Cost())])
         return await self._journal.step(event, objection)
 
     def _replay(self, event: Input, wall: float) -> list[Output]:
