@@ -9,8 +9,9 @@ JSON makes the packed values inside a record a third larger, so only a small rec
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
+from itertools import chain, count
 from typing import TypeVar
 
 import msgspec
@@ -123,6 +124,8 @@ class Declined(msgspec.Struct):
     rejected: Rejection | None = None
     #: The answer to a query did not fit its task. Asked with this as its second argument, it will.
     ticket: str = ""
+    #: Which call of an update was rejected only after Temporal had accepted it.
+    caller: str = ""
 
 
 class _Fault(msgspec.Struct):
@@ -211,6 +214,19 @@ def unpack(raw: RawValue, kind: type[T]) -> T:
 def key_text(raw: RawValue) -> str:
     """A signal's key as it is kept."""
     return raw.payload.data.decode(errors="replace")
+
+
+def update_ids(key: str) -> Iterator[str]:
+    """The ids that the update with this key tries, in order.
+
+    Temporal answers an accepted id with its first outcome for the rest of the run. If that is a
+    rejection, the key is still free, so the next call takes the next id. No key has a tab.
+    """
+    return chain([key], (f"{key}\t{number}" for number in count(1)))
+
+
+def update_key(update_id: str) -> str:
+    return update_id.partition("\t")[0]
 
 
 def new_signal(name: str, args: Sequence[RawValue], keys: set[str]) -> SignalReceived | None:

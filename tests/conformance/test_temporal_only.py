@@ -10,10 +10,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from durable_actors import AlreadyExists, Refused, Unreachable, activity, current_activity, workflow
+from durable_actors import (
+    AlreadyExists,
+    NotFound,
+    Refused,
+    Unreachable,
+    UpdateRejected,
+    activity,
+    current_activity,
+    workflow,
+)
 from tests.conformance.hosts import PATIENCE, Temporal
 from tests.conformance.test_messages import add, counter, double
-from tests.waiting import until
+from tests.waiting import kinds, until
 
 pytestmark = pytest.mark.temporal
 
@@ -246,6 +255,42 @@ def test_an_update_that_arrives_before_any_worker_is_answered(host):
         until(lambda: is_admitted(host.address, handle.id, "early"))
         host.open(counter, double)
         assert answer.result() == 2
+
+
+@workflow
+async def shop(ctx):
+    def check():
+        if not stock:
+            raise ValueError("sold out")
+
+    stock = []
+    ctx.on_signal("stock", stock.append)
+    ctx.on_update("buy", lambda: stock.pop(), validate=check)
+    await ctx.receive("end")
+
+
+def test_the_key_of_an_update_that_was_rejected_late_can_be_used_again(host):
+    with ThreadPoolExecutor() as pool, host.client() as client:
+        handle = client.start(shop())
+        # Behind the start, it cannot be validated until Temporal has accepted it.
+        early = pool.submit(handle.update, "buy", key="k", timeout=PATIENCE)
+        until(lambda: is_admitted(host.address, handle.id, "k"))
+        host.open(shop)
+        with pytest.raises(UpdateRejected, match="sold out"):
+            early.result()
+        assert "update_accepted" in kinds(handle)
+        with pytest.raises(NotFound):
+            handle.update_result("k")
+        with pytest.raises(UpdateRejected, match="sold out"):
+            handle.update("buy", key="k")
+        for item in ("milk", "tea"):
+            handle.send("stock", item)
+        assert list(pool.map(lambda _: handle.update("buy", key="k"), range(3))) == ["tea"] * 3
+        host.open(shop)
+        assert (handle.update_result("k"), handle.update("buy")) == ("tea", "milk")
+        handle.send("end")
+        handle.result(PATIENCE)
+        assert handle.update("buy", key="k") == "tea"
 
 
 def test_a_server_that_is_not_there_is_unreachable(dead_address):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -133,18 +134,19 @@ class Messages:
     async def _send_update(
         self, request: requests.AskUpdate, on_accepted: Callable[[], None]
     ) -> HandlerResult:
-        args = [payloads.wrap(request.arguments), *[payloads.write(request.key)] * request.is_kept]
-
-        what, ahead = f"update {request.name!r}", args[:1]
-        if is_large := payloads.size(*ahead) > payloads.MAX_UPDATE_BYTES:
-            args[0] = payloads.wrap(payloads.digest(request.arguments))
+        what, arguments = f"update {request.name!r}", payloads.wrap(request.arguments)
+        is_large = payloads.size(arguments) > payloads.MAX_UPDATE_BYTES
+        args = [payloads.wrap(payloads.digest(request.arguments)) if is_large else arguments]
+        caller = payloads.write(uuid.uuid4().hex)
+        if request.is_kept:
+            args += [payloads.write(request.key), caller]
         prepared: set[str] = set()
 
         async def update(run: Run) -> HandlerResult | None:
             if run.run_id not in prepared:
                 try:
                     if is_large:
-                        await self._signal(run, what, payloads.ARGUMENTS, ahead)
+                        await self._signal(run, what, payloads.ARGUMENTS, [arguments])
                     else:
                         await self._make_room(run, what, args)
                 except errors.Refused:
@@ -152,28 +154,11 @@ class Messages:
                         return kept
                     raise
                 prepared.add(run.run_id)
-            try:
-                handle = await self._chains.handle(run).start_update(
-                    request.name,
-                    args=args,
-                    id=request.key,
-                    result_type=RawValue,
-                    wait_for_stage=sdk.WorkflowUpdateStage.ACCEPTED,
-                )
-            except RPCError as error:
-                if not is_task_failing(error):
-                    raise
-                # The server may hold the update already, for fixed code to handle.
-                await asyncio.sleep(10 * POLL)
-                return None
-            ending = asyncio.create_task(_ending(handle.result()))
-            try:
-                # One that is to be sent again has its answer at once, and keeps its turn.
-                if not (await asyncio.wait([ending], timeout=POLL / 10))[0]:
-                    on_accepted()
-                return await ending
-            finally:
-                ending.cancel()
+            for update_id in payloads.update_ids(request.key):
+                ending = await self._try_update(run, request.name, args, update_id, on_accepted)
+                if ending.caller in ("", payloads.key_text(caller)):
+                    break
+            return _result_of(ending)
 
         while (result := await self._chains.on_open(request.number, update)) is None:
             if (run := await self._chains.current(request.number)).status in CLOSED:
@@ -183,14 +168,48 @@ class Messages:
             await asyncio.sleep(POLL)
         return result
 
+    async def _try_update(
+        self,
+        run: Run,
+        name: str,
+        args: list[RawValue],
+        update_id: str,
+        on_accepted: Callable[[], None],
+    ) -> Declined:
+        try:
+            handle = await self._chains.handle(run).start_update(
+                name,
+                args=args,
+                id=update_id,
+                result_type=RawValue,
+                wait_for_stage=sdk.WorkflowUpdateStage.ACCEPTED,
+            )
+        except RPCError as error:
+            if not is_task_failing(error):
+                raise
+            # The server may hold the update already, for fixed code to handle.
+            await asyncio.sleep(10 * POLL)
+            return Declined()
+        ending = asyncio.create_task(_ending(handle.result()))
+        try:
+            # One that is to be sent again has its answer at once, and keeps its turn.
+            if not (await asyncio.wait([ending], timeout=POLL / 10))[0]:
+                on_accepted()
+            return await ending
+        finally:
+            ending.cancel()
+
     async def _await_update(self, request: requests.AwaitUpdate) -> HandlerResult:
         queue = self._unaccepted.get(request.number, {})
         if ours := [each for each, key in queue.items() if key == request.key]:
             await asyncio.wait(ours)
         run = await self._chains.current(request.number)
         try:
-            update = self._chains.handle(run).get_update_handle(request.key, result_type=RawValue)
-            result = await _ending(update.result())
+            for update_id in payloads.update_ids(request.key):
+                update = self._chains.handle(run).get_update_handle(update_id, result_type=RawValue)
+                if not (ending := await _ending(update.result())).caller:
+                    break
+            result = _result_of(ending)
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
@@ -212,16 +231,16 @@ class Messages:
             await asyncio.sleep(2 * POLL)
 
 
-async def _ending(update: Awaitable[RawValue]) -> HandlerResult | None:
+async def _ending(update: Awaitable[RawValue]) -> Declined:
     try:
-        return HandlerResult(payloads.unwrap(await update))
+        return Declined(HandlerResult(payloads.unwrap(await update)))
     except sdk.WorkflowUpdateFailedError as error:
         cause = error.cause
         if isinstance(cause, exceptions.ApplicationError) and cause.type == payloads.DECLINED:
-            return _result_of(payloads.detail(cause.details[0], Declined))
+            return payloads.detail(cause.details[0], Declined)
         if getattr(cause, "type", None) == "AcceptedUpdateCompletedWorkflow":
-            return HandlerResult(ending="cut off")
-        return HandlerResult(failure=payloads.failure_of(cause)[0])
+            return Declined(HandlerResult(ending="cut off"))
+        return Declined(HandlerResult(failure=payloads.failure_of(cause)[0]))
 
 
 def _result_of(declined: Declined) -> HandlerResult | None:

@@ -1,6 +1,6 @@
 """Temporal's updates of one run: which are accepted, and how each is answered.
 
-The second argument of an update is the user's key.
+The second argument of an update is the user's key, and the third tells one call from another.
 """
 
 from __future__ import annotations
@@ -53,6 +53,8 @@ class Updates:
             await workflow.wait_condition(lambda: self.is_over or bool(self._endings.get(key)))
             ending = self._endings.pop(key, Declined()) or Declined(HandlerResult(ending="cut off"))
             if (result := ending.answer) is None or result.ending == "rejected":
+                if args[2:] and (ending.answer or ending.rejected):
+                    ending.caller = payloads.key_text(args[2])
                 raise _error(ending)
             if len(args) > 1:
                 kept[key] = result
@@ -82,7 +84,7 @@ def arguments_of(args: Sequence[RawValue]) -> bytes:
 def _key() -> str:
     update = workflow.current_update_info()
     assert update is not None
-    return update.id
+    return payloads.update_key(update.id)
 
 
 def _error(declined: Declined) -> exceptions.ApplicationError:
