@@ -19,7 +19,6 @@ from temporalio.service import RPCError
 
 from durable_actors.model import errors, queues, requests
 from durable_actors.model.info import Info, RunInfo, Status, Wait
-from durable_actors.model.labels import tag_text
 from durable_actors.model.requests import Outcome
 from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.client import history
@@ -34,6 +33,7 @@ from durable_actors.temporal.client.chains import (
     ref_of,
     stored_view,
 )
+from durable_actors.temporal.client.listing import Cursor, Listing
 from durable_actors.temporal.client.messages import Messages
 from durable_actors.temporal.client.starts import Starts
 from durable_actors.temporal.headroom import Headroom
@@ -169,25 +169,15 @@ class TemporalInstances:
         ]
 
     async def _list(self, request: requests.ListInstances) -> requests.InfoPage:
-        query = f"TaskQueue = {_quoted(self._task_queue)} AND ExecutionStatus != 'ContinuedAsNew'"
-        if request.workflow is not None:
-            query += f" AND WorkflowType = {_quoted(request.workflow)}"
-        infos = []
-        async for listed in self._client.list_workflows(query):
-            view = await stored_view(listed)
-            created = view.created or listed.start_time.timestamp()
-            if not (request.since or 0) <= created < (request.until or float("inf")) or any(
-                name not in view.tags or tag_text(view.tags[name]) != tag_text(value)
-                for name, value in request.tags.items()
-            ):
-                continue
-            with contextlib.suppress(errors.NotFound):
-                run = await self._chains.run(listed.id)
-                if run.run_id == listed.run_id:
-                    info = _info(run, await self._outcome(run), await stored_view(run))
-                    if request.statuses is None or info.status in request.statuses:
-                        infos.append(info)
-        return requests.InfoPage(sorted(infos, key=lambda info: info.created, reverse=True), None)
+        if isinstance(request.start, Cursor):
+            return await request.start.listing.page()
+        return await Listing(self._client, self._task_queue, request, self._stored_info).page()
+
+    async def _stored_info(self, run: Run) -> Info:
+        if run.status is Stage.COMPLETED:  # its result is not shown, so it is not fetched
+            view = await stored_view(run)
+            return _info(run, Outcome(Status.COMPLETED, "", reason=view.reason), view)
+        return _info(run, await self._outcome(run), await stored_view(run))
 
     async def _runs(self, request: requests.ListRuns) -> list[RunInfo]:
         run = await self._chains.current(request.number)
@@ -260,7 +250,3 @@ def _info(run: Run, outcome: Outcome, view: InstanceView) -> Info:
         packed_memo=view.memo,
         packed_progress=view.progress,
     )
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
