@@ -130,6 +130,35 @@ def test_a_batch_whose_id_is_taken_while_it_starts_says_how_far_it_came(host, mo
         engine.start_many({first: waiter(), last: waiter()})
 
 
+@pytest.mark.parametrize("trouble", ["refusal", "close"])
+def test_a_batch_that_is_cut_short_names_the_ids_that_were_made_for_it(host, monkeypatch, trouble):
+    from temporalio.service import RPCError, RPCStatusCode
+
+    from durable_actors.temporal.client.starts import Starts
+
+    create, tried = Starts._create, []
+
+    async def create_three(self, new, *rest):
+        tried.append(new.id)
+        if len(tried) <= 3:
+            return await create(self, new, *rest)
+        if trouble == "refusal":
+            raise RPCError("over the quota", RPCStatusCode.PERMISSION_DENIED, b"")
+        return await asyncio.Future()
+
+    monkeypatch.setattr(Starts, "_create", create_three)
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(host.open(waiter).start_many, [waiter() for _ in range(5)])
+        until(lambda: len(tried) == 4)
+        if trouble == "close":
+            host.close()
+        error = starting.exception()
+    assert type(error) is (Refused if trouble == "refusal" else Unreachable)
+    assert f"perhaps {tried[3]!r}. Their ids are {str(tried[:3])[1:-1]}" in str(error)
+    engine = host.open(waiter)
+    assert [engine.get(each).info().status for each in tried[:3]] == ["running"] * 3
+
+
 def test_a_call_waits_while_the_only_worker_has_a_namesake(host, caplog):
     @workflow
     async def flow(ctx):

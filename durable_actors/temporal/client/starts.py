@@ -81,8 +81,14 @@ class Starts:
             new.home = homes.get(new.workflow, "")
             try:
                 refs.append(await self._start_one(request, new, version))
-            except (errors.DurableError, RPCError) as error:
-                if not refs:
+            except asyncio.CancelledError:  # only a close of the engine does that
+                if len(batch) == 1:
+                    raise
+                raise _partly_started(
+                    errors.Unreachable("the engine was closed"), batch, len(refs)
+                ) from None
+            except Exception as error:
+                if len(batch) == 1:
                     raise
                 raise _partly_started(error, batch, len(refs)) from None
         return refs
@@ -239,10 +245,17 @@ def _carried(request: Start, version: int) -> Carried:
 
 
 def _partly_started(error: Exception, batch: list[NewInstance], count: int) -> Exception:
-    news = (
-        f"{error}. Temporal cannot take a start back, so the first {count:,} of the "
-        f"{len(batch):,} instances have started, up to {batch[count - 1].id!r}"
-    )
+    """It names each that has started, since the caller gets no handles and may know no ids."""
+    news = f"{error}. None of the {len(batch):,} instances has started"
+    if count:
+        news = (
+            f"{error}. Temporal cannot take a start back, so the first {count:,} of the "
+            f"{len(batch):,} instances have started, up to {batch[count - 1].id!r}"
+        )
+    if isinstance(error, errors.Unreachable) or not isinstance(error, errors.DurableError):
+        news += f", and perhaps {batch[count].id!r}" if count else f", or only {batch[0].id!r}"
+    if count > 1:
+        news += f". Their ids are {', '.join(repr(new.id) for new in batch[:count])}"
     if isinstance(error, RPCError):
         return RPCError(news, error.status, error.raw_grpc_status)
-    return errors.BY_NAME.get(type(error).__name__, Refused)(news)
+    return errors.BY_NAME.get(type(error).__name__, errors.Unreachable)(news)
