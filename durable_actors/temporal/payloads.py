@@ -49,6 +49,8 @@ _JSON, _MSGPACK = b"json/plain", b"binary/msgpack"
 _BYTES = b"binary/plain"
 #: The metadata that has the value itself, where its JSON is only for show.
 _EXACT = "durable-actors-value"
+#: The metadata that marks a list of values, as `send_many` sends.
+_MANY = "durable-actors-many"
 _SHOWN_BYTES = 16 * 1024
 #: No packed value begins with this byte.
 DIGEST = b"\xc1"
@@ -229,13 +231,24 @@ def update_key(update_id: str) -> str:
     return update_id.partition("\t")[0]
 
 
-def new_signal(name: str, args: Sequence[RawValue], keys: set[str]) -> SignalReceived | None:
-    """The signal that was sent with `args`, unless its key is among `keys`, which it joins."""
+def wrap_many(values: list[bytes]) -> RawValue:
+    """The argument of one of Temporal's signals that stands for a signal of ours for each value."""
+    metadata = {"encoding": _MSGPACK, _MANY: b""}
+    return RawValue(Payload(metadata=metadata, data=msgspec.msgpack.encode(values)))
+
+
+def unwrap_many(raw: RawValue) -> list[bytes]:
+    return unpack(raw, list[bytes]) if _MANY in raw.payload.metadata else [unwrap(raw)]
+
+
+def new_signals(name: str, args: Sequence[RawValue], keys: set[str]) -> list[SignalReceived | None]:
+    """The signals that were sent with `args`, or None for each if their key is in `keys`."""
+    values = unwrap_many(args[0]) if args else [ANY.pack(None)]
     if len(args) > 1:
         if (key := key_text(args[1])) in keys:
-            return None
+            return [None] * len(values)
         keys.add(key)
-    return SignalReceived(name, unwrap(args[0]) if args else ANY.pack(None))
+    return [SignalReceived(name, value) for value in values]
 
 
 def detail(plain: object, kind: type[T]) -> T:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC
 
 from temporalio.api.history.v1 import HistoryEvent as TemporalEvent
@@ -45,7 +45,7 @@ _LINKS = ("scheduled_event_id", "initiated_event_id", "started_event_id")
 
 async def shown(events: Iterable[TemporalEvent], converter: DataConverter) -> list[HistoryEvent]:
     """A call goes by the id of the event that began it."""
-    ours = []
+    ours: list[HistoryEvent] = []
     for event in events:
         field = event.WhichOneof("attributes") or ""
         if (known := _KINDS.get(field.removesuffix("_event_attributes"))) is None:
@@ -55,13 +55,14 @@ async def shown(events: Iterable[TemporalEvent], converter: DataConverter) -> li
             continue
         typed = getattr(about, "activity_type", None) or getattr(about, "workflow_type", None)
         call = next((getattr(about, link) for link in _LINKS if hasattr(about, link)), None)
-        packed = failure = None
+        values: Sequence[bytes | None] = [None]
+        failure = None
         if carrier and (given := getattr(about, carrier).payloads[:1]):
-            packed = payloads.unwrap((await converter.decode(given, [RawValue]))[0])
+            values = payloads.unwrap_many((await converter.decode(given, [RawValue]))[0])
         if hasattr(about, "failure") and about.HasField("failure"):
             failure, _ = payloads.failure_of(await converter.decode_failure(about.failure))
         is_value = carrier == "result" or kind.startswith("signal_")
-        ours.append(
+        ours.extend(
             HistoryEvent(
                 kind,
                 event.event_time.ToDatetime(UTC),
@@ -71,5 +72,6 @@ async def shown(events: Iterable[TemporalEvent], converter: DataConverter) -> li
                 packed_value=packed if is_value else None,
                 packed_arguments=None if is_value else packed,
             )
+            for packed in values
         )
     return ours

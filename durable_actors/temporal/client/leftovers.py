@@ -57,5 +57,5 @@ async def told(client: Client, run: Run) -> Told:
             if sent.signal_name == payloads.ARGUMENTS:
                 continue
             args = await decoded(sent.input)
-            found.signals.append(payloads.new_signal(sent.signal_name, args, found.keys))
+            found.signals.extend(payloads.new_signals(sent.signal_name, args, found.keys))
     return found

@@ -23,6 +23,8 @@ from durable_actors.temporal.payloads import Declined, Keys
 
 #: How long a message waits for an earlier update to be accepted, which takes a worker.
 _ORDER_TIMEOUT = 2.0
+#: As many as an `Engine` lets an instance have unread.
+_MOST_AT_ONCE = 100_000
 #: How the server refuses a signal for a run that has had too many.
 _SIGNAL_LIMIT = "limit for signal events"
 
@@ -36,6 +38,7 @@ class Messages:
         self._unaccepted: dict[int, dict[asyncio.Future[None], str]] = {}
         self.routes: dict[type, Callable[[Any], Awaitable[object]]] = {
             requests.Send: self.send,
+            requests.SendMany: self._send_many,
             requests.AskQuery: self._query,
             requests.AskUpdate: self._update,
             requests.AwaitUpdate: self._await_update,
@@ -56,12 +59,33 @@ class Messages:
         return payloads.read(answer, Keys).updates.get(key)
 
     async def send(self, request: requests.Send) -> None:
-        signal, key = request.signal, request.key
+        signal = request.signal
         check_size(signal.value, self._size, f"the value of signal {signal.name!r}")
-        args = [payloads.wrap(signal.value), *([] if key is None else [payloads.write(key)])]
+        await self._send(request, signal.name, payloads.wrap(signal.value))
+
+    async def _send_many(self, request: requests.SendMany) -> None:
+        """They go as one of Temporal's signals, so it takes all of them or none."""
+        name, count = request.name, len(request.values)
+        for value in request.values:
+            check_size(value, self._size, f"the value of signal {name!r}")
+        if count > _MOST_AT_ONCE:
+            raise errors.Refused(f"send_many takes at most {_MOST_AT_ONCE:,} values, not {count:,}")
+        values = payloads.wrap_many(request.values)
+        if count > 1 and (size := len(values.payload.data)) > payloads.MAX_VALUE_BYTES:
+            raise errors.BadValue(
+                f"the {count:,} values of signal {name!r} take {size:,} bytes together, and "
+                f"Temporal takes {payloads.MAX_VALUE_BYTES:,} at once; send fewer at a time"
+            )
+        await self._send(request, name, values)
+
+    async def _send(
+        self, request: requests.Send | requests.SendMany, name: str, value: RawValue
+    ) -> None:
+        key = request.key
+        args = [value, *([] if key is None else [payloads.write(key)])]
 
         async def send(run: Run) -> bool:
-            await self._signal(run, f"signal {signal.name!r}", signal.name, args)
+            await self._signal(run, f"signal {name!r}", name, args)
             return True
 
         await self._follow_updates(request.number)

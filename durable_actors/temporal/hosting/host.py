@@ -185,7 +185,7 @@ class Host:
             return self._objection(event.name, event.arguments)
 
         self._budget.is_reserved = True
-        stepped = await self._stepper.step(event, objection)
+        stepped = await self._stepper.step(event, objection, self._next_signal)
         if isinstance(event, UpdateAccepted):
             self.updates.stepped(event.key, stepped.declined)
         self._calls.refusals |= stepped.refusals
@@ -199,6 +199,14 @@ class Host:
                 self._carry_out(output)
         self._budget.is_reserved = False
         return None
+
+    def _next_signal(self) -> SignalReceived | None:
+        """Take the next input, if there is one and it is a signal."""
+        if not (self._inbox and isinstance(signal := self._inbox[0], SignalReceived)):
+            return None
+        self._inbox.popleft()
+        self._metadata.arrived(signal)
+        return signal
 
     def _carry_out(self, output: events.Output) -> None:
         found = [routes[type(output)] for routes in self._routes if type(output) in routes]
@@ -239,9 +247,10 @@ class Host:
         if name == payloads.ARGUMENTS:
             self.updates.expect(arguments_of(args))
             return
-        place = next(self._places)
-        if (signal := payloads.new_signal(name, args, self._carried.keys.signals)) is not None:
-            self._deliver(signal, place)
+        for signal in payloads.new_signals(name, args, self._carried.keys.signals):
+            place = next(self._places)
+            if signal is not None:
+                self._deliver(signal, place)
 
     def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
         answer = self._answer(name, args)

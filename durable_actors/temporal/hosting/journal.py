@@ -37,6 +37,8 @@ from durable_actors.workflow.steps import Step
 
 #: Why an input is not for the machine after all, or None.
 Objection = Callable[[], Declined | None]
+#: Takes the next input if that is a signal.
+Following = Callable[[], events.SignalReceived | None]
 #: The values that the run has sent, by their digests.
 ReadOriginals = Callable[[], dict[bytes, bytes]]
 #: Makes room in the histories of other instances, and says what each addition would exceed.
@@ -45,6 +47,8 @@ Reserve = Callable[[Sequence[Addition]], list[str]]
 #: The most bytes of values that a marker repeats: of one that Temporal has too, and in all.
 _VALUE_BYTES, _STEP_BYTES = 1024, 256 * 1024
 _PART_BYTES = 2_000_000
+#: So that the steps of one marker take far less than the 2 s that the SDK allows.
+_MOST_UNREAD = 1_000
 _VALUE_FIELDS: dict[type, str] = {
     events.ActivityScheduled: "arguments",
     events.ChildScheduled: "arguments",
@@ -71,6 +75,8 @@ class _Marker(msgspec.Struct, omit_defaults=True):
     tags: list[events.TagsSet] = []
     memos: list[events.MemoSet] = []
     published: list[Published] = []
+    #: How many signals came just before the step's input, and gave nothing. They need no markers.
+    unread: int = 0
     #: How many outputs each workflow task carries out, and their cost.
     shares: list[tuple[int, Cost]] = []
     #: What each send that is refused would have exceeded, by its call.
@@ -125,11 +131,16 @@ class Journal:
         #: What the machine gave for that step.
         self._issued: list[Output] = []
 
-    async def step(self, event: Input, objection: Objection) -> Stepped:
+    async def step(self, event: Input, objection: Objection, following: Following) -> Stepped:
         while self._replay is not None and workflow.unsafe.is_replaying():
             if (marker := await self._read()).declined:
                 return Stepped(declined=marker.declined)
             if marker.version:
+                for _ in range(marker.unread):
+                    self._step_again(self._replay, event, _Marker(marker.version, marker.wall))
+                    signal = following()
+                    assert signal is not None
+                    event = signal
                 return _stepped(marker, self._step_again(self._replay, event, marker))
         if self._replay is not None:
             self._step = None
@@ -137,6 +148,11 @@ class Journal:
             self._replay = self._originals = None
         marker = _Marker(events.VERSION, workflow.time(), objection())
         outputs = [] if marker.declined else self._machine.step(event, marker.wall)
+        while isinstance(event, events.SignalReceived) and not outputs:
+            if marker.unread == _MOST_UNREAD or (signal := following()) is None:
+                break
+            marker.unread += 1
+            outputs = self._machine.step(signal, marker.wall)
         self._fill(marker, outputs)
         await self._write(marker, outputs := _in_order(outputs))
         return _stepped(marker, outputs)

@@ -22,7 +22,14 @@ from durable_actors.model.events import Input, Output, PatchMarked, SignalSetAsi
 from durable_actors.model.options import Options
 from durable_actors.temporal import payloads
 from durable_actors.temporal.hosting.budget import Cost
-from durable_actors.temporal.hosting.journal import Journal, Objection, Stepped, Surroundings, keep
+from durable_actors.temporal.hosting.journal import (
+    Following,
+    Journal,
+    Objection,
+    Stepped,
+    Surroundings,
+    keep,
+)
 from durable_actors.workflow.machine import Drift, Machine, as_running_loop
 from durable_actors.workflow.run import Past
 
@@ -88,13 +95,13 @@ class Stepper:
         self.machine.defaults = kept.defaults
         return kept.options
 
-    async def step(self, event: Input, objection: Objection) -> Stepped:
+    async def step(self, event: Input, objection: Objection, following: Following) -> Stepped:
         self.is_unsettled = True
-        stepped = await self._step(event, objection)
+        stepped = await self._step(event, objection, following)
         self.is_unsettled = False
         return stepped
 
-    async def _step(self, event: Input, objection: Objection) -> Stepped:
+    async def _step(self, event: Input, objection: Objection, following: Following) -> Stepped:
         wall = workflow.time()
         while self._journal is None:
             self._position += 1
@@ -112,7 +119,7 @@ class Stepper:
             else:
                 self._replayed.append((event, wall))
                 return Stepped([(outputs, Cost())])
-        return await self._journal.step(event, objection)
+        return await self._journal.step(event, objection, following)
 
     def _replay(self, event: Input, wall: float) -> list[Output]:
         self.machine.follow(self._past)
