@@ -82,6 +82,14 @@ class Keys(msgspec.Struct, omit_defaults=True):
     updates: dict[str, HandlerResult] = {}
 
 
+class Parcel(msgspec.Struct):
+    """The workflow that holds a part of what a run inherits."""
+
+    id: str
+    run_id: str
+    size: int
+
+
 class Carried(msgspec.Struct, omit_defaults=True):
     """A run's second argument: all that it inherits from its starter or from the run before."""
 
@@ -96,6 +104,8 @@ class Carried(msgspec.Struct, omit_defaults=True):
     streams: dict[str, list[bytes]] = {}
     #: In a first run, the module and digest of the function that the client called.
     home: str = ""
+    #: What did not fit here. Each list holds one more `Carried`, and the earliest comes first.
+    parcels: list[list[Parcel]] = []
 
 
 class ActivityDetails(msgspec.Struct, omit_defaults=True):

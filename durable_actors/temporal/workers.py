@@ -14,7 +14,7 @@ from durable_actors.model import queues
 from durable_actors.model.settings import Settings
 from durable_actors.temporal import attempts, limits
 from durable_actors.temporal.headroom import Headroom
-from durable_actors.temporal.hosting import journal
+from durable_actors.temporal.hosting import inheritance, journal
 from durable_actors.temporal.hosting.definitions import definition_of
 from durable_actors.temporal.hosting.host import HostServices
 from durable_actors.temporal.hosting.originals import Originals
@@ -97,7 +97,7 @@ class Workers:
             self._client,
             task_queue=self._task_queue,
             workflows=[definition_of(name, services) for name in self._registry.workflows],
-            activities=[journal.record],
+            activities=[journal.record, *inheritance.ACTIVITIES],
             no_remote_activities=True,
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=max(self._settings.cache_size, _LEAST_CACHE),

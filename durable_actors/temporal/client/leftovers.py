@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 
 from durable_actors.model.events import SignalReceived
-from durable_actors.temporal import payloads
+from durable_actors.temporal import parcels, payloads
 from durable_actors.temporal.client.chains import Run
 from durable_actors.temporal.payloads import Carried, InstanceView
 
@@ -46,16 +46,25 @@ async def told(client: Client, run: Run) -> Told:
     async def decoded(given: Payloads) -> list[RawValue]:
         return await client.data_converter.decode(given.payloads, [RawValue] * len(given.payloads))
 
-    found = Told([], set())
+    carried, contents, sent = Carried(), dict[str, bytes](), []
     async for event in client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history_events():
         if event.HasField("workflow_execution_started_event_attributes"):
             for raw in (await decoded(event.workflow_execution_started_event_attributes.input))[1:]:
                 carried = payloads.read(raw, Carried)
-                found = Told([*carried.signals], carried.keys.signals)
         elif event.HasField("workflow_execution_signaled_event_attributes"):
-            sent = event.workflow_execution_signaled_event_attributes
-            if sent.signal_name == payloads.ARGUMENTS:
-                continue
-            args = await decoded(sent.input)
-            found.signals.extend(payloads.new_signals(sent.signal_name, args, found.keys))
+            signal = event.workflow_execution_signaled_event_attributes
+            if signal.signal_name != payloads.ARGUMENTS:
+                sent.append((signal.signal_name, await decoded(signal.input)))
+        elif len(contents) < len(parcels.listed(carried)):
+            for raw in await decoded(event.marker_recorded_event_attributes.details["result"]):
+                if parcel_id := parcels.id_of(raw):
+                    contents[parcel_id] = raw.payload.data
+    for parcel in parcels.listed(carried):
+        if parcel.id not in contents:  # the run has not collected it
+            contents[parcel.id] = (await parcels.fetch(client, parcel)).payload.data
+    if carried.parcels:
+        parcels.refill(carried, contents)
+    found = Told([*carried.signals], carried.keys.signals)
+    for name, args in sent:
+        found.signals.extend(payloads.new_signals(name, args, found.keys))
     return found

@@ -54,9 +54,20 @@ class Messages:
         if earlier := self._unaccepted.get(number):
             await asyncio.wait([next(reversed(earlier))], timeout=_ORDER_TIMEOUT)
 
-    async def _kept(self, run: Run, key: str) -> HandlerResult | None:
-        answer = await self._chains.ask(run, payloads.KEYS, payloads.write(key))
+    async def _kept(self, number: int, key: str) -> HandlerResult | None:
+        _, answer = await self._ask(number, payloads.KEYS, payloads.write(key))
         return payloads.read(answer, Keys).updates.get(key)
+
+    async def _ask(self, number: int, name: str, argument: RawValue) -> tuple[Run, RawValue]:
+        """Query the instance until a run is able to answer."""
+        while True:
+            run = await self._chains.current(number)
+            answer = await self._chains.ask(run, name, argument)
+            if payloads.declined(answer) != Declined():
+                return run, answer
+            if run.status in CLOSED:
+                raise errors.Blocked(f"instance {run.id!r} cannot be replayed to answer a query")
+            await asyncio.sleep(POLL)
 
     async def send(self, request: requests.Send) -> None:
         signal = request.signal
@@ -117,16 +128,9 @@ class Messages:
         check_size(request.arguments, self._size, f"query {request.name!r}")
         arguments = payloads.wrap(request.arguments)
         await self._follow_updates(request.number)
-        while True:
-            run = await self._chains.current(request.number)
-            answer = await self._chains.ask(run, request.name, arguments)
-            if (declined := payloads.declined(answer)) is None:
-                return HandlerResult(payloads.unwrap(answer))
-            if (result := _result_of(declined)) is not None:
-                return result
-            if run.status in CLOSED:
-                raise errors.Blocked(f"instance {run.id!r} cannot be replayed to answer a query")
-            await asyncio.sleep(POLL)
+        _, answer = await self._ask(request.number, request.name, arguments)
+        declined = payloads.declined(answer)
+        return (declined and _result_of(declined)) or HandlerResult(payloads.unwrap(answer))
 
     async def _update(self, request: requests.AskUpdate) -> HandlerResult:
         check_size(request.arguments, self._size, f"update {request.name!r}")
@@ -174,7 +178,7 @@ class Messages:
                     else:
                         await self._make_room(run, what, args)
                 except errors.Refused:
-                    if request.is_kept and (kept := await self._kept(run, request.key)):
+                    if request.is_kept and (kept := await self._kept(request.number, request.key)):
                         return kept
                     raise
                 prepared.add(run.run_id)
@@ -186,7 +190,7 @@ class Messages:
 
         while (result := await self._chains.on_open(request.number, update)) is None:
             if (run := await self._chains.current(request.number)).status in CLOSED:
-                if request.is_kept and (kept := await self._kept(run, request.key)):
+                if request.is_kept and (kept := await self._kept(request.number, request.key)):
                     return kept
                 raise _closed(run, "updates")
             await asyncio.sleep(POLL)
@@ -237,7 +241,7 @@ class Messages:
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
-            result = await self._kept(run, request.key)
+            result = await self._kept(request.number, request.key)
         if result is None:
             key = request.key
             raise errors.NotFound(
@@ -248,8 +252,8 @@ class Messages:
     async def _stream(self, request: requests.ReadStream) -> requests.StreamPage:
         place = payloads.write((request.name, request.start))
         while True:
-            run = await self._chains.current(request.number)
-            values = payloads.read(await self._chains.ask(run, payloads.STREAM, place), list[bytes])
+            run, answer = await self._ask(request.number, payloads.STREAM, place)
+            values = payloads.read(answer, list[bytes])
             if values or run.status in CLOSED:
                 return requests.StreamPage(values, is_last=not values)
             await asyncio.sleep(2 * POLL)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import timedelta
@@ -22,7 +23,7 @@ from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import NewInstance, Outcome, Ref, Start
 from durable_actors.model.values import UNTYPED, Walk
-from durable_actors.temporal import payloads
+from durable_actors.temporal import parcels, payloads
 from durable_actors.temporal.client import leftovers
 from durable_actors.temporal.client.chains import CLOSED, POLL, Chains, Run, ref_of, stored_view
 from durable_actors.temporal.client.messages import Messages
@@ -131,16 +132,23 @@ class Starts:
     async def _create(
         self, new: NewInstance, carried: Carried, reuse: WorkflowIDReusePolicy
     ) -> Ref | None:
+        arguments, view = payloads.wrap(new.arguments), payloads.write(carried.view)
+        if not parcels.fits(arguments, carried):
+            whole = payloads.pack(carried).payload.data
+            bundle = await parcels.store(self._client, str(uuid.uuid4()), whole)
+            carried = parcels.emptied(carried)
+            carried.parcels = [bundle]
         try:
             handle = await self._client.start_workflow(
                 new.workflow,
-                args=[payloads.wrap(new.arguments), payloads.write(carried)],
+                args=[arguments, payloads.write(carried)],
                 id=new.id,
                 task_queue=self._task_queue,
-                memo={payloads.MEMO: payloads.write(carried.view)},
+                memo={payloads.MEMO: view},
                 id_reuse_policy=reuse,
             )
         except exceptions.WorkflowAlreadyStartedError:
+            await parcels.release(self._client, parcels.listed(carried))
             return None
         return ref_of(new.id, handle.first_execution_run_id or "")
 

@@ -109,6 +109,14 @@ class Budget:
             taken += cost.size
         return [(len(share), total(share)) for share in shares]
 
+    def check_bequest(self, size: int) -> None:
+        """Block the instance if the next run would have no room for a step."""
+        if excess := self._limit.excess(limits.FOR_STEPS, 0, size):
+            raise Drift(
+                f"its unread signals, keys and streams would take its next run to {excess}. "
+                "Cancel it, and start another with its state"
+            )
+
     def check_history(self, cost: Cost, is_last: bool) -> None:
         """Block the instance unless the history has room for a step, and for what follows it."""
         info = workflow.info()

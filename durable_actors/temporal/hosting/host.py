@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -30,18 +30,17 @@ from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
 from durable_actors.temporal import limits, payloads
+from durable_actors.temporal.hosting import inheritance
 from durable_actors.temporal.hosting.budget import Budget
 from durable_actors.temporal.hosting.commands import MOMENT, OpenCalls
 from durable_actors.temporal.hosting.journal import ReadOriginals, Reserve, Surroundings
 from durable_actors.temporal.hosting.metadata import RunMetadata
 from durable_actors.temporal.hosting.stepper import Stepper, rules_of_run
 from durable_actors.temporal.hosting.updates import Updates, arguments_of
-from durable_actors.temporal.payloads import Carried, Declined, Keys
+from durable_actors.temporal.payloads import Carried, Declined
 from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
 
-#: The size of a page of a stream, and what each item adds to its value.
-_PAGE_BYTES, _ITEM_BYTES = 1_000_000, 5
 #: The host has nothing to do for these: the journal has them, or only a redrive needs them.
 _NEED_NO_ROUTE = (
     events.ValueRecorded,
@@ -104,12 +103,27 @@ class Host:
             self._metadata.routes,
             {events.UpdateCompleted: self.updates.completed, events.Delivered: self._delivered},
         )
-        for signal in carried.signals:
-            self._deliver(signal, next(self._places))
-        if not carried.delay:
-            self._inbox.append(events.Started())
+        #: Signals that have come before the run has collected those that it inherits.
+        self._early: deque[tuple[str, Sequence[RawValue]]] = deque()
+        self.updates.is_early = bool(carried.parcels)
+        if not carried.parcels:
+            self._begin()
         if created.rules == 1:  # a later run first pins its options
             self._arm()
+
+    def _begin(self) -> None:
+        """Put the inherited signals and the start ahead of all other inputs."""
+        carried = self._carried
+        first: list[events.Input] = [
+            *carried.signals,
+            *([] if carried.delay else [events.Started()]),
+        ]
+        self._inbox.extendleft(reversed(first))
+        self._metadata.expect_inherited(len(carried.signals))
+        self._places = count(len(carried.signals))
+        self.updates.is_early = False
+        while self._early:
+            self.on_signal(*self._early.popleft())
 
     def _deliver(self, event: events.Input | Closed, place: int | None = None) -> None:
         if isinstance(event, SignalReceived):
@@ -125,6 +139,10 @@ class Host:
         closed = pump.result()
         self._is_over = self.updates.is_over = True
         await self._until(lambda: workflow.all_handlers_finished() and not self._calls.in_transit)
+        for note in closed.notes:
+            self._metadata.note(note)
+        if successor := self._successor(self._overrule(closed)):
+            await self._hand_over(*successor)
         return self._close(self._overrule(closed))
 
     async def _keep(self) -> None:
@@ -161,6 +179,9 @@ class Host:
     async def _pump(self) -> Closed:
         if self._clash:
             raise Drift(self._clash)
+        if self._carried.parcels:
+            await inheritance.collect(self._carried, self._budget)
+            self._begin()
         if self._stepper.machine.rules > 1:
             self._options = await self._stepper.pin(self._options)
             self._arm()
@@ -247,6 +268,9 @@ class Host:
         if name == payloads.ARGUMENTS:
             self.updates.expect(arguments_of(args))
             return
+        if self._carried.parcels:
+            self._early.append((name, args))
+            return
         for signal in payloads.new_signals(name, args, self._carried.keys.signals):
             place = next(self._places)
             if signal is not None:
@@ -260,10 +284,12 @@ class Host:
         return answer
 
     def _answer(self, name: str, args: Sequence[RawValue]) -> RawValue:
+        if self._carried.parcels:
+            return payloads.write({payloads.DECLINED: Declined()})
         if name == payloads.KEYS:
-            return payloads.write(self._kept(args))
+            return payloads.write(self.updates.kept(args))
         if name == payloads.STREAM:
-            return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
+            return payloads.write(self._metadata.page(*payloads.read(args[0], tuple[str, int])))
         if self._stepper.is_unsettled:
             return payloads.write({payloads.DECLINED: Declined()})
         if name == payloads.VIEW:
@@ -281,23 +307,6 @@ class Host:
         if not self._is_started:
             raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
         return self._stepper.machine
-
-    def _kept(self, args: Sequence[RawValue]) -> Keys:
-        """The outcome of the update with the key in `args`. All together may not fit an answer."""
-        if not args:
-            return self._carried.keys
-        key, kept = payloads.read(args[0], str), self._carried.keys.updates
-        return Keys(updates={key: kept[key]} if key in kept else {})
-
-    def _page(self, stream: str, start: int) -> list[bytes]:
-        page: list[bytes] = []
-        size = 0
-        for value in self._carried.streams.get(stream, [])[start:]:
-            size += len(value) + _ITEM_BYTES
-            if page and size > _PAGE_BYTES:
-                break
-            page.append(value)
-        return page
 
     def _objection(self, name: str, arguments: bytes) -> Declined | None:
         if self._is_over or self._stepper.machine.is_closing:
@@ -336,23 +345,52 @@ class Host:
             return replace(closed, ending="cancelled")
         return closed
 
-    def _close(self, closed: Closed) -> RawValue:
-        carried = self._carried
-        for event in self._inbox:
-            if isinstance(event, SignalReceived):
+    def _unread(self) -> list[SignalReceived]:
+        """The signals that nothing has taken, with those that came too late for the machine."""
+        while self._inbox:
+            if isinstance(event := self._inbox.popleft(), SignalReceived):
                 self._metadata.arrived(event)
-        for note in closed.notes:
-            self._metadata.note(note)
+        return list(self._metadata.unread.values())
+
+    def _successor(self, closed: Closed) -> tuple[str, inheritance.Bequest] | None:
+        """The workflow of the next run and what that gets, if there is to be one."""
+        view = replace(self._carried.view, run=self._carried.view.run + 1, calls_done=0)
+        carried = replace(self._carried, view=view)
         if closed.ending == "continued":
             carried.options = carried.options if closed.name == self._name else None
-            carried.view.version, carried.attempt, carried.delay = closed.version, 1, 0
-            self._hand_over(closed.name, closed.value)
-        elif (delay := self._retry_delay(closed)) is not None:
-            carried.attempt, carried.delay = carried.attempt + 1, delay
-            self._hand_over(self._name, self._arguments)
+            view.version, carried.attempt, carried.delay = closed.version, 1, 0
+            return closed.name, inheritance.Bequest(payloads.wrap(closed.value), carried)
+        if (delay := self._retry_delay(closed)) is None:
+            return None
+        carried.attempt, carried.delay = carried.attempt + 1, delay
+        return self._name, inheritance.Bequest(payloads.wrap(self._arguments), carried)
+
+    async def _hand_over(self, name: str, bequest: inheritance.Bequest) -> None:
+        """Continue as new. It returns only if the run is cancelled meanwhile."""
+        view = bequest.carried.view
+        while not self._is_cancelled:
+            bequest.update(self._unread())
+            if bequest.fits():
+                workflow.continue_as_new(
+                    args=[bequest.arguments, payloads.write(bequest.carried)],
+                    workflow=name,
+                    memo={payloads.MEMO: payloads.write(view)},
+                )
+            self._budget.check_bequest(bequest.size())
+            await self._finish(bequest.store(self._budget))
+        await self._finish(bequest.withdraw())
+
+    async def _finish(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await `work` so that a cancel of the run does not interrupt it."""
+        task = asyncio.create_task(work)
+        await self._until(lambda: task.done() and workflow.all_handlers_finished())
+        task.result()
+
+    def _close(self, closed: Closed) -> RawValue:
+        self._unread()
         self._metadata.close(closed)
         if closed.failure is not None:
-            raise payloads.error_of(closed.failure, carried.attempt)
+            raise payloads.error_of(closed.failure, self._carried.attempt)
         if closed.ending == "cancelled":
             raise exceptions.CancelledError
         return payloads.wrap(closed.value)
@@ -367,16 +405,6 @@ class Host:
         delay = retry.delay(carried.attempt, workflow.random().random())
         is_late = carried.deadline is not None and workflow.time() + delay >= carried.deadline
         return None if is_late else delay
-
-    def _hand_over(self, name: str, arguments: bytes) -> None:
-        carried = self._carried
-        carried.signals = list(self._metadata.unread.values())
-        carried.view.run, carried.view.calls_done = carried.view.run + 1, 0
-        workflow.continue_as_new(
-            args=[payloads.wrap(arguments), payloads.write(carried)],
-            workflow=name,
-            memo={payloads.MEMO: payloads.write(carried.view)},
-        )
 
 
 def _pin_latest(registry: Registry, name: str) -> int:

@@ -17,6 +17,8 @@ from durable_actors.temporal import payloads
 from durable_actors.temporal.payloads import Carried, InstanceView
 
 _MAX_NOTES = 50
+#: The size of a page of a stream, and what each item adds to its value.
+_PAGE_BYTES, _ITEM_BYTES = 1_000_000, 5
 #: Temporal's memo has a limit of 2 MiB, so it takes only this much of signals that have no place.
 _LEFT_BYTES = 1_000_000
 _SHOWN = (events.ProgressSet, events.TagsSet, events.MemoSet, events.Noted, events.SignalSetAside)
@@ -55,6 +57,16 @@ class RunMetadata:
         for number, signal in self.unread.items():
             (aside if number in self._set_aside else unread)[signal.name] += 1
         return replace(self._view, waits=waits, unread=unread, set_aside=aside)
+
+    def page(self, stream: str, start: int) -> list[bytes]:
+        page: list[bytes] = []
+        size = 0
+        for value in self._streams.get(stream, [])[start:]:
+            size += len(value) + _ITEM_BYTES
+            if page and size > _PAGE_BYTES:
+                break
+            page.append(value)
+        return page
 
     def store(self) -> None:
         """Put the view in Temporal's memo, where it can be read without a worker."""
@@ -96,6 +108,9 @@ class RunMetadata:
     def expect(self, place: int | None) -> None:
         """`place` counts the run's inherited signals and then those in its history, from 0."""
         self._coming.append(place)
+
+    def expect_inherited(self, count: int) -> None:
+        self._coming.extendleft(reversed(range(count)))
 
     def arrived(self, signal: events.SignalReceived) -> None:
         self._signals += 1

@@ -34,10 +34,14 @@ class Updates:
         self._ahead: dict[bytes, bytes] = {}
         #: The run takes no more steps.
         self.is_over = False
+        #: The run has yet to collect its keys.
+        self.is_early = False
 
     def validate(self, name: str, args: Sequence[RawValue]) -> None:
         """Reject without a trace, where that can be decided now."""
         kept, arguments = self._keys.updates.get(_key()), self._arguments(args)
+        if self.is_early or (self.is_over and kept is None):
+            raise _error(Declined())
         if kept is None and arguments.startswith(payloads.DIGEST):  # they went to the run before
             raise _error(Declined())
         if kept is None and (objection := self._objection(name, arguments)) is not None:
@@ -61,6 +65,13 @@ class Updates:
         if result.failure is not None or result.ending != "handled":
             raise _error(Declined(result))
         return payloads.wrap(result.value)
+
+    def kept(self, args: Sequence[RawValue]) -> Keys:
+        """The outcome of the update with the key in `args`. All together may not fit an answer."""
+        if not args:
+            return self._keys
+        key, kept = payloads.read(args[0], str), self._keys.updates
+        return Keys(updates={key: kept[key]} if key in kept else {})
 
     def expect(self, arguments: bytes) -> None:
         self._ahead[payloads.digest(arguments)] = arguments
