@@ -35,7 +35,7 @@ from durable_actors.model.options import Policy
 from durable_actors.model.settings import Settings
 from durable_actors.model.tasks import ActivityTask, Ending
 from durable_actors.temporal import limits, payloads
-from durable_actors.temporal.headroom import Addition, Headroom
+from durable_actors.temporal.headroom import SMALL_RESULT_BYTES, Addition, Headroom
 from durable_actors.temporal.heartbeats import Heartbeats
 from durable_actors.temporal.payloads import ActivityDetails, Pulse
 from durable_actors.worker import stops
@@ -43,10 +43,9 @@ from durable_actors.worker.attempt import Attempt
 from durable_actors.workflow.decorators import Activity
 from durable_actors.workflow.registry import Registry
 
-_ASYNC_PLACES = 100
+#: A `def` activity that gets one of these waits for a thread, so beside such there are fewer.
+_ASYNC_PLACES, _SHARED_PLACES = 1_000, 100
 _LONGEST_UNFIT_DELAY = 10.0
-#: A failure would take no less room in the history than such a result.
-_SMALL_RESULT_BYTES = 1024
 
 log = logging.getLogger("durable_actors.worker")
 
@@ -70,8 +69,10 @@ class Attempts:
 
     def places(self, activities: Iterable[Activity[..., Any]]) -> int:
         """How many tasks to take at once. Those that wait here are kept from other workers."""
-        has_async = any(inspect.iscoroutinefunction(each.fn) for each in activities)
-        return self._count + (_ASYNC_PLACES if has_async else 0)
+        are_async = [inspect.iscoroutinefunction(each.fn) for each in activities]
+        if all(are_async):
+            return _ASYNC_PLACES
+        return self._count + (_SHARED_PLACES if any(are_async) else 0)
 
     def begin_closing(self) -> None:
         """From now on, no lost attempt waits for a stop to be over."""
@@ -114,7 +115,11 @@ class Attempts:
         task.timeout, task.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         attempt = Attempt(info.task_token, ours, task, task.checkpoint, clash=clash)
         heartbeats = Heartbeats(attempt, pulse, self._headroom)
-        ending = await self._watch(attempt, heartbeats, retry)
+        try:
+            ending = await self._watch(attempt, heartbeats, retry)
+        except ApplicationError:  # the attempt is lost, however that came about
+            await heartbeats.flush()
+            raise
         if isinstance(ending, bytes):
             return await self._result(payloads.wrap(ending), pulse)
         error = payloads.error_of(ending, pulse.attempt)
@@ -140,9 +145,10 @@ class Attempts:
         info = activity.info()
         instance_id, size = info.workflow_id or "", payloads.size(result)
         addition = Addition(instance_id, size, limits.FOR_RESULTS, info.workflow_run_id)
-        if size > _SMALL_RESULT_BYTES and (excess := await self._headroom.reserve(addition)):
-            refusal = limits.no_room(instance_id, "the result", excess)
-            raise payloads.error_of(Failure.of(refusal), pulse.attempt)
+        with contextlib.suppress(asyncio.CancelledError):  # it is too late to cancel the call
+            if size > SMALL_RESULT_BYTES and (excess := await self._headroom.reserve(addition)):
+                refusal = limits.no_room(instance_id, "the result", excess)
+                raise payloads.error_of(Failure.of(refusal), pulse.attempt)
         return result
 
     async def _watch(
@@ -164,7 +170,6 @@ class Attempts:
                 if not running.done():
                     if self._given_up:
                         attempt.cancel()
-                        await heartbeats.flush()
                         raise _lost()
                     if attempt.started and (overrun := attempt.overrun(monotonic())):
                         attempt.cancel()

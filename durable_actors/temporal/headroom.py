@@ -26,12 +26,16 @@ _EVENTS_EACH = 5
 #: After this many seconds, what was let through has either arrived or been lost.
 _IN_TRANSIT = 10.0
 #: A workflow's thread may wait for the answer, and the SDK allows it 2 s in all.
-_PATIENCE = 0.5
+_BRIEF_PATIENCE, _PATIENCE = 0.5, 5.0
+#: The server has heard of the end of an attempt within this many seconds.
+_SETTLING = 0.5
 _MOST_KEPT = 10_000
 #: The server keeps checkpoints in a run's state, and terminates a run whose state passes 8 MiB.
 CHECKPOINT_BYTES = 4 * 1024 * 1024
 #: As many of these as there can be open activities fit beside the larger ones.
-SMALL_CHECKPOINT_BYTES = 512
+_SMALL_CHECKPOINT_BYTES = 512
+#: A result this small needs no asking, since a failure in its place would take no less room.
+SMALL_RESULT_BYTES = 1024
 
 
 class Addition(NamedTuple):
@@ -78,9 +82,9 @@ class Headroom:
         self, addition: Addition, run: WorkflowExecutionDescription | None = None
     ) -> str:
         """Count an addition, or say what it would exceed. `run` saves asking the server."""
-        estimate = self._estimate(addition.instance_id)
+        estimate = self._estimate(addition.instance_id, addition.run_id)
         if run is None and self._is_in_doubt(estimate, addition):
-            run = await self._describe(addition.instance_id, addition.run_id)
+            run = await self._describe(addition.instance_id, addition.run_id, _PATIENCE)
         if run is not None:
             estimate.correct(run)
         return self._count(estimate, addition)
@@ -94,9 +98,9 @@ class Headroom:
                 earlier = sums[each.instance_id].size if each.instance_id in sums else 0
                 sums[each.instance_id] = each._replace(size=earlier + each.size)
             asked = [
-                self._describe(name, each.run_id)
+                self._describe(name, each.run_id, _BRIEF_PATIENCE)
                 for name, each in sums.items()
-                if self._is_in_doubt(self._estimate(name), each)
+                if self._is_in_doubt(self._estimate(name, each.run_id), each)
             ]
             for run in await asyncio.gather(*asked):
                 if run is not None:
@@ -106,14 +110,13 @@ class Headroom:
         return asyncio.run_coroutine_threadsafe(reserve(), self._loop).result()
 
     async def reserve_checkpoint(
-        self, instance_id: str, run_id: str, activity_id: str, size: int
+        self, instance_id: str, run_id: str, activity_id: str, size: int, patience: float
     ) -> bool:
         """Whether an activity may store this much, until `release_checkpoint`."""
-        if size <= max(
-            SMALL_CHECKPOINT_BYTES, self._checkpoints.get(run_id, {}).get(activity_id, 0)
-        ):
+        granted = self._checkpoints.get(run_id, {}).get(activity_id, 0)
+        if size <= max(granted, _SMALL_CHECKPOINT_BYTES):
             return True
-        run = await self._describe(instance_id, run_id)
+        run = await self._describe(instance_id, run_id, patience)
         pending = run.raw_description.pending_activities if run else ()
         sizes = {each.activity_id: each.heartbeat_details.ByteSize() for each in pending}
         ours = self._checkpoints.setdefault(run_id, {})
@@ -132,10 +135,13 @@ class Headroom:
                     del self._checkpoints[run_id]
 
         if run_id in self._checkpoints:
-            self._loop.call_later(_PATIENCE, forget)
+            self._loop.call_later(_SETTLING, forget)
 
-    def _estimate(self, instance_id: str) -> _Estimate:
-        self._estimates[instance_id] = found = self._estimates.pop(instance_id, _Estimate())
+    def _estimate(self, instance_id: str, run_id: str | None = None) -> _Estimate:
+        found = self._estimates.pop(instance_id, _Estimate())
+        if run_id is not None and run_id != found.run_id:
+            found = _Estimate(run_id, since=monotonic())
+        self._estimates[instance_id] = found
         if len(self._estimates) > _MOST_KEPT:
             del self._estimates[next(iter(self._estimates))]
         return found
@@ -158,10 +164,10 @@ class Headroom:
         return excess
 
     async def _describe(
-        self, instance_id: str, run_id: str | None
+        self, instance_id: str, run_id: str | None, patience: float
     ) -> WorkflowExecutionDescription | None:
         """None if there is no answer. What is then sent meets the same trouble, and reports it."""
         with contextlib.suppress(RPCError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(patience):
                 return await self._client.get_workflow_handle(instance_id, run_id=run_id).describe()
         return None

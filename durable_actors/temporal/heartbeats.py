@@ -6,12 +6,12 @@ Temporal Cloud bills each, so there are only two to a lease. That leaves each ha
 from __future__ import annotations
 
 import logging
-import math
 from time import monotonic
 
 from msgspec.structs import replace
 from temporalio import activity
 
+from durable_actors.model.settings import Settings
 from durable_actors.temporal import payloads
 from durable_actors.temporal.headroom import CHECKPOINT_BYTES, Headroom
 from durable_actors.temporal.payloads import Pulse
@@ -26,7 +26,7 @@ class Heartbeats:
         self._info = activity.info()
         # The lease is that of the engine which made the call, and may differ from this worker's.
         lease = self._info.heartbeat_timeout
-        self._interval = lease.total_seconds() / 2 if lease else math.inf
+        self._interval = lease.total_seconds() / 2 if lease else Settings.lease / 2
         self._sent = monotonic()
         self._has_warned = False
 
@@ -44,9 +44,11 @@ class Heartbeats:
         self._sent = monotonic()
         info, pulse, attempt = self._info, self._pulse, self._attempt
         latest = replace(pulse, checkpoint=attempt.checkpoint, validated=attempt.task.validated)
-        detail, names = payloads.heartbeat(latest), (info.workflow_run_id or "", info.activity_id)
-        size = payloads.size(detail)
-        if await self._headroom.reserve_checkpoint(info.workflow_id or "", *names, size):
+        detail = payloads.heartbeat(latest)
+        names = info.workflow_id or "", info.workflow_run_id or "", info.activity_id
+        if await self._headroom.reserve_checkpoint(
+            *names, payloads.size(detail), self._interval / 4
+        ):
             pulse.checkpoint, pulse.validated = latest.checkpoint, latest.validated
         else:
             detail = payloads.heartbeat(pulse)

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -254,6 +255,43 @@ def test_an_activity_sends_two_heartbeats_to_a_lease_however_often_it_beats(host
 
     assert host.open(flow, busy, double, lease=lease).start(flow()).result(PATIENCE) > lease
     assert len(sent) == 3
+
+
+def test_a_worker_that_closes_stores_the_checkpoint_that_no_heartbeat_has_carried(host):
+    begun = threading.Event()
+
+    @activity
+    def resumed() -> str:
+        this = current_activity()
+        if this.checkpoint is None:
+            this.heartbeat("half way")
+            begun.set()
+            until(lambda: this.cancelled)
+        return this.checkpoint
+
+    @workflow
+    async def flow(ctx) -> str:
+        return await resumed()
+
+    handle = host.open(flow, resumed, lease=600).start(flow())
+    until(begun.is_set)
+    begun.clear()
+    assert host.open(flow, resumed).get(handle.id).result(PATIENCE) == "half way"
+    assert not begun.is_set()
+
+
+def test_a_worker_with_only_async_activities_runs_many_at_once(host):
+    everyone = asyncio.Barrier(130)
+
+    @activity
+    async def meet():
+        await everyone.wait()
+
+    @workflow
+    async def flow(ctx):
+        return len(await ctx.gather(*[meet() for _ in range(everyone.parties)]))
+
+    assert host.run(flow(), meet) == everyone.parties
 
 
 def is_admitted(address, instance_id, key):

@@ -28,7 +28,7 @@ from temporalio.common import RawValue
 from durable_actors.model import events
 from durable_actors.model.events import Closed, Entry, Input, Output, Published
 from durable_actors.temporal import limits, payloads
-from durable_actors.temporal.headroom import Addition
+from durable_actors.temporal.headroom import SMALL_RESULT_BYTES, Addition
 from durable_actors.temporal.hosting.budget import EVENT_BYTES, Budget, Cost, total
 from durable_actors.temporal.payloads import DIGEST, Declined, digest
 from durable_actors.workflow.machine import Drift, Machine
@@ -197,7 +197,7 @@ class Journal:
         if parent and isinstance(last, Closed) and last.ending == "completed":
             size = payloads.most_bytes(last.value)
             result = Addition(parent.workflow_id, size, limits.FOR_RESULTS, parent.run_id)
-            if excess := self._reserve([result])[0]:
+            if size > SMALL_RESULT_BYTES and (excess := self._reserve([result])[0]):
                 raise Drift(str(limits.no_room(parent.workflow_id, "its result", excess)))
         sends = [e for e in outputs if isinstance(e, events.SignalSent) and self._is_sent(e)]
         additions = [
