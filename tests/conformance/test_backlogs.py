@@ -140,6 +140,25 @@ def test_a_cancel_during_the_handover_wins(temporal, storing):
 
 
 @pytest.mark.temporal
+def test_a_run_needs_no_parcel_that_it_has_released(temporal, storing, monkeypatch):
+    @workflow
+    async def reader(ctx, ballast: bytes) -> list[int]:
+        await ctx.receive("go")
+        return [] if ballast else [(await ctx.receive("item"))[0]]
+
+    storing.may_end.set()
+    handle = temporal.open(reader).start(reader(bytes(1_999_000)), signal=("item", item(7)))
+    until(lambda: are_released(temporal, storing.stored), PATIENCE)
+    # The retention may now delete them.
+    monkeypatch.delattr("durable_actors.temporal.parcels.fetch")
+    engine = temporal.open(reader)
+    engine.get(handle.id).send("go")
+    assert engine.get(handle.id).result(PATIENCE) == []
+    successor = engine.start(reader(b""), id=handle.id, if_exists="replace", signal=("go", None))
+    assert successor.result(PATIENCE) == [7]
+
+
+@pytest.mark.temporal
 def test_a_run_is_blocked_if_the_next_could_not_hold_what_it_leaves(temporal):
     @workflow
     async def publisher(ctx, is_first: bool):
