@@ -7,7 +7,7 @@ import pytest
 
 from durable_actors import BadValue, Retry, WorkflowFailed, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
-from tests.waiting import kinds, until, waiting_on
+from tests.waiting import until, waiting_on
 
 LIMIT = 2_000_000
 #: Packing a value, or the call that holds it, adds a few bytes.
@@ -137,11 +137,18 @@ def test_one_step_may_issue_many_large_values_and_replays(host):
     assert handle.result(PATIENCE) == [LARGE] * 3 + [0, 1, 2]
 
 
-def test_a_step_that_is_cut_off_between_its_tasks_is_finished_or_taken_again(host):
-    handle = opened(host, wide, length).start(wide(), signal=("go", None))
-    for timers in (2, 6):
-        until(lambda n=timers, h=handle: h.info().closed or kinds(h).count("timer_started") >= n)
-        handle = opened(host, wide, length).get(handle.id)
+@pytest.mark.temporal
+@pytest.mark.parametrize("pause", [2, 6], ids=["in its marker", "among its commands"])
+def test_a_step_that_is_cut_off_between_its_tasks_is_finished_or_taken_again(
+    temporal, monkeypatch, pause
+):
+    from durable_actors.temporal.hosting.budget import Budget
+
+    pauses, next_task = [], Budget.next_task
+    monkeypatch.setattr(Budget, "next_task", lambda self: pauses.append(1) or next_task(self))
+    handle = opened(temporal, wide, length).start(wide(), signal=("go", None))
+    until(lambda: len(pauses) >= pause, PATIENCE)
+    handle = opened(temporal, wide, length).get(handle.id)
     assert handle.result(PATIENCE) == [LARGE] * 3 + [0, 1, 2]
 
 
