@@ -2,15 +2,20 @@
 
 A value is sent as JSON, which Temporal's tools can show, if that gives back the very same bytes.
 Otherwise it stays msgpack. A small value that holds objects of classes is sent as both.
+
+JSON makes the packed values inside a record a third larger, so only a small record is JSON.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from itertools import chain, count
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
@@ -25,18 +30,30 @@ from durable_actors.model.values import ANY
 
 T = TypeVar("T")
 
-#: Temporal refuses a payload over 2 MiB, and ours travel with a record beside them.
+#: Temporal refuses more than 2 MiB in one place. This leaves room for the payloads' metadata.
+MAX_PAYLOAD_BYTES = 2 * 1024 * 1024 - 1024
+#: Our values travel with a record beside them.
 MAX_VALUE_BYTES = 2_000_000
 #: The key of our entry in Temporal's memo, and the names of our own queries.
 MEMO = "durable_actors"
 VIEW, STREAM, KEYS = "durable_actors.view", "durable_actors.stream", "durable_actors.keys"
+#: The signal that brings the large arguments of an update, which then has only their digest. The
+#: task that accepts or rejects an update repeats it, so a few large ones would overflow that task.
+ARGUMENTS = "durable_actors.arguments"
+MAX_UPDATE_BYTES = 48 * 1024
 #: The type of the error that ends an update without a result. Its detail is a `Declined`.
 DECLINED = "Declined"
 
 _JSON, _MSGPACK = b"json/plain", b"binary/msgpack"
+#: The SDK itself decodes the details of heartbeats and errors, and gives these as `bytes`.
+_BYTES = b"binary/plain"
 #: The metadata that has the value itself, where its JSON is only for show.
 _EXACT = "durable-actors-value"
+#: The metadata that marks a list of values, as `send_many` sends.
+_MANY = "durable-actors-many"
 _SHOWN_BYTES = 16 * 1024
+#: No packed value begins with this byte.
+DIGEST = b"\xc1"
 
 
 class InstanceView(msgspec.Struct, omit_defaults=True):
@@ -54,7 +71,8 @@ class InstanceView(msgspec.Struct, omit_defaults=True):
     set_aside: dict[str, int] = {}
     calls_done: int = 0
     #: Once it has closed: which undos did not succeed, and the signals that were never taken. Each
-    #: of those is its place among the run's signals, or itself if the run sent it.
+    #: of those is its place among the run's signals, or itself if the run sent it. A negative
+    #: number stands for that many more places, which follow the one before it.
     reason: str = ""
     left: list[int | SignalReceived] = []
 
@@ -62,6 +80,14 @@ class InstanceView(msgspec.Struct, omit_defaults=True):
 class Keys(msgspec.Struct, omit_defaults=True):
     signals: set[str] = set()
     updates: dict[str, HandlerResult] = {}
+
+
+class Parcel(msgspec.Struct):
+    """The workflow that holds a part of what a run inherits."""
+
+    id: str
+    run_id: str
+    size: int
 
 
 class Carried(msgspec.Struct, omit_defaults=True):
@@ -78,6 +104,8 @@ class Carried(msgspec.Struct, omit_defaults=True):
     streams: dict[str, list[bytes]] = {}
     #: In a first run, the module and digest of the function that the client called.
     home: str = ""
+    #: What did not fit here. Each list holds one more `Carried`, and the earliest comes first.
+    parcels: list[list[Parcel]] = []
 
 
 class ActivityDetails(msgspec.Struct, omit_defaults=True):
@@ -106,6 +134,10 @@ class Declined(msgspec.Struct):
     #: With neither, the run could not answer just then, and should be asked again.
     answer: HandlerResult | None = None
     rejected: Rejection | None = None
+    #: The answer to a query did not fit its task. Asked with this as its second argument, it will.
+    ticket: str = ""
+    #: Which call of an update was rejected only after Temporal had accepted it.
+    caller: str = ""
 
 
 class _Fault(msgspec.Struct):
@@ -116,11 +148,21 @@ class _Fault(msgspec.Struct):
 def wrap(packed: bytes) -> RawValue:
     with contextlib.suppress(msgspec.MsgspecError, TypeError, ValueError, RecursionError):
         text = msgspec.json.encode(plain := ANY.unpack(packed))
-        if len(text) <= MAX_VALUE_BYTES and _repack(text) == packed:
+        if len(text) <= _most_text(packed) and _repack(text) == packed:
             return RawValue(Payload(metadata={"encoding": _JSON}, data=text))
         if len(packed) <= _SHOWN_BYTES and _repack(text) == msgspec.msgpack.encode(plain):
             return RawValue(Payload(metadata={"encoding": _JSON, _EXACT: packed}, data=text))
     return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=packed))
+
+
+def _most_text(packed: bytes) -> int:
+    is_small = len(packed) <= _SHOWN_BYTES
+    return MAX_VALUE_BYTES if is_small else min(len(packed) * 5 // 4, MAX_VALUE_BYTES)
+
+
+def most_bytes(packed: bytes) -> int:
+    """The most that `wrap` makes of a value. A large one is not converted to find that out."""
+    return size(wrap(packed)) if len(packed) <= _SHOWN_BYTES else _most_text(packed)
 
 
 def unwrap(raw: RawValue) -> bytes:
@@ -136,20 +178,44 @@ def unwrap(raw: RawValue) -> bytes:
     return msgspec.msgpack.encode(payload.data or None)
 
 
+def digest(value: bytes) -> bytes:
+    return DIGEST + blake2b(value, digest_size=16).digest()
+
+
 def _repack(text: bytes) -> bytes:
     return msgspec.msgpack.encode(msgspec.json.decode(text))
 
 
 def write(record: object) -> RawValue:
+    if len(packed := msgspec.msgpack.encode(record)) > _SHOWN_BYTES:
+        return RawValue(Payload(metadata={"encoding": _BYTES}, data=packed))
     return RawValue(Payload(metadata={"encoding": _JSON}, data=msgspec.json.encode(record)))
 
 
 def read(raw: RawValue, kind: type[T]) -> T:
+    if raw.payload.metadata.get("encoding") == _BYTES:
+        return unpack(raw, kind)
     return msgspec.json.decode(raw.payload.data, type=kind)
 
 
+def size(*given: RawValue) -> int:
+    return sum(raw.payload.ByteSize() for raw in given)
+
+
+def heartbeat(pulse: Pulse) -> RawValue:
+    """The pulse, without what does not fit beside its checkpoint.
+
+    The server would refuse a larger one, and deliver the task again without end.
+    """
+    brief = pulse.failure and Failure(pulse.failure.type, pulse.failure.message, "")
+    for kept in (pulse, replace(pulse, failure=brief)):
+        if size(raw := write(kept)) <= MAX_PAYLOAD_BYTES:
+            return raw
+    return write(replace(pulse, failure=brief, validated=None))
+
+
 def pack(record: object) -> RawValue:
-    """For a record that holds packed values, which JSON would make a third larger."""
+    """For a record that nobody is to look at."""
     return RawValue(Payload(metadata={"encoding": _MSGPACK}, data=msgspec.msgpack.encode(record)))
 
 
@@ -162,17 +228,43 @@ def key_text(raw: RawValue) -> str:
     return raw.payload.data.decode(errors="replace")
 
 
-def new_signal(name: str, args: Sequence[RawValue], keys: set[str]) -> SignalReceived | None:
-    """The signal that was sent with `args`, unless its key is among `keys`, which it joins."""
+def update_ids(key: str) -> Iterator[str]:
+    """The ids that the update with this key tries, in order.
+
+    Temporal answers an accepted id with its first outcome for the rest of the run. If that is a
+    rejection, the key is still free, so the next call takes the next id. No key has a tab.
+    """
+    return chain([key], (f"{key}\t{number}" for number in count(1)))
+
+
+def update_key(update_id: str) -> str:
+    return update_id.partition("\t")[0]
+
+
+def wrap_many(values: list[bytes]) -> RawValue:
+    """The argument of one of Temporal's signals that stands for a signal of ours for each value."""
+    metadata = {"encoding": _MSGPACK, _MANY: b""}
+    return RawValue(Payload(metadata=metadata, data=msgspec.msgpack.encode(values)))
+
+
+def unwrap_many(raw: RawValue) -> list[bytes]:
+    return unpack(raw, list[bytes]) if _MANY in raw.payload.metadata else [unwrap(raw)]
+
+
+def new_signals(name: str, args: Sequence[RawValue], keys: set[str]) -> list[SignalReceived | None]:
+    """The signals that were sent with `args`, or None for each if their key is in `keys`."""
+    values = unwrap_many(args[0]) if args else [ANY.pack(None)]
     if len(args) > 1:
         if (key := key_text(args[1])) in keys:
-            return None
+            return [None] * len(values)
         keys.add(key)
-    return SignalReceived(name, unwrap(args[0]) if args else ANY.pack(None))
+    return [SignalReceived(name, value) for value in values]
 
 
 def detail(plain: object, kind: type[T]) -> T:
-    """A record that the SDK has already decoded from JSON."""
+    """A record that the SDK has already decoded."""
+    if isinstance(plain, bytes):
+        return msgspec.msgpack.decode(plain, type=kind)
     return msgspec.json.decode(msgspec.json.encode(plain), type=kind)
 
 

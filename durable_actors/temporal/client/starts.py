@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import timedelta
@@ -22,7 +23,7 @@ from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.requests import NewInstance, Outcome, Ref, Start
 from durable_actors.model.values import UNTYPED, Walk
-from durable_actors.temporal import payloads
+from durable_actors.temporal import parcels, payloads
 from durable_actors.temporal.client import leftovers
 from durable_actors.temporal.client.chains import CLOSED, POLL, Chains, Run, ref_of, stored_view
 from durable_actors.temporal.client.messages import Messages
@@ -81,8 +82,14 @@ class Starts:
             new.home = homes.get(new.workflow, "")
             try:
                 refs.append(await self._start_one(request, new, version))
-            except (errors.DurableError, RPCError) as error:
-                if not refs:
+            except asyncio.CancelledError:  # only a close of the engine does that
+                if len(batch) == 1:
+                    raise
+                raise _partly_started(
+                    errors.Unreachable("the engine was closed"), batch, len(refs)
+                ) from None
+            except Exception as error:
+                if len(batch) == 1:
                     raise
                 raise _partly_started(error, batch, len(refs)) from None
         return refs
@@ -125,16 +132,23 @@ class Starts:
     async def _create(
         self, new: NewInstance, carried: Carried, reuse: WorkflowIDReusePolicy
     ) -> Ref | None:
+        arguments, view = payloads.wrap(new.arguments), payloads.write(carried.view)
+        if not parcels.fits(arguments, carried):
+            whole = payloads.pack(carried).payload.data
+            bundle = await parcels.store(self._client, str(uuid.uuid4()), whole)
+            carried = parcels.emptied(carried)
+            carried.parcels = [bundle]
         try:
             handle = await self._client.start_workflow(
                 new.workflow,
-                args=[payloads.wrap(new.arguments), payloads.write(carried)],
+                args=[arguments, payloads.write(carried)],
                 id=new.id,
                 task_queue=self._task_queue,
-                memo={payloads.MEMO: payloads.write(carried.view)},
+                memo={payloads.MEMO: view},
                 id_reuse_policy=reuse,
             )
         except exceptions.WorkflowAlreadyStartedError:
+            await parcels.release(self._client, parcels.listed(carried))
             return None
         return ref_of(new.id, handle.first_execution_run_id or "")
 
@@ -239,10 +253,17 @@ def _carried(request: Start, version: int) -> Carried:
 
 
 def _partly_started(error: Exception, batch: list[NewInstance], count: int) -> Exception:
-    news = (
-        f"{error}. Temporal cannot take a start back, so the first {count:,} of the "
-        f"{len(batch):,} instances have started, up to {batch[count - 1].id!r}"
-    )
+    """It names each that has started, since the caller gets no handles and may know no ids."""
+    news = f"{error}. None of the {len(batch):,} instances has started"
+    if count:
+        news = (
+            f"{error}. Temporal cannot take a start back, so the first {count:,} of the "
+            f"{len(batch):,} instances have started, up to {batch[count - 1].id!r}"
+        )
+    if isinstance(error, errors.Unreachable) or not isinstance(error, errors.DurableError):
+        news += f", and perhaps {batch[count].id!r}" if count else f", or only {batch[0].id!r}"
+    if count > 1:
+        news += f". Their ids are {', '.join(repr(new.id) for new in batch[:count])}"
     if isinstance(error, RPCError):
         return RPCError(news, error.status, error.raw_grpc_status)
-    return errors.BY_NAME.get(type(error).__name__, Refused)(news)
+    return errors.BY_NAME.get(type(error).__name__, errors.Unreachable)(news)

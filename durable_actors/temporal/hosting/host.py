@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -29,17 +29,18 @@ from durable_actors.model.info import Wait
 from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
-from durable_actors.model.values import UNTYPED
 from durable_actors.temporal import limits, payloads
+from durable_actors.temporal.hosting import inheritance
+from durable_actors.temporal.hosting.budget import Budget
 from durable_actors.temporal.hosting.commands import MOMENT, OpenCalls
-from durable_actors.temporal.hosting.journal import ReadOriginals
+from durable_actors.temporal.hosting.journal import ReadOriginals, Reserve, Surroundings
 from durable_actors.temporal.hosting.metadata import RunMetadata
 from durable_actors.temporal.hosting.stepper import Stepper, rules_of_run
+from durable_actors.temporal.hosting.updates import Updates, arguments_of
 from durable_actors.temporal.payloads import Carried, Declined
 from durable_actors.workflow.machine import Drift, Machine, cut_short
 from durable_actors.workflow.registry import Registry
 
-_PAGE_BYTES = 1_000_000
 #: The host has nothing to do for these: the journal has them, or only a redrive needs them.
 _NEED_NO_ROUTE = (
     events.ValueRecorded,
@@ -57,6 +58,8 @@ class HostServices(NamedTuple):
     originals: ReadOriginals
     #: Hears of the queue of each activity that is called. It may be called on any thread.
     on_queue: Callable[[str], None]
+    history_limit: limits.HistoryLimit
+    reserve: Reserve
 
 
 class Host:
@@ -69,9 +72,15 @@ class Host:
         created.rules, created.options = rules_of_run(), carried.options or NO_OPTIONS
         if not view.version:
             created.version = _pin_latest(registry, info.workflow_type)
+        self._inbox: deque[events.Input | Closed] = deque()
+        self._calls = OpenCalls(
+            run_id, settings.lease, self._deliver, services.on_queue, registry.homes
+        )
+        self._metadata = RunMetadata(carried)
+        self._budget = Budget(services.history_limit, self._metadata.most_bytes, self._calls.count)
         self._stepper = Stepper(
             partial(Machine, registry, info.workflow_id, created, settings.max_value_size),
-            services.originals,
+            Surroundings(services.originals, self._budget, services.reserve),
         )
         home, carried.home = carried.home, ""
         self._clash = None
@@ -81,13 +90,10 @@ class Host:
         view.created = view.created or info.workflow_start_time.timestamp()
         self._name, self._arguments, self._carried = info.workflow_type, arguments, carried
         self._options = carried.options or self._stepper.machine.definition.options
-        self._inbox: deque[events.Input | Closed] = deque()
-        self._calls = OpenCalls(
-            run_id, settings.lease, self._deliver, services.on_queue, registry.homes
-        )
-        self._metadata = RunMetadata(carried)
         self._places = count()
-        self._updates: dict[str, Declined | None] = {}
+        self.updates = Updates(
+            carried.keys, self._budget, self._inbox.append, self._early_objection
+        )
         self._is_started = self._is_stopping = self._is_cancelled = self._is_over = False
         #: Which timeout comes first, and which has run out.
         self._limit = ""
@@ -95,18 +101,35 @@ class Host:
         self._routes: tuple[dict[type, Callable[[Any], None]], ...] = (
             self._calls.routes,
             self._metadata.routes,
-            {events.UpdateCompleted: self._update_completed, events.Delivered: self._delivered},
+            {events.UpdateCompleted: self.updates.completed, events.Delivered: self._delivered},
         )
-        for signal in carried.signals:
-            self._deliver(signal, next(self._places))
-        if not carried.delay:
-            self._inbox.append(events.Started())
+        #: Signals that have come before the run has collected those that it inherits.
+        self._early: deque[tuple[str, Sequence[RawValue]]] = deque()
+        self.updates.is_early = bool(carried.parcels)
+        if not carried.parcels:
+            self._begin()
         if created.rules == 1:  # a later run first pins its options
             self._arm()
 
-    def _deliver(self, event: events.Input, place: int | None = None) -> None:
+    def _begin(self) -> None:
+        """Put the inherited signals and the start ahead of all other inputs."""
+        carried = self._carried
+        first: list[events.Input] = [
+            *carried.signals,
+            *([] if carried.delay else [events.Started()]),
+        ]
+        self._inbox.extendleft(reversed(first))
+        self._metadata.expect_inherited(len(carried.signals))
+        self._places = count(len(carried.signals))
+        self.updates.is_early = False
+        while self._early:
+            self.on_signal(*self._early.popleft())
+
+    def _deliver(self, event: events.Input | Closed, place: int | None = None) -> None:
         if isinstance(event, SignalReceived):
             self._metadata.expect(place)
+        elif isinstance(event, CancelRequested):  # it may have to wait behind other inputs
+            self._budget.is_ending = True
         self._inbox.append(event)
 
     async def run(self) -> RawValue:
@@ -114,8 +137,12 @@ class Host:
         self._keeper = asyncio.create_task(self._keep())
         await self._until(pump.done)
         closed = pump.result()
-        self._is_over = True
+        self._is_over = self.updates.is_over = True
         await self._until(lambda: workflow.all_handlers_finished() and not self._calls.in_transit)
+        for note in closed.notes:
+            self._metadata.note(note)
+        if successor := self._successor(self._overrule(closed)):
+            await self._hand_over(*successor)
         return self._close(self._overrule(closed))
 
     async def _keep(self) -> None:
@@ -131,7 +158,7 @@ class Host:
                 await workflow.wait_condition(condition)
             except asyncio.CancelledError:  # how the SDK tells of a cancel
                 self._is_cancelled = True
-                self._inbox.append(CancelRequested("cancel"))
+                self._deliver(CancelRequested("cancel"))
 
     def _arm(self) -> None:
         carried, options, now = self._carried, self._options, workflow.time()
@@ -147,11 +174,14 @@ class Host:
             self._after(length, CancelRequested("timeout"))
 
     def _after(self, seconds: float, event: events.Input | Closed) -> None:
-        asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._inbox.append, event)
+        asyncio.get_running_loop().call_later(max(seconds, MOMENT), self._deliver, event)
 
     async def _pump(self) -> Closed:
         if self._clash:
             raise Drift(self._clash)
+        if self._carried.parcels:
+            await inheritance.collect(self._carried, self._budget)
+            self._begin()
         if self._stepper.machine.rules > 1:
             self._options = await self._stepper.pin(self._options)
             self._arm()
@@ -166,21 +196,38 @@ class Host:
                 for mark in returned:
                     self._carry_out(mark)
                 return closed
-            for output in await self._step(event) if self._admit(event) else ():
-                if isinstance(output, Closed):
-                    return output
-                self._carry_out(output)
+            if self._admit(event) and (ending := await self._step(event)):
+                return ending
 
-    async def _step(self, event: events.Input) -> list[events.Output]:
+    async def _step(self, event: events.Input) -> Closed | None:
         def objection() -> Declined | None:
             if not isinstance(event, UpdateAccepted):
                 return None
             return self._objection(event.name, event.arguments)
 
-        outputs = await self._stepper.step(event, objection)
+        self._budget.is_reserved = True
+        stepped = await self._stepper.step(event, objection, self._next_signal)
         if isinstance(event, UpdateAccepted):
-            self._updates[event.key] = outputs if isinstance(outputs, Declined) else None
-        return [] if isinstance(outputs, Declined) else outputs
+            self.updates.stepped(event.key, stepped.declined)
+        self._calls.refusals |= stepped.refusals
+        for index, (outputs, cost) in enumerate(stepped.shares):
+            if index:
+                await self._budget.next_task()
+            self._budget.spend(cost)
+            for output in outputs:
+                if isinstance(output, Closed):
+                    return output
+                self._carry_out(output)
+        self._budget.is_reserved = False
+        return None
+
+    def _next_signal(self) -> SignalReceived | None:
+        """Take the next input, if there is one and it is a signal."""
+        if not (self._inbox and isinstance(signal := self._inbox[0], SignalReceived)):
+            return None
+        self._inbox.popleft()
+        self._metadata.arrived(signal)
+        return signal
 
     def _carry_out(self, output: events.Output) -> None:
         found = [routes[type(output)] for routes in self._routes if type(output) in routes]
@@ -218,22 +265,38 @@ class Host:
     # Signals, queries and updates. The second argument of a signal or update is the user's key.
 
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
-        place = next(self._places)
-        if (signal := payloads.new_signal(name, args, self._carried.keys.signals)) is not None:
-            self._deliver(signal, place)
+        if name == payloads.ARGUMENTS:
+            self.updates.expect(arguments_of(args))
+            return
+        if self._carried.parcels:
+            self._early.append((name, args))
+            return
+        for signal in payloads.new_signals(name, args, self._carried.keys.signals):
+            place = next(self._places)
+            if signal is not None:
+                self._deliver(signal, place)
 
     def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
+        answer = self._answer(name, args)
+        shown = payloads.key_text(args[1]).strip('"') if args[1:] else ""
+        if ticket := self._budget.admit_answer(payloads.size(answer), shown):
+            return payloads.write({payloads.DECLINED: Declined(ticket=ticket)})
+        return answer
+
+    def _answer(self, name: str, args: Sequence[RawValue]) -> RawValue:
+        if self._carried.parcels:
+            return payloads.write({payloads.DECLINED: Declined()})
         if name == payloads.KEYS:
-            return payloads.write(self._carried.keys)
+            return payloads.write(self.updates.kept(args))
         if name == payloads.STREAM:
-            return payloads.write(self._page(*payloads.read(args[0], tuple[str, int])))
+            return payloads.write(self._metadata.page(*payloads.read(args[0], tuple[str, int])))
         if self._stepper.is_unsettled:
             return payloads.write({payloads.DECLINED: Declined()})
         if name == payloads.VIEW:
             waits = self._calls.waits() if self._is_started else [Wait("start", self._name, "")]
             return payloads.write(self._metadata.view([] if self._is_over else waits))
         try:
-            answer = self._started_machine().query(name, _arguments(args))
+            answer = self._started_machine().query(name, arguments_of(args))
         except (NotFound, BadValue, Refused) as error:
             return payloads.write({payloads.DECLINED: Declined(rejected=rejection(error))})
         if isinstance(answer, Failure):
@@ -244,16 +307,6 @@ class Host:
         if not self._is_started:
             raise Refused(f"instance {workflow.info().workflow_id!r} has not started its run")
         return self._stepper.machine
-
-    def _page(self, stream: str, start: int) -> list[bytes]:
-        page: list[bytes] = []
-        size = 0
-        for value in self._carried.streams.get(stream, [])[start:]:
-            size += len(value)
-            if page and size > _PAGE_BYTES:
-                break
-            page.append(value)
-        return page
 
     def _objection(self, name: str, arguments: bytes) -> Declined | None:
         if self._is_over or self._stepper.machine.is_closing:
@@ -266,29 +319,10 @@ class Host:
             None if failure is None else Declined(HandlerResult(failure=failure, ending="rejected"))
         )
 
-    def validate(self, name: str, args: Sequence[RawValue]) -> None:
-        """Reject without a trace, unless earlier inputs could still change the answer."""
+    def _early_objection(self, name: str, arguments: bytes) -> Declined | None:
+        """None also if earlier inputs could still change the answer."""
         is_idle = not (self._inbox or self._stepper.is_unsettled)
-        is_open = is_idle and _update_key() not in self._carried.keys.updates
-        if is_open and (objection := self._objection(name, _arguments(args))) is not None:
-            raise _error(objection)
-
-    async def on_update(self, name: str, args: Sequence[RawValue]) -> RawValue:
-        key, kept = _update_key(), self._carried.keys.updates
-        if (result := kept.get(key)) is None:
-            self._inbox.append(UpdateAccepted(key, name, _arguments(args)))
-            await workflow.wait_condition(lambda: self._is_over or bool(self._updates.get(key)))
-            ending = self._updates.pop(key, Declined()) or Declined(HandlerResult(ending="cut off"))
-            if (result := ending.answer) is None or result.ending == "rejected":
-                raise _error(ending)
-            if len(args) > 1:
-                kept[key] = result
-        if result.failure is not None or result.ending != "handled":
-            raise _error(Declined(result))
-        return payloads.wrap(result.value)
-
-    def _update_completed(self, done: events.UpdateCompleted) -> None:
-        self._updates[done.key] = Declined(HandlerResult(done.value, done.failure))
+        return self._objection(name, arguments) if is_idle else None
 
     def _delivered(self, mark: events.Delivered) -> None:
         if mark.key == 0 and mark.value:  # so that another attempt does not validate them again
@@ -311,23 +345,52 @@ class Host:
             return replace(closed, ending="cancelled")
         return closed
 
-    def _close(self, closed: Closed) -> RawValue:
-        carried = self._carried
-        for event in self._inbox:
-            if isinstance(event, SignalReceived):
+    def _unread(self) -> list[SignalReceived]:
+        """The signals that nothing has taken, with those that came too late for the machine."""
+        while self._inbox:
+            if isinstance(event := self._inbox.popleft(), SignalReceived):
                 self._metadata.arrived(event)
-        for note in closed.notes:
-            self._metadata.note(note)
+        return list(self._metadata.unread.values())
+
+    def _successor(self, closed: Closed) -> tuple[str, inheritance.Bequest] | None:
+        """The workflow of the next run and what that gets, if there is to be one."""
+        view = replace(self._carried.view, run=self._carried.view.run + 1, calls_done=0)
+        carried = replace(self._carried, view=view)
         if closed.ending == "continued":
             carried.options = carried.options if closed.name == self._name else None
-            carried.view.version, carried.attempt, carried.delay = closed.version, 1, 0
-            self._hand_over(closed.name, closed.value)
-        elif (delay := self._retry_delay(closed)) is not None:
-            carried.attempt, carried.delay = carried.attempt + 1, delay
-            self._hand_over(self._name, self._arguments)
+            view.version, carried.attempt, carried.delay = closed.version, 1, 0
+            return closed.name, inheritance.Bequest(payloads.wrap(closed.value), carried)
+        if (delay := self._retry_delay(closed)) is None:
+            return None
+        carried.attempt, carried.delay = carried.attempt + 1, delay
+        return self._name, inheritance.Bequest(payloads.wrap(self._arguments), carried)
+
+    async def _hand_over(self, name: str, bequest: inheritance.Bequest) -> None:
+        """Continue as new. It returns only if the run is cancelled meanwhile."""
+        view = bequest.carried.view
+        while not self._is_cancelled:
+            bequest.update(self._unread())
+            if bequest.fits():
+                workflow.continue_as_new(
+                    args=[bequest.arguments, payloads.write(bequest.carried)],
+                    workflow=name,
+                    memo={payloads.MEMO: payloads.write(view)},
+                )
+            self._budget.check_bequest(bequest.size())
+            await self._finish(bequest.store(self._budget))
+        await self._finish(bequest.withdraw())
+
+    async def _finish(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await `work` so that a cancel of the run does not interrupt it."""
+        task = asyncio.create_task(work)
+        await self._until(lambda: task.done() and workflow.all_handlers_finished())
+        task.result()
+
+    def _close(self, closed: Closed) -> RawValue:
+        self._unread()
         self._metadata.close(closed)
         if closed.failure is not None:
-            raise payloads.error_of(closed.failure, carried.attempt)
+            raise payloads.error_of(closed.failure, self._carried.attempt)
         if closed.ending == "cancelled":
             raise exceptions.CancelledError
         return payloads.wrap(closed.value)
@@ -343,16 +406,6 @@ class Host:
         is_late = carried.deadline is not None and workflow.time() + delay >= carried.deadline
         return None if is_late else delay
 
-    def _hand_over(self, name: str, arguments: bytes) -> None:
-        carried = self._carried
-        carried.signals = list(self._metadata.unread.values())
-        carried.view.run, carried.view.calls_done = carried.view.run + 1, 0
-        workflow.continue_as_new(
-            args=[payloads.wrap(arguments), payloads.write(carried)],
-            workflow=name,
-            memo={payloads.MEMO: payloads.write(carried.view)},
-        )
-
 
 def _pin_latest(registry: Registry, name: str) -> int:
     """The latest version, as of the run's start. A patch marker keeps it for replay."""
@@ -360,19 +413,3 @@ def _pin_latest(registry: Registry, name: str) -> int:
         if workflow.patched(f"durable_actors.version.{version}"):
             return version
     return 1
-
-
-def _arguments(args: Sequence[RawValue]) -> bytes:
-    return payloads.unwrap(args[0]) if args else UNTYPED.pack((), {})
-
-
-def _update_key() -> str:
-    update = workflow.current_update_info()
-    assert update is not None
-    return update.id
-
-
-def _error(declined: Declined) -> exceptions.ApplicationError:
-    why = declined.rejected or (declined.answer and declined.answer.failure)
-    message = why.message if why else "the run closed first"
-    return exceptions.ApplicationError(message, payloads.write(declined), type=payloads.DECLINED)
