@@ -27,6 +27,8 @@ _ORDER_TIMEOUT = 2.0
 _MOST_AT_ONCE = 100_000
 #: How the server refuses a signal for a run that has had too many.
 _SIGNAL_LIMIT = "limit for signal events"
+#: The server cannot say that an update has not ended, so it gets this long to say that it has.
+_LOOK = 0.5
 
 
 class Messages:
@@ -228,6 +230,14 @@ class Messages:
             ending.cancel()
 
     async def _await_update(self, request: requests.AwaitUpdate) -> HandlerResult:
+        try:
+            return await asyncio.wait_for(
+                self._ending_of(request), None if request.waits else _LOOK
+            )
+        except TimeoutError:
+            return HandlerResult(ending="running")
+
+    async def _ending_of(self, request: requests.AwaitUpdate) -> HandlerResult:
         queue = self._unaccepted.get(request.number, {})
         if ours := [each for each, key in queue.items() if key == request.key]:
             await asyncio.wait(ours)
