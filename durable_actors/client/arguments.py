@@ -165,7 +165,7 @@ def send_many(
     signal = Signal.of(signal)
     if isinstance(values, str | bytes | bytearray | Mapping) or not isinstance(values, Iterable):
         given = type(values).__name__
-        raise BadValue(f"send_many takes a list of values, not a {given}; to send one, use send")
+        raise BadValue(f"send_many takes a list of values, and got {given}; to send one, use send")
     checked = None if key is None else check_name(key, "the signals' key")
     packed = [signal.shape.pack(each, f"value {n} of {signal}") for n, each in enumerate(values)]
     return requests.SendMany(target.ref, signal.name, packed, checked)

@@ -507,7 +507,7 @@ def test_send_many_is_all_or_none(open_engine):
         handle.send_many("item", [1, bytes(2_000)])
     with pytest.raises(BadValue, match="value 1 of"):
         handle.send_many(Signal("item", int), [1, "two"])
-    with pytest.raises(BadValue, match="not a str"):
+    with pytest.raises(BadValue, match="and got str"):
         handle.send_many("item", "abc")
     handle.send_many("item", [])
     for _ in range(2):

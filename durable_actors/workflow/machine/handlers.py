@@ -81,6 +81,9 @@ class _HandlerBranch(Branch):
         self._running = handlers.running
         self._running.add(self)
 
+    def _label(self) -> str:
+        return "the handler"
+
     def _end(self, value: Any, error: BaseException | None) -> None:
         self._running.discard(self)
         super()._end(value, error)
