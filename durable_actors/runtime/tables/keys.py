@@ -37,6 +37,8 @@ DONE, SET_ASIDE = b"z", b"y"
 #: Followed by `KEYS` or `STREAMS`: the instances that have such rows, by the oldest one's uptime.
 #: The instance's own table has that uptime under the empty key.
 EXPIRING = b"E"
+#: The parents whose children are on their way back to the queue. No instance has the number 0.
+REQUEUING = SET_ASIDE + bytes(8)
 #: Tables that belong to one instance, or whose keys do.
 OWNED_TABLES = (PENDING, KEYS, UPDATES, STREAMS)
 OWNED_ROWS = (RECORDS, ORIGINS, PROGRESS)
@@ -50,6 +52,8 @@ SPAN = struct.Struct(">dd")
 
 HISTORY_NAME = struct.Struct(">cQQ")
 PENDING_KEY = struct.Struct(">QQ")
+#: What follows a pending activity's key, for each large value of it that has a row of its own.
+ARGUMENTS, CHECKPOINT, VALIDATED = b"a", b"c", b"v"
 # Doubles that are not negative sort as their big-endian bytes do.
 ALARM_KEY = struct.Struct(">dQ")
 

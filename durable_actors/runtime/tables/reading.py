@@ -147,10 +147,18 @@ class Tables(Generic[V]):
         return Origin(created.workflow, created.arguments)
 
     def pending_activities(self, number: int) -> list[PendingActivity]:
-        return [
-            self._row(PendingActivity, data)
-            for _, data in self.store.scan(keys.PENDING + number.to_bytes(8))
-        ]
+        found: dict[bytes, PendingActivity] = {}
+        for key, data in self.store.scan(keys.PENDING + number.to_bytes(8)):
+            call, part = key[: keys.PENDING_KEY.size], key[keys.PENDING_KEY.size :]
+            if not part:
+                found[call] = self._row(PendingActivity, data)
+            elif call in found and part == keys.ARGUMENTS:
+                found[call].command.arguments = self.pipeline.read(data)
+            elif call in found and part == keys.CHECKPOINT:
+                found[call].checkpoint = self.pipeline.read(data)
+            elif call in found:
+                found[call].validated = self.pipeline.read(data)
+        return list(found.values())
 
     def has_key(self, number: int, record: Record, key: str) -> bool:
         tables = [keys.KEYS + number.to_bytes(8)]
