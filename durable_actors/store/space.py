@@ -13,6 +13,7 @@ import mmap
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from durable_actors.model.limits import Urgency
 
@@ -24,6 +25,21 @@ _MOST_MARGIN = 4 * 1024 * 1024
 _WORKING_MEMORY = 64 * 1024 * 1024
 _MOST_HEADROOM = 2**34 if sys.maxsize > 2**32 else 2**27
 _NO_ADDRESSES = "its process has run out of address space"
+
+
+class Reserve(NamedTuple):
+    """The room that only stopping and purging may use, besides their margins.
+
+    Rows that are written in order fill their pages, so a few more bytes beside each can split
+    every page. That is why a part of it is a share of the leaves.
+    """
+
+    fixed: int = 0
+    share_of_leaves: float = 0.0
+    most_of_leaves: int = 0
+
+    def size(self, leaf_bytes: int) -> int:
+        return self.fixed + min(int(self.share_of_leaves * leaf_bytes), self.most_of_leaves)
 
 
 class Space:
@@ -55,11 +71,14 @@ class Space:
             size = -(-(before + step) // _GRAIN) * _GRAIN
             if self.max_size is not None and size > self.max_size:
                 size = self.limit
-                self.obstacle = f"it has reached max_size ({self.max_size:,} bytes)"
+                self.note_limit()
             if size > before and self._allocate(size):
                 self.size = size
                 break
         return self.size > before
+
+    def note_limit(self) -> None:
+        self.obstacle = f"it has reached max_size ({self.max_size:,} bytes)"
 
     def give_back(self, size: int) -> None:
         """Return to an earlier size, since what was added could not be mapped."""

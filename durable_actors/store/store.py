@@ -29,7 +29,7 @@ from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
 from durable_actors.store.pages import Pages
 from durable_actors.store.pieces.writing import Pieces, Room
-from durable_actors.store.space import Space
+from durable_actors.store.space import Reserve, Space
 from durable_actors.store.view import View
 
 FOLD_BYTES = 16 * 1024 * 1024
@@ -114,6 +114,11 @@ class Store(View):
         self._held = _Held()
         #: What the write under way can count on.
         self._room = Room.AMPLE
+        self.reserve = Reserve()
+        self._leaf_bytes = 0
+        #: What the last commit would have taken, if it failed for lack of room and no other cause.
+        self.refused_cost = 0
+        self._lacks_room = False
 
     def _migrate(self) -> None:
         """Bring a format 1 store to format 2. After a kill, the next opening carries on.
@@ -188,14 +193,27 @@ class Store(View):
     def has_changes(self) -> bool:
         return bool(self._pending)
 
-    def admit(self, size: int, spare: int = 0) -> None:
-        """Raise `StoreFull` unless new work of about this size fits in the next commit.
-
-        It must also leave `spare` bytes of `max_size`, which need not be allocated yet.
-        """
-        unallocated = (self.space.max_size or 2**62) - self.space.capacity
-        self._make_room(self._admitted + 3 * size + max(spare - unallocated, 0), Urgency.NEW_WORK)
+    def admit(self, size: int) -> None:
+        """Raise `StoreFull` unless new work of about this size fits in the next commit."""
+        self._make_room(self._admitted + 3 * size, Urgency.NEW_WORK)
         self._admitted += 3 * size
+
+    def fits(self, cost: int, urgency: Urgency) -> bool:
+        """Whether the next commit has room for this, besides all that it is known to have."""
+        try:
+            self._make_room(self._admitted + cost, urgency)
+        except StoreFull:
+            return False
+        return True
+
+    def expect(self, cost: int) -> None:
+        """Note that the next commit will take this much more."""
+        self._admitted += cost
+
+    def free(self, urgency: Urgency) -> int:
+        """The room that there is without growing or folding."""
+        self._measure()
+        return -self._shortfall(self._admitted, urgency)
 
     def commit(self, urgency: Urgency = Urgency.PROGRESS) -> None:
         """Sync the writes since the last commit. If that fails, they are forgotten."""
@@ -204,8 +222,19 @@ class Store(View):
         key = (self._head.last + 1).to_bytes(8)
         record = seal(key, _encode(pending))
         need = _need(pending, len(record))
-        self._make_room(len(record) + need, urgency)
+        self.refused_cost, self._lacks_room = 0, False
+        try:
+            self._make_room(len(record) + need, urgency)
+            self._append_record(key, record)
+        except StoreFull:
+            self.refused_cost = len(record) + need if self._lacks_room else 0
+            raise
+        self._used += 2 * len(record) + _COMMIT_BYTES
+        self._tail_bytes += len(record)
+        self._tail_need += need
+        self._tail.absorb(pending)
 
+    def _append_record(self, key: bytes, record: bytes) -> None:
         def append(txn: lmdb.Transaction[bytes]) -> None:
             stored = self._pieces(txn).add(key, record) if len(record) > self._room else record
             if not txn.put(key, stored, append=True, db=self._journal):
@@ -218,10 +247,6 @@ class Store(View):
             if not self._fold_all():
                 raise
             self._write(append, last=self._head.last + 1)
-        self._used += 2 * len(record) + _COMMIT_BYTES
-        self._tail_bytes += len(record)
-        self._tail_need += need
-        self._tail.absorb(pending)
 
     def commit_in_place(self, freed: int) -> None:
         """Commit straight into the sorted data, which can replace the chunks of a log.
@@ -332,6 +357,9 @@ class Store(View):
     def _make_room(self, size: int, urgency: Urgency) -> None:
         if self._shortfall(size, urgency) <= 0:
             return
+        if size > max(self.space.limit, self.space.size):  # no fold could help
+            self.space.note_limit()
+            raise self._out_of_room()
         self._measure()
         while (short := self._shortfall(size, urgency)) > 0:
             if not self._grow(short):
@@ -344,13 +372,15 @@ class Store(View):
                 self._measure()
         # A purge is let in whenever it physically fits, since nothing else can make room.
         if short > 0 and urgency is not Urgency.PURGING:
-            raise self._full(self.space.obstacle)
+            raise self._out_of_room()
 
     def _shortfall(self, size: int, urgency: Urgency) -> int:
         # A store that is over a lowered `max_size` must still be able to stop its instances.
-        capacity = self.space.capacity if urgency > Urgency.STOPPING else self.space.size
+        room = self.space.size
+        if urgency > Urgency.STOPPING:
+            room = self.space.capacity - self.reserve.size(self._leaf_bytes)
         wanted = self._used + self._tail_need + self._fold_need + size
-        return wanted + self.space.margin(urgency) - capacity
+        return wanted + self.space.margin(urgency) - room
 
     def _measure(self) -> None:
         try:
@@ -360,6 +390,7 @@ class Store(View):
             raise StoreDamaged(f"the store at {self.path} cannot be read: {error}") from error
         kinds = ("branch_pages", "leaf_pages", "overflow_pages")
         self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
+        self._leaf_bytes = stats[0]["leaf_pages"] * stats[0]["psize"]
         if self._used > self.space.size:  # or the file would be grown to fit a flipped bit
             raise StoreDamaged(f"the store at {self.path} miscounts its pages; {inspection.ADVICE}")
         self._measure_held()
@@ -402,7 +433,7 @@ class Store(View):
                     continue
                 if nudges == 2:
                     self._measure_held()
-                    raise self._full(self.space.obstacle) from None
+                    raise self._out_of_room() from None
                 # Freed pages can be used again only two transactions later.
                 nudges += 1
                 with contextlib.suppress(lmdb.MapFullError):
@@ -460,6 +491,10 @@ class Store(View):
     def _end_of_pages(self) -> int:
         return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
 
+    def _out_of_room(self) -> StoreFull:
+        self._lacks_room = True
+        return self._full(self.space.obstacle)
+
     def _full(self, why: str) -> StoreFull:
         advice = "Purge instances or make room."
         if self._held.size >= self.space.margin(Urgency.STOPPING):
@@ -472,8 +507,12 @@ class Store(View):
 
 def _need(layer: Layer, size: int) -> int:
     """The most that folding a layer of `size` bytes adds to the sorted data."""
-    rows = sum(map(len, layer.rows.values())) + len(layer.logs)
-    return size + waste(size, rows) + _ROW_BYTES * rows
+    return cost_of(size, sum(map(len, layer.rows.values())) + len(layer.logs)) - size
+
+
+def cost_of(size: int, rows: int) -> int:
+    """The room that it takes to write so many bytes and rows: in the journal, and then folded."""
+    return 2 * size + waste(size, rows) + _ROW_BYTES * rows
 
 
 def create(path: os.PathLike[str]) -> None:

@@ -87,6 +87,9 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
     services = cache.services
     tables, retention = services.tables, services.settings.retention
     assert retention is not None
+    is_requeuing = tables.requeue_more(PAGE)
+    if is_requeuing:
+        services.batch.add(PlanSweep(0.0))
     excess = -math.inf if retention.count is None else tables.done_count() - retention.count
     age = math.inf if retention.seconds is None else retention.seconds
     page = list(islice(tables.done(), PAGE))

@@ -352,6 +352,7 @@ class Loop:
             # These requests waited for a transfer or a replay, which the eviction has ended.
             if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
                 self._carry_out(effect)
+        services.tables.roll_back()
         services.outbox.roll_back()
         self._expiry.roll_back()
         services.sweep.plan_soon(uptime)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
+from typing import NamedTuple
+
 import msgspec
 
 from durable_actors.model.events import ChildScheduled, Settlement, SignalReceived
+from durable_actors.model.payloads.fields import EngineBytes
 from durable_actors.runtime.tables.rows import CallRef
 
 
@@ -58,5 +62,44 @@ class ScheduledRunEnded(_Message, tag=6):
     schedule: int
     number: int
 
+
+class PackedStop(NamedTuple):
+    """A `StopChild` as it is packed. The child is its number, or its id if it has none yet."""
+
+    parent: CallRef
+    child: int | str
+    terminate: bool
+
+
+class StopChildren(_Message, tag=7):
+    """Many stops in one stored row. The outbox unpacks it, so no actor is told it.
+
+    Each number is stored as its distance from the one before. In a fan-out those are all alike,
+    and compress to almost nothing.
+    """
+
+    packed: EngineBytes
+
+    @classmethod
+    def of(cls, stops: list[PackedStop]) -> StopChildren:
+        rows, number, call, last = [], 0, 0, 0
+        for parent, child, terminate in stops:
+            if isinstance(child, int):
+                child, last = child - last, child
+            rows.append((parent.number - number, parent.run, parent.call - call, child, terminate))
+            number, call = parent.number, parent.call
+        return cls(zlib.compress(msgspec.msgpack.encode(rows)))
+
+    def stops(self) -> list[PackedStop]:
+        stops, number, call, last = [], 0, 0, 0
+        for numbers, run, calls, child, terminate in _decode_stops(zlib.decompress(self.packed)):
+            number, call = number + numbers, call + calls
+            if isinstance(child, int):
+                child = last = last + child
+            stops.append(PackedStop(CallRef(number, run, call), child, terminate))
+        return stops
+
+
+_decode_stops = msgspec.msgpack.Decoder(list[tuple[int, int, int, int | str, bool]]).decode
 
 Message = StartChild | StopChild | Deliver | Settle | Rejoin | StopScheduled | ScheduledRunEnded

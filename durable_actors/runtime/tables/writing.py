@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
+from durable_actors.model.limits import Urgency
 from durable_actors.model.requests import HandlerResult
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.tables import keys, repeats
-from durable_actors.runtime.tables.messages import Message
+from durable_actors.runtime.tables.messages import Message, StopChildren
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import (
     KeptResult,
@@ -23,11 +27,22 @@ from durable_actors.runtime.tables.rows import (
     Record,
     Schedule,
 )
+from durable_actors.store.space import Reserve
 from durable_actors.store.store import Store
 
-#: About what a cancel or a terminate adds to an instance, in pages that are half full.
-_STOPPING_BYTES = 400
+#: What a cancel or a terminate adds to an instance, and the most that the pages take which that
+#: splits.
+_STOPPING_BYTES, _SPLIT_BYTES = 150, 2_400
+#: About how much more a child takes than the message that starts it, with its part of the reserve.
+CHILD_BYTES = 1_200
+#: A value of a pending activity that has this size gets a row of its own.
+_PART_BYTES = 4_096
+#: The children that go back to retention's queue in the commit that closes or purges their parent.
+_REQUEUED_AT_ONCE = 20
 
+_OPEN = frozenset(str(status) for status in Status if status.is_open)
+
+_NO_ARGUMENTS = b"\x90"
 _NO_RECORD = Record("", "", "", 0.0)
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -40,6 +55,9 @@ class WritableTables(Tables[Store]):
         self._bases = repeats.Bases()
         #: How many keys and stream items have been written since it was opened.
         self.expiring_rows = 0
+        #: How many instances have each status, if that has been read.
+        self._counts: dict[str, int] | None = None
+        self._promised = 0
 
     def _put(self, table: bytes, key: bytes, row: object, number: int, run: int = 0) -> None:
         self.store.put(table, key, _encode(self.pipeline.write(row, number, run)))
@@ -49,20 +67,51 @@ class WritableTables(Tables[Store]):
 
     def admit(self, size: int) -> None:
         """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
-        is_bounded = self.store.space.max_size is not None
-        still_open = (
-            sum(self.count(status) for status in Status if status.is_open) if is_bounded else 0
+        self._counted()
+        self.store.admit(size)
+
+    def fits(self, cost: int, urgency: Urgency) -> bool:
+        self._counted()
+        return self.store.fits(cost, urgency)
+
+    def promise(self, size: int) -> None:
+        """Have the next commit fail unless it leaves room for this, which a later one writes."""
+        self._promised += size
+
+    def end_commit(self) -> None:
+        if self._promised:
+            self._promised = 0
+            self._keep_reserve(self._counted())
+
+    def _counted(self) -> dict[str, int]:
+        if self._counts is None:
+            self._counts = {str(status): self.count(status) for status in Status}
+            self._keep_reserve(self._counts)
+        return self._counts
+
+    def _keep_reserve(self, counts: dict[str, int]) -> None:
+        still_open = sum(map(counts.__getitem__, _OPEN))
+        self.store.reserve = Reserve(
+            still_open * _STOPPING_BYTES + self._promised,
+            still_open / (sum(counts.values()) or 1),
+            still_open * _SPLIT_BYTES,
         )
-        self.store.admit(size, spare=still_open * _STOPPING_BYTES)
+
+    def roll_back(self) -> None:
+        """Forget what was worked out from writes that the store has not taken."""
+        self._counts, self._promised = None, 0
+        self._counted()
 
     def put_meta(self, meta: Meta) -> None:
         """The last write of each commit. Raises `CodecFailed` if an earlier one has failed."""
-        for status, change in self._recounts.items():
-            if change:
-                self.store.put(
-                    keys.COUNTS, status.encode(), (self.count(status) + change).to_bytes(8)
-                )
-        self._recounts.clear()
+        if self._recounts or self._promised:
+            counts = self._counted()
+            for status, change in self._recounts.items():
+                if change:
+                    counts[status] += change
+                    self.store.put(keys.COUNTS, status.encode(), counts[status].to_bytes(8))
+            self._recounts.clear()
+            self._keep_reserve(counts)
         self.store.put(keys.META, b"", _encode(meta))
         self.pipeline.end_writes()
 
@@ -103,7 +152,10 @@ class WritableTables(Tables[Store]):
         if old.due_wall != new.due_wall:
             self.move_alarm(keys.WALL, number, old.due_wall, new.due_wall)
         if old.done_at != new.done_at:
-            self._move_done(number, old.done_at, new.done_at)
+            was_queued = self._move_done(number, old.done_at, new.done_at)
+            if old.done_at is not None and old.parent is not None and not was_queued:
+                aside = keys.SET_ASIDE + old.parent.number.to_bytes(8)
+                self.move_alarm(aside, number, old.done_at, None)
         terms = new.terms()
         for term in old.terms() ^ terms:
             self.store.put(keys.index_of(term), key, b"" if term in terms else None)
@@ -132,13 +184,29 @@ class WritableTables(Tables[Store]):
         self._bases.forget(name)
 
     def put_pending_activity(self, number: int, pending: PendingActivity) -> None:
-        pending.is_stored = True
+        """Its large values are written only when they change, and not with every attempt."""
+        table = keys.PENDING + number.to_bytes(8)
         key = keys.PENDING_KEY.pack(pending.run, pending.command.call)
-        self._put(keys.PENDING + number.to_bytes(8), key, pending, number)
+        if pending.is_cancelling and len(pending.command.arguments) >= _PART_BYTES:
+            # It never runs again, and a cancel must not need room for them.
+            pending.command = replace(pending.command, arguments=_NO_ARGUMENTS)
+            self.store.put(table, key + keys.ARGUMENTS, None)
+        row = pending
+        for part, value in _parts(pending):
+            stored = self.store.get(table, key + part) if pending.is_stored else None
+            if len(value) >= _PART_BYTES:
+                if stored is None or self.pipeline.read(stored) != value:
+                    self.store.put(table, key + part, self.pipeline.write(value, number))
+                row = _without(row, part)
+            elif stored is not None:
+                self.store.put(table, key + part, None)
+        pending.is_stored = row.is_stored = True
+        self._put(table, key, row, number)
 
     def delete_pending_activity(self, number: int, pending: PendingActivity) -> None:
         key = keys.PENDING_KEY.pack(pending.run, pending.command.call)
-        self.store.put(keys.PENDING + number.to_bytes(8), key, None)
+        for part in (b"", *(part for part, _ in _parts(pending))):
+            self.store.put(keys.PENDING + number.to_bytes(8), key + part, None)
 
     def put_upgraded(self, uptime: float) -> None:
         self.store.put(keys.META, b"upgraded", keys.stamp(uptime))
@@ -208,13 +276,14 @@ class WritableTables(Tables[Store]):
         self.store.put(keys.SCHEDULES, schedule.number.to_bytes(8), None)
         self.pipeline.let_go(schedule.number)
 
-    def _move_done(self, number: int, old: float | None, new: float | None) -> None:
-        # One that was set aside has no row to remove.
+    def _move_done(self, number: int, old: float | None, new: float | None) -> bool:
+        """Returns whether it was in the queue. One that was set aside was not."""
         if old is not None and self.store.get(keys.DONE, keys.ALARM_KEY.pack(old, number)) is None:
             old = None
         self.move_alarm(keys.DONE, number, old, new)
         count = self.done_count() + (new is not None) - (old is not None)
         self.store.put(keys.DONE, b"", count.to_bytes(8))
+        return old is not None
 
     def set_aside(self, parent: int, number: int, done_at: float) -> None:
         self._move_done(number, done_at, None)
@@ -223,12 +292,28 @@ class WritableTables(Tables[Store]):
         )
 
     def requeue_children(self, parent: int) -> None:
+        """Put those that were set aside back in retention's queue. Many go a slice at a time."""
+        if (rest := self._requeue(parent, b"", _REQUEUED_AT_ONCE)) is not None:
+            self.store.put(keys.REQUEUING, parent.to_bytes(8), rest)
+
+    def requeue_more(self, most: int) -> bool:
+        """Go on with what `requeue_children` has left. Returns whether there was any."""
+        parents = list(islice(self.store.scan(keys.REQUEUING), most // _REQUEUED_AT_ONCE + 1))
+        for key, start in parents:
+            rest = self._requeue(int.from_bytes(key), start, most // len(parents) + 1)
+            self.store.put(keys.REQUEUING, key, rest)
+        return bool(parents)
+
+    def _requeue(self, parent: int, start: bytes, most: int) -> bytes | None:
+        """Returns the key of the first child that is left."""
         table = keys.SET_ASIDE + parent.to_bytes(8)
-        if children := list(self.alarms(table)):
-            self.store.drop(table)
-        for done_at, number in children:
+        children = [key for key, _ in islice(self.store.scan(table, start), most + 1)]
+        for key in children[:most]:
+            self.store.put(table, key, None)
+            done_at, number = keys.ALARM_KEY.unpack(key)
             if (record := self.record(number)) is not None and record.done_at == done_at:
                 self._move_done(number, None, done_at)
+        return children[most] if len(children) > most else None
 
     def drop_pending_activities(self, number: int) -> None:
         self.store.drop(keys.PENDING + number.to_bytes(8))
@@ -254,7 +339,7 @@ class WritableTables(Tables[Store]):
         if new is not None:
             self.store.put(clock, keys.ALARM_KEY.pack(new, number), b"")
 
-    def put_message(self, position: int, message: Message | None) -> None:
+    def put_message(self, position: int, message: Message | StopChildren | None) -> None:
         self.pipeline.let_go(0, position)  # no instance has the number 0
         data = None if message is None else _encode(self.pipeline.write(message, 0, position))
         self.store.put(keys.OUTBOX, position.to_bytes(8), data)
@@ -272,3 +357,21 @@ class WritableTables(Tables[Store]):
     def drop_backlog(self, number: int) -> None:
         self.pipeline.let_go(keys.backlog_holder(number))
         self.store.drop(keys.BACKLOG + number.to_bytes(8))
+
+
+def _parts(pending: PendingActivity) -> Iterator[tuple[bytes, bytes]]:
+    """The values that may have a row of their own."""
+    if len(pending.command.arguments) >= _PART_BYTES:
+        yield keys.ARGUMENTS, pending.command.arguments
+    if pending.checkpoint is not None:
+        yield keys.CHECKPOINT, pending.checkpoint
+    if pending.validated is not None:
+        yield keys.VALIDATED, pending.validated
+
+
+def _without(pending: PendingActivity, part: bytes) -> PendingActivity:
+    if part == keys.ARGUMENTS:
+        return replace(pending, command=replace(pending.command, arguments=_NO_ARGUMENTS))
+    if part == keys.CHECKPOINT:
+        return replace(pending, checkpoint=None)
+    return replace(pending, validated=None)
