@@ -44,6 +44,7 @@ from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
 from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
 from durable_actors.runtime.turn.overflow import TaskQueue
+from durable_actors.runtime.turn.room import STEP
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
 from durable_actors.store.store import Store
@@ -131,7 +132,7 @@ class Instance(Hosted):
         if transfers is not None and transfers.has_ended:
             self._end_transfer(transfers)
         pacing, caught_up = self.services.pacing, 0
-        if self.state is _POSTPONED and not pacing.is_waiting(self.number):
+        if self.state is _POSTPONED and not self._must_wait():
             self._proceed()
             self.on_receive(Proceeded())
         while True:
@@ -175,6 +176,10 @@ class Instance(Hosted):
                 break
         if transfers is not None and transfers.is_in_vain(self.record):
             self.drop_machine()
+
+    def _must_wait(self) -> bool:
+        services, number = self.services, self.number
+        return services.pacing.is_waiting(number) or services.room.has_claim(number, STEP)
 
     def _has_changed(self) -> bool:
         return bool(self._unwritten or self.unfinished) or self.record is not self._stored
@@ -283,6 +288,9 @@ class Instance(Hosted):
                 f"its run has over {services.settings.max_events:,} events (max_events); raise "
                 "that setting, and use ctx.continue_as_new to keep histories short",
             )
+        room = services.room
+        if room.is_rationed and room.is_spent:
+            return self._postpone()
         stepped_at = None
         try:
             event = self._fresh or self._next_waiting(run_state)
@@ -294,6 +302,11 @@ class Instance(Hosted):
                 self.tables.pipeline.screen(outputs)
         except Exception as error:
             return self._halt(error)
+        if room.is_rationed:
+            writes = [event, *outputs] if is_held and self.wanted else outputs
+            if not room.take_step(self.number, self.record, run_state, writes):
+                self.drop_machine()
+                return self._postpone()
         if is_held:
             if stepped_at is not None:
                 # Replay takes a step's time from its entry, so the step gets one of its own.

@@ -34,6 +34,7 @@ from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import messages
 from durable_actors.runtime.turn.effects import AnswerRequests, ParkCalls, RemoveTask
 from durable_actors.runtime.turn.pending import Deferred
+from durable_actors.runtime.turn.room import RoomChanged
 from durable_actors.runtime.visibility import describe, reads
 
 
@@ -169,6 +170,7 @@ _MESSAGES: Handlers = {
     Deadline: lambda instance, deadline: _DEADLINES[deadline.kind](instance, deadline),
     internal.TaskReport: reports.on_report,
     internal.Refill: activities.on_refill,
+    RoomChanged: lifecycle.on_room_changed,
     internal.Unblocked: lifecycle.on_unblocked,
     internal.Proceeded: lifecycle.on_proceeded,
     internal.Prune: purging.on_prune,

@@ -52,6 +52,7 @@ from durable_actors.runtime.turn.effects import (
     AnswerRequests,
     WakeRequests,
 )
+from durable_actors.runtime.turn.room import NO_ROOM, RoomChanged
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.machine import cut_short
 
@@ -133,6 +134,9 @@ def _stop(instance: Instance, event: CancelRequested) -> None:
         and run_state.events > instance.services.settings.max_events
     ):
         instance.transition(states.TryAgain())  # no limit stands in the way of a cancel
+    if instance.number in instance.services.room.claims:
+        instance.services.room.doubt(instance.number)
+        instance.tell(RoomChanged())
     if instance.record.cleanup_until is None:
         _time_cleanup(instance, run_state)
 
@@ -141,6 +145,18 @@ def on_unblocked(instance: Instance, message: Unblocked) -> None:
     """Cleanup could not run while the instance was blocked, so its time starts again."""
     if instance.run_state is not None and instance.run_state.stopping:
         _time_cleanup(instance, instance.run_state)
+    if instance.number in instance.services.room.claims:
+        instance.tell(RoomChanged())  # it may have to be blocked again
+
+
+def on_room_changed(instance: Instance, message: RoomChanged) -> None:
+    """Block an instance whose claim on the store's room has waited too long, or let it go on."""
+    is_ours = instance.state is State.OBSTACLE and instance.record.reason.startswith(NO_ROOM)
+    if (reason := instance.services.room.reason_of(instance.number)) is None:
+        if is_ours:
+            instance.transition(states.TryAgain())
+    elif is_ours or instance.state in states.WITH_CODE | states.PASSING:
+        instance.block(State.OBSTACLE, reason)
 
 
 def on_proceeded(instance: Instance, message: Proceeded) -> None:
@@ -201,6 +217,8 @@ def close(instance: Instance, closed: Closed) -> None:
     instance.write(closed)
     instance.flush_history()
     instance.drop_machine()
+    if instance.number in instance.services.room.claims:
+        instance.services.room.doubt(instance.number)
     if instance.services.settings.interceptors:
         interceptors.run_closed(instance, run_state, closed)
     if run_state.open:
@@ -316,7 +334,8 @@ def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
     if record.schedule is not None:
         services.outbox.post(ScheduledRunEnded(record.schedule, instance.number))
     if record.parent is not None:
-        tell_parent(instance, closed)
+        if not (closed.is_imposed and _is_gone_for_good(instance, record.parent)):
+            tell_parent(instance, closed)
     elif closed.failure is not None:
         services.batch.log(
             logging.WARNING,
@@ -324,6 +343,12 @@ def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
             str(instance),
             loggable(services.settings.codec, closed.failure),
         )
+
+
+def _is_gone_for_good(instance: Instance, parent: CallRef) -> bool:
+    """Then the news of each child in a cascade would only take room on its way to nobody."""
+    record = instance.tables.record(parent.number)
+    return record is None or record.status in (Status.TERMINATED, Status.COMPLETED)
 
 
 def tell_parent(instance: Instance, closed: Closed) -> None:

@@ -51,6 +51,7 @@ from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
+from durable_actors.runtime.turn.room import StoreRoom
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
@@ -117,6 +118,7 @@ class Loop:
             random=random,
             watchdog=watchdog,
             pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
+            room=StoreRoom(tables),
             tables=tables,
             outbox=Outbox(tables, is_offline),
             batch=Batch(now),

@@ -56,11 +56,14 @@ class Pacing:
         self._waiting: set[int] = set()
         self._line: list[tuple[float, int]] = []
 
-    def begin_turn(self, now: float) -> None:
+    def begin_turn(self, now: float, is_urgent: bool = False) -> None:
+        """An urgent turn replays to the end, as a full store may have no room for a later one."""
         was_long = self._was_cut_short or self.is_strict
         self._per_turn = PER_TURN if was_long else min(2 * self._per_turn, MOST_PER_TURN)
         self._replayed_for, self._has_stuck, self._was_cut_short = 0.0, False, False
         self._catching_up_ends, self._bytes_left, self._loaded = None, self._bytes_per_turn, 0
+        if is_urgent:
+            self._replayed_for = -math.inf
         if self.is_strict:
             slow, self._slow = self._slow.copy(), {}
             for name, seconds in slow.items():

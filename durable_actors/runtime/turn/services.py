@@ -19,6 +19,7 @@ from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
+from durable_actors.runtime.turn.room import StoreRoom
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
@@ -39,6 +40,7 @@ class Services:
     random: Random
     watchdog: Watchdog
     pacing: Pacing
+    room: StoreRoom
 
     # Where the work of a turn goes: writes, messages to other actors, and everything else.
     tables: WritableTables
