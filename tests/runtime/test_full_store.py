@@ -138,17 +138,17 @@ def test_a_full_disk_loses_nothing_and_work_carries_on_by_itself(small_disk, rel
         kept += fill(engine, lambda: keep(bytes(20_000)))
         until(lambda: len(runs) == 12)
         gate.set()
-        until(lambda: "Work rests" in caplog.text)
+        until(lambda: "no room for the result" in caplog.text)
         doomed[0].cancel()
         doomed[1].terminate()
         assert [handle.info().status for handle in doomed] == ["cancelled", "terminated"]
         assert {handle.result() for handle in kept} == {20_000}
-        assert list(engine.instances(status="running"))
+        assert list(engine.instances(status="blocked"))
         if relief == "purge":
             assert engine.purge(workflow=keep) == len(kept)
         else:
             (small_disk / "ballast").unlink()
-        until(lambda: not list(engine.instances(status="running")))
+        until(lambda: not list(engine.instances(status=["running", "blocked"])))
         assert set(runs.values()) == {1}
         engine.start(keep(b""))
     with Engine(small_disk / "state", CODE) as engine:

@@ -331,6 +331,7 @@ def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
     instance.transition(states.End(closed, run_state, instance.batch.now.wall))
     services, record = instance.services, instance.record
     instance.batch.add(AnswerRequests(instance.number, describe.outcome(record, closed)))
+    services.outbox.on_closed(record.id)
     if record.schedule is not None:
         services.outbox.post(ScheduledRunEnded(record.schedule, instance.number))
     if record.parent is not None:

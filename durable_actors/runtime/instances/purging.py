@@ -40,6 +40,7 @@ def on_purge(instance: Instance, request: Purge | None = None) -> None:
     check_purgeable(instance)
     instance.tables.requeue_children(instance.number)
     instance.delete()
+    instance.services.room.on_purged()
     instance.services.sweep.plan_soon(instance.batch.now.uptime)
 
 

@@ -26,20 +26,27 @@ from durable_actors.runtime.turn.effects import (
     CancelTask,
     RemoveTask,
 )
+from durable_actors.store.store import cost_of
 
 #: How long a call waits when its worker's codec has failed, unless its instance is resumed.
 CODEC_DELAY = 60.0
 #: The shortest and longest wait of a call whose arguments a worker could not take.
 UNFIT_DELAYS = 0.1, 10.0
+#: The reports that do not wait for room. A crash could lose them too, and the attempt goes on.
+_PASSING_NEWS = ("note", "taken")
 
 
 def on_report(instance: Instance, report: TaskReport) -> None:
-    pending = instance.activities.get((report.run, report.call))
+    pending, room = instance.activities.get((report.run, report.call)), instance.services.room
+    if room.claims and report.kind not in _PASSING_NEWS:
+        room.withdraw(instance.number, report.task_id)
     if (
         pending is None
         or (pending.task or activities.task_id(instance.number, pending)) != report.task_id
     ):
         instance.batch.add(RemoveTask(report.task_id))
+    elif room.is_rationed and not _takes_room(instance, pending, report):
+        return
     elif (
         report.payload[:1] == tasks.CANCELLED
         and report.kind == "done"
@@ -85,6 +92,30 @@ def on_report(instance: Instance, report: TaskReport) -> None:
                 pending.is_out = False
                 activities.save(instance, pending)
             activities.enqueue(instance, pending)
+
+
+def _takes_room(instance: Instance, pending: PendingActivity, report: TaskReport) -> bool:
+    """Count a report towards the turn. One that does not fit is dealt with here."""
+    services, name, ending = instance.services, pending.command.name, None
+    if report.kind == "done":
+        ending = tasks.decode_ending(report.payload, services.settings.max_value_size)
+    if isinstance(ending, bytes):
+        size, what = len(ending), f"the result of activity {name!r}"
+    else:  # the call may now be stored, with its arguments
+        size = len(tasks.encode(ending or report.payload))
+        size += 0 if pending.is_stored or pending.is_cancelling else len(pending.command.arguments)
+        what = f"the next attempt of activity {name!r}"
+    if services.room.take(cost := cost_of(size, 1)):
+        return True
+    if report.kind == "note":
+        activities.log_news(instance, pending, "sent a checkpoint that the store has no room for")
+    elif report.kind == "done" and pending.is_cancelling:
+        activities.end(instance, pending, CallCancelled(report.call))
+    elif report.kind not in _PASSING_NEWS:
+        waiting = report.kind, report.task_id, report.payload
+        what += f" ({size:,} bytes)"
+        services.room.claim(instance.number, report.task_id, cost, what, waiting)
+    return False
 
 
 def _refusal(instance: Instance, reported: object) -> Failure | None:

@@ -1,8 +1,10 @@
 """What each turn takes in, and what becomes of that when its commit fails.
 
-After a failure the engine *backs off*: it answers clients, but keeps the workers' results in hand,
-fires no timer and hands out no task until it is time to try again. A cancel, terminate or purge
-that was in the failed turn gets a turn to itself, which may use the room that the store keeps.
+A turn that is too large for the store is taken again at once, and *narrower*: with fewer requests,
+results, alarms and messages. If even the narrowest fails, the engine *backs off*: it answers
+clients, but keeps the workers' results in hand, fires no timer and hands out no task until it is
+time to try again. A cancel, terminate or purge that was in the failed turn gets a turn to itself,
+which may use the room that the store keeps. So do the stored messages that carry a stop on.
 """
 
 from __future__ import annotations
@@ -30,33 +32,44 @@ class Intake:
         self.reports: list[Report] = []
         self.urgency = Urgency.PROGRESS
         self.is_backing_off = False
+        #: It is one of those in which stored messages go on while the engine backs off.
+        self.is_cascading = False
+        self._may_cascade = True
         self._urgent: deque[Asked] = deque()
         self._in_hand: list[Report] = []
-        #: How many reports a turn takes. A failed commit halves it, as a smaller one may fit.
-        self._most_reports = _ALL
+        #: How many things of each kind a turn takes. It doubles whenever that many have fitted.
+        self.width = _ALL
         self._backing_off_until = 0.0
 
-    def time_to_wait(self, uptime: float) -> float | None:
+    def time_to_wait(self, uptime: float, has_cascade: bool) -> float | None:
         """How long the loop may sleep, or None if no request, report or back-off limits that."""
         if self._waiting or self._urgent:
             return 0
         if self._backing_off_until > uptime:
-            return self._backing_off_until - uptime
+            return 0 if has_cascade and self._may_cascade else self._backing_off_until - uptime
         return 0 if self._in_hand else None
 
-    def take(self, reports: list[Report], arrived: int, uptime: float) -> None:
+    def take(self, reports: list[Report], arrived: int, uptime: float, has_cascade: bool) -> None:
         """Begin a turn with the first `arrived` requests, and these new reports."""
         self.is_backing_off = self._backing_off_until > uptime or bool(self._urgent)
-        if self._in_hand or self.is_backing_off:
+        if self._in_hand or self.is_backing_off or self.width < _ALL:
             self._in_hand += reports
-            most = 0 if self.is_backing_off else self._most_reports
+            most = 0 if self.is_backing_off else self.width
             reports, self._in_hand = self._in_hand[:most], self._in_hand[most:]
         self.reports = reports
+        # Requests and a cascade take turns.
+        is_its_turn = not (self._urgent or (self.is_cascading and arrived))
+        self._may_cascade |= not self.is_backing_off or bool(self._urgent)
+        self.is_cascading = (
+            self.is_backing_off and has_cascade and self._may_cascade and is_its_turn
+        )
         if self._urgent:
             self.asked = [self._urgent.popleft()]
             self.urgency = self.asked[0][0].traits.urgency
+        elif self.is_cascading:
+            self.asked, self.urgency = [], Urgency.STOPPING
         else:
-            self.asked = [self._waiting.popleft() for _ in range(arrived)]
+            self.asked = [self._waiting.popleft() for _ in range(min(arrived, self.width))]
             self.urgency = Urgency.PROGRESS
 
     @property
@@ -64,15 +77,22 @@ class Intake:
         """Tasks leave only once every earlier report is safe."""
         return not self.is_backing_off and not self._in_hand
 
-    def succeed(self) -> None:
-        if self.reports and self._most_reports < _ALL:
-            self._most_reports *= 2
+    def succeed(self, others: int) -> None:
+        """`others` is the most that the turn had of any kind besides requests and reports."""
+        if self.width < _ALL and max(len(self.asked), len(self.reports), others) >= self.width:
+            self.width *= 2
         self.asked, self.reports = [], []
+
+    def narrow(self, others: int, share: float = 0.5) -> bool:
+        """Cut a failed turn to a share of its width. Returns whether that changes anything."""
+        was = min(max(len(self.asked), len(self.reports), others), self.width)
+        if was > 1:
+            self.width = max(int(was * min(share, 0.5)), 1)
+        return was > 1
 
     def fail(self, why: str, uptime: float) -> list[Asked]:
         """Keep what can be tried again. Returns the requests that must be answered now."""
-        if self.reports:
-            self._most_reports = max(len(self.reports) // 2, 1)
+        self._may_cascade &= not self.is_cascading
         self._in_hand, self.reports = self.reports + self._in_hand, []
         self.back_off(why, uptime)
         asked, self.asked = self.asked, []
@@ -92,6 +112,10 @@ class Intake:
         if not self._backing_off_until or uptime - self._backing_off_until > _LOG_EVERY:
             log.error("%s", why)
         self._backing_off_until = uptime + RETRY_COMMIT
+
+    def extend_back_off(self, uptime: float) -> None:
+        if self._may_cascade:
+            self._backing_off_until = uptime + RETRY_COMMIT
 
     def abandon(self) -> list[Asked]:
         """Every request that has not been answered."""

@@ -21,6 +21,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from durable_actors.model.errors import CodecFailed, StoreFull
+from durable_actors.model.limits import Urgency
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
@@ -34,8 +35,10 @@ from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
+from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
@@ -51,7 +54,7 @@ from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
-from durable_actors.runtime.turn.room import StoreRoom
+from durable_actors.runtime.turn.room import LARGE, RoomChanged, StoreRoom
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
@@ -108,6 +111,7 @@ class Loop:
         self._clock = EngineClock(clock, meta.now if meta else None)
         now = self._clock.read()
         self.requests: deque[Asked] = deque()
+        room = StoreRoom(tables)
         self.services = services = Services(
             registry,
             replace(settings, codec=codec),  # this one knows the store's blobs
@@ -118,9 +122,9 @@ class Loop:
             random=random,
             watchdog=watchdog,
             pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
-            room=StoreRoom(tables),
+            room=room,
             tables=tables,
-            outbox=Outbox(tables, is_offline),
+            outbox=Outbox(tables, room, is_offline),
             batch=Batch(now),
             transport=transport,
             pending=PendingRequests(self.requests),
@@ -154,6 +158,10 @@ class Loop:
         #: This turn has yet to give the background work its chance.
         self._may_do_chores = False
         self._screen_until = -math.inf
+        #: How many actors this turn has woken.
+        self._woken = 0
+        #: Instances that were cancelled and postponed. They go on even while the engine backs off.
+        self._stopping: set[int] = set()
 
     @property
     def is_backing_off(self) -> bool:
@@ -172,13 +180,13 @@ class Loop:
                 return 0
             longest = SUSPICION
         wait = min(longest, self.retention_due() - now.uptime)
-        if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
+        if (back_off := self._intake.time_to_wait(now.uptime, self._has_cascade())) is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
             return 0
         if services.overflow.crowded and services.overflow.has_room():
             return 0
-        wait = min(wait, services.pacing.earliest() - now.elapsed)
+        wait = min(wait, services.pacing.earliest() - now.elapsed, services.room.due - now.uptime)
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
             if (due := services.alarms[clock].earliest()) is not None:
                 wait = min(wait, due - time)
@@ -189,19 +197,34 @@ class Loop:
         services, cache, intake = self.services, self.cache, self._intake
         reports, arrived = self._transport.receive(), len(self.requests)
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
-        intake.take(reports, arrived, now.uptime)
+        has_cascade = self._has_cascade()
+        if (
+            intake.is_backing_off
+            and has_cascade
+            and not services.tables.fits(LARGE, Urgency.PROGRESS)
+        ):
+            intake.extend_back_off(now.uptime)  # a try would only undo a slice of the cascade
+        intake.take(reports, arrived, now.uptime, has_cascade)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
         services.tables.pipeline.is_screening = now.uptime < self._screen_until
-        services.pacing.begin_turn(now.elapsed)
-        services.outbox.begin(take_stored=is_working)
+        services.pacing.begin_turn(now.elapsed, is_urgent=intake.urgency < Urgency.PROGRESS)
+        services.room.begin(now.uptime, intake.urgency)
+        if is_working and services.room.due <= now.uptime:
+            self._review_claims()
+        services.outbox.begin(is_working or intake.is_cascading, intake.width)
         if services.sweep.due <= now.uptime and not services.is_offline:
             purging.request_sweep(services)
         if not services.is_offline:
             self._expiry.ask_if_due()
         if is_working:
             self._deduplication.expire()
-        for number in self._due() if is_working else ():
+        due = self._due(intake.width) if is_working else []
+        if intake.is_cascading:
+            due = list(islice(self._stopping, intake.width))
+            cache.evict([number for number in due if number in cache.live])  # which ends the wait
+        self._woken = len(due)
+        for number in due:
             cache.wake(number)
         if is_working and services.overflow.crowded:
             route_refills(cache)
@@ -221,18 +244,44 @@ class Loop:
                 self._routed.append((request, receipt, request_id))
                 self._router.route_request(request, receipt)
 
-    def _due(self) -> list[int]:
+    def _has_cascade(self) -> bool:
+        """Whether there may be more to do for a cancel or a terminate that has been accepted."""
+        services = self.services
+        return (services.outbox.has_stored or bool(self._stopping)) and not services.is_offline
+
+    def _note_stopping(self) -> None:
+        for instance in self.cache.touched(Instance):
+            run_state, number = instance.run_state, instance.number
+            is_waiting = (
+                instance.state is State.POSTPONED and number not in self.services.room.claims
+            )
+            if is_waiting and run_state is not None and run_state.stopping:
+                self._stopping.add(number)
+            else:
+                self._stopping.discard(number)
+
+    def _review_claims(self) -> None:
+        reports, numbers, has_messages = self.services.room.review()
+        self._intake.reports += reports
+        if has_messages:
+            self.services.outbox.look_again()
+        for number in numbers:
+            if (instance := self.cache.get(Instance, number)) is not None:
+                instance.tell(RoomChanged())
+
+    def _due(self, most: int) -> list[int]:
         services, now = self.services, self.services.batch.now
-        numbers = services.alarms[ELAPSED].pop_due(now.elapsed)
-        numbers += services.alarms[WALL].pop_due(now.wall)
+        numbers = services.alarms[ELAPSED].pop_due(now.elapsed, most)
+        numbers += services.alarms[WALL].pop_due(now.wall, most)
         numbers += services.pacing.pop_due(now.elapsed)
         if services.blob_io is not None:
             numbers += services.blob_io.take_finished()
         if self._recover_from == 1 or self._clock.has_stepped:
             numbers += ahead_of_clock(services)
         if self._recover_from:
-            busy = list(islice(services.tables.busy(self._recover_from), RECOVER_PER_TURN))
-            self._recover_from = busy[-1] + 1 if len(busy) == RECOVER_PER_TURN else 0
+            most = min(most, RECOVER_PER_TURN)
+            busy = list(islice(services.tables.busy(self._recover_from), most))
+            self._recover_from = busy[-1] + 1 if len(busy) == most else 0
             numbers += busy
         return numbers
 
@@ -263,6 +312,7 @@ class Loop:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
         services = self.services
         self.cache.flush()
+        services.outbox.flush()
         self._deduplication.write()
         routed, self._routed = self._routed, []
         if services.blob_io is not None:
@@ -271,16 +321,17 @@ class Loop:
             began = self._clock.elapsed() if services.settings.interceptors else None
             try:
                 services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
-                self._store.commit(self._intake.urgency)
+                self._store.commit(services.room.urgency)
             except StoreFull as error:
                 self._roll_back()
-                self._refuse(error, _NO_ROOM.format(error))
+                self._on_full(error, is_last)
                 return False
             except CodecFailed as error:
                 self._store.rollback()
                 self._roll_back()
                 self._on_codec_failure(error)
                 return False
+            services.tables.end_commit()
             self._clock.has_stepped = False
             if began is not None:
                 interceptors.committed(services, self._clock.elapsed() - began)
@@ -309,11 +360,14 @@ class Loop:
                 transport.remove(effect.task_id)
             else:
                 self._carry_out(effect)
-        if self._intake.may_dispatch:
+        if self._intake.may_dispatch and not services.room.holds_too_much:
             transport.flush()
         for reply, answer in answers:
             reply(answer)
-        self._intake.succeed()  # only now, or an error above would leave its callers waiting
+        # Only now, or an error above would leave its callers waiting.
+        self._intake.succeed(self._breadth())
+        if self._stopping or services.pacing.earliest() < math.inf:
+            self._note_stopping()
         self.cache.tidy()
         services.overflow.tidy()
         if self._store.wants_fold and not self._intake.is_backing_off:
@@ -362,6 +416,27 @@ class Loop:
             alarms.forget()
         self._background.roll_back()
         self._recover_from = 1
+
+    def _breadth(self) -> int:
+        return max(self._woken, self.services.outbox.count)
+
+    def _on_full(self, error: StoreFull, is_last: bool) -> None:
+        """Take the turn again at once if less of it may fit. Otherwise, back off."""
+        services, intake, cost = self.services, self._intake, self._store.refused_cost
+        if not cost:  # the disk has refused it
+            intake.narrow(self._breadth())
+            return self._refuse(error, _NO_ROOM.format(error))
+        # A cascade need not squeeze into the last of this room, as it has its own.
+        least = LARGE if intake.urgency is Urgency.PROGRESS and self._has_cascade() else 0
+        room, has_any_room = services.room, services.tables.fits(least, intake.urgency)
+        share = self._store.free(intake.urgency) / cost if has_any_room else 0.5
+        may_differ = (
+            room.tighten() or intake.narrow(self._breadth(), share) or room.blame_largest(cost)
+        )
+        if may_differ and has_any_room and not is_last:
+            intake.take_back()
+        else:
+            self._refuse(error, _NO_ROOM.format(error))
 
     def _refuse(self, error: StoreFull | CodecFailed, why: str) -> None:
         for request, reply, _ in self._intake.fail(why, self.services.batch.now.uptime):

@@ -16,7 +16,7 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import keys, repeats
-from durable_actors.runtime.tables.messages import Message
+from durable_actors.runtime.tables.messages import Message, StopChildren
 from durable_actors.runtime.tables.rows import Meta, Origin, PendingActivity, Record, Schedule, Term
 from durable_actors.store.view import View
 
@@ -225,9 +225,9 @@ class Tables(Generic[V]):
     def alarms(self, clock: bytes) -> Iterator[tuple[float, int]]:
         return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(clock))
 
-    def messages(self, start: int = 0) -> Iterator[tuple[int, Message]]:
+    def messages(self, start: int = 0) -> Iterator[tuple[int, Message | StopChildren]]:
         for key, data in self.store.scan(keys.OUTBOX, start.to_bytes(8)):
-            yield int.from_bytes(key), self.pipeline.reader(Message)(data)
+            yield int.from_bytes(key), self.pipeline.reader(Message | StopChildren)(data)
 
     def last_message(self) -> int:
         return next(

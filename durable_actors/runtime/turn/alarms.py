@@ -40,11 +40,11 @@ class Alarms:
             self._horizon = self._heap[-1][0] if len(self._heap) == PAGE else float("inf")
         return self._heap[0][0] if self._heap else None
 
-    def pop_due(self, now: float) -> list[int]:
+    def pop_due(self, now: float, most: int = PAGE) -> list[int]:
         """At most a page, so that a backlog does not make one endless turn."""
         self.earliest()  # reads the next page from the store, if the last is used up
         heap, numbers = self._heap, list[int]()
-        while heap and heap[0][0] <= now and len(numbers) < PAGE:
+        while heap and heap[0][0] <= now and len(numbers) < min(most, PAGE):
             numbers.append(heapq.heappop(heap)[1])
         return numbers
 

@@ -2,48 +2,276 @@
 
 A message is mostly handled in the commit that posts it. But two instances that signal each other
 for ever must not hold a commit up, so past a budget, messages are stored for later turns.
+
+A stored message whose delivery does not fit in the store is *passed over*, and so are those that
+must not overtake it. They keep their places, and the others go on.
+
+The news that a child has been stopped goes ahead of the stored stops of its siblings, or a cascade
+would need room for all that news at once. It never goes ahead of a signal.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from itertools import islice
 
-from durable_actors.runtime.tables.messages import Message
-from durable_actors.runtime.tables.writing import WritableTables
+from durable_actors.model.errors import WorkflowCancelled
+from durable_actors.model.events import CallCompleted, CallFailed
+from durable_actors.model.failures.failure import Failure
+from durable_actors.model.limits import Urgency
+from durable_actors.runtime.tables.messages import (
+    Deliver,
+    Message,
+    PackedStop,
+    Rejoin,
+    Settle,
+    StartChild,
+    StopChild,
+    StopChildren,
+)
+from durable_actors.runtime.tables.rows import CallRef
+from durable_actors.runtime.tables.writing import CHILD_BYTES, WritableTables
+from durable_actors.runtime.turn.room import LARGE, MESSAGES, StoreRoom
+from durable_actors.store.store import cost_of
 
 MESSAGES_PER_TURN = 2_000
+#: How many stops are stored in one row.
+_STOPS_PER_ROW = 500
+#: The rows that a new instance has.
+_CHILD_ROWS = 6
+_READ_AHEAD = 100
 
 
 class Outbox:
-    def __init__(self, tables: WritableTables, is_offline: bool) -> None:
-        self._tables, self._is_offline = tables, is_offline
-        #: Those to be handled in this turn.
+    def __init__(self, tables: WritableTables, room: StoreRoom, is_offline: bool) -> None:
+        self._tables, self._room, self._is_offline = tables, room, is_offline
+        #: Those to be handled in this turn, and how many that have been in all.
         self.due: deque[Message] = deque()
+        self.count = 0
         self._budget = 0
-        self._last_stored = tables.last_message()
-
-    @property
-    def has_stored(self) -> bool:
-        return self._last_stored > 0
-
-    def begin(self, take_stored: bool) -> None:
-        self._budget = 0 if self._last_stored or self._is_offline else MESSAGES_PER_TURN
-        if self._last_stored and take_stored:
-            for position, message in list(islice(self._tables.messages(), MESSAGES_PER_TURN)):
-                self._tables.put_message(position, None)
-                self.due.append(message)
-                if position == self._last_stored:
-                    self._last_stored = 0
-
-    def post(self, message: Message) -> None:
-        if self._budget:
-            self._budget -= 1
-            self.due.append(message)
-        else:
-            self._last_stored += 1
-            self._tables.put_message(self._last_stored, message)
+        #: Whether `post` must look at a message before it lets it through.
+        self._is_choosy = False
+        #: How many stops this turn has taken from the store whose news has not been posted.
+        self._news_budget = 0
+        #: No signal is stored after this position.
+        self._last_signal = max(
+            (position for position, each in tables.messages() if isinstance(each, Deliver)),
+            default=0,
+        )
+        self.roll_back()
 
     def roll_back(self) -> None:
         self.due.clear()
+        self._stops: list[StopChild] = []
         self._last_stored = self._tables.last_message()
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Try those that were passed over once more."""
+        #: The first position that has not been looked at.
+        self._next = 1
+        #: Of those that were passed over: each start by the child's id, with its position and
+        #: call; how many of them each parent has; and by target, the senders of signals.
+        self._starts: dict[str, tuple[int, CallRef]] = {}
+        self._parents = Counter[int]()
+        self._signals: dict[str, set[int]] = {}
+        self._has_passed_over = False
+
+    @property
+    def has_stored(self) -> bool:
+        return self._next <= self._last_stored
+
+    def begin(self, take_stored: bool, most: int) -> None:
+        most, self.count, self._news_budget = min(most, MESSAGES_PER_TURN), 0, 0
+        if not self._last_stored:
+            self._last_signal = 0
+        self._budget = 0 if self._next <= self._last_stored or self._is_offline else most
+        self._is_choosy = self._has_passed_over or self._room.urgency < Urgency.PROGRESS
+        if self._last_stored and take_stored and self.has_stored:
+            self._take_stored(most)
+
+    def post(self, message: Message) -> None:
+        if self._budget and not (self._is_choosy and self._must_wait(message)):
+            self._budget -= 1
+            self.count += 1
+            self.due.append(message)
+            return
+        if self._news_budget and self._may_go_ahead(message):
+            self._news_budget -= 1
+            self.due.append(message)
+            return
+        self._budget = 0  # so that none overtakes it
+        if isinstance(message, StopChild):
+            self._stops.append(message)
+            return
+        self.flush()
+        self._store(message)
+        if isinstance(message, StartChild):
+            self._tables.promise(CHILD_BYTES + len(message.command.arguments))
+
+    def flush(self) -> None:
+        """Store the stops that wait. They are packed, so that a wide cascade takes little room."""
+        if self._stops:
+            stops, self._stops = list(map(self._packed, self._stops)), []
+            for first in range(0, len(stops), _STOPS_PER_ROW):
+                self._store(StopChildren.of(stops[first : first + _STOPS_PER_ROW]))
+
+    def _packed(self, stop: StopChild) -> PackedStop:
+        number = self._tables.number_of(stop.id) or 0
+        is_known = (record := self._tables.record(number)) and record.parent == stop.parent
+        return PackedStop(stop.parent, number if is_known else stop.id, stop.terminate)
+
+    def _unpacked(self, stops: list[PackedStop]) -> Iterator[StopChild]:
+        for parent, child, terminate in stops:
+            if isinstance(child, str):
+                yield StopChild(parent, child, terminate)
+            elif (record := self._tables.record(child)) is not None:
+                yield StopChild(parent, record.id, terminate)
+
+    def on_closed(self, instance_id: str) -> None:
+        """A signal that waits for room needs none to be refused."""
+        for sender in self._signals.get(instance_id, ()):
+            self._room.doubt(sender)
+
+    def _store(self, message: Message | StopChildren) -> None:
+        self._last_stored += 1
+        self._tables.put_message(self._last_stored, message)
+        if isinstance(message, Deliver):
+            self._last_signal = max(self._last_signal, self._last_stored)
+            self._news_budget = 0
+
+    def _may_go_ahead(self, message: Message) -> bool:
+        is_news = isinstance(message, Settle) and isinstance(message.event, CallFailed)
+        return is_news and self._last_signal < self._next
+
+    def _must_wait(self, message: Message) -> bool:
+        if self._room.urgency < Urgency.PROGRESS and not _is_part_of_stopping(message):
+            return True
+        return self._is_behind(message)
+
+    def _is_behind(self, message: Message) -> bool:
+        """Whether it must not overtake one that was passed over."""
+        match message:
+            case Deliver(sender, target):
+                return target in self._starts or sender.number in self._signals.get(target, ())
+            case StartChild() | Rejoin():
+                return message.command.id in self._starts
+            case StopChild():
+                return message.id in self._starts
+        return False
+
+    def _take_stored(self, most: int) -> None:
+        for position, message in islice(self._stored(), MESSAGES_PER_TURN):
+            if isinstance(message, StopChild):  # as format 1 stores them
+                message = StopChildren.of([self._packed(message)])
+            if isinstance(message, StopChildren):
+                stops = message.stops()
+                now, later = stops[: most - self.count], stops[most - self.count :]
+                self._tables.put_message(position, StopChildren.of(later) if later else None)
+                self.due += map(self._in_place_of, self._unpacked(now))
+                self.count += len(now)
+                self._news_budget += len(now)
+                if later:
+                    return
+            elif self._has_passed_over and self._is_behind(message):
+                self._pass_over(position, message)
+            elif self._room.take(cost := self._cost(message), self._is_checked(message)):
+                self._tables.put_message(position, None)
+                self.due.append(message)
+                self.count += 1
+            elif self.count:
+                return  # it may fit at the head of the next turn
+            else:
+                self._pass_over(position, message)
+                self._claim(message, cost)
+            self._next = position + 1
+            if self.count >= most:
+                break
+        if not self.has_stored and not self._has_passed_over:
+            self._next, self._last_stored = 1, 0
+
+    def _stored(self) -> Iterator[tuple[int, Message | StopChildren]]:
+        """They are read a few at a time, since making room for one may fold the store."""
+        while self.has_stored:
+            page, size = [], 0
+            for row in self._tables.messages(self._next):
+                page.append(row)
+                size += _size(row[1])
+                if len(page) == _READ_AHEAD or size >= LARGE or row[0] == self._last_stored:
+                    break
+            if not page:
+                self._next = self._last_stored + 1
+            yield from page
+
+    def _in_place_of(self, stop: StopChild) -> Message:
+        """A child that has found no room to start needs none to stop: it is never started."""
+        position, parent = self._starts.get(stop.id, (0, None))
+        if parent is None or parent != stop.parent:
+            return stop
+        del self._starts[stop.id]
+        self._tables.put_message(position, None)
+        self._parents[parent.number] -= 1
+        if not self._parents[parent.number]:
+            self._room.doubt(parent.number)
+        error = WorkflowCancelled(f"instance {stop.id!r} was cancelled before it started")
+        return Settle(parent.number, parent.run, CallFailed(parent.call, Failure.of(error)))
+
+    def _is_checked(self, message: Message) -> bool:
+        is_urgent = self._room.urgency < Urgency.PROGRESS
+        return isinstance(message, StartChild) or (is_urgent and not _is_part_of_stopping(message))
+
+    def _cost(self, message: Message) -> int:
+        size = _size(message)
+        if isinstance(message, StartChild):
+            return cost_of(size, _CHILD_ROWS) + CHILD_BYTES
+        if (cost := cost_of(size, 1)) < LARGE:
+            return cost
+        number = message.number if isinstance(message, Settle) else None
+        if isinstance(message, Deliver):
+            number = self._tables.number_of(message.target)
+        record = None if number is None else self._tables.record(number)
+        return cost if record is not None and record.status.is_open else 0
+
+    def _pass_over(self, position: int, message: Message) -> None:
+        self._has_passed_over = self._is_choosy = True
+        if isinstance(message, StartChild) and message.command.id not in self._starts:
+            self._starts[message.command.id] = position, message.parent
+            self._parents[message.parent.number] += 1
+        elif isinstance(message, Deliver):
+            self._signals.setdefault(message.target, set()).add(message.sender.number)
+
+    def _claim(self, message: Message, cost: int) -> None:
+        """The claim is that of the instance whose call waits for the message."""
+        size = f"({_size(message):,} bytes)"
+        match message:
+            case StartChild(parent, _, command):
+                number, what = parent.number, f"its child {command.id!r} {size}"
+            case Deliver(sender, target, signal):
+                number, what = sender.number, f"its signal {signal.name!r} to {target!r} {size}"
+            case Settle():
+                number, what = message.number, f"the result of its child {size}"
+            case _:
+                number, what = 0, ""
+        is_to_blame = cost >= LARGE or isinstance(message, StartChild)
+        if not self._room.has_claim(number, MESSAGES):
+            self._room.claim(number, MESSAGES, cost, what if is_to_blame else None)
+
+
+def _size(message: Message | StopChildren) -> int:
+    match message:
+        case StartChild():
+            return len(message.command.arguments)
+        case Deliver():
+            return len(message.signal.value)
+        case Settle(event=CallCompleted(value=value)):
+            return len(value)
+        case Settle(event=CallFailed(failure=failure)):
+            return len(str(failure))
+    return 0
+
+
+def _is_part_of_stopping(message: Message) -> bool:
+    if isinstance(message, Settle):
+        return not isinstance(message.event, CallCompleted)
+    return not isinstance(message, StartChild | Rejoin | Deliver)

@@ -1,0 +1,389 @@
+"""What does not fit in the store waits alone, and a full store can always be stopped and purged."""
+
+import contextlib
+import threading
+from collections import Counter
+from random import Random
+
+import pytest
+
+from durable_actors import (
+    Blocked,
+    Context,
+    Engine,
+    Retention,
+    Retry,
+    activity,
+    workflow,
+)
+from durable_actors.runtime.loop import intake
+from durable_actors.runtime.turn import outbox, room
+from durable_actors.store.store import Store
+from tests.runtime.test_full_store import MIB, fill, small_disk  # noqa: F401
+from tests.waiting import until
+
+pytestmark = pytest.mark.no_audit
+
+runs = Counter()
+gate = threading.Event()
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(intake, "RETRY_COMMIT", 0.02)
+    monkeypatch.setattr(room, "PATIENCE", 0.0)
+    monkeypatch.setattr(room, "LOOK_EVERY", (0.01, 0.05))
+    runs.clear()
+    gate.set()
+    yield
+    gate.set()
+
+
+@pytest.fixture
+def records(monkeypatch):
+    """The size of each commit."""
+    sizes, append = [], Store._append_record
+
+    def counted(store, key, record):
+        append(store, key, record)
+        sizes.append(len(record))
+
+    monkeypatch.setattr(Store, "_append_record", counted)
+    return sizes
+
+
+def noise(size):
+    return Random(size).randbytes(size)
+
+
+@activity
+def produce(size: int) -> bytes:
+    runs[size] += 1
+    gate.wait(50)
+    return noise(size)
+
+
+@activity
+def measure(value: bytes) -> int:
+    return len(value)
+
+
+@activity(retry=Retry(attempts=None, first_delay=0.001, max_delay=0.001))
+def upload(value: bytes) -> int:
+    runs["upload"] += 1
+    if not gate.is_set():
+        raise OSError("offline")
+    return len(value)
+
+
+@activity
+def linger(value: bytes) -> None:
+    runs["linger"] += 1
+    gate.wait(50)
+
+
+@workflow
+async def by_result(ctx: Context, size: int) -> int:
+    return len(await produce(size))
+
+
+@workflow
+async def by_command(ctx: Context, size: int) -> int:
+    await ctx.sleep(0)
+    return await measure(noise(size))
+
+
+@workflow
+async def by_close(ctx: Context, size: int) -> bytes:
+    return noise(size)
+
+
+@workflow
+async def count(ctx: Context, value: bytes) -> int:
+    return len(value)
+
+
+@workflow
+async def by_child(ctx: Context, size: int) -> int:
+    return await count(noise(size))
+
+
+@workflow
+async def listen(ctx: Context) -> list[int]:
+    return [len(await ctx.receive("value")) for _ in range(2)]
+
+
+@workflow
+async def by_signal(ctx: Context, size: int) -> None:
+    await ctx.gather(*(ctx.send("listener", "value", noise(each)) for each in (size, 1)))
+
+
+@workflow
+async def by_childs_result(ctx: Context, size: int) -> int:
+    return len(await by_close(size))
+
+
+@workflow
+async def uploads(ctx: Context, size: int) -> int:
+    return await upload(noise(size))
+
+
+@workflow
+async def lingers(ctx: Context, size: int) -> None:
+    await linger(noise(size))
+
+
+@workflow
+async def wait(ctx: Context, value: bytes = b"") -> None:
+    await ctx.receive("go")
+
+
+@workflow
+async def tree(ctx: Context, width: int, depth: int = 1) -> None:
+    child = tree(width, depth - 1) if depth > 1 else wait()
+    await ctx.gather(*(ctx.call(child) for _ in range(width)))
+
+
+CODE = (
+    *(produce, measure, upload, linger, count, listen, uploads, lingers, wait, tree),
+    *(by_result, by_command, by_close, by_child, by_signal, by_childs_result),
+)
+
+
+def blocked(handle):
+    return until(lambda: (info := handle.info()).status == "blocked" and info.reason)
+
+
+def outcome(handle):
+    until(lambda: handle.info().status == "completed")
+    return handle.result()
+
+
+def others_go_on(engine):
+    small = [engine.start(call(10)) for call in (by_result, by_child, by_childs_result)]
+    assert [handle.result(20) for handle in small] == [10] * 3
+
+
+def counts(engine):
+    return Counter({str(status): n for status, n in engine.status().instances.items() if n})
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (by_result, "the result of activity 'produce' (3,145,733 bytes)"),
+        (by_command, "its next step, which writes 3,145,7"),
+        (by_close, "its next step, which writes 3,145,7"),
+        (by_child, "and starts 1 child"),
+    ],
+)
+def test_what_can_never_fit_blocks_its_instance_alone_until_the_store_is_larger(
+    open_engine, call, cause
+):
+    open_engine(*CODE, max_size=4 * MIB).start(call(3 * MIB), id="big")
+    for _ in range(2):
+        engine = open_engine(*CODE, max_size=4 * MIB)
+        until(lambda: cause in engine.get("big").info().reason)  # noqa: B023
+        others_go_on(engine)
+        with pytest.raises(Blocked, match="the store has no room"):
+            engine.get("big").result()
+    engine = open_engine(*CODE, max_size=32 * MIB)
+    assert outcome(engine.get("big")) in (3 * MIB, noise(3 * MIB))
+
+
+@pytest.mark.parametrize("call", [by_result, by_command, by_close, by_child])
+def test_it_carries_on_by_itself_once_a_purge_has_made_room(open_engine, call):
+    engine = open_engine(*CODE, max_size=8 * MIB)
+    for _ in range(62):
+        engine.start(count(noise(100_000)), tags={"old": "yes"}).result()
+    big = engine.start(call(MIB + 200_000))
+    blocked(big)
+    others_go_on(engine)
+    assert big.info().status == "blocked"
+    engine.purge(tags={"old": "yes"})
+    assert outcome(big) in (MIB + 200_000, noise(MIB + 200_000))
+    assert runs[MIB + 200_000] == (call is by_result)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (by_child, "its child"),
+        (by_signal, "its signal 'value' to 'listener'"),
+        (by_childs_result, "the result of its child"),
+    ],
+)
+@pytest.mark.parametrize("relief", ["room", "terminate"])
+def test_a_stored_message_that_does_not_fit_is_passed_over(
+    open_engine, store, monkeypatch, call, cause, relief
+):
+    with monkeypatch.context() as patch:
+        # The engine stores the large message, and stops before it has delivered it.
+        patch.setattr(outbox.Outbox, "_take_stored", lambda box, most: None)
+        patch.setattr(outbox, "MESSAGES_PER_TURN", int(call is by_childs_result))
+        engine = open_engine(*CODE, max_size=64 * MIB)
+        engine.start(listen(), id="listener")
+        engine.start(call(2 * MIB), id="big")
+        engine.close()
+    engine = open_engine(*CODE, max_size=7 * MIB)
+    assert cause in blocked(engine.get("big"))
+    others_go_on(engine)
+    if relief == "terminate":
+        engine.get("big").terminate()
+        engine.get("listener").terminate()
+        until(lambda: not engine._parts.driver.loop.services.room.claims)
+        engine.close()
+        with contextlib.closing(Store(store)) as opened:
+            assert not list(opened.scan(b"p"))
+        return
+    engine = open_engine(*CODE, max_size=64 * MIB)
+    if call is by_signal:
+        assert outcome(engine.get("listener")) == [2 * MIB, 1]
+    assert outcome(engine.get("big")) in (2 * MIB, None)
+
+
+def test_results_that_fit_only_one_at_a_time_all_get_in_and_none_runs_twice(
+    open_engine, monkeypatch
+):
+    monkeypatch.setattr(room, "PATIENCE", 60.0)
+    gate.clear()
+    engine = open_engine(*CODE, max_size=4 * MIB, retention=Retention(count=0), threads=8)
+    sizes = [MIB + n for n in range(8)]
+    engine.start_many(by_result(size) for size in sizes)
+    until(lambda: len(runs) == 8)
+    gate.set()
+    until(lambda: "blocked" in (left := counts(engine)) or not left)
+    assert (counts(engine), runs) == ({}, dict.fromkeys(sizes, 1))
+
+
+def test_results_that_wait_for_room_take_bounded_memory(open_engine, monkeypatch):
+    monkeypatch.setattr(room, "MOST_WAITING_BYTES", 5 * MIB)
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    first, second = (engine.start(by_result(3 * MIB + n)) for n in range(2))
+    blocked(first), blocked(second)
+    late = engine.start(by_result(10))
+    assert [queue.waiting for queue in engine.status().queues] == [1]
+    first.terminate()
+    assert late.result(20) == 10
+
+
+@pytest.mark.parametrize("how", ["cancel", "terminate"])
+def test_an_instance_whose_result_does_not_fit_can_be_stopped(open_engine, how):
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    big = engine.start(by_result(3 * MIB))
+    blocked(big)
+    getattr(big, how)()
+    until(lambda: big.info().status in ("cancelled", "terminated"))
+    big.purge()
+    until(lambda: not engine._parts.driver.loop.services.room.claims)
+
+
+def test_resuming_does_not_hide_that_there_is_still_no_room(open_engine):
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    for call in (by_result, by_command):
+        big = engine.start(call(3 * MIB))
+        reason = blocked(big)
+        big.resume()
+        assert blocked(big) == reason
+
+
+def test_large_arguments_are_not_written_again_for_each_attempt(open_engine, records):
+    gate.clear()
+    engine = open_engine(*CODE)
+    engine.start(uploads(100_000), id="a")
+    until(lambda: runs["upload"] > 20)
+    engine = open_engine(*CODE)
+    gate.set()
+    assert engine.get("a").result() == 100_000
+    assert sum(size >= 100_000 for size in records) == 2  # the call, and its first failure
+
+
+def test_a_cancel_needs_no_room_for_the_arguments_of_the_running_activity(open_engine):
+    gate.clear()
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    handle = engine.start(lingers(MIB))
+    until(lambda: runs["linger"])
+    fill(engine, lambda: count(noise(20_000)))
+    handle.cancel()
+    gate.set()
+    until(lambda: handle.info().status in ("cancelled", "completed"))
+
+
+def test_a_fan_out_that_cannot_fit_starts_no_child_and_leaves_the_store_to_the_others(open_engine):
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    assert "starts 5,000 children" in blocked(engine.start(tree(5_000)))
+    assert counts(engine) == {"blocked": 1}
+    others_go_on(engine)
+
+
+@pytest.mark.parametrize("how", ["cancel", "terminate"])
+@pytest.mark.parametrize(("width", "depth", "size"), [(500, 1, 3), (1, 200, 2), (4, 4, 2)])
+def test_a_full_store_stops_and_purges_a_wide_or_deep_tree(open_engine, how, width, depth, size):
+    engine = open_engine(*CODE, max_size=size * MIB)
+    root, total = engine.start(tree(width, depth)), sum(width**n for n in range(depth + 1))
+    until(lambda: counts(engine) == {"running": total})
+    others = len(fill(engine, lambda: wait(noise(5_000)), 2))
+    engine = open_engine(*CODE, max_size=size * MIB)
+    getattr(engine.get(root.id), how)()
+    until(lambda: counts(engine)["running"] == others and len(counts(engine)) == 2)
+    assert engine.purge(all=True) == total
+
+
+@pytest.mark.parametrize("how", ["cancel", "terminate"])
+def test_a_cascade_goes_on_while_all_other_work_rests(open_engine, monkeypatch, how, caplog):
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 50)
+    engine = open_engine(*CODE, max_size=8 * MIB)
+    root = engine.start(tree(400))
+    until(lambda: counts(engine) == {"running": 401})
+    gate.clear()
+    engine.start(uploads(10))
+    until(lambda: runs["upload"])
+    for _ in range(20):
+        engine.start(wait(noise(100_000)))
+    engine = open_engine(*CODE, max_size=2 * MIB)  # which it is over already
+    until(lambda: "Work rests" in caplog.text)
+    getattr(engine.get(root.id), how)()
+    until(lambda: counts(engine)["running"] == 21)
+
+
+def test_the_commit_that_terminates_a_wide_parent_is_small(open_engine, monkeypatch, records):
+    engine = open_engine(*CODE)
+    parent = engine.start(tree(1_000))
+    until(lambda: counts(engine) == {"running": 1_001})
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 1)
+    records.clear()
+    parent.terminate()
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 300)
+    until(lambda: counts(engine) == {"terminated": 1_001})
+    assert records[0] < 2_000
+
+
+@pytest.mark.parametrize("size", [0, 300, 1_850])
+def test_every_instance_on_a_full_disk_can_be_stopped(small_disk, size):  # noqa: F811
+    (small_disk / "ballast").write_bytes(bytes(8 * MIB))
+    with Engine(small_disk / "state", CODE) as engine:
+        handles = fill(engine, lambda: wait(bytes(size)), 20)
+        for n, handle in enumerate(handles):
+            handle.cancel() if n % 2 else handle.terminate()
+        assert engine.purge(all=True) == len(handles) > 200
+        engine.start(wait())
+
+
+def test_purging_a_parent_does_not_rewrite_a_row_for_each_child(open_engine, records):
+    @workflow
+    async def batch(ctx: Context) -> None:
+        await ctx.gather(*(count(b"") for _ in range(1_000)))
+        await ctx.receive("go")
+
+    engine = open_engine(*CODE, batch, retention=Retention(count=0))
+    parent = engine.start(batch())
+    until(lambda: counts(engine)["completed"] == 1_000)
+    engine = open_engine(*CODE, batch, retention=Retention(count=0))
+    until(lambda: engine._parts.driver.loop.services.sweep.due == float("inf"))
+    engine = open_engine(*CODE, batch)
+    records.clear()
+    engine.get(parent.id).terminate()
+    engine.get(parent.id).purge()
+    assert max(records) < 4_000
+    engine = open_engine(*CODE, retention=Retention(count=0))
+    until(lambda: not counts(engine))
