@@ -1,7 +1,15 @@
+from random import Random
+
 import pytest
 
 from durable_actors import Context, NotFound, Refused, Retention, StoreFull, activity, workflow
+from durable_actors.client import arguments
+from durable_actors.model.info import Status
+from durable_actors.model.settings import Settings
 from durable_actors.runtime.instances import purging
+from durable_actors.runtime.tables import keys
+from durable_actors.testing.stage import Stage
+from durable_actors.workflow.registry import Registry
 from tests.waiting import until, waiting_on
 
 DAY = 86_400
@@ -161,3 +169,28 @@ def test_a_purge_with_no_filter_needs_all(open_engine, given):
     with pytest.raises(Refused, match="pass all=True"):
         engine.purge(**given)
     assert engine.purge(all=True) == 1
+
+
+@workflow
+async def spread(ctx: Context, size: int) -> None:
+    await ctx.gather(*(quick(n) for n in range(size)))
+
+
+@pytest.mark.no_audit
+@pytest.mark.parametrize("retention", [Retention(count=10), Retention(age=0.001)])
+@pytest.mark.parametrize("calls", [[quick()] * 400, [spread(400)], [spread(19)] * 20])
+def test_retention_keeps_up_when_every_turn_closes_hundreds(store, clock, retention, calls):
+    settings = Settings(retention=retention)
+    stage = Stage(store, clock, Registry([quick, spread]), settings, Random(0))
+    tables, stored = stage.loop.services.tables, []
+    try:
+        for _ in range(16):
+            request = arguments.Starting([(None, call) for call in calls]).request
+            stage.loop.requests.append((request, lambda answer: None, None))
+            stage.turn(lambda: None, lambda: None)
+            clock.advance(0.01)
+            stored.append(sum(map(tables.count, Status)))
+        assert max(stored) <= 4 * 401, stored
+        assert len(list(tables.store.scan(keys.BLOCKS))) <= 3 < stage.loop.cache.last_number / 1024
+    finally:
+        stage.crash()

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import logging
 import math
-from itertools import islice
 
 from durable_actors.model.errors import Refused
 from durable_actors.model.info import Status
@@ -31,6 +30,10 @@ from durable_actors.runtime.visibility import describe, listing
 
 #: Instances deleted in one commit. It must fit in the room that a full store keeps for purges.
 PAGE = 100
+#: A sweep takes this many for each that has joined the queue since the last, so as to keep up.
+_PER_ARRIVAL = 2
+#: About the room that deleting an instance takes, until that is folded.
+_PURGE_BYTES = 2_000
 
 _OPEN = frozenset(status for status in Status if status.is_open)
 _REVIVABLE = _OPEN | {Status.FAILED}
@@ -78,6 +81,13 @@ def on_purge_matching(cache: Cache, request: PurgeMatching, reply: Reply) -> Non
     services.batch.answer(request, reply, tally)
 
 
+def is_sweep_due(services: Services) -> bool:
+    """Under load it does not wait for its alarm, since a small store could fill meanwhile."""
+    retention = services.settings.retention
+    is_busy = services.tables.newly_done >= PAGE and retention is not None and retention.purges
+    return is_busy or services.sweep.due <= services.batch.now.uptime
+
+
 def request_sweep(services: Services) -> None:
     """It goes the way of a client's purge, so that it too works in a full store."""
     services.sweep.clear()
@@ -88,12 +98,15 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
     services = cache.services
     tables, retention = services.tables, services.settings.retention
     assert retention is not None
-    is_requeuing = tables.requeue_more(PAGE)
-    if is_requeuing:
+    most, tables.newly_done = _PER_ARRIVAL * tables.newly_done, 0
+    if services.room.is_rationed:
+        most = min(most, tables.store.free(services.room.urgency) // _PURGE_BYTES)
+    most = max(most, PAGE)
+    if tables.requeue_more(most):
         services.batch.add(PlanSweep(0.0))
     excess = -math.inf if retention.count is None else tables.done_count() - retention.count
     age = math.inf if retention.seconds is None else retention.seconds
-    page = list(islice(tables.done(), PAGE))
+    page = tables.oldest_done(most)
     for index, (done_at, number) in enumerate(page):
         if index >= excess and done_at + age > services.batch.now.uptime:
             services.batch.add(PlanSweep(done_at + age))
@@ -109,7 +122,7 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
             tables.set_aside(record.parent.number, number, done_at)
         else:
             _prune(cache, number, Tally(0, None))
-    services.batch.add(PlanSweep(0.0 if len(page) == PAGE else math.inf))
+    services.batch.add(PlanSweep(0.0 if len(page) == most else math.inf))
 
 
 def _is_needed(services: Services, record: Record, statuses: frozenset[Status]) -> bool:

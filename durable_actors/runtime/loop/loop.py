@@ -213,7 +213,7 @@ class Loop:
         if is_working and services.room.due <= now.uptime:
             self._review_claims()
         services.outbox.begin(is_working or intake.is_cascading, intake.width)
-        if services.sweep.due <= now.uptime and not services.is_offline:
+        if purging.is_sweep_due(services) and not services.is_offline:
             purging.request_sweep(services)
         if not services.is_offline:
             self._expiry.ask_if_due()

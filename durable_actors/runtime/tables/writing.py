@@ -58,6 +58,12 @@ class WritableTables(Tables[Store]):
         #: How many instances have each status, if that has been read.
         self._counts: dict[str, int] | None = None
         self._promised = 0
+        #: How many instances have joined retention's queue since it last looked.
+        self.newly_done = 0
+        #: No key of that queue is lower. A scan from its beginning would pass every deleted row.
+        self._done_from = bytes(1)
+        #: The blocks of numbers that this commit has deleted an instance from.
+        self._thinned: set[int] = set()
 
     def _put(self, table: bytes, key: bytes, row: object, number: int, run: int = 0) -> None:
         self.store.put(table, key, _encode(self.pipeline.write(row, number, run)))
@@ -99,7 +105,7 @@ class WritableTables(Tables[Store]):
 
     def roll_back(self) -> None:
         """Forget what was worked out from writes that the store has not taken."""
-        self._counts, self._promised = None, 0
+        self._counts, self._promised, self._done_from = None, 0, bytes(1)
         self._counted()
 
     def put_meta(self, meta: Meta) -> None:
@@ -112,6 +118,8 @@ class WritableTables(Tables[Store]):
                     self.store.put(keys.COUNTS, status.encode(), counts[status].to_bytes(8))
             self._recounts.clear()
             self._keep_reserve(counts)
+        while self._thinned:
+            self._drop_block_if_empty(self._thinned.pop())
         self.store.put(keys.META, b"", _encode(meta))
         self.pipeline.end_writes()
 
@@ -156,6 +164,8 @@ class WritableTables(Tables[Store]):
             if old.done_at is not None and old.parent is not None and not was_queued:
                 aside = keys.SET_ASIDE + old.parent.number.to_bytes(8)
                 self.move_alarm(aside, number, old.done_at, None)
+        if new is _NO_RECORD:
+            self._thinned.add(number // keys.BLOCK)
         terms = new.terms()
         for term in old.terms() ^ terms:
             self.store.put(keys.index_of(term), key, b"" if term in terms else None)
@@ -264,6 +274,14 @@ class WritableTables(Tables[Store]):
             times = [wall, *(keys.SPAN.unpack(known) if known else ())]
             self.store.put(keys.BLOCKS, block.to_bytes(8), keys.SPAN.pack(min(times), max(times)))
 
+    def _drop_block_if_empty(self, block: int) -> None:
+        # The numbers that share seven bytes are scanned apart, so no scan runs on past the block.
+        for first in reversed(range(block * keys.BLOCK, (block + 1) * keys.BLOCK, 256)):
+            start = first.to_bytes(8)
+            if next(self.store.scan(keys.RECORDS, start, within=start[:7]), None):
+                return
+        self.store.put(keys.BLOCKS, block.to_bytes(8), None)
+
     def put_schedule_id(self, schedule_id: str, number: int) -> None:
         self.store.put(keys.SCHEDULE_IDS, schedule_id.encode(), number.to_bytes(8))
 
@@ -281,9 +299,17 @@ class WritableTables(Tables[Store]):
         if old is not None and self.store.get(keys.DONE, keys.ALARM_KEY.pack(old, number)) is None:
             old = None
         self.move_alarm(keys.DONE, number, old, new)
+        if new is not None:
+            self.newly_done += 1
+            self._done_from = min(self._done_from, keys.ALARM_KEY.pack(new, 0))
         count = self.done_count() + (new is not None) - (old is not None)
         self.store.put(keys.DONE, b"", count.to_bytes(8))
         return old is not None
+
+    def oldest_done(self, most: int) -> list[tuple[float, int]]:
+        found = [key for key, _ in islice(self.store.scan(keys.DONE, self._done_from), most)]
+        self._done_from = found[0] if found else b"\xff"
+        return [keys.ALARM_KEY.unpack(key) for key in found]
 
     def set_aside(self, parent: int, number: int, done_at: float) -> None:
         self._move_done(number, done_at, None)
