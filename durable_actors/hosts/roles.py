@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from durable_actors.model import labels, requests, wire
-from durable_actors.model.errors import AlreadyExists, NotFound, Refused
+from durable_actors.model.errors import STORE_CONTENTS, AlreadyExists, NotFound, Refused
 from durable_actors.model.info import Info
 from durable_actors.model.limits import check_name
 from durable_actors.runtime.tables.reading import Tables
@@ -27,6 +27,14 @@ TAG = "durable.caller"
 
 def not_granted(role: str | None, request: requests.Request[Any]) -> Refused:
     return Refused(f"a key with the role {role!r} may not do this ({type(request).__name__})")
+
+
+def without_contents(answer: object) -> object:
+    """A caller hears that the store is full, but not whose instances fill it."""
+    if isinstance(answer, requests.Rejection) and answer.error == "StoreFull":
+        cause, found, _ = answer.message.partition(STORE_CONTENTS)
+        return replace(answer, message=f"{cause}Its operator must make room.") if found else answer
+    return answer
 
 
 class Caller:

@@ -118,6 +118,8 @@ class RequestService:
         self._answer(caller, ticket, confined.shown(answer))
 
     def _answer(self, caller: Connection, ticket: int, answer: object) -> None:
+        if caller.role == "caller":
+            answer = roles.without_contents(answer)
         # A closing engine says nothing, so that the client asks its successor.
         if not (isinstance(answer, requests.Rejection) and answer.error == "Unreachable"):
             caller.reply(ticket, wire.encode_answer(answer))

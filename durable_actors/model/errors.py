@@ -103,6 +103,10 @@ class StoreLocked(DurableError):
     """Another engine has the store open."""
 
 
+#: From these words on, a `StoreFull` tells of other people's instances.
+STORE_CONTENTS = "What takes the room:"
+
+
 class StoreFull(DurableError):
     """The store has no room for the write."""
 
