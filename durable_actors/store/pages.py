@@ -155,6 +155,27 @@ class Pages:
         elif keys and (keys[0] < low or (high is not None and keys[-1] >= high)):
             yield number
 
+    def sample(self, meta: MetaPage, root: int, most: int) -> Iterator[tuple[bytes, float, float]]:
+        """Keys from at most so many leaves, with each row's room and the rows it stands for."""
+        level, weight, seen = [root] * (root != _NO_PAGE), 1.0, set[int]()
+        while level:
+            if (stride := len(level) / most) > 1:
+                level, weight = [level[int(n * stride)] for n in range(most)], weight * stride
+            numbers, level = [number for number in level if number not in seen], []
+            seen.update(numbers)
+            for number in numbers:
+                page = self._read(number * meta.page_size, meta.page_size)
+                is_branch, nodes, _ = _nodes(page, number)
+                if is_branch:
+                    level += (node.size | node.flags << 32 for node in nodes)
+                    continue
+                filled = sum(_NODE.size + len(node.key) + len(node.body) for node in nodes)
+                for node in nodes:
+                    pages = (_NODE.size + len(node.key) + len(node.body)) / filled
+                    if node.flags & _BIG_VALUE:
+                        pages += -(-(node.size + _PAGE.size) // meta.page_size)
+                    yield node.key, pages * meta.page_size, weight
+
     def freed_since(self, meta: MetaPage, transaction: int) -> int:
         """How many bytes this transaction and the later ones have put on the free list."""
         waiting, pages = [meta.free_root] * (meta.free_root != _NO_PAGE), 0

@@ -24,7 +24,7 @@ _MOST_MARGIN = 4 * 1024 * 1024
 #: The map leaves up to this much address space, or the engine could not even purge.
 _WORKING_MEMORY = 64 * 1024 * 1024
 _MOST_HEADROOM = 2**34 if sys.maxsize > 2**32 else 2**27
-_NO_ADDRESSES = "its process has run out of address space"
+_NO_ADDRESSES = "its process has run out of address space", "raise that limit (ulimit -v)"
 
 
 class Reserve(NamedTuple):
@@ -48,8 +48,8 @@ class Space:
         self.file = file.open("r+b", buffering=0)
         self.max_size = max_size
         self.size = file.stat().st_size
-        #: Why the file could last not be made larger.
-        self.obstacle = ""
+        #: Why the file could last not be made larger, and what would let it.
+        self.obstacle, self.remedy = "", ""
 
     @property
     def capacity(self) -> int:
@@ -79,10 +79,11 @@ class Space:
 
     def note_limit(self) -> None:
         self.obstacle = f"it has reached max_size ({self.max_size:,} bytes)"
+        self.remedy = "raise max_size"
 
     def give_back(self, size: int) -> None:
         """Return to an earlier size, since what was added could not be mapped."""
-        self.size, self.obstacle = size, _NO_ADDRESSES
+        self.size, (self.obstacle, self.remedy) = size, _NO_ADDRESSES
         self.file.truncate(size)
 
     def cover(self, end: int) -> None:
@@ -94,13 +95,14 @@ class Space:
 
     def _allocate(self, size: int) -> bool:
         if not can_map(size - self.size + min(4 * size, _WORKING_MEMORY)):
-            self.obstacle = _NO_ADDRESSES
+            self.obstacle, self.remedy = _NO_ADDRESSES
             return False
         try:
             allocate(self.file.fileno(), size)
         except OSError as error:
             self.file.truncate(self.size)  # it may have got part of the way
             self.obstacle = f"its disk has no room ({error.strerror})"
+            self.remedy = "free some of the disk"
             return False
         return True
 

@@ -21,7 +21,7 @@ import msgspec
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
-from durable_actors.store import folder, head, inspection, keys
+from durable_actors.store import census, folder, head, inspection, keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
 from durable_actors.store.fold import Fold, trim, waste
@@ -42,6 +42,10 @@ _ROW_BYTES = 120 + 2 * keys.KEY_BYTES
 _COMMIT_BYTES = 64 * 1024
 
 _encode = msgspec.msgpack.Encoder().encode
+
+_MAKE_ROOM = "Purge instances or make room."
+#: What takes the room is worked out again after so many transactions, or this change of its size.
+_EXPLAINED_FOR, _EXPLAINED_WITHIN = 1_000, 0.1
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -119,6 +123,10 @@ class Store(View):
         #: What the last commit would have taken, if it failed for lack of room and no other cause.
         self.refused_cost = 0
         self._lacks_room = False
+        #: Says what takes the room, from some rows and the bytes in use. The store cannot know.
+        self.explain: Callable[[Iterator[census.Sample], int], str | None] = lambda *_: None
+        #: Its last answer, and the bytes and transactions at that time.
+        self._explained: tuple[str | None, int, int] | None = None
 
     def _migrate(self) -> None:
         """Bring a format 1 store to format 2. After a kill, the next opening carries on.
@@ -200,11 +208,7 @@ class Store(View):
 
     def fits(self, cost: int, urgency: Urgency) -> bool:
         """Whether the next commit has room for this, besides all that it is known to have."""
-        try:
-            self._make_room(self._admitted + cost, urgency)
-        except StoreFull:
-            return False
-        return True
+        return self._find_room(self._admitted + cost, urgency)
 
     def expect(self, cost: int) -> None:
         """Note that the next commit will take this much more."""
@@ -232,6 +236,8 @@ class Store(View):
         self._used += 2 * len(record) + _COMMIT_BYTES
         self._tail_bytes += len(record)
         self._tail_need += need
+        if pending.dropped:  # a purge, after which other rows may take the same room
+            self._explained = None
         self._tail.absorb(pending)
 
     def _append_record(self, key: bytes, record: bytes) -> None:
@@ -355,11 +361,15 @@ class Store(View):
         return False
 
     def _make_room(self, size: int, urgency: Urgency) -> None:
+        if not self._find_room(size, urgency):
+            raise self._out_of_room(size)
+
+    def _find_room(self, size: int, urgency: Urgency) -> bool:
         if self._shortfall(size, urgency) <= 0:
-            return
+            return True
         if size > max(self.space.limit, self.space.size):  # no fold could help
             self.space.note_limit()
-            raise self._out_of_room()
+            return False
         self._measure()
         while (short := self._shortfall(size, urgency)) > 0:
             if not self._grow(short):
@@ -371,8 +381,7 @@ class Store(View):
                     break
                 self._measure()
         # A purge is let in whenever it physically fits, since nothing else can make room.
-        if short > 0 and urgency is not Urgency.PURGING:
-            raise self._out_of_room()
+        return short <= 0 or urgency is Urgency.PURGING
 
     def _shortfall(self, size: int, urgency: Urgency) -> int:
         # A store that is over a lowered `max_size` must still be able to stop its instances.
@@ -432,7 +441,6 @@ class Store(View):
                     self._room = Room.CRAMPED
                     continue
                 if nudges == 2:
-                    self._measure_held()
                     raise self._out_of_room() from None
                 # Freed pages can be used again only two transactions later.
                 nudges += 1
@@ -452,7 +460,7 @@ class Store(View):
         except DAMAGE as error:
             raise StoreDamaged(f"the store at {self.path} cannot be written: {error}") from error
         except (lmdb.Error, OSError) as error:
-            raise self._full(f"its disk refused a write ({error})") from error
+            raise self._full(f"its disk refused a write ({error})", _MAKE_ROOM) from error
         self._head = new
         if self._shared.is_wide:
             self.space.cover(self._end_of_pages())
@@ -491,17 +499,32 @@ class Store(View):
     def _end_of_pages(self) -> int:
         return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
 
-    def _out_of_room(self) -> StoreFull:
+    def _out_of_room(self, wanted: int = 0) -> StoreFull:
         self._lacks_room = True
-        return self._full(self.space.obstacle)
-
-    def _full(self, why: str) -> StoreFull:
-        advice = "Purge instances or make room."
+        self._measure()
+        why, used = self.space.obstacle, self._used - self._held.size + self._tail_bytes
+        if wanted >= self.space.margin(Urgency.STOPPING):
+            why += f", and this write needs {wanted:,} free bytes"
         if self._held.size >= self.space.margin(Urgency.STOPPING):
-            advice = (
+            return self._full(
+                why,
                 f"A reader in process {self._held.process} keeps {self._held.size:,} free bytes "
-                "from being used again. Let it finish, or end it."
+                "from being used again. Let it finish, or end it.",
             )
+        if wanted > used:  # to empty the store would hardly help
+            return self._full(why, f"Write less at once, or {self.space.remedy}.")
+        contents = self._contents(used)
+        return self._full(why, f"{contents} Or {self.space.remedy}." if contents else _MAKE_ROOM)
+
+    def _contents(self, used: int) -> str | None:
+        text, used_then, serial = self._explained or (None, 0, 0)
+        is_old = self._head.serial > serial + _EXPLAINED_FOR
+        if is_old or abs(used - used_then) > _EXPLAINED_WITHIN * used:
+            text = self.explain(census.samples(self.space.file, self._layers[1:]), used)
+            self._explained = text, used, self._head.serial
+        return text
+
+    def _full(self, why: str, advice: str) -> StoreFull:
         return StoreFull(f"the store at {self.path} is full: {why}. {advice}")
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import zmq
 
-from durable_actors import BadValue, Refused, workflow
+from durable_actors import BadValue, Refused, StoreFull, workflow
 from durable_broker import Keyring
 from tests.waiting import kinds, until, waiting_on
 from tests.workflow.scene import echo
@@ -115,3 +115,22 @@ def test_revoking_a_key_cuts_its_live_connection(site):
             act()
     until(lambda: not engine.workers())
     assert len(list(engine.instances())) == 1
+
+
+@workflow
+async def stash(ctx, value: bytes):
+    await ctx.receive("never")
+
+
+def test_a_full_store_tells_a_caller_nothing_of_other_instances(site):
+    engine = site.open(stash, max_size=2 * 2**20)
+    engine.start(stash(bytes(400_000)), id="secret")
+    site.keyring.add("guest", "caller", site.store.parent / "guest", ["stash"])
+    told = []
+    for client in (site.client(), site.client(key_file=site.store.parent / "guest")):
+        with pytest.raises(StoreFull) as caught:
+            while True:
+                client.start(stash(bytes(100_000)))
+        told.append(str(caught.value))
+    assert "'secret'" in told[0]
+    assert told[1].endswith("free bytes. Its operator must make room.")

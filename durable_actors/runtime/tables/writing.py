@@ -16,7 +16,7 @@ from durable_actors.model.limits import Urgency
 from durable_actors.model.requests import HandlerResult
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
-from durable_actors.runtime.tables import keys, repeats
+from durable_actors.runtime.tables import keys, repeats, usage
 from durable_actors.runtime.tables.messages import Message, StopChildren
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import (
@@ -53,6 +53,7 @@ class WritableTables(Tables[Store]):
         super().__init__(store, pipeline)
         self._recounts: dict[str, int] = defaultdict(int)
         self._bases = repeats.Bases()
+        store.explain = partial(usage.explain, self)
         #: How many keys and stream items have been written since it was opened.
         self.expiring_rows = 0
         #: How many instances have each status, if that has been read.
