@@ -4,6 +4,10 @@ Changing the map's size ends every transaction in the process, and one can be be
 the newest state. So before its first write after a reader has come, while that reader's state is
 still the newest, the writer widens the map by more than it is likely to need. If that is not
 enough, the writer goes on and the reader is told to open the store again.
+
+A reader in another process keeps pages from being used again for as long as it is paused. When the
+writer needs those pages, it clears that reader's slot in LMDB's table. The reader looks at its slot
+before and after each read, so it is never misled by a page that has been overwritten.
 """
 
 from __future__ import annotations
@@ -15,6 +19,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from struct import Struct
 from typing import Any
 
 import lmdb
@@ -42,6 +47,11 @@ DAMAGE = (
 MOST_READERS = 120
 #: How long to wait for the slot of a reader that is about to be turned away.
 _SLOT_PATIENCE = 2.0
+
+#: A slot of LMDB's table begins with its reader's state and process id. It fills a cache line, and
+#: LMDB leaves the second half alone.
+_SLOT, _SLOT_BYTES, _SPARE = Struct("@Ni"), 64, 32
+_NO_STATE = b"\xff" * Struct("@N").size
 
 
 class SameProcessId(StoreLocked):
@@ -96,6 +106,43 @@ def opening(path: Path) -> Iterator[None]:
         raise kind(f"the store at {path} cannot be opened: {error}") from error
 
 
+class _ReaderTable:
+    """LMDB's file of readers. To close it while LMDB has it open would end the process's locks."""
+
+    def __init__(self, store: Path) -> None:
+        self._descriptor = os.open(store / folder.READERS, os.O_RDWR)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _slots(self) -> Iterator[tuple[int, bytes]]:
+        table = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        for at in range(_SLOT_BYTES, len(table) - _SLOT_BYTES + 1, _SLOT_BYTES):
+            yield at, table[at : at + _SLOT_BYTES]
+
+    def find(self, state: int) -> list[int]:
+        """The slots in which this process holds a state."""
+        ours = _SLOT.pack(state, os.getpid())
+        return [at for at, slot in self._slots() if slot.startswith(ours)]
+
+    def volunteer(self, at: int, state: int) -> None:
+        """Say that this slot's reader would notice if it were cleared. Other programs would not."""
+        os.pwrite(self._descriptor, _SLOT.pack(state, os.getpid()), at + _SPARE)
+
+    def holds(self, at: int, state: int) -> bool:
+        return os.pread(self._descriptor, _SLOT.size, at) == _SLOT.pack(state, os.getpid())
+
+    def clear_volunteers(self, before: int) -> bool:
+        """Clear those that hold an earlier state. Returns whether there were any."""
+        has_cleared = False
+        for at, slot in self._slots():
+            state, process = _SLOT.unpack_from(slot)
+            if process and state < before and _SLOT.unpack_from(slot, _SPARE) == (state, process):
+                os.pwrite(self._descriptor, _NO_STATE, at)
+                has_cleared = True
+        return has_cleared
+
+
 class Pin:
     """A reader's transaction. Hold the environment's lock to use it, as it may be replaced."""
 
@@ -103,6 +150,8 @@ class Pin:
         self.state = txn.id()
         #: None once it is closed, or its state is lost.
         self.txn: lmdb.Transaction[bytes] | None = txn
+        #: Its place in the table of readers, if an engine in another process may clear that.
+        self.slot: int | None = None
 
     def end(self) -> None:
         if self.txn is not None:
@@ -116,6 +165,7 @@ class Environment:
         #: Held for each write, each change of the map, and each use of a pin.
         self.lock = threading.RLock()
         self._lmdb: lmdb.Environment | None = None
+        self._table: _ReaderTable | None = None
         self._trees: dict[bytes | None, Any] = {}
         #: The trees that are in use. A transaction sees only those that were opened before it.
         self._names: set[bytes | None] = set()
@@ -162,6 +212,8 @@ class Environment:
                 if self._lmdb is None:
                     self._lmdb = open_environment(self.path, self._map_size, not self._is_writable)
                     self._lmdb.reader_check()
+                    with contextlib.suppress(OSError):  # as on a read-only mount
+                        self._table = _ReaderTable(self.path)
                     for name in list(self._names):
                         self.tree(name)
         return self._lmdb
@@ -202,8 +254,26 @@ class Environment:
             if len(self.readers()) > MOST_READERS:
                 pin.end()
                 raise lmdb.ReadersFullError("pin")
-            self._pins.add(pin)
+            self._keep(pin)
             return pin
+
+    def _keep(self, pin: Pin) -> None:
+        pin.slot = None
+        if self._table is not None and not self._is_writable:
+            # Pins of one state cannot be told apart, and are cleared together.
+            with contextlib.suppress(OSError):  # then the engine waits for this reader
+                for slot in self._table.find(pin.state):
+                    pin.slot = slot
+                    self._table.volunteer(slot, pin.state)
+        self._pins.add(pin)
+
+    def confirm(self, pin: Pin) -> None:
+        """End a pin whose slot an engine in another process has cleared."""
+        table = self._table
+        if table is not None and pin.slot is not None and not table.holds(pin.slot, pin.state):
+            pin.slot = next(iter(table.find(pin.state)), None)
+            if pin.slot is None:
+                self.unpin(pin)
 
     def unpin(self, pin: Pin) -> None:
         with self.lock:
@@ -217,6 +287,19 @@ class Environment:
             for pin in pins:
                 self.unpin(pin)
         return bool(pins)
+
+    def evict_oldest(self) -> bool:
+        """End the pins of this process, or else the oldest of another. Returns whether it did."""
+        with self.lock:
+            if self.evict_readers():
+                return True
+            # A reader of the last two states holds nothing that could be used yet.
+            recent = self.handle().info()["last_txnid"] - 1
+            oldest, _ = min(self.readers(), default=(recent, 0))
+            before = min(oldest + 1, recent)
+            with contextlib.suppress(OSError):
+                return self._table is not None and self._table.clear_volunteers(before)
+            return False
 
     def readers(self) -> list[tuple[int, int]]:
         """The state and the process id of each read transaction, in any process."""
@@ -265,14 +348,16 @@ class Environment:
             for pin in pins:
                 pin.txn = self.begin(buffers=False)
                 if pin.txn.id() == pin.state:
-                    self._pins.add(pin)
+                    self._keep(pin)
                 else:
                     pin.end()
 
     def _close(self) -> None:
         if self._lmdb is not None:
             self._lmdb.close()
-        self._lmdb, self._trees = None, {}
+        if self._table is not None:
+            self._table.close()
+        self._lmdb, self._table, self._trees = None, None, {}
 
 
 class _Registry:

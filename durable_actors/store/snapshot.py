@@ -94,6 +94,7 @@ class _Transaction:
 
     def current(self) -> lmdb.Transaction[bytes]:
         with self.shared.lock:
+            self.shared.confirm(self._pin)
             if self._pin.txn is None:
                 raise Refused(
                     f"this reader of the store at {self.shared.path} is closed, or the engine has "
@@ -103,7 +104,11 @@ class _Transaction:
 
     def get(self, key: bytes, db: bytes | None = b"data") -> bytes | None:
         with self.shared.lock:
-            return self.current().get(key, db=self.shared.tree(db))
+            txn = self.current()
+            try:
+                return txn.get(key, db=self.shared.tree(db))
+            finally:
+                self.current()  # the process may have been paused in between
 
     def cursor(self, db: bytes = b"data") -> _Cursor:
         return _Cursor(self, db)
@@ -122,12 +127,16 @@ class _Cursor:
     def _move(self, how: str, *key: bytes) -> bool:
         shared = self._source.shared
         with shared.lock:
-            if (txn := self._source.current()) is not self._txn:
-                self._txn, self._cursor = txn, txn.cursor(shared.tree(self._tree))
-                if self.key():
-                    self._cursor.set_key(self.key())
-            is_there: bool = getattr(self._cursor, how)(*key)
-            self._item = self._cursor.item()
+            txn = self._source.current()
+            try:
+                if txn is not self._txn:
+                    self._txn, self._cursor = txn, txn.cursor(shared.tree(self._tree))
+                    if self.key():
+                        self._cursor.set_key(self.key())
+                is_there: bool = getattr(self._cursor, how)(*key)
+                self._item = self._cursor.item()
+            finally:
+                self._source.current()  # the process may have been paused in between
             return is_there
 
     def set_range(self, key: bytes) -> bool:

@@ -375,7 +375,7 @@ class Store(View):
             if not self._grow(short):
                 if self._held.size >= short:
                     # A fold would only leave more pages to the reader.
-                    if not self._shared.evict_readers():
+                    if not self._shared.evict_oldest():
                         break
                 elif not self._fold_all():
                     break
@@ -435,7 +435,7 @@ class Store(View):
                 return self._transact(change, progress)
             except lmdb.MapFullError:
                 self._env.reader_check()
-                if self._grow(1) or self._shared.evict_readers():
+                if self._grow(1) or self._shared.evict_oldest():
                     continue
                 if nudges == 2 and self._room is not Room.CRAMPED:
                     self._room = Room.CRAMPED

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -66,8 +67,8 @@ def write(opened, number, size=100, urgency=Urgency.PROGRESS):
 
 
 @contextlib.contextmanager
-def reader_process(store):
-    command = program("held = Snapshot(path); print(flush=True); input()", store)
+def reader_process(store, source):
+    command = program(source, store)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline()
@@ -265,6 +266,56 @@ def test_a_reader_gives_way_to_the_engine_of_its_own_process(store):
         snapshot.close()
 
 
+PAUSED_READER = """
+    from durable_actors import Refused
+    first, second = Snapshot(path), Snapshot(path)
+    rows = first.scan(b"t")
+    next(rows)
+    second.close()
+    print(flush=True)
+    input()
+    for read in (lambda: next(rows), lambda: first.get(b"t", bytes(8)), first.confirm):
+        with pytest.raises(Refused, match="open the store again"):
+            read()
+    first.close()
+    assert len(list(Snapshot(path).scan(b"t"))) == 50
+"""
+
+
+def test_a_stopped_reader_in_another_process_gives_way_and_is_never_misled(store):
+    with contextlib.closing(Store(store, 2**21)) as opened:
+        for number in range(50):
+            write(opened, number)
+        opened.fold()
+        with reader_process(store, PAUSED_READER) as reader:
+            reader.send_signal(signal.SIGSTOP)
+            for number in range(300):
+                opened.admit(1_000)
+                write(opened, number % 50, 1_000)
+            assert opened.file_size() <= 2**21
+            reader.send_signal(signal.SIGCONT)
+            reader.communicate(b"\n", timeout=60)
+            assert reader.returncode == 0
+
+
+def test_a_reader_in_another_process_keeps_its_moment_while_there_is_room(store):
+    source = """
+        held = Snapshot(path)
+        print(flush=True)
+        input()
+        assert held.get(b"t", bytes(8)) == bytes(100)
+    """
+    with contextlib.closing(Store(store)) as opened:
+        write(opened, 0)
+        opened.fold()
+        with reader_process(store, source) as reader:
+            for _ in range(100):
+                write(opened, 0, 10_000)
+                opened.fold()
+            reader.communicate(b"\n", timeout=60)
+            assert reader.returncode == 0
+
+
 def test_a_reader_that_outlasts_the_wide_map_is_refused_and_never_misled(store, monkeypatch):
     monkeypatch.setattr(space, "_MOST_HEADROOM", 2**20)
     with contextlib.closing(Store(store)) as opened, contextlib.closing(Snapshot(store)) as old:
@@ -300,7 +351,10 @@ def test_a_busy_engine_is_backed_up_from_its_own_process(store, open_engine, tmp
 def test_a_paused_reader_leaves_the_room_for_stopping_and_is_named(store):
     with contextlib.closing(Store(store, 2**22)) as opened:
         write(opened, 0)
-        with reader_process(store) as reader:
+        source = (
+            "import lmdb; held = lmdb.open(path, readonly=True).begin(); print(flush=True); input()"
+        )
+        with reader_process(store, source) as reader:
             with pytest.raises(StoreFull, match=f"reader in process {reader.pid} "):
                 for _ in range(1000):
                     write(opened, 0)
