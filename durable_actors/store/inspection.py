@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from durable_actors.store.pages import MetaPage, Pages
 CHECKED_WHOLE = 10 * 1024 * 1024
 
 ADVICE = "restore a backup, or copy what is sound with `durable-actors salvage`"
+
+log = logging.getLogger("durable_actors.engine")
 
 
 def check_file(store: Path) -> int:
@@ -36,8 +39,44 @@ def check_newest(store: Path) -> None:
     """LMDB goes by a number in its headers, and if that is wrong, silently opens an older state."""
     with (store / folder.DATA).open("rb") as file:
         pages = Pages(file)
-        if serial_of(pages, pages.metas[-1]) > serial_of(pages, pages.metas[0]):
+        if serial_of(pages, pages.metas[-1]) <= serial_of(pages, pages.metas[0]):
+            return
+        if not _has_unnumbered_commit(pages):
             raise StoreDamaged(f"the last commit in {file.name} is damaged; {ADVICE}")
+        if _is_whole(pages, pages.metas[-1]):
+            raise StoreDamaged(
+                f"the last commit in {file.name} has a wrong number; an engine mends that when it "
+                "opens the store"
+            )
+
+
+def mend_header(store: Path) -> None:
+    """Settle a commit whose header could not be written, if a kill came before that was undone.
+
+    LMDB puts the old number and the old count of pages back, and leaves the new roots. If the count
+    is the same anyway, one flipped bit in the number of a good commit looks just like that. So a
+    commit that is whole is kept, and only one whose count is wrong is known to have failed.
+    Hold the store's lock.
+    """
+    with (store / folder.DATA).open("r+b") as file:
+        pages = Pages(file)
+        if _has_unnumbered_commit(pages):
+            good, is_kept = pages.metas[0].transaction, _is_whole(pages, pages.metas[-1])
+            pages.own_after(good) if is_kept else pages.disown_after(good)
+            outcome = "is whole, and has been kept" if is_kept else "had failed, and is undone"
+            log.warning("the last commit in %s had a wrong header. It %s", file.name, outcome)
+
+
+def _has_unnumbered_commit(pages: Pages) -> bool:
+    """Whether the header that has the number before the newest leads to the commit after it."""
+    newest, other = pages.metas[0], pages.metas[-1]
+    serial = serial_of(pages, newest)
+    is_next = serial >= 0 and serial_of(pages, other) == serial + 1
+    return is_next and other.transaction == newest.transaction - 1
+
+
+def _is_whole(pages: Pages, meta: MetaPage) -> bool:
+    return pages.count_pages(meta) == meta.last_page + 1
 
 
 def serial_of(pages: Pages, meta: MetaPage) -> int:

@@ -207,6 +207,25 @@ class Pages:
         os.pwrite(self._descriptor, header + _NUMBER.pack(transaction - 1), failed)
         os.fsync(self._descriptor)
 
+    def own_after(self, transaction: int) -> None:
+        """Give the other header the number of the next transaction. The file must be writable."""
+        start = _PAGE.size + self.metas[0].page_size * ((transaction + 1) % 2)
+        os.pwrite(
+            self._descriptor, _NUMBER.pack(transaction + 1), start + _META.size - _NUMBER.size
+        )
+        os.fsync(self._descriptor)
+
+    def count_pages(self, meta: MetaPage) -> int:
+        """Those of a header's trees and free list, and the two headers. That should be all."""
+        at = _PAGE.size + meta.page_size * (meta.transaction % 2)
+        fields = _META.unpack(os.pread(self._descriptor, _META.size, at))
+        trees = [fields[4:12], fields[12:20]]
+        for name, row in self.rows(meta, meta.root, on_loss=lambda problem: None):
+            if name in (b"data", b"keys", b"journal") and len(row) == _TREE_RECORD.size:
+                trees.append(_TREE_RECORD.unpack(row))
+        free = self.freed_since(meta, 0) // meta.page_size
+        return 2 + free + sum(sum(tree[3:6]) for tree in trees)
+
     def _read(self, offset: int, size: int) -> bytes:
         try:
             return os.pread(self._descriptor, size, offset) if offset + size <= self.size else b""

@@ -77,6 +77,8 @@ class Store(View):
             undo.callback(self._lock.close)
             if not folder.is_store(self.path):
                 create(self.path)
+            inspection.check_file(self.path)
+            inspection.mend_header(self.path)
             inspection.check_structure(self.path, inspection.check_file(self.path))
             inspection.check_newest(self.path)
             if is_guest:

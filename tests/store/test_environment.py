@@ -16,7 +16,7 @@ import pytest
 from durable_actors import Context, Refused, StoreDamaged, StoreFull, maintenance, workflow
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.limits import Urgency
-from durable_actors.store import environment, space
+from durable_actors.store import environment, inspection, rows, space
 from durable_actors.store.pages import Pages
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
@@ -111,18 +111,58 @@ def test_a_failed_write_of_a_header_is_a_failed_commit(store, tmp_path):
         assert dict(opened.scan(b"t")) == dict.fromkeys([b"a", b"b", b"c"], b"kept")
 
 
-def test_a_last_commit_that_a_wrong_number_hides_is_still_damage(store):
+@on_linux
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs a C compiler")
+@pytest.mark.parametrize(("commits", "size", "is_kept"), [(3, 300_000, False), (40, 10, True)])
+def test_a_kill_before_a_failed_header_is_repaired_is_no_damage(
+    store, tmp_path, commits, size, is_kept
+):
+    library = tmp_path / "failing.so"
+    compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
+    subprocess.run(compiler, input=FAILING_HEADER, text=True, check=True)
+    source = f"""
+        from durable_actors.store.pages import Pages
+        store = Store(path)
+        for _ in range({commits}):
+            store.put(b"t", b"a", b"kept")
+            store.commit()
+        Pages.disown_after = lambda *arguments: os._exit(0)
+        os.environ["FAIL"] = "1"
+        store.put(b"t", b"unanswered", bytes({size}))
+        store.commit()
+        os._exit(1)
+    """
+    run(source, store, LD_PRELOAD=str(library))
     with contextlib.closing(Store(store)) as opened:
-        for number in range(3):
-            write(opened, number)
+        assert set(dict(opened.scan(b"t"))) == {b"a", *[b"unanswered"] * is_kept}
+        write(opened, 0, 100_000)
+        opened.fold()
+    assert inspection.structural_problems(store) == rows.problems(store) == []
+
+
+@pytest.mark.parametrize("commits", [3, 30, 300])
+@pytest.mark.parametrize("by", [2, 4])
+def test_a_last_commit_that_a_wrong_number_hides_is_never_lost_in_silence(store, commits, by):
+    with contextlib.closing(Store(store)) as opened:
+        for number in range(commits):
+            write(opened, number, number % 7 * 3_000)
+            if number % 20 == 9:
+                opened.fold()
+        write(opened, commits)
     with (store / "data.mdb").open("r+b") as file:
         newest = Pages(file).metas[0]
         start = newest.page_size * (newest.transaction % 2)
         numbers = struct.pack("@NN", newest.last_page, newest.transaction)
         file.seek(start + os.pread(file.fileno(), 200, start).rindex(numbers))
-        file.write(struct.pack("@NN", newest.last_page, newest.transaction - 2))
+        file.write(struct.pack("@NN", newest.last_page, newest.transaction - by))
     with pytest.raises(StoreDamaged):
-        Store(store)
+        Snapshot(store)
+    if by == 2:  # which is how a failed write looks too
+        with contextlib.closing(Store(store)) as opened:
+            assert len(list(opened.scan(b"t"))) == commits + 1
+    else:
+        with pytest.raises(StoreDamaged):
+            Store(store)
 
 
 def test_killed_readers_that_took_every_slot_hurt_nobody(store):
@@ -232,14 +272,14 @@ def test_a_reader_keeps_its_moment_while_its_own_process_grows_the_store(store, 
         before = list(opened.scan(b"t"))
     opened = None if comes_first else Store(store)
     with contextlib.closing(Snapshot(store)) as snapshot:
-        rows = snapshot.scan(b"t")
-        seen = [next(rows)]
+        scan = snapshot.scan(b"t")
+        seen = [next(scan)]
         with contextlib.closing(opened or Store(store)) as opened:
             for number in range(20):
                 write(opened, number, 300_000)
                 opened.fold()
-                seen.append(next(rows))
-        assert [*seen, *rows] == before
+                seen.append(next(scan))
+        assert [*seen, *scan] == before
     with contextlib.closing(Store(store)) as opened:
         assert len(opened.get(b"t", bytes(8))) == 300_000
 
