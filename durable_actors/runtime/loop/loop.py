@@ -35,13 +35,12 @@ from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
-from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
-from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
+from durable_actors.runtime.loop.shortage import Shortage
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
 from durable_actors.runtime.tables import opening, upgrade
@@ -54,7 +53,7 @@ from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
-from durable_actors.runtime.turn.room import LARGE, RoomChanged, StoreRoom
+from durable_actors.runtime.turn.room import StoreRoom
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
@@ -147,6 +146,7 @@ class Loop:
         self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
         self._intake = Intake(self.requests)
+        self._shortage = Shortage(self.cache, self._intake)
         #: This turn's requests, each with the reply that it was routed with.
         self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
@@ -160,8 +160,6 @@ class Loop:
         self._screen_until = -math.inf
         #: How many actors this turn has woken.
         self._woken = 0
-        #: Instances that were cancelled and postponed. They go on even while the engine backs off.
-        self._stopping: set[int] = set()
 
     @property
     def is_backing_off(self) -> bool:
@@ -180,7 +178,8 @@ class Loop:
                 return 0
             longest = SUSPICION
         wait = min(longest, self.retention_due() - now.uptime)
-        if (back_off := self._intake.time_to_wait(now.uptime, self._has_cascade())) is not None:
+        back_off = self._intake.time_to_wait(now.uptime, self._shortage.has_cascade())
+        if back_off is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
             return 0
@@ -197,21 +196,16 @@ class Loop:
         services, cache, intake = self.services, self.cache, self._intake
         reports, arrived = self._transport.receive(), len(self.requests)
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
-        has_cascade = self._has_cascade()
-        if (
-            intake.is_backing_off
-            and has_cascade
-            and not services.tables.fits(LARGE, Urgency.PROGRESS)
-        ):
-            intake.extend_back_off(now.uptime)  # a try would only undo a slice of the cascade
-        intake.take(reports, arrived, now.uptime, has_cascade)
+        if intake.is_backing_off:
+            self._shortage.put_off_retry(now.uptime)
+        intake.take(reports, arrived, now.uptime, self._shortage.has_cascade())
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
         services.tables.pipeline.is_screening = now.uptime < self._screen_until
         services.pacing.begin_turn(now.elapsed, is_urgent=intake.urgency < Urgency.PROGRESS)
         services.room.begin(now.uptime, intake.urgency)
         if is_working and services.room.due <= now.uptime:
-            self._review_claims()
+            self._shortage.review_claims()
         services.outbox.begin(is_working or intake.is_cascading, intake.width)
         if purging.is_sweep_due(services) and not services.is_offline:
             purging.request_sweep(services)
@@ -221,8 +215,7 @@ class Loop:
             self._deduplication.expire()
         due = self._due(intake.width) if is_working else []
         if intake.is_cascading:
-            due = list(islice(self._stopping, intake.width))
-            cache.evict([number for number in due if number in cache.live])  # which ends the wait
+            due = self._shortage.take_stopping()
         self._woken = len(due)
         for number in due:
             cache.wake(number)
@@ -243,31 +236,6 @@ class Loop:
             elif (receipt := self._deduplication.admit(request_id, reply)) is not None:
                 self._routed.append((request, receipt, request_id))
                 self._router.route_request(request, receipt)
-
-    def _has_cascade(self) -> bool:
-        """Whether there may be more to do for a cancel or a terminate that has been accepted."""
-        services = self.services
-        return (services.outbox.has_stored or bool(self._stopping)) and not services.is_offline
-
-    def _note_stopping(self) -> None:
-        for instance in self.cache.touched(Instance):
-            run_state, number = instance.run_state, instance.number
-            is_waiting = (
-                instance.state is State.POSTPONED and number not in self.services.room.claims
-            )
-            if is_waiting and run_state is not None and run_state.stopping:
-                self._stopping.add(number)
-            else:
-                self._stopping.discard(number)
-
-    def _review_claims(self) -> None:
-        reports, numbers, has_messages = self.services.room.review()
-        self._intake.reports += reports
-        if has_messages:
-            self.services.outbox.look_again()
-        for number in numbers:
-            if (instance := self.cache.get(Instance, number)) is not None:
-                instance.tell(RoomChanged())
 
     def _due(self, most: int) -> list[int]:
         services, now = self.services, self.services.batch.now
@@ -324,7 +292,10 @@ class Loop:
                 self._store.commit(services.room.urgency)
             except StoreFull as error:
                 self._roll_back()
-                self._on_full(error, is_last)
+                if self._shortage.narrow(self._breadth()) and not is_last:
+                    self._intake.take_back()
+                else:
+                    self._refuse(error, _NO_ROOM.format(error))
                 return False
             except CodecFailed as error:
                 self._store.rollback()
@@ -366,8 +337,8 @@ class Loop:
             reply(answer)
         # Only now, or an error above would leave its callers waiting.
         self._intake.succeed(self._breadth())
-        if self._stopping or services.pacing.earliest() < math.inf:
-            self._note_stopping()
+        if self._shortage.stopping or services.pacing.earliest() < math.inf:
+            self._shortage.note_stopping()
         self.cache.tidy()
         services.overflow.tidy()
         if self._store.wants_fold and not self._intake.is_backing_off:
@@ -419,24 +390,6 @@ class Loop:
 
     def _breadth(self) -> int:
         return max(self._woken, self.services.outbox.count)
-
-    def _on_full(self, error: StoreFull, is_last: bool) -> None:
-        """Take the turn again at once if less of it may fit. Otherwise, back off."""
-        services, intake, cost = self.services, self._intake, self._store.refused_cost
-        if not cost:  # the disk has refused it
-            intake.narrow(self._breadth())
-            return self._refuse(error, _NO_ROOM.format(error))
-        # A cascade need not squeeze into the last of this room, as it has its own.
-        least = LARGE if intake.urgency is Urgency.PROGRESS and self._has_cascade() else 0
-        room, has_any_room = services.room, services.tables.fits(least, intake.urgency)
-        share = self._store.free(intake.urgency) / cost if has_any_room else 0.5
-        may_differ = (
-            room.tighten() or intake.narrow(self._breadth(), share) or room.blame_largest(cost)
-        )
-        if may_differ and has_any_room and not is_last:
-            intake.take_back()
-        else:
-            self._refuse(error, _NO_ROOM.format(error))
 
     def _refuse(self, error: StoreFull | CodecFailed, why: str) -> None:
         for request, reply, _ in self._intake.fail(why, self.services.batch.now.uptime):
