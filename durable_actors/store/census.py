@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 from durable_actors.store import keys
 from durable_actors.store.layer import Layer
 from durable_actors.store.pages import Pages
+from durable_actors.store.pieces import manifests
 
 #: The most pages that are read at each level of the tree.
 MOST_PAGES = 400
@@ -32,8 +33,10 @@ def samples(file: BinaryIO, layers: Iterable[Layer]) -> Iterator[Sample]:
     meta = pages.metas[0]
     main = dict(pages.rows(meta, meta.root, on_loss=lambda problem: None))
     if (root := Pages.root_of(main.get(b"data", b""))) is not None:
-        for key, size, weight in pages.sample(meta, root, MOST_PAGES):
-            yield Sample(key, size + keys.KEY_BYTES, weight)
+        for key, stored, size, weight in pages.sample(meta, root, MOST_PAGES):
+            if not manifests.is_piece(key):  # those count for the row that they belong to
+                size += manifests.count_pieces(key, stored) * meta.page_size
+                yield Sample(key, size + keys.KEY_BYTES, weight)
     for layer in layers:
         for name, stretch in layer.logs.items():
             yield Sample(name, sum(map(len, stretch.entries)), 1)

@@ -155,8 +155,13 @@ class Pages:
         elif keys and (keys[0] < low or (high is not None and keys[-1] >= high)):
             yield number
 
-    def sample(self, meta: MetaPage, root: int, most: int) -> Iterator[tuple[bytes, float, float]]:
-        """Keys from at most so many leaves, with each row's room and the rows it stands for."""
+    def sample(
+        self, meta: MetaPage, root: int, most: int
+    ) -> Iterator[tuple[bytes, bytes, float, float]]:
+        """The rows of at most so many leaves, but without their large values.
+
+        After its key and value, each has the room that it takes, and how many rows it stands for.
+        """
         level, weight, seen = [root] * (root != _NO_PAGE), 1.0, set[int]()
         while level:
             if (stride := len(level) / most) > 1:
@@ -174,7 +179,7 @@ class Pages:
                     pages = (_NODE.size + len(node.key) + len(node.body)) / filled
                     if node.flags & _BIG_VALUE:
                         pages += -(-(node.size + _PAGE.size) // meta.page_size)
-                    yield node.key, pages * meta.page_size, weight
+                    yield node.key, node.body, pages * meta.page_size, weight
 
     def freed_since(self, meta: MetaPage, transaction: int) -> int:
         """How many bytes this transaction and the later ones have put on the free list."""

@@ -85,6 +85,13 @@ def test_one_large_instance_among_many_small_ones(open_engine):
     assert "MB in open instances of 'hold'. The largest instances: 'hog' (0.8 MB)." in text
 
 
+def test_a_value_that_is_stored_in_pieces(open_engine):
+    engine = open_engine(*CODE, max_size=8 * MIB)
+    engine.start(hold(noise(2_000_000)), id="hog")
+    text = refusal(lambda n: engine.start(keep(noise(100_000))))
+    assert "The largest instances: 'hog' (2.0 MB)" in text
+
+
 def test_unread_signals(open_engine):
     engine = open_engine(*CODE, max_size=2 * MIB)
     handle = engine.start(echo(), id="deaf", paused=True)

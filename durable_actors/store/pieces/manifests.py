@@ -48,6 +48,13 @@ def cut(key: bytes, sealed: bytes) -> tuple[bytes, list[Row]]:
     return seal_manifest(key, _MANIFEST.pack(sealed[:SEAL_BYTES], len(pieces))), pieces
 
 
+def count_pieces(key: Bytes, stored: Bytes) -> int:
+    """How many pieces belong to what is stored under a key."""
+    if len(stored) != SEAL_BYTES + _MANIFEST.size or not is_manifest(key, stored):
+        return 0
+    return int(_MANIFEST.unpack_from(stored, SEAL_BYTES)[1])
+
+
 def whole(
     key: Bytes, stored: Bytes, fetch: Callable[[list[bytes]], Iterable[Bytes | None]]
 ) -> Bytes:
