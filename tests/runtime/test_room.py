@@ -346,6 +346,26 @@ def test_a_cascade_goes_on_while_all_other_work_rests(open_engine, monkeypatch, 
     until(lambda: counts(engine)["running"] == 21)
 
 
+def test_stops_are_reached_behind_any_number_of_children_that_have_no_room(
+    open_engine, monkeypatch
+):
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(outbox.Outbox, "_take_stored", lambda box, most: None)
+        engine = open_engine(*CODE, max_size=8 * MIB)
+        parents = [engine.start(tree(20)).id for _ in range(10)]
+        for _ in range(20):
+            engine.start(count(noise(100_000)))
+        engine.close()
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    for parent in parents:
+        engine.get(parent).terminate()
+    until(lambda: counts(engine) == {"completed": 20, "terminated": 11})
+    engine.purge(all=True)
+    others_go_on(engine)
+    assert set(counts(engine)) == {"completed"}
+
+
 def test_the_commit_that_terminates_a_wide_parent_is_small(open_engine, monkeypatch, records):
     engine = open_engine(*CODE)
     parent = engine.start(tree(1_000))

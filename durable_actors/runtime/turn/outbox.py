@@ -59,16 +59,16 @@ class Outbox:
             (position for position, each in tables.messages() if isinstance(each, Deliver)),
             default=0,
         )
-        self.roll_back()
-
-    def roll_back(self) -> None:
-        self.due.clear()
         self._stops: list[StopChild] = []
-        self._last_stored = self._tables.last_message()
-        self.look_again()
+        self._last_stored = tables.last_message()
+        self._begin_pass()
+        #: What a failed commit puts back: `_next`, and the starts that the turn has dropped.
+        self._began_at = 1
+        self._dropped: dict[str, tuple[int, CallRef]] = {}
 
-    def look_again(self) -> None:
-        """Try those that were passed over once more."""
+    def _begin_pass(self) -> None:
+        #: The position after which another pass begins, if one is wanted.
+        self._again_after: int | None = None
         #: The first position that has not been looked at.
         self._next = 1
         #: Of those that were passed over: each start by the child's id, with its position and
@@ -78,17 +78,42 @@ class Outbox:
         self._signals: dict[str, set[int]] = {}
         self._has_passed_over = False
 
+    def roll_back(self) -> None:
+        self.due.clear()
+        self._stops, self._last_stored = [], self._tables.last_message()
+        self._next = self._began_at
+        if self._has_passed_over:  # positions are not used again in the middle of a pass
+            self._last_stored = max(self._last_stored, self._next - 1)
+        self._starts |= self._dropped
+        self._parents.update(parent.number for _, parent in self._dropped.values())
+        self._dropped = {}
+
+    def look_again(self) -> None:
+        """Try those that were passed over once more, but only after those that wait now.
+
+        To begin again at once could keep the stops at the far end from ever being reached.
+        """
+        if self._has_passed_over and self._again_after is None:
+            self._again_after = self._last_stored
+
     @property
     def has_stored(self) -> bool:
-        return self._next <= self._last_stored
+        return self._next <= self._last_stored or self._again_after is not None
 
     def begin(self, take_stored: bool, most: int) -> None:
         most, self.count, self._news_budget = min(most, MESSAGES_PER_TURN), 0, 0
         if not self._last_stored:
             self._last_signal = 0
+        if self._has_passed_over:
+            self._dropped = {}
+            again_after = self._again_after
+            if again_after is not None and self._next > min(again_after, self._last_stored):
+                self._last_stored = self._tables.last_message()
+                self._begin_pass()
+        self._began_at = self._next
         self._budget = 0 if self._next <= self._last_stored or self._is_offline else most
         self._is_choosy = self._has_passed_over or self._room.urgency < Urgency.PROGRESS
-        if self._last_stored and take_stored and self.has_stored:
+        if take_stored and self._next <= self._last_stored:
             self._take_stored(most)
 
     def post(self, message: Message) -> None:
@@ -180,6 +205,8 @@ class Outbox:
                 self._tables.put_message(position, None)
                 self.due.append(message)
                 self.count += 1
+                if self._room.claims and self._room.has_claim(_claimant(message), MESSAGES):
+                    self._room.doubt(_claimant(message))
             elif self.count:
                 return  # it may fit at the head of the next turn
             else:
@@ -188,12 +215,12 @@ class Outbox:
             self._next = position + 1
             if self.count >= most:
                 break
-        if not self.has_stored and not self._has_passed_over:
+        if self._next > self._last_stored and not self._has_passed_over:
             self._next, self._last_stored = 1, 0
 
     def _stored(self) -> Iterator[tuple[int, Message | StopChildren]]:
         """They are read a few at a time, since making room for one may fold the store."""
-        while self.has_stored:
+        while self._next <= self._last_stored:
             page, size = [], 0
             for row in self._tables.messages(self._next):
                 page.append(row)
@@ -209,7 +236,7 @@ class Outbox:
         position, parent = self._starts.get(stop.id, (0, None))
         if parent is None or parent != stop.parent:
             return stop
-        del self._starts[stop.id]
+        self._dropped[stop.id] = self._starts.pop(stop.id)
         self._tables.put_message(position, None)
         self._parents[parent.number] -= 1
         if not self._parents[parent.number]:
@@ -242,20 +269,25 @@ class Outbox:
             self._signals.setdefault(message.target, set()).add(message.sender.number)
 
     def _claim(self, message: Message, cost: int) -> None:
-        """The claim is that of the instance whose call waits for the message."""
-        size = f"({_size(message):,} bytes)"
-        match message:
-            case StartChild(parent, _, command):
-                number, what = parent.number, f"its child {command.id!r} {size}"
-            case Deliver(sender, target, signal):
-                number, what = sender.number, f"its signal {signal.name!r} to {target!r} {size}"
-            case Settle():
-                number, what = message.number, f"the result of its child {size}"
-            case _:
-                number, what = 0, ""
-        is_to_blame = cost >= LARGE or isinstance(message, StartChild)
-        if not self._room.has_claim(number, MESSAGES):
-            self._room.claim(number, MESSAGES, cost, what if is_to_blame else None)
+        what, size = None, f"({_size(message):,} bytes)"
+        if isinstance(message, StartChild):
+            what = f"its child {message.command.id!r} {size}"
+        elif isinstance(message, Deliver) and cost >= LARGE:
+            what = f"its signal {message.signal.name!r} to {message.target!r} {size}"
+        elif cost >= LARGE:
+            what = f"the result of its child {size}"
+        if not self._room.has_claim(number := _claimant(message), MESSAGES):
+            self._room.claim(number, MESSAGES, cost, what)
+
+
+def _claimant(message: Message) -> int:
+    """The instance whose call waits for a message, or 0."""
+    match message:
+        case StartChild() | Rejoin():
+            return message.parent.number
+        case Deliver():
+            return message.sender.number
+    return message.number if isinstance(message, Settle) else 0
 
 
 def _size(message: Message | StopChildren) -> int:
