@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from collections.abc import Callable
 
 from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
@@ -41,15 +42,17 @@ class Intake:
         self.width = _ALL
         self._backing_off_until = 0.0
 
-    def time_to_wait(self, uptime: float, has_cascade: bool) -> float | None:
+    def time_to_wait(self, uptime: float, has_cascade: Callable[[], bool]) -> float | None:
         """How long the loop may sleep, or None if no request, report or back-off limits that."""
         if self._waiting or self._urgent:
             return 0
         if self._backing_off_until > uptime:
-            return 0 if has_cascade and self._may_cascade else self._backing_off_until - uptime
+            return 0 if has_cascade() and self._may_cascade else self._backing_off_until - uptime
         return 0 if self._in_hand else None
 
-    def take(self, reports: list[Report], arrived: int, uptime: float, has_cascade: bool) -> None:
+    def take(
+        self, reports: list[Report], arrived: int, uptime: float, has_cascade: Callable[[], bool]
+    ) -> None:
         """Begin a turn with the first `arrived` requests, and these new reports."""
         self.is_backing_off = self._backing_off_until > uptime or bool(self._urgent)
         if self._in_hand or self.is_backing_off or self.width < _ALL:
@@ -61,7 +64,7 @@ class Intake:
         is_its_turn = not (self._urgent or (self.is_cascading and arrived))
         self._may_cascade |= not self.is_backing_off or bool(self._urgent)
         self.is_cascading = (
-            self.is_backing_off and has_cascade and self._may_cascade and is_its_turn
+            self.is_backing_off and has_cascade() and self._may_cascade and is_its_turn
         )
         if self._urgent:
             self.asked = [self._urgent.popleft()]
@@ -77,9 +80,9 @@ class Intake:
         """Tasks leave only once every earlier report is safe."""
         return not self.is_backing_off and not self._in_hand
 
-    def succeed(self, others: int) -> None:
-        """`others` is the most that the turn had of any kind besides requests and reports."""
-        if self.width < _ALL and max(len(self.asked), len(self.reports), others) >= self.width:
+    def succeed(self, others: Callable[[], int]) -> None:
+        """`others` gives the most that the turn had of any kind besides requests and reports."""
+        if self.width < _ALL and max(len(self.asked), len(self.reports), others()) >= self.width:
             self.width *= 2
         self.asked, self.reports = [], []
 

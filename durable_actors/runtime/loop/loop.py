@@ -178,7 +178,7 @@ class Loop:
                 return 0
             longest = SUSPICION
         wait = min(longest, self.retention_due() - now.uptime)
-        back_off = self._intake.time_to_wait(now.uptime, self._shortage.has_cascade())
+        back_off = self._intake.time_to_wait(now.uptime, self._shortage.has_cascade)
         if back_off is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
@@ -198,7 +198,7 @@ class Loop:
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
         if intake.is_backing_off:
             self._shortage.put_off_retry(now.uptime)
-        intake.take(reports, arrived, now.uptime, self._shortage.has_cascade())
+        intake.take(reports, arrived, now.uptime, self._shortage.has_cascade)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
         services.tables.pipeline.is_screening = now.uptime < self._screen_until
@@ -331,12 +331,14 @@ class Loop:
                 transport.remove(effect.task_id)
             else:
                 self._carry_out(effect)
-        if self._intake.may_dispatch and not services.room.holds_too_much:
+        if self._intake.may_dispatch and not (
+            services.room.claims and services.room.holds_too_much
+        ):
             transport.flush()
         for reply, answer in answers:
             reply(answer)
         # Only now, or an error above would leave its callers waiting.
-        self._intake.succeed(self._breadth())
+        self._intake.succeed(self._breadth)
         if self._shortage.stopping or services.pacing.earliest() < math.inf:
             self._shortage.note_stopping()
         self.cache.tidy()
