@@ -38,7 +38,7 @@ class Intake:
         self._may_cascade = True
         self._urgent: deque[Asked] = deque()
         self._in_hand: list[Report] = []
-        #: How many things of each kind a turn takes. It doubles whenever that many have fitted.
+        #: How many things of each kind a turn takes. It grows whenever that many have fitted.
         self.width = _ALL
         self._backing_off_until = 0.0
 
@@ -83,7 +83,8 @@ class Intake:
     def succeed(self, others: Callable[[], int]) -> None:
         """`others` gives the most that the turn had of any kind besides requests and reports."""
         if self.width < _ALL and max(len(self.asked), len(self.reports), others()) >= self.width:
-            self.width *= 2
+            # Slowly, since each failure makes all the actors of its turn replay.
+            self.width += self.width // 8 + 1
         self.asked, self.reports = [], []
 
     def narrow(self, others: int, share: float = 0.5) -> bool:
