@@ -203,9 +203,12 @@ class Store(View):
     def has_changes(self) -> bool:
         return bool(self._pending)
 
-    def admit(self, size: int) -> None:
-        """Raise `StoreFull` unless new work of about this size fits in the next commit."""
-        self._make_room(self._admitted + 3 * size, Urgency.NEW_WORK)
+    def admit(self, size: int, spare: int = 0) -> None:
+        """Raise `StoreFull` unless new work of about this size fits in the next commit.
+
+        It must also leave `spare` bytes, which other work is free to take.
+        """
+        self._make_room(self._admitted + 3 * size + spare, Urgency.NEW_WORK)
         self._admitted += 3 * size
 
     def fits(self, cost: int, urgency: Urgency) -> bool:

@@ -543,3 +543,35 @@ def test_a_typo_in_the_validation_of_a_signal_blocks(open_engine, fail_on):
     else:
         assert "stirp" in handle.info().reason
         assert open_engine(version("strip")).get("o").result() == "r1"
+
+
+@pytest.mark.no_audit
+def test_a_full_backlog_leaves_room_for_the_histories_that_drain_it(open_engine):
+    @workflow
+    async def reverser(ctx: Context) -> None:
+        for _ in range(30):
+            await upload((await ctx.receive("batch"))[::-1])
+        ctx.continue_as_new(reverser())
+
+    handle = open_engine(reverser, upload, max_size=8 * 2**20).start(reverser(), paused=True)
+    with pytest.raises(StoreFull):
+        while True:
+            handle.send("batch", os.urandom(10_000))
+    assert handle.info().unread_signals["batch"] > 400
+    handle.resume()
+    until(lambda: not handle.info().unread_signals, timeout=50)
+
+
+@pytest.mark.no_audit
+def test_a_queued_signal_that_cannot_be_taken_blocks_only_its_instance(open_engine):
+    engine = open_engine(outbox, upload, counter, max_size=32 * 2**20)
+    handle = engine.start(outbox(0), paused=True, id="big")
+    for size in (100_000, 3 * 2**20, 0):
+        handle.send("batch", os.urandom(size))
+    engine = open_engine(outbox, upload, counter, max_size=6 * 2**20)
+    engine.get("big").resume()
+    with pytest.raises(Blocked, match="no room for its next step"):
+        engine.get("big").result()
+    assert engine.start(counter(7), signal=(add, 0)).result() == 7
+    handle = open_engine(outbox, upload, counter, max_size=32 * 2**20).get("big")
+    assert handle.result() == 100_000 + 3 * 2**20

@@ -36,6 +36,7 @@ from durable_actors.runtime.turn.services import Services
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
 #: About what a signal adds to the store besides its value.
 SIGNAL_BYTES = 100
+_MOST_TO_DRAIN = 64 * 1024 * 1024
 
 
 def on_send(instance: Instance, request: Send) -> None:
@@ -52,13 +53,21 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
     if key is not None and tables.has_key(instance.number, instance.record, key):
         return
     _check(instance, signals)
-    tables.admit(sum(len(signal.value) + SIGNAL_BYTES for signal in signals))
+    size = sum(len(signal.value) + SIGNAL_BYTES for signal in signals)
+    tables.admit(size, _room_to_drain(instance, size, len(signals)))
     if len(signals) == 1:
         instance.offer(arrival(instance, signals[0]))
     else:
         _hold_all(instance, signals)
     if key is not None:
         tables.put_key(instance.number, key, instance.batch.now)
+
+
+def _room_to_drain(instance: Instance, size: int, count: int) -> int:
+    """A backlog must leave room for the histories of the runs that will work through it."""
+    queued = instance.backlog.count() if instance.backlog else 0
+    most = min(instance.tables.store.space.limit // 4, _MOST_TO_DRAIN)
+    return min(size + queued * size // count, most) if count and (queued or count > 1) else 0
 
 
 def _check(instance: Instance, signals: list[SignalReceived]) -> None:

@@ -72,10 +72,10 @@ class WritableTables(Tables[Store]):
     def put_codec_name(self, name: str) -> None:
         self.store.put(keys.META, b"codec", name.encode())
 
-    def admit(self, size: int) -> None:
+    def admit(self, size: int, spare: int = 0) -> None:
         """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
         self._counted()
-        self.store.admit(size)
+        self.store.admit(size, spare)
 
     def fits(self, cost: int, urgency: Urgency) -> bool:
         self._counted()

@@ -152,7 +152,7 @@ class StoreRoom:
     def take_step(
         self, number: int, record: Record, run_state: RunState, outputs: Sequence[object]
     ) -> bool:
-        """Count the commands of a step towards this turn, or else claim room for them."""
+        """Count the events of a step towards this turn, or else claim room for them."""
         size, cost, children = _weigh(record, run_state, outputs)
         if self.take(cost, is_stopping=run_state.stopping is not None):
             self.withdraw(number, STEP)
@@ -247,6 +247,8 @@ def _weigh(record: Record, run_state: RunState, outputs: Sequence[object]) -> tu
             is_continued, rows = output.ending == "continued", rows + 6
             if is_continued or record.parent is not None:
                 copies += len(_encode(output))
+            if is_continued or output.failure is not None:  # these may move to the backlog
+                copies += sum(len(signal.value) for signal in run_state.unread.values())
             if output.failure is not None and run_state.created.options.retry is not None:
                 copies += len(run_state.arguments) * (1 + (record.run == 1))
             elif is_continued and record.run == 1:  # the instance keeps its first arguments
