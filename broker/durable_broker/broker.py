@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -18,7 +19,14 @@ from durable_broker import addresses, protocol
 from durable_broker.acceptor import NO_ROOM, Acceptor
 from durable_broker.addresses import Context, Socket
 from durable_broker.complaints import Complaints
-from durable_broker.connection import MAX_BACKLOG_ITEMS, Connection, Expelled, Service
+from durable_broker.connection import (
+    MAX_BACKLOG_ITEMS,
+    Account,
+    Connection,
+    Expelled,
+    Service,
+    Uploads,
+)
 from durable_broker.dispatcher import LEASE, Dispatcher, Report
 from durable_broker.errors import BrokerError, Malformed
 from durable_broker.framing import Framer
@@ -30,13 +38,17 @@ from durable_broker.waiting import Waiter, has_input
 
 #: The role of keys that may take tasks. They may do nothing else.
 WORKER = "worker"
-#: A service that keeps requests waiting must keep fewer, or none could get in to end them.
+#: For each key, or each connection that has none. A service that keeps requests waiting must keep
+#: fewer, or none could get in to end them.
 MAX_OPEN_REQUESTS = 150_000
 #: It is `max_item` where that is more.
 MAX_OPEN_BYTES = 64 * 1024 * 1024
+#: What a key's connections may take in all. Only peers that ignore their pacing come near it.
+MAX_KEY_BYTES = 512 * 1024 * 1024
 #: Frames that ZeroMQ queues for each peer.
 _QUEUED_FRAMES = 32
-#: One `receive` stops after about this much, so that a flood cannot keep it for ever.
+#: One `receive` stops after about this much from each socket. So a flood cannot keep it for ever,
+#: and the owner never has much to make safe at once.
 _RECEIVE_BYTES = 8 * 1024 * 1024
 #: A peer that takes nothing for this many leases is dropped.
 _STALL_LEASES = 6
@@ -65,6 +77,9 @@ class Broker(Dispatcher):
         self._ready: list[Socket] = []
         self._gate: Gate | None = None
         self._holders: dict[str, Holder] = {}
+        self._accounts = defaultdict[Holder, Account](Account)
+        #: Peers with no key share one too, since a machine may run many workers.
+        self._uploads = defaultdict[Holder | None, Uploads](Uploads)
         self._consumers: dict[Any, Connection] = {}
         self._unsent: dict[Connection, None] = {}
         self._acceptor = Acceptor(self.complain)
@@ -198,8 +213,18 @@ class Broker(Dispatcher):
                     self._expel(connection, "it does not read what it is sent")
             else:
                 connection.probe()
+        for account in self._accounts.values():
+            self._keep_within_bounds(account)
         self._expelled.sweep()
         self.pass_time(passed)
+
+    def _keep_within_bounds(self, account: Account) -> None:
+        sizes = {connection: connection.memory for connection in account.connections}
+        excess = sum(sizes.values()) - max(MAX_KEY_BYTES, 8 * self._max_item)
+        for connection in sorted(sizes, key=sizes.__getitem__, reverse=True) if excess > 0 else ():
+            self._expel(connection, "the connections of its key take too much memory")
+            if (excess := excess - sizes[connection]) <= 0:
+                return
 
     def _connections(self) -> list[Connection]:
         return [each for _, known in self._sockets.values() for each in known.values()]
@@ -232,7 +257,10 @@ class Broker(Dispatcher):
                 connection = None
             if connection is None:
                 framer = None if scheme == "inproc" else Framer(self._max_item, scheme == "tcp")
-                connection = Connection(socket, address, framer, holder, self._unsent)
+                account = self._accounts[holder] if holder else Account()
+                connection = Connection(
+                    socket, address, framer, holder, account, self._uploads[holder], self._unsent
+                )
                 connections[address] = connection
                 self._remote += connection.is_remote
                 if connection.is_remote:
@@ -245,7 +273,10 @@ class Broker(Dispatcher):
                     raise Malformed("a message has more than one frame")
                 if scheme == "tcp" and holder is None:
                     raise Malformed("its key was revoked")
-                self._handle(connection, connection.read(frame.bytes))
+                begun = connection.partial_bytes
+                self._handle(connection, connection.read(frame))
+                # An item counts in full when its last part comes, however many calls that took.
+                budget -= max(begun - connection.partial_bytes, 0)
             except Malformed as error:
                 self._expel(connection, str(error))
         return budget > 0
@@ -272,8 +303,8 @@ class Broker(Dispatcher):
                 raise Malformed("it has sent a request again that is still open")
             if (
                 connection.is_congested
-                or len(connection.open_requests) >= MAX_OPEN_REQUESTS
-                or connection.open_bytes >= max(MAX_OPEN_BYTES, self._max_item)
+                or connection.account.open_requests >= MAX_OPEN_REQUESTS
+                or connection.account.open_bytes >= max(MAX_OPEN_BYTES, self._max_item)
             ):
                 connection.post([(protocol.AGAIN, item[1])])
             else:

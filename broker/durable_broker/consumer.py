@@ -44,8 +44,13 @@ class Consumer:
         id: str,
         about: dict[str, str] | None = None,
         is_local: bool = False,
+        on_safe: Callable[[bytes], None] = lambda task_id: None,
     ) -> None:
-        """A local consumer is in the broker's process, so it need not remember anything."""
+        """A local consumer is in the broker's process, so it need not remember anything.
+
+        `on_safe` is called once the broker has done with a result of over `SMALL_BYTES`.
+        """
+        self._on_safe = on_safe
         self._handler = handler
         self._wake = wake
         self._hello = {"id": id, "consumer": True, "about": about or {}}
@@ -119,12 +124,15 @@ class Consumer:
             kind = item[0]
             if kind == protocol.TASK:
                 if not self._is_local:
-                    self._results.pop(item[1], None)
+                    if self._results.pop(item[1], None):
+                        self._on_safe(item[1])
                     self._held[item[1]] = item[2:4]
                 handler.on_task(item[1], item[2], item[4])
             elif kind == protocol.ACK:
-                if item[1] in self._results:
+                if result := self._results.get(item[1]):
                     self._forget(item[1])
+                if self._is_local or (result and len(result[2]) > protocol.SMALL_BYTES):
+                    self._on_safe(item[1])
             elif kind == protocol.CANCEL:
                 handler.on_cancel(item[1])
             elif kind == protocol.DRAIN:

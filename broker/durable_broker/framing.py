@@ -20,6 +20,8 @@ from durable_broker.protocol import Decoder, Item
 #: A frame of this size gets a receipt at once. Smaller ones share one, up to half a window.
 RECEIPT_BYTES = 1024
 MIN_WINDOW, MAX_WINDOW = 8 * 1024, 16 * 1024 * 1024
+#: That of a link within one machine, where a receipt comes back at once.
+LOCAL_WINDOW = 2 * 1024 * 1024
 _MIN_FRAME = 2 * 1024
 #: How long data may queue on the way, beyond two round trips.
 _QUEUE_SECONDS = 0.5
@@ -44,8 +46,8 @@ class _Window:
     lately carried in a moment, and a frame is a fraction of the window.
     """
 
-    def __init__(self, least: int, clock: Callable[[], float]) -> None:
-        self._least = self._size = least
+    def __init__(self, least: int, most: int, clock: Callable[[], float]) -> None:
+        self._least, self._most, self._size = least, most, least
         self._clock = clock
         self._sent = self._received = 0
         #: For each frame on its way: the total that was sent with it, and when.
@@ -59,6 +61,10 @@ class _Window:
     @property
     def frame_bytes(self) -> int:
         return min(max(self._size // 8, _MIN_FRAME), protocol.FRAME_BYTES)
+
+    @property
+    def in_flight(self) -> int:
+        return self._sent - self._received
 
     def has_room(self) -> bool:
         """Ask only when there is something to send."""
@@ -91,7 +97,7 @@ class _Window:
         if self._sent - self._received < RECEIPT_BYTES and size > self._size - RECEIPT_BYTES:
             # It all went through in a moment, so the window or a busy receiver set the pace.
             size = max(size, 2 * self._size)
-        self._size = min(max(size, self._least), MAX_WINDOW)
+        self._size = min(max(size, self._least), self._most)
 
 
 class _Queue:
@@ -143,14 +149,16 @@ class Framer:
     def __init__(
         self, max_item: int | None, may_be_slow: bool, clock: Callable[[], float] = monotonic
     ) -> None:
-        """A link that cannot be slow has the largest window, and no bulk queue."""
+        """A link that cannot be slow has a fixed window, and no bulk queue."""
         self._decoder = Decoder(max_item)
-        self._window = _Window(MIN_WINDOW if may_be_slow else MAX_WINDOW, clock)
+        sizes = (MIN_WINDOW, MAX_WINDOW) if may_be_slow else (LOCAL_WINDOW, LOCAL_WINDOW)
+        self._window = _Window(*sizes, clock)
         self._may_be_slow = may_be_slow
         self._clock, self._began = clock, clock()
         #: Whether the other side knows receipts and bulk parts.
         self._is_paced = False
         self._read = self._receipted = 0
+        self._is_holding = False
         #: What goes out next whatever the window says.
         self._urgent: dict[int, Item] = {}
         self._main, self._bulk = _Queue(protocol.PART), _Queue(protocol.BULK_PART)
@@ -168,6 +176,15 @@ class Framer:
         return len(self._main.items) + len(self._bulk.items)
 
     @property
+    def unread_bytes(self) -> int:
+        """What waits for the other side, here and on the way."""
+        return self.backlog_bytes + (self._window.in_flight if self._is_paced else 0)
+
+    @property
+    def partial_bytes(self) -> int:
+        return self._decoder.partial_bytes
+
+    @property
     def has_work(self) -> bool:
         return bool(self._urgent or self._main.items or self._bulk.items)
 
@@ -175,6 +192,12 @@ class Framer:
         """The first receipt tells the other side to do the same."""
         self._is_paced = True
         self._send_receipt()
+
+    def hold(self, is_holding: bool) -> None:
+        """While it gets no receipts, the other side sends one window and no more."""
+        was_holding, self._is_holding = self._is_holding, is_holding
+        if was_holding and not is_holding and self._is_paced:
+            self._send_receipt()
 
     def read(self, frame: bytes) -> list[Item]:
         """The items that a frame completes. Raises `Malformed`."""
@@ -185,7 +208,7 @@ class Framer:
             self._window.on_receipt(*receipts[-1][1:])
             items = [item for item in items if item[0] != protocol.RECEIPT]
         is_due = len(frame) >= RECEIPT_BYTES or self._read - self._receipted >= MIN_WINDOW // 2
-        if self._is_paced and is_due:
+        if self._is_paced and is_due and not self._is_holding:
             self._send_receipt()
         return items
 
@@ -195,7 +218,7 @@ class Framer:
     def post(self, items: Iterable[Item]) -> None:
         may_overtake = self._may_be_slow and self._is_paced
         for item in items:
-            size = len(item[-1]) if type(item[-1]) is bytes else 0
+            size = protocol.payload_size(item)
             queue = self._main
             if may_overtake and (size > BULK_BYTES or (self._bulk.items and self._follows(item))):
                 if not self._bulk.items:

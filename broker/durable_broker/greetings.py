@@ -50,9 +50,14 @@ class Offer(NamedTuple):
     #: None is every queue.
     queues: tuple[str, ...] | None = None
     limits: dict[str, Limits] = {}  # noqa: RUF012
+    #: For some lanes, how many bytes of payloads it will hold at once.
+    sizes: dict[str, int] = {}  # noqa: RUF012
+    #: The names of which it takes no more tasks for now.
+    paused: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, fields: dict[str, Any]) -> Offer:
+        fields = {"sizes": {}, "paused": (), **fields}
         offer = cls(*(fields.get(name) for name in cls._fields))  # type: ignore[arg-type]
         _require(
             all(type(table) is dict for table in (offer.lanes, offer.credits, offer.limits))
@@ -61,7 +66,12 @@ class Offer(NamedTuple):
             and len(offer.credits) <= MAX_LANES
             and all(type(count) is int and count >= 0 for count in offer.credits.values())
             and sum(offer.credits.values()) <= MAX_ENTRIES
-            and all(name in offer.lanes and _are_limits(of) for name, of in offer.limits.items()),
+            and all(name in offer.lanes and _are_limits(of) for name, of in offer.limits.items())
+            and type(offer.sizes) is dict
+            and all(lane in offer.credits and type(n) is int for lane, n in offer.sizes.items())
+            and type(offer.paused) is tuple
+            and len(offer.paused) <= len(offer.lanes)
+            and all(_is_text(name) and name in offer.lanes for name in offer.paused),
             "offer",
         )
         return offer

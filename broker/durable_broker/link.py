@@ -179,8 +179,9 @@ class Link:
 
     def _send(self, items: list[Item], is_closing: bool = False) -> None:
         if self._sender is not None:
-            try:  # noqa: SIM105
-                self._sender.send(protocol.frame(items), _DONTWAIT)
+            try:
+                while items:
+                    self._sender.send(protocol.take_frame(items), _DONTWAIT)
             except zmq.Again:
                 pass  # the broker has closed
         elif self._socket is not None and not self.is_local:
@@ -190,10 +191,10 @@ class Link:
                     self._socket.send(frame, _DONTWAIT)
 
     def _read(self, session: Session) -> None:
+        read = protocol.read_trusted if self.is_local else self._framer.read
         while self._socket is not None and has_input(self._socket):
-            frame = self._socket.recv()
             try:
-                items = protocol.read_trusted(frame) if self.is_local else self._framer.read(frame)
+                items = read(self._socket.recv())
             except OtherVersion as error:
                 raise Rejected(
                     f"the broker at {self.address} speaks protocol version {error.version}, and "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from durable_broker import protocol
 from durable_broker.greetings import Offer
 from durable_broker.protocol import Item
@@ -22,6 +24,9 @@ class Peer:
         self.offer = Offer({}, {})
         self.used: dict[str, int] = {}
         self.held: dict[bytes, QueuedTask] = {}
+        #: The lane, name and size of each held task that is not small, and their sums.
+        self.large: dict[bytes, tuple[str, str, int]] = {}
+        self._lane_bytes, self._name_bytes = Counter[str](), Counter[str]()
         self.outbox: list[Item] = []
         self.is_draining = False
         #: While it is not connected: how much longer its tasks are kept for it.
@@ -50,4 +55,24 @@ class Peer:
         if self.patience is not None or self.is_draining or not self.serves(*route[:2]):
             return 0
         lane = self.lane(route.name, has_rate)
+        if route.name in self.offer.paused or (self.large and self._is_full(lane, route.name)):
+            return 0
         return self.offer.credits.get(lane, 0) - self.used.get(lane, 0)
+
+    def charge(self, task: QueuedTask, has_rate: bool) -> bool:
+        """Count a large task that it is being given. Returns whether it has room for another."""
+        lane, size = self.lane(task.name, has_rate), len(task.payload)
+        self.large[task.id] = lane, task.name, size
+        self._lane_bytes[lane] += size
+        self._name_bytes[task.name] += size
+        return not self._is_full(lane, task.name)
+
+    def discharge(self, task_id: bytes) -> None:
+        lane, name, size = self.large.pop(task_id)
+        self._lane_bytes -= Counter({lane: size})
+        self._name_bytes -= Counter({name: size})
+
+    def _is_full(self, lane: str, name: str) -> bool:
+        """A lane that is full still takes the names that have no part in that."""
+        most = self.offer.sizes.get(lane)
+        return most is not None and self._lane_bytes[lane] >= most and name in self._name_bytes

@@ -24,7 +24,7 @@ RECEIPT = 8  # how many bytes of frames have been read on this connection, and i
 BULK_PART = 9  # as PART, of another item that is under way at the same time
 # From a peer.
 HELLO = 1  # {id, consumer, epoch, holding, about, paced}
-OFFER = 2  # {lanes, credits, queues, limits}
+OFFER = 2  # {lanes, credits, queues, limits, sizes, paused}
 DONE = 3  # task id, result or nil
 NOTE = 4  # task id, payload
 RETURN = 5  # task id
@@ -47,7 +47,10 @@ INBOX = b">"
 FRAME_BYTES = 256 * 1024
 #: What ZeroMQ lets through. A larger frame ends the connection.
 MAX_FRAME_BYTES = 2 * FRAME_BYTES
+_LOCAL_FRAME_BYTES = 4 * 1024 * 1024
 MAX_ITEM_BYTES = 64 * 1024 * 1024
+#: Payloads up to this size are bounded by their number alone, and larger ones in bytes too.
+SMALL_BYTES = 4 * 1024
 #: The most entries in any array or map, and so the most tasks that one consumer can hold.
 MAX_ENTRIES = 50_000
 _MAX_VALUES = 10 * MAX_ENTRIES
@@ -98,7 +101,28 @@ def frame_of_packed(items: list[bytes]) -> bytes:
     return b"".join([_FRAME_START, len(items).to_bytes(4), *items])
 
 
-def read_trusted(data: bytes) -> Sequence[Item]:
+def payload_size(item: Item) -> int:
+    return len(item[-1]) if type(item[-1]) is bytes else 0
+
+
+def take_frame(items: list[Item]) -> memoryview:
+    """Take a frame for this same process out of `items`. It ends with its first large item.
+
+    So the reader can stop after that, and no payload is kept once its frame is made.
+    """
+    end = size = 0
+    for item in items:
+        end += 1
+        if type(item[-1]) is bytes and (size := size + len(item[-1])) > _LOCAL_FRAME_BYTES:
+            break
+    packer = msgpack.Packer(autoreset=False)  # its own buffer saves a copy
+    packer.pack((VERSION, items[:end]))
+    del items[:end]
+    data: memoryview = packer.getbuffer()
+    return data
+
+
+def read_trusted(data: bytes | memoryview) -> Sequence[Item]:
     """The items of a frame that `frame` made in this same process."""
     items: Sequence[Item] = msgpack.unpackb(data, use_list=False)[1]
     return items
@@ -110,6 +134,11 @@ class Decoder:
     def __init__(self, max_item: int | None) -> None:
         self._max_item = max_item
         self._parts = {PART: bytearray(), BULK_PART: bytearray()}
+
+    @property
+    def partial_bytes(self) -> int:
+        """How much has come of the items that are not yet whole."""
+        return len(self._parts[PART]) + len(self._parts[BULK_PART])
 
     def read(self, data: bytes) -> list[Item]:
         message = _unpack(data)

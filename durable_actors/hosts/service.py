@@ -19,6 +19,7 @@ from durable_actors.model.requests import Request, rejection
 from durable_actors.runtime.loop.loop import HostRequests, Loop
 from durable_actors.runtime.visibility import describe
 from durable_broker import Broker, Connection, Peer
+from durable_broker.connection import Account
 from durable_broker.dispatcher import Dispatcher
 
 Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
@@ -26,36 +27,45 @@ Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 #: An instance, and the ticket of a wait for it.
 Wait = tuple[requests.Ref, bytes]
 
-#: How many waits of one caller are kept, and how many bytes of them. Both are well below the
+#: How many waits of one key are kept, and how many bytes of them. Both are well below the
 #: broker's limits on open requests, so waits never keep other requests out.
 MAX_WAITS = 100_000
 MAX_WAIT_BYTES = 32 * 1024 * 1024
 
 
 class _Waits:
-    """One caller's waits. Beyond the limits they take turns, and the caller keeps the rest."""
+    """One account's waits. Beyond the limits they take turns, and the callers keep the rest."""
 
     def __init__(self) -> None:
-        #: The size of each, oldest first.
-        self.kept: OrderedDict[Wait, int] = OrderedDict()
+        #: The size and caller of each, oldest first.
+        self._kept: OrderedDict[Wait, tuple[int, Connection]] = OrderedDict()
+        self._by_caller: defaultdict[Connection, dict[Wait, None]] = defaultdict(dict)
         self._bytes = 0
 
-    def add(self, wait: Wait, size: int) -> list[Wait]:
+    def add(self, caller: Connection, wait: Wait, size: int) -> list[Wait]:
         """Returns those that have to make room."""
         self.remove(wait)
-        self.kept[wait] = size
+        self._kept[wait], self._by_caller[caller][wait] = (size, caller), None
         self._bytes += size
         evicted = []
-        while len(self.kept) > MAX_WAITS or (self._bytes > MAX_WAIT_BYTES and len(self.kept) > 1):
-            evicted.append(next(iter(self.kept)))
+        while len(self._kept) > MAX_WAITS or (self._bytes > MAX_WAIT_BYTES and len(self._kept) > 1):
+            evicted.append(next(iter(self._kept)))
             self.remove(evicted[-1])
         return evicted
 
     def remove(self, wait: Wait) -> bool:
         """Returns whether it was still kept."""
-        size = self.kept.pop(wait, None)
-        self._bytes -= size or 0
-        return size is not None
+        if (kept := self._kept.pop(wait, None)) is not None:
+            self._bytes -= kept[0]
+            del self._by_caller[kept[1]][wait]
+        return kept is not None
+
+    def remove_all(self, caller: Connection) -> list[Wait]:
+        waits = list(self._by_caller[caller])
+        for wait in waits:
+            self.remove(wait)
+        del self._by_caller[caller]
+        return waits
 
 
 class RequestService:
@@ -66,7 +76,7 @@ class RequestService:
         self._codec = name_of(loop.services.settings.codec)
         self._broker = broker
         self._enqueue = enqueue
-        self._waits: defaultdict[Connection, _Waits] = defaultdict(_Waits)
+        self._waits: defaultdict[Account, _Waits] = defaultdict(_Waits)
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
@@ -91,23 +101,24 @@ class RequestService:
             request.ticket += caller.address
         if isinstance(request, requests.Waiting):
             wait = request.ref, request.ticket
-            self._withdraw(self._waits[caller].add(wait, len(payload)))
+            self._withdraw(self._waits[caller.account].add(caller, wait, len(payload)))
             reply = partial(self._end_wait, caller, ticket, wait)
         is_repeatable = request.traits.is_read or request.traits.is_idempotent
         self._enqueue(request, reply, None if is_repeatable else receipt)
 
     def on_gone(self, caller: Connection) -> None:
-        if (waits := self._waits.pop(caller, None)) is not None:
-            self._withdraw(waits.kept)
+        self._withdraw(self._waits[caller.account].remove_all(caller))
+        if not caller.account.connections:
+            del self._waits[caller.account]
 
     def _withdraw(self, waits: Iterable[Wait]) -> None:
         for wait in waits:
             self._enqueue(requests.PeekOutcome(*wait), lambda answer: None, None)
 
     def _end_wait(self, caller: Connection, ticket: int, wait: Wait, answer: object) -> None:
-        if (waits := self._waits.get(caller)) is None:
-            return  # the caller has gone
-        if waits.remove(wait):
+        if caller.is_closed:
+            return
+        if self._waits[caller.account].remove(wait):
             self._answer(caller, ticket, answer)
         else:  # it was evicted, so this may be only the answer to its withdrawal
             caller.put_off(ticket)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from durable_broker import protocol
-from durable_broker.protocol import AGAIN, REQUEST, frame
+from durable_broker.protocol import AGAIN, PART, REQUEST, frame
 from tests.broker.network import ask, hello
 from tests.broker.test_bad_input import assert_serves
 
@@ -105,3 +105,70 @@ def test_input_that_was_read_does_not_count_against_a_peer(net, monkeypatch):
         net.until(ask(client, bytes(100_000)).done)
         net.broker._probe(0)
     assert link.connections == 1
+
+
+def connections(net):
+    return net.broker._connections()
+
+
+def test_the_connections_of_a_key_share_its_open_requests(net, monkeypatch):
+    monkeypatch.setattr("durable_broker.broker.MAX_OPEN_REQUESTS", 5)
+    net.answers, key, refusals = False, net.key("operator"), []
+    sockets = [net.raw("tcp", key)[0] for _ in range(4)]
+    for socket in sockets:
+        socket.send(frame([hello(False), *((REQUEST, ticket, b"") for ticket in range(3))]))
+
+    def have_all_come():
+        for socket in sockets:
+            while socket.poll(0):
+                refusals.extend(i for i in protocol.read_trusted(socket.recv()) if i[0] == AGAIN)
+        return len(refusals) + len(net.requests) == 12
+
+    net.until(have_all_come)
+    assert len(net.requests) == 5
+    net.answers = True
+    assert_serves(net, net.client("tcp", net.key("operator", "other")))
+    for socket in sockets:
+        socket.send(frame([(protocol.BYE,)]))
+    assert_serves(net, net.client("tcp", key))
+
+
+def test_the_connections_of_a_key_share_its_unread_replies(net, monkeypatch):
+    monkeypatch.setattr("durable_broker.connection.MAX_BACKLOG_BYTES", 1_000_000)
+    key, (kind, fields) = net.key("operator"), hello(False)
+    for _ in range(10):  # none of them sends a receipt
+        asked = [(REQUEST, ticket, b"400000") for ticket in range(2)]
+        net.raw("tcp", key)[0].send(frame([(kind, {**fields, "paced": True}), *asked]))
+    net.until(lambda: len(net.requests) == 20)
+    assert_serves(net, net.client("tcp", key))
+    waiting = sum(each._framer.backlog_bytes for each in connections(net))
+    assert 2_000_000 <= waiting <= 2_400_000
+
+
+def test_a_key_whose_items_never_end_loses_its_largest_connections(net, monkeypatch, caplog):
+    monkeypatch.setattr("durable_broker.broker.MAX_KEY_BYTES", 0)
+    net.start(max_item=200_000)
+    key = net.key("operator")
+    good, peers = net.client("tcp", key), [net.raw("tcp", key) for _ in range(15)]
+    for socket, _ in peers:
+        socket.send(frame([hello(False), (PART, bytes(150_000), False)]))
+    net.until(lambda: sum(bool(ended.poll(0)) for _, ended in peers) >= 5)
+    assert "too much memory" in caplog.text
+    assert sum(each.partial_bytes for each in connections(net)) <= 8 * 200_000
+    assert_serves(net, good)
+
+
+def test_large_items_of_many_peers_come_in_one_after_another(net, monkeypatch):
+    monkeypatch.setattr("durable_broker.connection.MAX_PARTIAL_BYTES", 1_000_000)
+    monkeypatch.setattr("durable_broker.framing.LOCAL_WINDOW", 100_000)
+    monkeypatch.setattr("durable_broker.broker._RECEIVE_BYTES", 500_000)
+    net.answers, clients, sizes = False, [net.client() for _ in range(6)], []
+    for client in clients:
+        ask(client, bytes(3_000_000))
+
+    def have_all_come():
+        sizes.append(sum(each.partial_bytes for each in connections(net)))
+        return len(net.requests) == 6
+
+    net.until(have_all_come)
+    assert 1_000_000 < max(sizes) < 3_000_000 + 1_000_000 + 5 * 400_000

@@ -6,6 +6,7 @@ import pytest
 
 from durable_actors import AsyncClient, workflow
 from durable_actors.hosts.service import RequestService
+from durable_broker import Connection, Keyring
 from tests.waiting import until
 
 KEPT = 50
@@ -76,3 +77,27 @@ def test_cancelled_waits_are_forgotten_on_both_sides(site, engine, kept):
         await handle.terminate()
 
     with_waits(site, kept, 6 * KEPT, then)
+
+
+def test_the_clients_of_one_key_share_the_waits_that_are_kept(
+    open_engine, store, kept, monkeypatch
+):
+    monkeypatch.setattr("durable_actors.hosts.service.MAX_WAITS", KEPT)
+    engine = open_engine(gate, listen="tcp://127.0.0.1:0")
+    key_file = store.with_name("shared.key")
+    Keyring(store / "keys.json").add("shared", "operator", key_file)
+    handle, put_off, original = engine.start(gate()), [], Connection.put_off
+    monkeypatch.setattr(Connection, "put_off", lambda *call: put_off.append(original(*call)))
+
+    async def wait():
+        async with AsyncClient(engine.address, key_file=key_file) as client:
+            remote = await client.get(handle.id)
+            return await asyncio.gather(*(remote.result() for _ in range(KEPT)))
+
+    async def main():
+        clients = asyncio.gather(wait(), wait(), wait())
+        await asyncio.to_thread(until, lambda: len(put_off) >= 2 * KEPT and kept() == KEPT)
+        await asyncio.to_thread(handle.send, "open", "sesame")
+        assert await asyncio.wait_for(clients, 20) == [["sesame"] * KEPT] * 3
+
+    asyncio.run(main())
