@@ -12,6 +12,7 @@ from typing import Any
 
 from durable_broker.greetings import Limits
 from durable_broker.peers import Peer
+from durable_broker.protocol import SMALL_BYTES
 from durable_broker.queues import Line, QueuedTask, Route
 
 #: Starts that are this close, as a share of the period, are remembered together and as if all
@@ -118,6 +119,8 @@ class Assigner:
         tasks: list[QueuedTask] = []
         while len(tasks) < room and (task := line.pop()) is not None:
             tasks.append(task)
+            if len(task.payload) > SMALL_BYTES and not peer.charge(task, rate is not None):
+                break
         if line.size:
             self.lines[route] = line  # now the last in turn
         if not tasks:

@@ -285,20 +285,24 @@ class Dispatcher:
 
     def _release(self, peer: Peer, task_id: bytes, kind: ReportKind, payload: bytes) -> None:
         task, known = peer.held.pop(task_id, None), self._tasks.get(task_id)
+        # A local consumer keeps no result, but it counts the large ones until they are safe.
+        wants_ack = kind == "done" and (not peer.is_local or len(payload) > protocol.SMALL_BYTES)
         if task is not None:
+            if task_id in peer.large:
+                peer.discharge(task_id)
             peer.used[task.lane] -= 1
             self._assigner.running[task.name] -= 1
             task.holder = None
             if known is task:
                 self.reports.append((kind, task_id, payload))
-                if kind == "done" and not peer.is_local:
+                if wants_ack:
                     task.reporter = peer
                 return
             if (successor := self._stopping.pop(task_id)) is not None:
                 self._assigner.push(*successor)
         if len(task_id) > MAX_TEXT:  # an acknowledgement would keep it in memory
             raise Malformed(f"a task id is over the limit of {MAX_TEXT} bytes")
-        if kind == "done" and not peer.is_local and (known is None or known.reporter is not peer):
+        if wants_ack and (known is None or known.reporter is not peer):
             peer.outbox.append((protocol.ACK, task_id))
 
     def _stop_withholding(self) -> None:
