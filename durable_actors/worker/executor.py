@@ -10,16 +10,20 @@ the worker, so a lost attempt is never counted as a failed one.
 What an attempt raises during a stop is marked as such, and the engine loses the attempt. That
 report is held back until the worker closes or the stop is over, so that the call is not started
 again and again in a process that is about to end.
+
+An attempt that the `Budget` holds back is *parked*, and submitted again when there is room.
 """
 
 from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Awaitable
+from collections import deque
+from collections.abc import Awaitable, Iterator
 from contextvars import Context
 from functools import partial
 from time import monotonic
+from types import CoroutineType
 from typing import Any
 
 from durable_actors.model import tasks
@@ -29,18 +33,26 @@ from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
 from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
+from durable_actors.worker.budget import Budget, paced
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
+from durable_actors.worker.results import Packer
 from durable_actors.worker.timeouts import Timeouts
 from durable_broker import Consumer, Link
+from durable_broker.protocol import SMALL_BYTES
 
 #: Each stored checkpoint is a synced write, so they are spaced by at least this much.
 CHECKPOINT_INTERVAL = 0.1
 
 
 class Executor:
-    def __init__(self, consumer: Consumer, link: Link, intake: lanes.Lanes, threads: int) -> None:
+    def __init__(
+        self, consumer: Consumer, link: Link, intake: lanes.Lanes, budget: Budget, threads: int
+    ) -> None:
         self._consumer = consumer
+        self._budget, self._packer = budget, Packer(budget)
+        self.parked: deque[Attempt] = deque()
+        self._paused: set[Attempt] = set()
         self._wake, self._flush = link.wake, link.flush
         self._lanes = intake
         self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
@@ -63,8 +75,14 @@ class Executor:
         else:
             self.pool.submit(attempt)
 
+    def take_parked(self) -> Iterator[Attempt]:
+        for _ in range(len(self.parked)):
+            attempt = self.parked.popleft()
+            if self.held.get(attempt.task_id) is attempt:
+                yield attempt
+
     def give_back(self, attempt: Attempt) -> None:
-        """Return an attempt that was taken back from the pool."""
+        """Return an attempt that was parked, or taken back from the pool."""
         if self.held.get(attempt.task_id) is attempt:
             del self.held[attempt.task_id]
             self._consumer.give_back(attempt.task_id)
@@ -122,6 +140,8 @@ class Executor:
                 self._send_checkpoint(attempt)
         if attempt.failure is not None:
             return self._report(attempt, attempt.failure)
+        if attempt in self._paused:
+            return
         if (failure := attempt.overrun(now)) is None:
             if attempt.due <= now:
                 self._watch(attempt)
@@ -134,6 +154,8 @@ class Executor:
 
     def _run_apart(self, attempt: Attempt) -> None:
         """Each attempt has its own context variables, and keeps them if it moves to the loop."""
+        if self._budget.is_spent and self._park(attempt):
+            return
         variables = Context()
         if (awaitable := variables.run(self._run, attempt)) is not None:
             self.loop.submit(partial(self._run_async, attempt, awaitable), variables)
@@ -151,17 +173,24 @@ class Executor:
                 return result
             if now - attempt.started >= lanes.QUICK or self._lanes.scores[activity.name]:
                 self._lanes.observe(activity.name, now - attempt.started)
-            packed = attempt.pack(result, self.max_value_size)
+            # Only the list has the value from here on, so that each copy replaces the last.
+            value, result = [result], None
+            self._packer.pack(attempt, value, self.max_value_size)
+            if attempt.codec is not None:
+                self._packer.offload(attempt, value, self.max_value_size)
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
             self.last_progress = now = monotonic()
             self._lanes.observe(activity.name, now - attempt.started)
             self._fail(attempt, error)
             return None
         # While more tasks wait, their results are worth gathering into one batch.
-        self._finish(attempt, packed, at_once=not (self.pool.has_backlog or self._lanes.changed))
+        at_once = not (self.pool.has_backlog or self._lanes.changed)
+        self._send(attempt, value, at_once)
         return None
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
+        if result is None and self._budget.is_spent and self._park(attempt):
+            return
         task = asyncio.current_task()
         assert task is not None
         attempt.interrupt = partial(self.loop.call_soon, task.cancel)
@@ -172,8 +201,12 @@ class Executor:
                 result = self._begin(attempt)
             elif attempt.cancelled:
                 task.cancel()
-            pack = partial(attempt.pack, await result, self.max_value_size)
-            packed = await asyncio.to_thread(pack) if attempt.codec else pack()
+            if type(result) is CoroutineType:
+                result = paced(result, self._budget, partial(self._pause, attempt))
+            value = [await result]
+            self._packer.pack(attempt, value, self.max_value_size, may_wait=False)
+            if attempt.codec is not None:
+                await asyncio.to_thread(self._packer.offload, attempt, value, self.max_value_size)
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure
@@ -183,7 +216,28 @@ class Executor:
                 raise
             self._fail(attempt, error)
         else:
-            self._finish(attempt, packed)
+            self._send(attempt, value)
+
+    def _park(self, attempt: Attempt) -> bool:
+        if attempt.cancelled or not self._budget.holds_back(attempt.activity.name):
+            return False
+        self.parked.append(attempt)
+        self._wake()
+        return True
+
+    async def _pause(self, attempt: Attempt) -> None:
+        """The time does not count towards the attempt's timeouts."""
+        if not attempt.cancelled and self._budget.holds_back(attempt.activity.name):
+            self._paused.add(attempt)
+            began = monotonic()
+            try:
+                await self._budget.pause(attempt.activity.name)
+            finally:
+                pause = monotonic() - began
+                attempt.started += pause
+                attempt.heard += pause
+                self._paused.remove(attempt)
+                self._watch(attempt)
 
     def _begin(self, attempt: Attempt) -> Any:
         attempt.started = attempt.heard = monotonic()
@@ -214,17 +268,22 @@ class Executor:
         elif self._deadlines.add(due, attempt.task_id):
             self._wake()
 
-    def _finish(self, attempt: Attempt, ending: tasks.Ending | None, at_once: bool = False) -> None:
-        """Report how an attempt ended, or with None that it is lost."""
+    def _finish(self, attempt: Attempt, failure: Failure | None) -> None:
+        """Report that an attempt has failed, or with None that it is lost."""
+        self._send(attempt, [None if failure is None else tasks.encode(failure)])
+
+    def _send(self, attempt: Attempt, report: list[Any], at_once: bool = False) -> None:
+        """Take the encoded ending out of `report`, and send it."""
         # The outcome is queued before the attempt leaves `held`, or a shutdown could miss it.
         with attempt.ending:
             if self.held.get(attempt.task_id) is attempt:
                 if attempt.is_unsent:
                     self._send_checkpoint(attempt)
-                payload = None if ending is None else tasks.encode(ending)
-                if attempt.cancelled and payload is not None:
-                    payload = tasks.CANCELLED + payload
-                self._consumer.finish(attempt.task_id, payload)
+                if attempt.cancelled and report[0] is not None:
+                    report[0] = tasks.CANCELLED + report[0]
+                if report[0] is not None and len(report[0]) > SMALL_BYTES:
+                    self._budget.take(attempt.task_id, attempt.activity.name, len(report[0]))
+                self._consumer.finish(attempt.task_id, report.pop())
                 del self.held[attempt.task_id]
         self._flush() if at_once else self._wake()
 

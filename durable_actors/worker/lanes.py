@@ -20,6 +20,10 @@ WRAPPED = "wrapped"
 
 PREFETCH = 1_000
 ASYNC_AT_ONCE = 10_000
+#: Credits are in bytes too: of the tasks that are fetched ahead, and of those that run at once.
+PREFETCH_BYTES = 16 * 1024 * 1024
+RUNNING_BYTES = 80 * 1024 * 1024
+_BYTES_PER_THREAD = 5 * 1024 * 1024
 
 QUICK = 0.002
 _VERY_SLOW = 0.25
@@ -51,6 +55,15 @@ class Lanes:
         if self.by_name[name] != lane:
             self.by_name[name] = lane
             self.changed = True
+
+
+def sizes(threads: int) -> dict[str, int]:
+    return {
+        LONG: max(RUNNING_BYTES, threads * _BYTES_PER_THREAD),
+        SHORT: PREFETCH_BYTES,
+        WRAPPED: RUNNING_BYTES,
+        ASYNC: RUNNING_BYTES,
+    }
 
 
 def is_async(fn: Any) -> bool:

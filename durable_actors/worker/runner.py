@@ -22,11 +22,12 @@ from durable_actors.model.errors import Refused
 from durable_actors.model.interceptors import Interceptor
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES, printable
-from durable_actors.model.payloads import homes
+from durable_actors.model.payloads import allocator, homes
 from durable_actors.model.payloads.codec import Codec, mismatch, name_of
 from durable_actors.model.queues import Served, log_unserved
 from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
+from durable_actors.worker.budget import Budget
 from durable_actors.worker.executor import Executor
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.workflow.registry import Registry
@@ -34,6 +35,8 @@ from durable_broker import BrokerError, Consumer, Link, Offer
 
 #: If every thread is busy and none has finished for this long, unstarted tasks go back.
 STALL = 0.1
+#: If the engine has taken no result for this long, the tasks that wait for that go back.
+PARKED_FOR = 0.5
 _WIND_DOWN_LOOK = 0.005
 
 
@@ -74,7 +77,10 @@ class Runner:
         self._link = link
         self._codec = codec
         self._release = release
-        self._consumer = Consumer(self, link.wake, self.id, {"build": build}, link.is_local)
+        self._budget = Budget(self._on_room)
+        self._consumer = Consumer(
+            self, link.wake, self.id, {"build": build}, link.is_local, self._budget.release
+        )
         self._registry, self._activities = registry, registry.activities
         self._interceptors = interceptors
         self._queues = queues
@@ -85,9 +91,13 @@ class Runner:
             if activity.options.concurrency or activity.options.rate
         }
         self._lanes = lanes.Lanes(self._activities)
-        self._executor = Executor(self._consumer, link, self._lanes, threads)
+        self._executor = Executor(self._consumer, link, self._lanes, self._budget, threads)
         self._pool = self._executor.pool
         self._credits: dict[str, int] = {}
+        #: The activities of which it asks for no tasks, because the budget holds them back.
+        self._paused: tuple[str, ...] = ()
+        #: Parked attempts are worth another try.
+        self._may_unpark = False
         #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
         #: When to call `Stop.look` again, while attempts are held.
@@ -161,6 +171,7 @@ class Runner:
 
     def on_revoke(self, task_id: bytes) -> None:
         self._executor.revoke(task_id)
+        self._budget.release(task_id)
 
     def on_drain(self) -> None:
         log.info("worker %s was asked to drain, and leaves once its tasks are done", self.id)
@@ -172,6 +183,8 @@ class Runner:
         else:
             if self._look_at is None:
                 self._look(is_busy=True)
+            if len(payload) >= allocator.LARGE_BYTES:
+                allocator.expect(len(payload))
             task = tasks.decode_task(payload)
             activity, note = self._activities[name], self._consumer.note
             attempt = Attempt(
@@ -183,6 +196,11 @@ class Runner:
 
     def on_cancel(self, task_id: bytes) -> None:
         self._executor.cancel(task_id)
+        self._may_unpark = True
+
+    def _on_room(self) -> None:
+        self._may_unpark = True
+        self._link.wake()
 
     def on_idle(self) -> float | None:
         now = monotonic()
@@ -190,6 +208,8 @@ class Runner:
         if self._closing_at is not None:
             self._wind_down(self._closing_at - now)
         else:
+            if self._executor.parked or self._paused:
+                self._keep_to_budget(now)
             self._pool.grow()
             self._adjust_intake(now)
             if self._look_at is not None and self._look_at <= now:
@@ -198,7 +218,7 @@ class Runner:
         wait = math.inf
         if self._closing_at is not None:
             wait = _WIND_DOWN_LOOK
-        elif self._pool.has_backlog or not self._credits[lanes.LONG]:
+        elif self._pool.has_backlog or self._executor.parked or not self._credits[lanes.LONG]:
             wait = STALL
         elif self._look_at is not None:
             wait = self._look_at - now
@@ -208,6 +228,23 @@ class Runner:
     def _look(self, is_busy: bool) -> None:
         self._executor.stop.look(is_busy)
         self._look_at = monotonic() + stops.LOOK if is_busy else None
+
+    def _keep_to_budget(self, now: float) -> None:
+        executor, budget = self._executor, self._budget
+        is_stuck = budget.is_spent and now - budget.last_progress >= PARKED_FOR
+        names = self._activities if is_stuck else self._paused
+        if (paused := tuple(filter(budget.holds_back, names))) != self._paused:
+            self._paused = paused
+            self._offer(stalled=not self._credits[lanes.LONG])
+        if self._may_unpark or is_stuck or not budget.is_spent:
+            self._may_unpark = False
+            for attempt in executor.take_parked():
+                if attempt.cancelled or not budget.holds_back(attempt.activity.name):
+                    executor.submit(attempt)
+                elif is_stuck:
+                    executor.give_back(attempt)
+                else:
+                    executor.parked.append(attempt)
 
     def _adjust_intake(self, now: float) -> None:
         was_stalled = not self._credits[lanes.LONG]
@@ -234,13 +271,16 @@ class Runner:
             lanes.WRAPPED: 0 if stalled else lanes.ASYNC_AT_ONCE,
             lanes.ASYNC: 0 if self._closing_at else lanes.ASYNC_AT_ONCE,
         }
-        self._consumer.offer(Offer(self._lanes.by_name, self._credits, self._queues, self._limits))
+        offer = Offer(self._lanes.by_name, self._credits, self._queues, self._limits)
+        self._consumer.offer(
+            offer._replace(sizes=lanes.sizes(self._pool.size), paused=self._paused)
+        )
 
     def _wind_down(self, time_left: float) -> None:
         self._executor.begin_closing()
         if any(self._credits.values()):
             self._offer(stalled=True)
-        for attempt in self._pool.take_back():
+        for attempt in (*self._pool.take_back(), *self._executor.take_parked()):
             self._executor.give_back(attempt)
         if time_left <= 0:
             self._executor.give_up()
