@@ -40,10 +40,26 @@ class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
 
 #: A note is a checkpoint, or with this before it, validated arguments. No value begins with it.
 VALIDATED = b"\xc1validated:"
+#: The note that a task's blobs have been fetched.
+FETCHED = b"\xc1fetched"
+#: The note that a result cannot be offloaded, and that the worker keeps trying. The reason follows.
+NOT_STORED = b"\xc1not stored:"
 
 
 class WorkerCodecFailed(Exception):
     """It is no fault of the activity, so it blocks the instance and spends no attempt."""
+
+
+class WorkerFetchFailed(WorkerCodecFailed):
+    """A worker lacks a blob or key for a task's arguments."""
+
+
+class WorkerOutage(WorkerCodecFailed):
+    """A worker could not reach the blobs of a task's arguments."""
+
+
+class WorkerCongested(WorkerCodecFailed):
+    """A worker waits for so many of this instance's blobs that it takes no more of its tasks."""
 
 
 class WorkerUnfit(Exception):

@@ -96,3 +96,17 @@ def test_work_rests_while_the_codec_refuses_everything(open_engine, monkeypatch,
     until(lambda: "work rests until the codec can encode again" in caplog.text)
     codec.refused.clear()
     assert (handle.result(), len(runs)) == ("once", 1)
+
+
+@pytest.mark.parametrize("cache_size", [0, 10])
+def test_a_refused_result_keeps_its_instance_blocked_until_one_is_accepted(open_engine, cache_size):
+    codec = Picky()
+    with pytest.raises(Blocked, match="not that"):
+        open_engine(*CODE, codec=codec).start(flow("result"), id="a").result()
+    handle = open_engine(*CODE, codec=codec, cache_size=cache_size).get("a")
+    handle.send("text", "needs a replay")
+    with pytest.raises(Blocked, match="not that"):
+        handle.result(5)
+    codec.refused.clear()
+    handle.retry_now()  # as the end of the minute does
+    until(lambda: handle.info().status == "completed")

@@ -21,6 +21,7 @@ EXAMPLES = [
     states.SetPause(False),
     *(states.Block(state, "why") for state in BLOCKS),
     states.TryAgain(),
+    states.Recover(),
     states.CatchUp(),
     states.AwaitPayloads(),
     states.EndPayloadIO(),

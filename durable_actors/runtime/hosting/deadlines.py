@@ -14,7 +14,7 @@ MOMENT = 1e-6
 class Deadline(NamedTuple):
     """Told to an instance when it falls due."""
 
-    kind: Literal["start", "timer", "timeout", "cleanup", "retry", "queue", "total"]
+    kind: Literal["start", "timer", "timeout", "cleanup", "retry", "queue", "total", "outage"]
     run: int = 0
     call: int = 0
 

@@ -27,6 +27,7 @@ from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
 from durable_actors.model.options import AT_ONCE, NO_OPTIONS
 from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
+from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import Refill
 from durable_actors.runtime.tables.messages import Settle
@@ -326,6 +327,8 @@ def wait(instance: Instance, pending: PendingActivity, delay: float) -> None:
 
 def end(instance: Instance, pending: PendingActivity, event: Settlement) -> None:
     _forget(instance, pending)
+    if pending.failure is not None and blocks.is_blocking(pending):
+        blocks.reconsider(instance)
     if instance.run_state is not None and pending.run == instance.record.run:
         instance.offer(event)
     elif isinstance(event, CallFailed):

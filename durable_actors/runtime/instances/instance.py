@@ -22,9 +22,10 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import Created, Entry, Event, Held, Input, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
+from durable_actors.model.payloads import outages
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.hosting.deadlines import Deadlines
+from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
 from durable_actors.runtime.hosting.sizes import deep_size
 from durable_actors.runtime.instances import states
@@ -340,6 +341,9 @@ class Instance(Hosted):
         else:
             reason = str(error) if isinstance(error, CodecFailed) else block_reason(error)
             self.block(State.OBSTACLE, reason)
+            if isinstance(error, outages.Outage):
+                due = self.batch.now.elapsed + outages.LONGEST_DELAY
+                self.deadlines.set(Deadline("outage"), due)
 
     def _hold_fresh(self) -> None:
         if self._fresh is not None:

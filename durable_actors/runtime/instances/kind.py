@@ -28,6 +28,7 @@ from durable_actors.runtime.instances import (
     starts,
     timers,
 )
+from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.run_state import RunState
@@ -54,6 +55,7 @@ def _load(cache: Cache, number: int) -> Instance | None:
         calls.restore(instance, run_state)
     if record.busy:
         activities.restore(instance, describe.activities_of(tables, number, record, run_state))
+        blocks.restore(instance)
     return instance
 
 
@@ -162,6 +164,7 @@ _DEADLINES: dict[str, Callable[[Instance, Deadline], None]] = {
     "retry": activities.on_deadline,
     "queue": activities.on_deadline,
     "total": activities.on_deadline,
+    "outage": blocks.on_deadline,
 }
 
 _MESSAGES: Handlers = {

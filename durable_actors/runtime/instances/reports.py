@@ -15,12 +15,12 @@ from durable_actors.model.events import (
     Validated,
 )
 from durable_actors.model.failures.failure import Failure
-from durable_actors.model.limits import printable
+from durable_actors.model.payloads import outages
 from durable_actors.runtime.hosting.deadlines import MOMENT
 from durable_actors.runtime.instances import activities
+from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import TaskReport
-from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.rows import PendingActivity
 from durable_actors.runtime.turn.effects import (
     CancelTask,
@@ -30,10 +30,19 @@ from durable_actors.store.store import cost_of
 
 #: How long a call waits when its worker's codec has failed, unless its instance is resumed.
 CODEC_DELAY = 60.0
+#: And how long when its worker is waiting for too many blobs of its instance.
+CONGESTION_DELAY = 5.0
 #: The shortest and longest wait of a call whose arguments a worker could not take.
 UNFIT_DELAYS = 0.1, 10.0
 #: The reports that do not wait for room. A crash could lose them too, and the attempt goes on.
 _PASSING_NEWS = ("note", "taken")
+
+_FETCH_FAILURES = tasks.WorkerFetchFailed.__name__, tasks.WorkerOutage.__name__
+_CODEC_FAILURES = (
+    *_FETCH_FAILURES,
+    tasks.WorkerCodecFailed.__name__,
+    tasks.WorkerCongested.__name__,
+)
 
 
 def on_report(instance: Instance, report: TaskReport) -> None:
@@ -68,6 +77,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         else:
             activities.withdraw(instance, pending)
             activities.lose(instance, pending)
+    elif report.kind == "note" and report.payload.startswith((tasks.FETCHED, tasks.NOT_STORED)):
+        _on_transfer(instance, pending, report.payload)
     elif report.kind == "note":
         fits = len(report.payload) <= instance.services.settings.max_value_size
         if fits and not _refusal(instance, report.payload):
@@ -128,7 +139,39 @@ def _refusal(instance: Instance, reported: object) -> Failure | None:
 
 
 def is_codec_failure(failure: Failure | None) -> bool:
-    return failure is not None and failure.type.endswith(tasks.WorkerCodecFailed.__name__)
+    return failure is not None and failure.type in _CODEC_FAILURES
+
+
+def _on_transfer(instance: Instance, pending: PendingActivity, note: bytes) -> None:
+    if note != tasks.FETCHED:
+        reason = note.removeprefix(tasks.NOT_STORED).decode(errors="replace")
+        _set_failure(instance, pending, Failure.of(tasks.WorkerCodecFailed(reason)))
+        activities.save(instance, pending)
+    elif pending.failure is not None and pending.failure.type in _FETCH_FAILURES:
+        _set_failure(instance, pending, None)
+        activities.save(instance, pending)
+
+
+def _await_codec(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
+    """It is no fault of the activity, so no attempt is spent."""
+    chance, delay = instance.services.random.random(), CODEC_DELAY
+    activities.withdraw(instance, pending)
+    if failure.type == tasks.WorkerCongested.__name__:
+        return activities.wait(instance, pending, CONGESTION_DELAY * (1 - chance / 2))
+    if failure.type == tasks.WorkerOutage.__name__:
+        is_first = pending.failure is None or pending.failure.type != failure.type
+        pending.refusals = 1 if is_first else pending.refusals + 1
+        delay = outages.delay(pending.refusals, chance)
+    _set_failure(instance, pending, failure)
+    activities.wait(instance, pending, delay)
+
+
+def _set_failure(instance: Instance, pending: PendingActivity, failure: Failure | None) -> None:
+    was_blocking, pending.failure = blocks.is_blocking(pending), failure
+    if instance.transfers is not None and blocks.is_blocking(pending):
+        blocks.block(instance, pending)
+    elif was_blocking:
+        blocks.reconsider(instance)
 
 
 def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
@@ -136,11 +179,7 @@ def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> Non
     if pending.is_cancelling:
         activities.end(instance, pending, CallCancelled(command.call))
     elif services.blob_io is not None and is_codec_failure(failure):
-        activities.withdraw(instance, pending)
-        pending.failure = failure
-        activities.wait(instance, pending, CODEC_DELAY)
-        if instance.run_state is not None and pending.run == instance.record.run:
-            instance.block(State.OBSTACLE, printable(failure.message))
+        _await_codec(instance, pending, failure)
     elif retry is None or not retry.allows(pending.attempt, failure):
         activities.end(instance, pending, CallFailed(command.call, failure, pending.attempt))
     else:
@@ -150,7 +189,8 @@ def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> Non
         )
         activities.withdraw(instance, pending)
         pending.attempt += 1
-        pending.task, pending.failure, pending.losses = b"", failure, 0
+        pending.task, pending.losses = b"", 0
+        _set_failure(instance, pending, failure)
         activities.wait(instance, pending, delay)
 
 
@@ -162,7 +202,8 @@ def _await_other_code(instance: Instance, pending: PendingActivity, failure: Fai
         )
     services = instance.services
     activities.withdraw(instance, pending)
-    pending.failure, pending.refusals = failure, pending.refusals + 1
+    _set_failure(instance, pending, failure)
+    pending.refusals += 1
     (shortest, longest), queue_until = UNFIT_DELAYS, pending.queue_until
     activities.wait(
         instance, pending, min(shortest + (services.batch.now.elapsed - pending.since) / 4, longest)

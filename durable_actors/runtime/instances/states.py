@@ -135,6 +135,10 @@ class TryAgain(Transition):
         return replace(record, slow_code=None)
 
 
+class Recover(Transition):
+    """What blocked it may have passed. It stays stored as blocked until it has caught up."""
+
+
 class AwaitPayloads(Transition):
     pass
 
@@ -219,7 +223,7 @@ TRANSITIONS: Mapping[State, Mapping[type, Target]] = {
     State.RESUMING: _TRYING,
     State.DRIFT: _BLOCKED,
     State.BUG: _BLOCKED,
-    State.OBSTACLE: _BLOCKED,
+    State.OBSTACLE: _BLOCKED | {Recover: ONWARD},
     State.PAYLOAD_IO: _OPEN | {EndPayloadIO: ONWARD, TryAgain: State.RESUMING},
     State.POSTPONED: _OPEN | {Proceed: ONWARD, TryAgain: SAME},
     State.NO_ENGINE: _OPEN | {Block: BLOCKED, TryAgain: SAME},

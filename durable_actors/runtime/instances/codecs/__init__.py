@@ -1,0 +1,1 @@
+"""What a failing codec means for an instance."""
