@@ -46,6 +46,7 @@ class Offload(Codec):
         self._files, self._root = url_to_fs(os.fspath(location), **options)
         self._home: Callable[[], Home] = Home
         self.local_folder: LocalFolder | None = None
+        self._mode = mode
         if isinstance(self._files, LocalFileSystem):
             given = os.path.expanduser(_LOCAL_SCHEME.sub("", os.fspath(location)))
             is_relative = not os.path.isabs(given)
@@ -60,6 +61,8 @@ class Offload(Codec):
         reference = blobs.new_name(data, self._home().owner)
         if (local := self.local_folder) is not None:
             blobs.write(self._folder(local) / blobs.check_name(reference), data, local.mode)
+        elif (path := _local_path(self._files, self._path(reference))) is not None:
+            blobs.write(path, data, self._mode)  # fsspec would not sync it
         else:
             self._files.makedirs(self._root, exist_ok=True)
             try:
@@ -109,3 +112,20 @@ class Offload(Codec):
             f"the blobs' folder {engines} is missing here; restore it, or give Offload the "
             "absolute path at which this host has it"
         )
+
+
+def _local_path(files: Any, path: str) -> Path | None:
+    """Where a file really is, if a chain of file systems only passes it on to the local one."""
+    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.dirfs import DirFileSystem
+    from fsspec.implementations.local import LocalFileSystem
+
+    if isinstance(files, LocalFileSystem):
+        return Path(files._strip_protocol(path))
+    if isinstance(files, DirFileSystem):
+        return _local_path(files.fs, files._join(path))
+    if isinstance(files, CachingFileSystem):
+        return _local_path(files.fs, path)
+    # The wrapper that makes a file system async is not in every release of fsspec.
+    wrapped = vars(files).get("sync_fs")
+    return None if wrapped is None else _local_path(wrapped, path)

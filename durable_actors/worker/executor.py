@@ -5,7 +5,8 @@ ends once: whoever takes it out of `held` (its own thread, a timeout or a shutdo
 and later outcomes are dropped.
 
 `timeout` and `heartbeat_timeout` are kept here, where the real start is known. They die with
-the worker, so a lost attempt is never counted as a failed one.
+the worker, so a lost attempt is never counted as a failed one. They end when the activity returns,
+so a result that takes long to offload is not made again.
 
 What an attempt raises during a stop is marked as such, and the engine loses the attempt. That
 report is held back until the worker closes or the stop is over, so that the call is not started
@@ -20,6 +21,8 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Awaitable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from contextvars import Context
 from functools import partial
 from time import monotonic
@@ -27,12 +30,13 @@ from types import CoroutineType
 from typing import Any
 
 from durable_actors.model import tasks
-from durable_actors.model.errors import TaskCancelled
+from durable_actors.model.errors import CodecFailed, TaskCancelled
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
-from durable_actors.worker import lanes, stops
+from durable_actors.worker import blobs, lanes, stops
 from durable_actors.worker.attempt import Attempt
+from durable_actors.worker.blobs import BlobTransfers
 from durable_actors.worker.budget import Budget, paced
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
@@ -50,9 +54,11 @@ class Executor:
         self, consumer: Consumer, link: Link, intake: lanes.Lanes, budget: Budget, threads: int
     ) -> None:
         self._consumer = consumer
-        self._budget, self._packer = budget, Packer(budget)
+        self._budget, self._packer = budget, Packer()
+        self.transfers = BlobTransfers(threads, consumer.note, link.wake)
         self.parked: deque[Attempt] = deque()
         self._paused: set[Attempt] = set()
+        self._offloading: set[Attempt] = set()
         self._wake, self._flush = link.wake, link.flush
         self._lanes = intake
         self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
@@ -92,6 +98,8 @@ class Executor:
             attempt.cancel()
             if attempt.failure is not None:
                 self._report(attempt, attempt.failure)
+            elif self.transfers.is_slow(attempt):
+                self.transfers.cancel(attempt)
 
     def revoke(self, task_id: bytes) -> None:
         """Stop an attempt that is no longer ours, and say nothing of it."""
@@ -101,6 +109,7 @@ class Executor:
                     return
             self.pool.replace(attempt)
             attempt.cancel()
+            self.transfers.cancel(attempt)
 
     def begin_closing(self) -> None:
         """From now on, no report waits for a stop to be over."""
@@ -122,6 +131,7 @@ class Executor:
         for task_id in list(self.held):
             self.revoke(task_id)
         self.pool.close()
+        self.transfers.close()
         self.loop.close()
         self.stop.close()
 
@@ -140,7 +150,7 @@ class Executor:
                 self._send_checkpoint(attempt)
         if attempt.failure is not None:
             return self._report(attempt, attempt.failure)
-        if attempt in self._paused:
+        if attempt in self._paused or attempt in self._offloading:
             return
         if (failure := attempt.overrun(now)) is None:
             if attempt.due <= now:
@@ -163,8 +173,8 @@ class Executor:
     def _run(self, attempt: Attempt) -> Awaitable[Any] | None:
         activity = attempt.activity
         try:
-            if attempt.codec is not None:
-                attempt.fetch()
+            if attempt.codec is not None and not self._fetch(attempt):
+                return None
             result = self._begin(attempt)
             self.last_progress = now = monotonic()
             if hasattr(result, "__await__") and inspect.isawaitable(result):
@@ -175,9 +185,9 @@ class Executor:
                 self._lanes.observe(activity.name, now - attempt.started)
             # Only the list has the value from here on, so that each copy replaces the last.
             value, result = [result], None
-            self._packer.pack(attempt, value, self.max_value_size)
-            if attempt.codec is not None:
-                self._packer.offload(attempt, value, self.max_value_size)
+            if not self._packer.pack(attempt, value, self.max_value_size):
+                self._offload(attempt, value.pop())
+                return None
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
             self.last_progress = now = monotonic()
             self._lanes.observe(activity.name, now - attempt.started)
@@ -196,17 +206,16 @@ class Executor:
         attempt.interrupt = partial(self.loop.call_soon, task.cancel)
         try:
             if result is None:
-                if attempt.codec is not None:
-                    await asyncio.to_thread(attempt.fetch)
+                if attempt.codec is not None and (fetching := self.transfers.fetch(attempt)):
+                    await asyncio.wrap_future(fetching)
                 result = self._begin(attempt)
             elif attempt.cancelled:
                 task.cancel()
             if type(result) is CoroutineType:
                 result = paced(result, self._budget, partial(self._pause, attempt))
             value = [await result]
-            self._packer.pack(attempt, value, self.max_value_size, may_wait=False)
-            if attempt.codec is not None:
-                await asyncio.to_thread(self._packer.offload, attempt, value, self.max_value_size)
+            if not self._packer.pack(attempt, value, self.max_value_size, may_wait=False):
+                return self._offload(attempt, value.pop())
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure
@@ -217,6 +226,40 @@ class Executor:
             self._fail(attempt, error)
         else:
             self._send(attempt, value)
+
+    def _fetch(self, attempt: Attempt) -> bool:
+        """Returns whether the attempt can start. If not, it goes on without this thread."""
+        if attempt.cancelled or (fetching := self.transfers.fetch(attempt)) is None:
+            return True
+        try:
+            fetching.result(blobs.LONG_TRANSFER)
+        except (futures.TimeoutError, futures.CancelledError):
+            fetching.add_done_callback(partial(self._on_fetched, attempt))
+            return False
+        return True
+
+    def _on_fetched(self, attempt: Attempt, fetching: Future[None]) -> None:
+        if (error := _error_of(fetching)) is not None:
+            self._fail(attempt, error)
+        else:
+            self.parked.append(attempt)
+            self._wake()
+
+    def _offload(self, attempt: Attempt, packed: bytes) -> None:
+        self._offloading.add(attempt)
+        self._budget.take(attempt, attempt.activity.name, len(packed))
+        then = partial(self._on_offloaded, attempt)
+        self.transfers.offload(attempt, packed, self.max_value_size, then)
+
+    def _on_offloaded(self, attempt: Attempt, offloading: Future[bytes]) -> None:
+        self._budget.release(attempt)
+        if (error := _error_of(offloading)) is None:
+            self._send(attempt, [offloading.result()])
+        elif isinstance(error, CodecFailed):
+            self._fail(attempt, tasks.WorkerCodecFailed(str(error)))
+        else:
+            self._fail(attempt, error)
+        self._offloading.remove(attempt)
 
     def _park(self, attempt: Attempt) -> bool:
         if attempt.cancelled or not self._budget.holds_back(attempt.activity.name):
@@ -303,6 +346,12 @@ class Executor:
             attempt.sent, attempt.is_unsent = monotonic(), False
             assert attempt.checkpoint is not None
             self._consumer.note(attempt.task_id, attempt.checkpoint)
+
+
+def _error_of(transfer: Future[Any]) -> BaseException | None:
+    if transfer.cancelled():
+        return TaskCancelled("the activity was cancelled while it waited for the blob store")
+    return transfer.exception()
 
 
 def _is_shutdown(error: BaseException, task: asyncio.Task[Any], attempt: Attempt) -> bool:

@@ -10,26 +10,22 @@ import threading
 from typing import Any
 
 from durable_actors.model import tasks
-from durable_actors.model.errors import CodecFailed
 from durable_actors.model.limits import check_size
 from durable_actors.model.payloads import allocator, encoding
 from durable_actors.worker.attempt import Attempt
-from durable_actors.worker.budget import Budget
-from durable_broker.protocol import SMALL_BYTES
 
 #: Packing can run the user's code, so nobody waits longer than this for another's turn to end.
 _LONGEST_TURN = 1.0
 
 
 class Packer:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self) -> None:
         #: The activities whose last result was not large. They take no turns.
         self._modest: set[str] = set()
         self._turn = threading.Lock()
 
-    def pack(self, attempt: Attempt, value: list[Any], limit: int, may_wait: bool = True) -> None:
-        """With a codec, `offload` has to follow."""
+    def pack(self, attempt: Attempt, value: list[Any], limit: int, may_wait: bool = True) -> bool:
+        """Returns whether the report is made. If not, the packed value has to be offloaded."""
         activity = attempt.activity
         is_modest = activity.name in self._modest
         has_turn = not is_modest and may_wait and self._turn.acquire(timeout=_LONGEST_TURN)
@@ -41,23 +37,12 @@ class Packer:
                 self._modest.discard(activity.name)
             elif not is_modest:
                 self._modest.add(activity.name)
-            if attempt.codec is None:
-                if size > limit:
-                    check_size(value[0], limit, activity.result_label)
-                value[0] = tasks.encode(value[0])
-            elif size > SMALL_BYTES:
-                self._budget.take(attempt, activity.name, size)
+            if attempt.codec is not None and encoding.has_large(attempt.codec, value[0]):
+                return False
+            if size > limit:
+                check_size(value[0], limit, activity.result_label)
+            value[0] = tasks.encode(value[0])
+            return True
         finally:
             if has_turn:
                 self._turn.release()
-
-    def offload(self, attempt: Attempt, value: list[Any], limit: int) -> None:
-        """It may wait for I/O."""
-        assert attempt.codec is not None
-        try:
-            value[0] = encoding.offloaded(attempt.codec, value[0])
-        except CodecFailed as error:
-            raise tasks.WorkerCodecFailed(str(error)) from None
-        finally:
-            self._budget.release(attempt)
-        value[0] = tasks.encode(check_size(value[0], limit, attempt.activity.result_label))

@@ -96,6 +96,8 @@ class Runner:
         self._credits: dict[str, int] = {}
         #: The activities of which it asks for no tasks, because the budget holds them back.
         self._paused: tuple[str, ...] = ()
+        #: How many attempts wait for the blob store, and so should take no credit.
+        self._slow_transfers = 0
         #: Parked attempts are worth another try.
         self._may_unpark = False
         #: When running attempts are given up, once it was asked to stop.
@@ -222,12 +224,23 @@ class Runner:
             wait = STALL
         elif self._look_at is not None:
             wait = self._look_at - now
+        if self._codec is not None:
+            wait = min(wait, self._watch_transfers(now))
         due = self._executor.next_deadline()
         return wait if due is None else min(wait, due - now)
 
     def _look(self, is_busy: bool) -> None:
         self._executor.stop.look(is_busy)
         self._look_at = monotonic() + stops.LOOK if is_busy else None
+
+    def _watch_transfers(self, now: float) -> float:
+        """Returns how soon to look again."""
+        transfers = self._executor.transfers
+        due = transfers.check(now)
+        if (slow := min(transfers.slow_count, lanes.PREFETCH)) != self._slow_transfers:
+            self._slow_transfers = slow
+            self._offer(stalled=not self._credits[lanes.LONG])
+        return math.inf if due is None else due - now
 
     def _keep_to_budget(self, now: float) -> None:
         executor, budget = self._executor, self._budget
@@ -266,8 +279,8 @@ class Runner:
 
     def _offer(self, stalled: bool) -> None:
         self._credits = {
-            lanes.LONG: 0 if stalled else self._pool.size,
-            lanes.SHORT: 0 if stalled else lanes.PREFETCH,
+            lanes.LONG: 0 if stalled else self._pool.size + self._slow_transfers,
+            lanes.SHORT: 0 if stalled else lanes.PREFETCH + self._slow_transfers,
             lanes.WRAPPED: 0 if stalled else lanes.ASYNC_AT_ONCE,
             lanes.ASYNC: 0 if self._closing_at else lanes.ASYNC_AT_ONCE,
         }

@@ -15,18 +15,19 @@ import contextlib
 import copy
 import hashlib
 from collections.abc import Callable
-from functools import reduce
-from typing import Any, TypeVar, cast
+from functools import partial, reduce
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 from msgspec.structs import force_setattr
 
 from durable_actors.model.errors import CodecFailed
 from durable_actors.model.limits import printable
-from durable_actors.model.payloads import deltas
+from durable_actors.model.payloads import deltas, outages
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.payloads.fields import Secrecy, secrecy_of
 from durable_actors.model.payloads.homes import NoEngine
+from durable_actors.model.payloads.outages import Outage
 
 T = TypeVar("T")
 
@@ -139,8 +140,21 @@ def _call(step: Callable[[Any], T], argument: object) -> T:
         return step(argument)
     except NoEngine as error:
         raise error.cause from None
+    except Outage:
+        raise
     except Exception as error:
         raise CodecFailed(printable(f"the codec failed: {error}")) from error
+
+
+def _transfer(step: Callable[[Any], T], argument: object) -> T:
+    """Call a codec's `put` or `get`."""
+    try:
+        return step(argument)
+    except (NoEngine, CodecFailed, *outages.FINAL):
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise Outage(printable(f"the codec failed to reach its blobs: {problem}")) from error
 
 
 def encoded(codec: Codec, item: T) -> T:
@@ -177,15 +191,15 @@ def plain(codec: Codec, field: bytes | str) -> bytes | str:
             opened = (codec.decode(p[len(_ENCODED) :]) if is_encoded(p) else p for p in parts)
             return reduce(deltas.patched, opened)
         if _is_pointer(field):
-            return codec.decode(codec.get(_pointer(field).reference))
+            return codec.decode(_transfer(codec.get, _pointer(field).reference))
         return codec.decode(field[len(_ENCODED) :])
 
     return _call(decode, field) if is_encoded(field) else field
 
 
 def fetched(codec: Codec, item: T) -> T:
-    """`item` with every field plain. It may wait for I/O."""
-    return rewrite(item, lambda field: plain(codec, field))
+    """`item` with every field plain. It may wait for I/O, and through a short outage."""
+    return rewrite(item, lambda field: outages.patiently(partial(plain, codec, field)))
 
 
 def _is_large(codec: Codec, field: bytes) -> bool:
@@ -196,14 +210,36 @@ def has_large(codec: Codec, item: object) -> bool:
     return bool(_find(item, lambda field: _is_large(codec, field), Secrecy.PAYLOAD))
 
 
-def offloaded(codec: Codec, item: T) -> T:
-    """`item` with pointers for its large values. It may wait for I/O."""
+class Offloading(Generic[T]):
+    """Puts the large values of an item. After an outage, it goes on from where it was."""
 
-    def put(value: bytes) -> bytes:
+    def __init__(self, codec: Codec, item: T) -> None:
+        self._codec, self._item = codec, item
+        #: For the large values that were put, in the order in which they are met.
+        self._pointers: list[bytes] = []
+
+    def run(self) -> T:
+        """The item with pointers for its large values. It may wait for I/O."""
+        done = self._pointers[::-1]
+
+        def pointer_to(value: bytes) -> bytes:
+            if not _is_large(self._codec, value):
+                return value
+            return done.pop() if done else _call(self._put, value)
+
+        return rewrite(self._item, pointer_to, Secrecy.PAYLOAD)
+
+    def _put(self, value: bytes) -> bytes:
+        codec = self._codec
         digest = codec.encode(hashlib.sha256(value).digest())
-        return _POINTER + msgspec.msgpack.encode(_Pointer(codec.put(codec.encode(value)), digest))
+        reference = _transfer(codec.put, codec.encode(value))
+        self._pointers.append(_POINTER + msgspec.msgpack.encode(_Pointer(reference, digest)))
+        return self._pointers[-1]
 
-    return rewrite(item, lambda v: _call(put, v) if _is_large(codec, v) else v, Secrecy.PAYLOAD)
+
+def offloaded(codec: Codec, item: T) -> T:
+    """`item` with pointers for its large values. It may wait, through a short outage too."""
+    return outages.patiently(Offloading(codec, item).run)
 
 
 def same(codec: Codec | None, compare: Callable[[bytes, bytes], bool], a: bytes, b: bytes) -> bool:

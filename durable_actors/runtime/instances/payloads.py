@@ -66,7 +66,7 @@ class Transfers:
                 known |= self._outcome(self._transfer)
             if not (missing := set(encoding.encoded_fields(item)) - known.keys()):
                 break
-            self._transfer = self._io.start(self._number, partial(self._fetch, missing))
+            self._transfer = self._io.start(self._number, partial(self._fetch, missing, {}))
         self._fetched = {}
         return encoding.rewrite(item, lambda field: known.get(field, field)) if known else item
 
@@ -80,7 +80,8 @@ class Transfers:
             if not encoding.has_large(self._io.codec, outputs):
                 return outputs, None
             self.stepped_at = wall
-            self._transfer = self._io.start(self._number, partial(self._offload, outputs))
+            offloading = encoding.Offloading(self._io.codec, _without_progress(outputs))
+            self._transfer = self._io.start(self._number, partial(_offload, offloading, outputs))
         assert self._transfer is not None
         taken = self._outcome(self._transfer), self.stepped_at
         self.stepped_at = None
@@ -94,8 +95,9 @@ class Transfers:
 
     def cancel(self) -> None:
         if self._transfer is not None:
-            self._transfer.cancel()
-            if self.stepped_at is not None:
+            if self.stepped_at is None:
+                self._transfer.cancel()
+            else:
                 self._io.discard_outcome(self._transfer)
             self._services.batch.add(WakeRequests(self._number, NEXT_RUN))
         self._transfer, self.stepped_at, self._fetched = None, None, {}
@@ -110,9 +112,17 @@ class Transfers:
         self._transfer = None
         return transfer.result()
 
-    def _fetch(self, fields: set[bytes | str]) -> Fields:
-        return {field: encoding.plain(self._io.codec, field) for field in fields}
+    def _fetch(self, fields: set[bytes | str], done: Fields) -> Fields:
+        """After an outage, it goes on from where it was."""
+        for field in fields - done.keys():
+            done[field] = encoding.plain(self._io.codec, field)
+        return done
 
-    def _offload(self, outputs: list[Output]) -> list[Output]:
-        codec = self._io.codec
-        return [o if type(o) is ProgressSet else encoding.offloaded(codec, o) for o in outputs]
+
+def _without_progress(outputs: list[Output]) -> list[Output | None]:
+    return [None if type(output) is ProgressSet else output for output in outputs]
+
+
+def _offload(offloading: encoding.Offloading[Any], outputs: list[Output]) -> list[Output]:
+    pairs = zip(offloading.run(), outputs, strict=True)
+    return [output if offloaded is None else offloaded for offloaded, output in pairs]

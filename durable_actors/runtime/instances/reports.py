@@ -149,6 +149,7 @@ def _on_transfer(instance: Instance, pending: PendingActivity, note: bytes) -> N
         activities.save(instance, pending)
     elif pending.failure is not None and pending.failure.type in _FETCH_FAILURES:
         _set_failure(instance, pending, None)
+        pending.refusals = 0
         activities.save(instance, pending)
 
 

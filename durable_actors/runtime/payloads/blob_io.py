@@ -7,13 +7,14 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
 from durable_actors.model.limits import printable
-from durable_actors.model.payloads import encoding
+from durable_actors.model.payloads import encoding, outages
 from durable_actors.model.payloads.homes import Home
+from durable_actors.model.payloads.threads import BlobThreads
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.store import blobs
 
@@ -35,7 +36,7 @@ class BlobIO:
         self.codec, self.references, self.deed = pipeline.codec, pipeline.references, pipeline.deed
         self.home = Home(self.deed.owner, self.deed.folder) if self.deed else Home()
         self._wake = wake
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: BlobThreads | None = None
         #: The instances whose work has ended.
         self._finished: deque[int] = deque()
         self._deleting: Future[list[str]] | None = None
@@ -48,7 +49,7 @@ class BlobIO:
         self._is_closed = False
 
     def use_threads(self) -> None:
-        self._pool = ThreadPoolExecutor(THREADS, "durable-actors-codec")
+        self._pool = BlobThreads(THREADS, "durable-actors-codec")
 
     def close(self) -> None:
         """No deletion begins after this. What is left in the trash goes at the next opening.
@@ -63,12 +64,14 @@ class BlobIO:
         if (timer := self._timer) is not None:
             timer.cancel()
         if self._pool is not None:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._pool.close()
         wait(self._deletions.copy(), CLOSING_WAIT)
 
     def start(
         self, number: int | None, work: Callable[[], Any], is_deletion: bool = False
     ) -> Future[Any]:
+        """`work` is tried again through an outage, unless that lasts."""
+
         def on_done(future: Future[Any]) -> None:
             self._deletions.discard(future)
             if number is not None:
@@ -78,16 +81,14 @@ class BlobIO:
         future: Future[Any] = Future()
         if self._pool is None:
             try:
-                future.set_result(work())
+                future.set_result(outages.patiently(work))
             except Exception as error:
                 future.set_exception(error)
         else:
-            # While Python exits, a pool takes no work. It is left to the next engine.
-            with contextlib.suppress(RuntimeError):
-                future = self._pool.submit(work)
-                if is_deletion:
-                    self._deletions.add(future)
-                future.add_done_callback(on_done)
+            future = self._pool.submit(number, work)
+            if is_deletion:
+                self._deletions.add(future)
+            future.add_done_callback(on_done)
         return future
 
     def take_finished(self) -> list[int]:
