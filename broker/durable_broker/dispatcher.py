@@ -49,6 +49,8 @@ class Dispatcher:
         self.reports: list[Report] = []
         #: A report must be acted on before what is in the outboxes may leave.
         self.must_wait = False
+        #: It is given each result that comes too late to be reported.
+        self.on_late_result: Callable[[bytes], None] = lambda payload: None
         self._secret = secret
         self._clock: Callable[[], float] = monotonic
         self._tasks: dict[bytes, QueuedTask] = {}
@@ -302,6 +304,9 @@ class Dispatcher:
                 self._assigner.push(*successor)
         if len(task_id) > MAX_TEXT:  # an acknowledgement would keep it in memory
             raise Malformed(f"a task id is over the limit of {MAX_TEXT} bytes")
+        # Of a task that has been reported on, this may be the same result once more.
+        if kind == "done" and (known is None or known.is_queued or known.holder is not None):
+            self.on_late_result(payload)
         if wants_ack and (known is None or known.reporter is not peer):
             peer.outbox.append((protocol.ACK, task_id))
 

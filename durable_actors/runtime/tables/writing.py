@@ -48,6 +48,11 @@ _NO_RECORD = Record("", "", "", 0.0)
 _encode = msgspec.msgpack.Encoder().encode
 
 
+def _holder_of(pending: PendingActivity) -> int:
+    """A stored call may outlast its run's history, so it holds its blobs as a run of its own."""
+    return 1 << 63 | pending.run % 2**31 << 32 | pending.command.call
+
+
 class WritableTables(Tables[Store]):
     def __init__(self, store: Store, pipeline: Pipeline | None = None) -> None:
         super().__init__(store, pipeline)
@@ -202,22 +207,23 @@ class WritableTables(Tables[Store]):
             # It never runs again, and a cancel must not need room for them.
             pending.command = replace(pending.command, arguments=_NO_ARGUMENTS)
             self.store.put(table, key + keys.ARGUMENTS, None)
-        row = pending
+        row, holder = pending, _holder_of(pending)
         for part, value in _parts(pending):
             stored = self.store.get(table, key + part) if pending.is_stored else None
             if len(value) >= _PART_BYTES:
                 if stored is None or self.pipeline.read(stored) != value:
-                    self.store.put(table, key + part, self.pipeline.write(value, number))
+                    self.store.put(table, key + part, self.pipeline.write(value, number, holder))
                 row = _without(row, part)
             elif stored is not None:
                 self.store.put(table, key + part, None)
         pending.is_stored = row.is_stored = True
-        self._put(table, key, row, number)
+        self._put(table, key, row, number, holder)
 
     def delete_pending_activity(self, number: int, pending: PendingActivity) -> None:
         key = keys.PENDING_KEY.pack(pending.run, pending.command.call)
         for part in (b"", *(part for part, _ in _parts(pending))):
             self.store.put(keys.PENDING + number.to_bytes(8), key + part, None)
+        self.pipeline.let_go(number, _holder_of(pending))
 
     def put_upgraded(self, uptime: float) -> None:
         self.store.put(keys.META, b"upgraded", keys.stamp(uptime))
