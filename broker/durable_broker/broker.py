@@ -296,6 +296,7 @@ class Broker(Dispatcher):
             return
         for item in items:
             if item[0] == protocol.BYE:
+                connection.on_bye()
                 return self._drop(connection)
             if item[0] != protocol.REQUEST or self.service is None:
                 raise Malformed(f"it may not send an item of kind {item[0]}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import zmq
@@ -28,6 +28,7 @@ MAX_PARTIAL_BYTES = 32 * 1024 * 1024
 _ENTRY_BYTES = 300
 #: A refused peer that sends this many more frames is not waiting to hear why.
 _LAST_WORDS = 16
+_MAX_CALLBACKS = 1_000
 
 _FIRST_PART, _LAST_PART = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
@@ -118,6 +119,10 @@ class Connection:
         self._next_frame: bytes | memoryview | None = None
         #: The replies that the peer has yet to read, as its account has them.
         self._unread_bytes = 0
+        #: What is to be called once the peer has read a reply. It waits in the first until the
+        #: reply has left, and in the second with the number of bytes that had been sent by then.
+        self._when_sent: deque[Callable[[], None]] = deque(maxlen=_MAX_CALLBACKS)
+        self._when_read: deque[tuple[int, Callable[[], None]]] = deque(maxlen=_MAX_CALLBACKS)
         self.source: SystemSocket | None = None
 
     def __str__(self) -> str:
@@ -168,6 +173,15 @@ class Connection:
             self._count_unread(self._unread_bytes + len(payload))
             self.post([(protocol.REPLY, ticket, payload)])
 
+    def after_reply(self, ticket: int, on_read: Callable[[], None]) -> None:
+        """If the request has just got a reply, call `on_read` once it cannot be sent again."""
+        if self._items and self._items[-1][:2] == (protocol.REPLY, ticket):
+            self._when_sent.append(on_read)
+
+    def on_bye(self) -> None:
+        for on_read in (*self._when_sent, *(each for _, each in self._when_read)):
+            on_read()
+
     def put_off(self, ticket: int) -> None:
         """In place of a reply: have the peer send this request again later."""
         self._end_request(ticket)
@@ -191,6 +205,8 @@ class Connection:
         items = self._framer.read(frame.bytes)
         if self._framer.partial_bytes != begun:
             self._uploads.note(self)
+        while self._when_read and self._when_read[0][0] <= self._framer.progress[1]:
+            self._when_read.popleft()[1]()
         # It may owe a receipt, or have been given one.
         if self._framer.has_work or self._unread_bytes:
             self._unsent[self] = None
@@ -220,6 +236,8 @@ class Connection:
         is_there = self._send(is_closing)
         if self._unread_bytes:
             self._count_unread(self._framer.unread_bytes if self._framer else 0)
+        while self._when_sent and self._framer and not self._framer.backlog_items:
+            self._when_read.append((self._framer.progress[0], self._when_sent.popleft()))
         return is_there
 
     def _send(self, is_closing: bool) -> bool:

@@ -51,6 +51,9 @@ class Consumer:
         `on_safe` is called once the broker has done with a result of over `SMALL_BYTES`.
         """
         self._on_safe = on_safe
+        #: Whether a small result goes to the broker even if its task was revoked, as it should if
+        #: it stands for something that the owner has to clear away.
+        self.sends_revoked_results = False
         self._handler = handler
         self._wake = wake
         self._hello = {"id": id, "consumer": True, "about": about or {}}
@@ -105,6 +108,8 @@ class Consumer:
         self._epoch = welcome["epoch"]
         for task_id in welcome["revoked"]:
             self._handler.on_revoke(task_id)
+        late = self._small_results(set(welcome["revoked"])) if self.sends_revoked_results else []
+        for task_id in welcome["revoked"]:
             self._forget(task_id)
         self._handler.on_welcome(welcome["about"])
         if not self._is_local:
@@ -112,11 +117,17 @@ class Consumer:
         given_up = self._claimed - self._held.keys() - set(welcome["revoked"])
         self._again = [
             *((protocol.RETURN, task_id) for task_id in sorted(given_up)),
+            *late,
             *self._notes.values(),
             *self._results.values(),
             *self._offer,  # last, so that no task comes before all is said of an earlier one
         ]
         self._is_connected = True
+
+    def _small_results(self, task_ids: set[bytes]) -> list[Item]:
+        items = *self._results.values(), *list(self._outbox)
+        done = (item for item in items if item[0] == protocol.DONE and item[1] in task_ids)
+        return [item for item in done if 0 < protocol.payload_size(item) <= protocol.SMALL_BYTES]
 
     def on_items(self, items: Sequence[Item]) -> None:
         handler = self._handler

@@ -66,6 +66,10 @@ class _Window:
     def in_flight(self) -> int:
         return self._sent - self._received
 
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self._sent, self._received
+
     def has_room(self) -> bool:
         """Ask only when there is something to send."""
         # A window that was not used up says nothing about the link.
@@ -179,6 +183,11 @@ class Framer:
     def unread_bytes(self) -> int:
         """What waits for the other side, here and on the way."""
         return self.backlog_bytes + (self._window.in_flight if self._is_paced else 0)
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """How many bytes of frames have been sent, and how many the other side has read."""
+        return self._window.progress
 
     @property
     def partial_bytes(self) -> int:

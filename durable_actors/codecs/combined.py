@@ -22,6 +22,7 @@ class Combined(Codec):
         self.name = "+".join(codec.name for codec in codecs)
         self.threshold = self._keeper.threshold
         self.local_folder = homes.local_folder(self._keeper)
+        self.names_blobs = homes.names_blobs(self._keeper)
 
     def at_home(self, home: Callable[[], homes.Home]) -> Self:
         placed = copy.copy(self)

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import os
 import re
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,8 @@ from durable_actors.model.payloads.homes import Home, LocalFolder
 from durable_actors.store import blobs
 
 _LOCAL_SCHEME = re.compile(r"^(file|local):(//)?")
+#: Older ones are left to the search for stray blobs.
+_MAX_HALF_WRITTEN = 10_000
 
 
 class Offload(Codec):
@@ -47,6 +50,8 @@ class Offload(Codec):
         self._home: Callable[[], Home] = Home
         self.local_folder: LocalFolder | None = None
         self._mode = mode
+        #: The paths of failed writes that could not be removed either. Copies share it.
+        self._half_written: deque[str] = deque(maxlen=_MAX_HALF_WRITTEN)
         if isinstance(self._files, LocalFileSystem):
             given = os.path.expanduser(_LOCAL_SCHEME.sub("", os.fspath(location)))
             is_relative = not os.path.isabs(given)
@@ -68,10 +73,23 @@ class Offload(Codec):
             try:
                 self._files.pipe_file(self._path(reference), data)
             except BaseException:
-                with contextlib.suppress(Exception):  # the search for stray blobs finds it then
-                    self.delete(reference)
+                self._half_written.append(self._path(reference))
                 raise
+            finally:
+                self._remove_half_written()
         return reference
+
+    def _remove_half_written(self) -> None:
+        """What failed the write may fail the removal too, and the next write then tries again."""
+        with contextlib.suppress(IndexError):  # none is left
+            while True:
+                path = self._half_written.pop()
+                try:
+                    self._files.rm_file(path)
+                except FileNotFoundError:
+                    pass
+                except Exception:
+                    return self._half_written.append(path)
 
     def get(self, reference: str) -> bytes:
         try:

@@ -13,6 +13,7 @@ from durable_actors.hosts import roles
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import DurableError, NotFound
 from durable_actors.model.info import EngineStatus, QueueInfo, WorkerInfo
+from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import name_of
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request, rejection
@@ -77,6 +78,9 @@ class RequestService:
         self._broker = broker
         self._enqueue = enqueue
         self._waits: defaultdict[Account, _Waits] = defaultdict(_Waits)
+        self._blob_io = loop.services.blob_io
+        if self._blob_io is not None:
+            broker.on_late_result = self._blob_io.release_result
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
@@ -96,6 +100,8 @@ class RequestService:
                 self._broker.complain(f"refused a request of {caller}: {error}")
             reply(rejection(error))
             return
+        if self._blob_io and request.traits.offloads and (blobs := encoding.references(request)):
+            reply = partial(self._end_offloaded, caller, ticket, blobs, reply)
         if isinstance(request, requests.Waiting | requests.PeekOutcome):
             # Or the end of a broken connection would end the same wait on its successor.
             request.ticket += caller.address
@@ -122,6 +128,14 @@ class RequestService:
             self._answer(caller, ticket, answer)
         else:  # it was evicted, so this may be only the answer to its withdrawal
             caller.put_off(ticket)
+
+    def _end_offloaded(
+        self, caller: Connection, ticket: int, blobs: set[str], reply: Reply, answer: object
+    ) -> None:
+        """A refused request needs its blobs for as long as its client may send it again."""
+        reply(answer)
+        if isinstance(answer, requests.Rejection) and self._blob_io is not None:
+            caller.after_reply(ticket, partial(self._blob_io.release, blobs))
 
     def _show(
         self, caller: Connection, ticket: int, confined: roles.Caller, answer: object

@@ -16,11 +16,20 @@ from durable_actors.store import folder
 #: The store that it was made for, a random part, and the SHA-256 of its content.
 NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{64}")
 OWNER_LENGTH = 12
+#: It follows the owner in the names of the blobs that the engine's own process makes.
+ENGINE_MARK = "00000"
 SAVED = "saved-blobs"
 
 
 def new_name(data: bytes, owner: str) -> str:
-    return f"{(owner + os.urandom(16).hex())[:32]}-{hashlib.sha256(data).hexdigest()}"
+    while (unique := os.urandom(16).hex()).startswith(ENGINE_MARK):
+        pass
+    return f"{(owner + unique)[:32]}-{hashlib.sha256(data).hexdigest()}"
+
+
+def new_maker(owner: str) -> str:
+    """What one opening of a store gives to `new_name` in place of the bare owner."""
+    return owner + ENGINE_MARK + os.urandom(2).hex()[:3]
 
 
 def fits(name: str, data: bytes) -> bool:
@@ -54,10 +63,10 @@ def write(path: Path, data: bytes, mode: int = 0o600) -> None:
             file.write(data)
             file.flush()
             os.fsync(descriptor)
+        folder.sync(path.parent)
     except BaseException:
-        path.unlink()
+        path.unlink(missing_ok=True)
         raise
-    folder.sync(path.parent)
 
 
 def make_folder(path: Path, mode: int = 0o600) -> None:

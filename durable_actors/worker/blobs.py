@@ -23,7 +23,7 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.limits import check_size, storable
 from durable_actors.model.payloads import encoding, outages
 from durable_actors.model.payloads.outages import Outage
-from durable_actors.model.payloads.threads import BlobThreads, OnOutage
+from durable_actors.model.payloads.threads import BlobThreads, OnOutage, always
 from durable_actors.worker.attempt import Attempt
 
 #: A transfer that has not ended after this long is slow.
@@ -82,17 +82,25 @@ class BlobTransfers:
         return self._start(attempt, partial(self._fetch, attempt), lambda outage, tries: False)
 
     def offload(
-        self, attempt: Attempt, packed: bytes, limit: int, then: Callable[[Future[bytes]], None]
+        self, attempt: Attempt, packed: bytes, limit: int, send: Callable[[Future[bytes]], bool]
     ) -> None:
-        """`then` gets the future of the report to send, once that is done."""
+        """`send` gets the future of the report once that is done, and says whether it sent it."""
         assert attempt.codec is not None
         offloading = encoding.Offloading(attempt.codec, packed)
+
+        def then(future: Future[bytes]) -> None:
+            if not send(future):
+                offloading.hand_over(partial(self._delete, attempt))
 
         def work() -> bytes:
             pointer = offloading.run()
             return tasks.encode(check_size(pointer, limit, attempt.activity.result_label))
 
         self._start(attempt, work, partial(self._on_outage, attempt), then)
+
+    def _delete(self, attempt: Attempt, unused: set[str]) -> None:
+        assert attempt.codec is not None
+        self._threads.submit(None, partial(encoding.delete, attempt.codec, unused), always)
 
     def _fetch(self, attempt: Attempt) -> None:
         _decode(attempt)

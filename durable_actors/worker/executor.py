@@ -251,15 +251,17 @@ class Executor:
         then = partial(self._on_offloaded, attempt)
         self.transfers.offload(attempt, packed, self.max_value_size, then)
 
-    def _on_offloaded(self, attempt: Attempt, offloading: Future[bytes]) -> None:
+    def _on_offloaded(self, attempt: Attempt, offloading: Future[bytes]) -> bool:
         self._budget.release(attempt)
+        is_sent = False
         if (error := _error_of(offloading)) is None:
-            self._send(attempt, [offloading.result()])
+            is_sent = self._send(attempt, [offloading.result()])
         elif isinstance(error, CodecFailed):
             self._fail(attempt, tasks.WorkerCodecFailed(str(error)))
         else:
             self._fail(attempt, error)
         self._offloading.remove(attempt)
+        return is_sent
 
     def _park(self, attempt: Attempt) -> bool:
         if attempt.cancelled or not self._budget.holds_back(attempt.activity.name):
@@ -315,11 +317,11 @@ class Executor:
         """Report that an attempt has failed, or with None that it is lost."""
         self._send(attempt, [None if failure is None else tasks.encode(failure)])
 
-    def _send(self, attempt: Attempt, report: list[Any], at_once: bool = False) -> None:
-        """Take the encoded ending out of `report`, and send it."""
+    def _send(self, attempt: Attempt, report: list[Any], at_once: bool = False) -> bool:
+        """Send the encoded ending that is in `report`, unless the attempt has ended already."""
         # The outcome is queued before the attempt leaves `held`, or a shutdown could miss it.
         with attempt.ending:
-            if self.held.get(attempt.task_id) is attempt:
+            if is_held := self.held.get(attempt.task_id) is attempt:
                 if attempt.is_unsent:
                     self._send_checkpoint(attempt)
                 if attempt.cancelled and report[0] is not None:
@@ -329,6 +331,7 @@ class Executor:
                 self._consumer.finish(attempt.task_id, report.pop())
                 del self.held[attempt.task_id]
         self._flush() if at_once else self._wake()
+        return is_held
 
     def _watch(self, attempt: Attempt) -> None:
         attempt.due = attempt.deadline()

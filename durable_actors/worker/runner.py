@@ -81,6 +81,7 @@ class Runner:
         self._consumer = Consumer(
             self, link.wake, self.id, {"build": build}, link.is_local, self._budget.release
         )
+        self._consumer.sends_revoked_results = codec is not None and codec.threshold is not None
         self._registry, self._activities = registry, registry.activities
         self._interceptors = interceptors
         self._queues = queues
@@ -165,8 +166,9 @@ class Runner:
     def on_welcome(self, about: dict[str, Any]) -> None:
         if about.get("codec") != name_of(self._codec):
             raise BrokerError(mismatch(about.get("codec"), name_of(self._codec)))
-        home = homes.Home.announced(about)
-        self._codec = homes.at(self._codec, lambda: home)
+        if not self._link.is_local:  # the engine's own worker is given the engine's codec
+            home = homes.Home.announced(about)
+            self._codec = homes.at(self._codec, lambda: home)
         self._executor.max_value_size = about.get("max_value_size", MAX_VALUE_BYTES)
         if not self._link.is_local:
             log.info("worker %s is connected to %s", self.id, printable(self._link.address))

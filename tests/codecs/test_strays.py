@@ -2,9 +2,9 @@
 
 import pytest
 
-from durable_actors import AlreadyExists, Client, Engine, maintenance
+from durable_actors import Engine, maintenance
 from durable_actors.runtime.background import chores, strays
-from tests.codecs.sample import BIG, CODE, again, files
+from tests.codecs.sample import CODE, files
 from tests.codecs.test_copies import begin, finish
 from tests.runtime.conftest import clock  # noqa: F401
 from tests.waiting import until
@@ -15,7 +15,7 @@ def a_day_passes(clock, monkeypatch):  # noqa: F811
     looks, work = [], strays.Strays.work
 
     def noted(self, has_time):
-        due = self.due()
+        due = self._cursor.due
         work(self, has_time)
         if self._cursor.due > due:
             looks.append(due)
@@ -31,10 +31,10 @@ def a_day_passes(clock, monkeypatch):  # noqa: F811
     return a_day_passes
 
 
-def leave_a_stray(engine, store, codec):
-    engine.start(again("small", 0), id="taken").result()
-    with Client(store, codec=codec) as client, pytest.raises(AlreadyExists):
-        client.start(again(BIG, 0), id="taken")
+def leave_a_stray(engine, codec):
+    """As a worker does that dies before it can report."""
+    home = engine._parts.driver.loop.services.blob_io.home
+    codec.at_home(lambda: home).put(b"a result")
 
 
 def test_a_stray_goes_at_the_second_look_even_across_a_restart(
@@ -42,10 +42,10 @@ def test_a_stray_goes_at_the_second_look_even_across_a_restart(
 ):
     begin(store, codec)
     with Engine(tmp_path / "other", CODE, codec=codec) as other:
-        leave_a_stray(other, tmp_path / "other", codec)
+        leave_a_stray(other, codec)
     kept = set(files(blobs))
     with Engine(store, CODE, codec=codec) as engine:
-        leave_a_stray(engine, store, codec)
+        leave_a_stray(engine, codec)
         a_day_passes(engine)
     assert len(set(files(blobs)) - kept) == 1
     with Engine(store, CODE, codec=codec) as engine:

@@ -14,6 +14,7 @@ import base64
 import contextlib
 import copy
 import hashlib
+import threading
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, Generic, TypeVar, cast
@@ -147,7 +148,7 @@ def _call(step: Callable[[Any], T], argument: object) -> T:
 
 
 def _transfer(step: Callable[[Any], T], argument: object) -> T:
-    """Call a codec's `put` or `get`."""
+    """Call a codec's `put`, `get` or `delete`."""
     try:
         return step(argument)
     except (NoEngine, CodecFailed, *outages.FINAL):
@@ -217,6 +218,15 @@ class Offloading(Generic[T]):
         self._codec, self._item = codec, item
         #: For the large values that were put, in the order in which they are met.
         self._pointers: list[bytes] = []
+        self._taker: Callable[[set[str]], None] | None = None
+        self._lock = threading.Lock()
+
+    def hand_over(self, taker: Callable[[set[str]], None]) -> None:
+        """Give `taker` the blobs that were made, and any that a `run` under way will make."""
+        with self._lock:
+            self._taker, made = taker, references(self._pointers)
+        if made:
+            taker(made)
 
     def run(self) -> T:
         """The item with pointers for its large values. It may wait for I/O."""
@@ -233,13 +243,36 @@ class Offloading(Generic[T]):
         codec = self._codec
         digest = codec.encode(hashlib.sha256(value).digest())
         reference = _transfer(codec.put, codec.encode(value))
-        self._pointers.append(_POINTER + msgspec.msgpack.encode(_Pointer(reference, digest)))
-        return self._pointers[-1]
+        pointer = _POINTER + msgspec.msgpack.encode(_Pointer(reference, digest))
+        with self._lock:
+            self._pointers.append(pointer)
+            taker = self._taker
+        if taker is not None:
+            taker({reference})
+        return pointer
 
 
 def offloaded(codec: Codec, item: T) -> T:
     """`item` with pointers for its large values. It may wait, through a short outage too."""
-    return outages.patiently(Offloading(codec, item).run)
+    offloading = Offloading(codec, item)
+    try:
+        return outages.patiently(offloading.run)
+    except BaseException:
+        with contextlib.suppress(CodecFailed):  # the search for stray blobs finds them then
+            offloading.hand_over(partial(delete, codec))
+        raise
+
+
+def delete(codec: Codec, unused: set[str]) -> None:
+    """Each reference leaves the set once its blob is gone, so this can be tried again."""
+    for reference in list(unused):
+        _call(partial(_transfer, codec.delete), reference)
+        unused.remove(reference)
+
+
+def may_point(data: bytes) -> bool:
+    """A quick test of a worker's report: whether its result could be a pointer."""
+    return data.find(_POINTER, 0, 2 * len(_POINTER)) >= 0
 
 
 def same(codec: Codec | None, compare: Callable[[bytes, bytes], bool], a: bytes, b: bytes) -> bool:

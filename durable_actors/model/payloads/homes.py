@@ -62,5 +62,10 @@ def local_folder(codec: Codec) -> LocalFolder | None:
     return codec.local_folder if isinstance(codec, Homed) else None
 
 
+def names_blobs(codec: Codec) -> bool:
+    """Whether the names of its blobs begin with their home's owner."""
+    return isinstance(codec, Homed) and getattr(codec, "names_blobs", True)
+
+
 def list_blobs(codec: Codec) -> list[str]:
     return codec.list_blobs() if isinstance(codec, Homed) else []

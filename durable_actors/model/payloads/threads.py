@@ -37,6 +37,10 @@ def unless_lasting(outage: Outage, tries: int) -> bool:
     return tries < outages.TRIES
 
 
+def always(outage: Outage, tries: int) -> bool:
+    return True
+
+
 @dataclass(eq=False)
 class _Job:
     owner: Hashable

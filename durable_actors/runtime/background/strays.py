@@ -1,8 +1,11 @@
 """Deletes the blobs that were made for this store, and that no commit ever took up.
 
-Those are of refused requests, late results, and processes that died before they could send. Their
-names say which store they were made for. One that is on its way looks the same, so a blob goes only
-if nothing has held it at two looks, a day of uptime apart. No wall clock can make a blob old.
+Those are of processes that died before they could send. Their names say which store they were made
+for. One that is on its way looks the same, so a blob goes only if nothing has held it at two looks,
+a day of uptime apart. No wall clock can make a blob old.
+
+A name also tells whether an engine's own process made the blob. None of those can be on its way
+once another engine has the store, so each engine begins with a look for just them.
 """
 
 from __future__ import annotations
@@ -18,10 +21,13 @@ from durable_actors.model.limits import printable
 from durable_actors.model.payloads import homes
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.turn.services import Services
+from durable_actors.store import blobs
 
 INTERVAL = 24 * 3600.0
 #: The rest wait for a later look.
 _MOST_SUSPECTS = 10_000
+#: How many of an earlier engine's blobs are looked up in one slice.
+_PAGE = 500
 _NAME = "strays"
 
 log = logging.getLogger("durable_actors.engine")
@@ -38,8 +44,9 @@ class Strays:
     def __init__(self, services: Services, blob_io: BlobIO) -> None:
         self._services, self._tables, self._blob_io = services, services.tables, blob_io
         deed = blob_io.deed
-        can_list = deed and isinstance(blob_io.codec, homes.Homed)
+        can_list = homes.names_blobs(blob_io.codec)
         self._owners = (deed.owner, *deed.inherited) if deed and can_list else ()
+        self._is_first_look = True
         self.roll_back()
 
     def roll_back(self) -> None:
@@ -50,13 +57,21 @@ class Strays:
 
     def due(self) -> float:
         is_waiting = self._listing is not None and not self._listing.done()
-        return math.inf if is_waiting or not self._owners else self._cursor.due
+        if is_waiting or not self._owners:
+            return math.inf
+        return 0 if self._is_first_look else self._cursor.due
 
     def work(self, has_time: Callable[[], bool]) -> None:
         if self._listing is None:
             self._listing = self._blob_io.start(None, self._list)
             return
         references = self._listing.result()
+        if self._is_first_look:
+            self._blob_io.release(references[-_PAGE:])
+            del references[-_PAGE:]
+            if not references:
+                self._is_first_look, self._listing = False, None
+            return
         while references:
             self._look_at(references.pop())
             if not has_time():
@@ -71,6 +86,9 @@ class Strays:
         except Exception as error:
             log.warning("blobs cannot be listed, so unused ones stay: %s", printable(str(error)))
             return []
+        if self._is_first_look:
+            engines, own = self._blob_io.home.owner + blobs.ENGINE_MARK, self._blob_io.maker
+            return [each for each in found if each.startswith(engines) and not each.startswith(own)]
         return [reference for reference in found if reference.startswith(self._owners)]
 
     def _look_at(self, current: str) -> None:

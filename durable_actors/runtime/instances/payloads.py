@@ -36,6 +36,7 @@ class Transfers:
     def __init__(self, services: Services, blob_io: BlobIO, number: int) -> None:
         self._services, self._io, self._number = services, blob_io, number
         self._transfer: Future[Any] | None = None
+        self._offloading: encoding.Offloading[Any] | None = None
         #: When the step ran whose commands are being offloaded.
         self.stepped_at: float | None = None
         #: What has been fetched so far for the next replay or step.
@@ -80,8 +81,9 @@ class Transfers:
             if not encoding.has_large(self._io.codec, outputs):
                 return outputs, None
             self.stepped_at = wall
-            offloading = encoding.Offloading(self._io.codec, _without_progress(outputs))
-            self._transfer = self._io.start(self._number, partial(_offload, offloading, outputs))
+            self._offloading = encoding.Offloading(self._io.codec, _without_progress(outputs))
+            work = partial(_offload, self._offloading, outputs)
+            self._transfer = self._io.start(self._number, work)
         assert self._transfer is not None
         taken = self._outcome(self._transfer), self.stepped_at
         self.stepped_at = None
@@ -95,10 +97,8 @@ class Transfers:
 
     def cancel(self) -> None:
         if self._transfer is not None:
-            if self.stepped_at is None:
-                self._transfer.cancel()
-            else:
-                self._io.discard_outcome(self._transfer)
+            self._transfer.cancel()
+            self._release_blobs()
             self._services.batch.add(WakeRequests(self._number, NEXT_RUN))
         self._transfer, self.stepped_at, self._fetched = None, None, {}
 
@@ -110,7 +110,14 @@ class Transfers:
             raise NotYet
         self.wake_requests()
         self._transfer = None
+        self._release_blobs()
         return transfer.result()
+
+    def _release_blobs(self) -> None:
+        """Those that this turn's commit does not take are of no use, whatever the reason."""
+        if self._offloading is not None:
+            self._offloading.hand_over(self._io.release)
+            self._offloading = None
 
     def _fetch(self, fields: set[bytes | str], done: Fields) -> Fields:
         """After an outage, it goes on from where it was."""

@@ -1,4 +1,8 @@
-"""Runs a codec's I/O away from the loop, and deletes the blobs that nothing holds."""
+"""Runs a codec's I/O away from the loop, and deletes the blobs that nothing holds.
+
+A blob that was held goes by way of the trash. One that is merely *released* has come to the end of
+its way in: if the commit has not taken hold of it, nothing ever will, and it is deleted.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,11 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from durable_actors.model.limits import printable
-from durable_actors.model.payloads import encoding, outages
+from durable_actors.model import tasks
+from durable_actors.model.limits import MAX_VALUE_BYTES, printable
+from durable_actors.model.payloads import encoding, homes, outages, threads
 from durable_actors.model.payloads.homes import Home
-from durable_actors.model.payloads.threads import BlobThreads
+from durable_actors.model.ports import Report, Transport
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.store import blobs
 
@@ -33,10 +38,18 @@ class BlobIO:
 
     def __init__(self, pipeline: Pipeline, wake: Callable[[], None]) -> None:
         assert pipeline.codec is not None
-        self.codec, self.references, self.deed = pipeline.codec, pipeline.references, pipeline.deed
+        self.references, self.deed = pipeline.references, pipeline.deed
         self.home = Home(self.deed.owner, self.deed.folder) if self.deed else Home()
+        #: The names of the blobs that this process makes begin with it.
+        self.maker = self.home.owner and blobs.new_maker(self.home.owner)
+        own = self.home._replace(owner=self.maker)
+        self.codec = homes.at(pipeline.codec, lambda: own)
+        #: A worker may bring a blob that it made for another store, and its name may tell that.
+        self._prefix = self.home.owner if homes.names_blobs(self.codec) else ""
+        self._released: deque[str] = deque()
+        self._is_retry_planned = self._is_retry_due = False
         self._wake = wake
-        self._pool: BlobThreads | None = None
+        self._pool: threads.BlobThreads | None = None
         #: The instances whose work has ended.
         self._finished: deque[int] = deque()
         self._deleting: Future[list[str]] | None = None
@@ -49,7 +62,7 @@ class BlobIO:
         self._is_closed = False
 
     def use_threads(self) -> None:
-        self._pool = BlobThreads(THREADS, "durable-actors-codec")
+        self._pool = threads.BlobThreads(THREADS, "durable-actors-codec")
 
     def close(self) -> None:
         """No deletion begins after this. What is left in the trash goes at the next opening.
@@ -70,7 +83,7 @@ class BlobIO:
     def start(
         self, number: int | None, work: Callable[[], Any], is_deletion: bool = False
     ) -> Future[Any]:
-        """`work` is tried again through an outage, unless that lasts."""
+        """`work` is tried again through an outage: a deletion always, the rest unless it lasts."""
 
         def on_done(future: Future[Any]) -> None:
             self._deletions.discard(future)
@@ -85,7 +98,8 @@ class BlobIO:
             except Exception as error:
                 future.set_exception(error)
         else:
-            future = self._pool.submit(number, work)
+            on_outage = threads.always if is_deletion else threads.unless_lasting
+            future = self._pool.submit(number, work, on_outage)
             if is_deletion:
                 self._deletions.add(future)
             future.add_done_callback(on_done)
@@ -99,18 +113,29 @@ class BlobIO:
         for reference in encoding.references(item):
             self.references.discard(self.references.stored(reference))
 
-    def discard_outcome(self, offloading: Future[Any]) -> None:
-        """Delete what is being offloaded for a step that will not be recorded."""
+    def release(self, references: Iterable[str]) -> None:
+        """Delete them after the next commit, unless they are held then. Safe from any thread."""
+        self._released.extend(references)
+        self._wake()
 
-        def on_done(future: Future[Any]) -> None:
-            if not future.cancelled() and future.exception() is None:
-                self.delete(encoding.references(future.result()))
+    def release_result(self, payload: bytes) -> None:
+        """For a worker's report that will not be looked at again."""
+        if encoding.may_point(payload):
+            self.release(encoding.references(tasks.decode_ending(payload, MAX_VALUE_BYTES)))
 
-        offloading.add_done_callback(on_done)
+    def release_results(self, reports: Iterable[Report], transport: Transport) -> None:
+        """After a commit and its effects. A result whose task is still known may yet be taken."""
+        for kind, task_id, payload in reports:
+            if kind == "done" and transport.state(task_id) is None:
+                self.release_result(payload)
 
     def empty_trash(self) -> None:
         """Only just after a commit. A deletion that is forgotten is merely done again."""
         references = self.references
+        if self._released:
+            self._delete_released()
+        if self._is_retry_due:
+            self._is_retry_due, references.may_have_trash = False, True
         while self._deleting.done() if self._deleting else references.may_have_trash:
             if self._deleting is not None:
                 for reference in self._deleting.result():
@@ -150,19 +175,38 @@ class BlobIO:
                         break
                     self._saved.delete(reference)
                 deleted.append(reference)
+        if len(deleted) < len(own) and self._pool is not None and not self._is_retry_planned:
+            self._is_retry_planned = True
+            self._pool.submit(None, self._retry_trash, delay=outages.LONGEST_DELAY)
         return deleted
 
-    def delete(self, references: Iterable[str]) -> None:
+    def _retry_trash(self) -> None:
+        self._is_retry_planned = False
+        self._is_retry_due = True
+        self._wake()
+
+    def _delete_released(self) -> None:
+        released = {self._released.popleft() for _ in range(len(self._released))}
+        own = (reference for reference in released if reference.startswith(self._prefix))
+        if unused := set(filter(self.references.is_unknown, own)):
+            self.delete(unused)
+
+    def delete(self, unused: Iterable[str]) -> None:
         """Delete blobs that were never held."""
 
-        def work() -> None:
-            for reference in references:
-                if self._is_closed:
-                    break
-                with _tried():
-                    self.codec.delete(reference)
+        left = list(unused)
 
-        self.start(None, work, is_deletion=True)
+        def work() -> None:
+            while left and not self._is_closed:
+                encoding.delete(self.codec, {left[-1]})
+                left.pop()
+
+        def on_done(future: Future[None]) -> None:
+            if not future.cancelled():
+                with _tried():
+                    future.result()
+
+        self.start(None, work, is_deletion=True).add_done_callback(on_done)
 
 
 @contextlib.contextmanager
@@ -170,4 +214,4 @@ def _tried() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("a blob stays until the next purge or start: %s", printable(str(error)))
+        log.warning("an unused blob cannot be deleted for now: %s", printable(str(error)))

@@ -1,8 +1,8 @@
 """The tables that say who holds each blob, and under which reference it is kept now.
 
 A blob is *held* by each run whose history points to it, by an instance or schedule as a whole
-(run 0), and by a stored message. When the last lets go it is put in the trash, in the same commit.
-Taking hold takes it out again, so the trash is to be read only between commits.
+(run 0), by a stored call and by a stored message. When the last lets go it is put in the trash, in
+the same commit. Taking hold takes it out again, so the trash is to be read only between commits.
 
 A copy of a store has only *borrowed* its blobs, and never deletes those. It makes its own copy of
 each. Histories are not rewritten for that: rows keep the *stored* reference, and an alias leads
@@ -51,6 +51,11 @@ class BlobReferences(Generic[V]):
 
     def is_held(self, reference: str) -> bool:
         return self.store.get(_HOLDERS, _key(reference)) is not None
+
+    def is_unknown(self, current: str) -> bool:
+        """Whether no table speaks of it, so that neither this store nor a backup of it needs it."""
+        tables = _HOLDERS, _TRASH, _BORROWED, _STORED
+        return all(self.store.get(table, _key(current)) is None for table in tables)
 
     def is_in_use(self, current: str) -> bool:
         reference = self.stored(current)
