@@ -337,6 +337,8 @@ class Loop:
             transport.flush()
         for reply, answer in answers:
             reply(answer)
+        if services.blob_io is not None:
+            services.blob_io.release_results(self._intake.reports, transport)
         # Only now, or an error above would leave its callers waiting.
         self._intake.succeed(self._breadth)
         if self._shortage.stopping or services.pacing.earliest() < math.inf:
@@ -394,8 +396,11 @@ class Loop:
         return max(self._woken, self.services.outbox.count)
 
     def _refuse(self, error: StoreFull | CodecFailed, why: str) -> None:
-        for request, reply, _ in self._intake.fail(why, self.services.batch.now.uptime):
+        blob_io = self.services.blob_io
+        for request, reply, request_id in self._intake.fail(why, self.services.batch.now.uptime):
             self._router.answer_without_commit(request, reply, error)
+            if blob_io is not None and request_id is None and request.traits.offloads:
+                blob_io.release(encoding.references(request))
 
     def _on_codec_failure(self, error: CodecFailed) -> None:
         """If screening has not helped, the codec cannot even encode why an instance is blocked."""
