@@ -4,6 +4,10 @@ A result's size is known only once it is made. So a worker that is over its budg
 activities whose results have used the budget up, and lets the others run. An attempt that is held
 back does not start. Async attempts start by the thousand, before any has shown its size, so those
 that are running also pause at their next `await`, but only while the engine is catching up.
+
+Every thread could pass that test at the same moment. So an attempt of an activity whose last result
+was very large *reserves* as much before it starts. A reservation soon lapses, or long activities
+could not use all threads.
 """
 
 from __future__ import annotations
@@ -24,6 +28,9 @@ BUDGET_BYTES = 18 * 1024 * 1024
 _CEILING = 8
 #: An engine that has taken no result for this long is not catching up.
 PATIENCE = 10.0
+#: The most that results and reservations take together, and how long a reservation lasts.
+RESERVABLE_BYTES = 48 * 1024 * 1024
+RESERVED_FOR = 0.5
 
 
 class Budget:
@@ -33,6 +40,10 @@ class Budget:
         self.is_spent = False
         #: When it was last spent, or some of it came free.
         self.last_progress = 0.0
+        #: The size of the last result of each activity for which that was very large.
+        self.expected: dict[str, int] = {}
+        #: When each lapses and its size, oldest first.
+        self._reservations: dict[Hashable, tuple[float, int]] = {}
         self._on_room = on_room
         self._lock = threading.Lock()
         self._results: dict[Hashable, tuple[str, int]] = {}
@@ -42,6 +53,30 @@ class Budget:
 
     def holds_back(self, name: str) -> bool:
         return self.is_spent and (name in self._by_name or self._bytes > _CEILING * BUDGET_BYTES)
+
+    def can_reserve(self, name: str) -> bool:
+        with self._lock:
+            return name not in self.expected or self._has_room_to_reserve()
+
+    def reserve(self, key: Hashable, name: str) -> bool:
+        """Returns whether the attempt may start."""
+        if (size := self.expected.get(name)) is None:
+            return True
+        with self._lock:
+            if has_room := self._has_room_to_reserve():
+                self._reservations[key] = monotonic() + RESERVED_FOR, size
+            return has_room
+
+    def end_reservation(self, key: Hashable) -> None:
+        with self._lock:
+            self._reservations.pop(key, None)
+
+    def _has_room_to_reserve(self) -> bool:
+        now = monotonic()
+        self._reservations = {key: its for key, its in self._reservations.items() if its[0] > now}
+        reserved = sum(size for _, size in self._reservations.values())
+        # With nothing reserved, it is the budget alone that decides.
+        return not reserved or self._bytes + reserved < RESERVABLE_BYTES
 
     def take(self, key: Hashable, name: str, size: int) -> None:
         self.release(key)

@@ -54,7 +54,7 @@ class Executor:
         self, consumer: Consumer, link: Link, intake: lanes.Lanes, budget: Budget, threads: int
     ) -> None:
         self._consumer = consumer
-        self._budget, self._packer = budget, Packer()
+        self._budget, self._packer = budget, Packer(budget)
         self.transfers = BlobTransfers(threads, consumer.note, link.wake)
         self.parked: deque[Attempt] = deque()
         self._paused: set[Attempt] = set()
@@ -164,10 +164,18 @@ class Executor:
 
     def _run_apart(self, attempt: Attempt) -> None:
         """Each attempt has its own context variables, and keeps them if it moves to the loop."""
-        if self._budget.is_spent and self._park(attempt):
+        budget = self._budget
+        if budget.is_spent and self._park(attempt):
             return
+        is_reserving = bool(budget.expected) and not attempt.cancelled
+        if is_reserving and not budget.reserve(attempt, attempt.activity.name):
+            self.parked.append(attempt)
+            return self._wake()
         variables = Context()
-        if (awaitable := variables.run(self._run, attempt)) is not None:
+        awaitable = variables.run(self._run, attempt)
+        if is_reserving:
+            budget.end_reservation(attempt)
+        if awaitable is not None:
             self.loop.submit(partial(self._run_async, attempt, awaitable), variables)
 
     def _run(self, attempt: Attempt) -> Awaitable[Any] | None:

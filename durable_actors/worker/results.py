@@ -13,30 +13,35 @@ from durable_actors.model import tasks
 from durable_actors.model.limits import check_size
 from durable_actors.model.payloads import allocator, encoding
 from durable_actors.worker.attempt import Attempt
+from durable_actors.worker.budget import Budget
 
-#: Packing can run the user's code, so nobody waits longer than this for another's turn to end.
+#: Packing can run the user's code, so the others go on without a turn if one lasts this long.
 _LONGEST_TURN = 1.0
 
 
 class Packer:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self._expected = budget.expected
         #: The activities whose last result was not large. They take no turns.
         self._modest: set[str] = set()
         self._turn = threading.Lock()
+        self._turns = 0
 
     def pack(self, attempt: Attempt, value: list[Any], limit: int, may_wait: bool = True) -> bool:
         """Returns whether the report is made. If not, the packed value has to be offloaded."""
         activity = attempt.activity
         is_modest = activity.name in self._modest
-        has_turn = not is_modest and may_wait and self._turn.acquire(timeout=_LONGEST_TURN)
+        has_turn = not is_modest and may_wait and self._await_turn()
         try:
             value[0] = activity.result.pack(value[0], activity.result_label)
             size = len(value[0])
             if size >= allocator.LARGE_BYTES:
                 allocator.expect(size)
                 self._modest.discard(activity.name)
+                self._expected[activity.name] = size
             elif not is_modest:
                 self._modest.add(activity.name)
+                self._expected.pop(activity.name, None)
             if attempt.codec is not None and encoding.has_large(attempt.codec, value[0]):
                 return False
             if size > limit:
@@ -46,3 +51,12 @@ class Packer:
         finally:
             if has_turn:
                 self._turn.release()
+
+    def _await_turn(self) -> bool:
+        seen = None
+        while seen != self._turns:
+            seen = self._turns
+            if self._turn.acquire(timeout=_LONGEST_TURN):
+                self._turns += 1
+                return True
+        return False

@@ -6,6 +6,7 @@ runs it to its ending.
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -77,7 +78,7 @@ class Runner:
         self._link = link
         self._codec = codec
         self._release = release
-        self._budget = Budget(self._on_room)
+        self._budget = Budget(link.wake)
         self._consumer = Consumer(
             self, link.wake, self.id, {"build": build}, link.is_local, self._budget.release
         )
@@ -99,8 +100,6 @@ class Runner:
         self._paused: tuple[str, ...] = ()
         #: How many attempts wait for the blob store, and so should take no credit.
         self._slow_transfers = 0
-        #: Parked attempts are worth another try.
-        self._may_unpark = False
         #: When running attempts are given up, once it was asked to stop.
         self._closing_at: float | None = None
         #: When to call `Stop.look` again, while attempts are held.
@@ -200,11 +199,6 @@ class Runner:
 
     def on_cancel(self, task_id: bytes) -> None:
         self._executor.cancel(task_id)
-        self._may_unpark = True
-
-    def _on_room(self) -> None:
-        self._may_unpark = True
-        self._link.wake()
 
     def on_idle(self) -> float | None:
         now = monotonic()
@@ -251,15 +245,15 @@ class Runner:
         if (paused := tuple(filter(budget.holds_back, names))) != self._paused:
             self._paused = paused
             self._offer(stalled=not self._credits[lanes.LONG])
-        if self._may_unpark or is_stuck or not budget.is_spent:
-            self._may_unpark = False
-            for attempt in executor.take_parked():
-                if attempt.cancelled or not budget.holds_back(attempt.activity.name):
-                    executor.submit(attempt)
-                elif is_stuck:
-                    executor.give_back(attempt)
-                else:
-                    executor.parked.append(attempt)
+        may_reserve = functools.cache(budget.can_reserve)
+        for attempt in executor.take_parked():
+            name = attempt.activity.name
+            if attempt.cancelled or (not budget.holds_back(name) and may_reserve(name)):
+                executor.submit(attempt)
+            elif is_stuck and budget.holds_back(name):
+                executor.give_back(attempt)
+            else:
+                executor.parked.append(attempt)
 
     def _adjust_intake(self, now: float) -> None:
         was_stalled = not self._credits[lanes.LONG]

@@ -4,6 +4,7 @@ python -m tests.worker.large_values engine|bare-engine|worker STORE [ACTIVITY CO
 """
 
 import asyncio
+import functools
 import os
 import sys
 import threading
@@ -20,9 +21,17 @@ def fresh() -> bytes:
     return os.urandom(10_000) * (SIZE // 10_000)
 
 
+same = functools.cache(fresh)
+
+
 @activity
 def quick() -> bytes:
     return fresh()
+
+
+@activity
+def instant() -> bytes:
+    return same()
 
 
 @activity
@@ -48,10 +57,10 @@ def measure(data: bytes) -> int:
 async def size(ctx: Context, name: str) -> int:
     if name == "measure":
         return await measure(fresh())
-    return len(await {"quick": quick, "slow": slow, "awaited": awaited}[name]())
+    return len(await {"instant": instant, "quick": quick, "slow": slow, "awaited": awaited}[name]())
 
 
-CODE = [size, quick, slow, awaited, measure]
+CODE = [size, instant, quick, slow, awaited, measure]
 
 
 def main(role: str, store: str, name: str = "", count: str = "0") -> None:

@@ -181,6 +181,30 @@ def test_a_turn_takes_a_bounded_size_of_results(run, commits, monkeypatch):
     assert max(taken) <= 4
 
 
+@pytest.mark.parametrize(("lasts", "at_once"), [(60, 2), (0.01, 6)])
+def test_large_results_are_reserved_for_but_not_for_long(open_engine, monkeypatch, lasts, at_once):
+    monkeypatch.setattr("durable_actors.model.payloads.allocator.LARGE_BYTES", SIZE)
+    monkeypatch.setattr("durable_actors.model.payloads.allocator.expect", lambda size: None)
+    monkeypatch.setattr(budget, "RESERVABLE_BYTES", 2 * SIZE)
+    monkeypatch.setattr(budget, "RESERVED_FOR", lasts)
+    gate, started = threading.Event(), []
+
+    @activity(name="large")
+    def large() -> bytes:
+        started.append(True)
+        assert len(started) == 1 or gate.wait(20)
+        return bytes(SIZE)
+
+    ACTIVITIES["large"] = large
+    engine = open_engine(call, large)
+    engine.start(call("large")).result()
+    worker = engine._parts._runner
+    handles = engine.start_many([call("large") for _ in range(6)])
+    until(lambda: (len(started) - 1, len(worker._executor.parked)) == (at_once, 6 - at_once))
+    gate.set()
+    assert [handle.result(20) for handle in handles] == [SIZE] * 6
+
+
 def launch(*arguments):
     return subprocess.Popen(
         [sys.executable, "-m", "tests.worker.large_values", *map(str, arguments)],
@@ -191,7 +215,7 @@ def launch(*arguments):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it measures glibc's allocator")
-@pytest.mark.parametrize(("name", "workers"), [("quick", 0), ("awaited", 0), ("slow", 1)])
+@pytest.mark.parametrize(("name", "workers"), [("instant", 0), ("awaited", 0), ("slow", 1)])
 def test_results_of_10_mb_keep_each_process_under_300_mb(store, name, workers):
     processes = [launch("bare-engine" if workers else "engine", store, name, 40)]
     processes += [launch("worker", store) for _ in range(workers)]
