@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 from durable_actors import Context, Worker, activity, workflow
+from durable_actors.model.events import CallCompleted
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.turn.pacing import Pacing
 from durable_actors.worker import budget, lanes, runner
 from tests.waiting import until, waiting_on
 
@@ -203,6 +206,24 @@ def test_large_results_are_reserved_for_but_not_for_long(open_engine, monkeypatc
     until(lambda: (len(started) - 1, len(worker._executor.parked)) == (at_once, 6 - at_once))
     gate.set()
     assert [handle.result(20) for handle in handles] == [SIZE] * 6
+
+
+def test_a_step_that_is_slow_to_read_a_large_result_holds_up_no_other(open_engine, monkeypatch):
+    monkeypatch.setattr("durable_actors.runtime.instances.instance.LARGE_BYTES", SIZE)
+    monkeypatch.setattr(Pacing, "on_slow", lambda pacing, *slow: blamed.append(slow))
+    blamed, step = [], Instance._step
+
+    def seen_to_be_slow(instance, *arguments):
+        if isinstance(instance._fresh, CallCompleted):
+            instance.on_slow(123)
+        step(instance, *arguments)
+
+    monkeypatch.setattr(Instance, "_step", seen_to_be_slow)
+    ACTIVITIES["sized"] = activity(name="sized")(lambda: bytes(sizes.pop()))
+    sizes, engine = [1, SIZE], open_engine(call, ACTIVITIES["sized"])
+    for expected in (0, 1):
+        engine.start(call("sized")).result(20)
+        assert [seconds for _, seconds in blamed].count(123) == expected
 
 
 def launch(*arguments):

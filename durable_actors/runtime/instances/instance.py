@@ -12,7 +12,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Unpack
 
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ from durable_actors.model.events import Created, Entry, Event, Held, Input, Rele
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import outages
+from durable_actors.model.payloads.allocator import LARGE_BYTES
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
@@ -224,6 +225,11 @@ class Instance(Hosted):
         self.block(State.OBSTACLE, reason, code_fingerprint(self.services, self.record))
 
     def on_slow(self, seconds: float) -> None:
+        # A large result is slow to read, and a turn has few. If its workflow had to wait for
+        # that, later results would pile up in memory.
+        held = list(islice(run_state.held, 1)) if (run_state := self.run_state) else []
+        if any(len(getattr(each, "value", b"")) >= LARGE_BYTES for each in (self._fresh, *held)):
+            return
         if not self.machine or not self.machine.is_replaying:  # a replay has its own slices
             self.services.pacing.on_slow(self.record.workflow, seconds)
 
