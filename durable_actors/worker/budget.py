@@ -33,7 +33,7 @@ RESERVABLE_BYTES = 48 * 1024 * 1024
 RESERVED_FOR = 0.5
 
 
-class Budget:
+class ResultBudget:
     """Safe from any thread. Small results are left out, since credits bound their number."""
 
     def __init__(self, on_room: Callable[[], None]) -> None:
@@ -122,7 +122,7 @@ def _resume(paused: list[asyncio.Future[None]]) -> None:
 @types.coroutine
 def paced(
     coroutine: Coroutine[Any, Any, Any],
-    budget: Budget,
+    budget: ResultBudget,
     pause: Callable[[], Coroutine[Any, Any, None]],
 ) -> Generator[Any, Any, Any]:
     """Await `coroutine`. Whenever it could go on while the budget is spent, await `pause` first."""

@@ -12,7 +12,7 @@ What an attempt raises during a stop is marked as such, and the engine loses the
 report is held back until the worker closes or the stop is over, so that the call is not started
 again and again in a process that is about to end.
 
-An attempt that the `Budget` holds back is *parked*, and submitted again when there is room.
+An attempt that the `ResultBudget` holds back is *parked*, and submitted again when there is room.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from durable_actors.model.limits import MAX_VALUE_BYTES
 from durable_actors.worker import blobs, lanes, stops
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.blobs import BlobTransfers
-from durable_actors.worker.budget import Budget, paced
+from durable_actors.worker.budget import ResultBudget, paced
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
 from durable_actors.worker.results import Packer
@@ -51,7 +51,12 @@ CHECKPOINT_INTERVAL = 0.1
 
 class Executor:
     def __init__(
-        self, consumer: Consumer, link: Link, intake: lanes.Lanes, budget: Budget, threads: int
+        self,
+        consumer: Consumer,
+        link: Link,
+        intake: lanes.Lanes,
+        budget: ResultBudget,
+        threads: int,
     ) -> None:
         self._consumer = consumer
         self._budget, self._packer = budget, Packer(budget)

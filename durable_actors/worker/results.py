@@ -13,14 +13,14 @@ from durable_actors.model import tasks
 from durable_actors.model.limits import check_size
 from durable_actors.model.payloads import allocator, encoding
 from durable_actors.worker.attempt import Attempt
-from durable_actors.worker.budget import Budget
+from durable_actors.worker.budget import ResultBudget
 
 #: Packing can run the user's code, so the others go on without a turn if one lasts this long.
 _LONGEST_TURN = 1.0
 
 
 class Packer:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ResultBudget) -> None:
         self._expected = budget.expected
         #: The activities whose last result was not large. They take no turns.
         self._modest: set[str] = set()

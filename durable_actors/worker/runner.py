@@ -28,7 +28,7 @@ from durable_actors.model.payloads.codec import Codec, mismatch, name_of
 from durable_actors.model.queues import Served, log_unserved
 from durable_actors.worker import lanes, stops
 from durable_actors.worker.attempt import Attempt
-from durable_actors.worker.budget import Budget
+from durable_actors.worker.budget import ResultBudget
 from durable_actors.worker.executor import Executor
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.workflow.registry import Registry
@@ -78,7 +78,7 @@ class Runner:
         self._link = link
         self._codec = codec
         self._release = release
-        self._budget = Budget(link.wake)
+        self._budget = ResultBudget(link.wake)
         self._consumer = Consumer(
             self, link.wake, self.id, {"build": build}, link.is_local, self._budget.release
         )
