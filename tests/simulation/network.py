@@ -7,6 +7,7 @@ delivers only a beginning of what was on its way. Repeats come from the sessions
 import math
 
 from durable_broker import protocol
+from durable_broker.connection import Account
 from durable_broker.dispatcher import Dispatcher
 from durable_broker.greetings import Hello
 
@@ -27,7 +28,14 @@ class Wire:
         self.is_cut = self.is_greeted = self.is_dropped = False
         #: The broker has given up the tasks that it sent over this one.
         self.has_lapsed = False
-        self.peer = None
+        self.peer, self.account = None, Account()
+
+    @property
+    def is_closed(self):
+        return self.is_dropped
+
+    def after_reply(self, ticket, on_read):
+        """A wire has no receipts, so it never becomes certain that a reply was read."""
 
     def send_up(self, items):
         if items and not self.is_cut:
