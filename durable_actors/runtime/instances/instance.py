@@ -12,7 +12,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Unpack
 
 from msgspec.structs import replace
@@ -22,9 +22,11 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import Created, Entry, Event, Held, Input, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
+from durable_actors.model.payloads import outages
+from durable_actors.model.payloads.allocator import LARGE_BYTES
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.hosting.deadlines import Deadlines
+from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
 from durable_actors.runtime.hosting.sizes import deep_size
 from durable_actors.runtime.instances import states
@@ -223,6 +225,11 @@ class Instance(Hosted):
         self.block(State.OBSTACLE, reason, code_fingerprint(self.services, self.record))
 
     def on_slow(self, seconds: float) -> None:
+        # A large result is slow to read, and a turn has few. If its workflow had to wait for
+        # that, later results would pile up in memory.
+        held = list(islice(run_state.held, 1)) if (run_state := self.run_state) else []
+        if any(len(getattr(each, "value", b"")) >= LARGE_BYTES for each in (self._fresh, *held)):
+            return
         if not self.machine or not self.machine.is_replaying:  # a replay has its own slices
             self.services.pacing.on_slow(self.record.workflow, seconds)
 
@@ -340,6 +347,9 @@ class Instance(Hosted):
         else:
             reason = str(error) if isinstance(error, CodecFailed) else block_reason(error)
             self.block(State.OBSTACLE, reason)
+            if isinstance(error, outages.Outage):
+                due = self.batch.now.elapsed + outages.LONGEST_DELAY
+                self.deadlines.set(Deadline("outage"), due)
 
     def _hold_fresh(self) -> None:
         if self._fresh is not None:

@@ -36,6 +36,7 @@ class Transfers:
     def __init__(self, services: Services, blob_io: BlobIO, number: int) -> None:
         self._services, self._io, self._number = services, blob_io, number
         self._transfer: Future[Any] | None = None
+        self._offloading: encoding.Offloading[Any] | None = None
         #: When the step ran whose commands are being offloaded.
         self.stepped_at: float | None = None
         #: What has been fetched so far for the next replay or step.
@@ -66,7 +67,7 @@ class Transfers:
                 known |= self._outcome(self._transfer)
             if not (missing := set(encoding.encoded_fields(item)) - known.keys()):
                 break
-            self._transfer = self._io.start(self._number, partial(self._fetch, missing))
+            self._transfer = self._io.start(self._number, partial(self._fetch, missing, {}))
         self._fetched = {}
         return encoding.rewrite(item, lambda field: known.get(field, field)) if known else item
 
@@ -80,7 +81,9 @@ class Transfers:
             if not encoding.has_large(self._io.codec, outputs):
                 return outputs, None
             self.stepped_at = wall
-            self._transfer = self._io.start(self._number, partial(self._offload, outputs))
+            self._offloading = encoding.Offloading(self._io.codec, _without_progress(outputs))
+            work = partial(_offload, self._offloading, outputs)
+            self._transfer = self._io.start(self._number, work)
         assert self._transfer is not None
         taken = self._outcome(self._transfer), self.stepped_at
         self.stepped_at = None
@@ -95,8 +98,7 @@ class Transfers:
     def cancel(self) -> None:
         if self._transfer is not None:
             self._transfer.cancel()
-            if self.stepped_at is not None:
-                self._io.discard_outcome(self._transfer)
+            self._release_blobs()
             self._services.batch.add(WakeRequests(self._number, NEXT_RUN))
         self._transfer, self.stepped_at, self._fetched = None, None, {}
 
@@ -108,11 +110,26 @@ class Transfers:
             raise NotYet
         self.wake_requests()
         self._transfer = None
+        self._release_blobs()
         return transfer.result()
 
-    def _fetch(self, fields: set[bytes | str]) -> Fields:
-        return {field: encoding.plain(self._io.codec, field) for field in fields}
+    def _release_blobs(self) -> None:
+        """Those that this turn's commit does not take are of no use, whatever the reason."""
+        if self._offloading is not None:
+            self._offloading.hand_over(self._io.release)
+            self._offloading = None
 
-    def _offload(self, outputs: list[Output]) -> list[Output]:
-        codec = self._io.codec
-        return [o if type(o) is ProgressSet else encoding.offloaded(codec, o) for o in outputs]
+    def _fetch(self, fields: set[bytes | str], done: Fields) -> Fields:
+        """After an outage, it goes on from where it was."""
+        for field in fields - done.keys():
+            done[field] = encoding.plain(self._io.codec, field)
+        return done
+
+
+def _without_progress(outputs: list[Output]) -> list[Output | None]:
+    return [None if type(output) is ProgressSet else output for output in outputs]
+
+
+def _offload(offloading: encoding.Offloading[Any], outputs: list[Output]) -> list[Output]:
+    pairs = zip(offloading.run(), outputs, strict=True)
+    return [output if offloaded is None else offloaded for offloaded, output in pairs]
