@@ -30,8 +30,8 @@ def needs_fetching(request: Request[Any], answer: object) -> bool:
     return request.traits.fetches and bool(encoding.encoded_fields(answer))
 
 
-def masked(request: Request[Any], answer: object, codec_name: str) -> object:
-    """The answer for a reader that lacks the store's codec."""
+def masked(request: Request[Any], answer: object, codec_name: str = "") -> object:
+    """The answer for a reader that lacks the store's codec, and may not know its name."""
     if needs_fetching(request, answer):
         return requests.Rejection("Refused", mismatch(codec_name, None))
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from queue import Empty, SimpleQueue
 from typing import Any, ClassVar, Self
 
+from durable_actors.client import payloads
 from durable_actors.client.arguments import accepted
 from durable_actors.client.channels import AsyncChannel, BaseChannel, Channel
 from durable_actors.client.instances import AsyncInstances, Instances
@@ -18,7 +19,7 @@ from durable_actors.model.errors import DurableError, Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import Duration, optional_seconds
-from durable_actors.model.payloads import homes
+from durable_actors.model.payloads import encoding, homes
 from durable_actors.model.payloads.codec import Codec, check_codec, name_of
 from durable_actors.model.payloads.homes import Home, NoEngine
 from durable_actors.model.ports import Reply
@@ -67,12 +68,18 @@ class _Remote:
         self._thread = threading.Thread(target=self._run, name="durable-actors-client", daemon=True)
         self._thread.start()
 
+    def _readable(self, request: Request[Any], data: bytes) -> object:
+        answer = wire.decode_answer(request, data)
+        if self._codec_name is None and encoding.may_be_in(data):
+            return payloads.masked(request, answer)
+        return answer
+
     def submit(self, request: Request[Any], reply: Reply) -> None:
         self._check_caller()
 
         def on_answer(answer: bytes | BrokerError) -> None:
             if isinstance(answer, bytes):
-                reply(wire.decode_answer(request, answer))
+                reply(self._readable(request, answer))
             else:
                 kind = "Unreachable" if isinstance(answer, NoAnswer) else "Refused"
                 reply(Rejection(kind, str(answer)))

@@ -7,6 +7,7 @@ from durable_actors import (
     Client,
     Engine,
     NonRetryable,
+    Refused,
     WorkflowFailed,
     activity,
     maintenance,
@@ -148,3 +149,18 @@ def test_reading_ahead_stops_at_the_first_blob(open_engine, tmp_path, monkeypatc
     until(lambda: engine.status().instances["completed"] == 20)
     assert [len(handle.result()) for handle in handles] == sizes * 5
     assert sum(map(len, pages)) == 14
+
+
+def test_a_client_without_the_codec_is_told_so(open_engine, store, tmp_path):
+    @workflow
+    def make(ctx) -> bytes:
+        ctx.publish("items", bytes(200))
+        return bytes(200)
+
+    open_engine(make, codec=Offload(tmp_path / "b", threshold=100)).start(make(), id="m").result()
+    with Client(store) as client:
+        handle = client.get("m")
+        assert handle.info().status == "completed"
+        for read in (handle.result, handle.export, lambda: list(handle.stream("items"))):
+            with pytest.raises(Refused, match="give it the same codec="):
+                read()

@@ -1,5 +1,6 @@
 """Unread signals are stored once, and read as they are taken. These count bytes and steps."""
 
+import contextlib
 import os
 import random
 from dataclasses import dataclass
@@ -575,3 +576,87 @@ def test_a_queued_signal_that_cannot_be_taken_blocks_only_its_instance(open_engi
     assert engine.start(counter(7), signal=(add, 0)).result() == 7
     handle = open_engine(outbox, upload, counter, max_size=32 * 2**20).get("big")
     assert handle.result() == 100_000 + 3 * 2**20
+
+
+@workflow
+async def batcher(ctx: Context, seen: list, ending: str, runs: int) -> list:
+    got = []
+
+    async def collector():
+        while True:
+            got.append(await ctx.receive("item"))
+
+    task = ctx.spawn(collector())
+    await ctx.receive("flush")
+    if ending == "cancel":
+        task.cancel()
+    if runs > 1:
+        ctx.continue_as_new(batcher(seen + got, ending, runs - 1))
+    if ending == "raise" and not FIXED:
+        raise ValueError
+    return seen + got
+
+
+FIXED = []
+
+
+@pytest.mark.parametrize("count", [5, 100])
+@pytest.mark.parametrize("ending", ["cancel", "drop"])
+def test_a_branch_takes_no_signal_once_the_ending_is_fixed(ending, count):
+    with testing.VirtualEngine([batcher]) as engine:
+        handle = engine.start(batcher([], ending, 3), delay=1)
+        handle.send_many("item", range(count))
+        handle.send_many("flush", [None] * 3)
+        assert (handle.result(), handle.info().unread_signals) == ([], {"item": count})
+
+
+def test_a_failure_beside_a_branch_that_reads_the_backlog_is_redriven(open_engine, monkeypatch):
+    handle = backed_up(open_engine(batcher), batcher([], "raise", 2), "flush", [None] * 2)
+    handle.send_many("item", range(100))
+    handle.resume()
+    with pytest.raises(WorkflowFailed):
+        handle.result()
+    monkeypatch.setitem(globals(), "FIXED", [True])
+    handle.redrive()
+    assert (handle.result(), handle.info().unread_signals) == ([], {"item": 100})
+
+
+@workflow
+async def branching(ctx: Context, plans: list) -> list:
+    trace = []
+
+    async def branch(name, plan):
+        for signals_ in plan:
+            waits = [ctx.receive(each, timeout=1) for each in signals_]
+            winner = await ctx.race(*waits) if len(waits) > 1 else waits[0]
+            with contextlib.suppress(TimedOut):
+                trace.append([name, await winner])
+
+    ctx.on_signal("h", lambda value: trace.append(["handler", value]))
+    tasks = [ctx.spawn(branch(*each)) for each in enumerate(plans[1:])]
+    await branch("main", plans[0])
+    await ctx.gather(*tasks)
+    return trace
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_branches_run_in_the_same_order_wherever_the_signals_are(seed, monkeypatch):
+    chance, traces = random.Random(seed), []
+    plans = [[chance.choice(["a", "b", "c", "ab", "bc"]) for _ in range(5)] for _ in range(3)]
+    sent = chance.choices("abch", k=16)
+    for most in (1, 1_000):
+        monkeypatch.setattr(signals, "_MOST_IN_HISTORY", most)
+        with testing.VirtualEngine([branching]) as engine:
+            handle = engine.start(branching(plans), delay=1)
+            for number, name in enumerate(sent):
+                handle.send(name, number)
+            traces.append(handle.result())
+    assert traces[0] == traces[1] != []
+
+
+def test_a_batch_that_its_run_could_not_take_is_refused(open_engine):
+    handle = open_engine(counter, max_events=1_000).start(counter(0))
+    with pytest.raises(Refused, match="send fewer"):
+        handle.send_many(add, [1] * 600)
+    handle.send_many(add, [1] * 100 + [0])
+    assert handle.result() == 100

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry
 from durable_actors import BadValue, Context, activity, workflow
 from durable_actors.runtime.hosting import cache, thrashing
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.turn import pacing
 from durable_actors.telemetry.prometheus import Metrics
 from tests.waiting import until, waiting_on
 
@@ -153,3 +154,25 @@ def test_with_no_memory_nothing_is_kept(open_engine):
     assert engine.status().cache.count == 0
     with pytest.raises(BadValue, match="cache_memory"):
         open_engine(sensor, cache_memory="1 GB")
+
+
+def test_one_turn_neither_sends_nor_loads_all_the_large_arguments(open_engine, monkeypatch):
+    @workflow
+    async def sender(ctx: Context) -> None:
+        await activity.named("absent")(bytes(MB))
+
+    monkeypatch.setattr(pacing, "_MOST_SENT", 3 * MB)
+    monkeypatch.setattr(pacing, "_LEAST_LOADED", 0)
+    held, flush = [], cache.Cache.flush
+
+    def counted(it):
+        held.append(sum(bool(each.activities) for each in it.touched(Instance)))
+        flush(it)
+
+    monkeypatch.setattr(cache.Cache, "flush", counted)
+    engine = open_engine(sender, cache_memory=3 * MB)
+    engine.start_many([sender() for _ in range(20)])
+    for _ in range(2):
+        until(lambda: sum(queue.waiting for queue in engine.status().queues) == 20)  # noqa: B023
+        engine = open_engine(sender, cache_memory=3 * MB)
+    assert 0 < max(held) <= 6

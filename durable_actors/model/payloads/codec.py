@@ -58,7 +58,8 @@ def name_of(codec: Codec | None) -> str | None:
 
 
 def mismatch(recorded: str | None, given: str | None) -> str:
-    needs = "no codec" if recorded is None else f"the codec {recorded!r}"
+    """An empty name stands for a codec whose name is not known."""
+    needs = f"the codec {recorded!r}" if recorded else "no codec" if recorded is None else "a codec"
     has = "none" if given is None else repr(given)
     advice = "give it the same codec=, or give a command --app APP with that codec in its settings"
     return f"the store is written with {needs}, and this has {has}; {advice}"

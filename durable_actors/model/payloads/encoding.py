@@ -93,6 +93,11 @@ def is_encoded(field: bytes | str) -> bool:
     return field.startswith((_ENCODED, _POINTER, _PATCHED))
 
 
+def may_be_in(data: bytes) -> bool:
+    """A quick test of whether a message can have a field that is encoded."""
+    return any(mark in data for mark in (_ENCODED[1:], _POINTER, _PATCHED))
+
+
 def patched(base: bytes, patch: bytes) -> bytes:
     if not (is_encoded(base) or is_encoded(patch)):
         return deltas.patched(base, patch)

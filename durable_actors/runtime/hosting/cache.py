@@ -70,6 +70,7 @@ class Cache:
             if (actor := self._kinds[kind].load(self, number)) is None:
                 return None
             self.live[number] = actor
+            self.services.pacing.note_loaded(actor.weigh())
         if not isinstance(actor, kind):
             return None
         if not actor.is_ready:

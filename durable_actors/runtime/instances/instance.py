@@ -25,7 +25,6 @@ from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import outages
 from durable_actors.model.payloads.allocator import LARGE_BYTES
 from durable_actors.model.requests import Outcome, Ref
-from durable_actors.runtime.clock import Now
 from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
 from durable_actors.runtime.hosting.sizes import deep_size
@@ -44,7 +43,7 @@ from durable_actors.runtime.run_state import APPLY, RunState
 from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
-from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
+from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm
 from durable_actors.runtime.turn.overflow import TaskQueue
 from durable_actors.runtime.turn.room import STEP
 from durable_actors.runtime.turn.services import Services
@@ -58,6 +57,8 @@ MANY_CHILDREN = 16
 SOON, SHORT_HISTORY = 1.0, 24
 #: About what an open call takes in memory, besides its arguments.
 _CALL_BYTES = 1_000
+#: Arguments of this size, in each step of a turn, could not add up to much.
+_FEW_BYTES = 4_096
 
 # Looking a member up on its enum is slow, and these are needed for every message.
 _RUNNING, _DAMAGE, _PURGED = State.RUNNING, State.DAMAGE, State.PURGED
@@ -91,8 +92,6 @@ class Instance(Hosted):
         self.machine: Machine | None = None
         #: A replay between two of its slices. Meanwhile there is no `machine`.
         self.unfinished: Replay | None = None
-        #: The latest turn in which it went on while a query or update waited for that.
-        self._awaited_in: Now | None = None
         #: Those that have not ended, by run and call.
         self.activities: dict[tuple[int, int], PendingActivity] = {}
         #: Those of them that their queue has had no room for, in their order.
@@ -132,7 +131,7 @@ class Instance(Hosted):
         """Catch up with the backlog and held inputs. Then take due deadlines, and the inbox."""
         inbox, deadlines, transfers = self.inbox, self.deadlines, self.transfers
         if transfers is not None and transfers.has_ended:
-            self._end_transfer(transfers)
+            self._end_transfer()
         pacing, caught_up = self.services.pacing, 0
         if self.state is _POSTPONED and not self._must_wait():
             self._proceed()
@@ -254,7 +253,7 @@ class Instance(Hosted):
         services, record = self.services, self.record
         if record.slow_code and record.slow_code == code_fingerprint(services, record):
             return self.block(State.OBSTACLE, record.reason, record.slow_code)
-        if run_state.events > 1 and services.pacing.has_loaded_enough:
+        if run_state.events > 1 and not services.pacing.may_replay():
             return self._postpone()
         try:
             replay, self.unfinished = self.unfinished, None
@@ -322,6 +321,8 @@ class Instance(Hosted):
             self.write(event if self.wanted else Released())
             self.wanted = None
         self._fresh = None
+        if machine.bytes_sent > _FEW_BYTES:
+            services.pacing.note_sent(machine.bytes_sent)
         handlers = self._handlers
         for output in outputs:
             handlers[type(output)](self, output)
@@ -367,16 +368,10 @@ class Instance(Hosted):
 
     def _proceed(self) -> None:
         self.transition(states.Proceed())
-        self.wake_requests()
+        self.services.wake_requests(self.number, NEXT_RUN)
 
-    def wake_requests(self) -> None:
-        """Those that have waited for its workflow ask again, and it is kept until they have."""
-        if self.services.pending.has(self.number, NEXT_RUN):
-            self._awaited_in = self.batch.now
-        self.batch.add(WakeRequests(self.number, NEXT_RUN))
-
-    def _end_transfer(self, transfers: Transfers) -> None:
-        transfers.wake_requests()
+    def _end_transfer(self) -> None:
+        self.services.wake_requests(self.number, NEXT_RUN)
         if self.state is State.PAYLOAD_IO:
             self.transition(states.EndPayloadIO())
             self.on_receive(Proceeded())
@@ -444,7 +439,11 @@ class Instance(Hosted):
     def residency(self) -> Residency:
         if self.transfers is not None and self.transfers.is_awaited(self.state):
             return "pinned"
-        if self.state is _POSTPONED or self._awaited_in is self.batch.now:
+        if self.state is _POSTPONED:
+            has_work_done = self.machine is not None or self.unfinished is not None
+            is_awaited = self.services.pending.has(self.number, NEXT_RUN)
+            return "pinned" if has_work_done or is_awaited else "busy"
+        if self.number in self.batch.asked_again:
             return "pinned"
         if self.unfinished is not None and self.services.pacing.is_waiting(self.number):
             return "pinned"
@@ -475,8 +474,8 @@ class Instance(Hosted):
         return weight + (len(first.command.arguments) * len(self.activities) if first else 0)
 
     def measure(self) -> None:
-        if self.machine is not None and (size := deep_size(self.machine, SHARED)) is not None:
-            self.machine.weight = min(self.machine.weight, size)
+        if (machine := self.machine) and (size := deep_size(machine, (*SHARED, Hosted))):
+            machine.weight = min(machine.weight, size)
 
     def load_cost(self) -> int:
         return 1 if self.run_state is None else self.run_state.events

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 from durable_actors.model.events import Input, Output, ProgressSet
 from durable_actors.model.payloads import encoding
-from durable_actors.runtime.clock import Now
 from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.payloads.blob_io import BlobIO
@@ -41,8 +40,6 @@ class Transfers:
         self.stepped_at: float | None = None
         #: What has been fetched so far for the next replay or step.
         self._fetched: Fields = {}
-        #: The latest turn in which a transfer ended while a query or update waited for it.
-        self._awaited_in: Now | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -51,7 +48,7 @@ class Transfers:
     def is_awaited(self, state: State) -> bool:
         """Whether evicting the instance would waste a transfer, perhaps again and again."""
         is_for_query = state is State.CLOSED and self._transfer is not None
-        return state is State.PAYLOAD_IO or is_for_query or self._is_asked_again()
+        return state is State.PAYLOAD_IO or is_for_query
 
     def is_in_vain(self, record: Record) -> bool:
         """A paused step would keep queries waiting, and a closed instance's caller may be gone."""
@@ -89,12 +86,6 @@ class Transfers:
         self.stepped_at = None
         return taken
 
-    def wake_requests(self) -> None:
-        """Queries and updates that have waited for the transfer ask again in the next turn."""
-        if self._services.pending.has(self._number, NEXT_RUN):
-            self._awaited_in = self._services.batch.now
-        self._services.batch.add(WakeRequests(self._number, NEXT_RUN))
-
     def cancel(self) -> None:
         if self._transfer is not None:
             self._transfer.cancel()
@@ -103,12 +94,12 @@ class Transfers:
         self._transfer, self.stepped_at, self._fetched = None, None, {}
 
     def _is_asked_again(self) -> bool:
-        return self._awaited_in is self._services.batch.now
+        return self._number in self._services.batch.asked_again
 
     def _outcome(self, transfer: Future[Any]) -> Any:
         if not transfer.done():
             raise NotYet
-        self.wake_requests()
+        self._services.wake_requests(self._number, NEXT_RUN)
         self._transfer = None
         self._release_blobs()
         return transfer.result()

@@ -92,7 +92,7 @@ def _must_wait(instance: Instance) -> bool:
 
 def on_wake(instance: Instance, message: Wake) -> None:
     if instance.services.pending.has(instance.number, NEXT_RUN) and instance.state not in PASSING:
-        instance.wake_requests()
+        instance.services.wake_requests(instance.number, NEXT_RUN)
 
 
 def _replay_closed(instance: Instance, reply: Reply) -> Machine | None:

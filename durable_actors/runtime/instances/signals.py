@@ -36,6 +36,8 @@ from durable_actors.runtime.turn.services import Services
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
 #: About what a signal adds to the store besides its value.
 SIGNAL_BYTES = 100
+#: From its arrival in a batch until it is taken, a signal adds at most this many events.
+_EVENTS_EACH = 7
 _MOST_TO_DRAIN = 64 * 1024 * 1024
 
 
@@ -86,6 +88,11 @@ def _check(instance: Instance, signals: list[SignalReceived]) -> None:
         )
     if run_state.events >= settings.max_events:
         raise Refused(f"the run of {instance} has {settings.max_events:,} events (max_events)")
+    if len(signals) > 1 and run_state.events + _EVENTS_EACH * len(signals) > settings.max_events:
+        raise Refused(
+            f"the run of {instance} has no room for the events of {len(signals):,} signals "
+            f"(max_events is {settings.max_events:,}); send fewer at a time"
+        )
 
 
 def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | SignalQueued:

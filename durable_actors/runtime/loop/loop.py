@@ -218,7 +218,10 @@ class Loop:
             due = self._shortage.take_stopping()
         self._woken = len(due)
         for number in due:
-            cache.wake(number)
+            if services.pacing.has_loaded_enough and number not in cache.live:
+                services.pacing.postpone(number)
+            else:
+                cache.wake(number)
         if is_working and services.overflow.crowded:
             route_refills(cache)
         for report in intake.reports:

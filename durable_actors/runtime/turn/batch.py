@@ -24,9 +24,12 @@ class Batch:
         self.effects: list[Effect] = []
         self.add = self.effects.append
         self.answers: list[Answer] = []
+        #: The actors that woken requests will ask again in the next turn.
+        self.asked_again: set[int] = set()
 
     def begin(self, now: Now) -> None:
         self.now = now
+        self.asked_again.clear()
 
     def answer(self, request: Request[Any] | None, reply: Reply, answer: object) -> None:
         if type(answer) is Deferred:

@@ -28,7 +28,7 @@ PER_TURN, MOST_PER_TURN = 20, 1_000
 LEAST_STEPS, MOST_STEPS = 8, 1_000
 #: The bytes that one turn may move out of backlogs. A small store gets a share of its size.
 _MOST_BYTES, _SHARE = 1024 * 1024, 256
-_LEAST_LOADED = 16 * 1024 * 1024
+_LEAST_LOADED = _MOST_SENT = 16 * 1024 * 1024
 
 
 class Pacing:
@@ -39,7 +39,8 @@ class Pacing:
         self._elapsed, self._ticks = elapsed, ticks
         #: Unless this is true, `must_wait` is false for every workflow.
         self.is_strict = False
-        self._has_stuck = False
+        #: No more workflow code runs in this turn.
+        self._is_over = False
         #: By workflow, the time until which its instances wait.
         self._suspects: dict[str, float] = {}
         #: By workflow, for how long a step of this turn was seen to run. The watchdog adds to it.
@@ -50,6 +51,7 @@ class Pacing:
         self._bytes_left = self._bytes_per_turn
         #: The cache lets go of actors only between turns, so one turn must not load too many.
         self._most_loaded, self._loaded = max(settings.cache_memory, _LEAST_LOADED), 0
+        self._sent = self._replays = 0
         self._per_turn = PER_TURN
         self._was_cut_short = False
         #: The numbers of the actors that wait, and the same in order of when they may go on.
@@ -60,8 +62,9 @@ class Pacing:
         """An urgent turn replays to the end, as a full store may have no room for a later one."""
         was_long = self._was_cut_short or self.is_strict
         self._per_turn = PER_TURN if was_long else min(2 * self._per_turn, MOST_PER_TURN)
-        self._replayed_for, self._has_stuck, self._was_cut_short = 0.0, False, False
-        self._catching_up_ends, self._bytes_left, self._loaded = None, self._bytes_per_turn, 0
+        self._replayed_for, self._is_over, self._was_cut_short = 0.0, False, False
+        self._catching_up_ends, self._bytes_left = None, self._bytes_per_turn
+        self._loaded = self._sent = self._replays = 0
         if is_urgent:
             self._replayed_for = -math.inf
         if self.is_strict:
@@ -74,7 +77,7 @@ class Pacing:
 
     def on_stuck(self, workflow: str) -> None:
         self._suspects[workflow] = self._elapsed() + SUSPICION
-        self.is_strict = self._has_stuck = True
+        self.is_strict = self._is_over = True
 
     def on_slow(self, workflow: str, seconds: float) -> None:
         """This alone is called from the watchdog's thread while the loop's goes on."""
@@ -82,7 +85,13 @@ class Pacing:
         self.is_strict = True
 
     def must_wait(self, workflow: str) -> bool:
-        return self._has_stuck or workflow in self._suspects or workflow in self._slow
+        return self._is_over or workflow in self._suspects or workflow in self._slow
+
+    def note_sent(self, size: int) -> None:
+        """A commit holds several copies of its calls' arguments, so it must not have too many."""
+        self._sent += size
+        if self._sent > _MOST_SENT:
+            self.is_strict = self._is_over = True
 
     def note_loaded(self, size: int) -> None:
         self._loaded += size
@@ -90,6 +99,11 @@ class Pacing:
     @property
     def has_loaded_enough(self) -> bool:
         return self._loaded > self._most_loaded
+
+    def may_replay(self) -> bool:
+        """The first of a turn always may."""
+        self._replays += 1
+        return self._replays == 1 or not self.has_loaded_enough
 
     def note_read(self, size: int) -> None:
         self._bytes_left -= size
@@ -112,10 +126,11 @@ class Pacing:
         self._was_cut_short |= self._replayed_for >= SLICE
         return has_ended
 
-    def postpone(self, number: int, workflow: str) -> None:
+    def postpone(self, number: int, workflow: str | None = None) -> None:
         if number not in self._waiting:
             self._waiting.add(number)
-            heapq.heappush(self._line, (self._suspects.get(workflow) or self._elapsed(), number))
+            until = None if workflow is None else self._suspects.get(workflow)
+            heapq.heappush(self._line, (until or self._elapsed(), number))
 
     def is_waiting(self, number: int) -> bool:
         return number in self._waiting

@@ -15,6 +15,7 @@ from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
+from durable_actors.runtime.turn.effects import WakeRequests
 from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import Pacing
@@ -65,6 +66,12 @@ class Services:
     def ask_self(self, request: Any, reply: Reply = lambda answer: None) -> None:
         """Queue a request of the engine's own. Like a client's, it can use its `traits.urgency`."""
         self.requests.append((request, reply, None))
+
+    def wake_requests(self, number: int, topic: object) -> None:
+        """Have those that wait ask again. Their actor should stay in memory until they have."""
+        if self.pending.has(number, topic):
+            self.batch.asked_again.add(number)
+        self.batch.add(WakeRequests(number, topic))
 
     def new_id(self) -> str:
         return ids.new_id(self.batch.now.wall, self.random.getrandbits(80))

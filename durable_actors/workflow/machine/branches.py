@@ -184,6 +184,8 @@ class Branch(Task[Any]):
         error: BaseException | None = None
         if task is None and self._pending:
             error = self._take_pending()
+        elif task is not None and not task._at:  # the backlog had nothing for it
+            return self._block_on(task)
         while True:
             try:
                 if task is None:
@@ -213,12 +215,20 @@ class Branch(Task[Any]):
             if not task._at and task._signals:
                 task._watch(+1)
                 self._starter.mailbox.flush()
+                if self._starter.mailbox.wanted:
+                    # It goes on first, so that all is as if the signal had been at hand.
+                    self._woken_by = task
+                    return run.ready.appendleft(self)
             if not task._at:
                 self._blocked_on = task
                 task._waiters.append(self)
                 return
         # Outside `except`, or what the ending starts would seem to be handling this error.
         self._end(value, error)
+
+    def _block_on(self, task: Task[Any]) -> None:
+        self._blocked_on = task
+        task._waiters.append(self)
 
     def _take_pending(self) -> Cancelled | None:
         error, self._pending, self._is_owed_cancel = self._pending, None, False

@@ -79,6 +79,7 @@ class Machine:
         "_run",
         "_starter",
         "_variables",
+        "bytes_sent",
         "defaults",
         "definition",
         "weight",
@@ -102,6 +103,8 @@ class Machine:
         )
         #: A generous guess at the bytes that its values take. A host may measure and lower it.
         self.weight = _EXPANSION * len(created.arguments)
+        #: The size of the arguments of the last step's calls.
+        self.bytes_sent = 0
         self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
         self._starter = Starter(self._run, registry, created.last_signal)
@@ -120,7 +123,7 @@ class Machine:
             raise (Bug if run.has_bug else Drift)(run.fault)
         outputs, run.outputs = run.outputs, []
         self.weight += _EXPANSION * (len(getattr(event, "value", b"")) + run.bytes_sent + _STEP)
-        run.bytes_sent = 0
+        self.bytes_sent, run.bytes_sent = run.bytes_sent, 0
         return outputs
 
     def query(self, name: str, arguments: bytes) -> bytes | Failure:
@@ -287,6 +290,9 @@ class Machine:
             self._closing.reopen()
         ready, mailbox, root = run.ready, self._starter.mailbox, self._root
         while root is not None:
+            is_ending = root._at or run.successor is not None or run.handler_error is not None
+            if is_ending and self._closing is None:
+                mailbox.is_sealed = run.step_rules > 1
             if mailbox._deferred:
                 mailbox.flush()
             if mailbox.wanted:
@@ -297,10 +303,14 @@ class Machine:
                     self._doom_latecomers()
             elif registered.conditions and conditions.wake_one(run, registered.conditions):
                 continue
-            elif root._at or run.successor is not None or run.handler_error is not None:
+            elif is_ending:
                 if self._closing is None:
                     self._closing = Closing(self._starter, registered, self.definition, root)
-                if not self._closing.advance():
+                has_more = self._closing.advance()
+                if mailbox.is_sealed and not self._closing.is_over:  # cleanup may need a signal
+                    mailbox.is_sealed = False
+                    mailbox.flush()
+                elif not has_more:
                     break
             elif registered.handlers is None or not registered.handlers.deliver_one():
                 break

@@ -65,6 +65,8 @@ class Mailbox:
         #: Names that were unknown when they had a listener.
         self._to_ask: OrderedDict[str, None] | None = OrderedDict() if last_signal else None
         self.wanted: SignalWanted | None = None
+        #: The run may be about to close, so a signal that was taken now would be lost.
+        self.is_sealed = False
         #: What changed code would have asked for during its replay, and the history did not.
         self.put_off: SignalWanted | None = None
         self._unread: dict[str, deque[_Unread]] = {}
@@ -123,7 +125,7 @@ class Mailbox:
 
     def flush(self) -> None:
         while self._listeners or self._deferred:
-            if self.wanted or (self._inherited and self._asks_for_waiting()):
+            if self.wanted or self.is_sealed or (self._inherited and self._asks_for_waiting()):
                 return
             name = self._oldest_takeable()
             ripe = (
