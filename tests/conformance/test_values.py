@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 
 import pytest
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field, PrivateAttr, create_model
 
 from durable_actors import Blocked, Retry, Signal, Update, activity, current_activity, workflow
 from tests.conformance.hosts import PATIENCE
@@ -19,6 +19,11 @@ class Ticket(BaseModel):
 @dataclasses.dataclass
 class Order:
     cents: int
+
+
+class Keyed(BaseModel):
+    title: str
+    _key: uuid.UUID = PrivateAttr(default_factory=uuid.uuid4)
 
 
 PLAIN = {"title": "a"}
@@ -197,6 +202,7 @@ def test_a_client_may_send_a_smaller_class_of_its_own(host):
     [
         ((dict, PLAIN), (Ticket, PLAIN), r"value\.id"),
         ((dict, PLAIN), (create_model("Untitled"), PLAIN), "Untitled would drop"),
+        ((dict, PLAIN), (Keyed, PLAIN), r"value\._key"),
         ((int, 60), (str, "60"), "argument wait"),
     ],
 )
@@ -216,7 +222,7 @@ def test_a_new_annotation_never_gives_a_guess(host, old, new, named):
         handle.result(PATIENCE)
 
 
-def test_an_attribute_that_a_new_hook_derives_blocks_by_its_name(host):
+def test_an_attribute_that_a_new_hook_makes_up_blocks_by_its_name(host):
     def version(**methods):
         kind = dataclasses.make_dataclass("Order", [("cents", int)], namespace=methods)
 
@@ -227,7 +233,7 @@ def test_an_attribute_that_a_new_hook_derives_blocks_by_its_name(host):
         return flow, kind
 
     def derive(self):
-        self.total = self.cents
+        self.total = uuid.uuid4()
 
     flow, kind = version()
     waiting_on(handle := host.start(flow(kind(5))), "signal")

@@ -345,8 +345,7 @@ def test_an_added_attribute_that_a_hook_derives_does_not_take_its_placeholder():
 
     old = model(int)
     for new in (Sum, Checked):
-        with pytest.raises(BadValue, match=r"total' of \w+ is missing"):
-            through(old, old(x=1), new)
+        assert state(replayed(old, old(x=1), new)) == state(new(x=1))
 
 
 def test_a_model_that_derives_something_unstorable_runs_only_that_hook():
@@ -549,8 +548,7 @@ class InheritedTotal(Totalled):
 @pytest.mark.parametrize("count", [1, 3])
 def test_no_object_lacks_an_attribute_that_its_class_has_come_to_derive(new, count):
     old = make_dataclass(new.__name__, [("x", int)])
-    with pytest.raises(BadValue, match=r"attribute 'total' that \w+ now derives"):
-        replayed(list[old], [old(1)] * count, list[new])
+    assert state(replayed(list[old], [old(1)] * count, list[new])) == state([new(1)] * count)
     data, walk = shape_of(list[old]).pack([old(1)] * count), Walk(is_first=True)
     assert shape_of(list[new]).unpack(data, walk=walk)[-1].total == 2
     assert walk.has_validated

@@ -22,7 +22,6 @@ from functools import lru_cache, partial
 from types import FunctionType, NoneType, UnionType
 from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
 
-from durable_actors.model.values import hooks
 from durable_actors.model.values.attributes import COLLECTIONS, Attribute, Collection
 from durable_actors.model.values.choices import EnumShape, OneOf, Union
 from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
@@ -257,8 +256,6 @@ def _dataclass_fields(cls: Any, args: tuple[Shape, ...], are_init_vars: bool) ->
         default: Any = factory if is_empty_container(factory) else None
         if field.default is not dataclasses.MISSING:
             default = partial(getattr, field, "default")
-        if not field.init and field.name in hooks.used(cls):
-            default = None  # if it was added, that is not what the hook would have made of it
         is_required = field.init and not default and factory is dataclasses.MISSING
         info = infos.get(field.name)
         fields[field.name] = (
@@ -276,9 +273,7 @@ def _model_fields(cls: Any, is_private: bool) -> dict[str, Field]:
     for name, info in ({} if is_private else cls.model_fields).items():
         fields[name] = field_of(cls, info, resolve(info.annotation, scopes[cls]), shape_of)
     for name, info in (cls.__private_attributes__ if is_private else {}).items():
-        field = field_of(cls, info, _field_shape(cls, name, scopes), shape_of)
-        # If it was added, its default is not what the hook would have made of it.
-        fields[name] = field._replace(default=None) if name in hooks.used(cls) else field
+        fields[name] = field_of(cls, info, _field_shape(cls, name, scopes), shape_of)
     return fields
 
 

@@ -4,24 +4,30 @@ Most are stored as they are, and those that point at other parts of the value as
 such as a compiled pattern, only a hook can give back. Their object is stored *partly*: reading it
 runs the hook, and then overwrites the result with what was stored. Writing it tries that once.
 What does not come back is a *debt*, which the hook of an object further out may still pay.
+
+An object that was stored before its class gained an attribute has to *catch up*, since a hook may
+have a say in that attribute. It gets what the hook gives only where that is no guess.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from durable_actors.model.values import hooks, wire
-from durable_actors.model.values.equality import alike, covers, equal
+from durable_actors.model.values.equality import alike, covers, divergence, equal
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
 from durable_actors.model.values.records import Layout, Left, RecordShape, State
 from durable_actors.model.values.shape import Misfit, Walk, misfit_for
 
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
+#: A hook that uses one of these may give the same twice, and something else tomorrow.
+_CLOCKS = frozenset({"now", "utcnow", "today", "time", "time_ns", "localtime"})
 
 
 class Derived:
@@ -46,8 +52,6 @@ class Deriving(RecordShape):
 
     #: Setting its attributes is not enough to make one.
     _needs_hook = False
-    #: Its hook needs nothing but the fields, and derives all that the class does.
-    _can_catch_up = False
 
     @cached_property
     def _derived(self) -> list[str]:  # type: ignore[override]
@@ -55,6 +59,10 @@ class Deriving(RecordShape):
 
     def _run_hook(self, plan: Layout, state: State) -> Any:
         """Make an object in the way that lets its class derive what is not stored."""
+        raise NotImplementedError
+
+    def _remake(self, plan: Layout, stored: State) -> Any:
+        """Make an object of the stored fields, with all of its class's hooks. It may raise."""
         raise NotImplementedError
 
     def _overwrite(self, value: Any, state: State) -> None:
@@ -162,12 +170,9 @@ class Deriving(RecordShape):
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
-        is_behind = bool(plan.lacks) and not (plan.header.is_partial or walk.skips_hooks)
-        if is_behind and (walk.is_replay or not self._can_catch_up):
-            problem = f"the attribute {plan.lacks[0]!r} that {self.name} now derives is missing"
-            raise Misfit(problem, "Make it a property")
-        walk.has_validated |= is_behind
-        if is_behind or (plan.header.is_partial and not walk.skips_hooks):
+        if plan.lacks and not walk.skips_hooks and (made := self._catch_up(plan, state, walk)):
+            [value], walk.has_validated = made, True
+        elif plan.header.is_partial and not walk.skips_hooks:
             value = self._run_hook(plan, state)
             self._restore(value, plan, tree, depth, walk)
         else:
@@ -177,6 +182,64 @@ class Deriving(RecordShape):
             put = partial(self._put_linked, value, name, cell, above or None)
             put(Graph(value)) if above == 0 else Graph.of(walk).waiting.append(put)
         return value
+
+    def _is_left_to_hook(self, name: str) -> bool:
+        return name not in self._given_fields and name in self._written
+
+    def _has_hook_for(self, names: Collection[str]) -> bool:
+        return hooks.exist(self._cls) or any(hooks.validates_default(self._cls, n) for n in names)
+
+    @cached_property
+    def _written(self) -> set[str]:
+        validated = (name for name in self._fields if hooks.validates_default(self._cls, name))
+        return hooks.written(self._cls).union(validated)
+
+    @cached_property
+    def _used(self) -> set[str]:
+        return hooks.used(self._cls)
+
+    def _catch_up(self, plan: Layout, state: State, walk: Walk) -> list[Any]:
+        """The object that the hooks make, or none if they leave what it lacks to the defaults."""
+        stored = _flat({name: part for name, part in state.items() if not plan.changes.get(name)})
+        lacks = [name for name in plan.lacks if name not in stored]
+        defaults = {name: state[name] for name in lacks if name in state}
+        absent = {*plan.header.unset, *plan.linked}
+
+        def refusal(name: str, why: str) -> Misfit:
+            problem = f"the attribute {name!r} that {self.name} now derives is missing, and {why}"
+            return Misfit(problem, "Make it a property")
+
+        def gain(held: State) -> State:
+            return {n: held[n] for n in held if n not in stored and n not in absent}
+
+        try:
+            if any(type(state.get(name)) is Derived for name in self._fields):
+                raise LookupError("a field is not stored")
+            held = _flat(self._state(self._remake(plan, copy.deepcopy(stored)))[0])
+        except Exception:
+            # A check may have lapsed, which does not matter if the hooks leave the defaults alone.
+            for name in lacks:
+                may_change = name in self._used and not is_immutable(defaults.get(name))
+                if name in self._written or may_change:
+                    raise refusal(name, "its hook cannot run on what is stored") from None
+            return []
+        gained = gain(held)
+        made = [n for n in gained if n not in defaults or _differ(gained[n], defaults[n])]
+        if not made:
+            return []
+        for name, part in stored.items():
+            if name not in held or _differ(part, held[name]):
+                raise refusal(made[0], f"its hook would not keep the stored {name[:100]!r}")
+        try:
+            value = self._remake(plan, stored)
+        except Exception as error:
+            raise self._rejected(error) from None
+        if walk.is_replay:  # otherwise the result is stored, or is only read
+            again = gain(_flat(self._state(value)[0]))
+            varying = [name for name in made if _differ(gained[name], again.get(name))]
+            if varying or (self._used & _CLOCKS).difference(held):
+                raise refusal((varying or made)[0], "its hook may give another on each replay")
+        return [value]
 
     def _restore(self, value: Any, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> None:
         """What the hook derives may refer to the fields, so those that it has not changed stay."""
@@ -210,6 +273,17 @@ class Deriving(RecordShape):
             first = [*error.errors()[0]["loc"], None][0]  # type: ignore[attr-defined]
             return misfit.within(f".{first}") if first in self._fields else misfit
         return misfit
+
+
+def _flat(state: State) -> State:
+    """The attributes that have a value, with a model's extra fields among them."""
+    names = (name for name in state if name not in (wire.EXTRA, wire.WHOLE))
+    held = {name: state[name] for name in names if type(state[name]) is not Derived}
+    return {**held, **state.get(wire.EXTRA, {})}
+
+
+def _differ(one: object, other: object) -> bool:
+    return divergence(one, other) is not None
 
 
 def _attribute(value: object, name: str) -> Any:

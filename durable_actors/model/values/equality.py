@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterable
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -63,6 +64,37 @@ def difference(a: Any, b: Any) -> str | None:
         if key in theirs and (path := difference(part, theirs[key])) is not None:
             return path if isinstance(a, CONTAINERS) else f".{key}{path}"
     return ""
+
+
+def divergence(a: Any, b: Any) -> str | None:
+    """The attributes that lead to something that `a` holds and `b` does not, or None.
+
+    Unlike `difference`, it also looks at what `==` passes over, such as a private attribute.
+    """
+    pending, seen = [(a, b, "")], set()
+    while pending:
+        a, b, path = pending.pop()
+        if a is b or (id(a), id(b)) in seen:
+            continue
+        if type(a) is not type(b):
+            return path
+        if is_record(a):
+            seen.add((id(a), id(b)))  # links may form a cycle
+            theirs = attributes_of(b)
+            for name, part in attributes_of(a).items():
+                if name in theirs:
+                    pending.append((part, theirs[name], f"{path}.{name}"))
+                elif not isinstance(getattr(type(a), name, None), cached_property):
+                    return f"{path}.{name}"
+        elif isinstance(a, list | tuple | deque | dict):
+            if len(a) != len(b):
+                return path
+            seen.add((id(a), id(b)))
+            ours, others = ([*x, *x.values()] if isinstance(x, dict) else x for x in (a, b))
+            pending += ((one, other, path) for one, other in zip(ours, others, strict=True))
+        elif difference(a, b) is not None:
+            return path
+    return None
 
 
 def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -20,20 +20,46 @@ def names_used_by(method: object) -> tuple[str, ...]:
 
 
 def _hooks(cls: Any) -> Iterator[CodeType]:
-    """Also the methods that they use."""
+    """Those that the application wrote, and the methods that they use."""
     validators = getattr(getattr(cls, "__pydantic_decorators__", None), "model_validators", ())
-    names = ["__post_init__", "model_post_init", *validators]
+    names = ["__init__", "__post_init__", "model_post_init", *validators]
     for name in names:
         for base in cls.__mro__:
-            if code := _code_of(vars(base).get(name)):
+            if code := _code_of(method := vars(base).get(name)):
+                home = getattr(getattr(method, "__wrapped__", method), "__module__", None) or ""
+                if home.startswith("pydantic.") or code.co_qualname.startswith("__create_fn__"):
+                    break
                 yield code
                 names += (used for used in code.co_names if used not in names)
                 if "super" not in code.co_names:
                     break
 
 
+def exist(cls: type) -> bool:
+    return any(_hooks(cls))
+
+
 def used(cls: type) -> set[str]:
     return {name for code in _hooks(cls) for name in code.co_names}
+
+
+def written(cls: type) -> set[str]:
+    """The names that they assign on any object, or spell as text, as a key of a dict is."""
+    steps = (step for code in _hooks(cls) for step in dis.get_instructions(code))
+    kinds = ("STORE_ATTR", "LOAD_CONST")
+    return {step.argval for step in steps if step.opname in kinds and type(step.argval) is str}
+
+
+def validates_default(cls: Any, name: str) -> bool:
+    """Whether a field's default goes through one of pydantic's field validators."""
+    if (info := getattr(cls, "__pydantic_fields__", {}).get(name)) is None:
+        return False
+    config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+    decorated = cls.__pydantic_decorators__.field_validators.values()
+    return bool(info.validate_default or config.get("validate_default")) and (
+        any({name, "*"} & set(each.info.fields) for each in decorated)
+        or any(hasattr(each, "func") for each in info.metadata)
+    )
 
 
 def assigned(cls: type) -> set[str]:

@@ -385,6 +385,13 @@ class ModelShape(Deriving):
         object.__setattr__(value, _PARTS[1], plan.given.union(value.model_extra or ()))
         return value
 
+    def _remake(self, plan: Layout, stored: State) -> Any:
+        given = {name: part for name, part in stored.items() if name not in plan.header.hidden}
+        data = given["root"] if self.is_root else given
+        value = plan.cls.model_validate(data, strict=False, by_name=True, by_alias=False)
+        value.model_fields_set.difference_update(plan.header.unset)
+        return value
+
     def _overwrite(self, value: Any, state: State) -> None:
         for name, part in state.items():
             if name == wire.EXTRA:

@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
 from msgspec.msgpack import Ext
+from msgspec.structs import replace
 
 from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.containers import wrong_type
@@ -62,7 +63,7 @@ class Layout:
         self.given = set(header.fields).difference(header.unset).union(header.also_set)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
-        #: Attributes that the class has come to derive since.
+        #: What the class has gained since, if it has a hook that may have a say in that.
         self.lacks: list[str] = []
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
@@ -268,9 +269,9 @@ class RecordShape(Shape):
         unset += (name for name in (*self._private, *self._derived) if name not in names)
         hidden = sorted(n for n in names if n not in self._fields and not _is_dunder(n))
         also_set = tuple(n for n in sorted(given or ()) if n in hidden or wire.LINKED + n in hidden)
-        header = wire.Header(
-            kind.__name__, fields, tuple(unset), tuple(hidden), False, self.is_root, (), also_set
-        )
+        own = tuple(name for name in hidden if name in self._private or name in self._derived)
+        header = wire.Header(kind.__name__, fields, tuple(unset), tuple(hidden))
+        header = replace(header, is_root=self.is_root, also_set=also_set, own=own)
         plan = Layout(header, kind, [self._shape(name) for name in (*fields, *hidden)])
         return self._compile(plan, None if given is None else set(given))
 
@@ -284,17 +285,31 @@ class RecordShape(Shape):
             if name not in self._fields and (name in header.fields or _is_dunder(name)):
                 problem = f"the stored field {name[:100]!r} is not one of {self.name}"
                 raise Misfit(problem, "Put it back, under the same name")
+        declared, known = self._fields | self._private, {*names, *header.unset}
+        places = [*declared, *self._derived]
+        gained = [n for n in places if n not in known and (n in declared or n not in plan.linked)]
+        if gained and (lost := [name for name in header.own if name not in places]):
+            problem = f"{self.name} now has {gained[0]!r}, and not the stored {lost[0][:100]!r}"
+            raise Misfit(problem, "Put it back, under the same name")
         order: dict[str, Callable[[], Any] | None] = {}
-        for name, field in (self._fields | self._private).items():
+        for name, field in declared.items():
             if name in names:
                 order[name] = None
-            elif name not in header.unset:
+            elif name in gained and (field.default or not self._is_left_to_hook(name)):
                 order[name] = self._default(name, field)
         order |= {name: None for name in names if name not in order}
         plan.changes = {} if tuple(order) == names else order
-        plan.lacks = [n for n in self._derived if n not in (*names, *header.unset, *plan.linked)]
+        if gained and self._has_hook_for(gained):
+            plan.lacks = gained
         is_general = plan.changes or plan.lacks or header.is_partial
         return plan if is_general else self._compile(plan, plan.given)
+
+    def _is_left_to_hook(self, name: str) -> bool:
+        """Whether that is a declared attribute which no caller gives, and a hook sets."""
+        return False
+
+    def _has_hook_for(self, names: Collection[str]) -> bool:
+        return False
 
     def _default(self, name: str, field: Field) -> Callable[[], Any]:
         if field.default is None:

@@ -50,6 +50,8 @@ class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     rivals: tuple[str, ...] = ()
     #: Hidden attributes that a model counts among its set fields.
     also_set: tuple[str, ...] = ()
+    #: Hidden attributes that the class declared or derived, as against those that were put on it.
+    own: tuple[str, ...] = ()
 
 
 _CONTAINERS: dict[int, type] = {TUPLE: tuple, SET: set, FROZENSET: frozenset, PAIRS: dict}

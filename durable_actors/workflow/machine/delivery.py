@@ -12,7 +12,7 @@ from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Delivered
-from durable_actors.model.values import Parameters, Shape, Walk, difference
+from durable_actors.model.values import Parameters, Shape, Walk, divergence
 from durable_actors.workflow.run import BaseRun
 
 Unpacker = Shape | Parameters
@@ -56,7 +56,7 @@ def repacked(unpacker: Unpacker, value: Any, most: int) -> bytes:
 
 
 def _check_repeatable(unpacker: Unpacker, data: bytes, value: Any) -> None:
-    if (path := difference(value, unpacker.unpack(data))) is not None:
+    if (path := divergence(value, unpacker.unpack(data))) is not None:
         raise BadValue(
             f"value{path}: it differs each time that the plain data is validated, and that "
             "form is not stored. Pass that field, or give it a constant default."
