@@ -261,11 +261,34 @@ def test_a_member_may_be_renamed_but_not_renumbered(kind):
 
 @pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
 def test_all_members_may_be_renamed_at_once(kind):
-    old, new = kind("Level", "low mid high top"), kind("Level", "A B C D E")
+    old, new = kind("Level", "low mid high top"), kind("Level", "A B C D")
     assert [through(old, each, new).name for each in old] == [*"ABCD"]
-    for members in ("high top", "high top x y", "HIGH TOP"):
+    for members in ("high top", "high top x y", "HIGH TOP", "A B C D E"):
         with pytest.raises(BadValue, match="is gone"):
             through(old, old.low, kind("Level", members))
+
+
+@pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
+@pytest.mark.parametrize(
+    ("stored", "members"),
+    [
+        ("paid", "NEW HELD PAID SENT"),
+        ("paid", "new held settled sent"),
+        ("sent", "new paid held shipped"),
+    ],
+)
+def test_a_number_that_may_have_shifted_never_picks_the_member(kind, stored, members):
+    old = kind("Status", "new paid sent")
+    with pytest.raises(BadValue, match="is gone"):
+        through(old, old[stored], kind("Status", members))
+
+
+@pytest.mark.parametrize(
+    "members", [{"TRIVIAL": 5, "LOW": 10, "MID": 20, "high": 30}, {"MINOR": 10, "MAJOR": 20}]
+)
+def test_a_member_with_a_number_of_its_own_may_be_renamed_while_others_come_and_go(members):
+    old = enum.IntEnum("Level", {"low": 10, "mid": 20, "high": 30})
+    assert through(old, old.low, enum.IntEnum("Level", members)).value == 10
 
 
 def test_a_flag_in_a_combination_may_be_renamed_but_not_renumbered():

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, reduce
+from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -71,30 +72,53 @@ class EnumShape(Shape):
         return {self.name}
 
     def _after(self, member: Enum) -> str:
-        """What shows whether `auto()` has since moved later members up to this one's number.
+        """What shows whether `auto()` has since given this one's number to another.
 
-        That is the next member, the last, and how many there are.
+        That is the next member if any, the last, and how many there are.
         """
         parts, members = _parts(member), list(self._cls)
-        if not (isinstance(member.value, int) and parts and parts[-1] in members[:-1]):
+        if not (isinstance(member.value, int) and parts and parts[-1] in members):
             return ""
-        following = members[members.index(parts[-1]) + 1]
-        return f"{following.name}|{members[-1].name}|{len(members)}"
+        following = [each.name for each in members[members.index(parts[-1]) + 1 :]] or [""]
+        return f"{following[0]}|{members[-1].name}|{len(members)}"
+
+    def _named(self, name: str) -> Any:
+        """The member of that name, in whatever case, or None."""
+        known = self._cls.__members__
+        loose = (known[each] for each in known if each.casefold() == name.casefold())
+        return known[name] if name in known else next(loose, None)
+
+    def _is_counted(self, member: Any) -> bool:
+        """Whether it has the number that `auto()` would give it."""
+        members = list(self._cls)
+        if member not in members[1:]:
+            return member.value in (0, 1)
+        before = members[members.index(member) - 1].value
+        step = before if isinstance(member, Flag) else 1
+        return isinstance(before, int) and member.value in (before + step, 1)
 
     def _was_renamed(self, member: Enum, names: str, after: str) -> bool:
-        """Whether the value still means what it did, although it has other names."""
-        known, old, parts = self._cls.__members__, names.split("|"), _parts(member)
-        if known.keys() >= set(old):
-            return bool(reduce(operator.or_, map(known.get, old)) == member)
-        if len(old) != len(parts) or any(known[n] not in parts for n in old if n in known):
+        """Whether the value still means what it did, although it has other names.
+
+        A name that is still there decides. Failing that, the value does, if it cannot have shifted.
+        """
+        old, parts = [*map(self._named, names.split("|"))], _parts(member)
+        if None not in old:
+            return bool(reduce(operator.or_, old) == member)
+        if len(old) != len(parts) or any(each not in (None, *parts) for each in old):
             return False
         if not after:
             return True
-        following, last, count = after.rsplit("|", 2)
-        if following in known:
-            return known[following] not in parts
-        place = list(self._cls)[int(count) - 1 : int(count)]
-        return bool(place) and known.get(last, place[0]) is place[0]
+        *neighbours, count = after.rsplit("|", 2)
+        following, last = map(self._named, neighbours)
+        members = list(self._cls)
+        if following in parts or (last in parts and neighbours[0]):
+            return False
+        if not any(map(self._is_counted, parts)):
+            return True
+        if following is not None:
+            return (parts[-1], following) in pairwise(members)
+        return len(members) == int(count) and last in (None, members[-1])
 
     def _find(self, tree: Any, depth: int, is_typed: bool = True) -> Any:
         value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
