@@ -642,6 +642,11 @@ def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
     assert replayed(old, old(x="red"), model(Color)).x is Color.RED
 
 
+@dataclass
+class Labelled:
+    x: str
+
+
 def test_a_refusal_tells_a_changed_class_from_another_type():
     def is_of_changed_class(kind, value, reader):
         with pytest.raises(BadValue) as caught:
@@ -652,6 +657,11 @@ def test_a_refusal_tells_a_changed_class_from_another_type():
     assert is_of_changed_class(old, old(), new | None)
     assert is_of_changed_class(list[old], [old()] * 3, list[dataclass_of("Pay", cents="")])
     assert is_of_changed_class(Color, Color.RED, enum.Enum("Color", {"BLUE": "blue"}))
+    assert is_of_changed_class(old, old(), dataclass_of("Payment", cents="") | Slotted)
+    wide = dataclass_of("Pay", cents=1, note="")
+    assert is_of_changed_class(wide, wide(), dataclass_of("Payment", cents=1))
+    assert not is_of_changed_class(Totalled, Totalled(1), Node)
+    assert not is_of_changed_class(Slotted, Slotted(1), Labelled)
     assert not is_of_changed_class(old, old(), dataclass_of("Refund", amount=1))
     assert not is_of_changed_class(list[old], [old()], new)
     assert not is_of_changed_class(Any, {"cents": 1}, new)

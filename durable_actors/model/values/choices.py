@@ -17,6 +17,7 @@ from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
 from durable_actors.model.values.plain import ANY, InstanceOf, Plain
 from durable_actors.model.values.records import RecordShape
+from durable_actors.model.values.scope import may_have_been
 from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Walk, WrongType, type_name
 
 _ENUM_VALUE = Plain("Give the enum's members built-in values")
@@ -64,7 +65,9 @@ class EnumShape(Shape):
                 problem = f"a member of {self.name} is gone, or has another value now"
                 raise Misfit(problem, "Put it back")
         except Misfit as misfit:
-            misfit.is_outdated = wire.class_name(tree) == self.name
+            name, spelled = wire.class_name(tree), f"{names}|{after}".split("|")
+            is_akin = any(self._named(each) is not None for each in spelled)
+            misfit.is_outdated = name == self.name or (is_akin and may_have_been(self._cls, name))
             raise
         return member
 
@@ -271,7 +274,7 @@ class Union(Shape):
 
     def _nearest(self, misfits: list[Misfit]) -> Misfit:
         """The complaint of the member that got furthest into the value."""
-        best = max(misfits, key=lambda misfit: (len(misfit.path), type(misfit) is not WrongType))
+        best = max(misfits, key=lambda m: (m.is_outdated, len(m.path), type(m) is not WrongType))
         return WrongType(best.found, self.name) if type(best) is WrongType else best
 
 

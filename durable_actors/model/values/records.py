@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from durable_actors.model.values import compiled, wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.plain import ANY
+from durable_actors.model.values.scope import may_have_been
 from durable_actors.model.values.shape import (
     Apart,
     Misfit,
@@ -179,7 +180,7 @@ class RecordShape(Shape):
                 return self._assemble(plan, tree, depth, walk)
             except Misfit as misfit:
                 if plan or not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
-                    misfit.is_outdated = wire.class_name(tree) == self._bare_name
+                    misfit.is_outdated = self._succeeds(wire.read_header(tree[0].data))
                     raise
             tree = wire.unmarked(tree)
         walk.has_validated = True
@@ -187,6 +188,13 @@ class RecordShape(Shape):
 
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         return self._build(plan, self._load_state(plan, tree, depth, walk))
+
+    def _succeeds(self, header: wire.Header) -> bool:
+        """Whether ours is that class as it is today, perhaps under another name."""
+        if (name := header.name.partition("[")[0]) == self._bare_name:
+            return True
+        is_akin = self.name not in header.rivals and self._fields.keys() & header.fields
+        return bool(is_akin) and may_have_been(self._cls, name)
 
     def _extends(self, header: wire.Header) -> bool:
         """Whether that is another class, such as a client's own, whose fields ours all has."""

@@ -83,6 +83,11 @@ def _type_parameters(owner: object) -> dict[str, Any]:
     return {p.__name__: p for p in parameters} if isinstance(parameters, tuple) else {}
 
 
+def may_have_been(cls: type, name: str) -> bool:
+    """Whether `cls` may be the class that had this name, since its module has no other by it."""
+    return getattr(sys.modules.get(cls.__module__), name, cls) is cls
+
+
 def scope_of(owner: Any) -> Scope:
     """The scope of the annotations written in a function, class or type alias."""
     local = _type_parameters(owner)

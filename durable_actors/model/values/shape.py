@@ -77,7 +77,7 @@ class Misfit(Exception):
     def __init__(self, problem: str, advice: str = "Change the value or the annotation") -> None:
         self.problem, self.advice = problem, advice
         self.path: tuple[str, ...] = ()
-        #: It is in an object of the very class that is expected, so that class has changed.
+        #: It is in an object of the class that is expected, perhaps renamed, so that has changed.
         self.is_outdated = False
 
     def within(self, step: str) -> Misfit:
