@@ -326,9 +326,11 @@ def test_plain_data_is_tidied_by_a_hook_but_never_converted_twice():
     @dataclass
     class User:
         email: str
+        id: uuid.UUID = field(default_factory=uuid.uuid4)
+        token: uuid.UUID = field(init=False)
 
         def __post_init__(self):
-            self.email = self.email.strip()
+            self.email, self.token = self.email.strip(), uuid.uuid4()
 
     @dataclass
     class Price:

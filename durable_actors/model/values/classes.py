@@ -187,8 +187,8 @@ class DataclassShape(_Declared, Deriving):
         # not heeded, since the data may be that of an object on which it has run already.
         if is_input and any(getattr(value, n, None) is not state[n] for n in state):
             tidy = {name: getattr(value, name) for name in state if name in self._init_names}
-            if equal(self._construct(copy.deepcopy(tidy), {}), value):
-                state |= tidy
+            again = self._construct(copy.deepcopy(tidy), {})
+            state |= {n: part for n, part in tidy.items() if equal(getattr(again, n), part)}
         return self._set(value, state)
 
     def _construct(self, state: State, init_vars: State) -> Any:
