@@ -4,14 +4,14 @@ from dataclasses import InitVar, dataclass, field
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, NotRequired, TypedDict
 
 import pydantic
 import pytest
 from pydantic import AwareDatetime, Field, FilePath, FutureDatetime, PositiveInt
 
 from durable_actors import BadValue
-from durable_actors.model.values import ANY, Parameters, Walk, pack_raw, shape_of
+from durable_actors.model.values import ANY, Parameters, Walk, pack_raw, result_shape, shape_of
 
 NOON = datetime(2020, 1, 2, 12, tzinfo=UTC)
 
@@ -23,6 +23,14 @@ def first(kind, plain, **walk):
 class Span(NamedTuple):
     start: datetime
     length: timedelta = timedelta(0)
+
+
+class Stock(TypedDict):
+    count: PositiveInt
+    parts: NotRequired[list["Stock"]]
+
+
+Words = Annotated[list[str], pydantic.BeforeValidator(lambda text: text.split(","))]
 
 
 @dataclass
@@ -61,6 +69,8 @@ class Scaled:
         (tuple[int, Decimal | None], [1, 2.5], (1, Decimal("2.5"))),
         (list[int] | set[int], [1], [1]),
         (Line, {"count": 1}, Line(1)),
+        (Stock, {"count": 1, "more": 2}, {"count": 1, "more": 2}),
+        (Words, "a,b", ["a", "b"]),
         (Line, {"count": "1", "userId": 3}, Line(1, userId=3)),
         (Line, {"count": 1, "user_id": 3, "tags": []}, Line(1, userId=3)),
         (Annotated[str, pydantic.StringConstraints(to_lower=True)], "A", "a"),
@@ -82,6 +92,8 @@ def test_it_becomes_what_the_annotation_asks_for(kind, plain, expected):
         (Booking, {"at": "2020-01-02T12:00:00"}, r"it\.at: pydantic reports 'timezone_aware'"),
         (Booking, {"at": "hunter2"}, r"it\.at: found str, expected datetime"),
         (list[PositiveInt], [1, -1], "greater_than"),
+        (Stock, {"count": 1, "parts": [{"count": -1}]}, r"it\.parts\[0\]\.count: pydantic"),
+        (PositiveInt, "1", "found str"),
         (FilePath, "/hunter2", "path_not_file"),
         (FutureDatetime, NOON, "datetime_future"),
         (set[int], [1, 1], "repeats"),
@@ -129,6 +141,14 @@ def test_a_value_that_was_sent_under_its_checks_is_not_checked_again():
         assert Parameters(fn, "fn").unpack(data, walk=walk) == (arguments, {})
         assert not walk.has_validated
         assert Parameters(fn, "fn").same(data, Parameters(fn, "fn").pack(tuple(arguments), {}))
+
+
+def test_a_typed_dict_is_not_checked_if_it_was_sent_or_returned_under_its_annotation():
+    def restock(stock: Stock) -> Stock: ...
+
+    stock, parameters, result = {"count": 0}, Parameters(restock, "fn"), result_shape(restock)
+    assert parameters.unpack(parameters.pack((stock,), {})) == ([stock], {})
+    assert result.unpack(result.pack(stock)) == stock
 
 
 def test_a_hook_converts_what_a_person_wrote():

@@ -633,6 +633,11 @@ def test_plain_data_may_get_a_type_that_keeps_all_of_it(plain, new):
     assert replayed(Any, plain, new) == pydantic.TypeAdapter(new).validate_python(plain)
 
 
+def test_an_object_where_a_list_is_now_expected_is_called_that():
+    with pytest.raises(BadValue, match=r"found Slotted, expected list\[Slotted\]"):
+        replayed(Slotted, Slotted(1), list[Slotted])
+
+
 def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
     old = model(Decimal, 0)
     for new in (model(Decimal, Decimal(1)), model(Decimal | None), model(int)):

@@ -305,7 +305,12 @@ def _typed_dict_fields(cls: Any, args: tuple[Shape, ...]) -> dict[str, Field]:
         # A TypedDict copies its bases' annotations, so the last to have one wrote it.
         owner = [c for c in scopes if own_annotations(c).get(name) == annotation][-1]
         required = _is_required(annotation, scopes[owner], name in cls.__required_keys__)
-        fields[name] = Field(resolve(annotation, scopes[owner]), required)
+        fields[name] = Field(
+            resolve(annotation, scopes[owner]),
+            required,
+            None,
+            resolve(annotation, scopes[owner], True),
+        )
     return fields
 
 

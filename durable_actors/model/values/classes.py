@@ -40,9 +40,12 @@ class _Declared(RecordShape):
             if field.required and name not in parts:
                 self._default(name, field)
         done, depth = {}, deeper(depth)
+        # A typed dict has no mark, so only the whole value shows whether it is input.
+        checks = not isinstance(self, TypedDictShape) or (step == "load" and walk.is_checked)
         for name, part in parts.items():
             known = self._inputs.get(name)
-            shape, label = (known.checked or known.shape, f".{name}") if known else (ANY, "[<key>]")
+            shape, label = (known.shape, f".{name}") if known else (ANY, "[<key>]")
+            shape = known.checked if known and known.checked and checks else shape
             [done[name]] = shape.each(getattr(shape, step), [part], depth, walk, label)
         return done
 

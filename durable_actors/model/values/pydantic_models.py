@@ -17,7 +17,7 @@ from enum import Enum
 from functools import cached_property, partial
 from operator import attrgetter
 from types import GenericAlias, UnionType
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.attributes import Attribute
@@ -41,6 +41,7 @@ _PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydanti
 _parts = attrgetter(*_PARTS)
 #: In the text of a model's schema, which has those of all that it holds.
 _FIELD_NAME = r"'(\w+)': {'type': '(?:model|typed-dict)-field'|(?:name|alias)': '([^']+)'"
+_CONVERTERS = ("BeforeValidator", "WrapValidator", "PlainValidator")
 _SIMPLE_MODEL = Recipe(
     "s = v.__dict__",
     "v.__pydantic_fields_set__ != given",
@@ -214,20 +215,30 @@ def stands_for(cls: Any) -> Any:
     return next((base for end, base in bases.items() if cls.__name__.endswith(end)), Any)
 
 
-def _has_checks(annotation: Any, seen: tuple[Any, ...] = ()) -> bool:
-    if type(annotation).__name__ == "TypeAliasType" and annotation not in seen:
-        with contextlib.suppress(NameError):
-            return _has_checks(annotation.__value__, (*seen, annotation))
-    if type(annotation).__module__.startswith(("pydantic.", "annotated_types")):
+def _parts_of(annotation: Any, has_keys: bool, seen: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """An annotation and all that it is made of, and if `has_keys` the keys of typed dicts too."""
+    yield annotation
+    inner, origin = list(get_args(annotation)), get_origin(annotation) or annotation
+    if all(origin is not each for each in seen):
+        with contextlib.suppress(NameError, TypeError):
+            if type(origin).__name__ == "TypeAliasType":
+                inner.append(origin.__value__)
+            elif has_keys and hasattr(origin, "__required_keys__"):
+                inner += get_type_hints(origin, include_extras=True).values()
+    for each in inner:
+        yield from _parts_of(each, has_keys, (*seen, origin))
+
+
+def _is_check(part: Any) -> bool:
+    if type(part).__module__.startswith(("pydantic.", "annotated_types")):
         # A `Field(...)` may have only a description. A model's class has such a type too.
-        return not isinstance(annotation, type) and bool(getattr(annotation, "metadata", True))
-    inner = (_has_checks(each, seen) for each in get_args(annotation))
-    return stands_for(annotation) is not annotation or any(inner)
+        return not isinstance(part, type) and bool(getattr(part, "metadata", True))
+    return stands_for(part) is not part
 
 
 def checked(shape: Shape, annotation: Any) -> Shape | None:
     """`shape` with the checks of an annotation outside a model, such as `PositiveInt`, if any."""
-    has_checks = "pydantic" in sys.modules and _has_checks(annotation)
+    has_checks = "pydantic" in sys.modules and any(map(_is_check, _parts_of(annotation, True)))
     return Checked(shape, annotation) if has_checks else None
 
 
@@ -236,10 +247,14 @@ class Checked(Shape):
 
     def __init__(self, shape: Shape, annotation: Any) -> None:
         self.name, self._shape, self._annotation = shape.name, shape, annotation
+        self._checks = [part for part in _parts_of(annotation, False) if _is_check(part)]
+        self.converts = any(type(each).__name__ in _CONVERTERS for each in self._checks)
 
     @cached_property
     def _adapter(self) -> Any:
-        """None if pydantic cannot read the annotation."""
+        """None if only the keys of a typed dict have checks, or pydantic cannot read it."""
+        if not self._checks:
+            return None
         with contextlib.suppress(Exception):
             adapter = sys.modules["pydantic"].TypeAdapter(
                 GenericAlias(tuple, self._annotation), config={"arbitrary_types_allowed": True}
@@ -263,7 +278,13 @@ class Checked(Shape):
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         is_input = not (walk.is_typed or walk.is_replay or walk.may_be_old)
-        value = self._shape.load(tree, depth, walk)
+        walk.is_checked |= is_input
+        try:
+            value = self._shape.load(tree, depth, walk)
+        except Misfit:
+            if not (is_input and self.converts and self._adapter):
+                raise
+            value = ANY.load(tree, depth, Walk())
         walk.has_validated |= is_input
         return self._check(value) if is_input else value
 

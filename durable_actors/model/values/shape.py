@@ -44,6 +44,8 @@ class Walk(msgspec.Struct):
     is_raw: bool = False
     #: It may be of format 1, where plain data was all that an object had.
     may_be_old: bool = False
+    #: It is input under an annotation with checks, so those of a typed dict's keys apply.
+    is_checked: bool = False
     #: What JSON lacks, such as a `datetime` or a set, may be spelled as in JSON.
     reads_json: bool = False
     #: An object was made from plain data, which may have run its class's code.
@@ -147,6 +149,8 @@ class Shape:
 
     #: It reads any object as plain data.
     takes_objects = False
+    #: A validator may make its value out of input of any other type.
+    converts = False
 
     def pack(self, value: object, what: str = "value") -> bytes:
         """Encode `value`, or raise a `BadValue` that calls it `what`."""
@@ -266,6 +270,10 @@ class Shape:
         if wire.kind_of(tree) is not wire.Marked or walk.is_exact:
             raise self.wrong_tree(tree)
         if not walk.may_strip:
+            try:
+                self.load(wire.unmarked(tree), depth, Walk(skips_hooks=True))
+            except WrongType:
+                raise self.wrong_tree(tree) from None
             problem = f"found {wire.class_name(tree)}, which would now arrive as plain data"
             raise Misfit(problem, "Put its annotation back")
         walk.stripped = wire.class_name(tree) or self.name
