@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from durable_actors import AlreadyExists, BadValue, Engine, workflow
-from durable_actors.cli.parsing.arguments import call_of
+from durable_actors.cli.parsing.arguments import call_of, json_value
 from durable_actors.hosts.reader import Reader
 
 
@@ -194,3 +194,28 @@ def test_the_same_words_are_the_same_call_whatever_the_class_makes_up(base, tmp_
             engine.start(call("2030-01-03"), "it")
     with Reader(tmp_path) as reader:
         assert reader.unfinished(call()) == "it"
+
+
+@pytest.mark.parametrize("digits", ["12345678901234567.89", "10.50"])
+def test_a_number_keeps_its_digits_for_a_decimal_and_is_a_float_elsewhere(digits):
+    pay = make_dataclass("Pay", [("net", Decimal | None), ("rate", Any)])
+    bill = pydantic.create_model(
+        "Bill", net=(Decimal, pydantic.Field(alias="Net")), rate=(Any, ...)
+    )
+    for kind, key in ((pay, "net"), (bill, "Net")):
+        [back] = converted(list[kind], f'[{{"{key}": {digits}, "rate": {digits}}}]')
+        assert (str(back.net), repr(back.rate)) == (digits, repr(float(digits)))
+    rough = make_dataclass("Rough", [("net", float)])
+    assert converted(pay | rough, f'{{"net": {digits}}}') == rough(float(digits))
+
+
+def test_a_message_never_rounds_a_number():
+    assert json_value("[19.99, 0.10000000000000001, 1e3]") == [19.99, 0.1, 1000.0]
+    with pytest.raises(BadValue, match=r'^12345678901234567\.89 would be rounded; write "123'):
+        json_value('{"net": 12345678901234567.89}')
+
+
+def test_a_validator_may_take_a_word_of_another_form():
+    words = Annotated[list[str], pydantic.BeforeValidator(lambda text: text.split(","))]
+    assert converted(words, "a,b") == ["a", "b"]
+    assert converted(words, "5") == ["5"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shlex
 from collections.abc import Iterable
+from decimal import Decimal
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -79,7 +81,9 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
 def json_value(word: str) -> object:
     """Raises `BadValue`. Text is not guessed at: a mistyped object would be sent as a string."""
     try:
-        return json.loads(word)
+        return json.loads(word, parse_float=_unrounded)
+    except BadValue:
+        raise
     except (ValueError, RecursionError) as error:
         shown = phrases.brief(repr(word))
         if word.lstrip().startswith(("{", "[", '"')):
@@ -88,6 +92,17 @@ def json_value(word: str) -> object:
             raise BadValue(f"{shown} is not JSON; did you mean {meant}?") from None
         quoted = phrases.brief(shlex.quote(phrases.value(word)))
         raise BadValue(f"{shown} is not JSON; for text, write {quoted}") from None
+
+
+def _unrounded(text: str) -> float:
+    """The receiver's annotation is not known here, and may be `Decimal`."""
+    number = float(text)
+    with contextlib.suppress(ArithmeticError):
+        # Many tools write a float with 17 digits, more than it needs.
+        if Decimal(text) in (Decimal(repr(number)), Decimal(f"{number:.17g}")):
+            return number
+    shown = phrases.brief(text)
+    raise BadValue(f'{shown} would be rounded; write "{shown}" for a Decimal, or else {number!r}')
 
 
 def _split(signature: Signature, words: Iterable[str]) -> tuple[list[str], dict[str, str]]:

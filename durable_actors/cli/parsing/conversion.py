@@ -9,7 +9,7 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -19,11 +19,18 @@ import msgspec
 
 from durable_actors.cli.parsing import times
 from durable_actors.model.errors import BadValue
-from durable_actors.model.values import ANY, Shape, Walk, pack_raw, shape_of, stands_for
+from durable_actors.model.values import ANY, Shape, Walk, keys_of, pack_raw, shape_of, stands_for
 
 
 class Misread(Exception):
     """The message goes on from the text, as in "is not a whole number"."""
+
+
+class _Number(float):
+    """A number with a fraction in JSON. It keeps its digits, in case it is meant as a `Decimal`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def _boolean(text: str) -> bool:
@@ -97,12 +104,12 @@ def _bare(annotation: Any) -> Any:
     return NoneType if annotation is None else stands_for(annotation)
 
 
-def _guess(text: str) -> object:
+def _guess(text: str, number: type[float] = float) -> object:
     def refuse(constant: str) -> None:
         raise ValueError(constant)
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_float=number, parse_constant=refuse)
     except (ValueError, RecursionError):
         return text
 
@@ -143,7 +150,14 @@ def packed(text: str, annotation: Any, shape: Shape) -> bytes:
 
     Otherwise an id that its class makes up would make each repeat of a command another call.
     """
-    value = convert(text, annotation)
+    try:
+        value = convert(text, annotation)
+    except Misread:
+        for data in (_guess(text), text) if shape.converts else ():
+            with contextlib.suppress(BadValue):
+                shape.unpack(raw := pack_raw(data))
+                return raw
+        raise
     try:
         if shape.unchecked is not shape:
             value = shape.unpack(shape.unchecked.pack(value))
@@ -151,9 +165,9 @@ def packed(text: str, annotation: Any, shape: Shape) -> bytes:
     except BadValue as error:
         raise Misread(f"does not fit {shape.name}: {_reason(error)}") from None
     ANY.unpack(typed, walk=(walk := Walk()))
-    if walk.stripped and type(data := _guess(text)) in (dict, list):
+    if walk.stripped and type(data := _guess(text, _Number)) in (dict, list):
         with contextlib.suppress(ValueError):  # as where it fits several members of a union
-            if type(shape.unpack(raw := pack_raw(_exact(data, annotation)))) is type(value):
+            if type(shape.unpack(raw := _raw(data, annotation))) is type(value):
                 return raw
     return typed
 
@@ -162,11 +176,11 @@ def _structure(text: str, kind: Any) -> object:
     name = kind.__name__ if isinstance(kind, type) else str(kind)
     is_parsed = hasattr(kind, "__get_pydantic_core_schema__") and not hasattr(kind, "model_fields")
     try:
-        data = _guess(text) if is_parsed else json.loads(text)
+        data = _guess(text, _Number) if is_parsed else json.loads(text, parse_float=_Number)
     except (ValueError, RecursionError) as error:
         raise Misread(f"is not JSON, which {name} needs ({error})") from None
     try:
-        return shape_of(kind).unchecked.unpack(pack_raw(_exact(data, kind)))
+        return shape_of(kind).unchecked.unpack(_raw(data, kind))
     except (ValueError, RecursionError) as error:
         raise Misread(f"does not fit {name}: {_reason(error)}") from None
 
@@ -182,24 +196,47 @@ def _reason(error: BaseException) -> str:
     return str(error) if is_ours or cause is error else f"{error} ({cause})"
 
 
-def _exact(data: object, annotation: Any) -> object:
-    """In JSON a `float` may look like an `int`, and `bytes` are text in base64."""
+def _raw(data: object, annotation: Any) -> bytes:
+    return pack_raw(_with_floats(_exact(data, annotation)))
+
+
+def _with_floats(data: object) -> object:
+    if type(data) is dict:
+        return {key: _with_floats(part) for key, part in data.items()}
+    if type(data) is list:
+        return [*map(_with_floats, data)]
+    return float(data) if type(data) is _Number else data
+
+
+def _exact(data: object, annotation: Any, in_model: bool = False) -> object:
+    """In JSON a `float` may look like an `int`, a `Decimal` like a `float`, and `bytes` are base64.
+
+    Inside a model, all but the `Decimal` is left to pydantic.
+    """
     kind, args = _bare(annotation), get_args(_bare(annotation))
     origin = get_origin(kind) or kind
     if origin in (Union, UnionType):
         members = [member for member in map(_bare, args) if member is not NoneType]
-        is_exact = len(members) > 1 and type(data) in members
-        return data if is_exact else reduce(_exact, members, data)
-    if (type(data), kind) in ((int, float), (str, bytes)):
+        is_exact = len(members) > 1 and (float if type(data) is _Number else type(data)) in members
+        return data if is_exact else reduce(partial(_exact, in_model=in_model), members, data)
+    if type(data) is _Number and kind is Decimal:
+        return Decimal(data.text)
+    if (type(data), kind) in ((int, float), (str, bytes)) and not in_model:
         return msgspec.convert(data, kind)
     hints: dict[str, Any] = {}
-    if not hasattr(origin, "__pydantic_fields__") and isinstance(origin, type):
+    if fields := getattr(origin, "__pydantic_fields__", None):
+        if getattr(origin, "__pydantic_root_model__", False):
+            return _exact(data, fields["root"].annotation, True)
+        hints = {key: f.annotation for name, f in fields.items() for key in keys_of(name, f)}
+        in_model = True
+    elif isinstance(origin, type):
         with contextlib.suppress(NameError, TypeError):
             hints = get_type_hints(origin)
     if type(data) is dict:
         rest = args[1] if len(args) == 2 and not hints else Any
-        return {key: _exact(part, hints.get(key, rest)) for key, part in data.items()}
+        return {key: _exact(part, hints.get(key, rest), in_model) for key, part in data.items()}
     if type(data) is list:
         kinds = [each for each in hints.values() or args if each is not ...] or [Any]
-        return [_exact(part, kinds[min(n, len(kinds) - 1)]) for n, part in enumerate(data)]
+        last = len(kinds) - 1
+        return [_exact(part, kinds[min(n, last)], in_model) for n, part in enumerate(data)]
     return data

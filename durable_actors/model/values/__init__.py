@@ -13,7 +13,7 @@ from durable_actors.model.values.annotations import result_shape, shape_of
 from durable_actors.model.values.equality import difference, divergence, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
-from durable_actors.model.values.pydantic_models import stands_for
+from durable_actors.model.values.pydantic_models import keys_of, stands_for
 from durable_actors.model.values.shape import Shape, Walk, is_outdated
 from durable_actors.model.values.wire import canonical
 
@@ -28,6 +28,7 @@ __all__ = [
     "divergence",
     "is_outdated",
     "joined",
+    "keys_of",
     "pack_raw",
     "result_shape",
     "same",

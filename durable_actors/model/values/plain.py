@@ -145,6 +145,8 @@ class InstanceOf(Shape):
             return value
         if wire.kind_of(tree) in self._kinds:
             return ANY.load(tree, depth, walk)
+        if walk.is_raw and float in self._kinds and type(tree) is Ext and tree.code == wire.DECIMAL:
+            return float(value)  # it was read exactly for the sake of another member of a union
         if walk.reads_json and self._leaves and type(tree) in (str, int, float):
             with contextlib.suppress(TypeError, ValueError):
                 return leaves.from_json(self._classes[0], tree)

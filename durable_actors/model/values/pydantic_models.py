@@ -92,7 +92,7 @@ class Parsed(Shape):
             raise Invalid(f"found {type(plain).__name__} that does not parse as its type") from None
 
 
-def _keys_of(name: str, info: Any) -> list[Any]:
+def keys_of(name: str, info: Any) -> list[Any]:
     """Those under which plain data may have a field."""
     alias = getattr(info, "validation_alias", None)
     choices = getattr(alias, "choices", [alias] if alias else [])
@@ -108,7 +108,7 @@ def _check_kept(plain: Any, value: Any) -> None:
         infos, parts = getattr(type(value), "__pydantic_fields__", {}), {}
         for name, part in (attributes_of(value) if is_record(value) else value).items():
             label = f".{name}" if name in infos else "[<key>]"
-            for key in _keys_of(name.value if isinstance(name, Enum) else name, infos.get(name)):
+            for key in keys_of(name.value if isinstance(name, Enum) else name, infos.get(name)):
                 parts[key] = label, part
         if not plain.keys() <= parts.keys():
             problem = f"the stored data has a key that {type(value).__name__} would drop"
@@ -430,7 +430,7 @@ class PydanticDataclassShape(DataclassShape):
             return super()._validate(tree, depth, walk)
         names, infos = BY_NAME.load(tree, depth, walk).keys(), self._cls.__pydantic_fields__
         if self._cls.__pydantic_config__.get("extra") != "allow":
-            self._check_known(names, [k for n in self._inputs for k in _keys_of(n, infos.get(n))])
+            self._check_known(names, [k for n in self._inputs for k in keys_of(n, infos.get(n))])
         validate = self._cls.__pydantic_validator__.validate_python
         if walk.is_raw or walk.reads_json or names != self._fields.keys():
             return _validated(self, validate, tree, depth, walk)
