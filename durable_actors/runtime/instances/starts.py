@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from durable_actors.model.errors import AlreadyExists, DurableError, NotFound, Refused
+from durable_actors.model.errors import AlreadyExists, BadValue, DurableError, NotFound, Refused
 from durable_actors.model.events import ChildScheduled, Created, SignalReceived
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
@@ -78,7 +79,7 @@ def create(cache: Cache, record: Record, created: Created) -> Instance:
 def on_start(cache: Cache, request: Start, reply: Reply) -> None:
     services = cache.services
     # Everything is checked before anything is changed.
-    checked = [check_call(services, new) for new in request.instances]
+    checked = [_check_unless_repeated(cache, request, new) for new in request.instances]
     found = [
         _check(cache, request, new, definition)
         for new, (definition, _) in zip(request.instances, checked, strict=True)
@@ -224,6 +225,24 @@ def check_call(services: Services, new: NewInstance) -> tuple[Definition, bytes]
             )
             return definition, packed or new.arguments
     return definition, new.arguments
+
+
+def _check_unless_repeated(
+    cache: Cache, request: Start, new: NewInstance
+) -> tuple[Definition, bytes]:
+    """Arguments that were accepted under this id may come again, even if a check has lapsed."""
+    services = cache.services
+    try:
+        return check_call(services, new)
+    except BadValue:
+        instance = find(cache, new.id)
+        definition = services.registry.workflow(new.workflow, new.version)
+        if instance is None or definition is None or _is_replaced(instance, request):
+            raise
+        accepted = _origin(instance).arguments
+        if not encoding.same(services.settings.codec, operator.eq, accepted, new.arguments):
+            raise
+        return definition, new.arguments
 
 
 def _check(
