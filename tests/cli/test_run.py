@@ -171,3 +171,28 @@ def test_a_terminal_shows_progress(cli, monkeypatch, name, line):
                 screen += chunk
     assert cli.finish(process, 143).stdout == ""
     assert screen.rindex(b"\x1b[?25h") > screen.rindex(b"\x1b[?25l"), "the cursor is back"
+
+
+@pytest.mark.parametrize("with_id", [[], ["--id", "it"]])
+def test_it_resumes_once_a_check_of_its_arguments_has_lapsed(cli, with_id):
+    cli.write(
+        "exports.py",
+        """
+        from pydantic import BaseModel, NewPath
+        from durable_actors import workflow
+
+        class Job(BaseModel):
+            out: NewPath
+
+        @workflow
+        async def export(ctx, job: Job, log: NewPath) -> str:
+            return f"{job.out} {log}"
+        """,
+    )
+    words = ["exports", "export", '{"out": "a"}']
+    cli("run", "app", "echo", "a")  # which creates the store
+    cli("start", *words, "b", "--id", "it")
+    for name in "abc":
+        (cli.folder / name).touch()
+    assert "path_exists" in cli("run", *words, "c", *with_id, code=2).stderr
+    assert cli("run", *words, "b", *with_id).stdout == "a b\n"

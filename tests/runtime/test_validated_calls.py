@@ -3,7 +3,7 @@
 import uuid
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NewPath
 
 from durable_actors import BadValue, Engine, NonRetryable, WorkflowFailed, activity, workflow
 from durable_actors.codecs import Encrypt, Offload
@@ -60,3 +60,29 @@ def test_start_refuses_invalid_plain_data_that_would_be_offloaded(tmp_path):
         with pytest.raises(BadValue, match=r"ticket\.id"):
             engine.start(named({"body": "x" * 5_000, "id": 5}))
         engine.start(named({"body": "x" * 5_000})).result(10)
+
+
+class Export(BaseModel):
+    out: NewPath
+
+
+def test_a_start_may_be_repeated_once_a_check_has_lapsed(tmp_path):
+    @workflow
+    async def export(ctx, job: Export):
+        return await ctx.receive("go")
+
+    def call(name="out"):
+        return workflow.named("export")({"out": str(tmp_path / name)})
+
+    with Engine(tmp_path / "state", [export]) as engine:
+        engine.start(call(), "it")
+        (tmp_path / "out").touch()
+        engine.start(call(), "it")
+        assert engine.start(call(), "it", if_exists="attach", signal=("go", 1)).result(10) == 1
+        for name, id, rule in (
+            ("state", "it", "same"),
+            ("out", "new", "same"),
+            ("out", "it", "replace"),
+        ):
+            with pytest.raises(BadValue, match="path_exists"):
+                engine.start(call(name), id, if_exists=rule)

@@ -24,6 +24,7 @@ from durable_actors.hosts.engine import Engine
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.errors import (
     AlreadyExists,
+    BadValue,
     DurableError,
     NotFound,
     Unreachable,
@@ -65,15 +66,17 @@ def run(
     if instance_id is not None:
         check_name(instance_id, "the id")
     app = App.load(app_name)
-    call = call_of(app.workflow(workflow), words)
+    call, refusal = _call(app, workflow, words)
     settings = Settings.checked(app.settings)
     limit = encoding.size_limit(settings.codec, settings.max_value_size)
     check_size(call.arguments, limit, f"the call of {call.definition}")
     show_logs()
     if cluster is not None:
-        return _run_on(cluster, output, progress, app, call, instance_id)
+        return _run_on(cluster, output, progress, app, call, instance_id, refusal)
 
     earlier = None if place.address else _earlier(place.store, call, instance_id, settings.codec)
+    if refusal and not (earlier or place.address):
+        raise refusal
     instance_id = earlier.id if earlier else instance_id
     engine = handle = None
     try:
@@ -81,7 +84,7 @@ def run(
             with _reach(place, app) as engine:
                 if place.address and (earlier := _earlier_on(engine, call, instance_id)):
                     instance_id = earlier.id
-                handle = engine.start(call, instance_id)
+                handle = _start(engine, call, instance_id, earlier, refusal)
                 output.subject = {"id": handle.id, "workflow": workflow}
                 try:
                     result = _wait(output, progress, engine, handle, earlier)
@@ -105,6 +108,32 @@ def run(
         raise Interrupted(stop.signal, _parting(info)) from None
 
 
+def _call(app: App, workflow: str, words: tuple[str, ...]) -> tuple[Call[Any], BadValue | None]:
+    """Also why it can only resume an instance, as when a `NewPath` has been made since."""
+    definition = app.workflow(workflow)
+    try:
+        return call_of(definition, words), None
+    except BadValue as refusal:
+        with contextlib.suppress(BadValue):
+            return call_of(definition, words, checks=False), refusal
+        raise
+
+
+def _start(
+    engine: Instances,
+    call: Call[Any],
+    instance_id: str | None,
+    earlier: Info | None,
+    refusal: BadValue | None,
+) -> Handle[Any]:
+    if refusal is None:
+        return engine.start(call, instance_id)
+    if earlier is not None:
+        with contextlib.suppress(AlreadyExists, BadValue):
+            return engine.start(call, earlier.id)
+    raise refusal
+
+
 def _run_on(
     cluster: Cluster,
     output: Output,
@@ -112,10 +141,11 @@ def _run_on(
     app: App,
     call: Call[Any],
     instance_id: str | None,
+    refusal: BadValue | None,
 ) -> None:
     with cluster.open(app.code, **_own_settings(app)) as engine:
         earlier = _earlier_on(engine, call, instance_id)
-        handle = engine.start(call, earlier.id if earlier else instance_id)
+        handle = _start(engine, call, earlier.id if earlier else instance_id, earlier, refusal)
         output.subject = {"id": handle.id, "workflow": call.name}
         try:
             _answer(output, app, handle, _wait(output, progress, engine, handle, earlier))
@@ -183,7 +213,7 @@ def _earlier_on(engine: Instances, call: Call[Any], instance_id: str | None) -> 
     for info in engine.instances([status for status in Status if status.is_open], call.name):
         if info.parent_id is None:
             # Starting under a taken id changes nothing, and has the engine compare arguments.
-            with contextlib.suppress(AlreadyExists):
+            with contextlib.suppress(AlreadyExists, BadValue):
                 engine.start(call, info.id)
                 return info
     return None

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from durable_actors.cli.exits import suggestion
-from durable_actors.cli.parsing.conversion import Misread, packed
+from durable_actors.cli.parsing.conversion import Misread, packed, packed_unchecked
 from durable_actors.cli.rendering import phrases
 from durable_actors.model.errors import BadValue
 from durable_actors.model.values import joined
@@ -48,8 +48,9 @@ class TakesArguments(click.Command):
         return super().parse_args(ctx, args)
 
 
-def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
-    """Raises `BadValue`."""
+def call_of(workflow: Workflow[..., Any], words: Iterable[str], checks: bool = True) -> Call[Any]:
+    """Raises `BadValue`. Without `checks`, the call is only good for finding an earlier one."""
+    pack = packed if checks else packed_unchecked
     parameters = workflow.parameters
     signature = parameters.signature
     positional, keywords = _split(signature, words)
@@ -61,7 +62,7 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
 
     def read(name: str, text: str) -> bytes:
         try:
-            return packed(text, parameters.annotation(name), parameters.shape(name))
+            return pack(text, parameters.annotation(name), parameters.shape(name))
         except Misread as error:
             shown = phrases.brief(repr(text))
             raise BadValue(f"argument {name} of {workflow}: {shown} {error}") from None

@@ -172,6 +172,20 @@ def packed(text: str, annotation: Any, shape: Shape) -> bytes:
     return typed
 
 
+def packed_unchecked(text: str, annotation: Any, shape: Shape) -> bytes:
+    """What `packed` gave while the checks passed, if they no longer do. Raises `Misread`."""
+    with contextlib.suppress(Misread):
+        return packed(text, annotation, shape)
+    with contextlib.suppress(Misread, BadValue):
+        ANY.unpack(typed := shape.pack(convert(text, annotation)), walk=(walk := Walk()))
+        if not walk.stripped:
+            return typed
+    try:
+        return _raw(_guess(text, _Number), annotation)
+    except (ValueError, RecursionError) as error:
+        raise Misread(f"does not fit {shape.name}: {error}") from None
+
+
 def _structure(text: str, kind: Any) -> object:
     name = kind.__name__ if isinstance(kind, type) else str(kind)
     is_parsed = hasattr(kind, "__get_pydantic_core_schema__") and not hasattr(kind, "model_fields")
