@@ -12,7 +12,7 @@ from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import pydantic
 import pytest
@@ -667,6 +667,9 @@ def test_a_refusal_tells_a_changed_class_from_another_type():
     assert is_of_changed_class(old, old(), dataclass_of("Payment", cents="") | Slotted)
     wide = dataclass_of("Pay", cents=1, note="")
     assert is_of_changed_class(wide, wide(), dataclass_of("Payment", cents=1))
+    size = enum.Enum("Size", "S M L")
+    assert is_of_changed_class(size, size.S, enum.Enum("Fit", "M L"))
+    assert is_of_changed_class(size, size.S, Literal[size.M, size.L])
     assert not is_of_changed_class(Totalled, Totalled(1), Node)
     assert not is_of_changed_class(Slotted, Slotted(1), Labelled)
     assert not is_of_changed_class(old, old(), dataclass_of("Refund", amount=1))

@@ -161,7 +161,9 @@ class OneOf(Shape):
                 value = shape.load(tree, depth, walk)
                 if value in self._options.get(type(value), ()):
                     return value
-        raise Misfit(f"found a value that is not one of {self.name}")
+        misfit = Misfit(f"found a value that is not one of {self.name}")
+        misfit.is_outdated = any(wire.class_name(tree) == e.name for e in self._enums.values())
+        raise misfit
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         return kind is str and set(values).issubset(self._options.get(str, ())) and values
