@@ -83,6 +83,7 @@ def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | Sign
     """The input that the history is to have for a new signal."""
     run_state = instance.run_state
     assert run_state is not None
+    instance.expect_signal()
     if not (run_state.unread or run_state.set_aside) or not _is_crowded(run_state):
         return signal
     instance.need_backlog().add([(run_state.signals + 1, signal)])
@@ -92,6 +93,7 @@ def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | Sign
 def _hold_all(instance: Instance, signals: list[SignalReceived]) -> None:
     run_state, queued = instance.run_state, Numbered()
     assert run_state is not None
+    instance.expect_signal()
     for signal in signals:
         if queued or _is_crowded(run_state):
             queued.append((run_state.signals + 1, signal))

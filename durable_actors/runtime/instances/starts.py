@@ -160,6 +160,7 @@ def _start(
     if request.paused:
         administration.on_pause(instance, Pause(instance.ref))
     if request.signal is not None:
+        instance.expect_signal()
         instance.write(request.signal)
         if request.signal_key is not None:
             services.tables.put_key(instance.number, request.signal_key, services.batch.now)

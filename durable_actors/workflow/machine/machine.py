@@ -123,6 +123,10 @@ class Machine:
         run.bytes_sent = 0
         return outputs
 
+    def note_new_signals(self, first: int) -> None:
+        """Those from this number on arrived under today's code, so no deploy has spoilt them."""
+        self._starter.mailbox.first_new = first
+
     def query(self, name: str, arguments: bytes) -> bytes | Failure:
         """The packed answer, or how the handler failed. An unknown name raises `NotFound`."""
         return self._aside(lambda handlers: handlers.query(name, arguments))

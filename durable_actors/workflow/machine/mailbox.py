@@ -14,6 +14,7 @@ it needs either, it sets `wanted` and decides nothing more until the host has an
 from __future__ import annotations
 
 import heapq
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -64,6 +65,8 @@ class Mailbox:
         self._read_up_to: dict[str, int] = {}
         #: Names that were unknown when they had a listener.
         self._to_ask: OrderedDict[str, None] | None = OrderedDict() if last_signal else None
+        #: Signals from this number on are known to have arrived under today's code.
+        self.first_new = sys.maxsize
         self.wanted: SignalWanted | None = None
         #: What changed code would have asked for during its replay, and the history did not.
         self.put_off: SignalWanted | None = None
@@ -231,7 +234,8 @@ class Mailbox:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
-            if is_outdated(error):  # set aside, it would be lost even to a rollback
+            # It may have fitted when it came. Set aside, it would be lost even to a rollback.
+            if unread.number < self.first_new and is_outdated(error):
                 run.halt(f"a signal that is to be taken at {line} no longer fits: {error}")
             if (slip := bugs.slip_behind(error)) is not None:
                 run.check_for_bug(slip, line)
