@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PrivateAttr, create_model, field_validato
 
 from durable_actors import BadValue
 from durable_actors.model.values import Walk, divergence, shape_of
-from tests.model.test_records import replayed, state
+from tests.model.test_records import Color, replayed, state
 
 Old = make_dataclass("Order", [("x", int)])
 
@@ -122,6 +122,14 @@ def test_validators_of_a_default_and_of_the_input_have_their_say():
         back = replayed(old, old(), new)
         assert back.total == 6
         assert "x" not in back.model_fields_set
+
+
+def test_a_new_default_is_an_enums_value_if_the_model_says_so():
+    class Order(BaseModel, use_enum_values=True, validate_default=True):
+        x: int
+        color: Color = Color.RED
+
+    assert replayed(Old, Old(3), Order).color == "red"
 
 
 def test_a_constructor_of_its_own_is_a_hook():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Iterator
+from enum import Enum
 from inspect import getattr_static
 from types import CodeType, MemberDescriptorType
 from typing import Any
@@ -51,7 +52,7 @@ def written(cls: type) -> set[str]:
 
 
 def validates_default(cls: Any, name: str) -> bool:
-    """Whether a field's default goes through one of pydantic's field validators."""
+    """Whether a field's default is validated in a way that its annotation does not show."""
     if (info := getattr(cls, "__pydantic_fields__", {}).get(name)) is None:
         return False
     config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
@@ -59,6 +60,7 @@ def validates_default(cls: Any, name: str) -> bool:
     return bool(info.validate_default or config.get("validate_default")) and (
         any({name, "*"} & set(each.info.fields) for each in decorated)
         or any(hasattr(each, "func") for each in info.metadata)
+        or (isinstance(info.default, Enum) and bool(config.get("use_enum_values")))
     )
 
 
