@@ -6,6 +6,7 @@ import contextlib
 import copy
 import os
 import re
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,8 @@ from durable_actors.model.payloads.homes import Home, LocalFolder
 from durable_actors.store import blobs
 
 _LOCAL_SCHEME = re.compile(r"^(file|local):(//)?")
+#: Older ones are left to the search for stray blobs.
+_MAX_HALF_WRITTEN = 10_000
 
 
 class Offload(Codec):
@@ -46,6 +49,9 @@ class Offload(Codec):
         self._files, self._root = url_to_fs(os.fspath(location), **options)
         self._home: Callable[[], Home] = Home
         self.local_folder: LocalFolder | None = None
+        self._mode = mode
+        #: The paths of failed writes that could not be removed either. Copies share it.
+        self._half_written: deque[str] = deque(maxlen=_MAX_HALF_WRITTEN)
         if isinstance(self._files, LocalFileSystem):
             given = os.path.expanduser(_LOCAL_SCHEME.sub("", os.fspath(location)))
             is_relative = not os.path.isabs(given)
@@ -60,15 +66,30 @@ class Offload(Codec):
         reference = blobs.new_name(data, self._home().owner)
         if (local := self.local_folder) is not None:
             blobs.write(self._folder(local) / blobs.check_name(reference), data, local.mode)
+        elif (path := _local_path(self._files, self._path(reference))) is not None:
+            blobs.write(path, data, self._mode)  # fsspec would not sync it
         else:
             self._files.makedirs(self._root, exist_ok=True)
             try:
                 self._files.pipe_file(self._path(reference), data)
             except BaseException:
-                with contextlib.suppress(Exception):  # the search for stray blobs finds it then
-                    self.delete(reference)
+                self._half_written.append(self._path(reference))
                 raise
+            finally:
+                self._remove_half_written()
         return reference
+
+    def _remove_half_written(self) -> None:
+        """What failed the write may fail the removal too, and the next write then tries again."""
+        with contextlib.suppress(IndexError):  # none is left
+            while True:
+                path = self._half_written.pop()
+                try:
+                    self._files.rm_file(path)
+                except FileNotFoundError:
+                    pass
+                except Exception:
+                    return self._half_written.append(path)
 
     def get(self, reference: str) -> bytes:
         try:
@@ -109,3 +130,20 @@ class Offload(Codec):
             f"the blobs' folder {engines} is missing here; restore it, or give Offload the "
             "absolute path at which this host has it"
         )
+
+
+def _local_path(files: Any, path: str) -> Path | None:
+    """Where a file really is, if a chain of file systems only passes it on to the local one."""
+    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.dirfs import DirFileSystem
+    from fsspec.implementations.local import LocalFileSystem
+
+    if isinstance(files, LocalFileSystem):
+        return Path(files._strip_protocol(path))
+    if isinstance(files, DirFileSystem):
+        return _local_path(files.fs, files._join(path))
+    if isinstance(files, CachingFileSystem):
+        return _local_path(files.fs, path)
+    # The wrapper that makes a file system async is not in every release of fsspec.
+    wrapped = vars(files).get("sync_fs")
+    return None if wrapped is None else _local_path(wrapped, path)

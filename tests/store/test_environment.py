@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 from durable_actors import Context, Refused, StoreDamaged, StoreFull, maintenance, workflow
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.limits import Urgency
-from durable_actors.store import environment, space
+from durable_actors.store import environment, inspection, rows, space
 from durable_actors.store.pages import Pages
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
@@ -66,8 +67,8 @@ def write(opened, number, size=100, urgency=Urgency.PROGRESS):
 
 
 @contextlib.contextmanager
-def reader_process(store):
-    command = program("held = Snapshot(path); print(flush=True); input()", store)
+def reader_process(store, source):
+    command = program(source, store)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline()
@@ -110,18 +111,58 @@ def test_a_failed_write_of_a_header_is_a_failed_commit(store, tmp_path):
         assert dict(opened.scan(b"t")) == dict.fromkeys([b"a", b"b", b"c"], b"kept")
 
 
-def test_a_last_commit_that_a_wrong_number_hides_is_still_damage(store):
+@on_linux
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs a C compiler")
+@pytest.mark.parametrize(("commits", "size", "is_kept"), [(3, 300_000, False), (40, 10, True)])
+def test_a_kill_before_a_failed_header_is_repaired_is_no_damage(
+    store, tmp_path, commits, size, is_kept
+):
+    library = tmp_path / "failing.so"
+    compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
+    subprocess.run(compiler, input=FAILING_HEADER, text=True, check=True)
+    source = f"""
+        from durable_actors.store.pages import Pages
+        store = Store(path)
+        for _ in range({commits}):
+            store.put(b"t", b"a", b"kept")
+            store.commit()
+        Pages.disown_after = lambda *arguments: os._exit(0)
+        os.environ["FAIL"] = "1"
+        store.put(b"t", b"unanswered", bytes({size}))
+        store.commit()
+        os._exit(1)
+    """
+    run(source, store, LD_PRELOAD=str(library))
     with contextlib.closing(Store(store)) as opened:
-        for number in range(3):
-            write(opened, number)
+        assert set(dict(opened.scan(b"t"))) == {b"a", *[b"unanswered"] * is_kept}
+        write(opened, 0, 100_000)
+        opened.fold()
+    assert inspection.structural_problems(store) == rows.problems(store) == []
+
+
+@pytest.mark.parametrize("commits", [3, 30, 300])
+@pytest.mark.parametrize("by", [2, 4])
+def test_a_last_commit_that_a_wrong_number_hides_is_never_lost_in_silence(store, commits, by):
+    with contextlib.closing(Store(store)) as opened:
+        for number in range(commits):
+            write(opened, number, number % 7 * 3_000)
+            if number % 20 == 9:
+                opened.fold()
+        write(opened, commits)
     with (store / "data.mdb").open("r+b") as file:
         newest = Pages(file).metas[0]
         start = newest.page_size * (newest.transaction % 2)
         numbers = struct.pack("@NN", newest.last_page, newest.transaction)
         file.seek(start + os.pread(file.fileno(), 200, start).rindex(numbers))
-        file.write(struct.pack("@NN", newest.last_page, newest.transaction - 2))
+        file.write(struct.pack("@NN", newest.last_page, newest.transaction - by))
     with pytest.raises(StoreDamaged):
-        Store(store)
+        Snapshot(store)
+    if by == 2:  # which is how a failed write looks too
+        with contextlib.closing(Store(store)) as opened:
+            assert len(list(opened.scan(b"t"))) == commits + 1
+    else:
+        with pytest.raises(StoreDamaged):
+            Store(store)
 
 
 def test_killed_readers_that_took_every_slot_hurt_nobody(store):
@@ -231,14 +272,14 @@ def test_a_reader_keeps_its_moment_while_its_own_process_grows_the_store(store, 
         before = list(opened.scan(b"t"))
     opened = None if comes_first else Store(store)
     with contextlib.closing(Snapshot(store)) as snapshot:
-        rows = snapshot.scan(b"t")
-        seen = [next(rows)]
+        scan = snapshot.scan(b"t")
+        seen = [next(scan)]
         with contextlib.closing(opened or Store(store)) as opened:
             for number in range(20):
                 write(opened, number, 300_000)
                 opened.fold()
-                seen.append(next(rows))
-        assert [*seen, *rows] == before
+                seen.append(next(scan))
+        assert [*seen, *scan] == before
     with contextlib.closing(Store(store)) as opened:
         assert len(opened.get(b"t", bytes(8))) == 300_000
 
@@ -263,6 +304,56 @@ def test_a_reader_gives_way_to_the_engine_of_its_own_process(store):
         with pytest.raises(Refused, match="open the store again"):
             snapshot.get(b"t", b"k")
         snapshot.close()
+
+
+PAUSED_READER = """
+    from durable_actors import Refused
+    first, second = Snapshot(path), Snapshot(path)
+    rows = first.scan(b"t")
+    next(rows)
+    second.close()
+    print(flush=True)
+    input()
+    for read in (lambda: next(rows), lambda: first.get(b"t", bytes(8)), first.confirm):
+        with pytest.raises(Refused, match="open the store again"):
+            read()
+    first.close()
+    assert len(list(Snapshot(path).scan(b"t"))) == 50
+"""
+
+
+def test_a_stopped_reader_in_another_process_gives_way_and_is_never_misled(store):
+    with contextlib.closing(Store(store, 2**21)) as opened:
+        for number in range(50):
+            write(opened, number)
+        opened.fold()
+        with reader_process(store, PAUSED_READER) as reader:
+            reader.send_signal(signal.SIGSTOP)
+            for number in range(300):
+                opened.admit(1_000)
+                write(opened, number % 50, 1_000)
+            assert opened.file_size() <= 2**21
+            reader.send_signal(signal.SIGCONT)
+            reader.communicate(b"\n", timeout=60)
+            assert reader.returncode == 0
+
+
+def test_a_reader_in_another_process_keeps_its_moment_while_there_is_room(store):
+    source = """
+        held = Snapshot(path)
+        print(flush=True)
+        input()
+        assert held.get(b"t", bytes(8)) == bytes(100)
+    """
+    with contextlib.closing(Store(store)) as opened:
+        write(opened, 0)
+        opened.fold()
+        with reader_process(store, source) as reader:
+            for _ in range(100):
+                write(opened, 0, 10_000)
+                opened.fold()
+            reader.communicate(b"\n", timeout=60)
+            assert reader.returncode == 0
 
 
 def test_a_reader_that_outlasts_the_wide_map_is_refused_and_never_misled(store, monkeypatch):
@@ -300,7 +391,10 @@ def test_a_busy_engine_is_backed_up_from_its_own_process(store, open_engine, tmp
 def test_a_paused_reader_leaves_the_room_for_stopping_and_is_named(store):
     with contextlib.closing(Store(store, 2**22)) as opened:
         write(opened, 0)
-        with reader_process(store) as reader:
+        source = (
+            "import lmdb; held = lmdb.open(path, readonly=True).begin(); print(flush=True); input()"
+        )
+        with reader_process(store, source) as reader:
             with pytest.raises(StoreFull, match=f"reader in process {reader.pid} "):
                 for _ in range(1000):
                     write(opened, 0)

@@ -13,7 +13,7 @@ import logging
 import sys
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Unpack
 
 from msgspec.structs import replace
@@ -23,9 +23,11 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import Created, Entry, Event, Held, Input, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
+from durable_actors.model.payloads import outages
+from durable_actors.model.payloads.allocator import LARGE_BYTES
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
-from durable_actors.runtime.hosting.deadlines import Deadlines
+from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
 from durable_actors.runtime.hosting.sizes import deep_size
 from durable_actors.runtime.instances import states
@@ -45,6 +47,7 @@ from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
 from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
 from durable_actors.runtime.turn.overflow import TaskQueue
+from durable_actors.runtime.turn.room import STEP
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
 from durable_actors.store.store import Store
@@ -134,7 +137,7 @@ class Instance(Hosted):
         if transfers is not None and transfers.has_ended:
             self._end_transfer(transfers)
         pacing, caught_up = self.services.pacing, 0
-        if self.state is _POSTPONED and not pacing.is_waiting(self.number):
+        if self.state is _POSTPONED and not self._must_wait():
             self._proceed()
             self.on_receive(Proceeded())
         while True:
@@ -178,6 +181,10 @@ class Instance(Hosted):
                 break
         if transfers is not None and transfers.is_in_vain(self.record):
             self.drop_machine()
+
+    def _must_wait(self) -> bool:
+        services, number = self.services, self.number
+        return services.pacing.is_waiting(number) or services.room.has_claim(number, STEP)
 
     def _has_changed(self) -> bool:
         return bool(self._unwritten or self.unfinished) or self.record is not self._stored
@@ -229,6 +236,11 @@ class Instance(Hosted):
         self.block(State.OBSTACLE, reason, code_fingerprint(self.services, self.record))
 
     def on_slow(self, seconds: float) -> None:
+        # A large result is slow to read, and a turn has few. If its workflow had to wait for
+        # that, later results would pile up in memory.
+        held = list(islice(run_state.held, 1)) if (run_state := self.run_state) else []
+        if any(len(getattr(each, "value", b"")) >= LARGE_BYTES for each in (self._fresh, *held)):
+            return
         if not self.machine or not self.machine.is_replaying:  # a replay has its own slices
             self.services.pacing.on_slow(self.record.workflow, seconds)
 
@@ -295,6 +307,9 @@ class Instance(Hosted):
                 f"its run has over {services.settings.max_events:,} events (max_events); raise "
                 "that setting, and use ctx.continue_as_new to keep histories short",
             )
+        room = services.room
+        if room.is_rationed and room.is_spent:
+            return self._postpone()
         stepped_at = None
         try:
             event = self._fresh or self._next_waiting(run_state)
@@ -306,6 +321,11 @@ class Instance(Hosted):
                 self.tables.pipeline.screen(outputs)
         except Exception as error:
             return self._halt(error)
+        if room.is_rationed:
+            writes = [event, *outputs] if is_held and self.wanted else outputs
+            if not room.take_step(self.number, self.record, run_state, writes):
+                self.drop_machine()
+                return self._postpone()
         if is_held:
             if stepped_at is not None:
                 # Replay takes a step's time from its entry, so the step gets one of its own.
@@ -339,6 +359,9 @@ class Instance(Hosted):
         else:
             reason = str(error) if isinstance(error, CodecFailed) else block_reason(error)
             self.block(State.OBSTACLE, reason)
+            if isinstance(error, outages.Outage):
+                due = self.batch.now.elapsed + outages.LONGEST_DELAY
+                self.deadlines.set(Deadline("outage"), due)
 
     def _hold_fresh(self) -> None:
         if self._fresh is not None:

@@ -28,12 +28,14 @@ from durable_actors.runtime.instances import (
     starts,
     timers,
 )
+from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import messages
 from durable_actors.runtime.turn.effects import AnswerRequests, ParkCalls, RemoveTask
 from durable_actors.runtime.turn.pending import Deferred
+from durable_actors.runtime.turn.room import RoomChanged
 from durable_actors.runtime.visibility import describe, reads
 
 
@@ -53,6 +55,7 @@ def _load(cache: Cache, number: int) -> Instance | None:
         calls.restore(instance, run_state)
     if record.busy:
         activities.restore(instance, describe.activities_of(tables, number, record, run_state))
+        blocks.restore(instance)
     return instance
 
 
@@ -161,6 +164,7 @@ _DEADLINES: dict[str, Callable[[Instance, Deadline], None]] = {
     "retry": activities.on_deadline,
     "queue": activities.on_deadline,
     "total": activities.on_deadline,
+    "outage": blocks.on_deadline,
 }
 
 _MESSAGES: Handlers = {
@@ -169,6 +173,7 @@ _MESSAGES: Handlers = {
     Deadline: lambda instance, deadline: _DEADLINES[deadline.kind](instance, deadline),
     internal.TaskReport: reports.on_report,
     internal.Refill: activities.on_refill,
+    RoomChanged: lifecycle.on_room_changed,
     internal.Unblocked: lifecycle.on_unblocked,
     internal.Proceeded: lifecycle.on_proceeded,
     internal.Prune: purging.on_prune,

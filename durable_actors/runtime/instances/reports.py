@@ -15,31 +15,47 @@ from durable_actors.model.events import (
     Validated,
 )
 from durable_actors.model.failures.failure import Failure
-from durable_actors.model.limits import printable
+from durable_actors.model.payloads import outages
 from durable_actors.runtime.hosting.deadlines import MOMENT
 from durable_actors.runtime.instances import activities
+from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import TaskReport
-from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.rows import PendingActivity
 from durable_actors.runtime.turn.effects import (
     CancelTask,
     RemoveTask,
 )
+from durable_actors.store.store import cost_of
 
 #: How long a call waits when its worker's codec has failed, unless its instance is resumed.
 CODEC_DELAY = 60.0
+#: And how long when its worker is waiting for too many blobs of its instance.
+CONGESTION_DELAY = 5.0
 #: The shortest and longest wait of a call whose arguments a worker could not take.
 UNFIT_DELAYS = 0.1, 10.0
+#: The reports that do not wait for room. A crash could lose them too, and the attempt goes on.
+_PASSING_NEWS = ("note", "taken")
+
+_FETCH_FAILURES = tasks.WorkerFetchFailed.__name__, tasks.WorkerOutage.__name__
+_CODEC_FAILURES = (
+    *_FETCH_FAILURES,
+    tasks.WorkerCodecFailed.__name__,
+    tasks.WorkerCongested.__name__,
+)
 
 
 def on_report(instance: Instance, report: TaskReport) -> None:
-    pending = instance.activities.get((report.run, report.call))
+    pending, room = instance.activities.get((report.run, report.call)), instance.services.room
+    if room.claims and report.kind not in _PASSING_NEWS:
+        room.withdraw(instance.number, report.task_id)
     if (
         pending is None
         or (pending.task or activities.task_id(instance.number, pending)) != report.task_id
     ):
         instance.batch.add(RemoveTask(report.task_id))
+    elif room.is_rationed and not _takes_room(instance, pending, report):
+        return
     elif (
         report.payload[:1] == tasks.CANCELLED
         and report.kind == "done"
@@ -61,6 +77,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         else:
             activities.withdraw(instance, pending)
             activities.lose(instance, pending)
+    elif report.kind == "note" and report.payload.startswith((tasks.FETCHED, tasks.NOT_STORED)):
+        _on_transfer(instance, pending, report.payload)
     elif report.kind == "note":
         fits = len(report.payload) <= instance.services.settings.max_value_size
         if fits and not _refusal(instance, report.payload):
@@ -87,6 +105,30 @@ def on_report(instance: Instance, report: TaskReport) -> None:
             activities.enqueue(instance, pending)
 
 
+def _takes_room(instance: Instance, pending: PendingActivity, report: TaskReport) -> bool:
+    """Count a report towards the turn. One that does not fit is dealt with here."""
+    services, name, ending = instance.services, pending.command.name, None
+    if report.kind == "done":
+        ending = tasks.decode_ending(report.payload, services.settings.max_value_size)
+    if isinstance(ending, bytes):
+        size, what = len(ending), f"the result of activity {name!r}"
+    else:  # the call may now be stored, with its arguments
+        size = len(tasks.encode(ending or report.payload))
+        size += 0 if pending.is_stored or pending.is_cancelling else len(pending.command.arguments)
+        what = f"the next attempt of activity {name!r}"
+    if services.room.take(cost := cost_of(size, 1)):
+        return True
+    if report.kind == "note":
+        activities.log_news(instance, pending, "sent a checkpoint that the store has no room for")
+    elif report.kind == "done" and pending.is_cancelling:
+        activities.end(instance, pending, CallCancelled(report.call))
+    elif report.kind not in _PASSING_NEWS:
+        waiting = report.kind, report.task_id, report.payload
+        what += f" ({size:,} bytes)"
+        services.room.claim(instance.number, report.task_id, cost, what, waiting)
+    return False
+
+
 def _refusal(instance: Instance, reported: object) -> Failure | None:
     """If the codec refuses what a worker has sent, it is as if the worker's own codec had."""
     try:
@@ -97,7 +139,40 @@ def _refusal(instance: Instance, reported: object) -> Failure | None:
 
 
 def is_codec_failure(failure: Failure | None) -> bool:
-    return failure is not None and failure.type.endswith(tasks.WorkerCodecFailed.__name__)
+    return failure is not None and failure.type in _CODEC_FAILURES
+
+
+def _on_transfer(instance: Instance, pending: PendingActivity, note: bytes) -> None:
+    if note != tasks.FETCHED:
+        reason = note.removeprefix(tasks.NOT_STORED).decode(errors="replace")
+        _set_failure(instance, pending, Failure.of(tasks.WorkerCodecFailed(reason)))
+        activities.save(instance, pending)
+    elif pending.failure is not None and pending.failure.type in _FETCH_FAILURES:
+        _set_failure(instance, pending, None)
+        pending.refusals = 0
+        activities.save(instance, pending)
+
+
+def _await_codec(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
+    """It is no fault of the activity, so no attempt is spent."""
+    chance, delay = instance.services.random.random(), CODEC_DELAY
+    activities.withdraw(instance, pending)
+    if failure.type == tasks.WorkerCongested.__name__:
+        return activities.wait(instance, pending, CONGESTION_DELAY * (1 - chance / 2))
+    if failure.type == tasks.WorkerOutage.__name__:
+        is_first = pending.failure is None or pending.failure.type != failure.type
+        pending.refusals = 1 if is_first else pending.refusals + 1
+        delay = outages.delay(pending.refusals, chance)
+    _set_failure(instance, pending, failure)
+    activities.wait(instance, pending, delay)
+
+
+def _set_failure(instance: Instance, pending: PendingActivity, failure: Failure | None) -> None:
+    was_blocking, pending.failure = blocks.is_blocking(pending), failure
+    if instance.transfers is not None and blocks.is_blocking(pending):
+        blocks.block(instance, pending)
+    elif was_blocking:
+        blocks.reconsider(instance)
 
 
 def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> None:
@@ -105,11 +180,7 @@ def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> Non
     if pending.is_cancelling:
         activities.end(instance, pending, CallCancelled(command.call))
     elif services.blob_io is not None and is_codec_failure(failure):
-        activities.withdraw(instance, pending)
-        pending.failure = failure
-        activities.wait(instance, pending, CODEC_DELAY)
-        if instance.run_state is not None and pending.run == instance.record.run:
-            instance.block(State.OBSTACLE, printable(failure.message))
+        _await_codec(instance, pending, failure)
     elif retry is None or not retry.allows(pending.attempt, failure):
         activities.end(instance, pending, CallFailed(command.call, failure, pending.attempt))
     else:
@@ -119,7 +190,8 @@ def _fail(instance: Instance, pending: PendingActivity, failure: Failure) -> Non
         )
         activities.withdraw(instance, pending)
         pending.attempt += 1
-        pending.task, pending.failure, pending.losses = b"", failure, 0
+        pending.task, pending.losses = b"", 0
+        _set_failure(instance, pending, failure)
         activities.wait(instance, pending, delay)
 
 
@@ -131,7 +203,8 @@ def _await_other_code(instance: Instance, pending: PendingActivity, failure: Fai
         )
     services = instance.services
     activities.withdraw(instance, pending)
-    pending.failure, pending.refusals = failure, pending.refusals + 1
+    _set_failure(instance, pending, failure)
+    pending.refusals += 1
     (shortest, longest), queue_until = UNFIT_DELAYS, pending.queue_until
     activities.wait(
         instance, pending, min(shortest + (services.batch.now.elapsed - pending.since) / 4, longest)

@@ -21,6 +21,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from durable_actors.model.errors import CodecFailed, StoreFull
+from durable_actors.model.limits import Urgency
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
@@ -39,6 +40,7 @@ from durable_actors.runtime.instances.kind import INSTANCES, route_refills, rout
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
+from durable_actors.runtime.loop.shortage import Shortage
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
 from durable_actors.runtime.tables import opening, upgrade
@@ -51,6 +53,7 @@ from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
+from durable_actors.runtime.turn.room import StoreRoom
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
@@ -107,6 +110,7 @@ class Loop:
         self._clock = EngineClock(clock, meta.now if meta else None)
         now = self._clock.read()
         self.requests: deque[Asked] = deque()
+        room = StoreRoom(tables)
         self.services = services = Services(
             registry,
             replace(settings, codec=codec),  # this one knows the store's blobs
@@ -117,8 +121,9 @@ class Loop:
             random=random,
             watchdog=watchdog,
             pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
+            room=room,
             tables=tables,
-            outbox=Outbox(tables, is_offline),
+            outbox=Outbox(tables, room, is_offline),
             batch=Batch(now),
             transport=transport,
             pending=PendingRequests(self.requests),
@@ -141,6 +146,7 @@ class Loop:
         self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
         self._intake = Intake(self.requests)
+        self._shortage = Shortage(self.cache, self._intake)
         #: This turn's requests, each with the reply that it was routed with.
         self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
@@ -152,6 +158,8 @@ class Loop:
         #: This turn has yet to give the background work its chance.
         self._may_do_chores = False
         self._screen_until = -math.inf
+        #: How many actors this turn has woken.
+        self._woken = 0
 
     @property
     def is_backing_off(self) -> bool:
@@ -170,13 +178,14 @@ class Loop:
                 return 0
             longest = SUSPICION
         wait = min(longest, self.retention_due() - now.uptime)
-        if (back_off := self._intake.time_to_wait(now.uptime)) is not None:
+        back_off = self._intake.time_to_wait(now.uptime, self._shortage.has_cascade)
+        if back_off is not None:
             return max(min(wait, back_off), 0)
         if self._recover_from or services.outbox.has_stored or self._store.wants_fold:
             return 0
         if services.overflow.crowded and services.overflow.has_room():
             return 0
-        wait = min(wait, services.pacing.earliest() - now.elapsed)
+        wait = min(wait, services.pacing.earliest() - now.elapsed, services.room.due - now.uptime)
         for clock, time in ((ELAPSED, now.elapsed), (WALL, now.wall)):
             if (due := services.alarms[clock].earliest()) is not None:
                 wait = min(wait, due - time)
@@ -187,19 +196,28 @@ class Loop:
         services, cache, intake = self.services, self.cache, self._intake
         reports, arrived = self._transport.receive(), len(self.requests)
         now = self._clock.read()  # only now, so that nothing is recorded before it happened
-        intake.take(reports, arrived, now.uptime)
+        if intake.is_backing_off:
+            self._shortage.put_off_retry(now.uptime)
+        intake.take(reports, arrived, now.uptime, self._shortage.has_cascade)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
         services.tables.pipeline.is_screening = now.uptime < self._screen_until
-        services.pacing.begin_turn(now.elapsed)
-        services.outbox.begin(take_stored=is_working)
-        if services.sweep.due <= now.uptime and not services.is_offline:
+        services.pacing.begin_turn(now.elapsed, is_urgent=intake.urgency < Urgency.PROGRESS)
+        services.room.begin(now.uptime, intake.urgency)
+        if is_working and services.room.due <= now.uptime:
+            self._shortage.review_claims()
+        services.outbox.begin(is_working or intake.is_cascading, intake.width)
+        if purging.is_sweep_due(services) and not services.is_offline:
             purging.request_sweep(services)
         if not services.is_offline:
             self._expiry.ask_if_due()
         if is_working:
             self._deduplication.expire()
-        for number in self._due() if is_working else ():
+        due = self._due(intake.width) if is_working else []
+        if intake.is_cascading:
+            due = self._shortage.take_stopping()
+        self._woken = len(due)
+        for number in due:
             cache.wake(number)
         if is_working and services.overflow.crowded:
             route_refills(cache)
@@ -219,18 +237,19 @@ class Loop:
                 self._routed.append((request, receipt, request_id))
                 self._router.route_request(request, receipt)
 
-    def _due(self) -> list[int]:
+    def _due(self, most: int) -> list[int]:
         services, now = self.services, self.services.batch.now
-        numbers = services.alarms[ELAPSED].pop_due(now.elapsed)
-        numbers += services.alarms[WALL].pop_due(now.wall)
+        numbers = services.alarms[ELAPSED].pop_due(now.elapsed, most)
+        numbers += services.alarms[WALL].pop_due(now.wall, most)
         numbers += services.pacing.pop_due(now.elapsed)
         if services.blob_io is not None:
             numbers += services.blob_io.take_finished()
         if self._recover_from == 1 or self._clock.has_stepped:
             numbers += ahead_of_clock(services)
         if self._recover_from:
-            busy = list(islice(services.tables.busy(self._recover_from), RECOVER_PER_TURN))
-            self._recover_from = busy[-1] + 1 if len(busy) == RECOVER_PER_TURN else 0
+            most = min(most, RECOVER_PER_TURN)
+            busy = list(islice(services.tables.busy(self._recover_from), most))
+            self._recover_from = busy[-1] + 1 if len(busy) == most else 0
             numbers += busy
         return numbers
 
@@ -261,6 +280,7 @@ class Loop:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
         services = self.services
         self.cache.flush()
+        services.outbox.flush()
         self._deduplication.write()
         routed, self._routed = self._routed, []
         if services.blob_io is not None:
@@ -269,16 +289,20 @@ class Loop:
             began = self._clock.elapsed() if services.settings.interceptors else None
             try:
                 services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
-                self._store.commit(self._intake.urgency)
+                self._store.commit(services.room.urgency)
             except StoreFull as error:
                 self._roll_back()
-                self._refuse(error, _NO_ROOM.format(error))
+                if self._shortage.narrow(self._breadth()) and not is_last:
+                    self._intake.take_back()
+                else:
+                    self._refuse(error, _NO_ROOM.format(error))
                 return False
             except CodecFailed as error:
                 self._store.rollback()
                 self._roll_back()
                 self._on_codec_failure(error)
                 return False
+            services.tables.end_commit()
             self._clock.has_stepped = False
             if began is not None:
                 interceptors.committed(services, self._clock.elapsed() - began)
@@ -307,11 +331,18 @@ class Loop:
                 transport.remove(effect.task_id)
             else:
                 self._carry_out(effect)
-        if self._intake.may_dispatch:
+        if self._intake.may_dispatch and not (
+            services.room.claims and services.room.holds_too_much
+        ):
             transport.flush()
         for reply, answer in answers:
             reply(answer)
-        self._intake.succeed()  # only now, or an error above would leave its callers waiting
+        if services.blob_io is not None:
+            services.blob_io.release_results(self._intake.reports, transport)
+        # Only now, or an error above would leave its callers waiting.
+        self._intake.succeed(self._breadth)
+        if self._shortage.stopping or services.pacing.earliest() < math.inf:
+            self._shortage.note_stopping()
         self.cache.tidy()
         services.overflow.tidy()
         if self._store.wants_fold and not self._intake.is_backing_off:
@@ -352,6 +383,7 @@ class Loop:
             # These requests waited for a transfer or a replay, which the eviction has ended.
             if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
                 self._carry_out(effect)
+        services.tables.roll_back()
         services.outbox.roll_back()
         self._expiry.roll_back()
         services.sweep.plan_soon(uptime)
@@ -360,9 +392,15 @@ class Loop:
         self._background.roll_back()
         self._recover_from = 1
 
+    def _breadth(self) -> int:
+        return max(self._woken, self.services.outbox.count)
+
     def _refuse(self, error: StoreFull | CodecFailed, why: str) -> None:
-        for request, reply, _ in self._intake.fail(why, self.services.batch.now.uptime):
+        blob_io = self.services.blob_io
+        for request, reply, request_id in self._intake.fail(why, self.services.batch.now.uptime):
             self._router.answer_without_commit(request, reply, error)
+            if blob_io is not None and request_id is None and request.traits.offloads:
+                blob_io.release(encoding.references(request))
 
     def _on_codec_failure(self, error: CodecFailed) -> None:
         """If screening has not helped, the codec cannot even encode why an instance is blocked."""

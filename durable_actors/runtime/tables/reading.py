@@ -16,7 +16,7 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import keys, repeats
-from durable_actors.runtime.tables.messages import Message
+from durable_actors.runtime.tables.messages import Message, StopChildren
 from durable_actors.runtime.tables.rows import Meta, Origin, PendingActivity, Record, Schedule, Term
 from durable_actors.store.view import View
 
@@ -147,10 +147,18 @@ class Tables(Generic[V]):
         return Origin(created.workflow, created.arguments)
 
     def pending_activities(self, number: int) -> list[PendingActivity]:
-        return [
-            self._row(PendingActivity, data)
-            for _, data in self.store.scan(keys.PENDING + number.to_bytes(8))
-        ]
+        found: dict[bytes, PendingActivity] = {}
+        for key, data in self.store.scan(keys.PENDING + number.to_bytes(8)):
+            call, part = key[: keys.PENDING_KEY.size], key[keys.PENDING_KEY.size :]
+            if not part:
+                found[call] = self._row(PendingActivity, data)
+            elif call in found and part == keys.ARGUMENTS:
+                found[call].command.arguments = self.pipeline.read(data)
+            elif call in found and part == keys.CHECKPOINT:
+                found[call].checkpoint = self.pipeline.read(data)
+            elif call in found:
+                found[call].validated = self.pipeline.read(data)
+        return list(found.values())
 
     def has_key(self, number: int, record: Record, key: str) -> bool:
         tables = [keys.KEYS + number.to_bytes(8)]
@@ -217,9 +225,9 @@ class Tables(Generic[V]):
     def alarms(self, clock: bytes) -> Iterator[tuple[float, int]]:
         return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(clock))
 
-    def messages(self, start: int = 0) -> Iterator[tuple[int, Message]]:
+    def messages(self, start: int = 0) -> Iterator[tuple[int, Message | StopChildren]]:
         for key, data in self.store.scan(keys.OUTBOX, start.to_bytes(8)):
-            yield int.from_bytes(key), self.pipeline.reader(Message)(data)
+            yield int.from_bytes(key), self.pipeline.reader(Message | StopChildren)(data)
 
     def last_message(self) -> int:
         return next(
