@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, reduce
+from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.equality import equal
 from durable_actors.model.values.plain import ANY, InstanceOf, Plain
 from durable_actors.model.values.records import RecordShape
+from durable_actors.model.values.scope import may_have_been
 from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Walk, WrongType, type_name
 
 _ENUM_VALUE = Plain("Give the enum's members built-in values")
@@ -63,7 +65,9 @@ class EnumShape(Shape):
                 problem = f"a member of {self.name} is gone, or has another value now"
                 raise Misfit(problem, "Put it back")
         except Misfit as misfit:
-            misfit.is_outdated = wire.class_name(tree) == self.name
+            name, spelled = wire.class_name(tree), f"{names}|{after}".split("|")
+            is_akin = any(self._named(each) is not None for each in spelled)
+            misfit.is_outdated = name == self.name or (is_akin and may_have_been(self._cls, name))
             raise
         return member
 
@@ -71,30 +75,53 @@ class EnumShape(Shape):
         return {self.name}
 
     def _after(self, member: Enum) -> str:
-        """What shows whether `auto()` has since moved later members up to this one's number.
+        """What shows whether `auto()` has since given this one's number to another.
 
-        That is the next member, the last, and how many there are.
+        That is the next member if any, the last, and how many there are.
         """
         parts, members = _parts(member), list(self._cls)
-        if not (isinstance(member.value, int) and parts and parts[-1] in members[:-1]):
+        if not (isinstance(member.value, int) and parts and parts[-1] in members):
             return ""
-        following = members[members.index(parts[-1]) + 1]
-        return f"{following.name}|{members[-1].name}|{len(members)}"
+        following = [each.name for each in members[members.index(parts[-1]) + 1 :]] or [""]
+        return f"{following[0]}|{members[-1].name}|{len(members)}"
+
+    def _named(self, name: str) -> Any:
+        """The member of that name, in whatever case, or None."""
+        known = self._cls.__members__
+        loose = (known[each] for each in known if each.casefold() == name.casefold())
+        return known[name] if name in known else next(loose, None)
+
+    def _is_counted(self, member: Any) -> bool:
+        """Whether it has the number that `auto()` would give it."""
+        members = list(self._cls)
+        if member not in members[1:]:
+            return member.value in (0, 1)
+        before = members[members.index(member) - 1].value
+        step = before if isinstance(member, Flag) else 1
+        return isinstance(before, int) and member.value in (before + step, 1)
 
     def _was_renamed(self, member: Enum, names: str, after: str) -> bool:
-        """Whether the value still means what it did, although it has other names."""
-        known, old, parts = self._cls.__members__, names.split("|"), _parts(member)
-        if known.keys() >= set(old):
-            return bool(reduce(operator.or_, map(known.get, old)) == member)
-        if len(old) != len(parts) or any(known[n] not in parts for n in old if n in known):
+        """Whether the value still means what it did, although it has other names.
+
+        A name that is still there decides. Failing that, the value does, if it cannot have shifted.
+        """
+        old, parts = [*map(self._named, names.split("|"))], _parts(member)
+        if None not in old:
+            return bool(reduce(operator.or_, old) == member)
+        if len(old) != len(parts) or any(each not in (None, *parts) for each in old):
             return False
         if not after:
             return True
-        following, last, count = after.rsplit("|", 2)
-        if following in known:
-            return known[following] not in parts
-        place = list(self._cls)[int(count) - 1 : int(count)]
-        return bool(place) and known.get(last, place[0]) is place[0]
+        *neighbours, count = after.rsplit("|", 2)
+        following, last = map(self._named, neighbours)
+        members = list(self._cls)
+        if following in parts or (last in parts and neighbours[0]):
+            return False
+        if not any(map(self._is_counted, parts)):
+            return True
+        if following is not None:
+            return (parts[-1], following) in pairwise(members)
+        return len(members) == int(count) and last in (None, members[-1])
 
     def _find(self, tree: Any, depth: int, is_typed: bool = True) -> Any:
         value = tree[1] if wire.code_of(tree) == wire.NAMED else tree
@@ -134,7 +161,9 @@ class OneOf(Shape):
                 value = shape.load(tree, depth, walk)
                 if value in self._options.get(type(value), ()):
                     return value
-        raise Misfit(f"found a value that is not one of {self.name}")
+        misfit = Misfit(f"found a value that is not one of {self.name}")
+        misfit.is_outdated = any(wire.class_name(tree) == e.name for e in self._enums.values())
+        raise misfit
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         return kind is str and set(values).issubset(self._options.get(str, ())) and values
@@ -247,7 +276,7 @@ class Union(Shape):
 
     def _nearest(self, misfits: list[Misfit]) -> Misfit:
         """The complaint of the member that got furthest into the value."""
-        best = max(misfits, key=lambda misfit: (len(misfit.path), type(misfit) is not WrongType))
+        best = max(misfits, key=lambda m: (m.is_outdated, len(m.path), type(m) is not WrongType))
         return WrongType(best.found, self.name) if type(best) is WrongType else best
 
 
