@@ -46,6 +46,8 @@ TEXTS = [
     "Config(host='h', password='@')",
     "env['TOKEN'] = '@'",
     "<password>@</password>",
+    '{"authorization": {"id": "auth_1Ab2", "token": "@"}}',
+    "could not refresh token: Refused(password='@')",
 ]
 
 
@@ -80,10 +82,72 @@ def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
         "missing ['password', 'username']",
         "ftp --no-password --verbose",
         "assert token == expected",
+        "authorization: declined by issuer, insufficient funds (51)",
+        "Authorization: declined",
+        "tokenize_card: the gateway returned 502 for order 17",
+        "could not refresh token: ConnectionRefusedError('the gateway is down')",
+        "could not fetch token: [Errno 111] Connection refused",
+        "Failed to refresh token: 503 Service Unavailable",
+        "could not read token: /etc/app/v2/key.json",
+        "password: must have 8 characters",
+        "('Authorization failed', 'insufficient_funds')",
+        "('token_expired', 'order-1234')",
+        "('token', 'missing')",
+        '{"authorization": {"id": "auth_1Ab2", "amount": 125000}, "token_type": "Bearer"}',
+        '{"authorization": "declined", "authorization_id": "auth_1Ab2"}',
+        "docker login --password-stdin registry2.example",
     ],
 )
 def test_a_text_that_only_speaks_of_secrets_stays(text):
     assert Failure.of(ValueError(text)).message == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password=swordfish",
+        "GET /?token=swordfish",
+        "user: ada\npassword: swordfish\nport: 1",
+        "{'Authorization': 'Bearer swordfish'}",
+        "Authorization: Negotiate swordfish12==",
+        "Cookie: a=b; sid=swordfish",
+        "sent cookies: {'sid': 'swordfish'}",
+    ],
+)
+def test_beside_its_name_a_secret_may_be_a_plain_word(text):
+    assert "swordfish" not in stored(ValueError(text))
+
+
+INTENT = "pi_3MtwBwLkdIwHu7ix28a3tqPa"
+ORDINARY = {
+    "code": "insufficient_funds",
+    "id": INTENT,
+    "amount": 125000,
+    "order": "order-1234",
+    "url": "https://api2.bank.example/v1/charges",
+    "errors": ["Authorization was declined", "Card has expired"],
+    "rows": [["Authorization failed", "twice"], {"name": "Authorization fee", "value": 5}],
+}
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"authorization": ORDINARY},
+        {"card_token": ORDINARY},
+        {"authorization": "insufficient_funds"},
+        {"authorization_id": INTENT, "authorization_code": "order-1234"},
+        {"client_secret": f"{INTENT}_secret_YrKJUKribcBjcG8HVhfZluoGH"},
+        {"token_url": "https://api2.bank.example/v1/charges", "token": 125000},
+        {"Set-Cookie": f"sid={S}; Domain=api2.bank.example; Path=/v1/charges"},
+        {"password": ["Card has expired", "insufficient_funds"], "token": "order-12"},
+        {"device_tokens": [f"{n}{S * 9}" for n in range(2_000)]},
+    ],
+)
+def test_ordinary_data_stays_whatever_stands_under_a_secrets_name(named):
+    message = " ".join(map(str, ORDINARY.values()))
+    failure = Failure.of(Declined(message, **ORDINARY, **named))
+    assert (failure.message, failure.data) == (message, ORDINARY)
 
 
 class Lazy(Exception):
@@ -102,6 +166,7 @@ ERRORS = {
     "property": lambda: Lazy(f"bad {S}"),
     "slot": lambda: Declined(f"bad {S}", client=Slotted()),
     "one cookie": lambda: Declined(f"{S} expired", headers={"Cookie": f"sid={S}; a=b"}),
+    "in a record": lambda: Declined(f"bad {S}", authorization={"id": 1, "token": {"value": S}}),
     "key": lambda: Declined(token=S, uses={S: 1}),
     "cut short": lambda: Declined(f"bad {S[:14]}...", token=S),
     "encoded": lambda: Declined(quote_plus(f"/{S}/"), token=f"/{S}/"),
@@ -162,7 +227,8 @@ def test_an_object_that_never_ends_is_left_in_the_end():
 
 
 @pytest.mark.parametrize(
-    "unit", ["token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} "]
+    "unit",
+    ["token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} ", "a..."],
 )
 def test_the_work_grows_no_faster_than_the_text(unit):
     def calls(size):

@@ -2,7 +2,9 @@
 
 Headers, JSON, YAML, XML, reprs, queries, connection strings and command lines all write a name, a
 joint and a value. So one scanner reads them all: it finds a name with a joint after it, asks
-`is_secret`, and takes the value by how it begins. It never goes back, so its time is linear.
+what the name claims, and takes the value by how it begins. Its time is linear.
+
+A sentence has colons too. So after a bare colon, a value must also look like a secret.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from durable_actors.model.failures.likeness import SHORTEST, Claim, claim_of, looks_secret
 from durable_actors.model.redaction import is_secret
 
 #: A quote may be escaped, as in JSON that a repr or other JSON holds.
@@ -27,27 +30,42 @@ _NESTING = re.compile(rf"(?P<quote>{_QUOTE})|[(\[{{]|(?P<closer>[)\]}}])")
 _ANY_QUOTE = re.compile(r"""(?<!\\)\\*+['"]|[\r\n]""")
 #: A value without quotes. It may have a scheme before it, or be a list of cookies.
 _WORD = re.compile(r"""(?i)(?:(?:basic|bearer|digest|token) )?[^\s&'"]++(?:(?<=;) [^\s'"]++)*+""")
-_PROSE = re.compile(r"""(?i)(?!(?:basic|bearer|digest|token) )[a-z]{1,15}[.,;:)}\]]*(?![^\s'"])""")
+_SCHEME = re.compile(r"(?i)(?:basic|bearer|digest|token) ")
+_TWO_WORDS = re.compile(r"""([^\s'"]{0,200}+)(?: ([^\s'"]{1,200}+))?""")
+_LIST_OF_STRINGS = re.compile(rf"[(\[{{]++b?{_QUOTE}")
 _COUNT = re.compile(r"\d++(?!\w)")
 _REST_OF_LINE = re.compile(r"[^\r\n]*+")
 _UP_TO_TAG = re.compile(r"[^<]*+")
-_ERROR_CLASS = ("Error", "Exception", "Warning")
-_SHORTEST_LINE = 6
+_PUNCTUATION = ".,;:)]}\\"
 
 Span = tuple[int, int]
 
 
-def secret_spans(text: str) -> Iterator[Span]:
-    """Where the secrets are. Spans may overlap."""
-    yield from (found.span(1) for found in _URL_PASSWORD.finditer(text))
+def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
+    """Where the secrets are, and what their names claim. Spans may overlap."""
+    yield from ((found.span(1), Claim.PASSWORD) for found in _URL_PASSWORD.finditer(text))
     position = 0 if is_secret(text) else len(text)
     while label := _LABEL.search(text, position):
         position, name = label.end(), label["name"] or label["option"]
-        if is_secret(name) and not name.endswith(_ERROR_CLASS):
-            start, end = _value(text, label, name)
-            if start < end:
-                yield start, end
-            position = max(position, end)
+        if claim := claim_of(name):
+            start, end = _value(text, label, name, claim)
+            if start < end and (claim >= Claim.TOKEN or _is_credential(text, start, end, claim)):
+                yield (start, end), claim
+                position = end
+
+
+def _is_credential(text: str, start: int, end: int, claim: Claim) -> bool:
+    """Whether a value begins with what looks like a secret, or with a scheme and then that."""
+    words = _TWO_WORDS.match(text, start, end)
+    assert words is not None
+    first, second = ((word or "").rstrip(_PUNCTUATION) for word in words.groups())
+    if _SCHEME.match(text, start, end) and (words.end() == end or first.lower() == "bearer"):
+        return first.lower() != "token" or looks_secret(second, claim)
+    may_be_scheme = claim is Claim.AUTHORIZATION and first.isalpha()
+    is_cookie = claim is Claim.SECRET and "=" in first
+    return (
+        is_cookie or looks_secret(first, claim) or (may_be_scheme and looks_secret(second, claim))
+    )
 
 
 def quoted_spans(text: str) -> Iterator[Span]:
@@ -61,7 +79,7 @@ def quoted_spans(text: str) -> Iterator[Span]:
             position = end + len(quote)
 
 
-def _value(text: str, label: re.Match[str], name: str) -> Span:
+def _value(text: str, label: re.Match[str], name: str, claim: Claim) -> Span:
     start = label.end()
     nothing, before = (start, start), text[max(label.start() - 3, 0) : label.start()]
     if label["tag"]:
@@ -71,24 +89,48 @@ def _value(text: str, label: re.Match[str], name: str) -> Span:
     opening = _OPENING.match(text, start)
     quote = opening["quote"] if opening else None
     if label["comma"]:  # an option in a list of arguments, or a pair
-        is_pair = before[:-1].rstrip("b").endswith("(")
-        if not (label["quote"] and quote and (name.startswith("-") or is_pair)):
+        is_pair = before[:-1].rstrip("b").endswith("(") and claim > Claim.MENTION
+        if not (label["quote"] and opening and quote and (name.startswith("-") or is_pair)):
             return nothing
-    is_header = label["joint"] == ":" and not label["quote"]
+        span = opening.end(), _closing(text, opening.end(), quote)
+        return span if name.startswith("-") or _is_credential(text, *span, claim) else nothing
     if opening and quote:
         return opening.end(), _closing(text, opening.end(), quote)
-    if is_header and before.endswith(("'", '"')):
-        return start, _closing(text, start, before[-1])
-    if is_header and before[-1:] in ("", "\n", "\r"):
-        line = _span(_REST_OF_LINE, text, start)
-        return nothing if line[1] - start < _SHORTEST_LINE and _PROSE.match(text, start) else line
+    is_bare_colon = label["joint"] == ":" and not label["quote"]
     if opening:
-        return start, _end_of_brackets(text, start)
+        # The fields of a payment's record, and an error that a sentence quotes, are read on.
+        is_list = _LIST_OF_STRINGS.match(text, start) is not None
+        is_whole = is_list or not is_bare_colon
+        if claim < Claim.SECRET:
+            is_whole = claim is Claim.TOKEN and is_list and text[start] != "{"
+        return (start, _end_of_brackets(text, start)) if is_whole else nothing
     if label["option"] and text.startswith("-", start):
         return nothing
-    # Within a line, "bad token: expired" is a sentence and "secrets.example:443" is an address.
-    if label["joint"] == ":" and (_PROSE.match(text, start) or (is_header and label[0][-1] == ":")):
-        return nothing
+    if is_bare_colon:
+        return _after_colon(text, label, before, claim)
+    word = _word(text, start)
+    is_literal = label["joint"] == ":" and text[slice(*word)].isalpha()  # as JSON's null
+    return nothing if is_literal else word
+
+
+def _after_colon(text: str, label: re.Match[str], before: str, claim: Claim) -> Span:
+    """The value of a header, but not the rest of a sentence."""
+    start = label.end()
+    is_quoted, is_line = before.endswith(("'", '"')), before[-1:] in ("", "\n", "\r")
+    if not (is_quoted or is_line) and label[0][-1] == ":":  # as in "secrets.example:443"
+        return start, start
+    if _is_credential(text, start, len(text), claim):
+        if is_quoted:
+            return start, _closing(text, start, before[-1])
+        return _span(_REST_OF_LINE, text, start) if is_line else _word(text, start)
+    if (is_quoted or is_line) and claim >= Claim.SECRET:
+        end = _word(text, start)[1]
+        if end - start >= SHORTEST and text[end : end + 1] in ("", "\n", "\r", before[-1:]):
+            return start, end
+    return start, start
+
+
+def _word(text: str, start: int) -> Span:
     return start, start + len(text[slice(*_span(_WORD, text, start))].rstrip(",;)]}\\"))
 
 
