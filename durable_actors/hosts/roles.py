@@ -22,7 +22,7 @@ from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.visibility import describe
 
 ROLES = ("worker", "operator", "reader", "caller")
-TAG = "durable.caller"
+TAG = labels.CALLER_TAG
 
 
 def not_granted(role: str | None, request: requests.Request[Any]) -> Refused:

@@ -37,6 +37,14 @@ def run_after(run_id: str, count: int = 0, request: bytes = b"") -> str:
     return run_id[:12] + derive(run_id, "run", count, request).hex()[:20]
 
 
+def remote_run(caller: object, instance_id: str, workflow: str) -> str:
+    """The id of the first run of an instance that a remote call starts, whenever it does.
+
+    The engine knows `caller` from the key, so no caller can bring about another's keys.
+    """
+    return blake2b(repr((caller, instance_id, workflow)).encode(), digest_size=16).hexdigest()
+
+
 def idempotency_key(run_id: str, count: int, request: bytes = b"") -> str:
     return derive(run_id, "key", count, request).hex()
 

@@ -12,6 +12,8 @@ Tag = str | int | float | bool
 
 #: An instance that has closed with undos that did not succeed has this tag, set to "failed".
 UNDO_TAG = "durable.undo"
+#: The name of the `caller` key that started the instance.
+CALLER_TAG = "durable.caller"
 
 MAX_TAGS = 64
 #: For a memo as a whole, and for progress. Every listing carries both.

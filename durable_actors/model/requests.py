@@ -200,6 +200,9 @@ class Start(Request[list[Ref]]):
     signal_key: str | None = None
     #: They are undos of a workflow on another engine, so their activities are retried as such.
     is_undo: bool = False
+    #: Given for a remote call, in hex. The run's id then follows from the instance's, and this is
+    #: its salt, so that it has the same keys if it is ever started again.
+    seed: Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32})?\Z")] = ""
 
 
 class Lookup(Request[Ref]):
@@ -415,6 +418,8 @@ class Pause(Addressed[None]):
 
 class Redrive(Addressed[None]):
     traits = Traits(("caller",), is_offline=True)
+    #: Its remote caller is redriven, so it is taken up from a cancel too, as a child is.
+    is_with_caller: bool = False
 
 
 class RetryNow(Addressed[int]):

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from durable_actors.model import ids
 from durable_actors.model.errors import AlreadyExists, DurableError, NotFound, Refused
 from durable_actors.model.events import ChildScheduled, Created, SignalReceived
 from durable_actors.model.info import Status
-from durable_actors.model.labels import UNDO_TAG
+from durable_actors.model.labels import CALLER_TAG, UNDO_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Reply
@@ -142,6 +143,9 @@ def _start(
     services, (known, arguments) = cache.services, call
     created = Created(new.workflow, arguments, services.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
+    if request.seed:
+        created.run_id = ids.remote_run(request.tags.get(CALLER_TAG), new.id, new.workflow)
+        created.salt = bytes.fromhex(request.seed)
     if request.is_undo:
         created.options, created.pinned = replace(known.options, is_undo=True), True
     record = Record(new.id, new.workflow, created.run_id, services.batch.now.wall)
