@@ -12,7 +12,11 @@ purged, the later steps fail. A terminated relay runs no code, so it has a *watc
 child that looks in on it now and then, and terminates the remote instance if the relay is gone.
 
 A relay that is redriven goes round again with a new watch. If the remote instance exists by then,
-the relay redrives that in place of the first two steps.
+the relay redrives that in place of the first two steps. One that was terminated before it began
+is replaced by the first step.
+
+The remote run's keys follow from its id. So if a restored caller makes a call again that the other
+engine no longer has, it runs under the keys that it had.
 """
 
 from __future__ import annotations
@@ -25,14 +29,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from durable_actors.client.arguments import Starting
-from durable_actors.client.faces import Steps, operation
+from durable_actors.client.faces import Steps, ask, operation
 from durable_actors.client.handles import AsyncHandle
 from durable_actors.client.instances import EngineOperations
 from durable_actors.client.remote import AsyncClient
-from durable_actors.model import relay
+from durable_actors.model import ids, relay, requests
 from durable_actors.model.errors import (
     AlreadyExists,
     Cancelled,
@@ -45,11 +50,12 @@ from durable_actors.model.errors import (
     WorkflowTerminated,
 )
 from durable_actors.model.failures.failure import ActivityFailed, WorkflowFailed
-from durable_actors.model.info import Status
+from durable_actors.model.info import Info, Status
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import check_name
 from durable_actors.model.options import Retry
 from durable_actors.model.payloads.codec import Codec
+from durable_actors.model.requests import IfExists
 from durable_actors.model.values import Shape, Walk
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import activity, workflow
@@ -62,6 +68,8 @@ Place = str | os.PathLike[str]
 
 #: Seconds between a watch's looks. Each is a commit, so they grow rarer as a call ages.
 _FIRST_LOOK, _RAREST_LOOK = 1.0, 600.0
+
+_NOT_BEGUN = "its caller was cancelled before it began"
 
 _ENDINGS = (NotFound, WorkflowFailed, WorkflowCancelled, WorkflowTerminated)
 # Once the instance exists, a revoked key is no reason to lose its result.
@@ -134,7 +142,7 @@ async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: 
         try:
             if target.created is not None:
                 return await _follow(target, Remotes._redrive(target))
-            created = await _prepare(target, name, version, arguments, ctx._run.is_undo)
+            created = await _prepare(target, name, version, arguments, *_particulars(ctx))
             target = replace(target, created=created)
             return await _follow(target, Remotes._release(target))
         except ActivityFailed:
@@ -146,18 +154,23 @@ async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: 
                     await ctx.send(watch, "over")
 
 
-async def _prepare(
-    target: _Target, name: str, version: int, arguments: bytes, is_undo: bool
-) -> datetime:
-    # The flag is left out where it is false, as it is in the histories of format 1.
-    flags = [True] if is_undo else []
+def _particulars(ctx: Context) -> list[Any]:
+    """Whether the call is an undo, and its seed. The histories of format 1 have neither."""
+    run = ctx._run
+    if run.salt is None:
+        return [True] if run.is_undo else []
+    # Neither the relay's id nor its salt is in the other engine's store.
+    return [run.is_undo, ids.derive(ctx.instance_id, "seed", 0, run.salt).hex()]
+
+
+async def _prepare(target: _Target, *start: Any) -> datetime:
     try:
-        return await Remotes._prepare(target, name, version, arguments, *flags)
+        return await Remotes._prepare(target, *start)
     except Cancelled:
         # A start may still be on its way. It must find the id taken by a closed instance.
         with suppress(ActivityFailed):
-            await Remotes._prepare(target, name, version, arguments, *flags)
-            await Remotes._terminate(target, "its caller was cancelled before it began")
+            await Remotes._prepare(target, *start)
+            await Remotes._terminate(target, _NOT_BEGUN)
         raise
 
 
@@ -190,16 +203,22 @@ async def _watch(ctx: Context, relay_id: str, target: _Target) -> None:
         delay = min(2 * delay, _RAREST_LOOK)
 
 
-class _Preparing(EngineOperations):
+class _Relaying(EngineOperations):
     @operation
-    def prepare(self, call: Call[Any], id: str, is_undo: bool) -> Steps[Any]:
-        starting = Starting([(id, call)], "attach", paused=True)
-        starting.request.is_undo = is_undo
+    def prepare(
+        self, call: Call[Any], id: str, if_exists: IfExists, is_undo: bool, seed: str
+    ) -> Steps[Any]:
+        starting = Starting([(id, call)], if_exists, paused=True)
+        starting.request.is_undo, starting.request.seed = is_undo, seed
         return (yield from self._start(starting))[0]
 
+    @operation
+    def redrive(self, ref: requests.Ref) -> Steps[None]:
+        yield from ask(requests.Redrive(ref, is_with_caller=True))
 
-class _RelayClient(AsyncClient, _Preparing):
-    """A client that can also say that what it starts is an undo."""
+
+class _RelayClient(AsyncClient, _Relaying):
+    """A client that can also say that it acts for a remote call."""
 
 
 class Remotes:
@@ -246,7 +265,13 @@ class Remotes:
 
     @activity(name="remote.prepare", retry=_UNTIL_ANSWERED)
     async def _prepare(
-        self, target: _Target, name: str, version: int, arguments: bytes, is_undo: bool = False
+        self,
+        target: _Target,
+        name: str,
+        version: int,
+        arguments: bytes,
+        is_undo: bool = False,
+        seed: str = "",
     ) -> datetime:
         """Create the instance, paused."""
         definition = workflow.named(name)
@@ -254,8 +279,12 @@ class Remotes:
         client = self._client(target)
         try:
             call: Call[Any] = Call(definition, arguments, __file__, 0)
-            handle: AsyncHandle[Any] = await client.prepare(call, target.id, is_undo)
-            return (await handle.info()).created
+            start = partial(client.prepare, call, target.id, is_undo=is_undo, seed=seed)
+            info: Info = await (await start(if_exists="attach")).info()
+            # A redrive comes upon this. With a seed, even what had begun would keep its keys.
+            if info.status is Status.TERMINATED and info.reason == _NOT_BEGUN and seed:
+                info = await (await start(if_exists="replace")).info()
+            return info.created
         except Refused:
             self._check_open()  # a closed client refuses too, and that must not end the call
             raise
@@ -271,10 +300,13 @@ class Remotes:
         try:
             handle = await self._find(target)
             try:
-                await handle.redrive()
+                await self._client(target).redrive(handle._ref)
             except Refused:
-                if (await handle.info()).status == Status.FAILED:
+                info = await handle.info()
+                if info.status in (Status.FAILED, Status.CANCELLED):
                     raise
+                if info.is_paused:  # the relay was stopped before it could release it
+                    await handle.resume()
         except Refused:
             self._check_open()
             raise

@@ -15,7 +15,7 @@ from durable_actors import (
     WorkflowCancelled,
     WorkflowFailed,
 )
-from durable_actors.client.arguments import Target
+from durable_actors.client.arguments import Starting, Target
 from durable_actors.client.handles import Handle
 from durable_actors.model.requests import Ref
 from tests.remote.cluster import ROOT
@@ -157,6 +157,22 @@ def test_the_command_line_makes_caller_keys(site, tmp_path):
     assert key(*add, "reader", "--workflow", "a").returncode == 2
     assert key(*add, "caller", "--workflow", "a", "--workflow", "b").returncode == 0
     assert json.loads(key("list", "--json").stdout)[0]["workflows"] == ["a", "b"]
+
+
+def test_a_caller_cannot_bring_about_the_run_of_another(site, server, tmp_path):
+    def run_id(client, id):
+        starting = Starting([(id, square(str(tmp_path), 1))], "fail", paused=True)
+        starting.request.seed, starting.request.tags = "0" * 32, {"durable.caller": "one"}
+        client._channel.ask(starting.checked(client._channel.registry))
+        run = client.get(id)
+        found = run.info().run_id
+        run.terminate()
+        server.purge(all=True)
+        return found
+
+    one, other = (site.client(key_file=caller_key(site, name)) for name in ("one", "other"))
+    assert run_id(one, "x") == run_id(one, "x")
+    assert run_id(one, "x") not in {run_id(other, id) for id in ("x", "one/x", "../one/x")}
 
 
 def test_a_caller_reaches_only_what_it_started(site, server, tmp_path):

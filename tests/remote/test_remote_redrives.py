@@ -1,5 +1,7 @@
 """A remote call that has failed is redriven with its caller, also as an undo."""
 
+import os
+
 import pytest
 
 from durable_actors import (
@@ -9,9 +11,11 @@ from durable_actors import (
     WorkflowFailed,
     activity,
     current_activity,
+    maintenance,
     remote,
     workflow,
 )
+from durable_actors.codecs import Encrypt
 from tests.waiting import until, waiting_on
 
 
@@ -62,6 +66,45 @@ async def direct(ctx, how="plain"):
     return await remote("server", probe() if how == "probe" else pay_back(how))
 
 
+@workflow
+async def on_word(ctx, cleans_up=False):
+    await Bank.look_up()
+    try:
+        await ctx.receive("go")
+    finally:
+        if cleans_up:
+            await Bank.look_up()
+    await pay_back()
+
+
+@workflow
+async def with_sibling(ctx, cleans_up=False):
+    task = ctx.call(remote("server", on_word(cleans_up)))
+    await ctx.receive("go")
+    await Bank.refund()
+    await task
+
+
+@workflow
+async def hurried(ctx, is_undo):
+    if is_undo:
+        ctx.undo(remote("server", pay_back()), timeout=2)
+        raise ValueError("no stock")
+    await ctx.call(remote("server", pay_back()), timeout=2)
+
+
+@workflow
+async def nested(ctx):
+    await Bank.refund()
+    await pay_back()
+
+
+@workflow
+async def later(ctx):
+    await ctx.receive("go")
+    await remote("server", nested())
+
+
 @pytest.fixture
 def bank():
     return Bank()
@@ -69,14 +112,14 @@ def bank():
 
 @pytest.fixture
 def server(tmp_path, bank):
-    with Engine(tmp_path / "server", [pay_back, probe, bank]) as engine:
+    with Engine(tmp_path / "server", [pay_back, probe, on_word, bank]) as engine:
         yield engine
 
 
 @pytest.fixture
-def gateway(open_engine, tmp_path):
+def gateway(open_engine, tmp_path, bank):
     with Remotes({"server": (tmp_path / "server", None)}) as remotes:
-        yield open_engine(saga, direct, remotes)
+        yield open_engine(saga, direct, with_sibling, hurried, bank, remotes)
 
 
 def failed(handle):
@@ -143,6 +186,69 @@ def test_a_terminate_still_follows_a_call_that_was_redriven(server, gateway, ban
     waiting_on(far, "signal")
     handle.terminate()
     until(lambda: far.info().status == "terminated")
+
+
+@pytest.mark.parametrize("is_undo", [False, True])
+def test_a_call_that_timed_out_in_an_outage_runs_once_when_redriven(
+    gateway, bank, tmp_path, is_undo
+):
+    handle = gateway.start(hurried(is_undo))
+    relay = gateway.get(until(lambda: next(gateway.instances(workflow="remote.call"), None)).id)
+    until(lambda: sum(each.name == "remote.prepare" for each in relay.history()) > 1)
+    bank.is_up = True
+    with Engine(tmp_path / "server", [pay_back, bank]):
+        assert failed(handle).has_undos_left is is_undo
+        assert bank.seen == []
+        handle.redrive()
+        until(lambda: not list(gateway.instances(status="running")))
+        assert handle.info().status == ("failed" if is_undo else "completed")
+        assert not handle.info().has_undos_left
+    assert len(bank.seen) == 2
+
+
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_a_call_that_the_failure_cancelled_goes_on_unless_it_cleaned_up(
+    server, gateway, bank, cleans_up
+):
+    handle = gateway.start(with_sibling(cleans_up))
+    far = server.get(until(lambda: next(server.instances(), None)).id)
+    waiting_on(far, "signal")
+    handle.send("go")
+    failed(handle)
+    until(lambda: not list(gateway.instances(status="running")))
+    assert far.info().status == "cancelled"
+    bank.is_up = True
+    handle.redrive()
+    if cleans_up:
+        assert "followed the failure" in failed(handle).reason
+    else:
+        until(lambda: far.info().status == "running")
+        far.send("go")
+        handle.result(20)
+    assert bank.seen.count("look_up") == 2
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_a_restored_call_that_the_server_no_longer_has_keeps_its_keys(bank, tmp_path, is_private):
+    codec = Encrypt({"k": os.urandom(32)}, current="k") if is_private else None
+    bank.is_up = True
+    for life in ("first", "second"):
+        remotes = Remotes(
+            {"server": (tmp_path / life, None)}, codecs={"server": codec} if codec else None
+        )
+        with (
+            Engine(tmp_path / life, [nested, pay_back, bank], codec=codec),
+            Engine(tmp_path / "gateway", [later, remotes]) as gateway,
+            remotes,
+        ):
+            if life == "first":
+                gateway.start(later(), id="it")
+                maintenance.backup(tmp_path / "gateway", tmp_path / "backup")
+            gateway.get("it").send("go")
+            gateway.get("it").result(20)
+        maintenance.restore(tmp_path / "backup", tmp_path / "gateway")
+    assert len(set(bank.seen)) == 3
+    assert bank.seen[:3] == bank.seen[3:]
 
 
 def test_only_a_remote_undo_has_its_activities_retried(server, gateway):

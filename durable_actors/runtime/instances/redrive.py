@@ -8,14 +8,15 @@ So are those that the failure cancelled: such a child is redriven from its cance
 An instance whose undos did not all succeed is redriven for those alone. Its whole history is
 copied, the close too, and `UndosRedriven` has the workflow make them again under the same keys.
 
-The relay of a remote call keeps its failure, which is the remote instance's, and is told to
-redrive that instance.
+The relay of a remote call has only passed on a failure or a cancel. It is told to redrive the
+remote instance, whose engine decides whether that can be done.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeGuard
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ from msgspec.structs import replace
 from durable_actors.model import events, relay
 from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.requests import Redrive
@@ -61,7 +63,7 @@ def on_redrive(instance: Instance, request: Redrive) -> None:
     )
     if may_owe and (plan := _plan_undos(tables, instance)):
         return _carry_out(instance, plan)
-    if record.status is not Status.FAILED:
+    if record.status not in (_REDRIVEN_WITH_PARENT if request.is_with_caller else [Status.FAILED]):
         raise Refused(f"{instance} is {record.status}; only a failed one can be redriven")
     if record.parent is not None and _has_taken(tables, record.parent):
         raise Refused(f"the parent of {instance} has taken its failure; redrive the parent")
@@ -182,11 +184,8 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     kept, dropped = steps[:cut], steps[cut:]
     if any(isinstance(event, events.Undoing) for event in _commands(steps)):
         raise Refused(f"{subject}: its undos have run; start a new instance")
-    was_cancelled = any(isinstance(step.event, events.CancelRequested) for step in steps)
-    if record.workflow == relay.WORKFLOW and failed and not was_cancelled:
-        # All that it did after the failure was to tell its watch.
-        news = events.SignalReceived(relay.REDRIVEN, ANY.pack(None))
-        return _Plan(history[0], kept, [news, dropped[0].event], frozenset(), frozenset())
+    if record.workflow == relay.WORKFLOW and (plan := _plan_relay(history[0], steps)):
+        return plan
     for command in _commands(dropped):
         if isinstance(command, _OUTWARD):
             raise Refused(f"{subject}: {command.name!r} at {command.line} followed the failure")
@@ -212,6 +211,25 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
     put_back = tuple(read for read in reads if read.signal in taken)
     return _Plan(history[0], kept, held, failed, stopped, tuple(children), put_back)
+
+
+def _plan_relay(opening: Entry, steps: list[Step]) -> _Plan | None:
+    """All that a relay does after a failure or a cancel is to tell its watch and the other engine.
+
+    So it is put back into its last call before that, and goes round again when that call fails.
+    """
+    steps = list(takewhile(lambda step: not isinstance(step.event, events.CancelRequested), steps))
+    made = [each.call for each in _commands(steps) if isinstance(each, events.ActivityScheduled)]
+    if not made:
+        return None
+
+    def is_before_answer(step: Step) -> bool:
+        return not (isinstance(step.event, events.Settlement) and step.event.call == made[-1])
+
+    stop = Failure.of(Refused("the call is redriven"))
+    news = events.SignalReceived(relay.REDRIVEN, ANY.pack(None))
+    held: list[events.Input] = [news, events.CallFailed(made[-1], stop)]
+    return _Plan(opening, list(takewhile(is_before_answer, steps)), held, frozenset(), frozenset())
 
 
 def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
