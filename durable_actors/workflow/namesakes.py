@@ -17,7 +17,8 @@ from typing import Any, Literal
 
 from durable_actors.model.failures.classes import module_name
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.fingerprints import digest, fingerprints, is_library, namespace_of
+from durable_actors.workflow.fingerprints import digest, fingerprints, is_library
+from durable_actors.workflow.sources import imported_by, namespace_of
 
 #: Comes before the module of a script, which does not know its package.
 _ANY_PACKAGE = "."
@@ -126,7 +127,7 @@ def compare_homes(home: str, known: Definition) -> Literal["same", "moved", "oth
         module, ours = (each.rpartition(".")[2] for each in (module, ours))
     if not (module and ours) or module == ours:
         return "same"
-    if getattr(sys.modules.get(module), "__dict__", {}).get(known.name) is known:
+    if imported_by(module, known.name) is known:
         return "same"
     shared = set(digests.split(",")) & set(our_digests.split(","))
     return "moved" if any(shared) else "other"

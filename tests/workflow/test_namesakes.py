@@ -356,6 +356,64 @@ def test_the_same_text_has_moved_only_if_all_that_it_uses_is_the_same(load, use,
     assert verdict(called, charge("old", "us")) is None
 
 
+SDK = "A = None\ndef configure(a):\n global A\n A = a\ndef pay(): return A"
+#: Code that runs at import, and an expression that reaches what it has set.
+SETUPS = {
+    "call": ("C = {}\ndef setup(): C['a'] = 'WHO'\nsetup()", "C['a']"),
+    "assigned call": ("C = {}\ndef setup(a): C['a'] = a\ndone = setup('WHO')", "C['a']"),
+    "decorator": ("R = []\ndef add(f): R.append(f)\n@add\ndef fee(): return 'WHO'", "R[0]()"),
+    "dispatch": (
+        "import functools\n@functools.singledispatch\ndef fee(n): ...\n"
+        "@fee.register\ndef _(n: int): return 'WHO'",
+        "fee(n)",
+    ),
+    "subclass": (
+        "R = []\nclass Bank:\n def __init_subclass__(c): R.append(c)\nclass WHO(Bank): ...",
+        "R[0]",
+    ),
+    "library": ("from sdk import configure, pay\nconfigure('WHO')", "pay()"),
+    "import": ("import sdk, WHO_settings", "sdk.pay()"),
+    "environment": ("from os import getenv, putenv\nputenv('UNUSED_BANK', 'WHO')", "getenv('B')"),
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_code_that_runs_at_import_counts_if_the_function_reaches_state(load, setup):
+    def charge(module, who, expression=SETUPS[setup][1]):
+        load("sdk", SDK)
+        load(f"{who}_settings", f"import sdk\nsdk.configure({who!r})")
+        return load(module, charging(SETUPS[setup][0], expression).replace("WHO", who)).charge
+
+    assert verdict(charge("old", "eu"), charge("namesake", "us"))
+    assert verdict(charge("old", "eu"), charge("new", "eu")) is None
+    assert verdict(charge("old", "eu", "str(n)"), charge("new", "us", "str(n)")) is None
+
+
+def test_records_and_loggers_that_stay_behind_do_not_stop_a_move(load):
+    behind = (
+        "import dataclasses, logging, pydantic\nlog = logging.getLogger(__name__)\nlog.info('up')\n"
+        "@dataclasses.dataclass\nclass A: ...\nclass B(pydantic.BaseModel): ...\nclass C(B): ...\n"
+    )
+    old, new = (charging(f"{each}SEEN = {{}}", "SEEN[n]") for each in (behind, ""))
+    assert verdict(load("old", old).charge, load("new", new).charge) is None
+
+
+@pytest.mark.parametrize(
+    ("kept", "runs"),
+    [("from new import charge", True), ("from new import *", True), ("import new", False)],
+)
+def test_an_import_in_the_old_module_counts_without_loading_it(
+    load, tmp_path, monkeypatch, kept, runs
+):
+    home = home_of(load("shop.old", charging("", "1")).charge)
+    del sys.modules["shop.old"]
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop" / "old.py").write_text(f"{kept}\nraise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    known = load("new", charging("", "2")).charge
+    assert (Registry([known]).clash_with_home(known, home) is None) is runs
+
+
 @pytest.mark.parametrize("source", [("", "__name__"), ("A = __name__\nB = {1: A}", "B[1]")])
 def test_a_function_that_goes_by_its_modules_name_has_not_moved(load, source):
     assert verdict(*(load(name, charging(*source)).charge for name in ("eu", "us")))
