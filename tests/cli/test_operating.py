@@ -407,6 +407,8 @@ def test_purging_many_leaves_what_owes_undos_unless_it_is_asked_for(do, sales, i
     printed = do("purge --all --yes")
     assert "Purged 1 instance." in printed.out + printed.err
     assert "Leaving 2 instances with undos still owed" in printed.err
+    advised = printed.err.partition("by this tag: durable-actors ")[2].splitlines()[0]
+    assert "owes too" in do(advised).out
     assert "Leaving 2 instances" in do("purge --status failed --yes").err
     do("purge owes")
     assert do("purge --tag durable.undo=failed --yes --json") == {"matched": 1, "count": 1}

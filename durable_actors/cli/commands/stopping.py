@@ -109,7 +109,7 @@ def purge(
 
     chosen = _choose(output, place, matching, "purge", yes, is_spared)
     if owing:
-        found = place.command("list", "--tag", f"{UNDO_TAG}=failed")
+        found = place.command(f"list --tag {UNDO_TAG}=failed")
         say(
             f"Leaving {counted(len(owing), 'instance')} with undos still owed. Redrive them, or "
             f"purge them by id or by this tag: {found}"
