@@ -149,6 +149,8 @@ class ActivityScheduled(_Event, tag=20):
     home: str | None = None
     #: Its count among the run's equal calls, from 1; see `ids.py`. 0 in a run without a `salt`.
     occurrence: int = 0
+    #: Keywords that count as positional for its key, which a later signature must not change.
+    movable: tuple[str, ...] = ()
 
 
 class ChildScheduled(_Event, tag=21):
@@ -163,9 +165,10 @@ class ChildScheduled(_Event, tag=21):
     version: int = 1
     #: An undo that failed is made again, so this redrives the child that it had started.
     is_again: bool = False
-    #: As for an activity; and the id of the child's first run. A run without a `salt` has neither.
+    #: As for an activity; and the id of the child's first run, which format 1 did not record.
     occurrence: int = 0
     run_id: str = ""
+    movable: tuple[str, ...] = ()
 
 
 class TimerStarted(_Event, tag=22):

@@ -36,6 +36,8 @@ class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
     checkpoint: bytes | None = None
     #: The arguments as an earlier delivery validated them.
     validated: bytes | None = None
+    #: That of its `ActivityScheduled`.
+    movable: tuple[str, ...] = ()
 
 
 #: A note is a checkpoint, or with this before it, validated arguments. No value begins with it.

@@ -17,10 +17,11 @@ import typing
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from inspect import CO_VARARGS, CO_VARKEYWORDS, BoundArguments, Parameter, Signature
+from itertools import islice, takewhile
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct, msgpack
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.redaction import is_secret
@@ -35,6 +36,18 @@ from durable_actors.model.values.wire import canonical, decode, encode
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _MAX_REMEMBERED = 128
 _MAX_REMEMBERED_LENGTH = 32
+
+
+class _Spelled(Struct):
+    """A call with keywords, whose arguments stay packed."""
+
+    args: list[Raw]
+    kwargs: dict[str, Raw]
+
+
+_SPELLED = msgpack.Decoder(_Spelled)
+#: How a map of two entries begins.
+_WITH_KEYWORDS = b"\x82"
 
 
 class _Slot(typing.NamedTuple):
@@ -120,9 +133,20 @@ class Parameters:
         keywords = dict(zip(kwargs, trees[len(args) :], strict=True))
         return encode({"args": trees[: len(args)], "kwargs": keywords})
 
-    def canonical(self, data: bytes) -> bytes:
+    def movable(self, data: bytes) -> tuple[str, ...]:
+        """The keywords of a call that could as well follow its positional arguments, in order."""
+        if data[:1] != _WITH_KEYWORDS:
+            return ()
+        call = _SPELLED.decode(data)
+        after = islice(self.signature.parameters.values(), len(call.args), None)
+        given = takewhile(
+            lambda each: each.kind is each.POSITIONAL_OR_KEYWORD and each.name in call.kwargs, after
+        )
+        return tuple(each.name for each in given)
+
+    def canonical(self, data: bytes, movable: tuple[str, ...] = ()) -> bytes:
         """What tells a call with these arguments from other calls of the same name."""
-        return canonical(data)
+        return canonical(by_position(data, movable))
 
     def repack(self, arguments: tuple[Sequence[Any], dict[str, Any]]) -> bytes:
         return self.pack(tuple(arguments[0]), arguments[1])
@@ -277,6 +301,15 @@ def joined(args: Sequence[bytes], kwargs: dict[str, bytes]) -> bytes:
     """The arguments of a call, each of which is packed already."""
     trees, keywords = [*map(Raw, args)], {name: Raw(data) for name, data in kwargs.items()}
     return encode({"args": trees, "kwargs": keywords} if kwargs else trees)
+
+
+def by_position(data: bytes, movable: tuple[str, ...]) -> bytes:
+    """The same call, with the keywords that `Parameters.movable` has found given by position."""
+    if not movable:
+        return data
+    call = _SPELLED.decode(data)
+    args = [*call.args, *map(call.kwargs.pop, movable)]
+    return encode({"args": args, "kwargs": call.kwargs} if call.kwargs else args)
 
 
 def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:

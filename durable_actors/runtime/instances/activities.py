@@ -226,6 +226,7 @@ def enqueue(instance: Instance, pending: PendingActivity, was_parked: bool = Fal
         not command.is_named,
         command.occurrence,
     )
+    task.movable = command.movable
     if was_parked and not pending.is_stored:
         task.queued = services.batch.now.wall_of(pending.since)
     watched = pending.losses > 0
