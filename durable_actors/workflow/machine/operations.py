@@ -24,6 +24,7 @@ from durable_actors.model.failures.failure import ActivityFailed, ChildFailed, F
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
 from durable_actors.model.values import ANY, Shape, canonical, difference, result_shape, same
+from durable_actors.model.values.parameters import by_position
 from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
@@ -38,7 +39,7 @@ _RESULT = "the result"
 class Invocation(Operation):
     """An activity or a child workflow."""
 
-    __slots__ = ("_arguments", "_definition", "_is_stopping", "_occurrence", "_options")
+    __slots__ = ("_arguments", "_definition", "_is_stopping", "_movable", "_occurrence", "_options")
 
     def __init__(
         self,
@@ -56,11 +57,13 @@ class Invocation(Operation):
             check_size(arguments, run.max_value_size, f"the call of {definition}")
         self._definition, self._options = definition, options
         self._arguments: bytes = arguments
+        self._movable: tuple[str, ...] = ()
         if earlier is not None:
-            count = earlier._occurrence
+            count, self._movable = earlier._occurrence, earlier._movable
         elif run.salt is None:
             count = 0
         else:
+            self._movable = definition.parameters.movable(arguments)
             digest = hash(self._request())
             count = run.occurrences[digest] = run.occurrences.get(digest, 0) + 1
         self._occurrence: int = count
@@ -70,11 +73,11 @@ class Invocation(Operation):
         self._is_stopping = False
         if definition.kind == "activity":
             name, is_named = definition.name, definition._fn is None
-            run.outputs.append(
-                ActivityScheduled(
-                    self._call, line, name, arguments, options, None, is_named, home, count
-                )
+            scheduled = ActivityScheduled(
+                self._call, line, name, arguments, options, None, is_named, home, count
             )
+            scheduled.movable = self._movable
+            run.outputs.append(scheduled)
         else:
             command = ChildScheduled(self._call, line, call.name, arguments, "", options, pinned)
             command.version, command.is_again = definition.version, earlier is not None
@@ -85,18 +88,23 @@ class Invocation(Operation):
         """What equal calls have in common."""
         definition = self._definition
         if definition.kind == "activity":
-            return definition.name.encode() + b"\0" + canonical(self._arguments)
-        arguments = definition.parameters.canonical(self._arguments)
+            given = (
+                by_position(self._arguments, self._movable) if self._movable else self._arguments
+            )
+            return definition.name.encode() + b"\0" + canonical(given)
+        arguments = definition.parameters.canonical(self._arguments, self._movable)
         return ids.child_request(definition.name, self._options.id, arguments)
 
     def _identify(self, child: ChildScheduled) -> None:
         run, given, count = self._run, self._options.id, self._occurrence
         if run.salt is None:
             child.id = given or ids.child_id(run.run_id, self._call)
+            child.run_id = ids.run_after(run.run_id, self._call, self._request())
         else:
             request = run.salt + self._request()
             child.id = given or ids.child_id(run.run_id, count, request)
             child.occurrence, child.run_id = count, ids.run_after(run.run_id, count, request)
+            child.movable = self._movable
 
     def _label(self) -> str:
         return str(self._definition)
@@ -124,14 +132,15 @@ class Invocation(Operation):
 
     def _difference(self, recorded: Opening) -> str | None:
         assert isinstance(recorded, ActivityScheduled | ChildScheduled)
-        ours = self._arguments, self._options.id, self._occurrence
+        ours = self._arguments, self._options.id, self._occurrence, self._movable
         parameters = self._definition.parameters
         if not parameters.same(recorded.arguments, self._arguments):
             return _other_arguments(parameters, recorded.arguments, self._arguments)
         # The engine goes by these, whatever the code now says.
         self._arguments, self._options = recorded.arguments, recorded.options
         self._occurrence = count = recorded.occurrence
-        if count and ours != (recorded.arguments, recorded.options.id, count):
+        self._movable = recorded.movable
+        if count and ours != (recorded.arguments, recorded.options.id, count, self._movable):
             # Or a later call that is spelled as the recorded one would get the same key.
             counts, digest = self._run.occurrences, hash(self._request())
             counts[digest] = max(counts.get(digest, 0), count)
