@@ -8,6 +8,7 @@ import pytest
 from durable_actors import (
     Engine,
     Remotes,
+    Retry,
     activity,
     current_activity,
     maintenance,
@@ -18,7 +19,7 @@ from durable_actors.codecs import Combined, Encrypt, Offload
 from durable_actors.model import ids
 from durable_actors.model.values import ANY
 from durable_actors.runtime.instances import lifecycle
-from tests.waiting import waiting_on
+from tests.waiting import until, waiting_on
 
 
 class Bank:
@@ -60,8 +61,14 @@ async def till(ctx, how: str) -> list[str]:
             case "by id":
                 return await ctx.call(pay_own_id(), id=order["who"])
 
+    async def serve_by_keyword(order):
+        call = Bank.charge(order=order) if how == "activity" else pay(order=order)
+        return await (remote("server", call) if how == "remote" else call)
+
     orders = await ctx.receive("orders")
-    return await ctx.gather(*map(serve, orders))
+    return await ctx.gather(
+        *((serve_by_keyword if each.pop("by keyword", False) else serve)(each) for each in orders)
+    )
 
 
 CODE = [till, pay, pay_own_id, pay_later]
@@ -117,7 +124,36 @@ def test_another_call_in_the_same_place_has_another_key(lives, bank, how):
     assert len(bank.charges) == 2
 
 
-def test_a_run_without_a_salt_gives_another_child_other_keys(lives, bank, monkeypatch):
+@pytest.mark.parametrize("how", ["activity", "child", "remote"])
+def test_a_keyword_counts_as_its_position(lives, bank, how):
+    plain, by_keyword = order("alice"), order("alice") | {"by keyword": True}
+    lives(how, [plain, plain], [by_keyword, plain], [by_keyword, by_keyword])
+    assert len(bank.charges) == 2
+
+
+def test_a_key_stays_if_parameters_change_places_between_attempts(open_engine):
+    keys = []
+
+    def deploy(fn):
+        charge = activity(fn, name="charge", retry=Retry(first_delay=1000, max_delay=1000))
+        return workflow(lambda ctx: charge(who="alice", cents=5), name="flow"), charge
+
+    def old(who, cents):
+        keys.append(current_activity().key)
+        raise OSError
+
+    code = deploy(old)
+    first = open_engine(*code).start(code[0](), id="x")
+    until(lambda: any(wait.attempt == 2 for wait in first.info().waiting_on))
+    handle = open_engine(*deploy(lambda cents, who: current_activity().key)).get("x")
+    handle.retry_now()
+    assert [handle.result(10)] == keys
+
+
+@pytest.mark.parametrize("how", ["child", "remote"])
+def test_a_run_without_a_salt_gives_only_the_same_child_the_same_keys(
+    lives, bank, monkeypatch, how
+):
     """Such are the runs that began under format 1."""
     run_state = lifecycle.RunState
 
@@ -127,7 +163,9 @@ def test_a_run_without_a_salt_gives_another_child_other_keys(lives, bank, monkey
         return run_state(created, elapsed)
 
     monkeypatch.setattr(lifecycle, "RunState", unsalted)
-    assert lives("child", [order("alice")], [order("bob")]) == [["alice"], ["bob"]]
+    names = ["alice", "bob", "alice"]
+    assert lives(how, *([order(who)] for who in names)) == [[who] for who in names]
+    assert len(bank.charges) == 2
 
 
 def test_a_deploy_that_spells_arguments_otherwise_gives_no_key_twice(open_engine, bank):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from durable_actors.model import ids
 from durable_actors.model.events import (
     ActivityScheduled,
     CallFailed,
@@ -11,9 +10,6 @@ from durable_actors.model.events import (
     SignalSent,
     Timed,
 )
-from durable_actors.model.logs import is_private
-from durable_actors.model.payloads import encoding
-from durable_actors.model.values import canonical
 from durable_actors.runtime.instances import activities, timers
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.run_state import RunState
@@ -29,17 +25,8 @@ def start_child(instance: Instance, command: ChildScheduled) -> None:
     if command.is_again:
         instance.services.outbox.post(Rejoin(link, name, command, is_redriven=True))
     else:
-        run_id = command.run_id or _unsalted_run_id(instance, command)
         salt = instance.run_state.created.salt or b""
-        instance.services.outbox.post(StartChild(link, name, command, run_id, salt))
-
-
-def _unsalted_run_id(instance: Instance, command: ChildScheduled) -> str:
-    """For a child of a format 1 run. It is a new one if the arguments are not to be seen."""
-    if is_private(instance.services.settings.codec) or encoding.is_encoded(command.arguments):
-        return instance.services.new_id()
-    request = ids.child_request(command.name, command.id, canonical(command.arguments))
-    return ids.run_after(instance.record.run_id, command.call, request)
+        instance.services.outbox.post(StartChild(link, name, command, command.run_id, salt))
 
 
 def on_settle(instance: Instance, message: Settle) -> None:
