@@ -56,6 +56,7 @@ def _load(cache: Cache, number: int) -> Instance | None:
     if record.busy:
         activities.restore(instance, describe.activities_of(tables, number, record, run_state))
         blocks.restore(instance)
+        reports.retry_after_restart(instance)
     return instance
 
 

@@ -167,6 +167,16 @@ def _await_codec(instance: Instance, pending: PendingActivity, failure: Failure)
     activities.wait(instance, pending, delay)
 
 
+def retry_after_restart(instance: Instance) -> None:
+    """A restart is how a missing key is put back, so calls that lacked one wait no longer."""
+    services = instance.services
+    if instance.transfers is not None and not services.is_offline:
+        before = services.opened_at + CODEC_DELAY
+        activities.hasten(
+            instance, lambda each: blocks.is_blocking(each) and (each.not_before or 0) < before
+        )
+
+
 def _set_failure(instance: Instance, pending: PendingActivity, failure: Failure | None) -> None:
     was_blocking, pending.failure = blocks.is_blocking(pending), failure
     if instance.transfers is not None and blocks.is_blocking(pending):
