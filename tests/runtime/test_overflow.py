@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -148,3 +149,12 @@ def test_an_instance_under_way_goes_past_the_parked_ones(open_engine, line):
     for handle in handles:
         handle.result()
     assert line.ran.index("under way") == 1
+
+
+def test_a_queue_has_room_again_after_it_has_turned_a_refill_away():
+    queued = set(range(1, 9))
+    queue = overflow.TaskQueue(None, SimpleNamespace(load=lambda route: (queued, 0, 0)))
+    queue.change(9, 1)
+    assert not queue.admits(object(), 9, 0, follows=False, is_next=True)
+    queued.clear()
+    assert queue.next_in_line() == [9]

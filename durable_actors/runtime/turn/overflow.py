@@ -74,7 +74,7 @@ class TaskQueue:
             if number not in self._groups:
                 is_behind = self.parked and not (follows or is_next)
                 if is_behind or (self._count >= LEAST_INSTANCES and self._is_full(1 + follows)):
-                    self._usual_size = size
+                    self._usual_size = size or self._usual_size  # a refill asks with none
                     return False
                 self._count += 1
             self._latest = number
