@@ -213,3 +213,36 @@ def test_a_reader_that_outlives_a_restore_is_told(open_engine, store, tmp_path):
 def test_a_bad_retention_is_refused(given):
     with pytest.raises(BadValue, match=r"[Rr]etention"):
         Retention(**given)
+
+
+@workflow
+async def fails_once(ctx: Context) -> None:
+    ctx.publish("a", 1)
+    await ctx.receive("never", timeout=HOUR / 2)
+
+
+def test_a_redriven_instance_loses_what_has_grown_old(open_engine, later):
+    engine = open_engine(fails_once, retention=Retention(keys=HOUR, streams=HOUR))
+    handle = engine.start(fails_once())
+    handle.send("other", 1, key="k")
+    later(engine, 0.6 * HOUR)
+    until(lambda: handle.info().status == "failed")
+    later(engine, 2 * HOUR)
+    handle.redrive()
+    later(engine, 1)
+    with pytest.raises(StreamTrimmed):
+        next(handle.stream("a"))
+    handle.send("other", 1, key="k")
+    assert handle.info().unread_signals == {"other": 2}
+
+
+def test_a_key_is_no_younger_for_being_inherited(open_engine, later):
+    engine = open_engine(account, retention=Retention(keys=HOUR))
+    handle = engine.start(account(), id="a")
+    handle.send("add", None, key="k")
+    handle.result()
+    later(engine, 2 * HOUR)
+    heir = engine.start(account(), id="a", if_exists="replace", signal=("add", ()))
+    later(engine, 1)
+    heir.send("add", (), key="k")
+    assert heir.query("total") == 2

@@ -216,6 +216,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
         services.tables.append(number, record.run, index, entry)
     run_state = instance.run_state = RunState.of(entries)
     instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))
+    services.tables.requeue_expiring(number)
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for read in plan.put_back:
         signal = events.SignalReceived(read.name, read.value, read.headers)

@@ -158,6 +158,14 @@ class WritableTables(Tables[Store]):
             )
             self.store.put(table, b"", None if uptime is None else keys.stamp(uptime))
 
+    def requeue_expiring(self, number: int) -> None:
+        """An instance is open again. While it was closed, retention passed over what it has."""
+        key = number.to_bytes(8)
+        for kind, *others in ((keys.KEYS, keys.UPDATES), (keys.STREAMS,)):
+            if any(any(self.store.scan(table + key)) for table in (kind, *others)):
+                self.expiring_rows += 1
+                self.move_expiring(kind, number, 0.0)
+
     def put_key(self, number: int, key: str, now: Now) -> None:
         self.store.put(keys.KEYS + number.to_bytes(8), key.encode(), keys.stamp(now.uptime))
         self.note_expiring(keys.KEYS, number, now.uptime)
@@ -167,14 +175,13 @@ class WritableTables(Tables[Store]):
 
         Returns the new `legacy`, and the uptime from which retention is to count for it.
         """
-        since = None
+        uptimes = []
         for key, stamp in list(self.store.scan(keys.KEYS + number.to_bytes(8))):
             if key:
                 legacy = legacy or number
                 self.store.put(keys.LEGACY + legacy.to_bytes(8), key, stamp)
-            else:
-                since = keys.uptime_in(stamp)
-        return legacy, since
+            uptimes.append(keys.uptime_in(stamp) if stamp else 0.0)  # format 1 has no stamps
+        return legacy, min(uptimes, default=None)
 
     def put_handler_result(
         self, number: int, key: str, is_kept: bool, now: Now, result: HandlerResult
