@@ -3,6 +3,7 @@
 from durable_actors.model import requests
 from durable_actors.model.info import Status
 from durable_actors.model.values import ANY
+from durable_actors.runtime.tables.streams import Stream
 from tests.simulation import deploys
 from tests.simulation.violation import require
 
@@ -49,6 +50,8 @@ def _is_durable(oracle, request, answer):
             )
         case requests.Send(requests.Ref(number), signal):
             return number in holders.get(ANY.unpack(signal.value), ())
+        case requests.SendMany(requests.Ref(number), _, values):
+            return all(number in holders.get(ANY.unpack(value), ()) for value in values)
         case requests.Cancel(requests.Ref(number)):
             return any(run.is_cancelled or run.has_ended for run in histories.runs[number])
         case requests.Terminate(requests.Ref(number)):
@@ -68,6 +71,8 @@ def _is_durable(oracle, request, answer):
             known = holders.keys() | oracle.attempts.recorded.values()
             return answer.failure is None and known >= set(ANY.unpack(answer.value))
         case requests.ReadStream(requests.Ref(number), _, name, start) if number in oracle.records:
-            stored = list(oracle.tables.stream(number, name, start))
-            return stored[: len(answer.values)] == answer.values
+            if (first := Stream(oracle.tables, number, name).first) > start and answer.first:
+                return start < answer.first <= first and not answer.values
+            published = [value for _, value in oracle.retention.published.get(number, [])[start:]]
+            return answer.first is None and published[: len(answer.values)] == answer.values
     return True

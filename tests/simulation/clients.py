@@ -14,12 +14,13 @@ from durable_actors.workflow.names import Query, Update
 from durable_broker import Requester
 from tests.simulation import answers, programs
 from tests.simulation.network import Party
-from tests.simulation.workflows import CODE
+from tests.simulation.workflows import CODE, REPEATABLE
 
 WISHES = {
     "start": 5,
     "replace": 2,
     "send": 6,
+    "send_many": 3,
     "update": 4,
     "query": 2,
     "wait": 2,
@@ -112,7 +113,8 @@ class Client(Party):
                 for command, _ in run_state.open.values():
                     if isinstance(command, ReceiveStarted) and command.timeout is None:
                         self.ask(requests.Send(ref, self._signal(command.name)))
-                        if len(run_state.unread) >= self.world.settings.max_unread_signals:
+                        unread = oracle.histories.runs[number][-1].mailbox.unread
+                        if len(unread) >= self.world.settings.max_unread_signals:
                             self.ask(requests.Terminate(ref, "its mailbox is full"))
 
     def redrive_undos(self):
@@ -123,9 +125,14 @@ class Client(Party):
     def _token(self):
         return f"t{self.world.random.getrandbits(48):x}"
 
-    def _signal(self, name=None):
-        name = name or self.world.random.choice(programs.SIGNALS)
-        return arguments.pack_signal(name, self._token())
+    def _signal(self, name=None, key=None):
+        world = self.world
+        token = self._token()
+        if key is not None and world.oracle.retention.expires_keys:
+            token = REPEATABLE + token
+        elif key is None and world.strikes("unfit signal"):
+            token = world.random.getrandbits(48)
+        return arguments.pack_signal(name or world.random.choice(programs.SIGNALS), token)
 
     def _call(self, depth, name=None):
         random = self.world.random
@@ -156,8 +163,8 @@ class Client(Party):
         old = random.choice(known) if known else None
         call = self._call(random.choice([0, 1]), old and old.workflow)
         new = requests.NewInstance(old.id if old else programs.IDS[0], *call)
-        request = requests.Start([new], "replace", signal=self._signal())
-        request.signal_key = random.choice([None, self._token()])
+        key = random.choice([None, self._token()])
+        request = requests.Start([new], "replace", signal=self._signal(key=key), signal_key=key)
         self._keyed_starts += [request] if request.signal_key else []
         return request
 
@@ -182,10 +189,14 @@ class Client(Party):
         random = self.world.random
         choice = random.choice
         match kind:
-            case "send":
-                if self._keyed_sends and random.random() < 0.2:
-                    return choice(self._keyed_sends)
-                request = requests.Send(ref, self._signal(), choice([None, self._token()]))
+            case "send" | "send_many" if self._keyed_sends and random.random() < 0.2:
+                return choice(self._keyed_sends)
+            case "send" | "send_many":
+                key = choice([None, self._token()])
+                request = requests.Send(ref, signal := self._signal(key=key), key)
+                if kind == "send_many":
+                    values = [self._signal(key=key).value for _ in range(random.randint(1, 5))]
+                    request = requests.SendMany(ref, signal.name, values, key)
                 self._keyed_sends += [request] if request.key else []
                 return request
             case "update":

@@ -20,7 +20,8 @@ def fits(run, release):
 
 def may_block(run, release):
     """A bug that the run has yet to reach can block it only by way of an input that is kept."""
-    return not fits(run, release) or (release[run.workflow].bug is not None and run.held > 0)
+    has_input = run.held > 0 or run.mailbox.wanted is not None
+    return not fits(run, release) or (release[run.workflow].bug is not None and has_input)
 
 
 def on_update_completed(run, event):

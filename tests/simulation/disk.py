@@ -3,6 +3,7 @@
 import math
 
 from durable_actors.model.errors import StoreFull
+from durable_actors.runtime.tables.keys import BACKLOG
 from durable_actors.store.checksums import unseal
 from durable_actors.store.layer import decode_layer
 from durable_actors.store.store import Store
@@ -19,8 +20,15 @@ class FaultyStore(Store):
         self.failed_at = -math.inf
         #: Entries that their own commit deletes, as when an instance ends and is purged at once.
         self._fleeting = {}
-        self._committing = {}
+        #: Every row that is written to a backlog, as its own commit may delete that too.
+        self._backlog_rows = []
+        self._committing = {}, []
         super().__init__(world.path)
+
+    def put(self, table, key, value):
+        if value is not None and table.startswith(BACKLOG):
+            self._backlog_rows.append((table, key, value))
+        super().put(table, key, value)
 
     def drop(self, name):
         if name in self._pending.logs:
@@ -28,7 +36,8 @@ class FaultyStore(Store):
         super().drop(name)
 
     def rollback(self):
-        self._committing, self._fleeting = self._fleeting, {}
+        self._committing = self._fleeting, self._backlog_rows
+        self._fleeting, self._backlog_rows = {}, []
         super().rollback()
 
     def _transact(self, change, progress):
@@ -52,6 +61,6 @@ class FaultyStore(Store):
             key = progress["last"].to_bytes(8)
             with self._env.begin(db=self._journal) as txn:
                 layer = decode_layer(unseal(key, txn.get(key)))
-            world.oracle.on_commit(layer, self._committing)
+            world.oracle.on_commit(layer, *self._committing)
         if world.strikes("crash", f"crash after {what}"):
             raise Crash

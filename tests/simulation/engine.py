@@ -66,6 +66,7 @@ class Engine:
         self._wakes_at = world.clock.ticks() + wait
         if wait > 0 and has_rested and loop.services.pacing.earliest() == math.inf:
             deploys.check_statuses(world.oracle, world.release)
+            world.oracle.retention.check_none_is_overdue()
 
     def evict(self):
         live = list(self.loop.cache.live)

@@ -5,10 +5,19 @@ from dataclasses import dataclass, field
 from durable_actors.model import events
 from durable_actors.model.values import ANY
 from tests.simulation import deploys
-from tests.simulation.signals import Signals
+from tests.simulation.signals import Mailbox, Signals
 from tests.simulation.undos import Undos
 from tests.simulation.violation import require
 from tests.simulation.workflows import FATAL
+
+_ABOUT_SIGNALS = (
+    events.SignalReceived
+    | events.SignalQueued
+    | events.SignalWanted
+    | events.SignalRead
+    | events.SignalSetAside
+    | events.SignalReturned
+)
 
 
 @dataclass
@@ -18,18 +27,9 @@ class Run:
     is_redriven: bool
     #: Its entries so far are a redrive's copy of the run before it.
     is_copying: bool
-    #: Signals that it must take over from the run before it, or as an heir from another instance.
-    owed: list = field(default_factory=list)
-    is_heir: bool = False
-    may_inherit_nothing: bool = False
-    #: The signal that its instance was started with.
-    first_signal: str | None = None
+    mailbox: Mailbox | None = None
     #: Each open command, with the entry that has it.
     open: dict = field(default_factory=dict)
-    signals: list = field(default_factory=list)
-    unread: list = field(default_factory=list)
-    #: The signals that it has taken since it last made a call or a send, by position.
-    without_effect: set = field(default_factory=set)
     settled: list = field(default_factory=list)
     closed: events.Closed | None = None
     is_cancelled: bool = False
@@ -106,15 +106,14 @@ class Histories:
                 run.held -= 1
             case events.PatchMarked(name):
                 run.marks.add(name)
-            case events.SignalReceived():
-                self.signals.on_received(number, run, ANY.unpack(event.value))
             case events.SignalTaken():
-                self.signals.on_taken(number, run, event.signal)
+                self.signals.on_event(number, run, event)
                 run.has_failed_handler |= event.name == FATAL
-            case events.SignalReturned(position):
-                self.signals.on_returned(number, run, position)
+            case _ if isinstance(event, _ABOUT_SIGNALS):
+                self.signals.on_event(number, run, event)
             case events.UpdateAccepted(key):
-                require(run.is_redriven or key not in self.updates, "an update runs once", key)
+                may_repeat = run.is_redriven or self._oracle.retention.has_key_expired(key)
+                require(may_repeat or key not in self.updates, "an update runs once", key)
                 self.updates.add(key)
             case events.UpdateCompleted(key):
                 self.verdicts.setdefault(key, []).append((event.value, event.failure))
@@ -124,7 +123,9 @@ class Histories:
             case _ if isinstance(event, events.Opening):
                 run.open[event.call] = event, entry
                 if not isinstance(event, events.Timed):
-                    run.without_effect.clear()
+                    run.mailbox.without_effect.clear()
+                if isinstance(event, events.SignalSent):
+                    self.signals.on_sent(event)
                 if isinstance(event, events.ActivityScheduled):
                     self._oracle.attempts.on_scheduled(number, run_number, event.call)
             case _ if isinstance(event, events.Settlement):

@@ -4,6 +4,7 @@ from durable_actors.model.info import Status
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.visibility import describe
+from tests.simulation import backlogs
 from tests.simulation.violation import require
 
 _AGREE = "indexes agree with records"
@@ -50,14 +51,20 @@ def check(oracle):
     for name, contents in [*shadow.tables.items(), *shadow.logs.items()]:
         held = [name + key for key in contents] if len(name) == 1 else [name] * bool(contents)
         for key in held:
-            require(keys.owner_of(key) in (None, *records), "a purge leaves nothing", key)
+            owners = dict(having("backlog")) if key.startswith(keys.BACKLOG) else records
+            require(keys.owner_of(key) in (None, *owners), "a purge leaves nothing", key)
     legacies = {name[1:] for name, _ in rows(keys.LEGACY)}
-    agree("inherited keys", legacies, [legacy.to_bytes(8) for legacy, _ in having("legacy")])
+    named = {legacy.to_bytes(8) for legacy, _ in having("legacy")}
+    if oracle.retention.expires_keys:  # which may have emptied some
+        named &= legacies
+    agree("inherited keys", legacies, named)
+    oracle.retention.check_queue()
     for schedule in schedules if not tables.last_message() else ():
         for number in schedule.running:
             require(number in records and records[number].status.is_open, _AGREE, schedule)
     for number, record in records.items():
         _check_record(oracle, number, record)
+        backlogs.check(oracle, number)
 
 
 def _check_record(oracle, number, record):
@@ -71,7 +78,7 @@ def _check_record(oracle, number, record):
     has_jobs = bool(describe.activities_of(tables, number, record, run_state))
     needs_code = is_open and (
         run_state.waits_to_retry
-        or (bool(run_state.held) and not record.is_paused)
+        or (bool(run_state.held or run_state.wanted) and not record.is_paused)
         or (record.status is Status.BLOCKED and not record.is_blocked_by_check)
     )
     require(record.busy == (has_jobs or needs_code), _AGREE, record)

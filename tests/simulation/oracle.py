@@ -7,16 +7,15 @@ import msgspec
 from durable_actors.model.events import Entry, UndosRedriven
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
-from durable_actors.model.values import ANY
-from durable_actors.runtime.tables.keys import HISTORY_NAME, PENDING, RECORDS, STREAMS
+from durable_actors.runtime.tables.keys import HISTORY_NAME, META, PENDING, RECORDS
 from durable_actors.runtime.tables.reading import Tables
 from tests.simulation import deploys
 from tests.simulation.attempts import Attempts
 from tests.simulation.clock import YEAR
 from tests.simulation.histories import Histories
+from tests.simulation.retention import Retention
 from tests.simulation.shadow import Shadow
 from tests.simulation.violation import require
-from tests.simulation.workflows import ALARM
 
 _decode_entry = msgspec.msgpack.Decoder(Entry).decode
 
@@ -28,7 +27,16 @@ class Oracle:
         self.tables = Tables(self.shadow)
         self.records = {}
         self.histories, self.attempts = Histories(self, world.settings), Attempts(self)
+        self.retention = Retention(self, world.settings.retention)
         self._clocks = self._life = None
+
+    @property
+    def uptime(self):
+        """That of the latest commit."""
+        return self._clocks.uptime if self._clocks else 0.0
+
+    def count(self, event):
+        self._world.events[event] += 1
 
     def copy(self):
         """For a backup. The copy shares the world, and what was done outside the store."""
@@ -51,10 +59,12 @@ class Oracle:
         runs = self.histories.runs.get(ref.number)
         return runs is not None and runs[0].id == self.outside.handles[ref]
 
-    def on_commit(self, layer, fleeting):
+    def on_commit(self, layer, fleeting, backlog_rows):
         world = self._world
         self.shadow.apply(layer)
-        self._check_clocks(self.tables.meta().now)
+        if META in layer.rows and b"" in layer.rows[META]:  # not those of an opening
+            self._check_clocks(self.tables.meta().now)
+        self.histories.signals.begin_commit(backlog_rows)
         for name, stretch in sorted((fleeting | layer.logs).items()):
             _, number, run = HISTORY_NAME.unpack(name)
             for entry in map(_decode_entry, stretch.entries):
@@ -80,17 +90,14 @@ class Oracle:
                 for pending in self.tables.pending_activities(number):
                     world.note("job", number, pending)
                     self.attempts.on_job(number, pending)
-            elif table.startswith(STREAMS):
-                self._check_streams(number)
+        self.retention.on_commit(layer)
 
     def _check_record(self, number, before, record):
         run, counts = self.histories.runs[number][-1], self._world.events
         deploys.check_record(run, self._world.release, before, record)
         is_told = (UNDO_TAG in record.tags) == run.undos.deserve_tag(record.status)
         require(is_told, "no undo is lost in silence", sorted(run.undos.left), record)
-        if before is None:
-            counts["handover of signals"] += run.is_heir and len(run.signals) > 1
-        elif (before.status is Status.BLOCKED) != (record.status is Status.BLOCKED):
+        if before and (before.status is Status.BLOCKED) != (record.status is Status.BLOCKED):
             is_by_check = record.is_blocked_by_check or before.is_blocked_by_check
             what = "block" if record.status is Status.BLOCKED else "end of a block"
             counts[what + " by the background check" * is_by_check] += 1
@@ -112,7 +119,7 @@ class Oracle:
         record = before.get(number)
         if record is None or number in self.outside.purged or record.id in self.outside.replaced:
             return
-        is_wanted = self._world.settings.retention or record.status in self.outside.purged_statuses
+        is_wanted = self.retention.purges or record.status in self.outside.purged_statuses
         require(is_wanted, "nothing is purged unasked", record)
         if (link := record.parent) is not None:
             is_needed = all(
@@ -120,11 +127,3 @@ class Oracle:
                 for parent in (before.get(link.number), self.records.get(link.number))
             )
             require(not is_needed, "an open parent keeps its children", record)
-
-    def _check_streams(self, number):
-        alarms = [ANY.unpack(value) for value in self.tables.stream(number, ALARM, 0)]
-        require(not alarms, "workflows see nothing impossible", number, alarms)
-        values = list(self.tables.stream(number, "out", 0))
-        # A redrive runs the steps from the failure on again.
-        if not any(run.is_redriven for run in self.histories.runs[number]):
-            require(len(set(values)) == len(values), "a value is published once", number, values)

@@ -13,7 +13,9 @@ class Outside:
         self.purged, self.replaced, self.purged_statuses = set(), set(), set()
         #: The request and the id of each start, by the label in its arguments.
         self.starts = {}
-        #: The signals of starts that have a `signal_key`.
+        #: By its value: each signal's name, and the values of its `send_many`.
+        self.names, self.batches = {}, {}
+        #: The values of those that have a key.
         self.keyed = set()
         #: For each handle that a client has, the id of its instance's first run.
         self.handles = {}
@@ -34,10 +36,20 @@ class Outside:
                 self.starts |= {label_of(new.arguments): (request, new.id) for new in instances}
                 if if_exists == "replace":
                     self.replaced.update(new.id for new in instances)
-                if request.signal_key is not None:
-                    self.keyed.add(ANY.unpack(request.signal.value))
+                if (signal := request.signal) is not None:
+                    self._on_signals(signal.name, [signal.value], request.signal_key)
+            case requests.Send(_, signal, key):
+                self._on_signals(signal.name, [signal.value], key)
+            case requests.SendMany(_, name, values, key):
+                self._on_signals(name, values, key)
             case requests.PurgeMatching(matching):
                 self.purged_statuses.update(matching.statuses)
+
+    def _on_signals(self, name, values, key):
+        tokens = list(map(ANY.unpack, values))
+        self.names |= dict.fromkeys(tokens, name)
+        self.batches |= dict.fromkeys(tokens, tokens)
+        self.keyed.update(tokens if key is not None else ())
 
     def on_ended(self, serial, attempt, ending):
         if isinstance(ending, bytes):

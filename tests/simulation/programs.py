@@ -28,6 +28,8 @@ _ALL |= dict.fromkeys(["shield", "spawn", "cancel", "finally"], 1.5)
 
 def draw(random, depth=2):
     program = _block(random, depth, most=4)
+    if depth and random.random() < 0.12:
+        return _consumer(random, runs=random.randint(2, 4))
     if random.random() < 0.15:
         program.append(["continue", random.choice(WORKFLOWS), draw(random, max(depth - 1, 0))])
     elif depth and random.random() < 0.2:
@@ -36,6 +38,17 @@ def draw(random, depth=2):
     elif depth and random.random() < 0.25:
         program.insert(1, ["receive", "rare", None])  # so that deploys find instances at rest
     return program
+
+
+def _consumer(random, runs):
+    """It takes a few signals in each run, so that the rest are passed on."""
+    program = [["sleep", random.choice([0, 1, 4])]]
+    for _ in range(random.randint(1, 3)):
+        receives = [["receive", name, random.choice([1, 4])] for name in random.sample("ab", 2)]
+        program.append(random.choice([*receives, ["race", receives, True]]))
+    if runs > 1:
+        return [*program, ["continue", random.choice(WORKFLOWS), _consumer(random, runs - 1)]]
+    return program + random.choice([[], [["fail"]], _block(random, 0)])
 
 
 def _undo(random):

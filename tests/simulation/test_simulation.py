@@ -12,13 +12,18 @@ from durable_actors.runtime import clock
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
-from durable_actors.runtime.instances import activities, starts
+from durable_actors.runtime.instances import activities, signals, starts
 from durable_actors.runtime.instances.activities import task_id
 from durable_actors.runtime.instances.internal import TaskReport
 from durable_actors.runtime.instances.kind import INSTANCES
+from durable_actors.runtime.loop import loop
 from durable_actors.runtime.loop.deduplication import Deduplication
+from durable_actors.runtime.loop.expiry import Expiry
 from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.tables.backlog import Backlog
+from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.effects import PutTask
+from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.store.store import Store
 from durable_actors.workflow import bugs, replay
 from durable_actors.workflow.machine import closing
@@ -220,6 +225,43 @@ def any_downtime_is_believed(monkeypatch):
     monkeypatch.setattr(clock, "PLAUSIBLE_DOWNTIME", math.inf)
 
 
+def backlog_is_not_passed_on(monkeypatch):
+    monkeypatch.setattr(signals, "pass_on", lambda *arguments: 0)
+
+
+def backlog_drops_what_a_run_leaves(monkeypatch):
+    monkeypatch.setattr(signals, "pass_on", lambda instance, run_state, untaken: run_state.signals)
+
+
+def taken_signal_stays_in_backlog(monkeypatch):
+    monkeypatch.setattr(Backlog, "remove", lambda *arguments: None)
+
+
+def backlog_skips_a_signal(monkeypatch):
+    row_from = Backlog._row_from
+    monkeypatch.setattr(Backlog, "_row_from", lambda *arguments: row_from(*arguments)[::-1])
+
+
+def batch_loses_its_last_signal(monkeypatch):
+    hold_all = signals._hold_all
+    monkeypatch.setattr(signals, "_hold_all", lambda instance, all: hold_all(instance, all[:-1]))
+
+
+def parked_call_is_never_refilled(monkeypatch):
+    monkeypatch.setattr(loop, "route_refills", lambda cache: None)
+    monkeypatch.setattr(Overflow, "has_room", lambda overflow: False)
+
+
+def key_expires_early(monkeypatch):
+    delete = Expiry._delete_keys
+    monkeypatch.setattr(Expiry, "_delete_keys", lambda it, number, _: delete(it, number, math.inf))
+
+
+def key_is_not_queued_to_expire(monkeypatch):
+    monkeypatch.setattr(WritableTables, "note_expiring", lambda *arguments: None)
+
+
+_SIGNALS = ["send", "send_many"]
 _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
 
 
@@ -241,6 +283,14 @@ _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
         (redriven_undo_gets_new_key, ["failed undo"], "an undo keeps its key"),
         (failed_undo_is_forgotten, ["failed undo"], "no undo is lost in silence"),
         (any_downtime_is_believed, ["boot in the future"], "a wrong clock ends no wait"),
+        (backlog_is_not_passed_on, _SIGNALS, "signals carry over"),
+        (backlog_drops_what_a_run_leaves, _SIGNALS, "a backlog loses no signal"),
+        (taken_signal_stays_in_backlog, _SIGNALS, "a taken signal leaves the backlog"),
+        (backlog_skips_a_signal, _SIGNALS, "signals keep their order"),
+        (batch_loses_its_last_signal, _SIGNALS, "a batch of signals arrives whole"),
+        (parked_call_is_never_refilled, ["start"], "everything finishes"),
+        (key_expires_early, _SIGNALS, "no key expires early"),
+        (key_is_not_queued_to_expire, _SIGNALS, "what can expire is queued"),
     ],
 )
 def test_a_planted_fault_is_found_by_its_own_check(plant, stress, check, monkeypatch):

@@ -4,7 +4,15 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
-from durable_actors import DurableError, Retry, TimedOut, activity, current_activity, workflow
+from durable_actors import (
+    DurableError,
+    Retry,
+    Signal,
+    TimedOut,
+    activity,
+    current_activity,
+    workflow,
+)
 from durable_actors.model.values import UNTYPED
 from durable_actors.testing import takes
 
@@ -14,6 +22,8 @@ RATE = (2, 3.0)
 ALARM = "alarm"
 #: The signal whose handler fails, as it is meant to.
 FATAL = "fatal"
+#: How the value of a signal begins whose key may expire before it is sent again.
+REPEATABLE = "again "
 #: How the marks begin that tell of an undo's registration, and of its discarding.
 UNDO, DISCARDED = "undo ", "discarded "
 #: The sites at which a release may have a bug, with the mistake that it makes there.
@@ -141,7 +151,7 @@ class Interpreter:
         await self.block(program)
         self.reach("branch")
 
-    async def on_signal(self, token):
+    async def on_signal(self, token: str):
         self.reach("signal handler")
         self.see(token)
         self.handled += 1
@@ -173,7 +183,8 @@ class Interpreter:
             self.ctx.publish(ALARM, what)
 
     def see(self, token):
-        self.expect(token not in self.seen, f"the workflow saw {token} twice")
+        is_new = token not in self.seen or str(token).startswith(REPEATABLE)
+        self.expect(is_new, f"the workflow saw {token} twice")
         self.seen.append(token)
 
     def token(self):
@@ -216,8 +227,9 @@ class Interpreter:
         await self.ctx.sleep_until(self.ctx.now() + timedelta(seconds=seconds))
 
     async def do_receive(self, name, timeout):
+        """This sets aside what is not a text. A receive that `start` makes takes anything."""
         with suppress(TimedOut):
-            self.see(await self.ctx.receive(name, timeout))
+            self.see(await self.ctx.receive(Signal(name, str), timeout))
 
     async def do_wait_until(self, timeout):
         before = self.handled

@@ -12,8 +12,10 @@ from unittest.mock import patch
 from durable_actors.model.info import Status
 from durable_actors.model.settings import Retention, Settings
 from durable_actors.runtime.background import chores, code_check
-from durable_actors.runtime.instances import purging, signals
-from durable_actors.runtime.loop import loop
+from durable_actors.runtime.hosting import cache
+from durable_actors.runtime.instances import instance, purging, signals
+from durable_actors.runtime.loop import expiry, loop
+from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.turn import alarms, outbox, overflow, pacing
 from durable_actors.store import fold, store
 from durable_broker import requester
@@ -57,10 +59,17 @@ _CHANCES = {
     "backup": 0.005,
     "restore": 0.003,
     "wipe": 0.0007,
+    "unfit signal": 0.1,
     "failed undo": 0.25,
     "boot in the future": 0.08,
 }
 STRESSES = [*_CHANCES, *WISHES]
+
+
+def _draw_retention(random):
+    given = random.choice([{}, {}, {}, {"age": 3}, {"count": 1}])
+    given |= random.choice([{}, {}, {"keys": 2}, {"streams": 2}, {"keys": 8, "streams": 0.5}])
+    return Retention(**given) if given else None
 
 
 class World:
@@ -71,10 +80,11 @@ class World:
         self.clock = FaultyClock(1_800_000_000.0)
         self.settings = Settings(
             keep_runs=choice([1, 3]),
-            cache_size=choice([0, 2, 100]),
-            max_unread_signals=choice([3, 100]),
+            cache_size=choice([0, 2, 100, None]),
+            cache_memory=choice([0, 20_000, Settings.cache_memory, Settings.cache_memory]),
+            max_unread_signals=choice([3, 8, 100]),
             lease=choice([2.0, 10.0]),
-            retention=choice([None, None, None, Retention(age=3), Retention(count=1)]),
+            retention=_draw_retention(random),
         )
         self.events, self.faults = Counter(), Counter()
         self.is_calm = False
@@ -116,6 +126,8 @@ class World:
             self.path = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)), "store")
             self._shrink_bounds(undo)
             undo.enter_context(patch.object(requester, "_now", self.clock.ticks))
+            undo.enter_context(patch.object(cache, "monotonic", self.clock.ticks))
+            undo.enter_context(patch.object(instance, "deep_size", self._some_size))
             undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             undo.callback(lambda: self.engine and self.engine.stop())
@@ -128,6 +140,10 @@ class World:
             self.oracle.shadow.compare(self.engine.store)
         return self
 
+    def _some_size(self, machine, shared):
+        """The real size of an object depends on what else the process has done."""
+        return self.random.choice([None, 2_000, 10_000])
+
     def _shrink_bounds(self, undo):
         """So that a few instances reach what otherwise takes thousands."""
         for module, name, small in [
@@ -139,6 +155,12 @@ class World:
             (overflow, "MOST_INSTANCES", [1, 2]),
             (overflow, "LEAST_INSTANCES", [1]),
             (signals, "_MOST_IN_HISTORY", [1, 2]),
+            (backlog, "_ROW_SIGNALS", [2]),
+            (expiry, "SLICE", [1, 3]),
+            (expiry, "_PER_NEW_ROW", [0]),
+            (expiry, "_PAGE", [2]),
+            (cache, "_LEAST_TURN", [0]),
+            (pacing, "_LEAST_LOADED", [0]),
             (pacing, "LEAST_STEPS", [1]),
             (pacing, "MOST_STEPS", [1]),
             (loop, "RECOVER_PER_TURN", [2]),
@@ -163,7 +185,10 @@ class World:
             clock.go_wrong(self.random.choice([1, 20, 400]))
         self.boots, self.release = self.boots + 1, self._releases[-1]
         self.note("boot", self.release)
-        self.engine = Engine(self)
+        try:
+            self.engine = Engine(self)
+        except Crash:  # opening a store may write to it
+            return
         if self._has_own_worker:
             self.workers.append(Worker(self, is_local=True))
 
@@ -287,11 +312,13 @@ class World:
 
     def _leftovers(self):
         tables, retention = self.oracle.tables, self.settings.retention
+        purges = self.oracle.retention.purges
         left = self.engine.leftovers() | {
             "open": [n for n, record in self.oracle.records.items() if record.done_at is None],
             "letters": tables.last_message(),
             "schedules": tables.schedules(),
-            "over retention": retention and tables.done_count() > (retention.count or 0),
+            "over retention": purges and tables.done_count() > (retention.count or 0),
+            "expiring": retention and retention.keys and list(tables.expiring(keys.KEYS)),
             "held": [task for worker in self.workers for task in worker.session._held],
             "unanswered": [c.asked[n - 1] for c in self.clients for n in sorted(c.unanswered)],
         }
