@@ -88,7 +88,9 @@ class Attempt(msgspec.Struct, eq=False):
         try:
             arguments = parameters.unpack(task.validated or task.arguments, "", walk)
         except BadValue as error:
-            if not (task.is_typed or task.validated):
+            # Data that nobody has validated yet may really be bad. Any other misfit is a slip in
+            # the caller's code or in ours, which must not set off undos.
+            if not (task.is_typed or task.validated or walk.has_other_form):
                 raise
             raise WorkerUnfit(f"its arguments do not fit the worker's code: {error}") from None
         if walk.has_validated and (packed := repacked(parameters, arguments, max_value_size)):
@@ -130,7 +132,7 @@ class Attempt(msgspec.Struct, eq=False):
         if task.rules == 1:
             return ids.idempotency_key(task.run_id, task.call)
         request = self.activity.name.encode() + b"\0" + canonical(task.arguments)
-        return ids.idempotency_key(task.run_id, task.call, request)
+        return ids.idempotency_key(task.run_id, task.occurrence or task.call, request)
 
     def log_fields(self) -> dict[str, object]:
         return {

@@ -14,6 +14,7 @@ from durable_actors import (
     StoreFull,
     StreamTrimmed,
     maintenance,
+    testing,
     workflow,
 )
 from durable_actors.codecs import Offload
@@ -246,3 +247,12 @@ def test_a_key_is_no_younger_for_being_inherited(open_engine, later):
     later(engine, 1)
     heir.send("add", (), key="k")
     assert heir.query("total") == 2
+
+
+def test_virtual_time_expires_keys():
+    with testing.VirtualEngine([account], retention=Retention(keys=HOUR)) as engine:
+        handle = engine.start(account())
+        for seconds in (0, 0.5 * HOUR, HOUR):
+            engine.advance(seconds)
+            handle.send("add", (), key="k")
+        assert handle.query("total") == 2

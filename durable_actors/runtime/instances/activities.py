@@ -224,6 +224,7 @@ def enqueue(instance: Instance, pending: PendingActivity, was_parked: bool = Fal
         services.registry.homes.get(command.name, "") if command.home is None else command.home,
         pending.rules,
         not command.is_named,
+        command.occurrence,
     )
     if was_parked and not pending.is_stored:
         task.queued = services.batch.now.wall_of(pending.since)

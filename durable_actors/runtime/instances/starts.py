@@ -142,6 +142,8 @@ def _start(
     services, (known, arguments) = cache.services, call
     created = Created(new.workflow, arguments, services.new_id(), request.delay, known.options)
     created.version, created.headers = known.version, request.headers
+    if request.is_undo:
+        created.options, created.pinned = replace(known.options, is_undo=True), True
     record = Record(new.id, new.workflow, created.run_id, services.batch.now.wall)
     if bequest is not _NOTHING:
         record = replace(record, legacy=bequest.legacy, backlog=bequest.backlog)
@@ -299,6 +301,7 @@ def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
         pinned=command.pinned,
         headers=command.headers,
         version=known.version if known else command.version,
+        salt=message.salt,
     )
     record = Record(command.id, command.name, created.run_id, services.batch.now.wall)
     create(cache, replace(record, parent=message.parent, parent_id=message.parent_id), created)

@@ -41,7 +41,7 @@ T = TypeVar("T")
 _ANSWERS = events.CallCompleted, events.TimerFired, events.CallFailed, events.CallCancelled
 
 #: How many times its packed size a value may take as objects, and what a step adds besides.
-_EXPANSION, _STEP = 4, 16
+_EXPANSION, _STEP = 4, 32
 #: What a machine refers to and shares with others.
 SHARED = (Registry, Definition, Shape, Parameters)
 
@@ -98,6 +98,7 @@ class Machine:
             created.options.is_undo,
             definition.fail_on,
             max_value_size,
+            created.salt,
         )
         #: A generous guess at the bytes that its values take. A host may measure and lower it.
         self.weight = _EXPANSION * len(created.arguments)
@@ -172,7 +173,7 @@ class Machine:
     def retire(self) -> bool:
         """Disable the run. Returns whether anything is suspended that `dispose` must unwind."""
         run = self._run
-        run.disabled = True
+        run.disabled, run.uncommitted = True, None
         if not run.live:
             run.branch = None  # the last cycle, so that it is freed without the collector
         return bool(run.live)
@@ -180,6 +181,10 @@ class Machine:
     def limit_outputs(self, most: int) -> None:
         """Stop any later step that gives more, before it fills the memory."""
         self._run.max_outputs = most
+
+    def share_commit(self, uncommitted: Callable[[], Sequence[events.Event]]) -> None:
+        """Promise that each later step is committed with the events that `uncommitted` gives."""
+        self._run.uncommitted = uncommitted
 
     def disown_thread(self) -> None:
         """Disable the run, and let another thread dispose of it while one is stuck inside."""
