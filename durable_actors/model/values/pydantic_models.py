@@ -11,18 +11,21 @@ import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date, datetime
 from enum import Enum
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
+from types import GenericAlias, UnionType
+from typing import Annotated, Any, get_args, get_origin
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.attributes import Attribute
+from durable_actors.model.values.classes import BY_NAME, DataclassShape
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.derived import Derived, Deriving
-from durable_actors.model.values.equality import alike, equal
+from durable_actors.model.values.equality import alike, attributes_of, equal, is_record
 from durable_actors.model.values.plain import ANY, Plain
 from durable_actors.model.values.records import (
     Field,
@@ -74,7 +77,12 @@ class Parsed(Shape):
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if walk.is_exact and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
-        return self.parse(ANY.load(tree, depth, Walk()))
+        value = self.parse(plain := ANY.load(tree, depth, Walk()))
+        if wire.code_of(tree) != wire.NAMED:
+            walk.has_validated = True
+            if walk.is_typed:
+                _check_kept(plain, value)
+        return value
 
     def parse(self, plain: Any) -> Any:
         try:
@@ -83,13 +91,85 @@ class Parsed(Shape):
             raise Invalid(f"found {type(plain).__name__} that does not parse as its type") from None
 
 
+def _keys_of(name: str, info: Any) -> list[Any]:
+    """Those under which plain data may have a field."""
+    alias = getattr(info, "validation_alias", None)
+    choices = getattr(alias, "choices", [alias] if alias else [])
+    return [name, *(getattr(each, "path", [each])[0] for each in choices)]
+
+
+def _check_kept(plain: Any, value: Any) -> None:
+    """Raise unless validation has neither dropped nor altered any of `plain`."""
+    if getattr(value, "__pydantic_root_model__", False):
+        return _check_kept(plain, value.root)
+    value = value.value if isinstance(value, Enum) else value
+    if type(plain) is dict and (is_record(value) or isinstance(value, dict)):
+        infos, parts = getattr(type(value), "__pydantic_fields__", {}), {}
+        for name, part in (attributes_of(value) if is_record(value) else value).items():
+            label = f".{name}" if name in infos else "[<key>]"
+            for key in _keys_of(name.value if isinstance(name, Enum) else name, infos.get(name)):
+                parts[key] = label, part
+        if not plain.keys() <= parts.keys():
+            problem = f"the stored data has a key that {type(value).__name__} would drop"
+            raise Misfit(problem, "Put its type back")
+        pairs = [(each, *parts[key]) for key, each in plain.items()]
+    elif type(plain) in (list, tuple) and isinstance(value, Sequence) and len(plain) == len(value):
+        pairs = [(each, f"[{n}]", value[n]) for n, each in enumerate(plain)]
+    else:
+        is_spelled = (
+            type(plain) is str
+            and type(value) not in wire.ATOMS
+            and (
+                plain
+                in (
+                    str(value),
+                    sys.modules["pydantic_core"].to_jsonable_python(value, fallback=str),
+                )
+            )
+        )
+        is_widened = (type(plain), type(value)) == (int, float) and plain == value
+        if is_spelled or is_widened or equal(plain, value):
+            return None
+        problem = f"the stored {type(plain).__name__} would be altered by its new type"
+        raise Misfit(problem, "Put its type back")
+    for each, label, part in pairs:
+        try:
+            _check_kept(each, part)
+        except Misfit as misfit:
+            raise misfit.within(label) from None
+    return None
+
+
+def _kinds(annotation: Any, has_enum_values: bool) -> set[str]:
+    """What an annotation is made of, in words that no renaming changes."""
+    origin, args = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:
+        return _kinds(args[0], has_enum_values)
+    found = {kind for each in args for kind in _kinds(each, has_enum_values)}
+    if origin is UnionType or not isinstance(origin, type):
+        return found | _kinds(type(origin), has_enum_values) if isinstance(origin, Enum) else found
+    if issubclass(origin, Enum):
+        return {"value" if has_enum_values else "enum"}
+    is_known = origin.__module__.partition(".")[0] in (*sys.stdlib_module_names, "pydantic")
+    return found | {origin.__name__ if is_known and not is_model(origin) else "class"}
+
+
 class _AnyWay(LazyShape):
-    """A field. The name in a mark that begins with "~" says in which other way it is stored."""
+    """A field. The name in a mark that begins with "~" says in which other way it is stored.
+
+    The mark also has the field's `kinds`, since it excuses the value only from that annotation.
+    """
 
     def __init__(
-        self, shape: Shape, info: Any, attribute: Shape, shape_of: Callable[[Any], Shape]
+        self,
+        shape: Shape,
+        info: Any,
+        attribute: Shape,
+        shape_of: Callable[[Any], Shape],
+        kinds: set[str],
     ) -> None:
         self.name, self.direct, self.target = shape.name, shape.direct, shape
+        self._kinds, self._detail = kinds, " ".join(sorted(kinds))
         self._others = {
             "~": attribute,
             "~default": LazyShape("", partial(shape_of, type(info.default))),
@@ -104,12 +184,17 @@ class _AnyWay(LazyShape):
         except Misfit:
             for name, shape in self._others.items():
                 with contextlib.suppress(Misfit):
-                    return wire.named(name, shape.dump_whole(value, depth, Walk()))
+                    return wire.named(
+                        f"{name}[{self._detail}", shape.dump_whole(value, depth, Walk())
+                    )
             raise
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         if wire.code_of(tree) == wire.NAMED:
-            if (way := wire.class_name(tree)) in self._others:
+            way, _, kinds = tree[0].data.decode().partition("[")
+            if way in self._others:
+                if kinds != self._detail and not self._kinds.issuperset(kinds.split()):
+                    return self.target.load(tree[1], depth, walk)
                 return self._others[way].load_whole(
                     tree[1], depth, Walk(is_exact=way == "~default")
                 )
@@ -118,22 +203,83 @@ class _AnyWay(LazyShape):
         return self.target.load(tree, depth, walk)
 
 
-def is_check(cls: Any) -> bool:
-    """A class such as `FutureDatetime` has no objects of its own, and only stands for a check."""
-    has_objects = cls.__init__ is not object.__init__ or cls.__new__ is not object.__new__
-    return hasattr(cls, "__get_pydantic_core_schema__") and not has_objects
+def stands_for(cls: Any) -> Any:
+    """A class such as `FutureDatetime` has no objects of its own. It checks those of another."""
+    if not isinstance(cls, type) or not hasattr(cls, "__get_pydantic_core_schema__"):
+        return cls
+    if any(getattr(cls, name) is not getattr(object, name) for name in ("__init__", "__new__")):
+        return cls
+    is_stock = cls.__module__.startswith("pydantic.")
+    bases = {"Datetime": datetime, "Date": date, "Str": str} if is_stock else {}
+    return next((base for end, base in bases.items() if cls.__name__.endswith(end)), Any)
+
+
+def _has_checks(annotation: Any, seen: tuple[Any, ...] = ()) -> bool:
+    if type(annotation).__name__ == "TypeAliasType" and annotation not in seen:
+        with contextlib.suppress(NameError):
+            return _has_checks(annotation.__value__, (*seen, annotation))
+    if type(annotation).__module__.startswith(("pydantic.", "annotated_types")):
+        # A `Field(...)` may have only a description. A model's class has such a type too.
+        return not isinstance(annotation, type) and bool(getattr(annotation, "metadata", True))
+    inner = (_has_checks(each, seen) for each in get_args(annotation))
+    return stands_for(annotation) is not annotation or any(inner)
+
+
+def checked(shape: Shape, annotation: Any) -> Shape | None:
+    """`shape` with the checks of an annotation outside a model, such as `PositiveInt`, if any."""
+    has_checks = "pydantic" in sys.modules and _has_checks(annotation)
+    return Checked(shape, annotation) if has_checks else None
+
+
+class Checked(Shape):
+    """Checks input. What it packs has a label that says that it is not input."""
+
+    def __init__(self, shape: Shape, annotation: Any) -> None:
+        self.name, self._shape, self._annotation = shape.name, shape, annotation
+
+    @cached_property
+    def _adapter(self) -> Any:
+        """None if pydantic cannot read the annotation."""
+        with contextlib.suppress(Exception):
+            adapter = sys.modules["pydantic"].TypeAdapter(
+                GenericAlias(tuple, self._annotation), config={"arbitrary_types_allowed": True}
+            )
+            return adapter if adapter.pydantic_complete else None
+
+    @property
+    def unchecked(self) -> Shape:
+        return self._shape
+
+    def _check(self, value: Any) -> Any:
+        try:
+            return self._adapter.validate_python([value])[0] if self._adapter else value
+        except sys.modules["pydantic_core"].ValidationError as error:
+            raise _reported(error, self.name, None, None) from None
+        except Exception as error:
+            raise Misfit(f"checking it raised {type(error).__name__}") from None
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        return wire.named(wire.CHECKED, self._shape.dump(value, depth, walk))
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        is_input = not (walk.is_typed or walk.is_replay or walk.may_be_old)
+        value = self._shape.load(tree, depth, walk)
+        walk.has_validated |= is_input
+        return self._check(value) if is_input else value
 
 
 def field_of(cls: Any, info: Any, shape: Shape, shape_of: Callable[[Any], Shape]) -> Field:
     """For the `FieldInfo` of a model or a pydantic dataclass, or for a private attribute."""
     factory, is_constant = info.default_factory, "Undefined" not in type(info.default).__name__
     default = info.get_default if is_constant and not factory else None
-    is_parsed = getattr(cls, "model_config", {}).get("validate_default")
+    config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+    is_parsed = config.get("validate_default")
     if default and hasattr(info, "annotation") and (info.validate_default or is_parsed):
         default = partial(Parsed("", info.rebuild_annotation()).parse, info.default)
     # A private attribute need not have an annotation that says what it holds.
     as_is = ANY if hasattr(info, "annotation") else Attribute(scope_of(cls), shape_of)
-    field = _AnyWay(shape, info, as_is, shape_of)
+    kinds = _kinds(getattr(info, "annotation", None), config.get("use_enum_values", False))
+    field = _AnyWay(shape, info, as_is, shape_of, kinds)
     return Field(
         field, not (is_constant or factory), factory if is_empty_container(factory) else default
     )
@@ -166,9 +312,10 @@ _INPUT = _Input()
 
 class ModelShape(Deriving):
     def __init__(
-        self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape
+        self, cls: Any, declared: Callable[[bool], dict[str, Field]], attribute: Shape, extra: Shape
     ) -> None:
         super().__init__(cls, partial(declared, False), attribute)
+        self._extra = extra
         self._find_private = partial(declared, True)
         self.is_root = cls.__pydantic_root_model__
         self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
@@ -212,7 +359,10 @@ class ModelShape(Deriving):
     def _promote(self, state: State, extra: State) -> None:
         """An extra field may have been declared since."""
         for name in extra.keys() & self._fields.keys():
-            shape, tree = self._shape(name), ANY.dump(extra.pop(name), 0, Walk())
+            shape, tree = (
+                self._shape(name),
+                self._extra.dump({name: extra.pop(name)}, 0, Walk())[name],
+            )
             [state[name]] = shape.each(shape.load, [tree], 0, Walk(is_exact=True), f".{name}")
 
     def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
@@ -243,28 +393,52 @@ class ModelShape(Deriving):
                 (value.__pydantic_private__ if name in self._private else vars(value))[name] = part
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
-        plain, fields = ANY.load(tree, depth, Walk()), self._cls.model_fields
-        # A model's own data goes by name, also where one field's alias is another's name.
-        is_crossed = any(f.validation_alias in [*fields.keys() - {n}] for n, f in fields.items())
-        by_alias = not (is_crossed and type(plain) is dict and plain.keys() == fields.keys())
-        try:  # lax even for a strict model, which would refuse an enum's value for the enum
-            return self._cls.model_validate(plain, strict=False, by_name=True, by_alias=by_alias)
-        except sys.modules["pydantic_core"].ValidationError as error:
-            first = error.errors()[0]
-            misfit = misfit_for(error)(f"pydantic reports {first['type']!r} for {self.name}")
-            raise self._placed(misfit, first["loc"], plain) from None
-        except Exception as error:
-            raise self._rejected(error) from None
+        return _validated(self, self._cls.model_validate, tree, depth, walk)
 
-    def _placed(self, misfit: Misfit, location: tuple[Any, ...], plain: Any) -> Misfit:
-        """A location also has the keys of dicts, which are values, and the members of unions."""
-        names = re.findall(_FIELD_NAME, repr(self._cls.__pydantic_core_schema__))
-        declared = {name or alias for name, alias in names}
-        for step in location:
-            if isinstance(plain, list) and type(step) is int:
-                misfit.path += (f"[{step}]",)
-                plain = plain[step] if step < len(plain) else None
-            elif isinstance(plain, dict) and (step in declared or step in plain):
-                misfit.path += (f".{step}" if step in declared else "[<key>]",)
-                plain = plain.get(step)
-        return misfit
+
+class PydanticDataclassShape(DataclassShape):
+    def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
+        if wire.kind_of(tree) is not dict or walk.is_replay:
+            return super()._validate(tree, depth, walk)
+        names, infos = BY_NAME.load(tree, depth, walk).keys(), self._cls.__pydantic_fields__
+        if self._cls.__pydantic_config__.get("extra") != "allow":
+            self._check_known(names, [k for n in self._inputs for k in _keys_of(n, infos.get(n))])
+        validate = self._cls.__pydantic_validator__.validate_python
+        if walk.is_raw or walk.reads_json or names != self._fields.keys():
+            return _validated(self, validate, tree, depth, walk)
+        # It may be an object's own data, which no validator must convert a second time.
+        if walk.is_first and not (self._is_constructible or walk.may_be_old):
+            _validated(self, validate, tree, depth, Walk())
+        return super()._validate(tree, depth, walk)
+
+
+def _validated(shape: Deriving, validate: Any, tree: Any, depth: int, walk: Walk) -> Any:
+    """What pydantic makes of plain data."""
+    plain, fields = ANY.load(tree, depth, Walk()), shape._cls.__pydantic_fields__
+    # A model's own data goes by name, also where one field's alias is another's name.
+    is_crossed = any(f.validation_alias in [*fields.keys() - {n}] for n, f in fields.items())
+    is_own = not walk.is_raw and type(plain) is dict and plain.keys() == fields.keys()
+    try:  # lax even for a strict model, which would refuse an enum's value for the enum
+        value = validate(plain, strict=False, by_name=True, by_alias=not (is_crossed and is_own))
+    except sys.modules["pydantic_core"].ValidationError as error:
+        raise _reported(error, shape.name, shape._cls.__pydantic_core_schema__, plain) from None
+    except Exception as error:
+        raise shape._rejected(error) from None
+    if walk.is_typed and wire.kind_of(tree) is not wire.Marked:
+        _check_kept(plain, value)
+    return value
+
+
+def _reported(error: Any, name: str, schema: object, plain: Any) -> Misfit:
+    """An error's location also has the keys of dicts, which are values, and members of unions."""
+    first = error.errors()[0]
+    misfit = misfit_for(error)(f"pydantic reports {first['type']!r} for {name}")
+    declared = {name or alias for name, alias in re.findall(_FIELD_NAME, repr(schema))}
+    for step in first["loc"]:
+        if isinstance(plain, list) and type(step) is int:
+            misfit.path += (f"[{step}]",)
+            plain = plain[step] if step < len(plain) else None
+        elif isinstance(plain, dict) and (step in declared or step in plain):
+            misfit.path += (f".{step}" if step in declared else "[<key>]",)
+            plain = plain.get(step)
+    return misfit

@@ -27,6 +27,8 @@ LEAF_NAMES = {BIG_INT: "int", RAW_STR: "str", **dict(enumerate(_LEAVES.split(), 
 EXTRA, WHOLE = "*", "!"
 #: The name of a link, and the start of that of a hidden cell whose attribute has links.
 LINKED = "&"
+#: Names that a whole value may have: it has passed its annotation's checks, or a person wrote it.
+CHECKED, RAW = "=", "?"
 
 
 class Marked:
@@ -46,6 +48,8 @@ class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     is_root: bool = False
     #: The other members of its union that it could be taken for, if its class were gone.
     rivals: tuple[str, ...] = ()
+    #: Hidden attributes that a model counts among its set fields.
+    also_set: tuple[str, ...] = ()
 
 
 _CONTAINERS: dict[int, type] = {TUPLE: tuple, SET: set, FROZENSET: frozenset, PAIRS: dict}

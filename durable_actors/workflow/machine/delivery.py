@@ -21,7 +21,7 @@ Unpacker = Shape | Parameters
 def deliver(run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what: str) -> Any:
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
     past = run.past
-    walk = Walk(past is None)
+    walk = Walk(past is None, may_be_old=run.rules == 1)
     if past is None:
         value = unpacker.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
@@ -32,6 +32,9 @@ def deliver(run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what:
     if (mark := past.delivered.get(key)) is not None:
         run.outputs.append(mark)
     walk.may_strip = mark is not None and mark.is_stripped
+    # A mark with no value may stand for a validated form that could not be stored.
+    walk.is_replay = mark is None or bool(mark.value)
+    walk.is_typed = walk.is_replay and past.version > 1
     value = unpacker.unpack(data := (mark and mark.value) or data, what, walk)
     if walk.has_validated and past.version > 1:
         _check_repeatable(unpacker, data, value)
