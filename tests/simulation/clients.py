@@ -18,6 +18,7 @@ from tests.simulation.workflows import CODE, REPEATABLE
 
 WISHES = {
     "start": 5,
+    "tree": 0.25,
     "replace": 2,
     "send": 6,
     "send_many": 3,
@@ -86,15 +87,17 @@ class Client(Party):
         """Ask for something, mostly of an instance that it could apply to."""
         random, oracle = self.world.random, self.world.oracle
         records = oracle.records
-        if kind in ("start", "replace", "schedule") or not records:
-            make = {"schedule": self._schedule, "replace": self._replace}.get(kind, self._start)
-            return self.ask(make())
+        makers = {"schedule": self._schedule, "replace": self._replace, "tree": self._tree}
+        if kind in ("start", *makers) or not records:
+            return self.ask(makers.get(kind, self._start)())
         stale = [ref for ref in self._handles if ref.number in records and not oracle.is_own(ref)]
         if stale and random.random() < 0.3:
             self.world.faults["handle from before a restore"] += 1
             ref = random.choice(stale)
         else:
             apt = [number for number, record in records.items() if _is_apt(kind, record)]
+            if random.random() < 0.5:  # or a tree's many children would get nearly all
+                apt = [number for number in apt if records[number].parent is None] or apt
             number = random.choice(apt if apt and random.random() < 0.9 else list(records))
             self._handles.append(ref := oracle.handle(number))
         self.ask(self._about(kind, ref, random.randbytes(8)))
@@ -117,6 +120,15 @@ class Client(Party):
                         if len(unread) >= self.world.settings.max_unread_signals:
                             self.ask(requests.Terminate(ref, "its mailbox is full"))
 
+    def purge_all(self):
+        """One at a time, or in bulk."""
+        oracle = self.world.oracle
+        if self.world.random.random() < 0.5:
+            return self.ask(requests.PurgeMatching(requests.ListInstances(list(Status))))
+        for number, record in oracle.records.items():
+            if record.done_at is not None:
+                self.ask(requests.Purge(oracle.handle(number)))
+
     def redrive_undos(self):
         for number, record in self.world.oracle.records.items():
             if UNDO_TAG in record.tags:
@@ -134,10 +146,10 @@ class Client(Party):
             token = world.random.getrandbits(48)
         return arguments.pack_signal(name or world.random.choice(programs.SIGNALS), token)
 
-    def _call(self, depth, name=None):
+    def _call(self, program, name=None):
         random = self.world.random
         definition = CODE[name or random.choice(programs.WORKFLOWS)]
-        call = definition(programs.draw(random, depth), self._token())
+        call = definition(program, self._token())
         call.used = True
         return call.name, call.arguments
 
@@ -148,11 +160,17 @@ class Client(Party):
         else:
             ids = [random.choice(programs.IDS)]
             if_exists = random.choice(["same", "attach", "replace", "replace"])
-        request = requests.Start([requests.NewInstance(id, *self._call(2)) for id in ids])
+        request = requests.Start(
+            [requests.NewInstance(id, *self._call(programs.draw(random))) for id in ids]
+        )
         request.if_exists, request.delay = if_exists, random.choice([0.0, 0.0, 0.0, 2.0])
         if len(ids) == 1 and random.random() < 0.3:
             request.signal = self._signal()
         return request
+
+    def _tree(self):
+        call = self._call(programs.tree(self.world.random))
+        return requests.Start([requests.NewInstance(self._token(), *call)], "fail")
 
     def _replace(self):
         """Signal-with-start as it is mostly used: the same id and workflow, again and again."""
@@ -161,7 +179,7 @@ class Client(Party):
             return random.choice(self._keyed_starts)
         known = [each for each in self.world.oracle.records.values() if each.id in programs.IDS]
         old = random.choice(known) if known else None
-        call = self._call(random.choice([0, 1]), old and old.workflow)
+        call = self._call(programs.draw(random, random.choice([0, 1])), old and old.workflow)
         new = requests.NewInstance(old.id if old else programs.IDS[0], *call)
         key = random.choice([None, self._token()])
         request = requests.Start([new], "replace", signal=self._signal(key=key), signal_key=key)
@@ -183,7 +201,8 @@ class Client(Party):
         timetable = choice([Timetable(None, 20.0, "UTC"), Timetable("* * * * *", None, "UTC")])
         overlap = choice(["skip", "queue", "allow", "cancel"])
         catch_up = choice(["latest", "all", "none"])
-        return requests.CreateSchedule("s", *self._call(0), timetable, overlap, catch_up, True)
+        call = self._call(programs.draw(random, 0))
+        return requests.CreateSchedule("s", *call, timetable, overlap, catch_up, True)
 
     def _about(self, kind, ref, ticket):
         random = self.world.random

@@ -65,6 +65,29 @@ def check(oracle):
     for number, record in records.items():
         _check_record(oracle, number, record)
         backlogs.check(oracle, number)
+        if record.parent is not None and not tables.last_message():
+            _check_child(oracle, number, record)
+
+
+def check_empty(oracle):
+    """For a store in which everything has been purged."""
+    kept = keys.META, keys.COUNTS, keys.BLOCKS, keys.RECEIPTS
+    contents = [*oracle.shadow.tables.items(), *oracle.shadow.logs.items()]
+    left = {name: rows for name, rows in contents if rows and not name.startswith(kept)}
+    left.pop(keys.DONE, None)  # its count, which `check` has compared
+    require(not left, "the store drains", left)
+
+
+def _check_child(oracle, number, record):
+    """No message is on its way, so parent and child have heard all about each other."""
+    link, runs = record.parent, oracle.histories.runs[number]
+    parent = oracle.histories.runs[link.number][link.run - 1]
+    command, _ = parent.open.get(link.call, (None, None))
+    if parent.closed is None:
+        require(command is None or record.status.is_open, "a parent hears of its child", record)
+    elif command is not None and command.options.on_parent_close != "abandon":
+        is_stopped = any(run.is_cancelled or run.has_ended for run in runs)
+        require(is_stopped, "children stop with their parent", record)
 
 
 def _check_record(oracle, number, record):

@@ -8,6 +8,8 @@ WORKFLOWS = ["plain", "plain", "generator", "retried", "timed"]
 IDS = ["i0", "i1", "i2", "i3"]
 SIGNALS = [*["a", "b", "handled", "handled"] * 3, "fatal"]
 
+#: The depth and width of a tree of children.
+_TREES = [(4, 1), (14, 1), (1, 5), (1, 18), (3, 2)]
 _SECONDS = [0, 0.1, 1, 4, 15]
 _LEAVES = {
     "call": 12,
@@ -38,6 +40,16 @@ def draw(random, depth=2):
     elif depth and random.random() < 0.25:
         program.insert(1, ["receive", "rare", None])  # so that deploys find instances at rest
     return program
+
+
+def tree(random):
+    """Its leaves mostly wait or fail, so that a cancel or a redrive has all of it to go through."""
+    leaf = [
+        ["sleep", random.choice([0, 4, 15])],
+        *random.choice([[], [["fail"]], _block(random, 0)]),
+    ]
+    options = _some(random, on_parent_close=["abandon", "terminate"], cleanup_timeout=[0.5])
+    return [["tree", *random.choice(_TREES), leaf, options]]
 
 
 def _consumer(random, runs):

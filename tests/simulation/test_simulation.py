@@ -21,8 +21,10 @@ from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.expiry import Expiry
 from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.tables.backlog import Backlog
+from durable_actors.runtime.tables.messages import StopChild
 from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.effects import PutTask
+from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.store.store import Store
 from durable_actors.workflow import bugs, replay
@@ -261,6 +263,20 @@ def key_is_not_queued_to_expire(monkeypatch):
     monkeypatch.setattr(WritableTables, "note_expiring", lambda *arguments: None)
 
 
+def closed_parent_stops_no_child(monkeypatch):
+    post = Outbox.post
+
+    def lossy(outbox, message):
+        if not isinstance(message, StopChild):
+            post(outbox, message)
+
+    monkeypatch.setattr(Outbox, "post", lossy)
+
+
+def purge_leaves_the_backlog(monkeypatch):
+    monkeypatch.setattr(WritableTables, "drop_backlog", lambda *arguments: None)
+
+
 _SIGNALS = ["send", "send_many"]
 _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
 
@@ -291,6 +307,8 @@ _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
         (parked_call_is_never_refilled, ["start"], "everything finishes"),
         (key_expires_early, _SIGNALS, "no key expires early"),
         (key_is_not_queued_to_expire, _SIGNALS, "what can expire is queued"),
+        (closed_parent_stops_no_child, ["tree", "terminate"], "children stop with their parent"),
+        (purge_leaves_the_backlog, _SIGNALS, "a purge leaves nothing"),
     ],
 )
 def test_a_planted_fault_is_found_by_its_own_check(plant, stress, check, monkeypatch):

@@ -220,6 +220,11 @@ class Interpreter:
     async def do_child(self, *arguments):
         await self.start(["child", *arguments])
 
+    async def do_tree(self, depth, width, leaf, options):
+        program = [["tree", depth - 1, width, leaf, options]] if depth > 1 else leaf
+        child = ["child", "plain", program, options]
+        await self.ctx.gather(*(self.start(child) for _ in range(width)))
+
     async def do_sleep(self, seconds):
         await self.ctx.sleep(seconds)
 

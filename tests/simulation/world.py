@@ -138,6 +138,7 @@ class World:
             indexes.check(self.oracle)
             self.engine.store.fold()
             self.oracle.shadow.compare(self.engine.store)
+            self._drain()
         return self
 
     def _some_size(self, machine, shared):
@@ -288,10 +289,28 @@ class World:
             self._boot()
 
     def _calm(self):
-        clock, self.is_calm = self.clock, True
+        self.is_calm = True
         self.note("calm")
         self._mend_code()
         self.clients[1].redrive_undos()
+        self._settle(self._leftovers, self._unstick, "everything finishes")
+
+    def _unstick(self):
+        self._mend_code()
+        self.clients[0].unstick()
+
+    def _drain(self):
+        self.note("drain")
+        self._settle(self._remains, self.clients[0].purge_all, "the store drains")
+        indexes.check(self.oracle)
+        indexes.check_empty(self.oracle)
+
+    def _remains(self):
+        return self._leftovers() or list(self.oracle.records)
+
+    def _settle(self, find_left, operate, check):
+        """Run without faults until nothing is left. An operator looks now and then."""
+        clock = self.clock
         look_at, give_up_at = clock.ticks(), clock.ticks() + _CALM_SECONDS
         for _ in range(_CALM_ROUNDS):
             for party in self._parties():
@@ -301,14 +320,13 @@ class World:
                 self._turn()
             due = min(each.next_due() for each in [self.engine, *self._parties()])
             if due > clock.ticks() >= look_at:
-                if not self._leftovers() or clock.ticks() > give_up_at:
+                if not find_left() or clock.ticks() > give_up_at:
                     break
-                self._mend_code()
-                self.clients[0].unstick()
+                operate()
                 look_at = clock.ticks() + _OPERATOR_LOOKS_EVERY
             else:
                 clock.advance(min(due, look_at) - clock.ticks())
-        require(not self._leftovers(), "everything finishes", self._leftovers())
+        require(not find_left(), check, find_left())
 
     def _leftovers(self):
         tables, retention = self.oracle.tables, self.settings.retention
