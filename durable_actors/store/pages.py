@@ -155,6 +155,32 @@ class Pages:
         elif keys and (keys[0] < low or (high is not None and keys[-1] >= high)):
             yield number
 
+    def sample(
+        self, meta: MetaPage, root: int, most: int
+    ) -> Iterator[tuple[bytes, bytes, float, float]]:
+        """The rows of at most so many leaves, but without their large values.
+
+        After its key and value, each has the room that it takes, and how many rows it stands for.
+        """
+        level, weight, seen = [root] * (root != _NO_PAGE), 1.0, set[int]()
+        while level:
+            if (stride := len(level) / most) > 1:
+                level, weight = [level[int(n * stride)] for n in range(most)], weight * stride
+            numbers, level = [number for number in level if number not in seen], []
+            seen.update(numbers)
+            for number in numbers:
+                page = self._read(number * meta.page_size, meta.page_size)
+                is_branch, nodes, _ = _nodes(page, number)
+                if is_branch:
+                    level += (node.size | node.flags << 32 for node in nodes)
+                    continue
+                filled = sum(_NODE.size + len(node.key) + len(node.body) for node in nodes)
+                for node in nodes:
+                    pages = (_NODE.size + len(node.key) + len(node.body)) / filled
+                    if node.flags & _BIG_VALUE:
+                        pages += -(-(node.size + _PAGE.size) // meta.page_size)
+                    yield node.key, node.body, pages * meta.page_size, weight
+
     def freed_since(self, meta: MetaPage, transaction: int) -> int:
         """How many bytes this transaction and the later ones have put on the free list."""
         waiting, pages = [meta.free_root] * (meta.free_root != _NO_PAGE), 0
@@ -185,6 +211,25 @@ class Pages:
         header = os.pread(self._descriptor, _META.size - _NUMBER.size, good)
         os.pwrite(self._descriptor, header + _NUMBER.pack(transaction - 1), failed)
         os.fsync(self._descriptor)
+
+    def own_after(self, transaction: int) -> None:
+        """Give the other header the number of the next transaction. The file must be writable."""
+        start = _PAGE.size + self.metas[0].page_size * ((transaction + 1) % 2)
+        os.pwrite(
+            self._descriptor, _NUMBER.pack(transaction + 1), start + _META.size - _NUMBER.size
+        )
+        os.fsync(self._descriptor)
+
+    def count_pages(self, meta: MetaPage) -> int:
+        """Those of a header's trees and free list, and the two headers. That should be all."""
+        at = _PAGE.size + meta.page_size * (meta.transaction % 2)
+        fields = _META.unpack(os.pread(self._descriptor, _META.size, at))
+        trees = [fields[4:12], fields[12:20]]
+        for name, row in self.rows(meta, meta.root, on_loss=lambda problem: None):
+            if name in (b"data", b"keys", b"journal") and len(row) == _TREE_RECORD.size:
+                trees.append(_TREE_RECORD.unpack(row))
+        free = self.freed_since(meta, 0) // meta.page_size
+        return 2 + free + sum(sum(tree[3:6]) for tree in trees)
 
     def _read(self, offset: int, size: int) -> bytes:
         try:

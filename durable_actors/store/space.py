@@ -13,6 +13,7 @@ import mmap
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from durable_actors.model.limits import Urgency
 
@@ -23,7 +24,22 @@ _MOST_MARGIN = 4 * 1024 * 1024
 #: The map leaves up to this much address space, or the engine could not even purge.
 _WORKING_MEMORY = 64 * 1024 * 1024
 _MOST_HEADROOM = 2**34 if sys.maxsize > 2**32 else 2**27
-_NO_ADDRESSES = "its process has run out of address space"
+_NO_ADDRESSES = "its process has run out of address space", "raise that limit (ulimit -v)"
+
+
+class Reserve(NamedTuple):
+    """The room that only stopping and purging may use, besides their margins.
+
+    Rows that are written in order fill their pages, so a few more bytes beside each can split
+    every page. That is why a part of it is a share of the leaves.
+    """
+
+    fixed: int = 0
+    share_of_leaves: float = 0.0
+    most_of_leaves: int = 0
+
+    def size(self, leaf_bytes: int) -> int:
+        return self.fixed + min(int(self.share_of_leaves * leaf_bytes), self.most_of_leaves)
 
 
 class Space:
@@ -32,8 +48,8 @@ class Space:
         self.file = file.open("r+b", buffering=0)
         self.max_size = max_size
         self.size = file.stat().st_size
-        #: Why the file could last not be made larger.
-        self.obstacle = ""
+        #: Why the file could last not be made larger, and what would let it.
+        self.obstacle, self.remedy = "", ""
 
     @property
     def capacity(self) -> int:
@@ -55,15 +71,19 @@ class Space:
             size = -(-(before + step) // _GRAIN) * _GRAIN
             if self.max_size is not None and size > self.max_size:
                 size = self.limit
-                self.obstacle = f"it has reached max_size ({self.max_size:,} bytes)"
+                self.note_limit()
             if size > before and self._allocate(size):
                 self.size = size
                 break
         return self.size > before
 
+    def note_limit(self) -> None:
+        self.obstacle = f"it has reached max_size ({self.max_size:,} bytes)"
+        self.remedy = "raise max_size"
+
     def give_back(self, size: int) -> None:
         """Return to an earlier size, since what was added could not be mapped."""
-        self.size, self.obstacle = size, _NO_ADDRESSES
+        self.size, (self.obstacle, self.remedy) = size, _NO_ADDRESSES
         self.file.truncate(size)
 
     def cover(self, end: int) -> None:
@@ -75,13 +95,14 @@ class Space:
 
     def _allocate(self, size: int) -> bool:
         if not can_map(size - self.size + min(4 * size, _WORKING_MEMORY)):
-            self.obstacle = _NO_ADDRESSES
+            self.obstacle, self.remedy = _NO_ADDRESSES
             return False
         try:
             allocate(self.file.fileno(), size)
         except OSError as error:
             self.file.truncate(self.size)  # it may have got part of the way
             self.obstacle = f"its disk has no room ({error.strerror})"
+            self.remedy = "free some of the disk"
             return False
         return True
 

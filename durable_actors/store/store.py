@@ -21,7 +21,7 @@ import msgspec
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
-from durable_actors.store import folder, head, inspection, keys
+from durable_actors.store import census, folder, head, inspection, keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
 from durable_actors.store.fold import Fold, trim, waste
@@ -29,7 +29,7 @@ from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
 from durable_actors.store.pages import Pages
 from durable_actors.store.pieces.writing import Pieces, Room
-from durable_actors.store.space import Space
+from durable_actors.store.space import Reserve, Space
 from durable_actors.store.view import View
 
 FOLD_BYTES = 16 * 1024 * 1024
@@ -42,6 +42,10 @@ _ROW_BYTES = 120 + 2 * keys.KEY_BYTES
 _COMMIT_BYTES = 64 * 1024
 
 _encode = msgspec.msgpack.Encoder().encode
+
+_MAKE_ROOM = "Purge instances or make room."
+#: What takes the room is worked out again after so many transactions, or this change of its size.
+_EXPLAINED_FOR, _EXPLAINED_WITHIN = 1_000, 0.1
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -73,6 +77,8 @@ class Store(View):
             undo.callback(self._lock.close)
             if not folder.is_store(self.path):
                 create(self.path)
+            inspection.check_file(self.path)
+            inspection.mend_header(self.path)
             inspection.check_structure(self.path, inspection.check_file(self.path))
             inspection.check_newest(self.path)
             if is_guest:
@@ -114,6 +120,15 @@ class Store(View):
         self._held = _Held()
         #: What the write under way can count on.
         self._room = Room.AMPLE
+        self.reserve = Reserve()
+        self._leaf_bytes = 0
+        #: What the last commit would have taken, if it failed for lack of room and no other cause.
+        self.refused_cost = 0
+        self._lacks_room = False
+        #: Says what takes the room, from some rows and the bytes in use. The store cannot know.
+        self.explain: Callable[[Iterator[census.Sample], int], str | None] = lambda *_: None
+        #: Its last answer, and the bytes and transactions at that time.
+        self._explained: tuple[str | None, int, int] | None = None
 
     def _migrate(self) -> None:
         """Bring a format 1 store to format 2. After a kill, the next opening carries on.
@@ -188,14 +203,23 @@ class Store(View):
     def has_changes(self) -> bool:
         return bool(self._pending)
 
-    def admit(self, size: int, spare: int = 0) -> None:
-        """Raise `StoreFull` unless new work of about this size fits in the next commit.
-
-        It must also leave `spare` bytes of `max_size`, which need not be allocated yet.
-        """
-        unallocated = (self.space.max_size or 2**62) - self.space.capacity
-        self._make_room(self._admitted + 3 * size + max(spare - unallocated, 0), Urgency.NEW_WORK)
+    def admit(self, size: int) -> None:
+        """Raise `StoreFull` unless new work of about this size fits in the next commit."""
+        self._make_room(self._admitted + 3 * size, Urgency.NEW_WORK)
         self._admitted += 3 * size
+
+    def fits(self, cost: int, urgency: Urgency) -> bool:
+        """Whether the next commit has room for this, besides all that it is known to have."""
+        return self._find_room(self._admitted + cost, urgency)
+
+    def expect(self, cost: int) -> None:
+        """Note that the next commit will take this much more."""
+        self._admitted += cost
+
+    def free(self, urgency: Urgency) -> int:
+        """The room that there is without growing or folding."""
+        self._measure()
+        return -self._shortfall(self._admitted, urgency)
 
     def commit(self, urgency: Urgency = Urgency.PROGRESS) -> None:
         """Sync the writes since the last commit. If that fails, they are forgotten."""
@@ -204,8 +228,21 @@ class Store(View):
         key = (self._head.last + 1).to_bytes(8)
         record = seal(key, _encode(pending))
         need = _need(pending, len(record))
-        self._make_room(len(record) + need, urgency)
+        self.refused_cost, self._lacks_room = 0, False
+        try:
+            self._make_room(len(record) + need, urgency)
+            self._append_record(key, record)
+        except StoreFull:
+            self.refused_cost = len(record) + need if self._lacks_room else 0
+            raise
+        self._used += 2 * len(record) + _COMMIT_BYTES
+        self._tail_bytes += len(record)
+        self._tail_need += need
+        if pending.dropped:  # a purge, after which other rows may take the same room
+            self._explained = None
+        self._tail.absorb(pending)
 
+    def _append_record(self, key: bytes, record: bytes) -> None:
         def append(txn: lmdb.Transaction[bytes]) -> None:
             stored = self._pieces(txn).add(key, record) if len(record) > self._room else record
             if not txn.put(key, stored, append=True, db=self._journal):
@@ -218,10 +255,6 @@ class Store(View):
             if not self._fold_all():
                 raise
             self._write(append, last=self._head.last + 1)
-        self._used += 2 * len(record) + _COMMIT_BYTES
-        self._tail_bytes += len(record)
-        self._tail_need += need
-        self._tail.absorb(pending)
 
     def commit_in_place(self, freed: int) -> None:
         """Commit straight into the sorted data, which can replace the chunks of a log.
@@ -330,27 +363,35 @@ class Store(View):
         return False
 
     def _make_room(self, size: int, urgency: Urgency) -> None:
+        if not self._find_room(size, urgency):
+            raise self._out_of_room(size)
+
+    def _find_room(self, size: int, urgency: Urgency) -> bool:
         if self._shortfall(size, urgency) <= 0:
-            return
+            return True
+        if size > max(self.space.limit, self.space.size):  # no fold could help
+            self.space.note_limit()
+            return False
         self._measure()
         while (short := self._shortfall(size, urgency)) > 0:
             if not self._grow(short):
                 if self._held.size >= short:
                     # A fold would only leave more pages to the reader.
-                    if not self._shared.evict_readers():
+                    if not self._shared.evict_oldest():
                         break
                 elif not self._fold_all():
                     break
                 self._measure()
         # A purge is let in whenever it physically fits, since nothing else can make room.
-        if short > 0 and urgency is not Urgency.PURGING:
-            raise self._full(self.space.obstacle)
+        return short <= 0 or urgency is Urgency.PURGING
 
     def _shortfall(self, size: int, urgency: Urgency) -> int:
         # A store that is over a lowered `max_size` must still be able to stop its instances.
-        capacity = self.space.capacity if urgency > Urgency.STOPPING else self.space.size
+        room = self.space.size
+        if urgency > Urgency.STOPPING:
+            room = self.space.capacity - self.reserve.size(self._leaf_bytes)
         wanted = self._used + self._tail_need + self._fold_need + size
-        return wanted + self.space.margin(urgency) - capacity
+        return wanted + self.space.margin(urgency) - room
 
     def _measure(self) -> None:
         try:
@@ -360,6 +401,7 @@ class Store(View):
             raise StoreDamaged(f"the store at {self.path} cannot be read: {error}") from error
         kinds = ("branch_pages", "leaf_pages", "overflow_pages")
         self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
+        self._leaf_bytes = stats[0]["leaf_pages"] * stats[0]["psize"]
         if self._used > self.space.size:  # or the file would be grown to fit a flipped bit
             raise StoreDamaged(f"the store at {self.path} miscounts its pages; {inspection.ADVICE}")
         self._measure_held()
@@ -395,14 +437,13 @@ class Store(View):
                 return self._transact(change, progress)
             except lmdb.MapFullError:
                 self._env.reader_check()
-                if self._grow(1) or self._shared.evict_readers():
+                if self._grow(1) or self._shared.evict_oldest():
                     continue
                 if nudges == 2 and self._room is not Room.CRAMPED:
                     self._room = Room.CRAMPED
                     continue
                 if nudges == 2:
-                    self._measure_held()
-                    raise self._full(self.space.obstacle) from None
+                    raise self._out_of_room() from None
                 # Freed pages can be used again only two transactions later.
                 nudges += 1
                 with contextlib.suppress(lmdb.MapFullError):
@@ -421,7 +462,7 @@ class Store(View):
         except DAMAGE as error:
             raise StoreDamaged(f"the store at {self.path} cannot be written: {error}") from error
         except (lmdb.Error, OSError) as error:
-            raise self._full(f"its disk refused a write ({error})") from error
+            raise self._full(f"its disk refused a write ({error})", _MAKE_ROOM) from error
         self._head = new
         if self._shared.is_wide:
             self.space.cover(self._end_of_pages())
@@ -460,20 +501,43 @@ class Store(View):
     def _end_of_pages(self) -> int:
         return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
 
-    def _full(self, why: str) -> StoreFull:
-        advice = "Purge instances or make room."
+    def _out_of_room(self, wanted: int = 0) -> StoreFull:
+        self._lacks_room = True
+        self._measure()
+        why, used = self.space.obstacle, self._used - self._held.size + self._tail_bytes
+        if wanted >= self.space.margin(Urgency.STOPPING):
+            why += f", and this write needs {wanted:,} free bytes"
         if self._held.size >= self.space.margin(Urgency.STOPPING):
-            advice = (
+            return self._full(
+                why,
                 f"A reader in process {self._held.process} keeps {self._held.size:,} free bytes "
-                "from being used again. Let it finish, or end it."
+                "from being used again. Let it finish, or end it.",
             )
+        if wanted > used:  # to empty the store would hardly help
+            return self._full(why, f"Write less at once, or {self.space.remedy}.")
+        contents = self._contents(used)
+        return self._full(why, f"{contents} Or {self.space.remedy}." if contents else _MAKE_ROOM)
+
+    def _contents(self, used: int) -> str | None:
+        text, used_then, serial = self._explained or (None, 0, 0)
+        is_old = self._head.serial > serial + _EXPLAINED_FOR
+        if is_old or abs(used - used_then) > _EXPLAINED_WITHIN * used:
+            text = self.explain(census.samples(self.space.file, self._layers[1:]), used)
+            self._explained = text, used, self._head.serial
+        return text
+
+    def _full(self, why: str, advice: str) -> StoreFull:
         return StoreFull(f"the store at {self.path} is full: {why}. {advice}")
 
 
 def _need(layer: Layer, size: int) -> int:
     """The most that folding a layer of `size` bytes adds to the sorted data."""
-    rows = sum(map(len, layer.rows.values())) + len(layer.logs)
-    return size + waste(size, rows) + _ROW_BYTES * rows
+    return cost_of(size, sum(map(len, layer.rows.values())) + len(layer.logs)) - size
+
+
+def cost_of(size: int, rows: int) -> int:
+    """The room that it takes to write so many bytes and rows: in the journal, and then folded."""
+    return 2 * size + waste(size, rows) + _ROW_BYTES * rows
 
 
 def create(path: os.PathLike[str]) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -9,10 +11,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from durable_actors import AlreadyExists, Refused, Unreachable, activity, workflow
+from durable_actors import (
+    AlreadyExists,
+    NotFound,
+    Refused,
+    Unreachable,
+    UpdateRejected,
+    activity,
+    current_activity,
+    workflow,
+)
 from tests.conformance.hosts import PATIENCE, Temporal
 from tests.conformance.test_messages import add, counter, double
-from tests.waiting import until
+from tests.waiting import kinds, until
 
 pytestmark = pytest.mark.temporal
 
@@ -120,6 +131,35 @@ def test_a_batch_whose_id_is_taken_while_it_starts_says_how_far_it_came(host, mo
         engine.start_many({first: waiter(), last: waiter()})
 
 
+@pytest.mark.parametrize("trouble", ["refusal", "close"])
+def test_a_batch_that_is_cut_short_names_the_ids_that_were_made_for_it(host, monkeypatch, trouble):
+    from temporalio.service import RPCError, RPCStatusCode
+
+    from durable_actors.temporal.client.starts import Starts
+
+    create, tried = Starts._create, []
+
+    async def create_three(self, new, *rest):
+        tried.append(new.id)
+        if len(tried) <= 3:
+            return await create(self, new, *rest)
+        if trouble == "refusal":
+            raise RPCError("over the quota", RPCStatusCode.PERMISSION_DENIED, b"")
+        return await asyncio.Future()
+
+    monkeypatch.setattr(Starts, "_create", create_three)
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(host.open(waiter).start_many, [waiter() for _ in range(5)])
+        until(lambda: len(tried) == 4)
+        if trouble == "close":
+            host.close()
+        error = starting.exception()
+    assert type(error) is (Refused if trouble == "refusal" else Unreachable)
+    assert f"perhaps {tried[3]!r}. Their ids are {str(tried[:3])[1:-1]}" in str(error)
+    engine = host.open(waiter)
+    assert [engine.get(each).info().status for each in tried[:3]] == ["running"] * 3
+
+
 def test_a_call_waits_while_the_only_worker_has_a_namesake(host, caplog):
     @workflow
     async def flow(ctx):
@@ -195,6 +235,65 @@ def test_a_late_cancel_of_a_marker_does_not_stop_a_worker_whose_warnings_are_err
         cancel(b"any other")
 
 
+def test_an_activity_sends_two_heartbeats_to_a_lease_however_often_it_beats(host, monkeypatch):
+    from temporalio import activity as sdk
+
+    sent, real, lease = [], sdk.heartbeat, 4
+    monkeypatch.setattr(sdk, "heartbeat", lambda *details: (sent.append(1), real(*details)))
+
+    @activity
+    def busy() -> float:
+        began = time.monotonic()
+        until(lambda: current_activity().heartbeat(time.monotonic()) or len(sent) == 3)
+        return time.monotonic() - began
+
+    @workflow
+    async def flow(ctx) -> float:
+        await double(1)
+        assert not sent
+        return await busy()
+
+    assert host.open(flow, busy, double, lease=lease).start(flow()).result(PATIENCE) > lease
+    assert len(sent) == 3
+
+
+def test_a_worker_that_closes_stores_the_checkpoint_that_no_heartbeat_has_carried(host):
+    begun = threading.Event()
+
+    @activity
+    def resumed() -> str:
+        this = current_activity()
+        if this.checkpoint is None:
+            this.heartbeat("half way")
+            begun.set()
+            until(lambda: this.cancelled)
+        return this.checkpoint
+
+    @workflow
+    async def flow(ctx) -> str:
+        return await resumed()
+
+    handle = host.open(flow, resumed, lease=600).start(flow())
+    until(begun.is_set)
+    begun.clear()
+    assert host.open(flow, resumed).get(handle.id).result(PATIENCE) == "half way"
+    assert not begun.is_set()
+
+
+def test_a_worker_with_only_async_activities_runs_many_at_once(host):
+    everyone = asyncio.Barrier(130)
+
+    @activity
+    async def meet():
+        await everyone.wait()
+
+    @workflow
+    async def flow(ctx):
+        return len(await ctx.gather(*[meet() for _ in range(everyone.parties)]))
+
+    assert host.run(flow(), meet) == everyone.parties
+
+
 def is_admitted(address, instance_id, key):
     """Whether the server holds the update, which it does before any worker has seen it."""
     from temporalio.api.workflowservice.v1 import PollWorkflowExecutionUpdateRequest
@@ -223,6 +322,42 @@ def test_an_update_that_arrives_before_any_worker_is_answered(host):
         until(lambda: is_admitted(host.address, handle.id, "early"))
         host.open(counter, double)
         assert answer.result() == 2
+
+
+@workflow
+async def shop(ctx):
+    def check():
+        if not stock:
+            raise ValueError("sold out")
+
+    stock = []
+    ctx.on_signal("stock", stock.append)
+    ctx.on_update("buy", lambda: stock.pop(), validate=check)
+    await ctx.receive("end")
+
+
+def test_the_key_of_an_update_that_was_rejected_late_can_be_used_again(host):
+    with ThreadPoolExecutor() as pool, host.client() as client:
+        handle = client.start(shop())
+        # Behind the start, it cannot be validated until Temporal has accepted it.
+        early = pool.submit(handle.update, "buy", key="k", timeout=PATIENCE)
+        until(lambda: is_admitted(host.address, handle.id, "k"))
+        host.open(shop)
+        with pytest.raises(UpdateRejected, match="sold out"):
+            early.result()
+        assert "update_accepted" in kinds(handle)
+        with pytest.raises(NotFound):
+            handle.update_result("k")
+        with pytest.raises(UpdateRejected, match="sold out"):
+            handle.update("buy", key="k")
+        for item in ("milk", "tea"):
+            handle.send("stock", item)
+        assert list(pool.map(lambda _: handle.update("buy", key="k"), range(3))) == ["tea"] * 3
+        host.open(shop)
+        assert (handle.update_result("k"), handle.update("buy")) == ("tea", "milk")
+        handle.send("end")
+        handle.result(PATIENCE)
+        assert handle.update("buy", key="k") == "tea"
 
 
 def test_a_server_that_is_not_there_is_unreachable(dead_address):
