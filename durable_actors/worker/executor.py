@@ -5,42 +5,65 @@ ends once: whoever takes it out of `held` (its own thread, a timeout or a shutdo
 and later outcomes are dropped.
 
 `timeout` and `heartbeat_timeout` are kept here, where the real start is known. They die with
-the worker, so a lost attempt is never counted as a failed one.
+the worker, so a lost attempt is never counted as a failed one. They end when the activity returns,
+so a result that takes long to offload is not made again.
 
 What an attempt raises during a stop is marked as such, and the engine loses the attempt. That
 report is held back until the worker closes or the stop is over, so that the call is not started
 again and again in a process that is about to end.
+
+An attempt that the `ResultBudget` holds back is *parked*, and submitted again when there is room.
 """
 
 from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Awaitable
+from collections import deque
+from collections.abc import Awaitable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from contextvars import Context
 from functools import partial
 from time import monotonic
+from types import CoroutineType
 from typing import Any
 
 from durable_actors.model import tasks
-from durable_actors.model.errors import TaskCancelled
+from durable_actors.model.errors import CodecFailed, TaskCancelled
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
-from durable_actors.worker import lanes, stops
+from durable_actors.worker import blobs, lanes, stops
 from durable_actors.worker.attempt import Attempt
+from durable_actors.worker.blobs import BlobTransfers
+from durable_actors.worker.budget import ResultBudget, paced
 from durable_actors.worker.loop import LoopRunner
 from durable_actors.worker.pool import Pool
+from durable_actors.worker.results import Packer
 from durable_actors.worker.timeouts import Timeouts
 from durable_broker import Consumer, Link
+from durable_broker.protocol import SMALL_BYTES
 
 #: Each stored checkpoint is a synced write, so they are spaced by at least this much.
 CHECKPOINT_INTERVAL = 0.1
 
 
 class Executor:
-    def __init__(self, consumer: Consumer, link: Link, intake: lanes.Lanes, threads: int) -> None:
+    def __init__(
+        self,
+        consumer: Consumer,
+        link: Link,
+        intake: lanes.Lanes,
+        budget: ResultBudget,
+        threads: int,
+    ) -> None:
         self._consumer = consumer
+        self._budget, self._packer = budget, Packer(budget)
+        self.transfers = BlobTransfers(threads, consumer.note, link.wake)
+        self.parked: deque[Attempt] = deque()
+        self._paused: set[Attempt] = set()
+        self._offloading: set[Attempt] = set()
         self._wake, self._flush = link.wake, link.flush
         self._lanes = intake
         self._async = {name for name, lane in intake.by_name.items() if lane == lanes.ASYNC}
@@ -63,8 +86,14 @@ class Executor:
         else:
             self.pool.submit(attempt)
 
+    def take_parked(self) -> Iterator[Attempt]:
+        for _ in range(len(self.parked)):
+            attempt = self.parked.popleft()
+            if self.held.get(attempt.task_id) is attempt:
+                yield attempt
+
     def give_back(self, attempt: Attempt) -> None:
-        """Return an attempt that was taken back from the pool."""
+        """Return an attempt that was parked, or taken back from the pool."""
         if self.held.get(attempt.task_id) is attempt:
             del self.held[attempt.task_id]
             self._consumer.give_back(attempt.task_id)
@@ -74,6 +103,8 @@ class Executor:
             attempt.cancel()
             if attempt.failure is not None:
                 self._report(attempt, attempt.failure)
+            elif self.transfers.is_slow(attempt):
+                self.transfers.cancel(attempt)
 
     def revoke(self, task_id: bytes) -> None:
         """Stop an attempt that is no longer ours, and say nothing of it."""
@@ -83,6 +114,7 @@ class Executor:
                     return
             self.pool.replace(attempt)
             attempt.cancel()
+            self.transfers.cancel(attempt)
 
     def begin_closing(self) -> None:
         """From now on, no report waits for a stop to be over."""
@@ -104,6 +136,7 @@ class Executor:
         for task_id in list(self.held):
             self.revoke(task_id)
         self.pool.close()
+        self.transfers.close()
         self.loop.close()
         self.stop.close()
 
@@ -122,6 +155,8 @@ class Executor:
                 self._send_checkpoint(attempt)
         if attempt.failure is not None:
             return self._report(attempt, attempt.failure)
+        if attempt in self._paused or attempt in self._offloading:
+            return
         if (failure := attempt.overrun(now)) is None:
             if attempt.due <= now:
                 self._watch(attempt)
@@ -134,15 +169,25 @@ class Executor:
 
     def _run_apart(self, attempt: Attempt) -> None:
         """Each attempt has its own context variables, and keeps them if it moves to the loop."""
+        budget = self._budget
+        if budget.is_spent and self._park(attempt):
+            return
+        is_reserving = bool(budget.expected) and not attempt.cancelled
+        if is_reserving and not budget.reserve(attempt, attempt.activity.name):
+            self.parked.append(attempt)
+            return self._wake()
         variables = Context()
-        if (awaitable := variables.run(self._run, attempt)) is not None:
+        awaitable = variables.run(self._run, attempt)
+        if is_reserving:
+            budget.end_reservation(attempt)
+        if awaitable is not None:
             self.loop.submit(partial(self._run_async, attempt, awaitable), variables)
 
     def _run(self, attempt: Attempt) -> Awaitable[Any] | None:
         activity = attempt.activity
         try:
-            if attempt.codec is not None:
-                attempt.fetch()
+            if attempt.codec is not None and not self._fetch(attempt):
+                return None
             result = self._begin(attempt)
             self.last_progress = now = monotonic()
             if hasattr(result, "__await__") and inspect.isawaitable(result):
@@ -151,29 +196,39 @@ class Executor:
                 return result
             if now - attempt.started >= lanes.QUICK or self._lanes.scores[activity.name]:
                 self._lanes.observe(activity.name, now - attempt.started)
-            packed = attempt.pack(result, self.max_value_size)
+            # Only the list has the value from here on, so that each copy replaces the last.
+            value, result = [result], None
+            if not self._packer.pack(attempt, value, self.max_value_size):
+                self._offload(attempt, value.pop())
+                return None
         except BaseException as error:  # even SystemExit, which would stop every Pykka actor
             self.last_progress = now = monotonic()
             self._lanes.observe(activity.name, now - attempt.started)
             self._fail(attempt, error)
             return None
         # While more tasks wait, their results are worth gathering into one batch.
-        self._finish(attempt, packed, at_once=not (self.pool.has_backlog or self._lanes.changed))
+        at_once = not (self.pool.has_backlog or self._lanes.changed)
+        self._send(attempt, value, at_once)
         return None
 
     async def _run_async(self, attempt: Attempt, result: Awaitable[Any] | None = None) -> None:
+        if result is None and self._budget.is_spent and self._park(attempt):
+            return
         task = asyncio.current_task()
         assert task is not None
         attempt.interrupt = partial(self.loop.call_soon, task.cancel)
         try:
             if result is None:
-                if attempt.codec is not None:
-                    await asyncio.to_thread(attempt.fetch)
+                if attempt.codec is not None and (fetching := self.transfers.fetch(attempt)):
+                    await asyncio.wrap_future(fetching)
                 result = self._begin(attempt)
             elif attempt.cancelled:
                 task.cancel()
-            pack = partial(attempt.pack, await result, self.max_value_size)
-            packed = await asyncio.to_thread(pack) if attempt.codec else pack()
+            if type(result) is CoroutineType:
+                result = paced(result, self._budget, partial(self._pause, attempt))
+            value = [await result]
+            if not self._packer.pack(attempt, value, self.max_value_size, may_wait=False):
+                return self._offload(attempt, value.pop())
         except BaseException as error:
             if _is_shutdown(error, task, attempt):
                 self._finish(attempt, None)  # a loss, not a failure
@@ -183,7 +238,64 @@ class Executor:
                 raise
             self._fail(attempt, error)
         else:
-            self._finish(attempt, packed)
+            self._send(attempt, value)
+
+    def _fetch(self, attempt: Attempt) -> bool:
+        """Returns whether the attempt can start. If not, it goes on without this thread."""
+        if attempt.cancelled or (fetching := self.transfers.fetch(attempt)) is None:
+            return True
+        try:
+            fetching.result(blobs.LONG_TRANSFER)
+        except (futures.TimeoutError, futures.CancelledError):
+            fetching.add_done_callback(partial(self._on_fetched, attempt))
+            return False
+        return True
+
+    def _on_fetched(self, attempt: Attempt, fetching: Future[None]) -> None:
+        if (error := _error_of(fetching)) is not None:
+            self._fail(attempt, error)
+        else:
+            self.parked.append(attempt)
+            self._wake()
+
+    def _offload(self, attempt: Attempt, packed: bytes) -> None:
+        self._offloading.add(attempt)
+        self._budget.take(attempt, attempt.activity.name, len(packed))
+        then = partial(self._on_offloaded, attempt)
+        self.transfers.offload(attempt, packed, self.max_value_size, then)
+
+    def _on_offloaded(self, attempt: Attempt, offloading: Future[bytes]) -> bool:
+        self._budget.release(attempt)
+        is_sent = False
+        if (error := _error_of(offloading)) is None:
+            is_sent = self._send(attempt, [offloading.result()])
+        elif isinstance(error, CodecFailed):
+            self._fail(attempt, tasks.WorkerCodecFailed(str(error)))
+        else:
+            self._fail(attempt, error)
+        self._offloading.remove(attempt)
+        return is_sent
+
+    def _park(self, attempt: Attempt) -> bool:
+        if attempt.cancelled or not self._budget.holds_back(attempt.activity.name):
+            return False
+        self.parked.append(attempt)
+        self._wake()
+        return True
+
+    async def _pause(self, attempt: Attempt) -> None:
+        """The time does not count towards the attempt's timeouts."""
+        if not attempt.cancelled and self._budget.holds_back(attempt.activity.name):
+            self._paused.add(attempt)
+            began = monotonic()
+            try:
+                await self._budget.pause(attempt.activity.name)
+            finally:
+                pause = monotonic() - began
+                attempt.started += pause
+                attempt.heard += pause
+                self._paused.remove(attempt)
+                self._watch(attempt)
 
     def _begin(self, attempt: Attempt) -> Any:
         attempt.started = attempt.heard = monotonic()
@@ -214,19 +326,25 @@ class Executor:
         elif self._deadlines.add(due, attempt.task_id):
             self._wake()
 
-    def _finish(self, attempt: Attempt, ending: tasks.Ending | None, at_once: bool = False) -> None:
-        """Report how an attempt ended, or with None that it is lost."""
+    def _finish(self, attempt: Attempt, failure: Failure | None) -> None:
+        """Report that an attempt has failed, or with None that it is lost."""
+        self._send(attempt, [None if failure is None else tasks.encode(failure)])
+
+    def _send(self, attempt: Attempt, report: list[Any], at_once: bool = False) -> bool:
+        """Send the encoded ending that is in `report`, unless the attempt has ended already."""
         # The outcome is queued before the attempt leaves `held`, or a shutdown could miss it.
         with attempt.ending:
-            if self.held.get(attempt.task_id) is attempt:
+            if is_held := self.held.get(attempt.task_id) is attempt:
                 if attempt.is_unsent:
                     self._send_checkpoint(attempt)
-                payload = None if ending is None else tasks.encode(ending)
-                if attempt.cancelled and payload is not None:
-                    payload = tasks.CANCELLED + payload
-                self._consumer.finish(attempt.task_id, payload)
+                if attempt.cancelled and report[0] is not None:
+                    report[0] = tasks.CANCELLED + report[0]
+                if report[0] is not None and len(report[0]) > SMALL_BYTES:
+                    self._budget.take(attempt.task_id, attempt.activity.name, len(report[0]))
+                self._consumer.finish(attempt.task_id, report.pop())
                 del self.held[attempt.task_id]
         self._flush() if at_once else self._wake()
+        return is_held
 
     def _watch(self, attempt: Attempt) -> None:
         attempt.due = attempt.deadline()
@@ -244,6 +362,12 @@ class Executor:
             attempt.sent, attempt.is_unsent = monotonic(), False
             assert attempt.checkpoint is not None
             self._consumer.note(attempt.task_id, attempt.checkpoint)
+
+
+def _error_of(transfer: Future[Any]) -> BaseException | None:
+    if transfer.cancelled():
+        return TaskCancelled("the activity was cancelled while it waited for the blob store")
+    return transfer.exception()
 
 
 def _is_shutdown(error: BaseException, task: asyncio.Task[Any], attempt: Attempt) -> bool:
