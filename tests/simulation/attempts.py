@@ -59,13 +59,14 @@ class Attempts:
 
     def on_dispatch(self, worker_id, task_id, name, payload, assigned_at):
         number, run, call, attempt = pending = address_of(task_id)
-        order, outside = tasks.decode_task(payload), self._oracle.outside
+        order, outside = self._oracle.plain(tasks.decode_task(payload)), self._oracle.outside
         is_durable = attempt <= self._current.get((number, run, call), 0)
         runs = self._oracle.histories.runs
         is_durable = is_durable and runs[number][run - 1].id == order.run_id
         require(is_durable, "dispatch follows its commit", pending)
         require((order.run_id, call) not in self.recorded, "what is recorded never reruns", pending)
         outside.sent[worker_id, task_id] = self._serials[number, run, call], outside.restores
+        outside.void.discard((worker_id, task_id))
         outside.cancelled.pop((worker_id, task_id), None)
         if name == "careful" and attempt > 1:
             checkpoint = order.checkpoint and ANY.unpack(order.checkpoint)
@@ -89,6 +90,8 @@ class Attempts:
         serial, restores = outside.sent[worker_id, task_id]
         if outside.cancelled.get((worker_id, task_id), outside.restores) < outside.restores:
             return  # it was cut short by a cancel that a restore has taken back
+        if (worker_id, task_id) in outside.void:
+            return
         if restores < outside.restores and attempt > 1:
             return  # it may have been dropped as too early, before the job got to that attempt
         if (serial, attempt) == (self._serials.get(pending[:3]), self._current.get(pending[:3])):

@@ -1,5 +1,6 @@
 """Reads backlogs from their rows, and compares them with the signals that should be waiting."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -23,8 +24,8 @@ class Signal(NamedTuple):
     token: str | int
 
 
-def _signals_in(oracle, row):
-    return [(at, Signal(each.name, ANY.unpack(each.value))) for at, each in _decode_row(row)]
+def _plain(oracle, signals):
+    return [(at, Signal(each.name, ANY.unpack(each.value))) for at, each in oracle.plain(signals)]
 
 
 def written(oracle, rows):
@@ -33,21 +34,30 @@ def written(oracle, rows):
         (int.from_bytes(table[1:]), *numbered)
         for table, key, data in rows
         if key.startswith(_ROW)
-        for numbered in _signals_in(oracle, data)
+        for numbered in _plain(oracle, _decode_row(data))
+    ]
+
+
+def _queues(rows):
+    return [_decode_queue(data) for key, data in rows.items() if key.startswith(_QUEUE)]
+
+
+def waiting(rows):
+    """For each row of signals, those that are not taken, as they are stored."""
+    firsts = {queue.name: queue.first for queue in _queues(rows)}
+    return [
+        [(at, each) for at, each in _decode_row(data) if at >= firsts.get(each.name, math.inf)]
+        for key, data in rows.items()
+        if key.startswith(_ROW)
     ]
 
 
 def check(oracle, number):
     box, backlog = oracle.histories.runs[number][-1].mailbox, oracle.records[number].backlog
     rows = {} if backlog is None else oracle.shadow.tables[keys.BACKLOG + backlog.to_bytes(8)]
-    queues = [_decode_queue(data) for key, data in rows.items() if key.startswith(_QUEUE)]
-    firsts, found = {queue.name: queue.first for queue in queues}, []
-    for key, data in rows.items():
-        if key.startswith(_ROW):
-            signals = _signals_in(oracle, data)
-            left = [each for each in signals if each[0] >= firsts.get(each[1].name, each[0] + 1)]
-            require(left, "a taken signal leaves the backlog", number, signals)
-            found += left
+    queues, left = _queues(rows), waiting(rows)
+    require(all(left), "a taken signal leaves the backlog", number, rows)
+    found = [numbered for row in left for numbered in _plain(oracle, row)]
     due = [(position, box.unread[position]) for position in sorted(box.queued)]
     require(set(due) <= set(found), "a backlog loses no signal", number, found, due)
     require(len(due) == len(found), "a taken signal leaves the backlog", number, found, due)

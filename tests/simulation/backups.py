@@ -22,7 +22,14 @@ class Backups:
         if len(self._kept) < _MOST:
             folder = world.path.with_name(f"backup-{len(self._kept)}")
             shutil.copytree(world.path, folder)
-            self._kept.append((folder, world.oracle.copy()))
+            oracle = world.oracle.copy()
+            if world.blobs.is_offloading:  # a mere copy would lose its blobs to the original
+                snapshot = folder.rename(folder.with_name("snapshot"))
+                with world.blobs.spared():
+                    maintenance.backup(snapshot, folder, codec=world.settings.codec)
+                shutil.rmtree(snapshot)
+                oracle.shadow.keep_only(oracle.tables.is_worth_copying)
+            self._kept.append((folder, oracle))
 
     def restore(self):
         """By the command, or by putting the files back. No engine may run."""
@@ -30,7 +37,9 @@ class Backups:
         folder, oracle = world.random.choice(self._kept)
         self._forget(oracle.copy())
         if world.random.random() < 0.3:
-            if aside := maintenance.restore(folder, world.path).aside:
+            with world.blobs.spared():
+                aside = maintenance.restore(folder, world.path, codec=world.settings.codec).aside
+            if aside:
                 shutil.rmtree(aside)
             world.oracle.shadow.keep_only(world.oracle.tables.is_worth_copying)
         else:

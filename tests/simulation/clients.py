@@ -3,16 +3,19 @@
 import math
 from collections import Counter
 
-from durable_actors.client import arguments
+from durable_actors.client import arguments, payloads
 from durable_actors.model import requests, wire
 from durable_actors.model.events import ReceiveStarted
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
+from durable_actors.model.payloads import encoding
+from durable_actors.model.payloads.codec import name_of
 from durable_actors.model.timetable import Timetable
 from durable_actors.runtime.run_state import RunState
 from durable_actors.workflow.names import Query, Update
 from durable_broker import Requester
 from tests.simulation import answers, programs
+from tests.simulation.blobs import SECRET
 from tests.simulation.network import Party
 from tests.simulation.workflows import CODE, REPEATABLE
 
@@ -42,7 +45,8 @@ class Client(Party):
         super().__init__(world, Requester(lambda: None, "the engine", None))
         #: Every request, by its ticket less one.
         self.asked = []
-        self.unanswered = set()
+        #: The blobs of each that is unanswered, by its ticket.
+        self.unanswered = {}
         self._heard = Counter()
         #: Requests with a key, which it may make again.
         self._keyed_sends, self._keyed_starts = [], []
@@ -61,15 +65,19 @@ class Client(Party):
         world = self.world
         world.events["request"] += 1
         self.asked.append(request)
-        self.unanswered.add(ticket := len(self.asked))
+        ticket = len(self.asked)
         self._is_stirred = True
         world.note("ask", ticket, request)
         world.outside.on_request(request)
         is_harmless = request.traits.is_read or getattr(request, "is_kept", False)
         receipt = None if is_harmless else world.random.randbytes(wire.RECEIPT_BYTES)
+        if (codec := world.blobs.peers_codec) and payloads.needs_offloading(codec, request):
+            with world.blobs.spared():
+                request = encoding.offloaded(codec, request)
+        self.unanswered[ticket] = encoding.references(request) if codec else ()
         self.session.ask(
-            wire.encode_request(request, receipt),
-            lambda answer: self.unanswered.remove(ticket),
+            wire.encode_request(request, receipt, name_of(codec)),
+            lambda answer: self.unanswered.pop(ticket),
             math.inf if is_harmless else requests.REPEATABLE_FOR,
         )
 
@@ -79,7 +87,7 @@ class Client(Party):
 
     def on_answer_sent(self, ticket, payload):
         request = self.asked[ticket - 1]
-        answer = wire.decode_answer(request, payload)
+        answer = self.world.blobs.plain(wire.decode_answer(request, payload))
         self.world.note("answer", ticket, answer)
         answers.check(self.world.oracle, self.world.release, request, answer)
 
@@ -139,7 +147,7 @@ class Client(Party):
 
     def _signal(self, name=None, key=None):
         world = self.world
-        token = self._token()
+        token = SECRET + self._token()
         if key is not None and world.oracle.retention.expires_keys:
             token = REPEATABLE + token
         elif key is None and world.strikes("unfit signal"):
@@ -149,7 +157,7 @@ class Client(Party):
     def _call(self, program, name=None):
         random = self.world.random
         definition = CODE[name or random.choice(programs.WORKFLOWS)]
-        call = definition(program, self._token())
+        call = definition(program, SECRET + self._token())
         call.used = True
         return call.name, call.arguments
 

@@ -7,6 +7,7 @@ their arithmetic. So a history alone tells which variants can replay it, without
 from durable_actors.model import events
 from durable_actors.model.info import Status
 from durable_actors.model.values import ANY
+from tests.simulation.blobs import OUTAGE
 from tests.simulation.violation import require
 
 _ONLY_BUGGY = "only buggy code blocks"
@@ -22,6 +23,11 @@ def may_block(run, release):
     """A bug that the run has yet to reach can block it only by way of an input that is kept."""
     has_input = run.held > 0 or run.mailbox.wanted is not None
     return not fits(run, release) or (release[run.workflow].bug is not None and has_input)
+
+
+def _is_hindered(reason):
+    """It is not the code that stands in the way. Such a block must end by itself."""
+    return OUTAGE in reason
 
 
 def on_update_completed(run, event):
@@ -52,19 +58,24 @@ def check_step(run, release, step):
 def check_record(run, release, before, record):
     """For a record that has been written. An earlier release's block may linger for a while."""
     if record.status is Status.BLOCKED and (before is None or before.reason != record.reason):
-        require(may_block(run, release), _ONLY_BUGGY, record, release)
+        require(
+            may_block(run, release) or _is_hindered(record.reason), _ONLY_BUGGY, record, release
+        )
 
 
 def check_refusal(runs, release, answer):
     """For a caller who is told that an instance is blocked, which may have closed since."""
-    require(any(may_block(run, release) for run in runs), _ONLY_BUGGY, answer, release)
+    is_buggy = any(may_block(run, release) for run in runs)
+    require(is_buggy or _is_hindered(repr(answer)), _ONLY_BUGGY, answer, release)
 
 
 def check_statuses(oracle, release):
     """For an engine that has had its time for background work, and has gone to sleep."""
     for number, record in oracle.records.items():
         run = oracle.histories.runs[number][-1]
+        if _is_hindered(record.reason):
+            continue
         if record.status is Status.BLOCKED:
             require(may_block(run, release), "what is fixed is unmarked", record, release)
-        elif record.status.is_open:
+        elif record.status.is_open and not oracle.holdings.has_blobs(number, record.run):
             require(fits(run, release), "what cannot be replayed is marked", record, release)

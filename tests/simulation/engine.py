@@ -12,6 +12,7 @@ from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.turn.watchdog import Watchdog
 from tests import audit
 from tests.simulation import deploys, releases
+from tests.simulation.blobs import Transfers
 from tests.simulation.disk import FaultyStore
 from tests.simulation.network import Switchboard
 from tests.simulation.violation import Violation
@@ -29,15 +30,20 @@ class Engine:
             self.broker = Switchboard(world)
             random, watchdog = Random(world.random.getrandbits(64)), Watchdog(None, lambda: None)
             registry = releases.registry_of(world.release)
-            self.loop = Loop(
-                self.store, self.broker, world.clock, registry, world.settings, watchdog, random
-            )
+            with world.blobs.spared():
+                self.loop = Loop(
+                    self.store, self.broker, world.clock, registry, world.settings, watchdog, random
+                )
         except BaseException:
             self.store.close()
             raise
         self.broker.service = RequestService(
             self.broker, lambda *asked: self.loop.requests.append(asked), self.loop
         )
+        self.transfers = Transfers(world)
+        if (blob_io := self.loop.services.blob_io) is not None:
+            blob_io._pool, world.blobs.home = self.transfers, blob_io.home
+            world.oracle.holdings.check_none_is_missing()
         self._wakes_at = self._replayed_for = 0.0
         self.loop.services.pacing._ticks = self._replay_time
         self._take_a_moment()
@@ -64,7 +70,8 @@ class Engine:
         opens_in = self.broker.time_to_wait()
         wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
         self._wakes_at = world.clock.ticks() + wait
-        if wait > 0 and has_rested and loop.services.pacing.earliest() == math.inf:
+        is_asleep = wait > 0 and not (self.transfers.jobs or self.broker._is_woken)
+        if is_asleep and has_rested and loop.services.pacing.earliest() == math.inf:
             deploys.check_statuses(world.oracle, world.release)
             world.oracle.retention.check_none_is_overdue()
 
@@ -84,6 +91,7 @@ class Engine:
             "parked": loop.services.overflow.depths(),
             "cache": [loop.cache.used] * bool(loop.cache.used),
             "waits": list(loop.services.pending.by_number),
+            "transfers": self.transfers.jobs,
             "requests": list(loop.requests),
             "actors": list(loop.cache.live),
         }
@@ -108,6 +116,7 @@ class Engine:
             if instance.state is not State.PURGED:
                 self._world.events["replay"] += 1
                 try:
-                    audit.check(instance)
+                    with self._world.blobs.spared():
+                        audit.check(instance)
                 except Exception:
                     raise Violation("replay equals live", traceback.format_exc()) from None

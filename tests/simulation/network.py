@@ -28,14 +28,21 @@ class Wire:
         self.is_cut = self.is_greeted = self.is_dropped = False
         #: The broker has given up the tasks that it sent over this one.
         self.has_lapsed = False
-        self.peer, self.account = None, Account()
+        self.peer = None
+        self.account = Account()
+        #: By ticket, what is to be done once the caller has read a reply.
+        self._on_read = {}
 
     @property
     def is_closed(self):
         return self.is_dropped
 
     def after_reply(self, ticket, on_read):
-        """A wire has no receipts, so it never becomes certain that a reply was read."""
+        self._on_read[ticket] = on_read
+
+    def on_read(self, item):
+        if item[0] == protocol.REPLY and item[1] in self._on_read and not self.is_cut:
+            self._on_read.pop(item[1])()
 
     def send_up(self, items):
         if items and not self.is_cut:
@@ -87,6 +94,7 @@ class Party:
                     session.on_welcome(item[1])
                 else:
                     session.on_items([item])
+                    wire.on_read(item)
             if wire.is_cut and not wire.down:
                 if self.is_connected:
                     session.on_break()
@@ -121,16 +129,23 @@ class Switchboard(Dispatcher):
         self._assigned_at = {}
         #: The claims that have yet to be judged, each a peer and a task.
         self._claims = []
+        self._is_woken = False
+
+    def wake(self):
+        self._is_woken = True
 
     @property
     def has_input(self):
-        return bool(self.reports) or any(wire.up or wire.is_cut for wire in self.wires)
+        return bool(self.reports or self._is_woken) or any(
+            wire.up or wire.is_cut for wire in self.wires
+        )
 
     def next_probe(self):
         is_waiting = any(peer.patience is not None for peer in self.peers.values())
         return self._probed_at + self.lease / 20 if is_waiting else math.inf
 
     def receive(self):
+        self._is_woken = False
         for wire in list(self.wires):
             if wire in self.wires:
                 self._read(wire)
@@ -217,6 +232,7 @@ class Switchboard(Dispatcher):
             wire.peer, revoked = self.join(hello, wire.party.key, wire.party.is_local)
             self._world.note("join", hello.id, [claim[0].hex() for claim in hello.holding], revoked)
             self._note_claims(wire.peer)
+            self._world.outside.void.update((hello.id, task_id) for task_id in revoked)
         wire.is_greeted = True
         wire.send_down([(protocol.WELCOME, {"epoch": self.epoch, "revoked": revoked, "about": {}})])
 

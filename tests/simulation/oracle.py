@@ -7,12 +7,17 @@ import msgspec
 from durable_actors.model.events import Entry, UndosRedriven
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
+from durable_actors.runtime.payloads.pipeline import Pipeline
+from durable_actors.runtime.payloads.references import BlobReferences
+from durable_actors.runtime.tables import repeats
 from durable_actors.runtime.tables.keys import HISTORY_NAME, META, PENDING, RECORDS
 from durable_actors.runtime.tables.reading import Tables
 from tests.simulation import deploys
 from tests.simulation.attempts import Attempts
+from tests.simulation.blobs import OUTAGE
 from tests.simulation.clock import YEAR
 from tests.simulation.histories import Histories
+from tests.simulation.holdings import Holdings
 from tests.simulation.retention import Retention
 from tests.simulation.shadow import Shadow
 from tests.simulation.violation import require
@@ -20,11 +25,20 @@ from tests.simulation.violation import require
 _decode_entry = msgspec.msgpack.Decoder(Entry).decode
 
 
+class _Seeing(Pipeline):
+    """Reads every value as it was given, whatever the codec has made of it."""
+
+    def __init__(self, shadow, blobs):
+        super().__init__(BlobReferences(shadow), blobs.codec)
+        self.read = blobs.plain
+
+
 class Oracle:
     def __init__(self, world):
         self._world, self.outside = world, world.outside
         self.shadow = Shadow()
-        self.tables = Tables(self.shadow)
+        self.tables = self._tables_of(self.shadow)
+        self.holdings = Holdings(self, world.blobs)
         self.records = {}
         self.histories, self.attempts = Histories(self, world.settings), Attempts(self)
         self.retention = Retention(self, world.settings.retention)
@@ -35,18 +49,25 @@ class Oracle:
         """That of the latest commit."""
         return self._clocks.uptime if self._clocks else 0.0
 
+    def _tables_of(self, shadow):
+        return Tables(shadow, _Seeing(shadow, self._world.blobs))
+
+    def plain(self, item):
+        return self._world.blobs.plain(item)
+
     def count(self, event):
         self._world.events[event] += 1
 
     def copy(self):
         """For a backup. The copy shares the world, and what was done outside the store."""
-        shadow = self.shadow.copy()
-        memo = {id(each): each for each in (self._world, self._world.settings, self.outside)}
+        shadow, world = self.shadow.copy(), self._world
+        memo = {id(each): each for each in (world, world.settings, world.blobs, self.outside)}
         for run in (run for runs in self.histories.runs.values() for run in runs):
             # Events never change, and copying them would take longer than the rest of a seed.
             memo |= {id(each): each for each in (*run.open.values(), *run.settled, run.closed)}
         memo |= {id(record): record for record in self.records.values()}
-        return deepcopy(self, memo | {id(self.shadow): shadow, id(self.tables): Tables(shadow)})
+        memo |= {id(self.shadow): shadow, id(self.tables): self._tables_of(shadow)}
+        return deepcopy(self, memo)
 
     def handle(self, number):
         """What a client keeps of an instance."""
@@ -61,13 +82,16 @@ class Oracle:
 
     def on_commit(self, layer, fleeting, backlog_rows):
         world = self._world
+        logs = sorted((fleeting | layer.logs).items())
+        histories = [(name, self._entries(name, stretch)) for name, stretch in logs]
         self.shadow.apply(layer)
+        self.holdings.on_commit(layer)
         if META in layer.rows and b"" in layer.rows[META]:  # not those of an opening
             self._check_clocks(self.tables.meta().now)
         self.histories.signals.begin_commit(backlog_rows)
-        for name, stretch in sorted((fleeting | layer.logs).items()):
+        for name, entries in histories:
             _, number, run = HISTORY_NAME.unpack(name)
-            for entry in map(_decode_entry, stretch.entries):
+            for entry in entries:
                 world.events["history event"] += len(entry.events)
                 world.note("history", number, run, entry)
                 world.events["redrive of undos"] += UndosRedriven() in entry.events[1:]
@@ -92,8 +116,20 @@ class Oracle:
                     self.attempts.on_job(number, pending)
         self.retention.on_commit(layer)
 
+    def _entries(self, name, stretch):
+        """Before the commit is applied, since that may delete what a delta builds on."""
+        log = [*self.shadow.logs.get(name, [])[: stretch.first], *stretch.entries]
+
+        def read(data):
+            return self.plain(_decode_entry(data))
+
+        has_codec = self._world.blobs.codec is not None
+        past = repeats.StoredHistory(lambda index: read(log[index]), has_codec, self.plain)
+        return list(repeats.expanded(stretch.entries, stretch.first, read, past))
+
     def _check_record(self, number, before, record):
         run, counts = self.histories.runs[number][-1], self._world.events
+        counts["block by an outage"] += OUTAGE in record.reason
         deploys.check_record(run, self._world.release, before, record)
         is_told = (UNDO_TAG in record.tags) == run.undos.deserve_tag(record.status)
         require(is_told, "no undo is lost in silence", sorted(run.undos.left), record)

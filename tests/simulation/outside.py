@@ -25,6 +25,8 @@ class Outside:
         self.sent = {}
         #: And `restores` at the time when it was asked to stop, if it was.
         self.cancelled = {}
+        #: Those of which it has no result to give: it could not fetch them, or they were revoked.
+        self.void = set()
         #: What workers came to, by serial number and attempt.
         self.results, self.failures = {}, set()
 

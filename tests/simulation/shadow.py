@@ -58,7 +58,7 @@ class Shadow:
         return [row for row in rows if (row[0] <= start if reverse else row[0] >= start)]
 
     def entries(self, log, start=0):
-        return self.logs.get(log, [])[start:]
+        return iter(self.logs.get(log, [])[start:])
 
     def last_entry(self, log):
         return next(reversed(self.logs.get(log, [])), None)

@@ -8,18 +8,25 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from durable_actors.model import requests
+from durable_actors.model.payloads import outages
 from durable_actors.runtime import clock
 from durable_actors.runtime.background.code_check import CodeCheck
+from durable_actors.runtime.background.strays import Strays
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import activities, signals, starts
 from durable_actors.runtime.instances.activities import task_id
+from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.internal import TaskReport
 from durable_actors.runtime.instances.kind import INSTANCES
 from durable_actors.runtime.loop import loop
 from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.expiry import Expiry
 from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.payloads.blob_io import BlobIO
+from durable_actors.runtime.payloads.pipeline import Pipeline
+from durable_actors.runtime.payloads.references import BlobReferences
+from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.messages import StopChild
 from durable_actors.runtime.tables.writing import WritableTables
@@ -277,6 +284,39 @@ def purge_leaves_the_backlog(monkeypatch):
     monkeypatch.setattr(WritableTables, "drop_backlog", lambda *arguments: None)
 
 
+def backlog_holds_no_blobs(monkeypatch):
+    take = BlobReferences.take
+
+    def careless(references, reference, number, run):
+        if number < keys.backlog_holder(0):
+            take(references, reference, number, run)
+
+    monkeypatch.setattr(BlobReferences, "take", careless)
+
+
+def trash_is_forgotten(monkeypatch):
+    monkeypatch.setattr(BlobIO, "_delete_trash", lambda blob_io, own: list(own))
+
+
+def strays_stay(monkeypatch):
+    monkeypatch.setattr(Strays, "_look_at", lambda *arguments: None)
+
+
+def outage_blocks_for_ever(monkeypatch):
+    monkeypatch.setattr(outages, "TRIES", 1)
+    monkeypatch.setattr(blocks, "reconsider", lambda instance: None)
+
+
+def backlog_is_not_encrypted(monkeypatch):
+    write = Pipeline.write
+
+    def open_write(pipeline, item, number, run=0):
+        stored = write(pipeline, item, number, run)
+        return item if number > keys.backlog_holder(0) else stored
+
+    monkeypatch.setattr(Pipeline, "write", open_write)
+
+
 _SIGNALS = ["send", "send_many"]
 _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
 
@@ -309,6 +349,11 @@ _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
         (key_is_not_queued_to_expire, _SIGNALS, "what can expire is queued"),
         (closed_parent_stops_no_child, ["tree", "terminate"], "children stop with their parent"),
         (purge_leaves_the_backlog, _SIGNALS, "a purge leaves nothing"),
+        (backlog_holds_no_blobs, ["codec", *_SIGNALS], "no blob that is needed is missing"),
+        (trash_is_forgotten, ["codec"], "no blob is left"),
+        (strays_stay, ["codec", "broken connection"], "no stray blob is left"),
+        (outage_blocks_for_ever, ["blob outage"], "everything finishes"),
+        (backlog_is_not_encrypted, ["codec", *_SIGNALS], "what is private is encrypted"),
     ],
 )
 def test_a_planted_fault_is_found_by_its_own_check(plant, stress, check, monkeypatch):

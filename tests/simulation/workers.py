@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from durable_actors.model import tasks
 from durable_actors.model.errors import TaskCancelled
 from durable_actors.model.failures.failure import Failure
+from durable_actors.model.payloads import encoding, outages
 from durable_actors.testing.attempts import Performance
-from durable_actors.worker import lanes
+from durable_actors.worker import blobs, lanes
 from durable_actors.worker.attempt import Attempt
 from durable_broker import Consumer, Offer, protocol
 from tests.simulation.network import Party, Wire
@@ -30,6 +31,8 @@ class Held:
     ends_at: float | None = None
     ending: tasks.Ending | None = None
     is_cancelled: bool = False
+    #: How often its result could not be offloaded.
+    tries: int = 0
 
 
 class Worker(Party):
@@ -39,6 +42,7 @@ class Worker(Party):
         self.key = "" if is_local else random.choice(["", "key"])
         self.held = {}
         super().__init__(world, Consumer(self, lambda: None, self.id, is_local=is_local))
+        self.session.sends_revoked_results = world.blobs.is_offloading
         credits = {lanes.LONG: random.randint(1, 3), lanes.SHORT: random.randint(1, 6)}
         self.session.offer(Offer(_LANES, credits, None, _LIMITS))
 
@@ -96,10 +100,41 @@ class Worker(Party):
                     del self.held[task_id]
                     self.session.give_back(task_id)
                     continue
+                if not self._fetch(held.attempt):
+                    continue
                 self._start(held)
-            if held.ends_at <= world.clock.ticks():
+            if held.ends_at <= world.clock.ticks() and (ending := self._offload(held)):
                 world.outside.on_ended(held.serial, held.attempt.task.attempt, held.ending)
-                self._finish(task_id, held.ending)
+                self._finish(task_id, ending)
+
+    def _fetch(self, attempt):
+        if (codec := self.world.blobs.codec) is None:
+            return True
+        has_blobs, attempt.codec = bool(encoding.references(attempt.task)), codec
+        try:
+            blobs._decode(attempt)
+        except tasks.WorkerCodecFailed as error:
+            self.world.outside.void.add((self.id, attempt.task_id))
+            self._finish(attempt.task_id, Failure.of(error))
+            return False
+        attempt.codec = None  # or it would offload its result at once, and sleep through an outage
+        if has_blobs:
+            self.session.note(attempt.task_id, tasks.FETCHED)
+        return True
+
+    def _offload(self, held):
+        """What to report, or None if that has to wait for the blob store."""
+        world = self.world
+        if not (world.blobs.is_offloading and isinstance(held.ending, bytes)):
+            return held.ending
+        try:
+            return encoding.Offloading(world.blobs.peers_codec, held.ending).run()
+        except outages.Outage as outage:
+            held.tries += 1
+            held.ends_at = world.clock.ticks() + outages.delay(held.tries, world.random.random())
+            if held.tries >= outages.TRIES:
+                self.session.note(held.attempt.task_id, tasks.NOT_STORED + str(outage).encode())
+            return None
 
     def _start(self, held):
         self.world.events["attempt"] += 1

@@ -1,17 +1,21 @@
 """One seed: a storm of requests and faults, then a calm in which everything must finish."""
 
 import logging
+import os
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from random import Random
 from unittest.mock import patch
 
+from durable_actors.model.errors import StoreFull
 from durable_actors.model.info import Status
 from durable_actors.model.settings import Retention, Settings
-from durable_actors.runtime.background import chores, code_check
+from durable_actors.runtime.background import chores, code_check, strays
 from durable_actors.runtime.hosting import cache
 from durable_actors.runtime.instances import instance, purging, signals
 from durable_actors.runtime.loop import expiry, loop
@@ -21,6 +25,7 @@ from durable_actors.store import fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
 from tests.simulation.backups import Backups
+from tests.simulation.blobs import Blobs
 from tests.simulation.clients import WISHES, Client
 from tests.simulation.clock import FaultyClock
 from tests.simulation.disk import Crash
@@ -59,11 +64,15 @@ _CHANCES = {
     "backup": 0.005,
     "restore": 0.003,
     "wipe": 0.0007,
+    "blob outage": 0.01,
+    "failed put": 0.04,
     "unfit signal": 0.1,
     "failed undo": 0.25,
     "boot in the future": 0.08,
 }
-STRESSES = [*_CHANCES, *WISHES]
+#: What only some seeds have.
+_FEATURES = ["codec"]
+STRESSES = [*_CHANCES, *WISHES, *_FEATURES]
 
 
 def _draw_retention(random):
@@ -78,7 +87,10 @@ class World:
         self.random = random = Random(seed)
         choice = random.choice
         self.clock = FaultyClock(1_800_000_000.0)
+        self.stress = stress
+        self.blobs = Blobs(self)
         self.settings = Settings(
+            codec=self.blobs.codec,
             keep_runs=choice([1, 3]),
             cache_size=choice([0, 2, 100, None]),
             cache_memory=choice([0, 20_000, Settings.cache_memory, Settings.cache_memory]),
@@ -114,6 +126,9 @@ class World:
             self._digest.update(line.encode())
             self._trace(line)
 
+    def draws(self, feature, chance):
+        return feature in self.stress or self.random.random() < chance
+
     def strikes(self, kind, name=None):
         if self.is_calm or self.random.random() >= self._chances[kind]:
             return False
@@ -128,6 +143,8 @@ class World:
             undo.enter_context(patch.object(requester, "_now", self.clock.ticks))
             undo.enter_context(patch.object(cache, "monotonic", self.clock.ticks))
             undo.enter_context(patch.object(instance, "deep_size", self._some_size))
+            entropy = Random(self.random.getrandbits(64))  # for salts, and the names of blobs
+            undo.enter_context(patch.object(os, "urandom", entropy.randbytes))
             undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             undo.callback(lambda: self.engine and self.engine.stop())
@@ -135,11 +152,17 @@ class World:
             self.workers += [Worker(self) for _ in range(self.random.randint(1, 2))]
             self._storm()
             self._calm()
-            indexes.check(self.oracle)
-            self.engine.store.fold()
-            self.oracle.shadow.compare(self.engine.store)
+            self._check_store()
             self._drain()
+            self._check_store()
+            indexes.check_empty(self.oracle)
         return self
+
+    def _check_store(self):
+        self.engine.turn(is_last=True)  # blobs that are deleted leave the trash in the next commit
+        indexes.check(self.oracle)
+        self.engine.store.fold()
+        self.oracle.shadow.compare(self.engine.store)
 
     def _some_size(self, machine, shared):
         """The real size of an object depends on what else the process has done."""
@@ -175,7 +198,7 @@ class World:
             value = self.random.choice(small + usual)
             self.note(name, value)
             undo.enter_context(patch.object(module, name, value))
-        self.note(self.settings)
+        self.note(replace(self.settings, codec=self.blobs.codec and self.blobs.codec.name))
 
     def _boot(self):
         clock = self.clock
@@ -188,7 +211,9 @@ class World:
         self.note("boot", self.release)
         try:
             self.engine = Engine(self)
-        except Crash:  # opening a store may write to it
+        except (Crash, StoreFull):  # opening a store may write to it
+            if self.is_calm:
+                raise
             return
         if self._has_own_worker:
             self.workers.append(Worker(self, is_local=True))
@@ -241,11 +266,14 @@ class World:
         indexes.check(self.oracle)
 
     def _parties(self):
-        return [*self.workers, *self.clients]
+        return [*self.workers, *self.clients, *([self.engine.transfers] if self.engine else [])]
 
     def _disturb(self):
         random, clock = self.random, self.clock
-        remote = [party for party in self._parties() if party.wire and not party.is_local]
+        peers = *self.workers, *self.clients
+        remote = [party for party in peers if party.wire and not party.is_local]
+        if self.blobs.is_offloading and self.strikes("blob outage"):
+            self.blobs.go_down(random.choice([0.2, 3, 30]))
         if remote and self.strikes("broken connection"):
             random.choice(remote).wire.cut()
         if remote and self.strikes("partition"):
@@ -302,8 +330,21 @@ class World:
     def _drain(self):
         self.note("drain")
         self._settle(self._remains, self.clients[0].purge_all, "the store drains")
-        indexes.check(self.oracle)
-        indexes.check_empty(self.oracle)
+        if self.blobs.is_offloading:
+            self._settle(partial(self._blobs_left, False), lambda: None, "no blob is left")
+            for _ in range(2 * bool(self._blobs_left(True))):
+                self.clock.advance(strays.INTERVAL + 1)
+                until = self.clock.ticks() + _OPERATOR_LOOKS_EVERY
+                self._settle(partial(self._is_before, until), lambda: None, "time passes")
+            require(not self._blobs_left(True), "no stray blob is left", self._blobs_left(True))
+
+    def _is_before(self, time):
+        return self.clock.ticks() < time
+
+    def _blobs_left(self, with_strays):
+        deed = self.engine.loop.services.blob_io.deed
+        left = self.oracle.holdings.left((deed.owner, *deed.inherited), with_strays)
+        return left or self._leftovers()
 
     def _remains(self):
         return self._leftovers() or list(self.oracle.records)
