@@ -6,6 +6,7 @@ from durable_actors.model.values import ANY
 from durable_actors.runtime.tables.streams import Stream
 from tests.simulation import deploys
 from tests.simulation.violation import require
+from tests.simulation.workflows import unpadded
 
 _DURABLE = "answers follow their commit"
 _OWN = "a handle reaches only its own instance"
@@ -68,7 +69,7 @@ def _is_durable(oracle, request, answer):
         case requests.AskUpdate(key=key):
             return (key in histories.updates) == (answer.ending == "cut off")
         case requests.AskQuery():
-            known = holders.keys() | oracle.attempts.recorded.values()
+            known = set(map(unpadded, [*holders, *oracle.attempts.recorded.values()]))
             return answer.failure is None and known >= set(ANY.unpack(answer.value))
         case requests.ReadStream(requests.Ref(number), _, name, start) if number in oracle.records:
             if (first := Stream(oracle.tables, number, name).first) > start and answer.first:

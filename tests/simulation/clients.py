@@ -12,12 +12,13 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import name_of
 from durable_actors.model.timetable import Timetable
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.turn.room import NO_ROOM
 from durable_actors.workflow.names import Query, Update
 from durable_broker import Requester
 from tests.simulation import answers, programs
 from tests.simulation.blobs import SECRET
 from tests.simulation.network import Party
-from tests.simulation.workflows import CODE, REPEATABLE
+from tests.simulation.workflows import CODE, REPEATABLE, padding
 
 WISHES = {
     "start": 5,
@@ -53,6 +54,8 @@ class Client(Party):
         #: Every handle that it has had.
         self._handles = []
         self._is_stirred = False
+        #: It has been told that the store is full, since it last made room.
+        self._was_refused = False
 
     def next_due(self):
         return min(super().next_due(), 0 if self._is_stirred else math.inf)
@@ -89,6 +92,9 @@ class Client(Party):
         request = self.asked[ticket - 1]
         answer = self.world.blobs.plain(wire.decode_answer(request, payload))
         self.world.note("answer", ticket, answer)
+        if getattr(answer, "error", None) == "StoreFull" and "max_size" in answer.message:
+            self.world.events["refusal by a full store"] += 1
+            self._was_refused = True
         answers.check(self.world.oracle, self.world.release, request, answer)
 
     def wish(self, kind):
@@ -113,6 +119,8 @@ class Client(Party):
     def unstick(self):
         """Do what only an operator can for things to end."""
         oracle = self.world.oracle
+        if self.world.settings.max_size is not None:
+            self._make_room()
         for schedule in oracle.tables.schedules():
             self.ask(requests.DeleteSchedule(schedule.id))
         for number, record in oracle.records.items():
@@ -127,6 +135,26 @@ class Client(Party):
                         unread = oracle.histories.runs[number][-1].mailbox.unread
                         if len(unread) >= self.world.settings.max_unread_signals:
                             self.ask(requests.Terminate(ref, "its mailbox is full"))
+
+    def _make_room(self):
+        """As `StoreFull` advises: purge what is closed, and if nothing is, terminate something."""
+        oracle, was_refused, self._was_refused = self.world.oracle, self._was_refused, False
+        blocked = [number for number, each in oracle.records.items() if NO_ROOM in each.reason]
+        if not (blocked or was_refused or self.world.engine.loop.is_backing_off):
+            return
+        done = [number for number, each in oracle.records.items() if each.done_at is not None]
+        running = [number for number, each in oracle.records.items() if each.status.is_open]
+        for number in done:
+            self.ask(requests.Purge(oracle.handle(number)))
+        if running and not done:
+            number = self.world.random.choice(blocked or running)
+            self.ask(requests.Terminate(oracle.handle(number), "the store is full"))
+
+    def start_large(self):
+        """A store that has drained has room for this again."""
+        call = CODE["plain"]([["carry", padding(0, 200_000)], ["bulk", "result", 150_000]], "last")
+        call.used = True
+        self.ask(requests.Start([requests.NewInstance("last", call.name, call.arguments)], "fail"))
 
     def purge_all(self):
         """One at a time, or in bulk."""
@@ -145,9 +173,15 @@ class Client(Party):
     def _token(self):
         return f"t{self.world.random.getrandbits(48):x}"
 
+    def _padding(self):
+        random = self.world.random
+        if self.world.settings.max_size is None or random.random() < 0.6:
+            return ""
+        return padding(random.random(), random.choice(programs.SIZES) // 2)
+
     def _signal(self, name=None, key=None):
         world = self.world
-        token = SECRET + self._token()
+        token = SECRET + self._token() + self._padding()
         if key is not None and world.oracle.retention.expires_keys:
             token = REPEATABLE + token
         elif key is None and world.strikes("unfit signal"):
@@ -156,6 +190,8 @@ class Client(Party):
 
     def _call(self, program, name=None):
         random = self.world.random
+        if self.world.settings.max_size is not None:
+            program = [["carry", self._padding()], *programs.with_bulk(random, program)]
         definition = CODE[name or random.choice(programs.WORKFLOWS)]
         call = definition(program, SECRET + self._token())
         call.used = True

@@ -7,6 +7,7 @@ their arithmetic. So a history alone tells which variants can replay it, without
 from durable_actors.model import events
 from durable_actors.model.info import Status
 from durable_actors.model.values import ANY
+from durable_actors.runtime.turn.room import NO_ROOM
 from tests.simulation.blobs import OUTAGE
 from tests.simulation.violation import require
 
@@ -26,8 +27,8 @@ def may_block(run, release):
 
 
 def _is_hindered(reason):
-    """It is not the code that stands in the way. Such a block must end by itself."""
-    return OUTAGE in reason
+    """It is not the code that stands in the way. Such a block ends with its cause."""
+    return OUTAGE in reason or NO_ROOM in reason
 
 
 def on_update_completed(run, event):

@@ -5,8 +5,10 @@ import math
 from durable_actors.model.errors import StoreFull
 from durable_actors.runtime.tables.keys import BACKLOG
 from durable_actors.store.checksums import unseal
+from durable_actors.store.folder import DATA
 from durable_actors.store.layer import decode_layer
 from durable_actors.store.store import Store
+from tests.simulation.violation import require
 
 
 class Crash(BaseException):
@@ -23,7 +25,7 @@ class FaultyStore(Store):
         #: Every row that is written to a backlog, as its own commit may delete that too.
         self._backlog_rows = []
         self._committing = {}, []
-        super().__init__(world.path)
+        super().__init__(world.path, world.settings.max_size)
 
     def put(self, table, key, value):
         if value is not None and table.startswith(BACKLOG):
@@ -56,6 +58,8 @@ class FaultyStore(Store):
             world.note("failed", what)
             raise StoreFull("the simulated disk refused a write.")
         super()._transact(change, progress)
+        size, most = (world.path / DATA).stat().st_size, world.settings.max_size or math.inf
+        require(size <= most, "the file keeps to max_size", size)
         world.events[what] += 1
         if what == "commit":
             key = progress["last"].to_bytes(8)

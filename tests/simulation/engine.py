@@ -61,10 +61,12 @@ class Engine:
             workflows = sorted(loop.services.registry.workflows)
             loop.services.pacing.on_stuck(world.random.choice(workflows))
         loop.step()
-        if loop.commit(is_last):
+        if is_committed := loop.commit(is_last):
             if world.random.random() < _AUDITED:
                 self._audit()
             loop.act()
+        if not is_committed or loop.is_backing_off:
+            self.store.failed_at = world.clock.ticks()
         has_rested = began > self.store.failed_at + chores._LONGEST_REST + 1
         self._take_a_moment()
         opens_in = self.broker.time_to_wait()
@@ -91,6 +93,7 @@ class Engine:
             "parked": loop.services.overflow.depths(),
             "cache": [loop.cache.used] * bool(loop.cache.used),
             "waits": list(loop.services.pending.by_number),
+            "claims": list(loop.services.room.claims),
             "transfers": self.transfers.jobs,
             "requests": list(loop.requests),
             "actors": list(loop.cache.live),

@@ -12,6 +12,7 @@ from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import repeats
 from durable_actors.runtime.tables.keys import HISTORY_NAME, META, PENDING, RECORDS
 from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.turn.room import NO_ROOM
 from tests.simulation import deploys
 from tests.simulation.attempts import Attempts
 from tests.simulation.blobs import OUTAGE
@@ -130,6 +131,7 @@ class Oracle:
     def _check_record(self, number, before, record):
         run, counts = self.histories.runs[number][-1], self._world.events
         counts["block by an outage"] += OUTAGE in record.reason
+        counts["block for lack of room"] += NO_ROOM in record.reason
         deploys.check_record(run, self._world.release, before, record)
         is_told = (UNDO_TAG in record.tags) == run.undos.deserve_tag(record.status)
         require(is_told, "no undo is lost in silence", sorted(run.undos.left), record)

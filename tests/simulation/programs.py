@@ -10,6 +10,9 @@ SIGNALS = [*["a", "b", "handled", "handled"] * 3, "fatal"]
 
 #: The depth and width of a tree of children.
 _TREES = [(4, 1), (14, 1), (1, 5), (1, 18), (3, 2)]
+#: The sizes of large values, for a store of 2 MiB. The last never fits.
+SIZES = [*[3_000, 40_000, 40_000, 150_000, 150_000, 400_000] * 3, 1_100_000]
+_BULKS = ["result", "result", "arguments", "child", "signal", "item"]
 _SECONDS = [0, 0.1, 1, 4, 15]
 _LEAVES = {
     "call": 12,
@@ -50,6 +53,13 @@ def tree(random):
     ]
     options = _some(random, on_parent_close=["abandon", "terminate"], cleanup_timeout=[0.5])
     return [["tree", *random.choice(_TREES), leaf, options]]
+
+
+def with_bulk(random, program):
+    for _ in range(random.randint(0, 3)):
+        bulk = ["bulk", random.choice(_BULKS), random.choice(SIZES)]
+        program.insert(random.randrange(len(program)), bulk)
+    return program
 
 
 def _consumer(random, runs):

@@ -16,6 +16,7 @@ from tests.simulation.violation import require
 from tests.simulation.workflows import CODE, CONCURRENCY, RATE, UNDO, Planned, label_of
 
 _LANES = {"free": lanes.SHORT, "rated": lanes.SHORT, "careful": lanes.LONG, "limited": lanes.LONG}
+_LANES |= {"bulky": lanes.SHORT}
 _LIMITS = {"limited": (CONCURRENCY, None), "rated": (None, RATE)}
 _CANCELLED = Failure.of(TaskCancelled("the activity was cancelled"))
 _OUTAGE = Failure.of(Planned("the service is down"))

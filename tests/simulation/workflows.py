@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from random import Random
 from typing import NamedTuple
 
 from durable_actors import (
@@ -24,6 +25,8 @@ ALARM = "alarm"
 FATAL = "fatal"
 #: How the value of a signal begins whose key may expire before it is sent again.
 REPEATABLE = "again "
+#: What follows it in a value is only there to take room.
+PADDING = "|"
 #: How the marks begin that tell of an undo's registration, and of its discarding.
 UNDO, DISCARDED = "undo ", "discarded "
 #: The sites at which a release may have a bug, with the mistake that it makes there.
@@ -78,6 +81,19 @@ def rated(seconds, failures, label=""):
     return _work(seconds, failures)
 
 
+def padding(seed, size):
+    return PADDING + Random(seed).randbytes(size // 2).hex()
+
+
+def unpadded(token):
+    return token.partition(PADDING)[0] if isinstance(token, str) else token
+
+
+@activity
+def bulky(size, pad, label=""):
+    return _work(0.2, 0) + padding(current_activity().key, size)
+
+
 def _define(code, variant):
     """The workflows, by name. The constants that they close over count as their source."""
     bug, amount = variant
@@ -103,7 +119,7 @@ def _define(code, variant):
 
 def code_of(release):
     """All definitions by name, given a `Variant` for each workflow. They call only each other."""
-    code = {each.name: each for each in (free, careful, limited, rated)}
+    code = {each.name: each for each in (free, careful, limited, rated, bulky)}
     defined = {variant: _define(code, variant) for variant in set(release.values())}
     code.update((name, defined[variant][name]) for name, variant in release.items())
     return code
@@ -183,6 +199,7 @@ class Interpreter:
             self.ctx.publish(ALARM, what)
 
     def see(self, token):
+        token = unpadded(token)
         is_new = token not in self.seen or str(token).startswith(REPEATABLE)
         self.expect(is_new, f"the workflow saw {token} twice")
         self.seen.append(token)
@@ -224,6 +241,24 @@ class Interpreter:
         program = [["tree", depth - 1, width, leaf, options]] if depth > 1 else leaf
         child = ["child", "plain", program, options]
         await self.ctx.gather(*(self.start(child) for _ in range(width)))
+
+    async def do_carry(self, pad):
+        """It only makes its program large."""
+
+    async def do_bulk(self, kind, size):
+        """Write a large value. Those of one size are alike, so some are stored as deltas."""
+        ctx, pad = self.ctx, padding(size, size)
+        match kind:
+            case "result":
+                self.see(await ctx.call(bulky(size, "")))
+            case "arguments":
+                await ctx.call(bulky(0, pad), queue_timeout=ctx.random.choice([None, 10]))
+            case "child":
+                await self.do_child("plain", [["carry", pad], ["sleep", 1]], {})
+            case "signal":
+                await ctx.send(ctx.random.choice([ctx.instance_id, "i0"]), "a", self.token() + pad)
+            case "item":
+                ctx.publish("out", self.token() + pad)
 
     async def do_sleep(self, seconds):
         await self.ctx.sleep(seconds)

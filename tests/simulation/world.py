@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from unittest.mock import patch
 
 from durable_actors.model.errors import StoreFull
 from durable_actors.model.info import Status
-from durable_actors.model.settings import Retention, Settings
+from durable_actors.model.settings import MIN_STORE_BYTES, Retention, Settings
 from durable_actors.runtime.background import chores, code_check, strays
 from durable_actors.runtime.hosting import cache
 from durable_actors.runtime.instances import instance, purging, signals
@@ -41,6 +42,7 @@ _STORM_STEPS = 300
 #: Far more than the longest program needs, with every back-off at its cap.
 _CALM_SECONDS, _CALM_ROUNDS = 5_000, 20_000
 _OPERATOR_LOOKS_EVERY = 15
+_PADDING = re.compile(r"\|[0-9a-f]{100,}")
 
 #: The chance of each fault where it can happen. A seed scales each, often to nothing, because
 #: some states are reached only in the absence of certain faults.
@@ -71,7 +73,7 @@ _CHANCES = {
     "boot in the future": 0.08,
 }
 #: What only some seeds have.
-_FEATURES = ["codec"]
+_FEATURES = ["codec", "max_size"]
 STRESSES = [*_CHANCES, *WISHES, *_FEATURES]
 
 
@@ -91,6 +93,7 @@ class World:
         self.blobs = Blobs(self)
         self.settings = Settings(
             codec=self.blobs.codec,
+            max_size=MIN_STORE_BYTES if self.draws("max_size", 0.15) else None,
             keep_runs=choice([1, 3]),
             cache_size=choice([0, 2, 100, None]),
             cache_memory=choice([0, 20_000, Settings.cache_memory, Settings.cache_memory]),
@@ -123,6 +126,7 @@ class World:
     def note(self, *facts):
         if self._trace is not None:
             line = f"{self.clock.ticks():9.4f} " + " ".join(map(str, facts))
+            line = _PADDING.sub("|...", line.replace(str(self.path), "STORE"))
             self._digest.update(line.encode())
             self._trace(line)
 
@@ -330,6 +334,13 @@ class World:
     def _drain(self):
         self.note("drain")
         self._settle(self._remains, self.clients[0].purge_all, "the store drains")
+        if self.settings.max_size is not None:
+            count = len(self.oracle.histories.runs)
+            self.clients[0].start_large()
+            self._settle(self._leftovers, lambda: None, "a drained store has room")
+            new = [runs[-1].closed.ending for runs in self.oracle.histories.runs.values()][count:]
+            require(new == ["completed"], "a drained store has room", new)
+            self._settle(self._remains, self.clients[0].purge_all, "the store drains")
         if self.blobs.is_offloading:
             self._settle(partial(self._blobs_left, False), lambda: None, "no blob is left")
             for _ in range(2 * bool(self._blobs_left(True))):
