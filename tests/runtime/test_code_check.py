@@ -7,11 +7,12 @@ from random import Random
 
 import pytest
 
-from durable_actors import Blocked, Engine, activity, workflow
+from durable_actors import Blocked, Engine, StoreFull, activity, workflow
 from durable_actors.codecs import Offload
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.background import chores, sources
+from durable_actors.store.store import Store
 from durable_actors.testing.clock import VirtualClock
 from durable_actors.testing.stage import Stage
 from durable_actors.workflow.registry import Registry
@@ -79,6 +80,24 @@ def test_a_deploy_shows_what_it_blocks_and_a_rollback_unblocks(store, open_engin
     until(lambda: engine.status().instances["running"] == 6)
     engine.get("order-1").send("go")
     assert engine.get("order-1").result() == 1
+
+
+def test_code_that_ran_while_the_check_rested_counts_as_a_deploy(store, monkeypatch):
+    fill(store, 0, version(1))
+    commit, refusals = Store.commit, [StoreFull("the disk is full.")]
+
+    def failing_once(store, *arguments):
+        if refusals:
+            store.rollback()
+            raise refusals.pop()
+        commit(store, *arguments)
+
+    monkeypatch.setattr(Store, "commit", failing_once)
+    with Engine(store, [echo, other := version(2)]) as engine:
+        until(lambda: not refusals and not engine.status().is_full)
+        waiting_on(engine.start(other(), id="a"), "signal")
+    work(store, version(1))
+    assert statuses(store) == {"a": "blocked"}
 
 
 def test_unchanged_code_is_not_replayed_and_writes_nothing(store):

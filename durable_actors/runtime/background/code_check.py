@@ -64,6 +64,7 @@ class CodeCheck:
         self._stored_at = 0.0
         #: The numbers that come next, last first. One stays until `next` has passed it.
         self._page: list[int] = []
+        self._digests: dict[str, bytes] | None = None
 
     def __str__(self) -> str:
         return f"instance {self._trial.record.id!r}" if self._trial else "a workflow"
@@ -71,10 +72,14 @@ class CodeCheck:
     def due(self) -> float:
         return 0.0 if self._progress is None or self._progress.next else math.inf
 
-    def work(self, has_time: Callable[[], bool]) -> None:
+    def note_code(self) -> None:
+        """Each commit must follow this, so that the store knows of all code that has run on it."""
         if self._progress is None:
             self._progress = self._begin()
-            return
+
+    def work(self, has_time: Callable[[], bool]) -> None:
+        if self._progress is None:
+            return self.note_code()
         progress = self._progress
         if self._trial is not None and not self._is_as_it_was(self._trial):
             self._drop_trial()  # and it is looked at afresh
@@ -101,7 +106,8 @@ class CodeCheck:
             )
 
     def _begin(self) -> _Progress:
-        tables, digests = self._services.tables, sources.digests(self._services.registry)
+        digests = self._digests = self._digests or sources.digests(self._services.registry)
+        tables = self._services.tables
         data = tables.cursor(_CURSOR)
         known = msgspec.msgpack.decode(data, type=_Progress) if data else _Progress({}, None, 1)
         self._stored_at = self._services.batch.now.uptime

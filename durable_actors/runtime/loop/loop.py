@@ -151,7 +151,8 @@ class Loop:
         self._routed: list[Asked] = []
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
-        chores: list[Chore] = [CodeCheck(self.cache), Scrub(services)]
+        self._code_check = CodeCheck(self.cache)
+        chores: list[Chore] = [self._code_check, Scrub(services)]
         if services.blob_io is not None:
             chores.append(Strays(services, services.blob_io))
         self._background = Background(chores, lambda: self._clock.read().uptime)
@@ -287,6 +288,8 @@ class Loop:
             self._discard_unused(routed, services.blob_io)
         if self._store.has_changes or self._clock.has_stepped or is_last:
             began = self._clock.elapsed() if services.settings.interceptors else None
+            if not services.is_offline:
+                self._code_check.note_code()
             try:
                 services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
                 self._store.commit(services.room.urgency)
