@@ -4,6 +4,7 @@ import pytest
 
 from durable_actors import Engine, maintenance
 from durable_actors.runtime.background import chores, strays
+from durable_actors.store import blobs as blob_files
 from tests.codecs.sample import CODE, files
 from tests.codecs.test_copies import begin, finish
 from tests.runtime.conftest import clock  # noqa: F401
@@ -52,6 +53,24 @@ def test_a_stray_goes_at_the_second_look_even_across_a_restart(
         a_day_passes(engine)
         until(lambda: set(files(blobs)) == kept)
     finish(store, codec)
+
+
+def test_what_an_engine_left_goes_once_blobs_can_be_listed(store, blobs, codec, monkeypatch):
+    with Engine(store, CODE, codec=codec) as engine:
+        engine._parts.driver.loop.services.blob_io.codec.put(b"of a step that was not recorded")
+    list_blobs, outages = type(codec).list_blobs, [ConnectionError("down")] * 2
+
+    def flaky(codec):
+        if outages:
+            raise outages.pop()
+        return list_blobs(codec)
+
+    monkeypatch.setattr(type(codec), "list_blobs", flaky)
+    monkeypatch.setattr(strays, "FIRST_RETRY", 0.01)
+    monkeypatch.setattr(blob_files, "new_maker", lambda owner: owner + blob_files.ENGINE_MARK + "x")
+    assert files(blobs)
+    with Engine(store, CODE, codec=codec):
+        until(lambda: not files(blobs))
 
 
 def test_a_restored_store_clears_up_after_the_one_that_it_replaced(

@@ -28,6 +28,8 @@ INTERVAL = 24 * 3600.0
 _MOST_SUSPECTS = 10_000
 #: How many of an earlier engine's blobs are looked up in one slice.
 _PAGE = 500
+#: A first look that fails is tried again after this long, and then after twice as long each time.
+FIRST_RETRY = 10.0
 _NAME = "strays"
 
 log = logging.getLogger("durable_actors.engine")
@@ -47,25 +49,31 @@ class Strays:
         can_list = homes.names_blobs(blob_io.codec)
         self._owners = (deed.owner, *deed.inherited) if deed and can_list else ()
         self._is_first_look = True
+        self._first_look_at, self._retry_after = 0.0, FIRST_RETRY
         self.roll_back()
 
     def roll_back(self) -> None:
         data = self._tables.cursor(_NAME)
         self._cursor = msgspec.msgpack.decode(data, type=_Cursor) if data else _Cursor()
-        self._listing: Future[list[str]] | None = None
+        self._listing: Future[list[str] | None] | None = None
         self._suspects: set[str] = set()
 
     def due(self) -> float:
         is_waiting = self._listing is not None and not self._listing.done()
         if is_waiting or not self._owners:
             return math.inf
-        return 0 if self._is_first_look else self._cursor.due
+        return self._first_look_at if self._is_first_look else self._cursor.due
 
     def work(self, has_time: Callable[[], bool]) -> None:
         if self._listing is None:
             self._listing = self._blob_io.start(None, self._list)
             return
         references = self._listing.result()
+        if self._is_first_look and references is None:
+            self._first_look_at = self._services.batch.now.uptime + self._retry_after
+            self._retry_after, self._listing = min(2 * self._retry_after, INTERVAL), None
+            return
+        references = references or []
         if self._is_first_look:
             self._blob_io.release(references[-_PAGE:])
             del references[-_PAGE:]
@@ -80,12 +88,12 @@ class Strays:
         self._tables.put_cursor(_NAME, msgspec.msgpack.encode(cursor))
         self._cursor, self._listing, self._suspects = cursor, None, set()
 
-    def _list(self) -> list[str]:
+    def _list(self) -> list[str] | None:
         try:
             found = homes.list_blobs(self._blob_io.codec)
         except Exception as error:
             log.warning("blobs cannot be listed, so unused ones stay: %s", printable(str(error)))
-            return []
+            return None
         if self._is_first_look:
             engines, own = self._blob_io.home.owner + blobs.ENGINE_MARK, self._blob_io.maker
             return [each for each in found if each.startswith(engines) and not each.startswith(own)]
