@@ -13,6 +13,7 @@ from durable_actors import (
     Engine,
     Retention,
     Retry,
+    StoreFull,
     activity,
     workflow,
 )
@@ -407,3 +408,23 @@ def test_purging_a_parent_does_not_rewrite_a_row_for_each_child(open_engine, rec
     assert max(records) < 4_000
     engine = open_engine(*CODE, retention=Retention(count=0))
     until(lambda: not counts(engine))
+
+
+def test_an_instance_whose_start_was_refused_keeps_no_claim(open_engine, monkeypatch):
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    claims, commit = engine._parts.driver.loop.services.room.claims, Store.commit
+    blocked(first := engine.start(by_close(3 * MIB)))
+
+    def failing(store, *arguments):
+        if len(claims) > 1:
+            monkeypatch.setattr(Store, "commit", commit)
+            store.rollback()
+            store.refused_cost = 0
+            raise StoreFull("the disk has refused a write.")
+        commit(store, *arguments)
+
+    monkeypatch.setattr(Store, "commit", failing)
+    with pytest.raises(StoreFull):
+        engine.start(by_close(3 * MIB))
+    first.terminate()
+    until(lambda: not claims)
