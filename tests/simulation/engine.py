@@ -73,6 +73,7 @@ class Engine:
         wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
         self._wakes_at = world.clock.ticks() + wait
         is_asleep = wait > 0 and not (self.transfers.jobs or self.broker._is_woken)
+        is_asleep &= not loop.services.room.claims
         if is_asleep and has_rested and loop.services.pacing.earliest() == math.inf:
             deploys.check_statuses(world.oracle, world.release)
             world.oracle.retention.check_none_is_overdue()

@@ -22,7 +22,7 @@ from durable_actors.runtime.instances import instance, purging, signals
 from durable_actors.runtime.loop import expiry, loop
 from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.turn import alarms, outbox, overflow, pacing
-from durable_actors.store import fold, store
+from durable_actors.store import blobs, fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
 from tests.simulation.backups import Backups
@@ -149,6 +149,7 @@ class World:
             undo.enter_context(patch.object(instance, "deep_size", self._some_size))
             entropy = Random(self.random.getrandbits(64))  # for salts, and the names of blobs
             undo.enter_context(patch.object(os, "urandom", entropy.randbytes))
+            undo.enter_context(patch.object(blobs, "new_maker", self._new_maker))
             undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             undo.callback(lambda: self.engine and self.engine.stop())
@@ -167,6 +168,10 @@ class World:
         indexes.check(self.oracle)
         self.engine.store.fold()
         self.oracle.shadow.compare(self.engine.store)
+
+    def _new_maker(self, owner):
+        """Two engines may draw the same mark, and a blob would then wait for the daily look."""
+        return f"{owner}{blobs.ENGINE_MARK}{self.boots:03x}"
 
     def _some_size(self, machine, shared):
         """The real size of an object depends on what else the process has done."""
