@@ -31,7 +31,7 @@ class Blobs:
         self._down_until, self._is_spared = 0.0, False
         self._plain = {}
         choice = world.random.choice
-        is_used = "blob outage" in world.stress or world.draws("codec", 0.3)
+        is_used = "blob outage" in world.stress or world.draws("codec", 0.25)
         threshold = choice([12, 30, 200, None]) if is_used else None
         self.is_encrypted = is_used and (threshold is None or choice([True, False]))
         self.is_offloading = threshold is not None

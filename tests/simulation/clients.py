@@ -23,6 +23,7 @@ from tests.simulation.workflows import CODE, REPEATABLE, padding
 WISHES = {
     "start": 5,
     "tree": 0.25,
+    "fill": 0.4,
     "replace": 2,
     "send": 6,
     "send_many": 3,
@@ -101,6 +102,8 @@ class Client(Party):
         """Ask for something, mostly of an instance that it could apply to."""
         random, oracle = self.world.random, self.world.oracle
         records = oracle.records
+        if kind == "fill":
+            return self._fill()
         makers = {"schedule": self._schedule, "replace": self._replace, "tree": self._tree}
         if kind in ("start", *makers) or not records:
             return self.ask(makers.get(kind, self._start)())
@@ -152,9 +155,8 @@ class Client(Party):
 
     def start_large(self):
         """A store that has drained has room for this again."""
-        call = CODE["plain"]([["carry", padding(0, 200_000)], ["bulk", "result", 150_000]], "last")
-        call.used = True
-        self.ask(requests.Start([requests.NewInstance("last", call.name, call.arguments)], "fail"))
+        call = self._pack([["carry", padding(0, 200_000)], ["bulk", "result", 150_000]])
+        self.ask(requests.Start([requests.NewInstance("last", *call)], "fail"))
 
     def purge_all(self):
         """One at a time, or in bulk."""
@@ -192,7 +194,10 @@ class Client(Party):
         random = self.world.random
         if self.world.settings.max_size is not None:
             program = [["carry", self._padding()], *programs.with_bulk(random, program)]
-        definition = CODE[name or random.choice(programs.WORKFLOWS)]
+        return self._pack(program, name or random.choice(programs.WORKFLOWS))
+
+    def _pack(self, program, name="plain"):
+        definition = CODE[name]
         call = definition(program, SECRET + self._token())
         call.used = True
         return call.name, call.arguments
@@ -211,6 +216,16 @@ class Client(Party):
         if len(ids) == 1 and random.random() < 0.3:
             request.signal = self._signal()
         return request
+
+    def _fill(self):
+        """Start instances that each write far more than they were admitted with."""
+        random = self.world.random
+        if self.world.settings.max_size is None:
+            return self.ask(self._start())
+        bulk = ["bulk", random.choice(programs.BULKS), random.choice([12_000, 60_000])]
+        program = [["sleep", 1], *[bulk] * 6, ["receive", "rare", None]]
+        news = [requests.NewInstance(self._token(), *self._pack(program)) for _ in range(5)]
+        return self.ask(requests.Start(news, "fail"))
 
     def _tree(self):
         call = self._call(programs.tree(self.world.random))

@@ -66,6 +66,7 @@ class Engine:
                 self._audit()
             loop.act()
         if not is_committed or loop.is_backing_off:
+            world.events["rest in a full store"] += world.is_calm and loop.is_backing_off
             self.store.failed_at = world.clock.ticks()
         has_rested = began > self.store.failed_at + chores._LONGEST_REST + 1
         self._take_a_moment()

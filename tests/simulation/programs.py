@@ -12,7 +12,7 @@ SIGNALS = [*["a", "b", "handled", "handled"] * 3, "fatal"]
 _TREES = [(4, 1), (14, 1), (1, 5), (1, 18), (3, 2)]
 #: The sizes of large values, for a store of 2 MiB. The last never fits.
 SIZES = [*[3_000, 40_000, 40_000, 150_000, 150_000, 400_000] * 3, 1_100_000]
-_BULKS = ["result", "result", "arguments", "child", "signal", "item"]
+BULKS = ["result", "result", "arguments", "child", "signal", "item"]
 _SECONDS = [0, 0.1, 1, 4, 15]
 _LEAVES = {
     "call": 12,
@@ -57,7 +57,7 @@ def tree(random):
 
 def with_bulk(random, program):
     for _ in range(random.randint(0, 3)):
-        bulk = ["bulk", random.choice(_BULKS), random.choice(SIZES)]
+        bulk = ["bulk", random.choice(BULKS), random.choice(SIZES)]
         program.insert(random.randrange(len(program)), bulk)
     return program
 

@@ -33,6 +33,7 @@ from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.effects import PutTask
 from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
+from durable_actors.runtime.turn.room import Review, StoreRoom
 from durable_actors.store.store import Store
 from durable_actors.workflow import bugs, replay
 from durable_actors.workflow.machine import closing
@@ -48,18 +49,25 @@ from tests.simulation.world import World
 pytestmark = pytest.mark.no_audit
 
 
-@pytest.mark.parametrize("seed", [*range(50), 111072])
+@pytest.mark.parametrize("seed", range(36))
 def test_the_guarantees_hold_under_faults(seed):
     World(seed).run()
 
 
+@pytest.mark.parametrize("stress", ["tree", "codec", "blob outage", "max_size"])
+def test_the_guarantees_hold_with_each_feature(stress):
+    World(0, stress=[stress]).run()
+
+
 def test_a_seed_gives_the_same_run_in_any_process():
-    seeds = range(4)
-    here = "".join(f"{seed} {World(seed, lambda line: None).run().digest}\n" for seed in seeds)
+    seeds, stress = range(3), ["codec", "max_size"]
+    worlds = {seed: World(seed, lambda line: None, stress) for seed in seeds}
+    here = "".join(f"{seed} {world.run().digest}\n" for seed, world in worlds.items())
+    arguments = ["--seed", *map(str, seeds), "--stress", *stress]
     assert len(set(here.split()[1::2])) == len(seeds)
     for hash_seed in ("1", "2"):
         there = subprocess.check_output(
-            [sys.executable, "-m", "tests.simulation", "--seed", *map(str, seeds)],
+            [sys.executable, "-m", "tests.simulation", *arguments],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"PYTHONHASHSEED": hash_seed},
             text=True,
@@ -135,7 +143,7 @@ def test_a_planted_fault_is_found(plant, checks, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation) as found:
         for seed in range(300):
-            World(seed).run()
+            World(seed, is_lean=True).run()
     assert found.value.check in checks
 
 
@@ -317,6 +325,20 @@ def backlog_is_not_encrypted(monkeypatch):
     monkeypatch.setattr(Pipeline, "write", open_write)
 
 
+def claims_are_never_reviewed(monkeypatch):
+    def idle(room):
+        room.due = math.inf
+        return Review([], [], False)
+
+    monkeypatch.setattr(StoreRoom, "review", idle)
+
+
+def purge_needs_room(monkeypatch):
+    """Then a store that has filled can never be emptied."""
+    for request in (requests.Purge, requests.Terminate):
+        monkeypatch.setattr(request, "traits", requests.Pause.traits)
+
+
 _SIGNALS = ["send", "send_many"]
 _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
 
@@ -354,12 +376,15 @@ _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
         (strays_stay, ["codec", "broken connection"], "no stray blob is left"),
         (outage_blocks_for_ever, ["blob outage"], "everything finishes"),
         (backlog_is_not_encrypted, ["codec", *_SIGNALS], "what is private is encrypted"),
+        (claims_are_never_reviewed, ["max_size"], "everything finishes"),
+        (purge_needs_room, ["max_size", "fill"], "everything finishes"),
     ],
 )
 def test_a_planted_fault_is_found_by_its_own_check(plant, stress, check, monkeypatch):
     """These faults do harm of several kinds, so other checks may come first on other seeds."""
     plant(monkeypatch)
-    assert any(failed_check(World(seed, stress=stress)) == check for seed in range(300))
+    worlds = (World(seed, stress=stress, is_lean=True) for seed in range(300))
+    assert check in map(failed_check, worlds)
 
 
 def failed_check(world):

@@ -37,6 +37,8 @@ BUGS = {
     "end of signal handler": lambda: [].pop(),
     "update handler": lambda: 1 / 0,
 }
+#: These set aside what is not a text.
+_TYPED = {name: Signal(name, str) for name in ("a", "b", "rare", "handled")}
 
 
 class Variant(NamedTuple):
@@ -154,7 +156,7 @@ class Interpreter:
 
     async def main(self, program):
         ctx = self.ctx
-        ctx.on_signal("handled", self.on_signal)
+        ctx.on_signal(_TYPED["handled"], self.on_signal)
         ctx.on_signal(FATAL, self.on_fatal)
         ctx.on_query("seen", lambda: self.seen)
         ctx.on_update("update", self.on_update, validate=lambda token, is_valid: is_valid)
@@ -167,7 +169,7 @@ class Interpreter:
         await self.block(program)
         self.reach("branch")
 
-    async def on_signal(self, token: str):
+    async def on_signal(self, token):
         self.reach("signal handler")
         self.see(token)
         self.handled += 1
@@ -246,8 +248,8 @@ class Interpreter:
         """It only makes its program large."""
 
     async def do_bulk(self, kind, size):
-        """Write a large value. Those of one size are alike, so some are stored as deltas."""
-        ctx, pad = self.ctx, padding(size, size)
+        """Write a large value. Some are alike, and so are stored as deltas."""
+        ctx, pad = self.ctx, padding(self.ctx.random.randrange(4), size)
         match kind:
             case "result":
                 self.see(await ctx.call(bulky(size, "")))
@@ -267,9 +269,9 @@ class Interpreter:
         await self.ctx.sleep_until(self.ctx.now() + timedelta(seconds=seconds))
 
     async def do_receive(self, name, timeout):
-        """This sets aside what is not a text. A receive that `start` makes takes anything."""
+        """A receive that `start` makes has no type, and so takes what this one sets aside."""
         with suppress(TimedOut):
-            self.see(await self.ctx.receive(Signal(name, str), timeout))
+            self.see(await self.ctx.receive(_TYPED[name], timeout))
 
     async def do_wait_until(self, timeout):
         before = self.handled

@@ -84,16 +84,19 @@ def _draw_retention(random):
 
 
 class World:
-    def __init__(self, seed, trace=None, stress=()):
-        """The faults and wishes that are named in `stress` come often, whatever the seed."""
+    def __init__(self, seed, trace=None, stress=(), is_lean=False):
+        """The faults and wishes that are named in `stress` come often, whatever the seed.
+
+        A lean world has trees, a codec or `max_size` only if they are named, and so is quicker.
+        """
         self.random = random = Random(seed)
         choice = random.choice
         self.clock = FaultyClock(1_800_000_000.0)
-        self.stress = stress
+        self.stress, self._is_lean = stress, is_lean
         self.blobs = Blobs(self)
         self.settings = Settings(
             codec=self.blobs.codec,
-            max_size=MIN_STORE_BYTES if self.draws("max_size", 0.15) else None,
+            max_size=MIN_STORE_BYTES if self.draws("max_size", 0.1) else None,
             keep_runs=choice([1, 3]),
             cache_size=choice([0, 2, 100, None]),
             cache_memory=choice([0, 20_000, Settings.cache_memory, Settings.cache_memory]),
@@ -115,6 +118,7 @@ class World:
             for usual in (_CHANCES, WISHES)
         )
         self._wishes["start"] = WISHES["start"]
+        self._wishes["tree"] *= self.draws("tree", 0.7)
         self._has_own_worker = choice([True, False])
         self._trace, self._digest = trace, blake2b(digest_size=8)
 
@@ -131,7 +135,7 @@ class World:
             self._trace(line)
 
     def draws(self, feature, chance):
-        return feature in self.stress or self.random.random() < chance
+        return feature in self.stress or (self.random.random() < chance and not self._is_lean)
 
     def strikes(self, kind, name=None):
         if self.is_calm or self.random.random() >= self._chances[kind]:
