@@ -6,7 +6,11 @@ One seed decides everything: the settings, the programs, the order of events and
 Among the faults are deploys of buggy code (`releases.py`), and restores of the store while workers
 and clients live on (`backups.py`). A restore takes the oracle back too, all but `Outside`.
 
+Some seeds have a codec with a blob store that fails (`blobs.py`), a `max_size` that large values
+fill, or trees of children. Every seed ends by purging all, after which no row or blob may be left.
+
     python -m tests.simulation --minutes 30
     python -m tests.simulation --seed 17 --trace
     python -m tests.simulation --stress deploy update
+    python -m tests.simulation --stress codec max_size tree
 """

@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 
 from durable_actors.model import requests
 from durable_actors.model.payloads import outages
+from durable_actors.model.settings import MIN_STORE_BYTES
 from durable_actors.runtime import clock
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.background.strays import Strays
@@ -34,6 +35,7 @@ from durable_actors.runtime.turn.effects import PutTask
 from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.room import Review, StoreRoom
+from durable_actors.store.space import Space
 from durable_actors.store.store import Store
 from durable_actors.workflow import bugs, replay
 from durable_actors.workflow.machine import closing
@@ -123,7 +125,7 @@ def fold_that_trims_too_early(monkeypatch):
 
     def impatient(store):
         if (fold := store._fold) is not None and store._head.folded < fold.last_record:
-            store._write(lambda txn: fold.trim(txn, store._journal), folded=fold.last_record)
+            store._trim(fold.last_record)
         fold_slice(store)
 
     monkeypatch.setattr(Store, "fold_slice", impatient)
@@ -133,8 +135,6 @@ def fold_that_trims_too_early(monkeypatch):
     ("plant", "checks"),
     [
         (dispatch_before_commit, {"dispatch follows its commit"}),
-        (no_fencing, {"only a failure spends an attempt"}),
-        (no_rollback_of_live_state, {"histories have no gaps", "replay equals live"}),
         (lost_receipts, {"a repeated request is harmless", "a signal is applied once"}),
         (fold_that_trims_too_early, {"the store keeps what it committed"}),
     ],
@@ -333,19 +333,19 @@ def claims_are_never_reviewed(monkeypatch):
     monkeypatch.setattr(StoreRoom, "review", idle)
 
 
-def purge_needs_room(monkeypatch):
-    """Then a store that has filled can never be emptied."""
-    for request in (requests.Purge, requests.Terminate):
-        monkeypatch.setattr(request, "traits", requests.Pause.traits)
+def max_size_is_ignored(monkeypatch):
+    monkeypatch.setattr(Space, "limit", 2 * MIN_STORE_BYTES)
 
 
-_SIGNALS = ["send", "send_many"]
+_SIGNALS = ["send", "send_many", "small bounds"]
 _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
 
 
 @pytest.mark.parametrize(
     ("plant", "stress", "check"),
     [
+        (no_fencing, ["partition", "slow disk"], "only a failure spends an attempt"),
+        (no_rollback_of_live_state, ["full disk"], "histories have no gaps"),
         (bugs_fail, _DEPLOYS, "a bug fails no instance"),
         (bugs_fail, _DEPLOYS, "a bug runs no undo"),
         (handler_bug_eats_signal, [*_DEPLOYS, "send"], "a bug consumes no signal"),
@@ -357,7 +357,7 @@ _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
         (task_ids_by_number_alone_and_no_claim_judged, _RESTORES, "results are fenced"),
         (handles_by_number_alone, _RESTORES, "a handle reaches only its own instance"),
         (replacement_drops_signals, ["replace"], "a replacement inherits unread signals"),
-        (signal_key_ignored_by_replace, ["replace"], "a signal is applied once"),
+        (signal_key_ignored_by_replace, ["replace", "terminate"], "a signal is applied once"),
         (redriven_undo_gets_new_key, ["failed undo"], "an undo keeps its key"),
         (failed_undo_is_forgotten, ["failed undo"], "no undo is lost in silence"),
         (any_downtime_is_believed, ["boot in the future"], "a wrong clock ends no wait"),
@@ -366,18 +366,18 @@ _DEPLOYS, _RESTORES = ["deploy"], ["backup", "restore", "wipe"]
         (taken_signal_stays_in_backlog, _SIGNALS, "a taken signal leaves the backlog"),
         (backlog_skips_a_signal, _SIGNALS, "signals keep their order"),
         (batch_loses_its_last_signal, _SIGNALS, "a batch of signals arrives whole"),
-        (parked_call_is_never_refilled, ["start"], "everything finishes"),
-        (key_expires_early, _SIGNALS, "no key expires early"),
+        (parked_call_is_never_refilled, ["start", "small bounds"], "everything finishes"),
+        (key_expires_early, [*_SIGNALS, "key retention"], "no key expires early"),
         (key_is_not_queued_to_expire, _SIGNALS, "what can expire is queued"),
         (closed_parent_stops_no_child, ["tree", "terminate"], "children stop with their parent"),
         (purge_leaves_the_backlog, _SIGNALS, "a purge leaves nothing"),
         (backlog_holds_no_blobs, ["codec", *_SIGNALS], "no blob that is needed is missing"),
         (trash_is_forgotten, ["codec"], "no blob is left"),
-        (strays_stay, ["codec", "broken connection"], "no stray blob is left"),
+        (strays_stay, ["codec", "broken connection", "worker death"], "no stray blob is left"),
         (outage_blocks_for_ever, ["blob outage"], "everything finishes"),
         (backlog_is_not_encrypted, ["codec", *_SIGNALS], "what is private is encrypted"),
         (claims_are_never_reviewed, ["max_size"], "everything finishes"),
-        (purge_needs_room, ["max_size", "fill"], "everything finishes"),
+        (max_size_is_ignored, ["max_size", "fill"], "the file keeps to max_size"),
     ],
 )
 def test_a_planted_fault_is_found_by_its_own_check(plant, stress, check, monkeypatch):

@@ -73,13 +73,14 @@ _CHANCES = {
     "boot in the future": 0.08,
 }
 #: What only some seeds have.
-_FEATURES = ["codec", "max_size"]
+_FEATURES = ["codec", "max_size", "key retention", "small bounds"]
 STRESSES = [*_CHANCES, *WISHES, *_FEATURES]
 
 
-def _draw_retention(random):
+def _draw_retention(random, stress):
     given = random.choice([{}, {}, {}, {"age": 3}, {"count": 1}])
     given |= random.choice([{}, {}, {"keys": 2}, {"streams": 2}, {"keys": 8, "streams": 0.5}])
+    given |= {"keys": 8} if "key retention" in stress else {}
     return Retention(**given) if given else None
 
 
@@ -102,7 +103,7 @@ class World:
             cache_memory=choice([0, 20_000, Settings.cache_memory, Settings.cache_memory]),
             max_unread_signals=choice([3, 8, 100]),
             lease=choice([2.0, 10.0]),
-            retention=_draw_retention(random),
+            retention=_draw_retention(random, stress),
         )
         self.events, self.faults = Counter(), Counter()
         self.is_calm = False
@@ -208,7 +209,7 @@ class World:
             (code_check, "_STORE_EVERY", [0]),
         ]:
             usual = [] if name == "FOLD_RECORDS" else [getattr(module, name)]
-            value = self.random.choice(small + usual)
+            value = small[0] if "small bounds" in self.stress else self.random.choice(small + usual)
             self.note(name, value)
             undo.enter_context(patch.object(module, name, value))
         self.note(replace(self.settings, codec=self.blobs.codec and self.blobs.codec.name))
