@@ -12,7 +12,7 @@ from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import pydantic
 import pytest
@@ -261,11 +261,34 @@ def test_a_member_may_be_renamed_but_not_renumbered(kind):
 
 @pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
 def test_all_members_may_be_renamed_at_once(kind):
-    old, new = kind("Level", "low mid high top"), kind("Level", "A B C D E")
+    old, new = kind("Level", "low mid high top"), kind("Level", "A B C D")
     assert [through(old, each, new).name for each in old] == [*"ABCD"]
-    for members in ("high top", "high top x y", "HIGH TOP"):
+    for members in ("high top", "high top x y", "HIGH TOP", "A B C D E"):
         with pytest.raises(BadValue, match="is gone"):
             through(old, old.low, kind("Level", members))
+
+
+@pytest.mark.parametrize("kind", [enum.Enum, enum.Flag])
+@pytest.mark.parametrize(
+    ("stored", "members"),
+    [
+        ("paid", "NEW HELD PAID SENT"),
+        ("paid", "new held settled sent"),
+        ("sent", "new paid held shipped"),
+    ],
+)
+def test_a_number_that_may_have_shifted_never_picks_the_member(kind, stored, members):
+    old = kind("Status", "new paid sent")
+    with pytest.raises(BadValue, match="is gone"):
+        through(old, old[stored], kind("Status", members))
+
+
+@pytest.mark.parametrize(
+    "members", [{"TRIVIAL": 5, "LOW": 10, "MID": 20, "high": 30}, {"MINOR": 10, "MAJOR": 20}]
+)
+def test_a_member_with_a_number_of_its_own_may_be_renamed_while_others_come_and_go(members):
+    old = enum.IntEnum("Level", {"low": 10, "mid": 20, "high": 30})
+    assert through(old, old.low, enum.IntEnum("Level", members)).value == 10
 
 
 def test_a_flag_in_a_combination_may_be_renamed_but_not_renumbered():
@@ -303,9 +326,11 @@ def test_plain_data_is_tidied_by_a_hook_but_never_converted_twice():
     @dataclass
     class User:
         email: str
+        id: uuid.UUID = field(default_factory=uuid.uuid4)
+        token: uuid.UUID = field(init=False)
 
         def __post_init__(self):
-            self.email = self.email.strip()
+            self.email, self.token = self.email.strip(), uuid.uuid4()
 
     @dataclass
     class Price:
@@ -345,8 +370,7 @@ def test_an_added_attribute_that_a_hook_derives_does_not_take_its_placeholder():
 
     old = model(int)
     for new in (Sum, Checked):
-        with pytest.raises(BadValue, match=r"total' of \w+ is missing"):
-            through(old, old(x=1), new)
+        assert state(replayed(old, old(x=1), new)) == state(new(x=1))
 
 
 def test_a_model_that_derives_something_unstorable_runs_only_that_hook():
@@ -549,8 +573,7 @@ class InheritedTotal(Totalled):
 @pytest.mark.parametrize("count", [1, 3])
 def test_no_object_lacks_an_attribute_that_its_class_has_come_to_derive(new, count):
     old = make_dataclass(new.__name__, [("x", int)])
-    with pytest.raises(BadValue, match=r"attribute 'total' that \w+ now derives"):
-        replayed(list[old], [old(1)] * count, list[new])
+    assert state(replayed(list[old], [old(1)] * count, list[new])) == state([new(1)] * count)
     data, walk = shape_of(list[old]).pack([old(1)] * count), Walk(is_first=True)
     assert shape_of(list[new]).unpack(data, walk=walk)[-1].total == 2
     assert walk.has_validated
@@ -610,6 +633,11 @@ def test_plain_data_may_get_a_type_that_keeps_all_of_it(plain, new):
     assert replayed(Any, plain, new) == pydantic.TypeAdapter(new).validate_python(plain)
 
 
+def test_an_object_where_a_list_is_now_expected_is_called_that():
+    with pytest.raises(BadValue, match=r"found Slotted, expected list\[Slotted\]"):
+        replayed(Slotted, Slotted(1), list[Slotted])
+
+
 def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
     old = model(Decimal, 0)
     for new in (model(Decimal, Decimal(1)), model(Decimal | None), model(int)):
@@ -619,6 +647,11 @@ def test_a_value_is_excused_only_from_the_annotation_that_it_was_stored_under():
     old, renamed = model(Color, use_enum_values=True), enum.Enum("Colour", {"RED": "red"})
     assert replayed(old, old(x="red"), model(renamed, use_enum_values=True)).x == "red"
     assert replayed(old, old(x="red"), model(Color)).x is Color.RED
+
+
+@dataclass
+class Labelled:
+    x: str
 
 
 def test_a_refusal_tells_a_changed_class_from_another_type():
@@ -631,6 +664,14 @@ def test_a_refusal_tells_a_changed_class_from_another_type():
     assert is_of_changed_class(old, old(), new | None)
     assert is_of_changed_class(list[old], [old()] * 3, list[dataclass_of("Pay", cents="")])
     assert is_of_changed_class(Color, Color.RED, enum.Enum("Color", {"BLUE": "blue"}))
+    assert is_of_changed_class(old, old(), dataclass_of("Payment", cents="") | Slotted)
+    wide = dataclass_of("Pay", cents=1, note="")
+    assert is_of_changed_class(wide, wide(), dataclass_of("Payment", cents=1))
+    size = enum.Enum("Size", "S M L")
+    assert is_of_changed_class(size, size.S, enum.Enum("Fit", "M L"))
+    assert is_of_changed_class(size, size.S, Literal[size.M, size.L])
+    assert not is_of_changed_class(Totalled, Totalled(1), Node)
+    assert not is_of_changed_class(Slotted, Slotted(1), Labelled)
     assert not is_of_changed_class(old, old(), dataclass_of("Refund", amount=1))
     assert not is_of_changed_class(list[old], [old()], new)
     assert not is_of_changed_class(Any, {"cents": 1}, new)

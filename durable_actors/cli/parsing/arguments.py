@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shlex
 from collections.abc import Iterable
+from decimal import Decimal
 from inspect import Parameter, Signature
 from typing import Any
 
 import click
 
 from durable_actors.cli.exits import suggestion
-from durable_actors.cli.parsing.conversion import Misread, packed
+from durable_actors.cli.parsing.conversion import Misread, packed, packed_unchecked
 from durable_actors.cli.rendering import phrases
 from durable_actors.model.errors import BadValue
 from durable_actors.model.values import joined
@@ -46,8 +48,9 @@ class TakesArguments(click.Command):
         return super().parse_args(ctx, args)
 
 
-def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
-    """Raises `BadValue`."""
+def call_of(workflow: Workflow[..., Any], words: Iterable[str], checks: bool = True) -> Call[Any]:
+    """Raises `BadValue`. Without `checks`, the call is only good for finding an earlier one."""
+    pack = packed if checks else packed_unchecked
     parameters = workflow.parameters
     signature = parameters.signature
     positional, keywords = _split(signature, words)
@@ -59,7 +62,7 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
 
     def read(name: str, text: str) -> bytes:
         try:
-            return packed(text, parameters.annotation(name), parameters.shape(name))
+            return pack(text, parameters.annotation(name), parameters.shape(name))
         except Misread as error:
             shown = phrases.brief(repr(text))
             raise BadValue(f"argument {name} of {workflow}: {shown} {error}") from None
@@ -79,7 +82,9 @@ def call_of(workflow: Workflow[..., Any], words: Iterable[str]) -> Call[Any]:
 def json_value(word: str) -> object:
     """Raises `BadValue`. Text is not guessed at: a mistyped object would be sent as a string."""
     try:
-        return json.loads(word)
+        return json.loads(word, parse_float=_unrounded)
+    except BadValue:
+        raise
     except (ValueError, RecursionError) as error:
         shown = phrases.brief(repr(word))
         if word.lstrip().startswith(("{", "[", '"')):
@@ -88,6 +93,17 @@ def json_value(word: str) -> object:
             raise BadValue(f"{shown} is not JSON; did you mean {meant}?") from None
         quoted = phrases.brief(shlex.quote(phrases.value(word)))
         raise BadValue(f"{shown} is not JSON; for text, write {quoted}") from None
+
+
+def _unrounded(text: str) -> float:
+    """The receiver's annotation is not known here, and may be `Decimal`."""
+    number = float(text)
+    with contextlib.suppress(ArithmeticError):
+        # Many tools write a float with 17 digits, more than it needs.
+        if Decimal(text) in (Decimal(repr(number)), Decimal(f"{number:.17g}")):
+            return number
+    shown = phrases.brief(text)
+    raise BadValue(f'{shown} would be rounded; write "{shown}" for a Decimal, or else {number!r}')
 
 
 def _split(signature: Signature, words: Iterable[str]) -> tuple[list[str], dict[str, str]]:

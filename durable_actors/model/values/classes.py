@@ -40,9 +40,12 @@ class _Declared(RecordShape):
             if field.required and name not in parts:
                 self._default(name, field)
         done, depth = {}, deeper(depth)
+        # A typed dict has no mark, so only the whole value shows whether it is input.
+        checks = not isinstance(self, TypedDictShape) or (step == "load" and walk.is_checked)
         for name, part in parts.items():
             known = self._inputs.get(name)
-            shape, label = (known.checked or known.shape, f".{name}") if known else (ANY, "[<key>]")
+            shape, label = (known.shape, f".{name}") if known else (ANY, "[<key>]")
+            shape = known.checked if known and known.checked and checks else shape
             [done[name]] = shape.each(getattr(shape, step), [part], depth, walk, label)
         return done
 
@@ -129,9 +132,10 @@ class DataclassShape(_Declared, Deriving):
     def _inputs(self) -> dict[str, Field]:
         return self._fields | self._find_init_vars()
 
-    @cached_property
-    def _can_catch_up(self) -> bool:  # type: ignore[override]
-        return self._is_constructible and self._inputs.keys() == self._fields.keys()
+    def _remake(self, plan: Layout, stored: State) -> Any:
+        if not (self._is_constructible and self._inputs.keys() == self._fields.keys()):
+            raise TypeError("the constructor takes more than the fields")
+        return self._construct(stored, {})
 
     def _state(self, value: Any) -> Any:
         state = attributes_of(value)
@@ -186,8 +190,8 @@ class DataclassShape(_Declared, Deriving):
         # not heeded, since the data may be that of an object on which it has run already.
         if is_input and any(getattr(value, n, None) is not state[n] for n in state):
             tidy = {name: getattr(value, name) for name in state if name in self._init_names}
-            if equal(self._construct(copy.deepcopy(tidy), {}), value):
-                state |= tidy
+            again = self._construct(copy.deepcopy(tidy), {})
+            state |= {n: part for n, part in tidy.items() if equal(getattr(again, n), part)}
         return self._set(value, state)
 
     def _construct(self, state: State, init_vars: State) -> Any:

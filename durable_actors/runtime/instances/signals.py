@@ -36,6 +36,8 @@ from durable_actors.runtime.turn.services import Services
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
 #: About what a signal adds to the store besides its value.
 SIGNAL_BYTES = 100
+#: From its arrival in a batch until it is taken, a signal adds at most this many events.
+_EVENTS_EACH = 7
 _MOST_TO_DRAIN = 64 * 1024 * 1024
 
 
@@ -86,12 +88,18 @@ def _check(instance: Instance, signals: list[SignalReceived]) -> None:
         )
     if run_state.events >= settings.max_events:
         raise Refused(f"the run of {instance} has {settings.max_events:,} events (max_events)")
+    if len(signals) > 1 and run_state.events + _EVENTS_EACH * len(signals) > settings.max_events:
+        raise Refused(
+            f"the run of {instance} has no room for the events of {len(signals):,} signals "
+            f"(max_events is {settings.max_events:,}); send fewer at a time"
+        )
 
 
 def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | SignalQueued:
     """The input that the history is to have for a new signal."""
     run_state = instance.run_state
     assert run_state is not None
+    instance.expect_signal()
     if not (run_state.unread or run_state.set_aside) or not _is_crowded(run_state):
         return signal
     instance.need_backlog().add([(run_state.signals + 1, signal)])
@@ -101,6 +109,7 @@ def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | Sign
 def _hold_all(instance: Instance, signals: list[SignalReceived]) -> None:
     run_state, queued = instance.run_state, Numbered()
     assert run_state is not None
+    instance.expect_signal()
     for signal in signals:
         if queued or _is_crowded(run_state):
             queued.append((run_state.signals + 1, signal))
