@@ -428,3 +428,17 @@ def test_an_instance_whose_start_was_refused_keeps_no_claim(open_engine, monkeyp
         engine.start(by_close(3 * MIB))
     first.terminate()
     until(lambda: not claims)
+
+
+def test_a_step_that_waits_for_room_is_not_tried_again_by_a_small_cache(open_engine):
+    @workflow
+    async def counted(ctx: Context) -> bytes:
+        runs["step"] += 1
+        return noise(3 * MIB)
+
+    engine = open_engine(counted, max_size=4 * MIB, cache_memory=0)
+    handle = engine.start(counted())
+    for _ in range(30):  # each takes a turn
+        engine.status()
+    assert runs["step"] < 10
+    blocked(handle)

@@ -453,6 +453,8 @@ class Instance(Hosted):
             return "pinned"
         if self.state is _POSTPONED:
             has_work_done = self.machine is not None or self.unfinished is not None
+            # Loaded anew, one that waits for room would run its step again, only to be refused.
+            has_work_done |= self.services.room.has_claim(self.number, STEP)
             is_awaited = self.services.pending.has(self.number, NEXT_RUN)
             return "pinned" if has_work_done or is_awaited else "busy"
         if self.number in self.batch.asked_again:
