@@ -47,8 +47,9 @@ class Transfers:
 
     def is_awaited(self, state: State) -> bool:
         """Whether evicting the instance would waste a transfer, perhaps again and again."""
-        is_for_query = state is State.CLOSED and self._transfer is not None
-        return state is State.PAYLOAD_IO or is_for_query
+        # A closed instance's is for a query, and a postponed one's for its next turn.
+        is_unused = self._transfer is not None and state in (State.CLOSED, State.POSTPONED)
+        return state is State.PAYLOAD_IO or is_unused
 
     def is_in_vain(self, record: Record) -> bool:
         """A paused step would keep queries waiting, and a closed instance's caller may be gone."""
