@@ -325,7 +325,7 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
 def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
     if instance.record.is_paused:
         activities.proceed(instance)  # those that it has abandoned
-    if closed.ending in ("failed", "cancelled"):
+    if closed.ending in ("failed", "cancelled") or closed.has_undos_left:
         calls.remember_sends(instance, run_state)
     instance.run_state = None
     instance.transition(states.End(closed, run_state, instance.batch.now.wall))
