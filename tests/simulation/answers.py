@@ -3,8 +3,10 @@
 from durable_actors.model import requests
 from durable_actors.model.info import Status
 from durable_actors.model.values import ANY
+from durable_actors.runtime.tables.streams import Stream
 from tests.simulation import deploys
 from tests.simulation.violation import require
+from tests.simulation.workflows import unpadded
 
 _DURABLE = "answers follow their commit"
 _OWN = "a handle reaches only its own instance"
@@ -49,6 +51,8 @@ def _is_durable(oracle, request, answer):
             )
         case requests.Send(requests.Ref(number), signal):
             return number in holders.get(ANY.unpack(signal.value), ())
+        case requests.SendMany(requests.Ref(number), _, values):
+            return all(number in holders.get(ANY.unpack(value), ()) for value in values)
         case requests.Cancel(requests.Ref(number)):
             return any(run.is_cancelled or run.has_ended for run in histories.runs[number])
         case requests.Terminate(requests.Ref(number)):
@@ -65,9 +69,11 @@ def _is_durable(oracle, request, answer):
         case requests.AskUpdate(key=key):
             return (key in histories.updates) == (answer.ending == "cut off")
         case requests.AskQuery():
-            known = holders.keys() | oracle.attempts.recorded.values()
+            known = set(map(unpadded, [*holders, *oracle.attempts.recorded.values()]))
             return answer.failure is None and known >= set(ANY.unpack(answer.value))
         case requests.ReadStream(requests.Ref(number), _, name, start) if number in oracle.records:
-            stored = list(oracle.tables.stream(number, name, start))
-            return stored[: len(answer.values)] == answer.values
+            if (first := Stream(oracle.tables, number, name).first) > start and answer.first:
+                return start < answer.first <= first and not answer.values
+            published = [value for _, value in oracle.retention.published.get(number, [])[start:]]
+            return answer.first is None and published[: len(answer.values)] == answer.values
     return True

@@ -3,9 +3,12 @@
 import math
 
 from durable_actors.model.errors import StoreFull
+from durable_actors.runtime.tables.keys import BACKLOG
 from durable_actors.store.checksums import unseal
+from durable_actors.store.folder import DATA
 from durable_actors.store.layer import decode_layer
 from durable_actors.store.store import Store
+from tests.simulation.violation import require
 
 
 class Crash(BaseException):
@@ -19,8 +22,15 @@ class FaultyStore(Store):
         self.failed_at = -math.inf
         #: Entries that their own commit deletes, as when an instance ends and is purged at once.
         self._fleeting = {}
-        self._committing = {}
-        super().__init__(world.path)
+        #: Every row that is written to a backlog, as its own commit may delete that too.
+        self._backlog_rows = []
+        self._committing = {}, []
+        super().__init__(world.path, world.settings.max_size)
+
+    def put(self, table, key, value):
+        if value is not None and table.startswith(BACKLOG):
+            self._backlog_rows.append((table, key, value))
+        super().put(table, key, value)
 
     def drop(self, name):
         if name in self._pending.logs:
@@ -28,7 +38,8 @@ class FaultyStore(Store):
         super().drop(name)
 
     def rollback(self):
-        self._committing, self._fleeting = self._fleeting, {}
+        self._committing = self._fleeting, self._backlog_rows
+        self._fleeting, self._backlog_rows = {}, []
         super().rollback()
 
     def _transact(self, change, progress):
@@ -47,11 +58,13 @@ class FaultyStore(Store):
             world.note("failed", what)
             raise StoreFull("the simulated disk refused a write.")
         super()._transact(change, progress)
+        size, most = (world.path / DATA).stat().st_size, world.settings.max_size or math.inf
+        require(size <= most, "the file keeps to max_size", size)
         world.events[what] += 1
         if what == "commit":
             key = progress["last"].to_bytes(8)
             with self._env.begin(db=self._journal) as txn:
                 layer = decode_layer(unseal(key, txn.get(key), self._whole))
-            world.oracle.on_commit(layer, self._committing)
+            world.oracle.on_commit(layer, *self._committing)
         if world.strikes("crash", f"crash after {what}"):
             raise Crash

@@ -12,6 +12,7 @@ from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.turn.watchdog import Watchdog
 from tests import audit
 from tests.simulation import deploys, releases
+from tests.simulation.blobs import Transfers
 from tests.simulation.disk import FaultyStore
 from tests.simulation.network import Switchboard
 from tests.simulation.violation import Violation
@@ -29,15 +30,20 @@ class Engine:
             self.broker = Switchboard(world)
             random, watchdog = Random(world.random.getrandbits(64)), Watchdog(None, lambda: None)
             registry = releases.registry_of(world.release)
-            self.loop = Loop(
-                self.store, self.broker, world.clock, registry, world.settings, watchdog, random
-            )
+            with world.blobs.spared():
+                self.loop = Loop(
+                    self.store, self.broker, world.clock, registry, world.settings, watchdog, random
+                )
         except BaseException:
             self.store.close()
             raise
         self.broker.service = RequestService(
             self.broker, lambda *asked: self.loop.requests.append(asked), self.loop
         )
+        self.transfers = Transfers(world)
+        if (blob_io := self.loop.services.blob_io) is not None:
+            blob_io._pool, world.blobs.home = self.transfers, blob_io.home
+            world.oracle.holdings.check_none_is_missing()
         self._wakes_at = self._replayed_for = 0.0
         self.loop.services.pacing._ticks = self._replay_time
         self._take_a_moment()
@@ -55,17 +61,23 @@ class Engine:
             workflows = sorted(loop.services.registry.workflows)
             loop.services.pacing.on_stuck(world.random.choice(workflows))
         loop.step()
-        if loop.commit(is_last):
+        if is_committed := loop.commit(is_last):
             if world.random.random() < _AUDITED:
                 self._audit()
             loop.act()
+        if not is_committed or loop.is_backing_off:
+            world.events["rest in a full store"] += world.is_calm and loop.is_backing_off
+            self.store.failed_at = world.clock.ticks()
         has_rested = began > self.store.failed_at + chores._LONGEST_REST + 1
         self._take_a_moment()
         opens_in = self.broker.time_to_wait()
         wait = min(loop.time_to_wait(), math.inf if opens_in is None else opens_in)
         self._wakes_at = world.clock.ticks() + wait
-        if wait > 0 and has_rested and loop.services.pacing.earliest() == math.inf:
+        is_asleep = wait > 0 and not (self.transfers.jobs or self.broker._is_woken)
+        is_asleep &= not loop.services.room.claims
+        if is_asleep and has_rested and loop.services.pacing.earliest() == math.inf:
             deploys.check_statuses(world.oracle, world.release)
+            world.oracle.retention.check_none_is_overdue()
 
     def evict(self):
         live = list(self.loop.cache.live)
@@ -83,6 +95,8 @@ class Engine:
             "parked": loop.services.overflow.depths(),
             "cache": [loop.cache.used] * bool(loop.cache.used),
             "waits": list(loop.services.pending.by_number),
+            "claims": list(loop.services.room.claims),
+            "transfers": self.transfers.jobs,
             "requests": list(loop.requests),
             "actors": list(loop.cache.live),
         }
@@ -107,6 +121,7 @@ class Engine:
             if instance.state is not State.PURGED:
                 self._world.events["replay"] += 1
                 try:
-                    audit.check(instance)
+                    with self._world.blobs.spared():
+                        audit.check(instance)
                 except Exception:
                     raise Violation("replay equals live", traceback.format_exc()) from None

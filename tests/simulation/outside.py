@@ -13,7 +13,9 @@ class Outside:
         self.purged, self.replaced, self.purged_statuses = set(), set(), set()
         #: The request and the id of each start, by the label in its arguments.
         self.starts = {}
-        #: The signals of starts that have a `signal_key`.
+        #: By its value: each signal's name, and the values of its `send_many`.
+        self.names, self.batches = {}, {}
+        #: The values of those that have a key.
         self.keyed = set()
         #: For each handle that a client has, the id of its instance's first run.
         self.handles = {}
@@ -23,6 +25,8 @@ class Outside:
         self.sent = {}
         #: And `restores` at the time when it was asked to stop, if it was.
         self.cancelled = {}
+        #: Those of which it has no result to give: it could not fetch them, or they were revoked.
+        self.void = set()
         #: What workers came to, by serial number and attempt.
         self.results, self.failures = {}, set()
 
@@ -34,10 +38,20 @@ class Outside:
                 self.starts |= {label_of(new.arguments): (request, new.id) for new in instances}
                 if if_exists == "replace":
                     self.replaced.update(new.id for new in instances)
-                if request.signal_key is not None:
-                    self.keyed.add(ANY.unpack(request.signal.value))
+                if (signal := request.signal) is not None:
+                    self._on_signals(signal.name, [signal.value], request.signal_key)
+            case requests.Send(_, signal, key):
+                self._on_signals(signal.name, [signal.value], key)
+            case requests.SendMany(_, name, values, key):
+                self._on_signals(name, values, key)
             case requests.PurgeMatching(matching):
                 self.purged_statuses.update(matching.statuses)
+
+    def _on_signals(self, name, values, key):
+        tokens = list(map(ANY.unpack, values))
+        self.names |= dict.fromkeys(tokens, name)
+        self.batches |= dict.fromkeys(tokens, tokens)
+        self.keyed.update(tokens if key is not None else ())
 
     def on_ended(self, serial, attempt, ending):
         if isinstance(ending, bytes):

@@ -8,6 +8,11 @@ WORKFLOWS = ["plain", "plain", "generator", "retried", "timed"]
 IDS = ["i0", "i1", "i2", "i3"]
 SIGNALS = [*["a", "b", "handled", "handled"] * 3, "fatal"]
 
+#: The depth and width of a tree of children.
+_TREES = [(4, 1), (14, 1), (1, 5), (1, 18), (3, 2)]
+#: The sizes of large values, for a store of 2 MiB. The last never fits.
+SIZES = [*[3_000, 40_000, 40_000, 150_000, 150_000, 400_000] * 3, 1_100_000]
+BULKS = ["result", "result", "arguments", "child", "signal", "item"]
 _SECONDS = [0, 0.1, 1, 4, 15]
 _LEAVES = {
     "call": 12,
@@ -28,6 +33,8 @@ _ALL |= dict.fromkeys(["shield", "spawn", "cancel", "finally"], 1.5)
 
 def draw(random, depth=2):
     program = _block(random, depth, most=4)
+    if depth and random.random() < 0.12:
+        return _consumer(random, runs=random.randint(2, 4))
     if random.random() < 0.15:
         program.append(["continue", random.choice(WORKFLOWS), draw(random, max(depth - 1, 0))])
     elif depth and random.random() < 0.2:
@@ -36,6 +43,34 @@ def draw(random, depth=2):
     elif depth and random.random() < 0.25:
         program.insert(1, ["receive", "rare", None])  # so that deploys find instances at rest
     return program
+
+
+def tree(random):
+    """Its leaves mostly wait or fail, so that a cancel or a redrive has all of it to go through."""
+    leaf = [
+        ["sleep", random.choice([0, 4, 15])],
+        *random.choice([[], [["fail"]], _block(random, 0)]),
+    ]
+    options = _some(random, on_parent_close=["abandon", "terminate"], cleanup_timeout=[0.5])
+    return [["tree", *random.choice(_TREES), leaf, options]]
+
+
+def with_bulk(random, program):
+    for _ in range(random.randint(0, 3)):
+        bulk = ["bulk", random.choice(BULKS), random.choice(SIZES)]
+        program.insert(random.randrange(len(program)), bulk)
+    return program
+
+
+def _consumer(random, runs):
+    """It takes a few signals in each run, so that the rest are passed on."""
+    program = [["sleep", random.choice([0, 1, 4])]]
+    for _ in range(random.randint(1, 3)):
+        receives = [["receive", name, random.choice([1, 4])] for name in random.sample("ab", 2)]
+        program.append(random.choice([*receives, ["race", receives, True]]))
+    if runs > 1:
+        return [*program, ["continue", random.choice(WORKFLOWS), _consumer(random, runs - 1)]]
+    return program + random.choice([[], [["fail"]], _block(random, 0)])
 
 
 def _undo(random):

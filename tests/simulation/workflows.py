@@ -2,9 +2,18 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from random import Random
 from typing import NamedTuple
 
-from durable_actors import DurableError, Retry, TimedOut, activity, current_activity, workflow
+from durable_actors import (
+    DurableError,
+    Retry,
+    Signal,
+    TimedOut,
+    activity,
+    current_activity,
+    workflow,
+)
 from durable_actors.model.values import UNTYPED
 from durable_actors.testing import takes
 
@@ -14,6 +23,10 @@ RATE = (2, 3.0)
 ALARM = "alarm"
 #: The signal whose handler fails, as it is meant to.
 FATAL = "fatal"
+#: How the value of a signal begins whose key may expire before it is sent again.
+REPEATABLE = "again "
+#: What follows it in a value is only there to take room.
+PADDING = "|"
 #: How the marks begin that tell of an undo's registration, and of its discarding.
 UNDO, DISCARDED = "undo ", "discarded "
 #: The sites at which a release may have a bug, with the mistake that it makes there.
@@ -24,6 +37,8 @@ BUGS = {
     "end of signal handler": lambda: [].pop(),
     "update handler": lambda: 1 / 0,
 }
+#: These set aside what is not a text.
+_TYPED = {name: Signal(name, str) for name in ("a", "b", "rare", "handled")}
 
 
 class Variant(NamedTuple):
@@ -68,6 +83,19 @@ def rated(seconds, failures, label=""):
     return _work(seconds, failures)
 
 
+def padding(seed, size):
+    return PADDING + Random(seed).randbytes(size // 2).hex()
+
+
+def unpadded(token):
+    return token.partition(PADDING)[0] if isinstance(token, str) else token
+
+
+@activity
+def bulky(size, pad, label=""):
+    return _work(0.2, 0) + padding(current_activity().key, size)
+
+
 def _define(code, variant):
     """The workflows, by name. The constants that they close over count as their source."""
     bug, amount = variant
@@ -93,7 +121,7 @@ def _define(code, variant):
 
 def code_of(release):
     """All definitions by name, given a `Variant` for each workflow. They call only each other."""
-    code = {each.name: each for each in (free, careful, limited, rated)}
+    code = {each.name: each for each in (free, careful, limited, rated, bulky)}
     defined = {variant: _define(code, variant) for variant in set(release.values())}
     code.update((name, defined[variant][name]) for name, variant in release.items())
     return code
@@ -128,7 +156,7 @@ class Interpreter:
 
     async def main(self, program):
         ctx = self.ctx
-        ctx.on_signal("handled", self.on_signal)
+        ctx.on_signal(_TYPED["handled"], self.on_signal)
         ctx.on_signal(FATAL, self.on_fatal)
         ctx.on_query("seen", lambda: self.seen)
         ctx.on_update("update", self.on_update, validate=lambda token, is_valid: is_valid)
@@ -173,7 +201,9 @@ class Interpreter:
             self.ctx.publish(ALARM, what)
 
     def see(self, token):
-        self.expect(token not in self.seen, f"the workflow saw {token} twice")
+        token = unpadded(token)
+        is_new = token not in self.seen or str(token).startswith(REPEATABLE)
+        self.expect(is_new, f"the workflow saw {token} twice")
         self.seen.append(token)
 
     def token(self):
@@ -209,6 +239,29 @@ class Interpreter:
     async def do_child(self, *arguments):
         await self.start(["child", *arguments])
 
+    async def do_tree(self, depth, width, leaf, options):
+        program = [["tree", depth - 1, width, leaf, options]] if depth > 1 else leaf
+        child = ["child", "plain", program, options]
+        await self.ctx.gather(*(self.start(child) for _ in range(width)))
+
+    async def do_carry(self, pad):
+        """It only makes its program large."""
+
+    async def do_bulk(self, kind, size):
+        """Write a large value. Some are alike, and so are stored as deltas."""
+        ctx, pad = self.ctx, padding(self.ctx.random.randrange(4), size)
+        match kind:
+            case "result":
+                self.see(await ctx.call(bulky(size, "")))
+            case "arguments":
+                await ctx.call(bulky(0, pad), queue_timeout=ctx.random.choice([None, 10]))
+            case "child":
+                await self.do_child("plain", [["carry", pad], ["sleep", 1]], {})
+            case "signal":
+                await ctx.send(ctx.random.choice([ctx.instance_id, "i0"]), "a", self.token() + pad)
+            case "item":
+                ctx.publish("out", self.token() + pad)
+
     async def do_sleep(self, seconds):
         await self.ctx.sleep(seconds)
 
@@ -216,8 +269,9 @@ class Interpreter:
         await self.ctx.sleep_until(self.ctx.now() + timedelta(seconds=seconds))
 
     async def do_receive(self, name, timeout):
+        """A receive that `start` makes has no type, and so takes what this one sets aside."""
         with suppress(TimedOut):
-            self.see(await self.ctx.receive(name, timeout))
+            self.see(await self.ctx.receive(_TYPED[name], timeout))
 
     async def do_wait_until(self, timeout):
         before = self.handled

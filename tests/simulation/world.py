@@ -1,24 +1,32 @@
 """One seed: a storm of requests and faults, then a calm in which everything must finish."""
 
 import logging
+import os
+import re
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from random import Random
 from unittest.mock import patch
 
+from durable_actors.model.errors import StoreFull
 from durable_actors.model.info import Status
-from durable_actors.model.settings import Retention, Settings
-from durable_actors.runtime.background import chores, code_check
-from durable_actors.runtime.instances import purging, signals
-from durable_actors.runtime.loop import loop
+from durable_actors.model.settings import MIN_STORE_BYTES, Retention, Settings
+from durable_actors.runtime.background import chores, code_check, strays
+from durable_actors.runtime.hosting import cache
+from durable_actors.runtime.instances import instance, purging, signals
+from durable_actors.runtime.loop import expiry, loop
+from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.turn import alarms, outbox, overflow, pacing
-from durable_actors.store import fold, store
+from durable_actors.store import blobs, fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
 from tests.simulation.backups import Backups
+from tests.simulation.blobs import Blobs
 from tests.simulation.clients import WISHES, Client
 from tests.simulation.clock import FaultyClock
 from tests.simulation.disk import Crash
@@ -34,6 +42,7 @@ _STORM_STEPS = 300
 #: Far more than the longest program needs, with every back-off at its cap.
 _CALM_SECONDS, _CALM_ROUNDS = 5_000, 20_000
 _OPERATOR_LOOKS_EVERY = 15
+_PADDING = re.compile(r"\|[0-9a-f]{100,}")
 
 #: The chance of each fault where it can happen. A seed scales each, often to nothing, because
 #: some states are reached only in the absence of certain faults.
@@ -57,24 +66,44 @@ _CHANCES = {
     "backup": 0.005,
     "restore": 0.003,
     "wipe": 0.0007,
+    "blob outage": 0.01,
+    "failed put": 0.04,
+    "unfit signal": 0.1,
     "failed undo": 0.25,
     "boot in the future": 0.08,
 }
-STRESSES = [*_CHANCES, *WISHES]
+#: What only some seeds have.
+_FEATURES = ["codec", "max_size", "key retention", "small bounds"]
+STRESSES = [*_CHANCES, *WISHES, *_FEATURES]
+
+
+def _draw_retention(random, stress):
+    given = random.choice([{}, {}, {}, {"age": 3}, {"count": 1}])
+    given |= random.choice([{}, {}, {"keys": 2}, {"streams": 2}, {"keys": 8, "streams": 0.5}])
+    given |= {"keys": 8} if "key retention" in stress else {}
+    return Retention(**given) if given else None
 
 
 class World:
-    def __init__(self, seed, trace=None, stress=()):
-        """The faults and wishes that are named in `stress` come often, whatever the seed."""
+    def __init__(self, seed, trace=None, stress=(), is_lean=False):
+        """The faults and wishes that are named in `stress` come often, whatever the seed.
+
+        A lean world has trees, a codec or `max_size` only if they are named, and so is quicker.
+        """
         self.random = random = Random(seed)
         choice = random.choice
         self.clock = FaultyClock(1_800_000_000.0)
+        self.stress, self._is_lean = stress, is_lean
+        self.blobs = Blobs(self)
         self.settings = Settings(
+            codec=self.blobs.codec,
+            max_size=MIN_STORE_BYTES if self.draws("max_size", 0.1) else None,
             keep_runs=choice([1, 3]),
-            cache_size=choice([0, 2, 100]),
-            max_unread_signals=choice([3, 100]),
+            cache_size=choice([0, 2, 100, None]),
+            cache_memory=choice([0, 20_000, Settings.cache_memory, Settings.cache_memory]),
+            max_unread_signals=choice([3, 8, 100]),
             lease=choice([2.0, 10.0]),
-            retention=choice([None, None, None, Retention(age=3), Retention(count=1)]),
+            retention=_draw_retention(random, stress),
         )
         self.events, self.faults = Counter(), Counter()
         self.is_calm = False
@@ -90,6 +119,7 @@ class World:
             for usual in (_CHANCES, WISHES)
         )
         self._wishes["start"] = WISHES["start"]
+        self._wishes["tree"] *= self.draws("tree", 0.7)
         self._has_own_worker = choice([True, False])
         self._trace, self._digest = trace, blake2b(digest_size=8)
 
@@ -101,8 +131,12 @@ class World:
     def note(self, *facts):
         if self._trace is not None:
             line = f"{self.clock.ticks():9.4f} " + " ".join(map(str, facts))
+            line = _PADDING.sub("|...", line.replace(str(self.path), "STORE"))
             self._digest.update(line.encode())
             self._trace(line)
+
+    def draws(self, feature, chance):
+        return feature in self.stress or (self.random.random() < chance and not self._is_lean)
 
     def strikes(self, kind, name=None):
         if self.is_calm or self.random.random() >= self._chances[kind]:
@@ -116,6 +150,11 @@ class World:
             self.path = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)), "store")
             self._shrink_bounds(undo)
             undo.enter_context(patch.object(requester, "_now", self.clock.ticks))
+            undo.enter_context(patch.object(cache, "monotonic", self.clock.ticks))
+            undo.enter_context(patch.object(instance, "deep_size", self._some_size))
+            entropy = Random(self.random.getrandbits(64))  # for salts, and the names of blobs
+            undo.enter_context(patch.object(os, "urandom", entropy.randbytes))
+            undo.enter_context(patch.object(blobs, "new_maker", self._new_maker))
             undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             undo.callback(lambda: self.engine and self.engine.stop())
@@ -123,10 +162,25 @@ class World:
             self.workers += [Worker(self) for _ in range(self.random.randint(1, 2))]
             self._storm()
             self._calm()
-            indexes.check(self.oracle)
-            self.engine.store.fold()
-            self.oracle.shadow.compare(self.engine.store)
+            self._check_store()
+            self._drain()
+            self._check_store()
+            indexes.check_empty(self.oracle)
         return self
+
+    def _check_store(self):
+        self.engine.turn(is_last=True)  # blobs that are deleted leave the trash in the next commit
+        indexes.check(self.oracle)
+        self.engine.store.fold()
+        self.oracle.shadow.compare(self.engine.store)
+
+    def _new_maker(self, owner):
+        """Two engines may draw the same mark, and a blob would then wait for the daily look."""
+        return f"{owner}{blobs.ENGINE_MARK}{self.boots:03x}"
+
+    def _some_size(self, machine, shared):
+        """The real size of an object depends on what else the process has done."""
+        return self.random.choice([None, 2_000, 10_000])
 
     def _shrink_bounds(self, undo):
         """So that a few instances reach what otherwise takes thousands."""
@@ -139,6 +193,12 @@ class World:
             (overflow, "MOST_INSTANCES", [1, 2]),
             (overflow, "LEAST_INSTANCES", [1]),
             (signals, "_MOST_IN_HISTORY", [1, 2]),
+            (backlog, "_ROW_SIGNALS", [2]),
+            (expiry, "SLICE", [1, 3]),
+            (expiry, "_PER_NEW_ROW", [0]),
+            (expiry, "_PAGE", [2]),
+            (cache, "_LEAST_TURN", [0]),
+            (pacing, "_LEAST_LOADED", [0]),
             (pacing, "LEAST_STEPS", [1]),
             (pacing, "MOST_STEPS", [1]),
             (loop, "RECOVER_PER_TURN", [2]),
@@ -149,10 +209,10 @@ class World:
             (code_check, "_STORE_EVERY", [0]),
         ]:
             usual = [] if name == "FOLD_RECORDS" else [getattr(module, name)]
-            value = self.random.choice(small + usual)
+            value = small[0] if "small bounds" in self.stress else self.random.choice(small + usual)
             self.note(name, value)
             undo.enter_context(patch.object(module, name, value))
-        self.note(self.settings)
+        self.note(replace(self.settings, codec=self.blobs.codec and self.blobs.codec.name))
 
     def _boot(self):
         clock = self.clock
@@ -163,7 +223,12 @@ class World:
             clock.go_wrong(self.random.choice([1, 20, 400]))
         self.boots, self.release = self.boots + 1, self._releases[-1]
         self.note("boot", self.release)
-        self.engine = Engine(self)
+        try:
+            self.engine = Engine(self)
+        except (Crash, StoreFull):  # opening a store may write to it
+            if self.is_calm:
+                raise
+            return
         if self._has_own_worker:
             self.workers.append(Worker(self, is_local=True))
 
@@ -215,11 +280,14 @@ class World:
         indexes.check(self.oracle)
 
     def _parties(self):
-        return [*self.workers, *self.clients]
+        return [*self.workers, *self.clients, *([self.engine.transfers] if self.engine else [])]
 
     def _disturb(self):
         random, clock = self.random, self.clock
-        remote = [party for party in self._parties() if party.wire and not party.is_local]
+        peers = *self.workers, *self.clients
+        remote = [party for party in peers if party.wire and not party.is_local]
+        if self.blobs.is_offloading and self.strikes("blob outage"):
+            self.blobs.go_down(random.choice([0.2, 3, 30]))
         if remote and self.strikes("broken connection"):
             random.choice(remote).wire.cut()
         if remote and self.strikes("partition"):
@@ -263,10 +331,48 @@ class World:
             self._boot()
 
     def _calm(self):
-        clock, self.is_calm = self.clock, True
+        self.is_calm = True
         self.note("calm")
         self._mend_code()
         self.clients[1].redrive_undos()
+        self._settle(self._leftovers, self._unstick, "everything finishes")
+
+    def _unstick(self):
+        self._mend_code()
+        self.clients[0].unstick()
+
+    def _drain(self):
+        self.note("drain")
+        self._settle(self._remains, self.clients[0].purge_all, "the store drains")
+        if self.settings.max_size is not None:
+            count = len(self.oracle.histories.runs)
+            self.clients[0].start_large()
+            self._settle(self._leftovers, lambda: None, "a drained store has room")
+            new = [runs[-1].closed.ending for runs in self.oracle.histories.runs.values()][count:]
+            require(new == ["completed"], "a drained store has room", new)
+            self._settle(self._remains, self.clients[0].purge_all, "the store drains")
+        if self.blobs.is_offloading:
+            self._settle(partial(self._blobs_left, False), lambda: None, "no blob is left")
+            for _ in range(2 * bool(self._blobs_left(True))):
+                self.clock.advance(strays.INTERVAL + 1)
+                until = self.clock.ticks() + _OPERATOR_LOOKS_EVERY
+                self._settle(partial(self._is_before, until), lambda: None, "time passes")
+            require(not self._blobs_left(True), "no stray blob is left", self._blobs_left(True))
+
+    def _is_before(self, time):
+        return self.clock.ticks() < time
+
+    def _blobs_left(self, with_strays):
+        deed = self.engine.loop.services.blob_io.deed
+        left = self.oracle.holdings.left((deed.owner, *deed.inherited), with_strays)
+        return left or self._leftovers()
+
+    def _remains(self):
+        return self._leftovers() or list(self.oracle.records)
+
+    def _settle(self, find_left, operate, check):
+        """Run without faults until nothing is left. An operator looks now and then."""
+        clock = self.clock
         look_at, give_up_at = clock.ticks(), clock.ticks() + _CALM_SECONDS
         for _ in range(_CALM_ROUNDS):
             for party in self._parties():
@@ -276,22 +382,23 @@ class World:
                 self._turn()
             due = min(each.next_due() for each in [self.engine, *self._parties()])
             if due > clock.ticks() >= look_at:
-                if not self._leftovers() or clock.ticks() > give_up_at:
+                if not find_left() or clock.ticks() > give_up_at:
                     break
-                self._mend_code()
-                self.clients[0].unstick()
+                operate()
                 look_at = clock.ticks() + _OPERATOR_LOOKS_EVERY
             else:
                 clock.advance(min(due, look_at) - clock.ticks())
-        require(not self._leftovers(), "everything finishes", self._leftovers())
+        require(not find_left(), check, find_left())
 
     def _leftovers(self):
         tables, retention = self.oracle.tables, self.settings.retention
+        purges = self.oracle.retention.purges
         left = self.engine.leftovers() | {
             "open": [n for n, record in self.oracle.records.items() if record.done_at is None],
             "letters": tables.last_message(),
             "schedules": tables.schedules(),
-            "over retention": retention and tables.done_count() > (retention.count or 0),
+            "over retention": purges and tables.done_count() > (retention.count or 0),
+            "expiring": retention and retention.keys and list(tables.expiring(keys.KEYS)),
             "held": [task for worker in self.workers for task in worker.session._held],
             "unanswered": [c.asked[n - 1] for c in self.clients for n in sorted(c.unanswered)],
         }
