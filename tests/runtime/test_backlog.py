@@ -1,6 +1,7 @@
 """Unread signals are stored once, and read as they are taken. These count bytes and steps."""
 
 import contextlib
+import itertools
 import os
 import random
 from dataclasses import dataclass
@@ -660,3 +661,36 @@ def test_a_batch_that_its_run_could_not_take_is_refused(open_engine):
         handle.send_many(add, [1] * 600)
     handle.send_many(add, [1] * 100 + [0])
     assert handle.result() == 100
+
+
+@pytest.mark.no_audit
+def test_the_backlogs_of_many_instances_drain_from_a_full_store(open_engine):
+    engine = open_engine(outbox, upload, max_size=4 * 2**20)
+    handles = [engine.start(outbox(0), paused=True) for _ in range(8)]
+    with pytest.raises(StoreFull):
+        for handle in itertools.cycle(handles):
+            handle.send_many("batch", [os.urandom(1_000) for _ in range(5)])
+    assert handles[0].info().unread_signals["batch"] > 150
+    for handle in handles:
+        handle.resume()
+    until(lambda: not any(handle.info().unread_signals for handle in handles), timeout=50)
+
+
+@pytest.mark.no_audit
+def test_a_workflow_that_fills_the_backlog_of_another_is_refused_in_time(open_engine):
+    @workflow
+    async def producer(ctx: Context, sent: int) -> int:
+        for count in range(10):
+            try:
+                await ctx.send("consumer", "batch", ctx.random.randbytes(10_000))
+            except Refused:
+                return sent + count
+        ctx.continue_as_new(producer(sent + 10))
+
+    engine = open_engine(outbox, upload, producer, max_size=4 * 2**20)
+    consumer = engine.start(outbox(0), id="consumer", paused=True)
+    sent = engine.start(producer(0)).result()
+    consumer.resume()
+    until(lambda: not consumer.info().unread_signals, timeout=50)
+    consumer.send("batch", b"")
+    assert consumer.result() == 10_000 * sent > 10**6

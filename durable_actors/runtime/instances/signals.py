@@ -21,12 +21,13 @@ from durable_actors.model.events import (
     SignalWanted,
 )
 from durable_actors.model.failures.failure import Failure
-from durable_actors.model.limits import check_size
+from durable_actors.model.limits import Urgency, check_size
 from durable_actors.model.requests import Send, SendMany
 from durable_actors.model.values import ANY
 from durable_actors.runtime.instances import timers
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables import backlog
 from durable_actors.runtime.tables.backlog import Numbered
 from durable_actors.runtime.tables.messages import Deliver, Settle
 from durable_actors.runtime.tables.rows import CallRef
@@ -56,7 +57,7 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
         return
     _check(instance, signals)
     size = sum(len(signal.value) + SIGNAL_BYTES for signal in signals)
-    tables.admit(size, _room_to_drain(instance, size, len(signals)))
+    tables.admit(size, _room_to_drain(instance, size) if _may_queue(instance, signals) else 0)
     if len(signals) == 1:
         instance.offer(arrival(instance, signals[0]))
     else:
@@ -65,11 +66,36 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
         tables.put_key(instance.number, key, instance.batch.now)
 
 
-def _room_to_drain(instance: Instance, size: int, count: int) -> int:
-    """A backlog must leave room for the histories of the runs that will work through it."""
-    queued = instance.backlog.count() if instance.backlog else 0
-    most = min(instance.tables.store.space.limit // 4, _MOST_TO_DRAIN)
-    return min(size + queued * size // count, most) if count and (queued or count > 1) else 0
+def _may_queue(instance: Instance, signals: list[SignalReceived]) -> bool:
+    run_state = instance.run_state
+    assert run_state is not None
+    return len(signals) > 1 or bool(run_state.unread or run_state.set_aside or instance.backlog)
+
+
+def _room_to_drain(instance: Instance, size: int = 0) -> int:
+    """Backlogs must leave room for the histories of the runs that will work through them."""
+    store = instance.tables.store
+    return min(size + backlog.bytes_in_all(store), store.space.limit // 4, _MOST_TO_DRAIN)
+
+
+def lacks_room_to_drain(instance: Instance) -> bool:
+    """Whether the histories of its earlier runs take room that its backlog needs."""
+    store = instance.tables.store
+    if store.space.max_size is None and not instance.services.room.is_rationed:
+        return False
+    unallocated = max((store.space.max_size or 0) - store.space.size, 0)
+    return store.free(Urgency.NEW_WORK) + unallocated < _room_to_drain(instance)
+
+
+def _check_room(instance: Instance, signal: SignalReceived) -> None:
+    """For a signal from a workflow, which has no use for `StoreFull`."""
+    if instance.backlog is not None and instance.backlog.count():
+        size = len(signal.value) + SIGNAL_BYTES
+        if not instance.tables.fits(3 * size + _room_to_drain(instance, size), Urgency.NEW_WORK):
+            raise Refused(
+                f"the store has no room for more unread signals of {instance}; send again once "
+                "it has taken some"
+            )
 
 
 def _check(instance: Instance, signals: list[SignalReceived]) -> None:
@@ -167,6 +193,7 @@ def on_deliver(instance: Instance, message: Deliver) -> None:
     sender = message.sender
     try:
         _check(instance, [message.signal])
+        _check_room(instance, message.signal)
     except DurableError as error:
         refuse(instance.services, sender, error)
     else:

@@ -25,10 +25,12 @@ from durable_actors.store.view import View
 
 V = TypeVar("V", bound=View, covariant=True)
 
-#: The first byte of a key. The row with an empty key counts all the signals.
+#: The first byte of a key. The row with an empty key counts all the signals and their bytes.
 _QUEUES, _SIGNALS = b"n", b"s"
 #: A row ends once it has this many signals or bytes.
 _ROW_SIGNALS, _ROW_BYTES = 32, 32 * 1024
+#: About what a signal takes besides its value.
+_BYTES_EACH = 100
 MISSING = "a signal is missing from its backlog"
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -63,7 +65,7 @@ class Backlog(Generic[V]):
         self._refused: dict[str, tuple[str, int]] = {}
 
     def count(self) -> int:
-        return int.from_bytes(self._store.get(self._table, b"") or b"")
+        return int.from_bytes((self._store.get(self._table, b"") or b"")[:8])
 
     def queues(self) -> Iterator[SignalQueue]:
         read = self._pipeline.reader(SignalQueue)
@@ -127,7 +129,9 @@ class Backlog(Generic[V]):
             if len(row) == _ROW_SIGNALS or size >= _ROW_BYTES or number == signals[-1][0]:
                 self._store.put(self._table, _key(name, number), _encode(row))
                 row, size = [], 0
-        self._put_queue(queue, change=len(signals))
+        self._put_queue(
+            queue, len(signals), sum(len(each.value) + _BYTES_EACH for _, each in signals)
+        )
 
     def remove(self: Backlog[Store], name: str, number: int, line: str) -> None:
         queue = self._queue(name)
@@ -161,11 +165,33 @@ class Backlog(Generic[V]):
             if each[0] >= queue.first:
                 self._store.put(self._table, _key(queue.name, each[0]), _encode([each]))
 
-    def _put_queue(self: Backlog[Store], queue: SignalQueue, change: int) -> None:
+    def _put_queue(self: Backlog[Store], queue: SignalQueue, change: int, size: int = 0) -> None:
         queue.count += change
         data = _encode(self._pipeline.write(queue, self._holder)) if queue.count else None
         self._store.put(self._table, _QUEUES + keys.digest(queue.name), data)
-        self._store.put(self._table, b"", (self.count() + change).to_bytes(8))
+        totals = self._store.get(self._table, b"") or b""
+        count, before = int.from_bytes(totals[:8]), int.from_bytes(totals[8:])
+        if change < 0:  # it counts as one of the average size, which spares reading it
+            size = -before // count
+        self._store.put(
+            self._table, b"", (count + change).to_bytes(8) + (before + size).to_bytes(8)
+        )
+        count_bytes(self._store, size)
+
+
+def bytes_in_all(store: View) -> int:
+    """Roughly, for all the backlogs of a store."""
+    return int.from_bytes(store.get(keys.META, b"backlogs") or b"")
+
+
+def count_bytes(store: Store, change: int) -> None:
+    store.put(keys.META, b"backlogs", max(bytes_in_all(store) + change, 0).to_bytes(8))
+
+
+def drop(store: Store, number: int) -> None:
+    table = keys.BACKLOG + number.to_bytes(8)
+    count_bytes(store, -int.from_bytes((store.get(table, b"") or b"")[8:]))
+    store.drop(table)
 
 
 def _key(name: str, number: int) -> bytes:

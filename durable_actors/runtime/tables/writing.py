@@ -16,7 +16,7 @@ from durable_actors.model.limits import Urgency
 from durable_actors.model.requests import HandlerResult
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
-from durable_actors.runtime.tables import keys, repeats, usage
+from durable_actors.runtime.tables import backlog, keys, repeats, usage
 from durable_actors.runtime.tables.messages import Message, StopChildren
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import (
@@ -396,7 +396,7 @@ class WritableTables(Tables[Store]):
 
     def drop_backlog(self, number: int) -> None:
         self.pipeline.let_go(keys.backlog_holder(number))
-        self.store.drop(keys.BACKLOG + number.to_bytes(8))
+        backlog.drop(self.store, number)
 
 
 def _parts(pending: PendingActivity) -> Iterator[tuple[bytes, bytes]]:
