@@ -442,3 +442,11 @@ def test_a_step_that_waits_for_room_is_not_tried_again_by_a_small_cache(open_eng
         engine.status()
     assert runs["step"] < 10
     blocked(handle)
+
+
+def test_an_instance_that_is_loaded_anew_still_shows_its_lack_of_room(open_engine):
+    engine = open_engine(*CODE, max_size=4 * MIB, cache_memory=0)
+    blocked(handle := engine.start(by_result(3 * MIB)))
+    handle.send("other")
+    handle.send("other")
+    assert "the result of activity 'produce'" in blocked(handle)

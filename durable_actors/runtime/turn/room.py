@@ -20,6 +20,7 @@ from typing import NamedTuple
 import msgspec
 
 from durable_actors.model import events
+from durable_actors.model.info import Status
 from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
 from durable_actors.runtime.run_state import RunState
@@ -213,6 +214,8 @@ class StoreRoom:
             elif claim.what and not claim.is_overdue and self._has_waited_enough(claim):
                 claim.is_overdue = True
                 numbers.append(number)
+            elif claim.is_overdue and self._shows_as_running(number):
+                numbers.append(number)
         self._least_refused = math.inf
         if numbers:
             self._rationed_until = self._uptime + RATION_FOR
@@ -222,6 +225,11 @@ class StoreRoom:
         wait = min(max(quiet_for / 4, shortest), longest)
         self.due = self._uptime + wait if self.claims else math.inf
         return Review(reports, numbers, has_messages)
+
+    def _shows_as_running(self, number: int) -> bool:
+        """Its block may have gone with a failed commit, or ended when it was loaded anew."""
+        record = self._tables.record(number)
+        return record is not None and record.status is Status.RUNNING
 
     def _has_waited_enough(self, claim: _Claim) -> bool:
         """While large writes get in one after another, its own turn may yet come."""
