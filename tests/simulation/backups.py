@@ -3,6 +3,7 @@
 import shutil
 
 from durable_actors import maintenance
+from tests.simulation.holdings import names_in
 from tests.simulation.oracle import Oracle
 
 _MOST = 3
@@ -51,10 +52,20 @@ class Backups:
         shutil.rmtree(self._world.path)
         self._world.path.mkdir()
 
+    def _revive_blobs_on_their_way(self):
+        """A known limit: a repeat may need a blob that the store before has deleted."""
+        world = self._world
+        names = names_in(
+            item[2] for each in world.workers for item in each.session._results.values()
+        )
+        names.update(*(blobs for client in world.clients for blobs in client.unanswered.values()))
+        world.blobs.live |= {name: world.blobs.archive[name] for name in sorted(names)}
+
     def _forget(self, oracle):
         world = self._world
         world.oracle = oracle
         world.outside.restores += 1
+        self._revive_blobs_on_their_way()
         for worker in world.workers:
             for wire in worker.wires:
                 wire.has_lapsed = True  # no limit can count tasks that the store never knew of

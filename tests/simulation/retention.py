@@ -32,24 +32,29 @@ class Retention:
         return key.encode() in self._written and self.is_key_old(self._written[key.encode()])
 
     def on_commit(self, layer):
-        for table, rows in sorted(layer.rows.items()):
+        tables = sorted(layer.rows.items())
+        # One commit may delete a key from one table, and then write it to another.
+        for table, rows in tables:
+            if table.startswith(_KEY_TABLES) and table not in layer.dropped:
+                self._on_deleted(table, [key for key, data in rows.items() if key and data is None])
+        for table, rows in tables:
             number = int.from_bytes(table[1:9])
             if table.startswith(_KEY_TABLES):
-                self._on_keys(table, rows, is_dropped=table in layer.dropped)
+                self._on_written(table, rows)
             elif table.startswith(keys.STREAMS) and number in self._oracle.records:
                 self._on_items(number)
 
-    def _on_keys(self, table, rows, is_dropped):
+    def _on_deleted(self, table, deleted):
+        for key in deleted:
+            written = self._written.get(key, self._oracle.uptime)
+            require(self.is_key_old(written), "no key expires early", table, key, written)
+            self._oracle.count("key expired")
+
+    def _on_written(self, table, rows):
         for key, data in rows.items():
             if key and data is not None:
-                if table.startswith(keys.LEGACY):
-                    self._written[key] = keys.uptime_in(data)
-                else:
-                    self._written[key] = self._oracle.uptime
-            elif key and not is_dropped:
-                written = self._written.get(key, self._oracle.uptime)
-                require(self.is_key_old(written), "no key expires early", table, key, written)
-                self._oracle.count("key expired")
+                is_inherited = table.startswith(keys.LEGACY)
+                self._written[key] = keys.uptime_in(data) if is_inherited else self._oracle.uptime
 
     def _on_items(self, number):
         oracle = self._oracle
