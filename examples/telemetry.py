@@ -41,7 +41,7 @@ class Reading(NamedTuple):
     value: float
 
 
-# Send it without a `key`: an instance remembers its keys for as long as it lives.
+# Send it without a `key`: unless Retention(keys=) is set, keys are kept for ever.
 reading = Signal("reading", Reading)
 # Between `telemetry` and its uploader. An empty batch dismisses the uploader.
 next_batch = Signal("next_batch", list[Reading])

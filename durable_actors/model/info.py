@@ -196,6 +196,8 @@ class EngineStatus(msgspec.Struct, frozen=True):
     #: What the engine's background check has found wrong with the store.
     damage: list[str] = []
     cache: CacheInfo | None = None
+    #: The latest start, signal or update got `StoreFull`, and there is still no room for it.
+    refuses_work: bool = False
 
 
 class HistoryEvent(msgspec.Struct, frozen=True):

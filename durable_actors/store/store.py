@@ -117,6 +117,8 @@ class Store(View):
         #: At most this much of the file is in use. It is measured only when it matters.
         self._used = self.space.size
         self._admitted = 0
+        #: The room that the latest new work needed, if it was refused.
+        self._last_refused: int | None = None
         self._held = _Held()
         #: What the write under way can count on.
         self._room = Room.AMPLE
@@ -208,8 +210,17 @@ class Store(View):
 
         It must also leave `spare` bytes, which other work is free to take.
         """
-        self._make_room(self._admitted + 3 * size + spare, Urgency.NEW_WORK)
+        self._last_refused = 3 * size + spare
+        self._make_room(self._admitted + self._last_refused, Urgency.NEW_WORK)
+        self._last_refused = None
         self._admitted += 3 * size
+
+    def refuses_work(self) -> bool:
+        """Whether the latest new work was refused, and would be again."""
+        size = self._last_refused
+        if size is not None and (size > self.space.limit or self.fits(size, Urgency.NEW_WORK)):
+            self._last_refused = None  # what could never fit says nothing about the store
+        return self._last_refused is not None
 
     def fits(self, cost: int, urgency: Urgency) -> bool:
         """Whether the next commit has room for this, besides all that it is known to have."""

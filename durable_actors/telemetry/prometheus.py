@@ -111,6 +111,7 @@ class Metrics(Interceptor):
             return
         yield _gauge("store_bytes", "The size of the store's data file.", status.store_bytes)
         yield _gauge("store_full", "Whether work rests for want of room.", status.is_full)
+        yield _gauge("store_refusing", "Whether new work finds no room.", status.refuses_work)
         yield _gauge("store_damaged", "Whether damage has been found.", bool(status.damage))
         if status.max_size is not None:
             yield _gauge("store_max_bytes", "The max_size setting.", status.max_size)

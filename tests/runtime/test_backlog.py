@@ -694,3 +694,19 @@ def test_a_workflow_that_fills_the_backlog_of_another_is_refused_in_time(open_en
     until(lambda: not consumer.info().unread_signals, timeout=50)
     consumer.send("batch", b"")
     assert consumer.result() == 10_000 * sent > 10**6
+
+
+@pytest.mark.no_audit
+def test_a_lowered_keep_runs_makes_room_at_once(open_engine):
+    engine = open_engine(outbox, upload, max_size=4 * 2**20, keep_runs=100)
+    handle = engine.start(outbox(0), id="o")
+    assert not engine.status().refuses_work
+    with pytest.raises(StoreFull, match="Lower keep_runs"):
+        while True:
+            handle.send("batch", os.urandom(10_000))
+            waiting_on(handle, "signal")
+    assert engine.status().refuses_work
+    engine = open_engine(outbox, upload, max_size=4 * 2**20, keep_runs=1)
+    assert engine.get("o").info().run > len(engine.get("o").runs()) == 1
+    engine.get("o").send("batch", os.urandom(10_000))
+    assert not engine.status().refuses_work

@@ -1,6 +1,7 @@
 """The cache is bounded in bytes, resists a cycle over too many, and says when it is too small."""
 
 import os
+import sys
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -176,3 +177,23 @@ def test_one_turn_neither_sends_nor_loads_all_the_large_arguments(open_engine, m
         until(lambda: sum(queue.waiting for queue in engine.status().queues) == 20)  # noqa: B023
         engine = open_engine(sender, cache_memory=3 * MB)
     assert 0 < max(held) <= 6
+
+
+def test_values_that_are_much_larger_in_memory_than_packed_are_weighed_so(open_engine):
+    engine = open_engine(sensor, cache_memory=8 * MB)
+    readings = [{"t": 1_000 + n, "v": n / 7} for n in range(2_000)]
+    sensors(engine, 60, readings=1, value=readings, keeps=True)
+    really = sum(sys.getsizeof(each) + sum(map(sys.getsizeof, each.values())) for each in readings)
+    assert 5 * MB < engine.status().cache.count * really < 12 * MB
+
+
+def test_a_few_slow_replays_count_as_thrashing(open_engine, monkeypatch):
+    monkeypatch.setattr(thrashing, "LEAST_SECONDS", 0)
+    engine = open_engine(sensor, cache_size=0)
+    handle = sensors(engine, 1, readings=0)[0]
+    handle.send_many("reading", range(30))
+    for _ in range(12):
+        handle.send("reading", 1)
+    info = engine.status().cache
+    assert info.is_thrashing
+    assert info.reloaded_events < thrashing.LEAST_EVENTS

@@ -17,8 +17,8 @@ from durable_actors.model.errors import StoreFull
 from durable_actors.model.info import Status
 from durable_actors.model.settings import MIN_STORE_BYTES, Retention, Settings
 from durable_actors.runtime.background import chores, code_check, strays
-from durable_actors.runtime.hosting import cache
-from durable_actors.runtime.instances import instance, purging, signals
+from durable_actors.runtime.hosting import cache, sizes
+from durable_actors.runtime.instances import purging, signals
 from durable_actors.runtime.loop import expiry, loop
 from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.turn import alarms, outbox, overflow, pacing
@@ -151,7 +151,7 @@ class World:
             self._shrink_bounds(undo)
             undo.enter_context(patch.object(requester, "_now", self.clock.ticks))
             undo.enter_context(patch.object(cache, "monotonic", self.clock.ticks))
-            undo.enter_context(patch.object(instance, "deep_size", self._some_size))
+            undo.enter_context(patch.object(sizes, "deep_size", self._some_size))
             entropy = Random(self.random.getrandbits(64))  # for salts, and the names of blobs
             undo.enter_context(patch.object(os, "urandom", entropy.randbytes))
             undo.enter_context(patch.object(blobs, "new_maker", self._new_maker))

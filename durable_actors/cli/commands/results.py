@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 import click
 
@@ -14,7 +15,7 @@ from durable_actors.cli.rendering import phrases
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.cli.rendering.progress import Progress
 from durable_actors.hosts.reader import Reader
-from durable_actors.model.errors import DurableError, Unreachable
+from durable_actors.model.errors import DurableError, StreamTrimmed, Unreachable
 from durable_actors.model.info import Status
 
 
@@ -52,7 +53,7 @@ def stream(output: Output, place: Place, instance_id: str, name: str, start: int
     """Print what an instance publishes, until it ends."""
     with place.reader() as source:
         handle = find(source, instance_id)
-        values = handle.stream(name, start)
+        values = _advising(handle.stream(name, start))
         if output.as_json:
             output.array(values)
         else:
@@ -61,3 +62,10 @@ def stream(output: Output, place: Place, instance_id: str, name: str, start: int
                 output.flush()
         if isinstance(source, Reader) and handle.info().status.is_open:
             say("That is all so far: the instance is open, and no engine is running.")
+
+
+def _advising(values: Iterator[object]) -> Iterator[object]:
+    try:
+        yield from values
+    except StreamTrimmed as error:
+        raise StreamTrimmed(f"{error}, with --start {error.first}", error.first) from None

@@ -33,7 +33,10 @@ def status(output: Output, place: Place) -> None:
 def _facts(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
     yield "Engine", f"{'running' if found.is_running else 'none answers'} at {place}"
     limit = "" if found.max_size is None else f" of {_size(found.max_size)}"
-    yield "Store", f"{_size(found.store_bytes)}{limit}{', FULL' if found.is_full else ''}"
+    yield (
+        "Store",
+        f"{_size(found.store_bytes)}{limit}{', FULL' * (found.is_full or found.refuses_work)}",
+    )
     counts = [f"{count:,} {status}" for status, count in found.instances.items() if count]
     yield "Instances", ", ".join(counts) or "none"
     if found.is_running:
@@ -51,6 +54,8 @@ def _troubles(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
         yield f"The store is DAMAGED: {found.damage[0]}. For more:", place.command("verify")
     if found.is_full:
         yield "Work rests until there is room:", place.command("purge --status completed")
+    elif found.refuses_work:
+        yield "New work is refused until there is room:", place.command("purge --status completed")
     if not all(queue.is_offered for queue in found.queues):
         yield "Some activities have no worker:", place.command("worker", "APP")
     if found.instances.get(Status.BLOCKED):

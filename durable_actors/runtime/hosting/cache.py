@@ -30,6 +30,8 @@ MOST_CHEAP = 2_000
 _MOST_GHOSTS = 2_000
 #: The seconds for which one turn measures actors, unless the cache is far over its bound.
 _MEASURING = 0.1
+#: While it fills, one actor is measured this often.
+_SAMPLES = 32
 #: However small the cache, a turn may make this many bytes of new actors.
 _LEAST_TURN = 16 * 1024 * 1024
 
@@ -62,6 +64,7 @@ class Cache:
         #: The bytes of all that are live. Those in `_heavier` are due to be measured.
         self.used = 0
         self._heavier: dict[int, Hosted] = {}
+        self._grown = 0
         self._thrashing = Thrashing(services.settings)
 
     def get(self, kind: type[H], number: int) -> H | None:
@@ -145,18 +148,22 @@ class Cache:
             actor.last_active = now
             if (weight := actor.weigh()) != actor.weight:
                 self._reweigh(actor, weight)
-        self._thrashing.note(now, reloaded, len(self._touched))
+        self._thrashing.note(now, reloaded, len(self._touched), self.services.pacing.replayed_for)
         self._touched = {}
         most = MOST_CHEAP if size is None else size
         if len(idle) > most:
             self._shrink(idle, newcomers, lambda: len(idle) > most)
         if size is not None and len(kept) - len(idle) > size * BUSY_FACTOR:
             self._shrink(kept, newcomers, lambda: len(kept) - len(idle) > size * BUSY_FACTOR)
+        if self._grown > settings.cache_memory // _SAMPLES and self._heavier:
+            self._grown = 0
+            self._measure_one()  # or guesses that are too low would never be put right
         if self.used > settings.cache_memory:
             self._fit_memory(newcomers, settings.cache_memory)
 
     def _reweigh(self, actor: Hosted, weight: int) -> None:
         self.used += weight - actor.weight
+        self._grown += max(weight - max(actor.weight, BASE_BYTES), 0)
         actor.weight = weight
         if weight > 2 * max(actor.measured, BASE_BYTES):
             self._heavier[actor.number] = actor
@@ -167,14 +174,18 @@ class Cache:
         while self.used > most and self._heavier:
             if monotonic() > ends and self.used < 2 * most:
                 return
-            actor = self._heavier.popitem()[1]
-            actor.measure()
-            actor.measured = actor.weigh()
-            self._reweigh(actor, actor.measured)
+            self._measure_one()
         # The last one stays, however large: to load it for each step would take no less memory.
         self._shrink(
             self._kept, newcomers, lambda: self.used > most and len(self._kept) > bool(most)
         )
+
+    def _measure_one(self) -> None:
+        actor = self._heavier.popitem()[1]
+        actor.measure()
+        actor.measured = actor.weigh()
+        self.used += actor.measured - actor.weight
+        actor.weight = actor.measured
 
     def _shrink(
         self,

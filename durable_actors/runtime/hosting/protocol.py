@@ -74,7 +74,7 @@ class Hosted(ThreadlessActor):
         return "done"
 
     def weigh(self) -> int:
-        """A quick guess at its bytes, which should rather be too high."""
+        """A quick guess at its bytes."""
         return BASE_BYTES
 
     def measure(self) -> None:

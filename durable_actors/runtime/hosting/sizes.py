@@ -1,4 +1,8 @@
-"""Measures roughly how much memory an object keeps alive."""
+"""Measures roughly how much memory an actor's code keeps alive.
+
+That is too slow to do for each step. In between, memory is guessed from the packed bytes that the
+code has seen, by a ratio that each measurement teaches for all that run the same code.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,31 @@ _NOT_OWNED = (type, ModuleType, CodeType, FrameType, TracebackType)
 #: Of a larger container, only about this many items are looked at, and stand for the rest.
 _SAMPLE = 100
 _MOST_OBJECTS = 20_000
+#: Bytes in memory for each packed byte: the first guess, the least and the most. Whatever is
+#: measured beyond the most is taken to be shared, as a large global object is.
+_USUAL, _LEAST, _MOST = 4.0, 2.0, 32.0
+#: What any run's frames and tasks take.
+_FIXED = 4_000
+
+
+class Scale:
+    """Weighs one run."""
+
+    __slots__ = ("_code", "_ratios", "_seen", "_size")
+
+    def __init__(self, ratios: dict[str, float], code: str) -> None:
+        self._ratios, self._code = ratios, code
+        self._size = self._seen = 0
+
+    def guess(self, seen: int) -> int:
+        return self._size + int((seen - self._seen) * self._ratios.get(self._code, _USUAL))
+
+    def measure(self, root: object, shared: tuple[type, ...], seen: int) -> None:
+        size = deep_size(root, shared)
+        size = self.guess(seen) if size is None else max(size - _FIXED, 0)
+        self._size, self._seen = int(min(size, _MOST * seen)), seen
+        before = self._ratios.get(self._code, _USUAL)
+        self._ratios[self._code] = max(self._size / max(seen, 1), 0.9 * before, _LEAST)
 
 
 def deep_size(root: object, shared: tuple[type, ...]) -> int | None:

@@ -9,6 +9,8 @@ from durable_actors.model.settings import Settings
 
 #: In this many seconds, it has read at least so many events again, and so many for each step.
 WINDOW, LEAST_EVENTS, EVENTS_PER_STEP = 10.0, 50_000, 20
+#: Fewer events will do if they have taken this many seconds, in this many turns.
+LEAST_SECONDS, LEAST_TURNS = 1.0, 10
 _LOG_EVERY = 600.0
 
 log = logging.getLogger("durable_actors.engine")
@@ -19,19 +21,27 @@ class Thrashing:
         self._settings = settings
         self.reloaded_events = 0
         self._began = self._until = self._logged_at = -math.inf
-        self._events = self._steps = 0
+        self._events = self._steps = self._turns = 0
+        self._seconds = 0.0
 
     def is_on(self, now: float) -> bool:
         return now < self._until
 
-    def note(self, now: float, events: int, steps: int) -> None:
-        """A turn has touched `steps` actors, and has read so many `events` again for them."""
+    def note(self, now: float, events: int, steps: int, seconds: float) -> None:
+        """A turn has touched `steps` actors, and has replayed so many `events` in `seconds`."""
         if now > self._began + WINDOW:
-            self._began, self._events, self._steps = now, 0, 0
+            self._began, self._seconds = now, 0.0
+            self._events = self._steps = self._turns = 0
         self.reloaded_events += events
         self._events += events
         self._steps += steps
-        if events and self._events >= max(LEAST_EVENTS, EVENTS_PER_STEP * self._steps):
+        self._seconds += seconds
+        if not events:
+            return
+        self._turns += 1
+        is_slow = self._seconds >= LEAST_SECONDS and self._turns >= LEAST_TURNS
+        is_much = is_slow or self._events >= LEAST_EVENTS
+        if is_much and self._events >= EVENTS_PER_STEP * self._steps:
             self._until = now + 2 * WINDOW
             if now > self._logged_at + _LOG_EVERY:
                 self._logged_at = now

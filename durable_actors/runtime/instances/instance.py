@@ -28,7 +28,7 @@ from durable_actors.model.payloads.allocator import LARGE_BYTES
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
-from durable_actors.runtime.hosting.sizes import deep_size
+from durable_actors.runtime.hosting.sizes import Scale
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.internal import (
     NEXT_RUN,
@@ -91,6 +91,8 @@ class Instance(Hosted):
         #: That of the current run. A closed instance has none.
         self.run_state: RunState | None = None
         self.machine: Machine | None = None
+        #: It weighs the latest machine, and is made with that.
+        self._scale: Scale
         #: A replay between two of its slices. Meanwhile there is no `machine`.
         self.unfinished: Replay | None = None
         #: Those that have not ended, by run and call.
@@ -269,6 +271,7 @@ class Instance(Hosted):
         try:
             replay, self.unfinished = self.unfinished, None
             replay = replay or Replay(services, record.id, *self._past(run_state))
+            self._scale = replay.scale
             machine = self.machine = replay.machine
             if not replay.take_slice(self):
                 self.machine, self.unfinished = None, replay
@@ -278,7 +281,7 @@ class Instance(Hosted):
         except Exception as error:
             return self._halt(error)
         if run_state.events > 1:
-            services.pacing.note_loaded(machine.weight)
+            services.pacing.note_loaded(self.weigh())
         machine.note_new_signals(self._first_new_signal)
         # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
@@ -481,15 +484,15 @@ class Instance(Hosted):
         machine, run_state = self.machine, self.run_state
         weight = BASE_BYTES + (0 if run_state is None else _CALL_BYTES * len(run_state.open))
         if machine is not None:
-            return weight + machine.weight
+            return weight + self._scale.guess(machine.bytes_seen)
         if self.unfinished is not None:
-            return weight + self.unfinished.machine.weight
+            return weight + self.unfinished.scale.guess(self.unfinished.machine.bytes_seen)
         first = next(iter(self.activities.values()), None)
         return weight + (len(first.command.arguments) * len(self.activities) if first else 0)
 
     def measure(self) -> None:
-        if (machine := self.machine) and (size := deep_size(machine, (*SHARED, Hosted))):
-            machine.weight = min(machine.weight, size)
+        if self.machine is not None:
+            self._scale.measure(self.machine, (*SHARED, Hosted), self.machine.bytes_seen)
 
     def load_cost(self) -> int:
         return 1 if self.run_state is None else self.run_state.events

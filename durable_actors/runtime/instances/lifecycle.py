@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from durable_actors.model import events, ids
 from durable_actors.model.errors import (
+    StoreDamaged,
     TimedOut,
     WorkflowCancelled,
     WorkflowTerminated,
@@ -321,6 +323,18 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
     instance.amend(run=run, oldest_run=oldest, sends_in_transit={})
     successor.salt = run_state.created.salt or b""  # a new one would differ after a restore
     open_run(instance, successor)
+
+
+def drop_surplus_runs(instance: Instance) -> None:
+    """A lowered `keep_runs` must make room now, as a full store may let no run come to its end."""
+    services, record, oldest = instance.services, instance.record, instance.record.oldest_run
+    with suppress(StoreDamaged):  # whoever reads that run will say so
+        while record.run - oldest >= services.settings.keep_runs and not services.is_offline:
+            closing = services.tables.closing(instance.number, oldest)
+            if closing is None or closing[0].ending != "continued":
+                break
+            services.tables.drop_history(instance.number, oldest)
+            instance.amend(oldest_run=(oldest := oldest + 1))
 
 
 def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created, Entry, Input, Output
+from durable_actors.runtime.hosting.sizes import Scale
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Subject
 from durable_actors.workflow.machine import Machine
@@ -21,6 +22,7 @@ class Replay:
     ) -> None:
         self._services = services
         self.machine = Machine(services.registry, name, created, services.max_plain_size)
+        self.scale = Scale(services.ratios, created.workflow)
         self._steps = replaying(self.machine, Steps(past), self._step) if past else None
 
     def take_slice(self, subject: Subject) -> bool:

@@ -133,6 +133,7 @@ class Loop:
             requests=self.requests,
             spent=[],
             overflow=Overflow(transport),
+            ratios={},
         )
         services.sweep.plan_soon(now.uptime)
         self.cache = Cache(services, KINDS, meta.last_number if meta else 0)

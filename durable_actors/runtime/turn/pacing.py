@@ -100,6 +100,11 @@ class Pacing:
     def has_loaded_enough(self) -> bool:
         return self._loaded > self._most_loaded
 
+    @property
+    def replayed_for(self) -> float:
+        """The seconds that replays have taken in this turn."""
+        return max(self._replayed_for, 0.0)
+
     def may_replay(self) -> bool:
         """The first of a turn always may."""
         self._replays += 1

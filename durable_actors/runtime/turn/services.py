@@ -62,6 +62,8 @@ class Services:
     #: Machines that are finished with. The loop unwinds them, as that runs workflow code.
     spent: list[Machine]
     overflow: Overflow
+    #: By workflow, how many bytes of memory a packed byte has been measured to take.
+    ratios: dict[str, float]
 
     def ask_self(self, request: Any, reply: Reply = lambda answer: None) -> None:
         """Queue a request of the engine's own. Like a client's, it can use its `traits.urgency`."""

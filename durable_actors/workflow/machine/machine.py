@@ -40,8 +40,8 @@ T = TypeVar("T")
 
 _ANSWERS = events.CallCompleted, events.TimerFired, events.CallFailed, events.CallCancelled
 
-#: How many times its packed size a value may take as objects, and what a step adds besides.
-_EXPANSION, _STEP = 4, 32
+#: What a step counts for besides its values.
+_STEP_BYTES = 32
 #: What a machine refers to and shares with others.
 SHARED = (Registry, Definition, Shape, Parameters)
 
@@ -79,10 +79,10 @@ class Machine:
         "_run",
         "_starter",
         "_variables",
+        "bytes_seen",
         "bytes_sent",
         "defaults",
         "definition",
-        "weight",
     )
 
     def __init__(
@@ -101,8 +101,8 @@ class Machine:
             max_value_size,
             created.salt,
         )
-        #: A generous guess at the bytes that its values take. A host may measure and lower it.
-        self.weight = _EXPANSION * len(created.arguments)
+        #: The packed size of all that its code has been given or has sent, and so may have kept.
+        self.bytes_seen = len(created.arguments)
         #: The size of the arguments of the last step's calls.
         self.bytes_sent = 0
         self._registered = Registrations()
@@ -122,7 +122,7 @@ class Machine:
         if run.disabled:
             raise (Bug if run.has_bug else Drift)(run.fault)
         outputs, run.outputs = run.outputs, []
-        self.weight += _EXPANSION * (len(getattr(event, "value", b"")) + run.bytes_sent + _STEP)
+        self.bytes_seen += len(getattr(event, "value", b"")) + run.bytes_sent + _STEP_BYTES
         self.bytes_sent, run.bytes_sent = run.bytes_sent, 0
         return outputs
 
@@ -289,7 +289,7 @@ class Machine:
             run.cancel(event.cause)
         elif isinstance(event, events.UpdateAccepted):
             self._handlers().start_update(event)
-            self.weight += _EXPANSION * len(event.arguments)
+            self.bytes_seen += len(event.arguments)
         elif self._closing is not None:  # what is left is a redrive of the undos
             self._closing.reopen()
         ready, mailbox, root = run.ready, self._starter.mailbox, self._root
