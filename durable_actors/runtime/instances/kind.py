@@ -56,6 +56,9 @@ def _load(cache: Cache, number: int) -> Instance | None:
     if record.busy:
         activities.restore(instance, describe.activities_of(tables, number, record, run_state))
         blocks.restore(instance)
+        # A replay would succeed, so it must not be what ends a block for lack of room.
+        if instance.state is State.RETRYING and (reason := cache.services.room.reason_of(number)):
+            instance.block(State.OBSTACLE, reason)
     return instance
 
 

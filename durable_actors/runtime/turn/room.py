@@ -227,7 +227,7 @@ class StoreRoom:
         return Review(reports, numbers, has_messages)
 
     def _shows_as_running(self, number: int) -> bool:
-        """Its block may have gone with a failed commit, or ended when it was loaded anew."""
+        """Its block may have gone with a failed commit."""
         record = self._tables.record(number)
         return record is not None and record.status is Status.RUNNING
 
