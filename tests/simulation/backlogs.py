@@ -63,7 +63,7 @@ def check(oracle, number):
     require(len(due) == len(found), "a taken signal leaves the backlog", number, found, due)
     counts = {queue.name: queue.count for queue in queues}
     require(counts == Counter(signal.name for _, signal in due), _ACCOUNTS, number, queues, due)
-    require(int.from_bytes(rows.get(b"", b"")) == len(due), _ACCOUNTS, number, rows.get(b""))
+    require(int.from_bytes(rows.get(b"", b"")[:8]) == len(due), _ACCOUNTS, number, rows.get(b""))
     for queue in queues:
         aside = [
             each for at, each in due if each.name == queue.name and at <= queue.set_aside_up_to
