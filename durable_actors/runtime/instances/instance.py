@@ -482,6 +482,8 @@ class Instance(Hosted):
 
     def weigh(self) -> int:
         machine, run_state = self.machine, self.run_state
+        if machine and run_state and machine.bytes_seen < _CALL_BYTES and len(run_state.open) < 2:
+            return BASE_BYTES + 2 * _CALL_BYTES  # most are this small, and need no more care
         weight = BASE_BYTES + (0 if run_state is None else _CALL_BYTES * len(run_state.open))
         if machine is not None:
             return weight + self._scale.guess(machine.bytes_seen)
