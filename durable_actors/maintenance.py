@@ -22,7 +22,7 @@ from durable_actors.runtime.tables import keys, repair
 from durable_actors.runtime.tables.opening import note_if_original, require_codec
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.writing import WritableTables
-from durable_actors.store import blobs, copies, deed, folder, inspection, replacing, rows
+from durable_actors.store import blob_deed, blobs, copies, folder, inspection, replacing, rows
 from durable_actors.store.environment import opening
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
@@ -98,7 +98,9 @@ def backup(path: StorePath, destination: StorePath, *, codec: Codec | None = Non
         copies.new_store(store, folder.absolute(destination)) as draft,
     ):
         if _save(_blobs(store, snapshot, codec, _refuse("no backup was made")), draft):
-            deed.write(draft, replace(deed.read(draft) or deed.new(store), carries_blobs=True))
+            blob_deed.write(
+                draft, replace(blob_deed.read(draft) or blob_deed.new(store), carries_blobs=True)
+            )
         copies.write(snapshot, draft / folder.DATA, _worth_copying(snapshot), snapshot.format)
         folder.mark_created(draft, snapshot.format)
         if problems := rows.problems(draft):
@@ -222,7 +224,7 @@ def _blobs(
         codec = ownership.for_reading(store, references, codec)
     if not any(references.held()):
         return
-    source, known = ownership.BlobSource(store, references, codec), deed.read(store)
+    source, known = ownership.BlobSource(store, references, codec), blob_deed.read(store)
     is_holder = is_strict and known is not None and known.is_held_by(store)
     get_other = source.get_saved if is_strict and known and known.carries_blobs else source.get
     for number, reference in references.held():
@@ -250,9 +252,11 @@ def _save(found: Iterator[tuple[str, bytes]], store: Path) -> set[str]:
 
 def _hand_down_blobs(source: Path, target: Path) -> None:
     """The next opening is to treat the store as a copy, and to clear up after the old one."""
-    if (known := deed.read(target) or deed.read(source)) is not None:
+    if (known := blob_deed.read(target) or blob_deed.read(source)) is not None:
         inherited = replacing.inheritance(target)
-        deed.write(target, replace(known, holder=None, inherited=inherited, carries_blobs=False))
+        blob_deed.write(
+            target, replace(known, holder=None, inherited=inherited, carries_blobs=False)
+        )
 
 
 def _settle_keys(source: Path, target: Path, with_keys: bool) -> list[str]:

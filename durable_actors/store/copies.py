@@ -13,7 +13,7 @@ from pathlib import Path
 import lmdb
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
-from durable_actors.store import deed, folder, head, inspection, keys, rows
+from durable_actors.store import blob_deed, folder, head, inspection, keys, rows
 from durable_actors.store.environment import open_environment
 from durable_actors.store.fold import Fold
 from durable_actors.store.head import Head
@@ -41,8 +41,8 @@ def new_store(source: Path, destination: Path) -> Iterator[Path]:
         with writing(destination):
             draft.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.chmod(0o700)
-            if (original := deed.read(source)) is not None:
-                deed.write(draft, deed.for_a_copy(original))
+            if (original := blob_deed.read(source)) is not None:
+                blob_deed.write(draft, blob_deed.for_a_copy(original))
             yield draft
             if (source / folder.KEYRING).exists():
                 folder.sync(Path(shutil.copy(source / folder.KEYRING, draft)))

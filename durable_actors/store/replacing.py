@@ -16,7 +16,7 @@ import shutil
 import time
 from pathlib import Path
 
-from durable_actors.store import blobs, deed, folder
+from durable_actors.store import blob_deed, blobs, folder
 
 _INFIX = "before-restore-"
 _UNMARKED = f"{folder.MARKER}.pending"
@@ -32,8 +32,8 @@ def begin_aside(store: Path) -> Path | None:
     blobs.write(aside / _UNMARKED, marker.read_bytes() if marker.is_file() else b"")
     if (store / folder.KEYRING).is_file():
         blobs.write(aside / folder.KEYRING, (store / folder.KEYRING).read_bytes())
-    if (old := deed.read(store)) is not None:
-        deed.write(aside, deed.for_a_copy(old))
+    if (old := blob_deed.read(store)) is not None:
+        blob_deed.write(aside, blob_deed.for_a_copy(old))
     for file in _blob_files(store, old):
         blobs.make_folder(aside / blobs.SAVED)
         _link_or_copy(file, aside / blobs.SAVED / file.name)
@@ -61,7 +61,7 @@ def tidy(store: Path) -> None:
 
 def inheritance(store: Path) -> tuple[str, ...]:
     """The owners whose blobs `begin_aside` saves, and which the next store may therefore delete."""
-    old = deed.read(store)
+    old = blob_deed.read(store)
     if old is None or not (store / folder.DATA).is_file():
         return ()
     if not any(place.is_dir() for place in old.folders(store)):
@@ -72,7 +72,7 @@ def inheritance(store: Path) -> tuple[str, ...]:
     return (old.owner, *old.inherited) if is_owner else ()
 
 
-def _blob_files(store: Path, old: deed.Deed | None) -> list[Path]:
+def _blob_files(store: Path, old: blob_deed.Deed | None) -> list[Path]:
     """They are found by their names, since the data may be too damaged to tell."""
     files = {file.name: file for file in (store / blobs.SAVED).glob("*")}
     for place, owner in itertools.product(old.folders(store) if old else (), inheritance(store)):

@@ -152,13 +152,20 @@ def test_callers_that_gave_up_leave_nothing_behind(open_engine):
 
 def test_only_a_few_pages_of_alarms_are_in_memory():
     stored = []
-    clock = alarms.Alarms(lambda: iter(stored))
+    clock = alarms.Alarms(lambda start: (each for each in stored if each >= start))
     for number in range(30 * alarms.PAGE):
         stored.append((float(number), number))
         clock.add(*stored[-1])
         assert clock.earliest() == 0
         assert len(clock._heap) <= 10 * alarms.PAGE
     assert len(clock.pop_due(math.inf)) == alarms.PAGE
+
+
+def test_each_page_of_alarms_begins_where_the_last_ended():
+    stored, starts = [(5.0, number) for number in range(3 * alarms.PAGE)], []
+    clock = alarms.Alarms(lambda start: starts.append(start) or (a for a in stored if a >= start))
+    assert [number for _ in range(4) for number in clock.pop_due(5)] == list(range(len(stored)))
+    assert starts == [(0, 0), *((5, page * alarms.PAGE) for page in (1, 2, 3))]
 
 
 def test_deadlines_that_were_cleared_do_not_pile_up():

@@ -22,8 +22,8 @@ from durable_actors.model.payloads import homes
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.payloads.homes import Home, LocalFolder
 from durable_actors.runtime.payloads.references import BlobReferences
-from durable_actors.store import blobs, deed
-from durable_actors.store.deed import Deed, Identity
+from durable_actors.store import blob_deed, blobs
+from durable_actors.store.blob_deed import Deed, Identity
 from durable_actors.store.store import Store
 
 _COMMIT_EVERY = 100
@@ -35,20 +35,20 @@ log = logging.getLogger("durable_actors.engine")
 
 def note_original(path: Path) -> None:
     """Give a deed to a store that is known to be no copy."""
-    _write(path, replace(deed.new(path), holder=Identity.of(path)))
+    _write(path, replace(blob_deed.new(path), holder=Identity.of(path)))
 
 
 def take_over(references: BlobReferences[Store], codec: Codec) -> tuple[Codec, Deed]:
     """Returns the codec as it is to be used for this store, and the store's deed."""
     path, local = references.store.path, homes.local_folder(codec)
-    old = deed.read(path)
-    new = old or deed.new(path)
+    old = blob_deed.read(path)
+    new = old or blob_deed.new(path)
     place = local and _folder_for(local, path, old, references)
     is_copy = not (old and (old.is_held_by(path) or (place and old.came_along(path, place))))
     if is_copy:
         _borrow_all(references)
         # A restore leaves no holder, but may leave an inheritance.
-        new = replace(deed.new(path), inherited=new.inherited if new.holder is None else ())
+        new = replace(blob_deed.new(path), inherited=new.inherited if new.holder is None else ())
     if local and place:
         with contextlib.suppress(OSError):  # it fails again, and says why, for whoever needs it
             blobs.make_folder(place, local.mode)
@@ -60,7 +60,7 @@ def take_over(references: BlobReferences[Store], codec: Codec) -> tuple[Codec, D
         holder=Identity.of(path),
         given=local and local.given,
         folder=place and str(place),
-        folder_inode=place and deed.inode_of(place),
+        folder_inode=place and blob_deed.inode_of(place),
     )
     if new != old:
         _write(path, new)
@@ -71,9 +71,9 @@ def take_over(references: BlobReferences[Store], codec: Codec) -> tuple[Codec, D
 
 def _write(path: Path, new: Deed) -> None:
     try:
-        deed.write(path, new)
+        blob_deed.write(path, new)
     except OSError as error:  # a store on a full disk must open, to be purged
-        log.warning("%s cannot be written: %s", path / deed.FILE, error.strerror)
+        log.warning("%s cannot be written: %s", path / blob_deed.FILE, error.strerror)
 
 
 def _folder_for(
@@ -96,7 +96,9 @@ def _holding(folders: Iterable[Path], references: BlobReferences[Any]) -> Path |
     """The first folder that has one of the store's blobs. Their names are never used twice."""
     sample = [references.current(reference) for _, reference in islice(references.held(), _SAMPLE)]
     names = list(filter(blobs.NAME.fullmatch, sample))
-    return next((each for each in folders if any(deed.inode_of(each / n) for n in names)), None)
+    return next(
+        (each for each in folders if any(blob_deed.inode_of(each / n) for n in names)), None
+    )
 
 
 def _borrow_all(references: BlobReferences[Store]) -> None:
@@ -134,7 +136,7 @@ def for_reading(path: Path, references: BlobReferences[Any], codec: Codec) -> Co
     """The codec as it is to be used for a store that must not be changed."""
     if (local := homes.local_folder(codec)) is None:
         return codec
-    place = _folder_for(local, path, deed.read(path), references)
+    place = _folder_for(local, path, blob_deed.read(path), references)
     return homes.at(codec, lambda: Home("", str(place)))
 
 
@@ -147,7 +149,7 @@ class BlobSource:
         self._folder = None if codec else self._find_folder()
 
     def _find_folder(self) -> Path | None:
-        if (known := deed.read(self._path)) is not None and known.folder is not None:
+        if (known := blob_deed.read(self._path)) is not None and known.folder is not None:
             return _holding(known.folders(self._path), self._references) or Path(known.folder)
         # Format 1 does not record it, so look where it usually is.
         nearby: list[Path] = []

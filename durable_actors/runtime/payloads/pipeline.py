@@ -24,7 +24,7 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.runtime.payloads.references import BlobReferences
-from durable_actors.store.deed import Deed
+from durable_actors.store.blob_deed import Deed
 
 T = TypeVar("T")
 

@@ -222,8 +222,13 @@ class Tables(Generic[V]):
     def busy(self, start: int) -> Iterator[int]:
         return (int.from_bytes(key) for key, _ in self.store.scan(keys.BUSY, start.to_bytes(8)))
 
-    def alarms(self, clock: bytes) -> Iterator[tuple[float, int]]:
-        return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(clock))
+    def alarms(
+        self, clock: bytes, start: tuple[float, int] = (0.0, 0)
+    ) -> Iterator[tuple[float, int]]:
+        return (
+            keys.ALARM_KEY.unpack(key)
+            for key, _ in self.store.scan(clock, keys.ALARM_KEY.pack(*start))
+        )
 
     def messages(self, start: int = 0) -> Iterator[tuple[int, Message | StopChildren]]:
         for key, data in self.store.scan(keys.OUTBOX, start.to_bytes(8)):

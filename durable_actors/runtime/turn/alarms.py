@@ -12,16 +12,19 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 PAGE = 1_000
+_FIRST = 0.0, 0
 #: Retention looks no more often than this, unless it is behind.
 SWEEP_INTERVAL = 0.2
 
 
 class Alarms:
-    def __init__(self, stored: Callable[[], Iterator[tuple[float, int]]]) -> None:
+    def __init__(self, stored: Callable[[tuple[float, int]], Iterator[tuple[float, int]]]) -> None:
         self._stored = stored
         self._heap: list[tuple[float, int]] = []
         #: Every stored alarm up to this time is in the heap.
         self._horizon = -1.0
+        #: Where the next page begins. Those before were deleted, which a scan must step over.
+        self._next = _FIRST
 
     def add(self, due: float, number: int) -> None:
         """Learn of an alarm that has been committed."""
@@ -32,11 +35,12 @@ class Alarms:
 
     def forget(self) -> None:
         """Read the store again when next asked."""
-        self._heap, self._horizon = [], -1.0
+        self._heap, self._horizon, self._next = [], -1.0, _FIRST
 
     def earliest(self) -> float | None:
         if not self._heap and self._horizon < float("inf"):
-            self._heap = list(islice(self._stored(), PAGE))
+            self._heap = list(islice(self._stored(self._next), PAGE))
+            self._next = (self._heap[-1][0], self._heap[-1][1] + 1) if self._heap else _FIRST
             self._horizon = self._heap[-1][0] if len(self._heap) == PAGE else float("inf")
         return self._heap[0][0] if self._heap else None
 

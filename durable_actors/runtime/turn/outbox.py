@@ -115,6 +115,8 @@ class Outbox:
         self._is_choosy = self._has_passed_over or self._room.urgency < Urgency.PROGRESS
         if take_stored and self._next <= self._last_stored:
             self._take_stored(most)
+            if self._next > self._last_stored and not (self._is_choosy or self._has_passed_over):
+                self._budget = max(most - self.count, 0)  # or a long chain takes a commit a link
 
     def post(self, message: Message) -> None:
         if self._budget and not (self._is_choosy and self._must_wait(message)):

@@ -23,7 +23,7 @@ from durable_actors.model.limits import printable
 from durable_actors.model.values import Parameters, Shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.machine import conditions, trap
+from durable_actors.workflow.machine import asyncio_trap, conditions
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
 from durable_actors.workflow.machine.closing import Closing, cut_short
 from durable_actors.workflow.machine.context import Context
@@ -262,7 +262,7 @@ class Machine:
 
     def _confine(self, action: Callable[[A], T], argument: A) -> T | None:
         """Run workflow code with its own context variables and no event loop. None if it halts."""
-        hooks = trap.HOOKS
+        hooks = asyncio_trap.HOOKS
         hidden = None if hooks.is_waiting and "asyncio" not in sys.modules else hooks.arm()
         try:
             return self._variables.run(action, argument)
