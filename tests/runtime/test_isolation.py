@@ -10,11 +10,13 @@ from durable_actors import (
     Blocked,
     Context,
     NonRetryable,
+    NotFound,
     Refused,
     WorkflowFailed,
     activity,
     workflow,
 )
+from durable_actors.model.requests import Purge
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.instances import redrive
 from durable_actors.runtime.turn import pacing
@@ -345,3 +347,69 @@ def test_a_list_of_long_histories_comes_in_short_pages(open_engine, monkeypatch)
         handle.send("n", 1)
     assert [info.id for info in engine.instances()] == [handle.id for handle in handles[::-1]]
     assert [len(each.infos) for each in pages] == [2, 2, 2]
+
+
+@pytest.mark.no_audit
+def test_a_request_waits_only_for_the_signals_before_it(open_engine, monkeypatch):
+    monkeypatch.setattr(pacing, "LEAST_STEPS", 1)
+    monkeypatch.setattr(pacing, "MOST_STEPS", 2)
+
+    @workflow
+    async def tally(ctx: Context) -> None:
+        seen = []
+        ctx.on_signal("n", lambda number: seen.append(number))
+        ctx.on_query("count", lambda: len(seen))
+        ctx.on_update(
+            "count", lambda: [checked[-1], len(seen)], validate=lambda: checked.append(len(seen))
+        )
+        await ctx.receive("end")
+
+    checked, engine = [], open_engine(tally)
+    handle, is_over = engine.start(tally()), threading.Event()
+
+    def flood():
+        while not is_over.is_set():
+            handle.send_many("n", range(10))
+
+    handle.send_many("n", range(100))
+    with ThreadPoolExecutor() as pool:
+        flooding = pool.submit(flood)
+        try:
+            assert handle.query("count") >= 100
+            validated, handled = handle.update("count", timeout=20)
+            assert validated == handled
+            assert not flooding.done()
+        finally:
+            is_over.set()
+
+
+@pytest.mark.no_audit
+def test_an_idle_instance_of_a_suspect_workflow_is_answered(open_engine, monkeypatch):
+    add = adder(lambda number: None)
+    engine = open_engine(add)
+    handle = engine.start(add(), signal=("n", 3))
+    assert handle.query("total") == 3
+    monkeypatch.setattr(pacing, "SUSPICION", 1000)
+    services = engine._parts.driver.loop.services
+    services.pacing.on_stuck("adder")
+    assert handle.query("total") == 3
+
+
+@pytest.mark.no_audit
+def test_a_query_is_answered_if_its_closed_instance_is_purged_meanwhile(
+    open_engine, one_step_a_slice
+):
+    fill(open_engine)
+    purges = []
+
+    def purge_once(number):
+        if purges == [None]:
+            purges.append(loop.requests.append((Purge(handle._ref), lambda answer: None, None)))
+
+    engine = open_engine(adder(purge_once))
+    loop, handle = engine._parts.driver.loop, engine.get("a")
+    handle.send("n", 0)
+    handle.result()
+    purges.append(None)
+    with pytest.raises(NotFound):
+        handle.query("total")

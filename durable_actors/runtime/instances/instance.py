@@ -44,7 +44,7 @@ from durable_actors.runtime.run_state import APPLY, RunState
 from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import PendingActivity, Record
-from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm
+from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm, WakeRequests
 from durable_actors.runtime.turn.overflow import TaskQueue
 from durable_actors.runtime.turn.room import STEP
 from durable_actors.runtime.turn.services import Services
@@ -106,6 +106,9 @@ class Instance(Hosted):
         self._entry_wall: float | None = None
         #: An input that is recorded and that the workflow has not yet answered.
         self._fresh: Input | None = None
+        #: How many held inputs it has taken, and by ticket how many a request has to wait for.
+        self.released = 0
+        self.places: dict[bytes, int] | None = None
         #: What the machine must be given from the backlog before any other input.
         self.wanted: events.SignalWanted | None = None
         #: The number of the first signal that has arrived since it was loaded.
@@ -137,14 +140,18 @@ class Instance(Hosted):
         inbox, deadlines, transfers = self.inbox, self.deadlines, self.transfers
         if transfers is not None and transfers.has_ended:
             self._end_transfer()
-        pacing, caught_up = self.services.pacing, 0
+        pacing, caught_up, has_read = self.services.pacing, 0, True
         if self.state is _POSTPONED and not self._must_wait():
-            self._proceed()
-            self.on_receive(Proceeded())
+            self.go_on()
         while True:
             run_state = self.run_state
             if run_state is not None and self.state in WITH_CODE:
-                if pacing.is_strict and pacing.must_wait(self.record.workflow):
+                # An update that has had its turn must not go behind what came after it.
+                if (
+                    pacing.is_strict
+                    and pacing.must_wait(self.record.workflow)
+                    and not (self._fresh and run_state.held)
+                ):
                     self._postpone()
                     continue
                 if self.machine is None:
@@ -159,8 +166,9 @@ class Instance(Hosted):
                     self._step(self.machine, run_state)
                     continue
                 if (run_state.held or self.wanted) and not self.record.is_paused:
-                    if pacing.may_catch_up(caught_up):
-                        caught_up += 1
+                    # A held signal and its value are taken together, so that a request can follow.
+                    if pacing.may_catch_up(caught_up) or (self.wanted and not has_read):
+                        caught_up, has_read = caught_up + 1, self.wanted is not None
                         self._step(self.machine, run_state)
                     else:
                         self._postpone()
@@ -334,6 +342,7 @@ class Instance(Hosted):
                 self.flush_history()
                 self._entry_wall = stepped_at
             self.write(event if self.wanted else Released())
+            self.released += self.wanted is None
             self.wanted = None
         self._fresh = None
         if machine.bytes_sent > _FEW_BYTES:
@@ -380,6 +389,10 @@ class Instance(Hosted):
         self._hold_fresh()
         self.transition(states.Postpone())
         self.services.pacing.postpone(self.number, self.record.workflow)
+
+    def go_on(self) -> None:
+        self._proceed()
+        self.on_receive(Proceeded())
 
     def _proceed(self) -> None:
         self.transition(states.Proceed())
@@ -448,7 +461,8 @@ class Instance(Hosted):
 
     def delete(self) -> None:
         self.tables.delete_instance(self.number, self._stored, self.record)
-        self.drop_machine()  # a query may be waiting for its blobs
+        self.drop_machine()
+        self.batch.add(WakeRequests(self.number, NEXT_RUN))  # a query may be waiting for a replay
         self.transition(states.Delete())
 
     def residency(self) -> Residency:

@@ -8,6 +8,7 @@ from typing import Any
 from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFound, Refused
 from durable_actors.model.events import Entry, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failures.failure import Failure
+from durable_actors.model.info import Status
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import (
@@ -65,7 +66,7 @@ def on_query(instance: Instance, request: AskQuery, reply: Reply) -> HandlerResu
     if instance.run_state is None:
         if (machine := _replay_closed(instance, reply)) is None:
             return Deferred(NEXT_RUN)
-    elif _is_between_runs(instance, instance.run_state):
+    elif _is_early(instance, instance.run_state, request):
         return Deferred(NEXT_RUN)
     else:
         machine = _live_machine(instance)
@@ -121,15 +122,33 @@ def _replay_closed(instance: Instance, reply: Reply) -> Machine | None:
     return None
 
 
-def _is_between_runs(instance: Instance, run_state: RunState) -> bool:
+def _is_early(instance: Instance, run_state: RunState, request: AskQuery | AskUpdate) -> bool:
+    """Whether the workflow has yet to start, or to take the inputs that came before a request."""
     if (
         run_state.started_at is None
         and run_state.starts_at > instance.batch.now.elapsed + 2 * MOMENT
     ):
         raise Refused(f"{instance} has not started its run yet")
+    if instance.state is State.POSTPONED:
+        return not _has_turn(instance, run_state, request)
+    instance.places = None
     return instance.state in PASSING or (
         run_state.started_at is None and instance.state is State.RUNNING
     )
+
+
+def _has_turn(instance: Instance, run_state: RunState, request: AskQuery | AskUpdate) -> bool:
+    """An instance may stay behind for ever, so a request does not wait for later inputs."""
+    is_fit = instance.machine is not None and instance.record.status is not Status.BLOCKED
+    # A step that waits for its blobs is held, and would then be out of its order.
+    may_be_held = isinstance(request, AskUpdate) and instance.transfers and run_state.held
+    if not is_fit or run_state.started_at is None or may_be_held:
+        return False
+    places = instance.places = instance.places or {}
+    place = places.setdefault(request.ticket, instance.released + len(run_state.held))
+    if has_turn := instance.released >= place and instance.wanted is None:
+        del places[request.ticket]
+    return has_turn
 
 
 def _live_machine(instance: Instance) -> Machine:
@@ -149,7 +168,7 @@ def on_update(instance: Instance, request: AskUpdate, reply: Reply) -> HandlerRe
     if run_state.events >= services.settings.max_events:
         raise Refused(f"the run of {instance} has {run_state.events:,} events (max_events)")
     check_size(request.arguments, services.settings.max_value_size, f"update {request.name!r}")
-    if _must_wait(instance) or _is_between_runs(instance, run_state):
+    if _must_wait(instance) or _is_early(instance, run_state, request):
         return Deferred(NEXT_RUN)
     if (machine := _live_machine(instance)).is_closing:
         return Deferred(NEXT_RUN)
@@ -159,6 +178,8 @@ def on_update(instance: Instance, request: AskUpdate, reply: Reply) -> HandlerRe
     if failure is not None:
         return HandlerResult(failure=failure, ending="rejected")
     services.tables.admit(len(request.arguments) + 200)
+    if instance.state is State.POSTPONED:
+        instance.go_on()  # its handler must meet the state that its validator has seen
     instance.offer(
         UpdateAccepted(
             request.key, request.name, request.arguments, request.is_kept, request.headers
