@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test test-bundle test-temporal api-docs lint pytest demo bench bench-bounds bench-peers simulate
+.PHONY: test test-slow test-bundle test-temporal api-docs lint pytest demo bench bench-bounds bench-peers simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -26,6 +26,9 @@ lint: $(VENV)/dev-installed
 
 pytest: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+test-slow: $(VENV)/dev-installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
 
 test-bundle: $(VENV)/bundle-installed
 	$(BIN)/python -m pytest -m bundle tests/test_bundle.py $(ARGS)

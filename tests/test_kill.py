@@ -138,6 +138,7 @@ def recorded_tags(history):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_a_busy_engine_loses_and_repeats_nothing_when_killed_at_random(store, open_engine, capfd):
     random, recorded, started, finished = Random(2), set(), set(), set()
     for life in range(KILLS):

@@ -15,7 +15,7 @@ from tests.golden import backlog_flows as flows
 from tests.golden.test_migration import is_migrated
 from tests.waiting import kinds, until
 
-pytestmark = pytest.mark.no_audit
+pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
 
 
 def unpack(name, store):

@@ -12,7 +12,7 @@ from durable_actors.runtime.loop import intake
 from tests.machine import unavailable
 from tests.waiting import until
 
-pytestmark = pytest.mark.no_audit
+pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
 
 MIB = 1024 * 1024
 runs = Counter()

@@ -48,7 +48,7 @@ from tests.simulation.violation import Violation
 from tests.simulation.world import World
 
 # The simulator audits for itself.
-pytestmark = pytest.mark.no_audit
+pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("seed", range(36))

@@ -164,7 +164,7 @@ def test_a_turn_takes_a_bounded_size_of_results(run, commits, monkeypatch):
     monkeypatch.setattr("durable_broker.broker._RECEIVE_BYTES", 2 * SIZE)
     monkeypatch.setattr("durable_broker.protocol._LOCAL_FRAME_BYTES", SIZE)
     monkeypatch.setattr(budget, "BUDGET_BYTES", 100 * SIZE)
-    made, taken, step = [], [], Loop.step
+    started, made, taken, step = [], [], [], Loop.step
 
     def counting(loop):
         taken.append(len(loop._intake.reports))
@@ -172,6 +172,10 @@ def test_a_turn_takes_a_bounded_size_of_results(run, commits, monkeypatch):
 
     @activity(name="large")
     async def large() -> bytes:
+        # The first result stops the engine, which must have sent every task by then.
+        started.append(True)
+        while len(started) < 30:
+            await asyncio.sleep(0.001)
         made.append(True)
         return os.urandom(SIZE)
 
@@ -237,6 +241,7 @@ def launch(*arguments):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it measures glibc's allocator")
 @pytest.mark.parametrize(("name", "workers"), [("instant", 0), ("awaited", 0), ("slow", 1)])
+@pytest.mark.slow
 def test_results_of_10_mb_keep_each_process_under_300_mb(store, name, workers):
     processes = [launch("bare-engine" if workers else "engine", store, name, 40)]
     processes += [launch("worker", store) for _ in range(workers)]
