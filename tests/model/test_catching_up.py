@@ -1,12 +1,30 @@
 """An object that lacks what its class has gained gets what a hook gives, if that is no guess."""
 
+import cProfile
+import logging
+import random
+import sys
 import threading
+import time
 import uuid
-from dataclasses import dataclass, field, make_dataclass
-from datetime import date
+import warnings
+from dataclasses import dataclass, field, make_dataclass, replace
+from datetime import date, datetime
 
 import pytest
-from pydantic import BaseModel, Field, PrivateAttr, create_model, field_validator, model_validator
+from pydantic import (
+    Base64Str,
+    BaseModel,
+    Field,
+    Json,
+    PositiveInt,
+    PrivateAttr,
+    create_model,
+    field_validator,
+    model_validator,
+    root_validator,
+    validator,
+)
 
 from durable_actors import BadValue
 from durable_actors.model.values import Walk, divergence, shape_of
@@ -68,10 +86,44 @@ def reads_the_clock(self):
     return self
 
 
+def century():
+    return int(time.time() // 3e9) + 1
+
+
+def asks_a_helper_the_time(self):
+    self.total = century()
+    return self
+
+
+def draws(self):
+    self.total = int(random.random() < 2)
+    return self
+
+
+def has_no_need_of_the_clock(self):
+    self.x = self.x or century() or date.today().year
+    self.total = datetime(2020, 1, 1, self.x).time().hour
+    logging.getLogger(__name__).warning("A record is stamped with the time.")
+    return self
+
+
+def lapses_before_a_helper(self):
+    if self.x:
+        raise ValueError
+    return fills(self)
+
+
 @pytest.mark.parametrize("base", ["dataclass", "model"])
 class TestANewFieldWithAConstantDefault:
     @pytest.mark.parametrize(
-        ("hook", "total"), [(fills, 300), (delegates, 300), (converts, None), (lapses, None)]
+        ("hook", "total"),
+        [
+            (fills, 300),
+            (delegates, 300),
+            (converts, None),
+            (lapses, None),
+            (has_no_need_of_the_clock, 3),
+        ],
     )
     def test_is_what_the_hook_makes_of_it(self, base, hook, total):
         for back in replayed(list[Old], [Old(3)] * 3, list[with_hook(hook, base)]):
@@ -84,10 +136,13 @@ class TestANewFieldWithAConstantDefault:
             (lapses_and_fills, "cannot run"),
             (makes_up, "another on each replay"),
             (reads_the_clock, "another on each replay"),
+            (asks_a_helper_the_time, "another on each replay"),
+            (draws, "another on each replay"),
+            (lapses_before_a_helper, "cannot run"),
         ],
     )
     def test_blocks_if_that_would_be_a_guess(self, base, hook, why):
-        with pytest.raises(BadValue, match=f"'total'.*{why}"):
+        with pytest.raises(BadValue, match=f"the new field 'total' of Order.*{why}"):
             replayed(Old, Old(3), with_hook(hook, base))
 
     def test_may_be_made_up_where_it_first_arrives_but_not_from_altered_fields(self, base):
@@ -197,3 +252,205 @@ def test_what_is_made_up_is_found_where_equality_does_not_look():
     assert divergence([Private()], [Private()]) == "._key"
     assert divergence((kind := make_dataclass("Quiet", [key]))(), kind()) == ".key"
     assert divergence(Tree([Tree([])]), Tree([Tree([])])) is None
+
+
+def test_a_clock_is_seen_under_a_profiler_which_stays_in_place():
+    with cProfile.Profile():
+        before = sys.getprofile()
+        with pytest.raises(BadValue, match="another on each replay"):
+            replayed(Old, Old(3), with_hook(asks_a_helper_the_time, "model"))
+        assert sys.getprofile() is before
+
+
+def set_up(factor, order):
+    order.double = order.x * factor
+
+
+class Plain:
+    def __init__(self):
+        self.double = self.x * 2
+
+    def __post_init__(self):
+        self.double = self.x * 2
+
+
+@dataclass
+class ByBaseConstructor(Plain):
+    x: int
+
+    def __post_init__(self):
+        super().__init__()
+
+
+@dataclass
+class ByBaseHook(Plain):
+    x: int
+
+    def __post_init__(self):
+        Plain.__post_init__(self)
+
+
+@dataclass
+class ByHelper:
+    x: int
+
+    def __post_init__(self):
+        set_up(2, self)
+
+
+@dataclass
+class BySetter:
+    x: int
+
+    def __post_init__(self):
+        self.double = self.x * 2
+
+    @property
+    def double(self):
+        return self._double
+
+    @double.setter
+    def double(self, value):
+        self._double = value
+
+
+@pytest.mark.parametrize("new", [ByBaseConstructor, ByBaseHook, ByHelper, BySetter])
+def test_an_attribute_may_be_derived_indirectly(new):
+    assert replayed(Old, Old(3), new).double == 6
+    changed = new(3)
+    changed.double = 7
+    assert replayed(new, changed, new).double == 7
+
+
+def test_the_older_kinds_of_validator_are_hooks():
+    class Base(BaseModel):
+        x: int
+        total: int = 0
+
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+
+        class Always(Base):
+            @validator("total", always=True)
+            def fill(cls, total, values):
+                return total or values["x"] * 2
+
+        class Before(Base):
+            @root_validator(pre=True)
+            def fill(cls, values):
+                return {"total": values["x"] * 2} | values
+
+        class After(Base):
+            @root_validator(skip_on_failure=True)
+            def fill(cls, values):
+                return values | {"total": values["x"] * 2}
+
+    assert [replayed(Old, Old(3), new).total for new in (Always, Before, After)] == [6, 6, 6]
+
+
+def fills_lines(self):
+    for line in self.lines:
+        fills(line)
+    return self
+
+
+def replaces_lines(self):
+    self.lines = [replace(line, total=line.x * 100) for line in self.lines]
+    return self
+
+
+def drops_a_line(self):
+    self.lines = self.lines[1:]
+    return fills_lines(self)
+
+
+def stamps_lines(self):
+    for line in self.lines:
+        asks_a_helper_the_time(line)
+    return self
+
+
+def refuses_lines(self):
+    if self.lines:
+        raise ValueError
+    return fills_lines(self)
+
+
+@pytest.mark.parametrize("base", ["dataclass", "model"])
+class TestANewFieldOfAnObjectInside:
+    def read(self, base, hook, count=1):
+        line = make_dataclass("Order", [("x", int), ("total", int | None, None)])
+        old = make_dataclass("Cart", [("lines", list[Old])])
+        if base == "dataclass":
+            new = make_dataclass("Cart", [("lines", list[line])], namespace={"__post_init__": hook})
+        else:
+            hooks = {"fill": model_validator(mode="after")(hook)}
+            new = create_model("Cart", lines=list[line], __validators__=hooks)
+        return replayed(list[old], [old([Old(3), Old(4)]) for _ in range(count)], list[new])
+
+    @pytest.mark.parametrize("count", [1, 20])
+    @pytest.mark.parametrize("hook", [fills_lines, replaces_lines])
+    def test_is_what_the_outer_hook_makes_of_it(self, base, hook, count):
+        totals = [[line.total for line in cart.lines] for cart in self.read(base, hook, count)]
+        assert totals == [[300, 400]] * count
+
+    @pytest.mark.parametrize(
+        ("hook", "why"),
+        [
+            (drops_a_line, "would not keep the stored 'lines'"),
+            (stamps_lines, "another on each replay"),
+            (refuses_lines, "cannot run"),
+        ],
+    )
+    def test_blocks_if_that_would_be_a_guess(self, base, hook, why):
+        with pytest.raises(BadValue, match=f"'total' within Cart.*{why}"):
+            self.read(base, hook)
+
+
+def test_an_outer_hook_runs_for_a_layout_that_is_compiled_and_never_for_unchanged_classes():
+    line, runs = make_dataclass("Order", [("x", int), ("total", int, 0)]), []
+
+    def hook(self):
+        runs.append(fills_lines(self))
+
+    old = make_dataclass("Cart", [("lines", list[Old])])
+    new = make_dataclass("Cart", [("lines", list[line])], namespace={"__post_init__": hook})
+    shape, data = shape_of(new), shape_of(old).pack(old([Old(3)]))
+    assert [shape.unpack(data).lines[0].total for _ in range(5)] == [300] * 5
+    data = shape.pack(new([line(3)]))
+    runs.clear()
+    assert shape.unpack(data).lines == [line(3, 300)]
+    assert not runs
+
+
+def counts(self):
+    self.total = len(self.x)
+    return self
+
+
+@pytest.mark.parametrize(("kind", "text"), [(Json[list[int]], "[1, 2]"), (Base64Str, "aGk=")])
+def test_a_field_that_is_parsed_from_text_does_not_stand_in_the_way(kind, text):
+    old = create_model("Order", x=kind)
+    after = model_validator(mode="after")(lambda self: counts(self))
+    before = model_validator(mode="before")(lambda data: dict(data, total=2))
+    for hook in (after, before):
+        new = create_model("Order", x=kind, total=(int, 0), __validators__={"fill": hook})
+        back = replayed(old, old(x=text), new)
+        assert (back.x, back.total) == (old(x=text).x, 2)
+
+
+def test_a_fields_lapsed_check_blocks_only_the_hooks_that_come_before_it():
+    def order(mode, hook):
+        hooks = {"fill": model_validator(mode=mode)(hook)}
+        return create_model("Order", x=PositiveInt, total=(int, 0), __validators__=hooks)
+
+    assert replayed(Old, Old(-3), order("after", delegates)).total == -300
+    with pytest.raises(BadValue, match=r"'total'.*cannot run"):
+        replayed(Old, Old(-3), order("before", lambda data: dict(data, total=2)))
+
+
+def test_a_new_private_attribute_with_no_default_is_missing_as_in_a_new_object():
+    class Order(BaseModel):
+        x: int
+        _session: int
+
+    assert replayed(Old, Old(3), Order) == Order(x=3)

@@ -132,10 +132,9 @@ class DataclassShape(_Declared, Deriving):
     def _inputs(self) -> dict[str, Field]:
         return self._fields | self._find_init_vars()
 
-    def _remake(self, plan: Layout, stored: State) -> Any:
-        if not (self._is_constructible and self._inputs.keys() == self._fields.keys()):
-            raise TypeError("the constructor takes more than the fields")
-        return self._construct(stored, {})
+    def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
+        if self._is_constructible and self._inputs.keys() == self._fields.keys():
+            yield lambda stored: self._construct(stored, {})
 
     def _state(self, value: Any) -> Any:
         state = attributes_of(value)

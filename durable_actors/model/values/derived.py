@@ -6,13 +6,15 @@ runs the hook, and then overwrites the result with what was stored. Writing it t
 What does not come back is a *debt*, which the hook of an object further out may still pay.
 
 An object that was stored before its class gained an attribute has to *catch up*, since a hook may
-have a say in that attribute. It gets what the hook gives only where that is no guess.
+have a say in that attribute. So may the hook of an object further out. It gets what the hooks give
+only where that is no guess.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -20,14 +22,21 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from durable_actors.model.values import hooks, wire
-from durable_actors.model.values.equality import alike, covers, divergence, equal
+from durable_actors.model.values.equality import (
+    Grown,
+    alike,
+    attributes_of,
+    covers,
+    divergence,
+    divergences,
+    equal,
+    is_record,
+)
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
 from durable_actors.model.values.records import Layout, Left, RecordShape, State
 from durable_actors.model.values.shape import Misfit, Walk, misfit_for
 
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
-#: A hook that uses one of these may give the same twice, and something else tomorrow.
-_CLOCKS = frozenset({"now", "utcnow", "today", "time", "time_ns", "localtime"})
 
 
 class Derived:
@@ -47,6 +56,18 @@ class _Trial(NamedTuple):
     paid: list[Debt]
 
 
+class _Outcome(NamedTuple):
+    """What the hooks make of a copy of what is stored."""
+
+    remake: Callable[[State], Any]
+    held: State
+    #: The new attributes, of the object or of those inside it, that they change or set.
+    made: list[str]
+    #: The stored attributes that they do not keep.
+    spoilt: list[str]
+    varies: bool
+
+
 class Deriving(RecordShape):
     """The shape of a class that may have a hook."""
 
@@ -61,8 +82,8 @@ class Deriving(RecordShape):
         """Make an object in the way that lets its class derive what is not stored."""
         raise NotImplementedError
 
-    def _remake(self, plan: Layout, stored: State) -> Any:
-        """Make an object of the stored fields, with all of its class's hooks. It may raise."""
+    def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
+        """Ways to make an object of the stored fields, with its class's hooks. Each may raise."""
         raise NotImplementedError
 
     def _overwrite(self, value: Any, state: State) -> None:
@@ -170,7 +191,8 @@ class Deriving(RecordShape):
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
-        if plan.lacks and not walk.skips_hooks and (made := self._catch_up(plan, state, walk)):
+        is_behind = plan.lacks or (walk.grown and self._has_hooks)
+        if is_behind and not walk.skips_hooks and (made := self._catch_up(plan, state, walk)):
             [value], walk.has_validated = made, True
         elif plan.header.is_partial and not walk.skips_hooks:
             value = self._run_hook(plan, state)
@@ -184,10 +206,15 @@ class Deriving(RecordShape):
         return value
 
     def _is_left_to_hook(self, name: str) -> bool:
-        return name not in self._given_fields and name in self._written
+        is_bare = name in self._private and self._private[name].required
+        return is_bare or (name not in self._given_fields and name in self._written)
 
     def _has_hook_for(self, names: Collection[str]) -> bool:
-        return hooks.exist(self._cls) or any(hooks.validates_default(self._cls, n) for n in names)
+        return self._has_hooks or any(hooks.validates_default(self._cls, n) for n in names)
+
+    @cached_property
+    def _has_hooks(self) -> bool:
+        return hooks.exist(self._cls)
 
     @cached_property
     def _written(self) -> set[str]:
@@ -203,43 +230,69 @@ class Deriving(RecordShape):
         stored = _flat({name: part for name, part in state.items() if not plan.changes.get(name)})
         lacks = [name for name in plan.lacks if name not in stored]
         defaults = {name: state[name] for name in lacks if name in state}
-        absent = {*plan.header.unset, *plan.linked}
-
-        def refusal(name: str, why: str) -> Misfit:
-            problem = f"the attribute {name!r} that {self.name} now derives is missing, and {why}"
-            return Misfit(problem, "Make it a property")
-
-        def gain(held: State) -> State:
-            return {n: held[n] for n in held if n not in stored and n not in absent}
-
-        try:
-            if any(type(state.get(name)) is Derived for name in self._fields):
-                raise LookupError("a field is not stored")
-            held = _flat(self._state(self._remake(plan, copy.deepcopy(stored)))[0])
-        except Exception:
-            # A check may have lapsed, which does not matter if the hooks leave the defaults alone.
-            for name in lacks:
-                may_change = name in self._used and not is_immutable(defaults.get(name))
-                if name in self._written or may_change:
-                    raise refusal(name, "its hook cannot run on what is stored") from None
+        inner = _grown_within(stored, walk.grown) if walk.grown else {}
+        if not (lacks or inner):
             return []
-        gained = gain(held)
-        made = [n for n in gained if n not in defaults or _differ(gained[n], defaults[n])]
+        outcome = None
+        if not any(type(state.get(name)) is Derived for name in self._fields):
+            outcome = self._try_hooks(plan, stored, defaults, inner)
+        theirs = [name for _, names in inner.values() for name in names]
+        if outcome is None:
+            # A check may have lapsed, which does not matter if the hooks leave the defaults alone.
+            at_stake = [n for n in lacks if n in self._used and not is_immutable(defaults.get(n))]
+            for name in (*lacks, *theirs):
+                if name in self._written or name in at_stake:
+                    raise self._behind(name, "its hook cannot run on what is stored")
+            return []
+        remake, held, made, spoilt, varies = outcome
+        # In a part that the hooks reshape, there is no telling what they set.
+        if spoilt and (unsure := made or [name for name in theirs if name in self._written]):
+            raise self._behind(unsure[0], f"its hook would not keep the stored {spoilt[0][:100]!r}")
         if not made:
             return []
-        for name, part in stored.items():
-            if name not in held or _differ(part, held[name]):
-                raise refusal(made[0], f"its hook would not keep the stored {name[:100]!r}")
         try:
-            value = self._remake(plan, stored)
+            value = remake(stored)
         except Exception as error:
             raise self._rejected(error) from None
         if walk.is_replay:  # otherwise the result is stored, or is only read
-            again = gain(_flat(self._state(value)[0]))
-            varying = [name for name in made if _differ(gained[name], again.get(name))]
-            if varying or (self._used & _CLOCKS).difference(held):
-                raise refusal((varying or made)[0], "its hook may give another on each replay")
+            again = _flat(self._state(value)[0])
+            new = [name for name in held if name in made or (inner and name in stored)]
+            varying = [name for name in new if _differ(held[name], again.get(name))]
+            if varying or varies:
+                name = next((name for name in varying if name in made), made[0])
+                raise self._behind(name, "its hook may give another on each replay")
         return [value]
+
+    def _try_hooks(
+        self, plan: Layout, stored: State, defaults: State, inner: Grown
+    ) -> _Outcome | None:
+        """By the first way that keeps what is stored, or else by the first that runs at all."""
+        first, known = None, {*stored, *plan.header.unset, *plan.linked}
+        for remake in self._remakes(plan):
+            try:
+                value, varies = hooks.watch(partial(remake, copy.deepcopy(stored)))
+                held = _flat(self._state(value)[0])
+            except Exception:
+                continue
+            gained = (name for name in held if name not in known)
+            made = [n for n in gained if n not in defaults or _differ(held[n], defaults[n])]
+            spoilt: list[str] = []
+            for name, part in stored.items():
+                for _, new in divergences(part, held.get(name, Derived), inner):
+                    (made if new else spoilt).append(new or name)
+            outcome = _Outcome(remake, held, made, spoilt, varies)
+            if not spoilt:
+                return outcome
+            first = first or outcome
+        return first
+
+    def _behind(self, name: str, why: str) -> Misfit:
+        if name in self._derived or name in self._private:
+            problem = f"the attribute {name!r} that {self.name} now derives is missing, and {why}"
+            return Misfit(problem, "Make it a property")
+        where = "of" if name in self._fields else "within"
+        problem = f"the new field {name!r} {where} {self.name} is missing, and {why}"
+        return Misfit(problem, "Keep the hooks away from that field, or use a new class")
 
     def _restore(self, value: Any, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> None:
         """What the hook derives may refer to the fields, so those that it has not changed stay."""
@@ -280,6 +333,20 @@ def _flat(state: State) -> State:
     names = (name for name in state if name not in (wire.EXTRA, wire.WHOLE))
     held = {name: state[name] for name in names if type(state[name]) is not Derived}
     return {**held, **state.get(wire.EXTRA, {})}
+
+
+def _grown_within(stored: State, grown: Grown) -> Grown:
+    found, seen, pending = {}, {}, list(stored.values())
+    while pending:
+        if id(part := pending.pop()) not in seen:
+            seen[id(part)] = part
+            if id(part) in grown:
+                found[id(part)] = grown[id(part)]
+            if is_record(part):
+                pending += attributes_of(part).values()
+            elif isinstance(part, list | tuple | deque | set | frozenset | dict):
+                pending += [*part, *part.values()] if isinstance(part, dict) else part
+    return found
 
 
 def _differ(one: object, other: object) -> bool:

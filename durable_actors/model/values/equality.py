@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -66,35 +66,46 @@ def difference(a: Any, b: Any) -> str | None:
     return ""
 
 
+#: Objects whose classes have gained attributes, with the names of those, by the objects' ids.
+Grown = dict[int, tuple[Any, list[str]]]
+
+
 def divergence(a: Any, b: Any) -> str | None:
     """The attributes that lead to something that `a` holds and `b` does not, or None.
 
     Unlike `difference`, it also looks at what `==` passes over, such as a private attribute.
     """
-    pending, seen = [(a, b, "")], set()
+    return next((path for path, _ in divergences(a, b, {})), None)
+
+
+def divergences(a: Any, b: Any, grown: Grown) -> Iterator[tuple[str, str]]:
+    """Each `divergence`, with the name of the new attribute that it lies in, if it does."""
+    pending, seen = [(a, b, "", "")], set()
     while pending:
-        a, b, path = pending.pop()
+        a, b, path, new = pending.pop()
         if a is b or (id(a), id(b)) in seen:
             continue
         if type(a) is not type(b):
-            return path
-        if is_record(a):
+            yield path, new
+        elif is_record(a):
             seen.add((id(a), id(b)))  # links may form a cycle
-            theirs = attributes_of(b)
-            for name, part in attributes_of(a).items():
-                if name in theirs:
-                    pending.append((part, theirs[name], f"{path}.{name}"))
+            ours, theirs = attributes_of(a), attributes_of(b)
+            gained = grown[id(a)][1] if id(a) in grown else ()
+            for name in (*ours, *(n for n in gained if n in theirs and n not in ours)):
+                within = f"{path}.{name}", new or (name if name in gained else "")
+                if name in ours and name in theirs:
+                    pending.append((ours[name], theirs[name], *within))
                 elif not isinstance(getattr(type(a), name, None), cached_property):
-                    return f"{path}.{name}"
+                    yield within
         elif isinstance(a, list | tuple | deque | dict):
             if len(a) != len(b):
-                return path
+                yield path, new
+                continue
             seen.add((id(a), id(b)))
-            ours, others = ([*x, *x.values()] if isinstance(x, dict) else x for x in (a, b))
-            pending += ((one, other, path) for one, other in zip(ours, others, strict=True))
+            parts = ([*x, *x.values()] if isinstance(x, dict) else x for x in (a, b))
+            pending += ((one, other, path, new) for one, other in zip(*parts, strict=True))
         elif difference(a, b) is not None:
-            return path
-    return None
+            yield path, new
 
 
 def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:

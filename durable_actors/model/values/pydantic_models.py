@@ -19,7 +19,7 @@ from operator import attrgetter
 from types import GenericAlias, UnionType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from durable_actors.model.values import wire
+from durable_actors.model.values import hooks, wire
 from durable_actors.model.values.attributes import Attribute
 from durable_actors.model.values.classes import BY_NAME, DataclassShape
 from durable_actors.model.values.compiled import Recipe
@@ -406,8 +406,48 @@ class ModelShape(Deriving):
         object.__setattr__(value, _PARTS[1], plan.given.union(value.model_extra or ()))
         return value
 
-    def _remake(self, plan: Layout, stored: State) -> Any:
+    def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
+        """A field may not pass its validation twice: a check may lapse, and `Json` takes text."""
+        yield partial(self._revalidate, plan, False)
+        yield partial(self._revalidate, plan, True)
+        decorators = self._cls.__pydantic_decorators__
+        if not (
+            any(each.info.mode != "after" for each in decorators.model_validators.values())
+            or decorators.root_validators
+            or self._cls.__pydantic_custom_init__
+            or any(hooks.validates_default(self._cls, name) for name in plan.gained)
+        ):
+            yield partial(self._finish, plan)
+
+    def _unhooked(self, plan: Layout, stored: State) -> Any:
+        """A model of the stored fields and the new ones' defaults, with no private attributes."""
+        new = {name: make() for name, make in plan.changes.items() if make}
+        fields = {
+            n: stored[n] if n in stored else new[n] for n in self._fields if n in stored | new
+        }
+        known = {*self._fields, *plan.header.hidden}
+        extra = {name: part for name, part in stored.items() if name not in known}
+        value = self._build(plan, fields | ({wire.EXTRA: extra} if extra else {}))
+        if not self.is_root or self._private:
+            object.__setattr__(value, _PARTS[-1], None)  # or pydantic would set no defaults
+        return value
+
+    def _finish(self, plan: Layout, stored: State) -> Any:
+        """Run only the hooks that follow the validation of the fields."""
+        value = self._unhooked(plan, stored)
+        value.model_post_init(None)
+        for each in self._cls.__pydantic_decorators__.model_validators.values():
+            value = each.func(value)
+        return value
+
+    def _revalidate(self, plan: Layout, as_input: bool, stored: State) -> Any:
         given = {name: part for name, part in stored.items() if name not in plan.header.hidden}
+        if as_input:
+            model = self._unhooked(plan, stored)
+            dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
+            dumped = {"root": dumped} if self.is_root else dumped
+            # Only what became text is taken, so that the objects inside stay as they are.
+            given |= {n: dumped[n] for n in given if type(dumped.get(n)) in (str, bytes)}
         data = given["root"] if self.is_root else given
         value = plan.cls.model_validate(data, strict=False, by_name=True, by_alias=False)
         value.model_fields_set.difference_update(plan.header.unset)

@@ -64,7 +64,9 @@ class Layout:
         self.given = set(header.fields).difference(header.unset).union(header.also_set)
         #: If the class has changed: all attributes in today's order, and defaults for new ones.
         self.changes: dict[str, Callable[[], Any] | None] = {}
-        #: What the class has gained since, if it has a hook that may have a say in that.
+        #: What the class has gained since.
+        self.gained: list[str] = []
+        #: The same, if it has a hook that may have a say in that.
         self.lacks: list[str] = []
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
@@ -174,10 +176,17 @@ class RecordShape(Shape):
                 depth, walk.is_typed = deeper(depth), True
                 if (quick := plan.quick or plan.use()) and walk.is_quick:
                     try:
-                        return quick.load(tree, depth, walk)
+                        value = quick.load(tree, depth, walk)
+                        if not (walk.grown and self._has_hook_for(())):
+                            return value
                     except Misfit:
-                        walk.is_quick = False
-                return self._assemble(plan, tree, depth, walk)
+                        pass
+                    walk.is_quick = False
+                value = self._assemble(plan, tree, depth, walk)
+                if plan.gained:
+                    walk.grown = walk.grown or {}
+                    walk.grown[id(value)] = value, plan.gained
+                return value
             except Misfit as misfit:
                 if plan or not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
                     misfit.is_outdated = self._succeeds(wire.read_header(tree[0].data))
@@ -221,7 +230,11 @@ class RecordShape(Shape):
             return None
         quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
         walk.is_typed |= bool(quick)
-        return quick and quick.load_table(tree, deeper(depth), walk)
+        values = quick and quick.load_table(tree, deeper(depth), walk)
+        if walk.grown and self._has_hook_for(()):
+            walk.is_quick = False  # compiled code runs no hook
+            return None
+        return values
 
     def _plan(self, value: Any, state: State, given: set[str] | None) -> Layout:
         plan = self._writer(type(value), given if given is None else frozenset(given), *state)
@@ -307,13 +320,14 @@ class RecordShape(Shape):
                 order[name] = self._default(name, field)
         order |= {name: None for name in names if name not in order}
         plan.changes = {} if tuple(order) == names else order
+        plan.gained = gained
         if gained and self._has_hook_for(gained):
             plan.lacks = gained
         is_general = plan.changes or plan.lacks or header.is_partial
         return plan if is_general else self._compile(plan, plan.given)
 
     def _is_left_to_hook(self, name: str) -> bool:
-        """Whether that is a declared attribute which no caller gives, and a hook sets."""
+        """Whether that is a declared attribute which no caller gives, and only a hook sets."""
         return False
 
     def _has_hook_for(self, names: Collection[str]) -> bool:

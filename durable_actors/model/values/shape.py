@@ -66,6 +66,8 @@ class Walk(msgspec.Struct):
     graph: Any = None
     #: Inside an attribute with links: their paths by the ids of their objects, or what follows one.
     links: Any = None
+    #: The `equality.Grown` objects so far, which the hook of one further out may still complete.
+    grown: Any = None
     #: What the unions have worked out so far.
     choices: dict[object, Any] | None = None
 
@@ -221,6 +223,7 @@ class Shape:
         """`load_whole` on a walk of its own."""
         value = self.load_whole(tree, depth, inner := replace(walk, choices=None, **changes))
         walk.has_validated, walk.stripped = inner.has_validated, inner.stripped
+        walk.grown = inner.grown
         return value
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
