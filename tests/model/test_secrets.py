@@ -46,6 +46,13 @@ TEXTS = [
     "Config(host='h', password='@')",
     "env['TOKEN'] = '@'",
     "<password>@</password>",
+    "{'Authorization': ['Bearer @'], 'Accept': ['a/b2']}",
+    '{"authorization": [\n  "none",\n  "Bearer @"\n]}',
+    "[('Authorization', ['Bearer @'])]",
+    "map[Authorization:[Bearer @] Accept:[a]]",
+    '{"tokens":{"access":"@","id":"tok_1Ab2"},"access":"door-17"}',
+    "{'authorization': {'type': 'Basic', 'credentials': '@'}}",
+    "token=Grant(refresh='@', order='order-1234')",
     '{"authorization": {"id": "auth_1Ab2", "token": "@"}}',
     "could not refresh token: Refused(password='@')",
 ]
@@ -93,6 +100,8 @@ def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
         "('Authorization failed', 'insufficient_funds')",
         "('token_expired', 'order-1234')",
         "('token', 'missing')",
+        "{'authorization': ['declined', 'insufficient_funds']}",
+        '{"token": {"access": "read_only", "amount": {"value": "1250.00"}}}',
         '{"authorization": {"id": "auth_1Ab2", "amount": 125000}, "token_type": "Bearer"}',
         '{"authorization": "declined", "authorization_id": "auth_1Ab2"}',
         "docker login --password-stdin registry2.example",
@@ -167,6 +176,8 @@ ERRORS = {
     "slot": lambda: Declined(f"bad {S}", client=Slotted()),
     "one cookie": lambda: Declined(f"{S} expired", headers={"Cookie": f"sid={S}; a=b"}),
     "in a record": lambda: Declined(f"bad {S}", authorization={"id": 1, "token": {"value": S}}),
+    "access": lambda: Declined(f"bad {S}", token={"access": S}),
+    "credentials": lambda: Declined(f"bad {S}", authorization={"credentials": S}),
     "key": lambda: Declined(token=S, uses={S: 1}),
     "cut short": lambda: Declined(f"bad {S[:14]}...", token=S),
     "encoded": lambda: Declined(quote_plus(f"/{S}/"), token=f"/{S}/"),
@@ -228,7 +239,10 @@ def test_an_object_that_never_ends_is_left_in_the_end():
 
 @pytest.mark.parametrize(
     "unit",
-    ["token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} ", "a..."],
+    [
+        *("token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} "),
+        *("a...", " authorization=['a',", " token={access:"),
+    ],
 )
 def test_the_work_grows_no_faster_than_the_text(unit):
     def calls(size):

@@ -33,6 +33,10 @@ _WORD = re.compile(r"""(?i)(?:(?:basic|bearer|digest|token) )?[^\s&'"]++(?:(?<=;
 _SCHEME = re.compile(r"(?i)(?:basic|bearer|digest|token) ")
 _TWO_WORDS = re.compile(r"""([^\s'"]{0,200}+)(?: ([^\s'"]{1,200}+))?""")
 _LIST_OF_STRINGS = re.compile(rf"[(\[{{]++b?{_QUOTE}")
+_FIRST_ITEM = re.compile(rf"[(\[](?:\s|\\++n)*+b?({_QUOTE})")
+_NEXT_ITEM = re.compile(rf",(?:\s|\\++n)*+b?({_QUOTE})")
+#: Go and Java print a list without quotes.
+_BARE_ITEM = re.compile(r"(?i)\[((?:basic|bearer) [^\s\[\],]++)\]")
 _COUNT = re.compile(r"\d++(?!\w)")
 _REST_OF_LINE = re.compile(r"[^\r\n]*+")
 _UP_TO_TAG = re.compile(r"[^<]*+")
@@ -45,13 +49,34 @@ def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
     """Where the secrets are, and what their names claim. Spans may overlap."""
     yield from ((found.span(1), Claim.PASSWORD) for found in _URL_PASSWORD.finditer(text))
     position = 0 if is_secret(text) else len(text)
+    record_end = 0  # of the token or authorization whose fields are being read
     while label := _LABEL.search(text, position):
         position, name = label.end(), label["name"] or label["option"]
-        if claim := claim_of(name):
-            start, end = _value(text, label, name, claim)
-            if start < end and (claim >= Claim.TOKEN or _is_credential(text, start, end, claim)):
-                yield (start, end), claim
-                position = end
+        around = Claim.AUTHORIZATION if label.start() < record_end else Claim.NONE
+        if not (claim := claim_of(name, around=around)):
+            continue
+        start, end = _value(text, label, name, claim)
+        if start < end and (claim >= Claim.TOKEN or _is_credential(text, start, end, claim)):
+            yield (start, end), claim
+            position = end
+        elif claim > Claim.MENTION and (label["joint"] or label["quote"]):
+            for span in _listed(text, position):
+                if _is_credential(text, *span, claim):
+                    yield span, claim
+            opening = _OPENING.match(text, position)
+            if opening and opening["bracket"] and not around:
+                record_end = _end_of_brackets(text, position)
+
+
+def _listed(text: str, position: int) -> Iterator[Span]:
+    """The values of a header that has a list of them."""
+    if bare := _BARE_ITEM.match(text, position):
+        yield bare.span(1)
+    item = _FIRST_ITEM.match(text, position)
+    while item:
+        end = _closing(text, item.end(), item[1])
+        yield item.end(), end
+        item = _NEXT_ITEM.match(text, end + len(item[1]))
 
 
 def _is_credential(text: str, start: int, end: int, claim: Claim) -> bool:

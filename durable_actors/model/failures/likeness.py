@@ -23,6 +23,8 @@ _ID = re.compile(r"(?:^|[-_. ])(?i:ids?)$|[a-z]I[dD]s?$")
 _PLAIN = re.compile(r"(?i)cookie|passw(?:or)?d|secret|api[-_. ]?key")
 _PASSWORD = re.compile(r"(?i)passw(?:or)?d")
 _LAST = re.compile(r"(?i)(?:(token)|authori[sz]ation)s?[-_. ]?(?:value|header|str|string|key|\d)?$")
+#: The fields in which the record of a token or an authorization has the credential itself.
+_CREDENTIAL = re.compile(r"(?i)access|refresh|bearer|jwt|credentials?|value")
 _WORDS = re.compile(r"(?:[A-Z]{0,5}(?:[A-Z]?[a-z]{2,20}+){1,6}+|[A-Z]{1,20}|[A-Z]?[a-z])?")
 _BETWEEN_WORDS = re.compile(r"[-_.,:;/'()]")
 _NUMBER = re.compile(r"[-+\d.,:/]++(?:T[-+\d.:]++Z?)?")
@@ -55,7 +57,9 @@ def claim_of(name: object, value: object = None, around: Claim = Claim.NONE) -> 
     if _ABOUT.search(name):
         return Claim.NONE
     if not is_named:
-        return around if around >= Claim.SECRET or name == "value" else Claim.NONE
+        if around >= Claim.SECRET or name == "value":
+            return around
+        return min(around, Claim.AUTHORIZATION) if _CREDENTIAL.fullmatch(name) else Claim.NONE
     if _PLAIN.search(name):
         return Claim.PASSWORD if _PASSWORD.search(name) else Claim.SECRET
     if last := _LAST.search(name):
