@@ -46,6 +46,8 @@ TEXTS = [
     "Config(host='h', password='@')",
     "env['TOKEN'] = '@'",
     "<password>@</password>",
+    "client_secret=@&grant_type=code",
+    "/a?b=1&token=@&verbose",
     "{'Authorization': ['Bearer @'], 'Accept': ['a/b2']}",
     '{"authorization": [\n  "none",\n  "Bearer @"\n]}',
     "[('Authorization', ['Bearer @'])]",
@@ -125,6 +127,16 @@ def test_a_text_that_only_speaks_of_secrets_stays(text):
 )
 def test_beside_its_name_a_secret_may_be_a_plain_word(text):
     assert "swordfish" not in stored(ValueError(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["['ftp', '--password=@']", "ftp --password @ a", "host=db password=@ b=1", "bad password: @"],
+)
+@pytest.mark.parametrize("secret", [f"k7&{S}", f"{S}&3x", f"&{S}&"])
+def test_an_ampersand_ends_a_value_only_in_a_query(text, secret):
+    failure = Failure.of(ValueError(text.replace("@", secret)))
+    assert failure.message == text.replace("@", "(hidden)")
 
 
 INTENT = "pi_3MtwBwLkdIwHu7ix28a3tqPa"

@@ -29,7 +29,11 @@ _OPENING = re.compile(rf"(?:[bru]|bytearray\(b)?(?P<quote>{_QUOTE})|(?P<bracket>
 _NESTING = re.compile(rf"(?P<quote>{_QUOTE})|[(\[{{]|(?P<closer>[)\]}}])")
 _ANY_QUOTE = re.compile(r"""(?<!\\)\\*+['"]|[\r\n]""")
 #: A value without quotes. It may have a scheme before it, or be a list of cookies.
-_WORD = re.compile(r"""(?i)(?:(?:basic|bearer|digest|token) )?[^\s&'"]++(?:(?<=;) [^\s'"]++)*+""")
+_UNQUOTED = r"""(?:(?i:basic|bearer|digest|token) )?(?:{})++(?:(?<=;) [^\s'"]++)*+"""
+_WORD = re.compile(_UNQUOTED.format(r"""[^\s'"]"""))
+_IN_QUERY = re.compile(_UNQUOTED.format(r"""[^\s&'"]"""))
+#: What may be the first field of a form ends at an `&` only if the name of another follows.
+_IN_FORM = re.compile(_UNQUOTED.format(r"""[^\s&'"]|&(?!(?:amp;)?[A-Za-z_.\[\]-]++\d?=)"""))
 _SCHEME = re.compile(r"(?i)(?:basic|bearer|digest|token) ")
 _TWO_WORDS = re.compile(r"""([^\s'"]{0,200}+)(?: ([^\s'"]{1,200}+))?""")
 _LIST_OF_STRINGS = re.compile(rf"[(\[{{]++b?{_QUOTE}")
@@ -133,7 +137,10 @@ def _value(text: str, label: re.Match[str], name: str, claim: Claim) -> Span:
         return nothing
     if is_bare_colon:
         return _after_colon(text, label, before, claim)
-    word = _word(text, start)
+    if before.endswith(("?", "&")):
+        word = _word(text, start, _IN_QUERY)
+    else:
+        word = _word(text, start, _WORD if name.startswith("-") else _IN_FORM)
     is_literal = label["joint"] == ":" and text[slice(*word)].isalpha()  # as JSON's null
     return nothing if is_literal else word
 
@@ -155,8 +162,8 @@ def _after_colon(text: str, label: re.Match[str], before: str, claim: Claim) -> 
     return start, start
 
 
-def _word(text: str, start: int) -> Span:
-    return start, start + len(text[slice(*_span(_WORD, text, start))].rstrip(",;)]}\\"))
+def _word(text: str, start: int, pattern: re.Pattern[str] = _WORD) -> Span:
+    return start, start + len(text[slice(*_span(pattern, text, start))].rstrip(",;)]}\\"))
 
 
 def _span(pattern: re.Pattern[str], text: str, start: int) -> Span:
