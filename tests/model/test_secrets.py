@@ -46,6 +46,9 @@ TEXTS = [
     "Config(host='h', password='@')",
     "env['TOKEN'] = '@'",
     "<password>@</password>",
+    '<wsse:UsernameToken Id="a"> <wsse:Password Type="a#PasswordText">@</wsse:Password>',
+    "<wsse:Password>@</wsse:Password><id>order-1234</id>",
+    "<Password><![CDATA[@]]></Password>",
     "client_secret=@&grant_type=code",
     "/a?b=1&token=@&verbose",
     "{'Authorization': ['Bearer @'], 'Accept': ['a/b2']}",
@@ -102,6 +105,9 @@ def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
         "('Authorization failed', 'insufficient_funds')",
         "('token_expired', 'order-1234')",
         "('token', 'missing')",
+        "<Token id='5'> was revoked",
+        '<Password nil="true"/>order-1234',
+        '<a:Authorization kind="card">declined</a:Authorization>',
         "{'authorization': ['declined', 'insufficient_funds']}",
         '{"token": {"access": "read_only", "amount": {"value": "1250.00"}}}',
         '{"authorization": {"id": "auth_1Ab2", "amount": 125000}, "token_type": "Bearer"}',
@@ -253,7 +259,7 @@ def test_an_object_that_never_ends_is_left_in_the_end():
     "unit",
     [
         *("token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} "),
-        *("a...", " authorization=['a',", " token={access:"),
+        *("a...", " authorization=['a',", " token={access:", "<token a='", "<a><![CDATA["),
     ],
 )
 def test_the_work_grows_no_faster_than_the_text(unit):

@@ -20,9 +20,14 @@ _QUOTE = r"""\\{0,7}+['"]"""
 _LABEL = re.compile(
     rf"""(?ix) (?<![\w.-]) (?:
         (?P<name> (?:api[ ](?=key))? [\w.-]++ ) (?P<quote> {_QUOTE} )?+ \]?+
-        (?: [ \t]*+ (?P<joint> =>|=(?!=)|:(?!//) ) | (?P<tag> > ) | (?P<comma> , ) )
+        (?: [ \t]*+ (?P<joint> =>|=(?!=)|:(?!//) ) | (?P<comma> , ) )
       | (?P<option> -[\w.-]++ ) (?=[ \t])
     ) [ \t]*+"""
+)
+_ELEMENT = re.compile(
+    rf"""(?x) < (?:[\w.-]++:)?+ (?P<name> [\w.-]++ )
+    (?P<attributes> \s++ [\w.:-]++ = {_QUOTE} [^<>]*+ (?<!/) )?+ > \s*+
+    (?: <!\[CDATA\[ (?P<data> (?:(?!\]\]>).)*+ ) | (?P<text> [^<]*+ ) )"""
 )
 _URL_PASSWORD = re.compile(r"""://[^\s:/?#'"]*+:([^\s/?#'"]+)@""")
 _OPENING = re.compile(rf"(?:[bru]|bytearray\(b)?(?P<quote>{_QUOTE})|(?P<bracket>[\w.]*+[(\[{{])")
@@ -43,7 +48,6 @@ _NEXT_ITEM = re.compile(rf",(?:\s|\\++n)*+b?({_QUOTE})")
 _BARE_ITEM = re.compile(r"(?i)\[((?:basic|bearer) [^\s\[\],]++)\]")
 _COUNT = re.compile(r"\d++(?!\w)")
 _REST_OF_LINE = re.compile(r"[^\r\n]*+")
-_UP_TO_TAG = re.compile(r"[^<]*+")
 _PUNCTUATION = ".,;:)]}\\"
 
 Span = tuple[int, int]
@@ -52,7 +56,25 @@ Span = tuple[int, int]
 def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
     """Where the secrets are, and what their names claim. Spans may overlap."""
     yield from ((found.span(1), Claim.PASSWORD) for found in _URL_PASSWORD.finditer(text))
-    position = 0 if is_secret(text) else len(text)
+    if is_secret(text):
+        yield from _in_elements(text)
+        yield from _after_labels(text)
+
+
+def _in_elements(text: str) -> Iterator[tuple[Span, Claim]]:
+    for element in _ELEMENT.finditer(text):
+        start, end = element.span("text" if element["data"] is None else "data")
+        claim = claim_of(element["name"])
+        if not claim or start == end:
+            continue
+        # A repr such as <Token id='5'> has attributes too, but no closing tag.
+        is_sure = not element["attributes"] or text.startswith(("</", "]]>"), end)
+        if (claim >= Claim.TOKEN and is_sure) or _is_credential(text, start, end, claim):
+            yield (start, end), claim
+
+
+def _after_labels(text: str) -> Iterator[tuple[Span, Claim]]:
+    position = 0
     record_end = 0  # of the token or authorization whose fields are being read
     while label := _LABEL.search(text, position):
         position, name = label.end(), label["name"] or label["option"]
@@ -111,8 +133,6 @@ def quoted_spans(text: str) -> Iterator[Span]:
 def _value(text: str, label: re.Match[str], name: str, claim: Claim) -> Span:
     start = label.end()
     nothing, before = (start, start), text[max(label.start() - 3, 0) : label.start()]
-    if label["tag"]:
-        return _span(_UP_TO_TAG, text, start) if before.endswith("<") else nothing
     if _COUNT.match(text, start) and not is_secret(name, 0):
         return nothing
     opening = _OPENING.match(text, start)
