@@ -177,6 +177,12 @@ def test_ordinary_data_stays_whatever_stands_under_a_secrets_name(named):
     assert (failure.message, failure.data) == (message, ORDINARY)
 
 
+def test_a_name_that_only_tells_of_a_secret_stays_in_a_text_but_is_no_entry_of_data():
+    named = {"authorization": {"id": INTENT}, "authorization_id": INTENT, "token_url": "https://a"}
+    failure = Failure.of(Declined(repr(named), **named, nested=named, payment=INTENT))
+    assert (failure.message, failure.data) == (repr(named), {"nested": {}, "payment": INTENT})
+
+
 class Lazy(Exception):
     token = property(lambda self: S)
     password = property(lambda self: 1 / 0)
