@@ -103,6 +103,8 @@ class SignalReceived(_Event, tag=6):
 
 class CancelRequested(_Event, tag=7):
     cause: Literal["cancel", "timeout"]
+    #: Neither its parent nor its remote caller asked for it, so no redrive takes it back.
+    is_from_outside: bool = False
 
 
 class UpdateAccepted(_Event, tag=8):

@@ -410,6 +410,8 @@ class SendMany(Addressed[None]):
 
 class Cancel(Addressed[None]):
     traits = Traits(("caller",), is_offline=True, urgency=Urgency.STOPPING)
+    #: Its remote caller passes a cancel on, as a parent does to a child.
+    is_from_caller: bool = False
 
 
 class Pause(Addressed[None]):

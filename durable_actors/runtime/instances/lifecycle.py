@@ -119,7 +119,8 @@ def on_timeout(instance: Instance, deadline: Deadline) -> None:
 
 def on_cancel(instance: Instance, request: Cancel | StopChild | StopScheduled) -> None:
     if instance.run_state is not None and not instance.run_state.cancel_requested:
-        _stop(instance, CancelRequested("cancel"))
+        is_from_outside = isinstance(request, Cancel) and not request.is_from_caller
+        _stop(instance, CancelRequested("cancel", is_from_outside))
 
 
 def _stop(instance: Instance, event: CancelRequested) -> None:
