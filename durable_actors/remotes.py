@@ -220,6 +220,10 @@ class _Relaying(EngineOperations):
     def redrive(self, ref: requests.Ref) -> Steps[None]:
         yield from ask(requests.Redrive(ref, is_with_caller=True))
 
+    @operation
+    def cancel(self, ref: requests.Ref) -> Steps[None]:
+        yield from ask(requests.Cancel(ref, is_from_caller=True))
+
 
 class _RelayClient(AsyncClient, _Relaying):
     """A client that can also say that it acts for a remote call."""
@@ -324,7 +328,7 @@ class Remotes:
     async def _cancel(self, target: _Target) -> None:
         """Pass a cancel on."""
         handle = await self._find(target)
-        await handle.cancel()
+        await self._client(target).cancel(handle._ref)
         await handle.resume()  # the cancel may have overtaken the release
 
     @activity(name="remote.terminate", retry=_UNTIL_ENDED)

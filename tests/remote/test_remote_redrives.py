@@ -7,6 +7,7 @@ import pytest
 from durable_actors import (
     Engine,
     NonRetryable,
+    Refused,
     Remotes,
     WorkflowFailed,
     activity,
@@ -226,6 +227,24 @@ def test_a_call_that_the_failure_cancelled_goes_on_unless_it_cleaned_up(
         far.send("go")
         handle.result(20)
     assert bank.seen.count("look_up") == 2
+
+
+@pytest.mark.parametrize("where", ["server", "gateway"])
+def test_a_call_that_an_operator_cancelled_stays_cancelled(server, gateway, bank, where):
+    bank.is_up = True
+    handle = gateway.start(direct("waits"))
+    far = server.get(until(lambda: next(server.instances(), None)).id)
+    waiting_on(far, "signal")
+    relay = gateway.get(next(gateway.instances(workflow="remote.call")).id)
+    (far if where == "server" else relay).cancel()
+    failed(handle)
+    if where == "server":
+        handle.redrive()
+        assert "cancelled from outside" in failed(handle).reason
+    else:
+        with pytest.raises(Refused, match="cancelled from outside"):
+            handle.redrive()
+    assert (far.info().status, far.info().run) == ("cancelled", 1)
 
 
 @pytest.mark.parametrize("is_private", [False, True])

@@ -2,6 +2,7 @@ import pytest
 
 from durable_actors import Refused, WorkflowFailed, activity, current_activity, workflow
 from durable_actors.model.requests import Redrive, Resume
+from tests.waiting import until, waiting_on
 from tests.workflow.scene import LONG, Gates, echo, fail, reaches, recorded
 
 
@@ -72,6 +73,26 @@ def test_a_child_that_the_failure_cancelled_carries_on(redrive, start):
     handle = redrive(parent(), child)
     start.engine.get("child").send("go", 1)
     assert handle.result() == ("a", 1)
+
+
+def test_a_child_that_an_operator_cancelled_stays_cancelled(start):
+    @workflow
+    async def child(ctx):
+        await ctx.receive("go")
+
+    @workflow
+    async def parent(ctx):
+        await ctx.call(child(), id="child")
+
+    handle = start(parent(), child)
+    until(lambda: list(start.engine.instances(workflow="child")))
+    cancelled = start.engine.get("child")
+    waiting_on(cancelled, "signal")
+    cancelled.cancel()
+    reaches(handle, "failed")
+    with pytest.raises(Refused, match=r"'child' .* cancelled from outside"):
+        start(parent(), child).redrive()
+    assert start.engine.get("child").info().status == "cancelled"
 
 
 def test_an_activity_that_the_workflow_cancelled_does_not_run_again(start, gates):

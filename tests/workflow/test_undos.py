@@ -184,11 +184,10 @@ def test_a_child_that_is_redriven_with_its_parent_is_no_longer_tagged_for_its_un
 
     @workflow
     async def parent(ctx):
-        await ctx.call(child(), id="child")
+        await ctx.call(child(), id="child", timeout=5)
 
     with VirtualEngine([parent, child, echo]) as engine:
         handle = engine.start(parent())
-        engine.get("child").cancel()
         assert ended(handle).status == "failed"
         assert engine.get("child").info().has_undos_left
         handle.redrive()

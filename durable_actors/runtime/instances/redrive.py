@@ -3,7 +3,8 @@
 A redrive is a new run with the old run's id, so keys and child ids stay the same. Its history is
 a copy of the old one up to the failure. The inputs that came from there on, less the failures, are
 held in it, so today's code answers them afresh. The calls that failed are then simply open again.
-So are those that the failure cancelled: such a child is redriven from its cancel.
+So are those that the failure cancelled: such a child is redriven from its cancel. A cancel from
+outside is somebody's decision, and is never taken back.
 
 An instance whose undos did not all succeed is redriven for those alone. Its whole history is
 copied, the close too, and `UndosRedriven` has the workflow make them again under the same keys.
@@ -173,6 +174,10 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     steps, closed = list(reading), history[-1].events[-1]
     assert isinstance(closed, Closed)
     failed = frozenset(closed.failed_calls)
+    if any(map(_is_from_outside, [*(step.event for step in steps), *reading.held])) and (
+        closed.ending == "cancelled" or record.workflow == relay.WORKFLOW
+    ):
+        raise Refused(f"{subject}: it was cancelled from outside; start a new instance")
 
     def is_failure(event: events.Input) -> bool:
         if isinstance(event, events.CancelRequested):
@@ -257,6 +262,10 @@ def _is_cancellation(event: events.Input) -> TypeGuard[events.CallCancelled | ev
     return isinstance(event, events.CallCancelled) or (
         isinstance(event, events.CallFailed) and event.failure.type == WorkflowCancelled.__name__
     )
+
+
+def _is_from_outside(event: events.Input) -> bool:
+    return isinstance(event, events.CancelRequested) and event.is_from_outside
 
 
 def _is_child(record: Record, parent: int) -> bool:
