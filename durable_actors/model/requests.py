@@ -430,6 +430,8 @@ class RetryNow(Addressed[int]):
 
 class Resume(Addressed[None]):
     traits = Traits(("caller",), is_offline=True, needs_code=False)
+    #: End only the pause that it was started with, and not one that somebody has asked for.
+    is_release: bool = False
 
 
 class Terminate(Addressed[None]):

@@ -20,6 +20,8 @@ def on_pause(instance: Instance, request: Pause) -> None:
     record = instance.record
     if instance.run_state is None:
         raise InstanceClosed(f"{instance} is {record.status}, so it cannot be paused")
+    if record.is_unreleased:
+        instance.amend(is_unreleased=False)
     if not record.is_paused:
         instance.transition(states.SetPause(True))
         activities.suspend(instance)
@@ -27,6 +29,10 @@ def on_pause(instance: Instance, request: Pause) -> None:
 
 def on_resume(instance: Instance, request: Resume) -> None:
     was = instance.record
+    if was.is_unreleased:
+        instance.amend(is_unreleased=False)
+    elif request.is_release:
+        return
     if was.is_paused:
         instance.transition(states.SetPause(False))
         activities.proceed(instance)

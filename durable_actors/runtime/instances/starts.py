@@ -163,6 +163,7 @@ def _start(
         services.tables.note_expiring(KEYS, instance.number, since)
     if request.paused:
         administration.on_pause(instance, Pause(instance.ref))
+        instance.amend(is_unreleased=True)
     if request.signal is not None:
         instance.expect_signal()
         instance.write(request.signal)

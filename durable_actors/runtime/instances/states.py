@@ -75,6 +75,7 @@ class Bookkeeping(TypedDict, total=False):
     memo: dict[str, bytes]
     sends_in_transit: dict[int, int]
     sends_refused: list[int]
+    is_unreleased: bool
 
 
 class Transition(msgspec.Struct, gc=False):

@@ -78,6 +78,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     legacy: int | None = None
     #: Names the table of its backlog, once it has had one.
     backlog: int | None = None
+    #: It was started paused, and nobody has paused or resumed it since.
+    is_unreleased: bool = False
 
     def ref(self, number: int) -> Ref:
         return Ref(number, self.created)
