@@ -224,9 +224,24 @@ class _Relaying(EngineOperations):
     def cancel(self, ref: requests.Ref) -> Steps[None]:
         yield from ask(requests.Cancel(ref, is_from_caller=True))
 
+    @operation
+    def release(self, ref: requests.Ref) -> Steps[None]:
+        yield from ask(requests.Resume(ref, is_release=True))
+
 
 class _RelayClient(AsyncClient, _Relaying):
     """A client that can also say that it acts for a remote call."""
+
+
+async def _keep_released(client: _RelayClient, handle: AsyncHandle[Any]) -> None:
+    """A restore of the other engine may undo the release, and a wait does not notice that."""
+    delay = _FIRST_LOOK
+    while True:
+        await asyncio.sleep(delay)
+        with suppress(Exception):  # the wait beside this one reports what is wrong
+            if (await handle.info()).is_paused:
+                await client.release(handle._ref)
+        delay = min(2 * delay, _RAREST_LOOK)
 
 
 class Remotes:
@@ -322,7 +337,12 @@ class Remotes:
     @activity(name="remote.fetch", retry=_UNTIL_ENDED)
     async def _fetch(self, target: _Target) -> bytes:
         """Wait for the result."""
-        return await (await self._find(target))._packed_result()
+        handle = await self._find(target)
+        releasing = asyncio.create_task(_keep_released(self._client(target), handle))
+        try:
+            return await handle._packed_result()
+        finally:
+            releasing.cancel()
 
     @activity(name="remote.cancel", retry=_UNTIL_ENDED)
     async def _cancel(self, target: _Target) -> None:

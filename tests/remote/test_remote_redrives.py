@@ -17,6 +17,7 @@ from durable_actors import (
     workflow,
 )
 from durable_actors.codecs import Encrypt
+from durable_actors.remotes import _RelayClient
 from tests.waiting import until, waiting_on
 
 
@@ -268,6 +269,61 @@ def test_a_restored_call_that_the_server_no_longer_has_keeps_its_keys(bank, tmp_
         maintenance.restore(tmp_path / "backup", tmp_path / "gateway")
     assert len(set(bank.seen)) == 3
     assert bank.seen[:3] == bank.seen[3:]
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_server_restored_to_before_the_release_goes_on_unless_an_operator_paused(
+    gateway, bank, tmp_path, monkeypatch, is_held
+):
+    store, backup, releases = tmp_path / "server", tmp_path / "backup", []
+    find, release = Remotes._find, _RelayClient.release
+
+    async def find_after_backup(self, target):
+        if not backup.exists():
+            if is_held:
+                await (await find(self, target)).pause()
+            maintenance.backup(store, backup)
+        return await find(self, target)
+
+    async def counted(self, ref):
+        releases.append(await release(self, ref))
+
+    monkeypatch.setattr(Remotes, "_find", find_after_backup)
+    monkeypatch.setattr(_RelayClient, "release", counted)
+    monkeypatch.setattr("durable_actors.remotes._RAREST_LOOK", 0.05)
+    bank.is_up = True
+    with Engine(store, [pay_back, bank]) as server:
+        handle = gateway.start(direct("waits"))
+        far_id = until(lambda: next(server.instances(), None)).id
+        waiting_on(server.get(far_id), "signal")
+        relay = gateway.get(next(gateway.instances(workflow="remote.call")).id)
+        until(lambda: any(each.name == "remote.fetch" for each in relay.history()))
+    maintenance.restore(backup, store)
+    with Engine(store, [pay_back, bank]) as server:
+        far = server.get(far_id)
+        until(lambda: releases)
+        assert far.info().is_paused is is_held
+        if is_held:
+            far.resume()
+        far.send("never")
+        handle.result(20)
+    assert bank.seen[:2] == bank.seen[2:]
+
+
+def test_a_call_that_a_restored_server_never_had_fails_and_does_not_run_again(
+    gateway, bank, tmp_path
+):
+    store, bank.is_up = tmp_path / "server", True
+    with Engine(store, [pay_back, bank]) as server:
+        maintenance.backup(store, tmp_path / "backup")
+        handle = gateway.start(direct("waits"))
+        waiting_on(server.get(until(lambda: next(server.instances(), None)).id), "signal")
+    maintenance.restore(tmp_path / "backup", store)
+    with Engine(store, [pay_back, bank]):
+        assert "NotFound" in failed(handle).reason
+        handle.redrive()
+        assert "no longer has" in failed(handle).reason
+    assert len(bank.seen) == 2
 
 
 def test_only_a_remote_undo_has_its_activities_retried(server, gateway):
