@@ -410,6 +410,8 @@ class SendMany(Addressed[None]):
 
 class Cancel(Addressed[None]):
     traits = Traits(("caller",), is_offline=True, urgency=Urgency.STOPPING)
+    #: Its remote caller passes a cancel on, as a parent does to a child.
+    is_from_caller: bool = False
 
 
 class Pause(Addressed[None]):
@@ -428,6 +430,8 @@ class RetryNow(Addressed[int]):
 
 class Resume(Addressed[None]):
     traits = Traits(("caller",), is_offline=True, needs_code=False)
+    #: End only the pause that it was started with, and not one that somebody has asked for.
+    is_release: bool = False
 
 
 class Terminate(Addressed[None]):

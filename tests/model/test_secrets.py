@@ -46,6 +46,18 @@ TEXTS = [
     "Config(host='h', password='@')",
     "env['TOKEN'] = '@'",
     "<password>@</password>",
+    '<wsse:UsernameToken Id="a"> <wsse:Password Type="a#PasswordText">@</wsse:Password>',
+    "<wsse:Password>@</wsse:Password><id>order-1234</id>",
+    "<Password><![CDATA[@]]></Password>",
+    "client_secret=@&grant_type=code",
+    "/a?b=1&token=@&verbose",
+    "{'Authorization': ['Bearer @'], 'Accept': ['a/b2']}",
+    '{"authorization": [\n  "none",\n  "Bearer @"\n]}',
+    "[('Authorization', ['Bearer @'])]",
+    "map[Authorization:[Bearer @] Accept:[a]]",
+    '{"tokens":{"access":"@","id":"tok_1Ab2"},"access":"door-17"}',
+    "{'authorization': {'type': 'Basic', 'credentials': '@'}}",
+    "token=Grant(refresh='@', order='order-1234')",
     '{"authorization": {"id": "auth_1Ab2", "token": "@"}}',
     "could not refresh token: Refused(password='@')",
 ]
@@ -93,6 +105,11 @@ def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
         "('Authorization failed', 'insufficient_funds')",
         "('token_expired', 'order-1234')",
         "('token', 'missing')",
+        "<Token id='5'> was revoked",
+        '<Password nil="true"/>order-1234',
+        '<a:Authorization kind="card">declined</a:Authorization>',
+        "{'authorization': ['declined', 'insufficient_funds']}",
+        '{"token": {"access": "read_only", "amount": {"value": "1250.00"}}}',
         '{"authorization": {"id": "auth_1Ab2", "amount": 125000}, "token_type": "Bearer"}',
         '{"authorization": "declined", "authorization_id": "auth_1Ab2"}',
         "docker login --password-stdin registry2.example",
@@ -116,6 +133,16 @@ def test_a_text_that_only_speaks_of_secrets_stays(text):
 )
 def test_beside_its_name_a_secret_may_be_a_plain_word(text):
     assert "swordfish" not in stored(ValueError(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["['ftp', '--password=@']", "ftp --password @ a", "host=db password=@ b=1", "bad password: @"],
+)
+@pytest.mark.parametrize("secret", [f"k7&{S}", f"{S}&3x", f"&{S}&"])
+def test_an_ampersand_ends_a_value_only_in_a_query(text, secret):
+    failure = Failure.of(ValueError(text.replace("@", secret)))
+    assert failure.message == text.replace("@", "(hidden)")
 
 
 INTENT = "pi_3MtwBwLkdIwHu7ix28a3tqPa"
@@ -150,6 +177,12 @@ def test_ordinary_data_stays_whatever_stands_under_a_secrets_name(named):
     assert (failure.message, failure.data) == (message, ORDINARY)
 
 
+def test_a_name_that_only_tells_of_a_secret_stays_in_a_text_but_is_no_entry_of_data():
+    named = {"authorization": {"id": INTENT}, "authorization_id": INTENT, "token_url": "https://a"}
+    failure = Failure.of(Declined(repr(named), **named, nested=named, payment=INTENT))
+    assert (failure.message, failure.data) == (repr(named), {"nested": {}, "payment": INTENT})
+
+
 class Lazy(Exception):
     token = property(lambda self: S)
     password = property(lambda self: 1 / 0)
@@ -167,6 +200,8 @@ ERRORS = {
     "slot": lambda: Declined(f"bad {S}", client=Slotted()),
     "one cookie": lambda: Declined(f"{S} expired", headers={"Cookie": f"sid={S}; a=b"}),
     "in a record": lambda: Declined(f"bad {S}", authorization={"id": 1, "token": {"value": S}}),
+    "access": lambda: Declined(f"bad {S}", token={"access": S}),
+    "credentials": lambda: Declined(f"bad {S}", authorization={"credentials": S}),
     "key": lambda: Declined(token=S, uses={S: 1}),
     "cut short": lambda: Declined(f"bad {S[:14]}...", token=S),
     "encoded": lambda: Declined(quote_plus(f"/{S}/"), token=f"/{S}/"),
@@ -228,7 +263,10 @@ def test_an_object_that_never_ends_is_left_in_the_end():
 
 @pytest.mark.parametrize(
     "unit",
-    ["token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} ", "a..."],
+    [
+        *("token", "token='", "token=[", "token: a ", "\\", "://a:", "--token ", "token=a{n} "),
+        *("a...", " authorization=['a',", " token={access:", "<token a='", "<a><![CDATA["),
+    ],
 )
 def test_the_work_grows_no_faster_than_the_text(unit):
     def calls(size):

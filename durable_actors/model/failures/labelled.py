@@ -20,22 +20,34 @@ _QUOTE = r"""\\{0,7}+['"]"""
 _LABEL = re.compile(
     rf"""(?ix) (?<![\w.-]) (?:
         (?P<name> (?:api[ ](?=key))? [\w.-]++ ) (?P<quote> {_QUOTE} )?+ \]?+
-        (?: [ \t]*+ (?P<joint> =>|=(?!=)|:(?!//) ) | (?P<tag> > ) | (?P<comma> , ) )
+        (?: [ \t]*+ (?P<joint> =>|=(?!=)|:(?!//) ) | (?P<comma> , ) )
       | (?P<option> -[\w.-]++ ) (?=[ \t])
     ) [ \t]*+"""
+)
+_ELEMENT = re.compile(
+    rf"""(?x) < (?:[\w.-]++:)?+ (?P<name> [\w.-]++ )
+    (?P<attributes> \s++ [\w.:-]++ = {_QUOTE} [^<>]*+ (?<!/) )?+ > \s*+
+    (?: <!\[CDATA\[ (?P<data> (?:(?!\]\]>).)*+ ) | (?P<text> [^<]*+ ) )"""
 )
 _URL_PASSWORD = re.compile(r"""://[^\s:/?#'"]*+:([^\s/?#'"]+)@""")
 _OPENING = re.compile(rf"(?:[bru]|bytearray\(b)?(?P<quote>{_QUOTE})|(?P<bracket>[\w.]*+[(\[{{])")
 _NESTING = re.compile(rf"(?P<quote>{_QUOTE})|[(\[{{]|(?P<closer>[)\]}}])")
 _ANY_QUOTE = re.compile(r"""(?<!\\)\\*+['"]|[\r\n]""")
 #: A value without quotes. It may have a scheme before it, or be a list of cookies.
-_WORD = re.compile(r"""(?i)(?:(?:basic|bearer|digest|token) )?[^\s&'"]++(?:(?<=;) [^\s'"]++)*+""")
+_UNQUOTED = r"""(?:(?i:basic|bearer|digest|token) )?(?:{})++(?:(?<=;) [^\s'"]++)*+"""
+_WORD = re.compile(_UNQUOTED.format(r"""[^\s'"]"""))
+_IN_QUERY = re.compile(_UNQUOTED.format(r"""[^\s&'"]"""))
+#: What may be the first field of a form ends at an `&` only if the name of another follows.
+_IN_FORM = re.compile(_UNQUOTED.format(r"""[^\s&'"]|&(?!(?:amp;)?[A-Za-z_.\[\]-]++\d?=)"""))
 _SCHEME = re.compile(r"(?i)(?:basic|bearer|digest|token) ")
 _TWO_WORDS = re.compile(r"""([^\s'"]{0,200}+)(?: ([^\s'"]{1,200}+))?""")
 _LIST_OF_STRINGS = re.compile(rf"[(\[{{]++b?{_QUOTE}")
+_FIRST_ITEM = re.compile(rf"[(\[](?:\s|\\++n)*+b?({_QUOTE})")
+_NEXT_ITEM = re.compile(rf",(?:\s|\\++n)*+b?({_QUOTE})")
+#: Go and Java print a list without quotes.
+_BARE_ITEM = re.compile(r"(?i)\[((?:basic|bearer) [^\s\[\],]++)\]")
 _COUNT = re.compile(r"\d++(?!\w)")
 _REST_OF_LINE = re.compile(r"[^\r\n]*+")
-_UP_TO_TAG = re.compile(r"[^<]*+")
 _PUNCTUATION = ".,;:)]}\\"
 
 Span = tuple[int, int]
@@ -44,14 +56,53 @@ Span = tuple[int, int]
 def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
     """Where the secrets are, and what their names claim. Spans may overlap."""
     yield from ((found.span(1), Claim.PASSWORD) for found in _URL_PASSWORD.finditer(text))
-    position = 0 if is_secret(text) else len(text)
+    if is_secret(text):
+        yield from _in_elements(text)
+        yield from _after_labels(text)
+
+
+def _in_elements(text: str) -> Iterator[tuple[Span, Claim]]:
+    for element in _ELEMENT.finditer(text):
+        start, end = element.span("text" if element["data"] is None else "data")
+        claim = claim_of(element["name"])
+        if not claim or start == end:
+            continue
+        # A repr such as <Token id='5'> has attributes too, but no closing tag.
+        is_sure = not element["attributes"] or text.startswith(("</", "]]>"), end)
+        if (claim >= Claim.TOKEN and is_sure) or _is_credential(text, start, end, claim):
+            yield (start, end), claim
+
+
+def _after_labels(text: str) -> Iterator[tuple[Span, Claim]]:
+    position = 0
+    record_end = 0  # of the token or authorization whose fields are being read
     while label := _LABEL.search(text, position):
         position, name = label.end(), label["name"] or label["option"]
-        if claim := claim_of(name):
-            start, end = _value(text, label, name, claim)
-            if start < end and (claim >= Claim.TOKEN or _is_credential(text, start, end, claim)):
-                yield (start, end), claim
-                position = end
+        around = Claim.AUTHORIZATION if label.start() < record_end else Claim.NONE
+        if not (claim := claim_of(name, around=around)):
+            continue
+        start, end = _value(text, label, name, claim)
+        if start < end and (claim >= Claim.TOKEN or _is_credential(text, start, end, claim)):
+            yield (start, end), claim
+            position = end
+        elif claim > Claim.MENTION and (label["joint"] or label["quote"]):
+            for span in _listed(text, position):
+                if _is_credential(text, *span, claim):
+                    yield span, claim
+            opening = _OPENING.match(text, position)
+            if opening and opening["bracket"] and not around:
+                record_end = _end_of_brackets(text, position)
+
+
+def _listed(text: str, position: int) -> Iterator[Span]:
+    """The values of a header that has a list of them."""
+    if bare := _BARE_ITEM.match(text, position):
+        yield bare.span(1)
+    item = _FIRST_ITEM.match(text, position)
+    while item:
+        end = _closing(text, item.end(), item[1])
+        yield item.end(), end
+        item = _NEXT_ITEM.match(text, end + len(item[1]))
 
 
 def _is_credential(text: str, start: int, end: int, claim: Claim) -> bool:
@@ -82,8 +133,6 @@ def quoted_spans(text: str) -> Iterator[Span]:
 def _value(text: str, label: re.Match[str], name: str, claim: Claim) -> Span:
     start = label.end()
     nothing, before = (start, start), text[max(label.start() - 3, 0) : label.start()]
-    if label["tag"]:
-        return _span(_UP_TO_TAG, text, start) if before.endswith("<") else nothing
     if _COUNT.match(text, start) and not is_secret(name, 0):
         return nothing
     opening = _OPENING.match(text, start)
@@ -108,7 +157,10 @@ def _value(text: str, label: re.Match[str], name: str, claim: Claim) -> Span:
         return nothing
     if is_bare_colon:
         return _after_colon(text, label, before, claim)
-    word = _word(text, start)
+    if before.endswith(("?", "&")):
+        word = _word(text, start, _IN_QUERY)
+    else:
+        word = _word(text, start, _WORD if name.startswith("-") else _IN_FORM)
     is_literal = label["joint"] == ":" and text[slice(*word)].isalpha()  # as JSON's null
     return nothing if is_literal else word
 
@@ -130,8 +182,8 @@ def _after_colon(text: str, label: re.Match[str], before: str, claim: Claim) -> 
     return start, start
 
 
-def _word(text: str, start: int) -> Span:
-    return start, start + len(text[slice(*_span(_WORD, text, start))].rstrip(",;)]}\\"))
+def _word(text: str, start: int, pattern: re.Pattern[str] = _WORD) -> Span:
+    return start, start + len(text[slice(*_span(pattern, text, start))].rstrip(",;)]}\\"))
 
 
 def _span(pattern: re.Pattern[str], text: str, start: int) -> Span:
