@@ -154,7 +154,7 @@ class View:
         """A log's entries from index `start` on. Finish reading before the next write."""
         recent, is_whole = self._stretches(log)
         position = start
-        if not is_whole:
+        if not is_whole and not (recent and recent[0].first <= start):
             # A fold that is under way may have copied some recent entries already.
             end = recent[0].first if recent else None
             for stretch in self.chunks(log, start):
