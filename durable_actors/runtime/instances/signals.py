@@ -35,8 +35,6 @@ from durable_actors.runtime.turn.services import Services
 
 #: Once a history has this many signals or bytes that are not taken, the next go into the backlog.
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
-#: About what a signal adds to the store besides its value.
-SIGNAL_BYTES = 100
 #: From its arrival in a batch until it is taken, a signal adds at most this many events.
 _EVENTS_EACH = 7
 _MOST_TO_DRAIN = 64 * 1024 * 1024
@@ -56,7 +54,7 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
     if key is not None and tables.has_key(instance.number, instance.record, key):
         return
     _check(instance, signals)
-    size = sum(len(signal.value) + SIGNAL_BYTES for signal in signals)
+    size = sum(map(backlog.size_of, signals))
     tables.admit(size, _room_to_drain(instance, size) if _may_queue(instance, signals) else 0)
     if len(signals) == 1:
         instance.offer(arrival(instance, signals[0]))
@@ -90,7 +88,7 @@ def lacks_room_to_drain(instance: Instance) -> bool:
 def _check_room(instance: Instance, signal: SignalReceived) -> None:
     """For a signal from a workflow, which has no use for `StoreFull`."""
     if instance.backlog is not None and instance.backlog.count():
-        size = len(signal.value) + SIGNAL_BYTES
+        size = backlog.size_of(signal)
         if not instance.tables.fits(3 * size + _room_to_drain(instance, size), Urgency.NEW_WORK):
             raise Refused(
                 f"the store has no room for more unread signals of {instance}; send again once "

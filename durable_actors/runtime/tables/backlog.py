@@ -129,9 +129,7 @@ class Backlog(Generic[V]):
             if len(row) == _ROW_SIGNALS or size >= _ROW_BYTES or number == signals[-1][0]:
                 self._store.put(self._table, _key(name, number), _encode(row))
                 row, size = [], 0
-        self._put_queue(
-            queue, len(signals), sum(len(each.value) + _BYTES_EACH for _, each in signals)
-        )
+        self._put_queue(queue, len(signals), sum(size_of(each) for _, each in signals))
 
     def remove(self: Backlog[Store], name: str, number: int, line: str) -> None:
         queue = self._queue(name)
@@ -177,6 +175,11 @@ class Backlog(Generic[V]):
             self._table, b"", (count + change).to_bytes(8) + (before + size).to_bytes(8)
         )
         count_bytes(self._store, size)
+
+
+def size_of(signal: SignalReceived) -> int:
+    """About what it takes in the store."""
+    return len(signal.value) + _BYTES_EACH
 
 
 def bytes_in_all(store: View) -> int:
