@@ -21,7 +21,7 @@ class Relay:
         self._is_closing = True
         socket.create_connection(self._listener.getsockname()).close()
         self._accepting.join()
-        _hang_up(*self._sockets)
+        hang_up(*self._sockets)
         for pump in self._pumps:
             pump.join()
         for each in (self._listener, *self._sockets):
@@ -48,10 +48,10 @@ class Relay:
                     time.sleep(len(data) / self._rate)
                 self.carried += len(data)
                 sink.sendall(data)
-        _hang_up(source, sink)
+        hang_up(source, sink)
 
 
-def _hang_up(*sockets):
+def hang_up(*sockets):
     for each in sockets:
         with contextlib.suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)

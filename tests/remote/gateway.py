@@ -16,6 +16,7 @@ from durable_actors import (
     remote,
     workflow,
 )
+from tests.broker.relay import hang_up
 
 
 @dataclass
@@ -67,14 +68,14 @@ class Proxy:
     def cut(self):
         with self._lock:
             self._is_cut = True
-            _hang_up(*self._sockets)
+            hang_up(*self._sockets)
 
     def mend(self):
         self._is_cut = False
 
     def close(self):
         self.cut()
-        _hang_up(self._listener)
+        hang_up(self._listener)
         for thread in self._threads:
             thread.join()
         for each in (self._listener, *self._sockets):
@@ -99,13 +100,7 @@ def _pump(source, sink):
     with contextlib.suppress(OSError):
         while data := source.recv(65536):
             sink.sendall(data)
-    _hang_up(source, sink)
-
-
-def _hang_up(*sockets):
-    for each in sockets:
-        with contextlib.suppress(OSError):
-            each.shutdown(socket.SHUT_RDWR)
+    hang_up(source, sink)
 
 
 if __name__ == "__main__":
