@@ -73,6 +73,12 @@ def test_a_text_loses_the_value_under_a_secrets_name_and_nothing_else(text):
     assert Failure.of(Declined(wanted)).message == wanted
 
 
+@pytest.mark.parametrize("password", [f"a/{S}", f"a#{S}", f"{S}?/b", f"a@{S}"])
+def test_a_password_in_a_url_need_not_be_escaped(password):
+    error = OSError(f"cannot reach postgres://app:{password}@db/x")
+    assert Failure.of(error).message == "cannot reach postgres://app:(hidden)@db/x"
+
+
 @pytest.mark.parametrize(
     "secret", [S, f"a'{S}", f'a"{S}', f"a\\{S}\\", f"a b {S}", [S], {"a": [S]}]
 )
@@ -91,6 +97,8 @@ def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
         "login() argument password: found int, expected str",
         '{"max_tokens": 1000000, "token": null}',
         "no route to https://secrets.example:8200/v1",
+        "no route to https://api.example:8200/users/ada@example.org",
+        "no route to https://[::1]:8200/users/ada@example.org",
         "missing ['password', 'username']",
         "ftp --no-password --verbose",
         "assert token == expected",

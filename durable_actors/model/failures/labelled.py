@@ -29,7 +29,10 @@ _ELEMENT = re.compile(
     (?P<attributes> \s++ [\w.:-]++ = {_QUOTE} [^<>]*+ (?<!/) )?+ > \s*+
     (?: <!\[CDATA\[ (?P<data> (?:(?!\]\]>).)*+ ) | (?P<text> [^<]*+ ) )"""
 )
-_URL_PASSWORD = re.compile(r"""://[^\s:/?#'"]*+:([^\s/?#'"]+)@""")
+#: People paste in passwords with a `/` or `#` too. What begins as a port does is taken for one.
+_URL_PASSWORD = re.compile(
+    r"""://[^\s:/?#'"]*+:([^\s/?#'"]+|(?!\d++[/?#])[^\s@:'"\[\]]{1,200}+)@"""
+)
 _OPENING = re.compile(rf"(?:[bru]|bytearray\(b)?(?P<quote>{_QUOTE})|(?P<bracket>[\w.]*+[(\[{{])")
 _NESTING = re.compile(rf"(?P<quote>{_QUOTE})|[(\[{{]|(?P<closer>[)\]}}])")
 _ANY_QUOTE = re.compile(r"""(?<!\\)\\*+['"]|[\r\n]""")
