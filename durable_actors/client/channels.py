@@ -19,7 +19,7 @@ from durable_actors.model.logs import is_private
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import PeekOutcome, Request, Waiting
+from durable_actors.model.requests import FOREIGN_BLOB, PeekOutcome, Rejection, Request, Waiting
 from durable_actors.workflow.registry import Registry
 
 A = TypeVar("A")
@@ -89,12 +89,26 @@ class BaseChannel:
 _NOTHING = contextlib.nullcontext()
 
 
+def _is_for_another_store(answer: object) -> bool:
+    """A request was on its way during a restore, so its blobs have to be made again."""
+    return type(answer) is Rejection and answer == FOREIGN_BLOB
+
+
 class Channel(BaseChannel):
     def ask(self, request: Request[A]) -> A:
         answer: Any = self.ask_within(request, None)
         return answer  # type: ignore[no-any-return]
 
     def ask_within(self, request: Request[A], timeout: float | None) -> A | None:
+        with self._around(request):
+            answers = self._exchange(request, timeout)
+            if answers and _is_for_another_store(answers[0]):
+                answers = self._exchange(request, timeout)
+            result: A | None = self._incoming(request, accepted(answers[0])) if answers else None
+        return result
+
+    def _exchange(self, request: Request[Any], timeout: float | None) -> list[Any]:
+        """The answer, if it has come in time."""
         answers: list[Any] = []
         answered = threading.Lock()
         answered.acquire()
@@ -104,12 +118,9 @@ class Channel(BaseChannel):
             if len(answers) == 1:
                 answered.release()
 
-        with self._around(request):
-            self.connection.submit(self._outgoing(request), reply)
-            if not answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9)):
-                return None
-            result: A = self._incoming(request, accepted(answers[0]))
-        return result
+        self.connection.submit(self._outgoing(request), reply)
+        answered.acquire(timeout=-1 if timeout is None else min(timeout, 1e9))
+        return answers
 
     def perform(self, exchange: Exchange) -> Any:
         try:
@@ -146,14 +157,18 @@ class AsyncChannel(BaseChannel):
         answers = self._answers
         if answers is None or answers._loop is not loop:
             answers = self._answers = _AnswerQueue(loop)
-        future: asyncio.Future[Any] = loop.create_future()
         with self._around(request):
-            if self._codec is not None and payloads.needs_offloading(self._codec, request):
-                request = await asyncio.to_thread(self._outgoing, request)
-            self.connection.submit(request, partial(answers.put, future))
-            if timeout is not None and not (await asyncio.wait([future], timeout=timeout))[0]:
-                return None
-            result: A = accepted(await future)
+            for _ in range(2):
+                future: asyncio.Future[Any] = loop.create_future()
+                sent = request
+                if self._codec is not None and payloads.needs_offloading(self._codec, request):
+                    sent = await asyncio.to_thread(self._outgoing, request)
+                self.connection.submit(sent, partial(answers.put, future))
+                if timeout is not None and not (await asyncio.wait([future], timeout=timeout))[0]:
+                    return None
+                if not _is_for_another_store(answer := await future):
+                    break
+            result: A = accepted(answer)
             if self._codec is not None:
                 incoming = partial(self._incoming, request, result)
                 is_slow = payloads.needs_fetching(request, result)

@@ -101,6 +101,8 @@ class RequestService:
             reply(rejection(error))
             return
         if self._blob_io and request.traits.offloads and (blobs := encoding.references(request)):
+            if any(map(self._blob_io.is_foreign, blobs)) and not self._was_carried_out(receipt):
+                return reply(requests.FOREIGN_BLOB)
             reply = partial(self._end_offloaded, caller, ticket, blobs, reply)
         if isinstance(request, requests.Waiting | requests.PeekOutcome):
             # Or the end of a broken connection would end the same wait on its successor.
@@ -116,6 +118,10 @@ class RequestService:
         self._withdraw(self._waits[caller.account].remove_all(caller))
         if not caller.account.connections:
             del self._waits[caller.account]
+
+    def _was_carried_out(self, receipt: bytes | None) -> bool:
+        services = self._loop.services
+        return bool(receipt and services.tables.receipt(services.batch.now, receipt))
 
     def _withdraw(self, waits: Iterable[Wait]) -> None:
         for wait in waits:

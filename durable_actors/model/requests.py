@@ -138,6 +138,10 @@ class Rejection(_Answer):
     message: UserText
 
 
+#: Its client offloads the values again, and repeats the request.
+FOREIGN_BLOB = Rejection("Refused", "the request's blobs were made for another store; repeat it")
+
+
 def rejection(error: DurableError) -> Rejection:
     return Rejection(type(error).__name__, str(error))
 

@@ -18,13 +18,15 @@ NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{64}")
 OWNER_LENGTH = 12
 #: It follows the owner in the names of the blobs that the engine's own process makes.
 ENGINE_MARK = "00000"
+#: Stands for the owner in the name of a blob that a client made before it had met its engine.
+NO_OWNER = "0" * OWNER_LENGTH
 SAVED = "saved-blobs"
 
 
 def new_name(data: bytes, owner: str) -> str:
     while (unique := os.urandom(16).hex()).startswith(ENGINE_MARK):
         pass
-    return f"{(owner + unique)[:32]}-{hashlib.sha256(data).hexdigest()}"
+    return f"{((owner or NO_OWNER) + unique)[:32]}-{hashlib.sha256(data).hexdigest()}"
 
 
 def new_maker(owner: str) -> str:

@@ -1,5 +1,7 @@
 """Every blob belongs to one store, whatever is backed up, copied, moved or restored."""
 
+import asyncio
+import contextlib
 import os
 import shutil
 import subprocess
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from durable_actors import (
+    AsyncClient,
     Blocked,
     Client,
     Codec,
@@ -278,3 +281,32 @@ def test_a_client_that_waits_for_ever_offloads_before_its_engine_is_there(store,
         until(lambda: files(blobs))
         with Engine(store, CODE, codec=codec):
             assert starting.result(20).result(20) == BIG + "!"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("how", ["restored", "wiped"])
+def test_a_request_that_outlives_its_store_offloads_again(
+    store, blobs, codec, tmp_path, how, is_async
+):
+    def start_while_down(client):
+        if not is_async:
+            client.start(child(BIG), id="late")
+        else:
+            asyncio.run(client.start(child(BIG), id="late"))
+
+    client = (AsyncClient if is_async else Client)(store, codec=codec)
+    with contextlib.closing(client._remote), ThreadPoolExecutor(1) as pool:
+        with Engine(store, CODE, codec=codec):
+            until(lambda: client._remote._requester.home)
+            maintenance.backup(store, tmp_path / "copy")
+        starting = pool.submit(start_while_down, client)
+        until(lambda: client._remote._requester._open)
+        for path in files(blobs):  # as the old store does once it is through with the request
+            path.unlink()
+        if how == "restored":
+            maintenance.restore(tmp_path / "copy", store)
+        else:
+            shutil.rmtree(store)
+        with Engine(store, CODE, codec=codec) as engine:
+            starting.result(20)
+            assert engine.get("late").result(20) == BIG + "!"

@@ -108,6 +108,11 @@ class BlobIO:
     def take_finished(self) -> list[int]:
         return [self._finished.popleft() for _ in range(len(self._finished))]
 
+    def is_foreign(self, reference: str) -> bool:
+        """Whether it was made for another store, which may have deleted it."""
+        is_ours = reference.startswith((self._prefix, blobs.NO_OWNER))
+        return not is_ours and not self.references.is_in_use(reference)
+
     def discard(self, item: object) -> None:
         """Put those of its blobs that nothing holds in the trash. Nobody may bring it again."""
         for reference in encoding.references(item):
