@@ -117,13 +117,10 @@ class _Arguments:
         old, new = (_unpacked(data) for data in (recorded, current))
         return old[:2] == new[:2] and self._definition.parameters.same(old[3], new[3])
 
-    def movable(self, data: bytes) -> tuple[str, ...]:
-        return self._definition.parameters.movable(_unpacked(data)[3])
-
-    def canonical(self, data: bytes, movable: tuple[str, ...]) -> bytes:
+    def canonical(self, data: bytes) -> bytes:
         engine, name, _, arguments = _unpacked(data)
         parameters = self._definition.parameters
-        return repr((engine, name)).encode() + parameters.canonical(arguments, movable)
+        return repr((engine, name)).encode() + parameters.canonical(arguments)
 
     def unpack(self, recorded: bytes) -> object:
         return self._definition.parameters.unpack(_unpacked(recorded)[3])

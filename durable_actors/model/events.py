@@ -59,7 +59,7 @@ class Created(_Event, tag=0):
     #: If earlier runs have left a backlog: the number of the last signal before this run.
     last_signal: int = 0
     #: Goes into the ids of its children, so that those do not give away arguments that a codec
-    #: hides. With None, as in format 1 and on Temporal, its calls are known by their positions.
+    #: hides. With None, as in format 1, its calls are known by their positions.
     salt: bytes | None = None
 
 
@@ -151,8 +151,8 @@ class ActivityScheduled(_Event, tag=20):
     home: str | None = None
     #: Its count among the run's equal calls, from 1; see `ids.py`. 0 in a run without a `salt`.
     occurrence: int = 0
-    #: Keywords that count as positional for its key, which a later signature must not change.
-    movable: tuple[str, ...] = ()
+    #: See `ids.py`. It is empty if the arguments are in their canonical form, and so give it.
+    digest: bytes = b""
 
 
 class ChildScheduled(_Event, tag=21):
@@ -170,7 +170,7 @@ class ChildScheduled(_Event, tag=21):
     #: As for an activity; and the id of the child's first run, which format 1 did not record.
     occurrence: int = 0
     run_id: str = ""
-    movable: tuple[str, ...] = ()
+    digest: bytes = b""
 
 
 class TimerStarted(_Event, tag=22):

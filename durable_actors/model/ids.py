@@ -1,8 +1,8 @@
 """Ids of instances, runs and calls.
 
 A run that is restored from a backup makes its later calls again, but maybe in another order, and
-maybe other calls. So a call is known by its *request*, which is its name and arguments, and by its
-*occurrence*, which counts the run's calls with that request. Neither depends on timing, as its
+maybe other calls. So a call is known by the *digest* of its name and arguments, and by its
+*occurrence*, which counts the run's calls with that digest. Neither depends on timing, as its
 position in the history does. An activity's key and a child's ids follow from those two.
 """
 
@@ -19,22 +19,22 @@ def new_id(wall: float, noise: int) -> str:
     return f"{int(wall * 1000) % 2**48:012x}{noise:020x}"
 
 
-def derive(run_id: str, purpose: str, count: int, request: bytes = b"") -> bytes:
+def derive(run_id: str, purpose: str, count: int, digest: bytes = b"") -> bytes:
     """16 bytes that depend only on the arguments."""
     seed = blake2b(f"{run_id} {purpose} {count}".encode(), digest_size=16).digest()
-    return blake2b(request, digest_size=16, key=seed).digest() if request else seed
+    return blake2b(digest, digest_size=16, key=seed).digest() if digest else seed
 
 
-def child_id(run_id: str, count: int, request: bytes = b"") -> str:
-    return run_id[:12] + derive(run_id, "child", count, request).hex()[:20]
+def child_id(run_id: str, count: int, digest: bytes = b"") -> str:
+    return run_id[:12] + derive(run_id, "child", count, digest).hex()[:20]
 
 
-def run_after(run_id: str, count: int = 0, request: bytes = b"") -> str:
+def run_after(run_id: str, count: int = 0, digest: bytes = b"") -> str:
     """The id of the run that a call starts, or with no call, of the instance's next run.
 
     Keys follow from a run's id, so one that is begun again after a restore must have the same.
     """
-    return run_id[:12] + derive(run_id, "run", count, request).hex()[:20]
+    return run_id[:12] + derive(run_id, "run", count, digest).hex()[:20]
 
 
 def remote_run(caller: object, instance_id: str, workflow: str) -> str:
@@ -45,10 +45,10 @@ def remote_run(caller: object, instance_id: str, workflow: str) -> str:
     return blake2b(repr((caller, instance_id, workflow)).encode(), digest_size=16).hexdigest()
 
 
-def idempotency_key(run_id: str, count: int, request: bytes = b"") -> str:
-    return derive(run_id, "key", count, request).hex()
+def idempotency_key(run_id: str, count: int, digest: bytes = b"") -> str:
+    return derive(run_id, "key", count, digest).hex()
 
 
-def child_request(name: str, given_id: str | None, arguments: bytes) -> bytes:
-    """The id that the parent gave a child tells it from others, as its arguments do."""
-    return repr((name, given_id)).encode() + arguments
+def call_digest(name: str, arguments: bytes) -> bytes:
+    """`arguments` are in their canonical form."""
+    return blake2b(name.encode() + b"\0" + arguments).digest()[:16]

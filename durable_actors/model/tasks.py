@@ -37,7 +37,7 @@ class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
     #: The arguments as an earlier delivery validated them.
     validated: bytes | None = None
     #: That of its `ActivityScheduled`.
-    movable: tuple[str, ...] = ()
+    digest: bytes = b""
 
 
 #: A note is a checkpoint, or with this before it, validated arguments. No value begins with it.

@@ -30,6 +30,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from durable_actors.model import tasks
+from durable_actors.model.events import VERSION
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.options import Policy
 from durable_actors.model.settings import Settings
@@ -109,6 +110,8 @@ class Attempts:
         beats = info.heartbeat_details
         pulse = payloads.detail(beats[0], Pulse) if beats else Pulse()
         task = ActivityTask(info.workflow_id or "", details.run_id, details.call, arguments)
+        if details.occurrence:
+            task.rules, task.occurrence, task.digest = VERSION, details.occurrence, details.digest
         task.is_typed, task.validated = not details.is_named, pulse.validated
         task.attempt, task.checkpoint = pulse.attempt, pulse.checkpoint
         task.last_attempt = retry is None or retry.is_last(pulse.attempt)

@@ -117,6 +117,9 @@ class ActivityDetails(msgspec.Struct, omit_defaults=True):
     #: The module and digest of the function that the workflow called, if that is known.
     home: str = ""
     is_named: bool = False
+    #: What its key follows from. With no `occurrence`, as under format 1's rules, that is `call`.
+    occurrence: int = 0
+    digest: bytes = b""
 
 
 class Pulse(msgspec.Struct, omit_defaults=True):

@@ -23,8 +23,7 @@ from durable_actors.model.logs import Log, is_private
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.tasks import VALIDATED, ActivityTask, WorkerCodecFailed, WorkerUnfit
-from durable_actors.model.values import ANY, Walk, canonical
-from durable_actors.model.values.parameters import by_position
+from durable_actors.model.values import ANY, Walk
 from durable_actors.workflow.decorators import Activity
 from durable_actors.workflow.machine import repacked, validated
 
@@ -141,9 +140,8 @@ class Attempt(msgspec.Struct, eq=False):
         task = self.task
         if task.rules == 1:
             return ids.idempotency_key(task.run_id, task.call)
-        arguments = canonical(by_position(task.arguments, task.movable))
-        request = self.activity.name.encode() + b"\0" + arguments
-        return ids.idempotency_key(task.run_id, task.occurrence or task.call, request)
+        digest = task.digest or ids.call_digest(self.activity.name, task.arguments)
+        return ids.idempotency_key(task.run_id, task.occurrence or task.call, digest)
 
     def log_fields(self) -> dict[str, object]:
         return {

@@ -38,7 +38,6 @@ from durable_actors.model.values import (
     ANY,
     UNTYPED,
     Parameters,
-    canonical,
     result_shape,
     same,
     shape_of,
@@ -550,6 +549,6 @@ def test_lengths_that_bytes_only_claim_cost_no_memory_or_time(data):
 )
 @pytest.mark.parametrize("padding", [0, 5000])
 def test_the_canonical_form_ignores_only_the_order_of_sets_and_dicts(one, other, is_same, padding):
-    one, other = [one, "x" * padding], [other, "x" * padding]
-    assert ANY.pack(one) != ANY.pack(other)
-    assert (canonical(ANY.pack(one)) == canonical(ANY.pack(other))) is is_same
+    one, other = (UNTYPED.pack((each, "x" * padding), {}) for each in (one, other))
+    assert one != other
+    assert (UNTYPED.canonical(one) == UNTYPED.canonical(other)) is is_same

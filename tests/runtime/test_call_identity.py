@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 
@@ -131,6 +132,59 @@ def test_a_keyword_counts_as_its_position(lives, bank, how):
     assert len(bank.charges) == 2
 
 
+@pytest.mark.parametrize("how", ["activity", "child"])
+def test_a_call_keeps_its_key_through_a_restore_and_a_deploy(tmp_path, how):
+    store, copy, keys = tmp_path / "state", tmp_path / "copy", []
+
+    def old():
+        @dataclass
+        class Order:
+            who: str
+            cents: int
+
+        def charge(order: Order):
+            keys.append(current_activity().key)
+
+        return Order, charge
+
+    def new():
+        @dataclass
+        class Purchase:
+            cents: int
+            who: str
+            currency: str = "EUR"
+
+        def charge(order: Purchase, is_urgent: bool = False):
+            keys.append(current_activity().key)
+
+        return Purchase, charge
+
+    def deploy(cls, fn):
+        charge = activity(fn, name="charge")
+
+        @workflow(name="child")
+        async def child(ctx, order: cls):
+            await charge(order)
+
+        @workflow(name="flow")
+        async def flow(ctx):
+            await ctx.receive("go")
+            await (charge if how == "activity" else child)(cls(who="alice", cents=5))
+
+        return [flow, child, charge]
+
+    with Engine(store, code := deploy(*old())) as engine:
+        engine.start(code[0](), id="x")
+    maintenance.backup(store, copy)
+    for version in (old, new):
+        with Engine(store, deploy(*version())) as engine:
+            engine.get("x").send("go")
+            engine.get("x").result(10)
+        maintenance.restore(copy, store)
+    assert len(keys) == 2
+    assert keys[0] == keys[1]
+
+
 def test_a_key_stays_if_parameters_change_places_between_attempts(open_engine):
     keys = []
 
@@ -196,6 +250,7 @@ def test_ids_confirm_no_guess_at_encrypted_arguments(open_engine, bank, is_encry
     handle.send("orders", [{"who": "alice"}])
     handle.result(10)
     (child,) = engine.instances(workflow="pay")
-    guess, parent = ids.child_request("pay", None, ANY.pack([{"who": "alice"}])), handle.info()
+    guess = ids.call_digest(repr(("pay", None)), ANY.pack([{"who": "alice"}]))
+    parent = handle.info()
     assert (child.id == ids.child_id(parent.run_id, 1, guess)) is not is_encrypted
     assert (child.run_id == ids.run_after(parent.run_id, 1, guess)) is not is_encrypted

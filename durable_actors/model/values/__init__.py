@@ -15,7 +15,6 @@ from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
 from durable_actors.model.values.pydantic_models import keys_of, stands_for
 from durable_actors.model.values.shape import Shape, Walk, is_outdated
-from durable_actors.model.values.wire import canonical
 
 __all__ = [
     "ANY",
@@ -23,7 +22,6 @@ __all__ = [
     "Parameters",
     "Shape",
     "Walk",
-    "canonical",
     "difference",
     "divergence",
     "is_outdated",

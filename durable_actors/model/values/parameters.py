@@ -13,41 +13,30 @@ arguments go straight to the encoder.
 from __future__ import annotations
 
 import contextlib
+import math
 import typing
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import CO_VARARGS, CO_VARKEYWORDS, BoundArguments, Parameter, Signature
-from itertools import islice, takewhile
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.redaction import is_secret
+from durable_actors.model.values import canonical
 from durable_actors.model.values.annotations import resolve
 from durable_actors.model.values.classes import BY_NAME
 from durable_actors.model.values.equality import equal, same_data
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.scope import Scope, Unresolved, innermost, scope_of, signature_of
 from durable_actors.model.values.shape import REFUSED, Invalid, Misfit, Shape, Walk, refusal
-from durable_actors.model.values.wire import canonical, decode, encode
+from durable_actors.model.values.wire import ATOMS, decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _MAX_REMEMBERED = 128
 _MAX_REMEMBERED_LENGTH = 32
-
-
-class _Spelled(Struct):
-    """A call with keywords, whose arguments stay packed."""
-
-    args: list[Raw]
-    kwargs: dict[str, Raw]
-
-
-_SPELLED = msgpack.Decoder(_Spelled)
-#: How a map of two entries begins.
-_WITH_KEYWORDS = b"\x82"
 
 
 class _Slot(typing.NamedTuple):
@@ -68,6 +57,7 @@ class Parameters:
         self._name = name
         self._skip = skip
         self._direct: set[tuple[type, ...]] = set()
+        self._canonical = canonical.Canonical()
         self._layouts: dict[tuple[object, ...], list[_Slot]] = {}
 
     @classmethod
@@ -133,20 +123,61 @@ class Parameters:
         keywords = dict(zip(kwargs, trees[len(args) :], strict=True))
         return encode({"args": trees[: len(args)], "kwargs": keywords})
 
-    def movable(self, data: bytes) -> tuple[str, ...]:
-        """The keywords of a call that could as well follow its positional arguments, in order."""
-        if data[:1] != _WITH_KEYWORDS:
-            return ()
-        call = _SPELLED.decode(data)
-        after = islice(self.signature.parameters.values(), len(call.args), None)
-        given = takewhile(
-            lambda each: each.kind is each.POSITIONAL_OR_KEYWORD and each.name in call.kwargs, after
-        )
-        return tuple(each.name for each in given)
+    def canonical(self, data: bytes) -> bytes:
+        """What tells a call with these arguments from other calls of the same name.
 
-    def canonical(self, data: bytes, movable: tuple[str, ...] = ()) -> bytes:
-        """What tells a call with these arguments from other calls of the same name."""
-        return canonical(by_position(data, movable))
+        Required arguments go by their position and the rest by name, however they were given. One
+        that has its default is left out, so that a new parameter changes nothing.
+        """
+        tree = decode(data)
+        if type(tree) is list and len(tree) <= self._required:
+            if ATOMS.issuperset(map(type, tree)):
+                return data
+            return canonical.encode(self._forms(tree, data))
+        args, kwargs = (tree, {}) if type(tree) is list else _split(**tree)
+        forms = self._forms([*args, *kwargs.values()], data)
+        try:
+            given = self._binder(
+                *forms[: len(args)], **dict(zip(kwargs, forms[len(args) :], strict=True))
+            )
+        except TypeError:  # recorded under another signature
+            return data
+        listed, named = list[Any](), dict[str, Any]()
+        for name, form in given.arguments.items():
+            parameter = self.signature.parameters[name]
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                listed += form
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                named |= form
+            elif parameter.kind in _POSITIONAL and parameter.default is Parameter.empty:
+                listed.append(form)
+            elif canonical.encode(form) != self._canonical_defaults.get(name):
+                named[name] = form
+        return canonical.encode({"args": listed, "kwargs": named} if named else listed)
+
+    def _forms(self, trees: list[Any], data: bytes) -> list[Any]:
+        values = partial(self._compared, data)
+        return [self._canonical.of(tree, values) for tree in trees]
+
+    def _compared(self, data: bytes) -> object:
+        with contextlib.suppress(BadValue):
+            return self.unpack(data, walk=Walk(skips_hooks=True))
+        return None
+
+    @cached_property
+    def _required(self) -> float:
+        """How many arguments can be given by position before one that has a default."""
+        parameters = [p for p in self.signature.parameters.values() if p.kind in _POSITIONAL]
+        optional = (n for n, each in enumerate(parameters) if each.default is not Parameter.empty)
+        return next(optional, math.inf)
+
+    @cached_property
+    def _canonical_defaults(self) -> dict[str, bytes]:
+        found = {}
+        for key, data in self.defaults.items():
+            default = self.signature.parameters[name := key.removesuffix("?")].default
+            found[name] = self._canonical.encoded(decode(data), default)
+        return found
 
     def repack(self, arguments: tuple[Sequence[Any], dict[str, Any]]) -> bytes:
         return self.pack(tuple(arguments[0]), arguments[1])
@@ -301,15 +332,6 @@ def joined(args: Sequence[bytes], kwargs: dict[str, bytes]) -> bytes:
     """The arguments of a call, each of which is packed already."""
     trees, keywords = [*map(Raw, args)], {name: Raw(data) for name, data in kwargs.items()}
     return encode({"args": trees, "kwargs": keywords} if kwargs else trees)
-
-
-def by_position(data: bytes, movable: tuple[str, ...]) -> bytes:
-    """The same call, with the keywords that `Parameters.movable` has found given by position."""
-    if not movable:
-        return data
-    call = _SPELLED.decode(data)
-    args = [*call.args, *map(call.kwargs.pop, movable)]
-    return encode({"args": args, "kwargs": call.kwargs} if call.kwargs else args)
 
 
 def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -7,7 +7,8 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
@@ -215,6 +216,17 @@ class RecordShape(Shape):
 
     def can_hold(self, fields: Collection[str]) -> bool:
         return self._fields.keys() >= set(fields)
+
+    def needs_only(self, fields: Collection[str]) -> bool:
+        return all(name in fields for name, field in self._fields.items() if field.required)
+
+    def defaults(self) -> Iterator[tuple[str, Any, Any]]:
+        """The name, default and its tree of each field that stored objects may lack."""
+        for name, field in self._fields.items():
+            if field.default is not None:
+                with contextlib.suppress(Misfit):
+                    value = field.default()
+                    yield name, value, field.shape.dump_whole(value, 0, Walk())
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         if kind is not self._cls and not self._is_ours(kind):

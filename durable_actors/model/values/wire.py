@@ -7,7 +7,6 @@ it, so that the whole value is one pass for the parser. The codes are stored, so
 
 from __future__ import annotations
 
-import re
 import struct
 from functools import lru_cache
 from typing import Any
@@ -59,19 +58,9 @@ _MARKERS: dict[type, Ext] = {kind: Ext(code, b"") for code, kind in _CONTAINERS.
 _KINDS = _CONTAINERS | {RECORD: Marked, NAMED: Marked}
 
 _encode = msgspec.msgpack.Encoder().encode
-_encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 _decode = msgspec.msgpack.Decoder().decode
 _scan = msgspec.msgpack.Decoder(msgspec.Raw).decode
 read_header = lru_cache(maxsize=256)(msgspec.msgpack.Decoder(Header).decode)
-
-# Every call of an activity is made canonical, so most must be spared a walk in Python. These may
-# also match inside a text or a number, which costs only time. The first finds a map of several
-# keys or an extension. The second finds the marker of a set or of pairs, or of a table of dicts.
-_may_have_order = re.compile(rb"[\x82-\x8f\xde\xdf\xc7-\xc9\xd4-\xd8]").search
-_may_need_sorting = re.compile(rb"\xc7\x00[\x02-\x04]|\x06[\x90-\x9f]\xa0").search
-#: Beyond this many bytes a search costs more than a walk, which skips long texts.
-_WORTH_SEARCHING = 2048
-_NO_PARTS = ATOMS | {Ext}
 
 #: What reading bytes that nobody packed can raise.
 MALFORMED = (msgspec.DecodeError, ValueError, TypeError, LookupError, ArithmeticError, struct.error)
@@ -176,37 +165,6 @@ def with_rivals(tree: Any, rivals: set[str]) -> Any:
     if code in (RECORD, TABLE) and (header := read_header(tree[0].data)).name:
         return [marker(code, replace(header, rivals=(*header.rivals, *sorted(rivals)))), *tree[1:]]
     return [with_rivals(part, rivals) for part in tree]
-
-
-def canonical(data: bytes) -> bytes:
-    """The same bytes for packed values that differ only in the order of their sets and dicts."""
-    if len(data) > _WORTH_SEARCHING:
-        return _encode_sorted(_in_order(decode(data)))
-    if not _may_have_order(data):
-        return data
-    tree = decode(data)
-    return _encode_sorted(_in_order(tree) if _may_need_sorting(data) else tree)
-
-
-def _each_in_order(trees: list[Any]) -> list[Any]:
-    return trees if _NO_PARTS.issuperset(map(type, trees)) else list(map(_in_order, trees))
-
-
-def _in_order(tree: Any) -> Any:
-    """Sort what the encoder does not. A tree without any of that stays as it is."""
-    if type(tree) is dict:
-        return dict(zip(tree, _each_in_order(list(tree.values())), strict=True))
-    if type(tree) is not list:
-        return tree
-    if (code := code_of(tree)) == TABLE and not (header := read_header(tree[0].data)).name:
-        cells = zip(*(_each_in_order(rows(column)) for column in tree[1:]), strict=True)
-        return [dict(zip(header.fields, row, strict=True)) for row in cells]
-    parts = _each_in_order(tree)
-    if code == PAIRS:
-        parts[1:] = zip(parts[1::2], parts[2::2], strict=True)
-    if code in (SET, FROZENSET, PAIRS):
-        parts[1:] = sorted(parts[1:], key=_encode_sorted)
-    return parts
 
 
 def unmarked(tree: list[Any]) -> Any:

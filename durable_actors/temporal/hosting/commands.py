@@ -110,6 +110,7 @@ class OpenCalls:
             return events.CallFailed(command.call, tasks.overdue(), 0)
         home = self._homes.get(command.name, "") if command.home is None else command.home
         details = ActivityDetails(self._run_id, command.call, options, home, command.is_named)
+        details.occurrence, details.digest = command.occurrence, command.digest
         try:
             result = await workflow.execute_activity(
                 command.name,

@@ -70,6 +70,7 @@ class Host:
         run_id = info.original_execution_run_id.replace("-", "")
         created = events.Created(info.workflow_type, arguments, run_id, version=view.version)
         created.rules, created.options = rules_of_run(), carried.options or NO_OPTIONS
+        created.salt = b"" if created.rules > 1 else None
         if not view.version:
             created.version = _pin_latest(registry, info.workflow_type)
         self._inbox: deque[events.Input | Closed] = deque()

@@ -23,8 +23,7 @@ from durable_actors.model.events import (
 from durable_actors.model.failures.failure import ActivityFailed, ChildFailed, Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.options import Options
-from durable_actors.model.values import ANY, Shape, canonical, difference, result_shape, same
-from durable_actors.model.values.parameters import by_position
+from durable_actors.model.values import ANY, Shape, difference, result_shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
@@ -39,7 +38,7 @@ _RESULT = "the result"
 class Invocation(Operation):
     """An activity or a child workflow."""
 
-    __slots__ = ("_arguments", "_definition", "_is_stopping", "_movable", "_occurrence", "_options")
+    __slots__ = ("_arguments", "_definition", "_digest", "_is_stopping", "_occurrence", "_options")
 
     def __init__(
         self,
@@ -51,60 +50,54 @@ class Invocation(Operation):
         home: str | None,
     ) -> None:
         definition, arguments = call.definition, call.arguments
-        if earlier is not None:
-            arguments = earlier._arguments  # as recorded, since the key depends on them
-        elif len(arguments) > run.max_value_size:
-            check_size(arguments, run.max_value_size, f"the call of {definition}")
         self._definition, self._options = definition, options
-        self._arguments: bytes = arguments
-        self._movable: tuple[str, ...] = ()
-        if earlier is not None:
-            count, self._movable = earlier._occurrence, earlier._movable
-        elif run.salt is None:
-            count = 0
+        is_activity, digest, count = definition.kind == "activity", b"", 0
+        if earlier is not None:  # as recorded, so that the key is the same
+            arguments, digest, count = earlier._arguments, earlier._digest, earlier._occurrence
         else:
-            self._movable = definition.parameters.movable(arguments)
-            digest = hash(self._request())
-            count = run.occurrences[digest] = run.occurrences.get(digest, 0) + 1
+            if len(arguments) > run.max_value_size:
+                check_size(arguments, run.max_value_size, f"the call of {definition}")
+            if not is_activity:
+                # The id that the parent gave a child tells it from others, as its arguments do.
+                name = repr((definition.name, options.id))
+                digest = ids.call_digest(name, definition.parameters.canonical(arguments))
+            elif run.salt is not None:
+                canonical = definition.parameters.canonical(arguments)
+                digest = ids.call_digest(definition.name, canonical)
+            if run.salt is not None:
+                count = run.occurrences[digest] = run.occurrences.get(digest, 0) + 1
+                if is_activity and canonical == arguments:
+                    digest = b""
+        self._arguments: bytes = arguments
+        self._digest: bytes = digest
         self._occurrence: int = count
         line = lines.line(call.file, call.line)
         Operation.__init__(self, run, line, 0 if earlier is None else earlier._call)
         #: It has been asked to stop, because the whole run is cancelled.
         self._is_stopping = False
-        if definition.kind == "activity":
+        if is_activity:
             name, is_named = definition.name, definition._fn is None
-            scheduled = ActivityScheduled(
-                self._call, line, name, arguments, options, None, is_named, home, count
+            run.outputs.append(
+                ActivityScheduled(
+                    self._call, line, name, arguments, options, None, is_named, home, count, digest
+                )
             )
-            scheduled.movable = self._movable
-            run.outputs.append(scheduled)
         else:
             command = ChildScheduled(self._call, line, call.name, arguments, "", options, pinned)
             command.version, command.is_again = definition.version, earlier is not None
             self._identify(command)
             run.outputs.append(command)
 
-    def _request(self) -> bytes:
-        """What equal calls have in common."""
-        definition = self._definition
-        if definition.kind == "activity":
-            given = (
-                by_position(self._arguments, self._movable) if self._movable else self._arguments
-            )
-            return definition.name.encode() + b"\0" + canonical(given)
-        arguments = definition.parameters.canonical(self._arguments, self._movable)
-        return ids.child_request(definition.name, self._options.id, arguments)
-
     def _identify(self, child: ChildScheduled) -> None:
         run, given, count = self._run, self._options.id, self._occurrence
+        child.digest = self._digest
         if run.salt is None:
             child.id = given or ids.child_id(run.run_id, self._call)
-            child.run_id = ids.run_after(run.run_id, self._call, self._request())
+            child.run_id = ids.run_after(run.run_id, self._call, self._digest)
         else:
-            request = run.salt + self._request()
-            child.id = given or ids.child_id(run.run_id, count, request)
-            child.occurrence, child.run_id = count, ids.run_after(run.run_id, count, request)
-            child.movable = self._movable
+            salted = run.salt + self._digest
+            child.id = given or ids.child_id(run.run_id, count, salted)
+            child.occurrence, child.run_id = count, ids.run_after(run.run_id, count, salted)
 
     def _label(self) -> str:
         return str(self._definition)
@@ -132,17 +125,17 @@ class Invocation(Operation):
 
     def _difference(self, recorded: Opening) -> str | None:
         assert isinstance(recorded, ActivityScheduled | ChildScheduled)
-        ours = self._arguments, self._options.id, self._occurrence, self._movable
+        ours = self._arguments, self._digest, self._occurrence
         parameters = self._definition.parameters
         if not parameters.same(recorded.arguments, self._arguments):
             return _other_arguments(parameters, recorded.arguments, self._arguments)
         # The engine goes by these, whatever the code now says.
         self._arguments, self._options = recorded.arguments, recorded.options
-        self._occurrence = count = recorded.occurrence
-        self._movable = recorded.movable
-        if count and ours != (recorded.arguments, recorded.options.id, count, self._movable):
-            # Or a later call that is spelled as the recorded one would get the same key.
-            counts, digest = self._run.occurrences, hash(self._request())
+        self._digest, self._occurrence = digest, count = recorded.digest, recorded.occurrence
+        if count and ours != (recorded.arguments, digest, count):
+            # Or a later call with the digest of the recorded one would get the same key.
+            counts = self._run.occurrences
+            digest = digest or ids.call_digest(recorded.name, recorded.arguments)
             counts[digest] = max(counts.get(digest, 0), count)
         return None
 

@@ -37,7 +37,7 @@ class Run(BaseRun):
     calls: int = 0
     #: How many calls it has made with each request, by the hash of that. Two requests with one hash
     #: would share a count, and still have different keys.
-    occurrences: dict[int, int] = field(init=False, default_factory=dict)
+    occurrences: dict[bytes, int] = field(init=False, default_factory=dict)
     #: Orders everything that settles, so that a race can tell what came first.
     tick: int = 0
     ready: deque[Runnable] = field(init=False, default_factory=deque)

@@ -23,7 +23,7 @@ from durable_actors import (
 )
 from tests.conformance.hosts import PATIENCE, Temporal
 from tests.conformance.test_messages import add, counter, double
-from tests.waiting import kinds, until
+from tests.waiting import kinds, until, waiting_on
 
 pytestmark = pytest.mark.temporal
 
@@ -371,3 +371,51 @@ def test_the_command_line_names_a_server_that_is_not_there(shell, dead_address):
     assert dead_address in process.communicate()[1]
     assert process.returncode != 0
     assert not (shell.folder / "state").exists()
+
+
+def test_after_a_reset_only_the_same_call_has_the_same_key(host):
+    keys = []
+
+    @activity
+    def charge(who: str) -> None:
+        keys.append((who, current_activity().key))
+
+    @workflow
+    async def till(ctx):
+        for who in await ctx.receive("orders"):
+            await charge(who)
+        await ctx.receive("never")
+
+    async def reset(client):
+        history = await client.get_workflow_handle(handle.id).fetch_history()
+        signalled = next(
+            each.event_id
+            for each in history.events
+            if each.HasField("workflow_execution_signaled_event_attributes")
+        )
+        request = ResetWorkflowExecutionRequest(
+            namespace=client.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=handle.id),
+            reset_reapply_exclude_types=[RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL],
+            request_id="once",
+        )
+        request.workflow_task_finish_event_id = next(
+            each.event_id
+            for each in reversed(history.events[:signalled])
+            if each.HasField("workflow_task_completed_event_attributes")
+        )
+        await client.workflow_service.reset_workflow_execution(request)
+
+    from temporalio.api.common.v1 import WorkflowExecution
+    from temporalio.api.enums.v1.reset_pb2 import RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL
+    from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+
+    handle = host.start(till(), charge)
+    waiting_on(handle, "signal")
+    handle.send("orders", ["alice", "bob"])
+    until(lambda: len(keys) == 2)
+    host.with_sdk(reset)
+    handle.send("orders", ["bob", "carol"])
+    until(lambda: len(keys) == 4)
+    assert keys[2] == keys[1]
+    assert len({key for _, key in keys}) == 3
