@@ -45,6 +45,12 @@ def remote_run(caller: object, instance_id: str, workflow: str) -> str:
     return blake2b(repr((caller, instance_id, workflow)).encode(), digest_size=16).hexdigest()
 
 
+def scheduled_run(nominal: float, *schedule: object) -> str:
+    """The id of the run that a schedule starts for a nominal time, also again after a restore."""
+    noise = blake2b(repr((nominal, *schedule)).encode(), digest_size=10).digest()
+    return new_id(nominal, int.from_bytes(noise))
+
+
 def idempotency_key(run_id: str, count: int, digest: bytes = b"") -> str:
     return derive(run_id, "key", count, digest).hex()
 

@@ -1,6 +1,7 @@
-"""Keys follow from the canonical form: harmless changes keep it, and other arguments change it."""
+"""Keys follow from the canonical form: a new default keeps it, and other arguments change it."""
 
-from dataclasses import dataclass, field, make_dataclass
+from collections import namedtuple
+from dataclasses import InitVar, dataclass, field, make_dataclass
 from decimal import Decimal
 from enum import Enum
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import pydantic
 import pytest
 
-from durable_actors.model.values import Parameters
+from durable_actors.model.values import Parameters, wire
 
 
 def form(annotation, value):
@@ -75,13 +76,12 @@ ADDED = [
 @KINDS
 @HOLDERS
 @pytest.mark.parametrize("added", ADDED)
-def test_a_new_name_order_or_field_with_a_default_changes_nothing(make, annotate, hold, added):
+def test_a_new_order_or_field_with_a_default_changes_nothing(make, annotate, hold, added):
     old = make("Line", sku=(str,), price=(Decimal,))
-    new = make("Item", extra=added, price=(Decimal,), sku=(str,))
+    new = make("Line", extra=added, price=(Decimal,), sku=(str,))
     given = {"sku": "a", "price": Decimal("1.50")}
     before = form(annotate(old), hold(old(**given)))
     assert form(annotate(new), hold(new(**given))) == before
-    assert form(annotate(new), hold(new(**given, extra=added[1]))) == before
 
 
 @KINDS
@@ -103,9 +103,13 @@ def test_lists_differ_by_their_length_and_by_any_one_item(make):
 
 
 def test_a_list_has_one_form_however_it_is_stored():
-    cls = a_model("Line", price=(Decimal,), count=(int, 1))
-    alike = [cls(price=Decimal(n)) for n in range(10)]
-    assert form(list[cls], alike) == form(list[cls], [*alike[:9], cls(price=9, count=1)])
+    cls = a_model("Line", price=(Decimal,))
+    values = [cls(price=Decimal(n)) for n in range(10)]
+    parameters = Parameters.of_types([list[cls]], "fn")
+    by_column = parameters.pack((values,), {})
+    by_row = wire.encode([wire.rows(wire.decode(by_column)[0])])
+    assert by_row != by_column
+    assert parameters.canonical(by_row) == parameters.canonical(by_column)
 
 
 @KINDS
@@ -119,49 +123,46 @@ def test_members_of_a_union_differ_though_their_data_is_the_same(make):
         assert form(annotation, hold(charge(cents=5))) != form(annotation, hold(refund(cents=5)))
 
 
-def test_enums_count_by_value_unless_a_union_has_several():
-    pace = Enum("Pace", {"CALM": "slow", "QUICK": "fast"})
-    assert form(pace, pace.CALM) == form(Speed, Speed.SLOW) != form(Speed, Speed.FAST)
-    assert form(pace | Speed, pace.CALM) != form(pace | Speed, Speed.SLOW)
+def test_an_enum_counts_by_its_class_name_and_value():
+    members = [Enum(name, names)(1) for name in ("Kind", "Other") for names in ("A B", "B A")]
+    assert len({form(type(each), each) for each in members}) == len(members)
 
 
-def test_what_replay_does_not_compare_does_not_count():
+def test_all_that_an_activity_could_notice_counts():
     @dataclass
-    class Order:
-        cents: int
-        trace: str = field(compare=False)
+    class Payout:
+        secret: InitVar[str]
+        payee: str = field(compare=False)
 
-        def __post_init__(self):
-            self.euros = self.cents / 100
+        def __post_init__(self, secret):
+            self.last = secret[-1]
 
-    class Short(NamedTuple):
+    class Patch(pydantic.BaseModel, extra="allow"):
+        coupon: str | None = None
+        _payee: str = ""
+
+    payouts = [Payout("1", "alice"), Payout("1", "bob"), Payout("2", "bob")]
+    patches = [Patch(), Patch(coupon=None), Patch(a=1), Patch(a=2), Patch()]
+    patches[-1]._payee = "bob"
+    for values in (payouts, patches):
+        assert len({form(type(each), each) for each in values}) == len(values)
+
+
+def test_a_named_tuple_may_gain_a_default():
+    old = namedtuple("Line", ["cents"])
+
+    class Line(NamedTuple):
         cents: int
         note: str = ""
 
-    assert form(Order, Order(5, "a")) == form(Order, Order(5, "b")) == form(Short, Short(5))
+    assert form(old, old(5)) == form(Line, Line(5)) != form(Line, Line(5, "x"))
 
 
-def test_a_models_extra_fields_count():
-    class Open(pydantic.BaseModel, extra="allow"):
-        pass
+def test_a_call_that_is_written_as_before_has_the_same_form_under_any_signature():
+    def old(payer: str, payee: str, cents: int): ...
 
-    assert form(Open, Open(a=1)) != form(Open, Open(a=2))
+    def new(payee: str, payer: str, speed: Speed = Speed.SLOW, *, cents: int = 5): ...
 
-
-def test_parameters_count_however_they_are_given_and_not_at_their_defaults():
-    def old(who: str, cents: int, note: str = ""): ...
-
-    def new(payer: str, cents: int, speed: Speed = Speed.SLOW, note: str = "", *, tip=0): ...
-
-    plain = of_call(old, "a", 5)
-    assert of_call(old, cents=5, who="a") == of_call(old, "a", 5, "") == plain
-    assert of_call(new, "a", 5) == of_call(new, "a", 5, Speed.SLOW, tip=0) == plain
-    assert of_call(new, "a", 5, note="x") == of_call(old, "a", 5, "x") != plain
-    assert len({plain, of_call(new, "a", 5, Speed.FAST), of_call(new, "a", 5, tip=1)}) == 3
-
-
-def test_any_number_of_arguments_and_keywords_count():
-    def fn(first, second=0, *rest, **more): ...
-
-    forms = [of_call(fn, 1), of_call(fn, 1, 2), of_call(fn, 1, 0, 2), of_call(fn, 1, other=2)]
-    assert len(set(forms)) == len(forms)
+    given = {"payer": "a", "payee": "b", "cents": 5}
+    assert of_call(old, **given) == of_call(new, **dict(reversed(given.items())))
+    assert of_call(old, **given) != of_call(new, payer="b", payee="a", cents=5)

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -59,17 +60,12 @@ async def till(ctx, how: str) -> list[str]:
                 return await pay_later(order)
             case "remote":
                 return await remote("server", pay(order))
+            case "uuid":
+                return str(ctx.uuid())
             case "by id":
                 return await ctx.call(pay_own_id(), id=order["who"])
 
-    async def serve_by_keyword(order):
-        call = Bank.charge(order=order) if how == "activity" else pay(order=order)
-        return await (remote("server", call) if how == "remote" else call)
-
-    orders = await ctx.receive("orders")
-    return await ctx.gather(
-        *((serve_by_keyword if each.pop("by keyword", False) else serve)(each) for each in orders)
-    )
+    return await ctx.gather(*map(serve, await ctx.receive("orders")))
 
 
 CODE = [till, pay, pay_own_id, pay_later]
@@ -125,11 +121,24 @@ def test_another_call_in_the_same_place_has_another_key(lives, bank, how):
     assert len(bank.charges) == 2
 
 
-@pytest.mark.parametrize("how", ["activity", "child", "remote"])
-def test_a_keyword_counts_as_its_position(lives, bank, how):
-    plain, by_keyword = order("alice"), order("alice") | {"by keyword": True}
-    lives(how, [plain, plain], [by_keyword, plain], [by_keyword, by_keyword])
-    assert len(bank.charges) == 2
+def test_a_uuid_repeats_only_for_the_same_inputs(lives):
+    alice, bob, again = lives("uuid", *([order(who)] for who in ("alice", "bob", "alice")))
+    assert alice == again != bob
+
+
+@pytest.mark.parametrize("codec", [None, Encrypt({"k": b"k" * 32}, "k")])
+def test_a_firing_that_a_restore_repeats_has_the_same_keys(tmp_path, bank, codec):
+    store, copy, times = tmp_path / "state", tmp_path / "copy", []
+    end = datetime.now(UTC)
+    with Engine(store, CODE, codec=codec) as engine:
+        engine.schedules.create("billing", pay_later(order("alice")), cron="0 0 1 1 *")
+    maintenance.backup(store, copy)
+    for _ in range(2):
+        with Engine(store, [*CODE, bank], codec=codec) as engine:
+            times.append(engine.schedules.backfill("billing", end - timedelta(days=800), end))
+            until(lambda: len([*engine.instances("completed", "pay_later")]) == times[-1])
+        maintenance.restore(copy, store)
+    assert len(bank.charges) == times[0] == times[1] >= 2
 
 
 @pytest.mark.parametrize("how", ["activity", "child"])
@@ -149,15 +158,15 @@ def test_a_call_keeps_its_key_through_a_restore_and_a_deploy(tmp_path, how):
 
     def new():
         @dataclass
-        class Purchase:
+        class Order:
             cents: int
             who: str
             currency: str = "EUR"
 
-        def charge(order: Purchase, is_urgent: bool = False):
+        def charge(order: Order, is_urgent: bool = False):
             keys.append(current_activity().key)
 
-        return Purchase, charge
+        return Order, charge
 
     def deploy(cls, fn):
         charge = activity(fn, name="charge")

@@ -1,14 +1,14 @@
 """The canonical form of packed values, which only says whether two of them mean the same.
 
-Idempotency keys follow from it, and must outlast each change of the code that replay takes for
-harmless. So it leaves out the order of sets, dicts and fields, the names of classes and of enums'
-members, attributes that are no fields, and fields that have their default. It is never read back.
+Idempotency keys follow from it, so it has all that could tell an activity one value from another.
+It leaves out only the order of sets, dicts and fields, and the fields that were left at their
+default. So a class may gain such a field without changing any key. It is never read back.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,7 +16,7 @@ from msgspec.msgpack import Ext
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.annotations import shape_of
-from durable_actors.model.values.equality import is_record, parts_of
+from durable_actors.model.values.equality import attributes_of, is_record, parts_of
 from durable_actors.model.values.records import RecordShape
 
 encode = msgspec.msgpack.Encoder(order="sorted").encode
@@ -30,7 +30,7 @@ _MOST_PLANS = 256
 class _Plan(NamedTuple):
     """What counts in the objects that have one header."""
 
-    #: The class's name, if only that tells it from another member of its union.
+    #: The class's name, under a key that no field has.
     label: dict[str, str]
     #: The name and place of each cell, and the encoded form of its default if it has one.
     cells: list[tuple[str, int, bytes | None]]
@@ -54,17 +54,13 @@ class Canonical:
         if code == wire.TABLE:
             return self._table(tree[0].data, tree[1:], values)
         if code == wire.NAMED:
-            inner = self.of(tree[1], values)
-            has_rivals = any(wire.detail(tree).split("[")[2:])
-            return [wire.class_name(tree), inner] if has_rivals else inner
+            member = wire.detail(tree).partition("[")[0]
+            return [wire.class_name(tree), member, self.of(tree[1], values)]
         if code in (wire.SET, wire.FROZENSET, wire.PAIRS):
             parts = self._each(tree[1:], values)
             items = zip(parts[::2], parts[1::2], strict=True) if code == wire.PAIRS else parts
             return [tree[0], *sorted(items, key=encode)]
         return self._list(tree, values)
-
-    def encoded(self, tree: Any, value: object) -> bytes:
-        return encode(self.of(tree, lambda: value))
 
     def _each(self, trees: list[Any], values: Callable[[], object]) -> list[Any]:
         return [each if type(each) in _NO_PARTS else self.of(each, values) for each in trees]
@@ -82,8 +78,7 @@ class Canonical:
         if all(wire.code_of(each) == wire.RECORD for each in tree):
             plans = [self._plan(each[0].data, values) for each in tree]
             if all(plan == plans[0] for plan in plans):
-                # Hidden cells come last, and some objects may have more of them.
-                cells = zip(*(each[1:] for each in tree), strict=False)
+                cells = zip(*(each[1:] for each in tree), strict=True)
                 return self._table(tree[0][0].data, [*map(list, cells)], values, len(tree))
         return self._each(tree, values)
 
@@ -114,26 +109,23 @@ class Canonical:
         if (plan := self._plans.get(data)) is not None:
             return plan
         header = wire.read_header(data)
-        classes = _classes_in(values()) if header.name else {}
-        cls = classes.get(header.name)
+        cls = _classes_in(values()).get(header.name) if header.name else None
         defaults = {} if cls is None else self._defaults(cls)
-        ignored = _uncompared(cls)
+        if hasattr(cls, "__pydantic_fields_set__"):  # which an activity can see too
+            defaults = {name: defaults[name] for name in header.unset if name in defaults}
+        names = header.fields + header.hidden
         plan = _Plan(
-            {"": header.name} if header.rivals else {},
-            [
-                (name, place, defaults.get(name))
-                for place, name in enumerate(header.fields + header.hidden)
-                if name in (*header.fields, wire.EXTRA, wire.WHOLE) and name not in ignored
-            ],
+            {"": header.name} if header.name else {},
+            [(name, place, defaults.get(name)) for place, name in enumerate(names)],
         )
         if len(self._plans) < _MOST_PLANS:
             self._plans[data] = plan
         return plan
 
-    def _defaults(self, cls: type) -> Mapping[str, bytes]:
+    def _defaults(self, cls: type) -> dict[str, bytes]:
         shape = shape_of(cls)
         found = shape.defaults() if isinstance(shape, RecordShape) else ()
-        return {name: self.encoded(tree, value) for name, value, tree in found}
+        return {name: encode(self.of(tree, partial(list, [value]))) for name, value, tree in found}
 
 
 def _length(column: list[Any]) -> int:
@@ -141,11 +133,6 @@ def _length(column: list[Any]) -> int:
     if code == wire.DECIMALS:
         return len(column[0].data.split())
     return _length(column[1]) if code == wire.TABLE else len(column)
-
-
-def _uncompared(cls: type | None) -> set[str]:
-    fields = dataclasses.fields(cls) if cls and dataclasses.is_dataclass(cls) else ()
-    return {field.name for field in fields if not field.compare}
 
 
 def _classes_in(value: object) -> dict[str, type]:
@@ -158,6 +145,6 @@ def _classes_in(value: object) -> dict[str, type]:
             seen.add(id(each))
             if is_record(each) or (isinstance(each, tuple) and hasattr(each, "_fields")):
                 found.setdefault(type(each).__name__, type(each))
-            pairs: Iterable[tuple[object, object]] = parts_of(each)
+            pairs = attributes_of(each).items() if is_record(each) else parts_of(each)
             pending += (part for pair in pairs for part in pair)
     return found

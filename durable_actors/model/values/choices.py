@@ -245,11 +245,7 @@ class Union(Shape):
         header = wire.read_header(data)
         others = (m for m in self._members if m.name != header.name and type(m) is not InstanceOf)
         rivals = [
-            m.name
-            for m in others
-            if not isinstance(m, RecordShape)
-            or m.can_hold(header.fields)
-            or m.needs_only(header.fields)
+            m.name for m in others if not isinstance(m, RecordShape) or m.can_hold(header.fields)
         ]
         return wire.marker(wire.RECORD, replace(header, rivals=(*header.rivals, *rivals)))
 

@@ -13,7 +13,6 @@ arguments go straight to the encoder.
 from __future__ import annotations
 
 import contextlib
-import math
 import typing
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -124,60 +123,19 @@ class Parameters:
         return encode({"args": trees[: len(args)], "kwargs": keywords})
 
     def canonical(self, data: bytes) -> bytes:
-        """What tells a call with these arguments from other calls of the same name.
-
-        Required arguments go by their position and the rest by name, however they were given. One
-        that has its default is left out, so that a new parameter changes nothing.
-        """
+        """What tells a call with these arguments from other calls of the same name."""
         tree = decode(data)
-        if type(tree) is list and len(tree) <= self._required:
-            if ATOMS.issuperset(map(type, tree)):
-                return data
-            return canonical.encode(self._forms(tree, data))
-        args, kwargs = (tree, {}) if type(tree) is list else _split(**tree)
-        forms = self._forms([*args, *kwargs.values()], data)
-        try:
-            given = self._binder(
-                *forms[: len(args)], **dict(zip(kwargs, forms[len(args) :], strict=True))
-            )
-        except TypeError:  # recorded under another signature
+        if type(tree) is list and ATOMS.issuperset(map(type, tree)):
             return data
-        listed, named = list[Any](), dict[str, Any]()
-        for name, form in given.arguments.items():
-            parameter = self.signature.parameters[name]
-            if parameter.kind is Parameter.VAR_POSITIONAL:
-                listed += form
-            elif parameter.kind is Parameter.VAR_KEYWORD:
-                named |= form
-            elif parameter.kind in _POSITIONAL and parameter.default is Parameter.empty:
-                listed.append(form)
-            elif canonical.encode(form) != self._canonical_defaults.get(name):
-                named[name] = form
-        return canonical.encode({"args": listed, "kwargs": named} if named else listed)
-
-    def _forms(self, trees: list[Any], data: bytes) -> list[Any]:
         values = partial(self._compared, data)
-        return [self._canonical.of(tree, values) for tree in trees]
+        if type(tree) is list:  # not as one value, which could be spelled by column
+            return canonical.encode([self._canonical.of(each, values) for each in tree])
+        return canonical.encode(self._canonical.of(tree, values))
 
     def _compared(self, data: bytes) -> object:
         with contextlib.suppress(BadValue):
             return self.unpack(data, walk=Walk(skips_hooks=True))
         return None
-
-    @cached_property
-    def _required(self) -> float:
-        """How many arguments can be given by position before one that has a default."""
-        parameters = [p for p in self.signature.parameters.values() if p.kind in _POSITIONAL]
-        optional = (n for n, each in enumerate(parameters) if each.default is not Parameter.empty)
-        return next(optional, math.inf)
-
-    @cached_property
-    def _canonical_defaults(self) -> dict[str, bytes]:
-        found = {}
-        for key, data in self.defaults.items():
-            default = self.signature.parameters[name := key.removesuffix("?")].default
-            found[name] = self._canonical.encoded(decode(data), default)
-        return found
 
     def repack(self, arguments: tuple[Sequence[Any], dict[str, Any]]) -> bytes:
         return self.pack(tuple(arguments[0]), arguments[1])

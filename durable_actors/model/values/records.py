@@ -217,9 +217,6 @@ class RecordShape(Shape):
     def can_hold(self, fields: Collection[str]) -> bool:
         return self._fields.keys() >= set(fields)
 
-    def needs_only(self, fields: Collection[str]) -> bool:
-        return all(name in fields for name, field in self._fields.items() if field.required)
-
     def defaults(self) -> Iterator[tuple[str, Any, Any]]:
         """The name, default and its tree of each field that stored objects may lack."""
         for name, field in self._fields.items():

@@ -14,9 +14,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from durable_actors.model import ids
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Created
 from durable_actors.model.info import Firing, Overlap
+from durable_actors.model.logs import is_private
 from durable_actors.model.options import NO_OPTIONS
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.hosting.cache import Cache
@@ -136,8 +138,13 @@ def _start(cache: Cache, schedule: Schedule, nominal: float) -> None:
     # Without its workflow, the instance is blocked until an engine has it.
     known = services.registry.workflows.get(schedule.workflow)
     options, version = (known.options, known.version) if known else (NO_OPTIONS, 0)
-    created = Created(schedule.workflow, schedule.arguments, services.new_id(), 0.0, options)
+    run_id = ids.scheduled_run(
+        nominal, schedule.id, schedule.workflow, schedule.anchor, schedule.seed
+    )
+    created = Created(schedule.workflow, schedule.arguments, run_id, 0.0, options)
     created.version = version
+    if schedule.seed and is_private(services.settings.codec):
+        created.salt = schedule.seed
     record = Record(instance_id, schedule.workflow, created.run_id, services.batch.now.wall)
     tags = {"schedule": schedule.id, "scheduled_for": describe.moment(nominal).isoformat()}
     record = replace(record, schedule=schedule.number, tags=tags)

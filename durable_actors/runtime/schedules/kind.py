@@ -79,6 +79,7 @@ def _route_request(cache: Cache, request: Any, reply: Reply) -> None:
     if actor is None and is_create:
         now, plan = round(services.batch.now.wall, 3), _plan(request)
         blank = Schedule(0, request.id, "", b"", *plan, now, now, spent=[(now, now)])
+        blank.seed = services.random.randbytes(16)
         actor = cache.create(ScheduleActor, cache, blank)
         services.tables.put_schedule_id(request.id, actor.number)
     if actor is None:

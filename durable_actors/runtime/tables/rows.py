@@ -114,6 +114,8 @@ class Schedule(msgspec.Struct, array_like=True):
     recent: list[Firing] = []
     #: A few spans, in order, that cover every nominal time that has fired by the clock.
     spent: list[tuple[float, float]] = []
+    #: Random bytes, from which its runs' ids and salts follow. Format 1 has none.
+    seed: bytes = b""
 
 
 class KeptResult(HandlerResult):

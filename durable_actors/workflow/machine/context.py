@@ -91,7 +91,9 @@ class Context:
         """A new UUID, which is the same on replay."""
         self._run.check()
         self._uuids += 1
-        return uuid.UUID(bytes=ids.derive(self.run_id, "uuid", self._uuids), version=4)
+        # After a restore, a run that is told other things must not give them the lost run's UUIDs.
+        inputs = b"" if self._run.rules == 1 else b"%d" % self._run.inputs
+        return uuid.UUID(bytes=ids.derive(self.run_id, "uuid", self._uuids, inputs), version=4)
 
     def record(self, fn: Callable[[], T]) -> Task[T]:
         """Run a quick `fn` now and store its result. Replay gets that result instead."""

@@ -118,11 +118,13 @@ class Machine:
         run = self._run
         if wall > run.now:
             run.now = wall
+        if value := getattr(event, "value", b""):
+            run.note_input(value)
         self._confine(self._step, event)
         if run.disabled:
             raise (Bug if run.has_bug else Drift)(run.fault)
         outputs, run.outputs = run.outputs, []
-        self.bytes_seen += len(getattr(event, "value", b"")) + run.bytes_sent + _STEP_BYTES
+        self.bytes_seen += len(value) + run.bytes_sent + _STEP_BYTES
         self.bytes_sent, run.bytes_sent = run.bytes_sent, 0
         return outputs
 
@@ -288,6 +290,7 @@ class Machine:
         elif isinstance(event, events.CancelRequested):
             run.cancel(event.cause)
         elif isinstance(event, events.UpdateAccepted):
+            run.note_input(event.arguments)
             self._handlers().start_update(event)
             self.bytes_seen += len(event.arguments)
         elif self._closing is not None:  # what is left is a redrive of the undos
@@ -334,6 +337,7 @@ class Machine:
             self._run.halt(f"the stored arguments no longer fit {self.where()}: {error}")
 
     def _start(self) -> None:
+        self._run.note_input(self._arguments)
         args, kwargs = self._unpack_arguments()
         fn, context = self.definition.fn, Context(self._starter, self._registered)
         if self.definition.is_suspendable:

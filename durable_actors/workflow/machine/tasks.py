@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, TypeVar
+from zlib import crc32
 
 from durable_actors.model.errors import BadValue, Refused, TaskCancelled
 from durable_actors.model.events import CancelCall, Event, Opening, Settlement, TimerFired
@@ -19,6 +20,8 @@ from durable_actors.workflow.calls import Call
 from durable_actors.workflow.run import BaseRun, Halt
 
 T_co = TypeVar("T_co", covariant=True)
+
+_MOST_SUMMED = 4096
 
 Cause = Literal["cancel", "timeout"]
 #: An input that settles one operation.
@@ -35,8 +38,9 @@ class Run(BaseRun):
 
     #: How many positions in the history it has given to operations.
     calls: int = 0
-    #: How many calls it has made with each request, by the hash of that. Two requests with one hash
-    #: would share a count, and still have different keys.
+    #: A checksum of the values that it has been given, in whatever order.
+    inputs: int = 0
+    #: How many calls it has made with each digest.
     occurrences: dict[bytes, int] = field(init=False, default_factory=dict)
     #: Orders everything that settles, so that a race can tell what came first.
     tick: int = 0
@@ -74,6 +78,9 @@ class Run(BaseRun):
             bugs.deal_with(handled, self.run_id)
         if self.branch is not None and self.branch._handling is not None:
             bugs.deal_with(self.branch._handling, self.run_id)
+
+    def note_input(self, value: bytes) -> None:
+        self.inputs += crc32(value[:_MOST_SUMMED], len(value))
 
     def next_tick(self) -> int:
         self.tick += 1
