@@ -1,14 +1,17 @@
 """Durable execution for Python, with no server."""
 
+from durable_actors.client.actors import ActorHandle, AsyncActorHandle
 from durable_actors.client.handles import AsyncHandle, Handle
 from durable_actors.client.remote import AsyncClient, Client
 from durable_actors.hosts.engine import AsyncEngine, Engine
+from durable_actors.model.actors.info import ActorCounts, ActorInfo, ActorStatus, MessageInfo
 from durable_actors.model.errors import (
     AlreadyExists,
     BadValue,
     Blocked,
     Cancelled,
     CodecFailed,
+    Deadlock,
     DurableError,
     InstanceClosed,
     NonRetryable,
@@ -27,6 +30,7 @@ from durable_actors.model.errors import (
 )
 from durable_actors.model.failures.failure import (
     ActivityFailed,
+    ActorFailed,
     ChildFailed,
     Failure,
     QueryFailed,
@@ -57,6 +61,9 @@ from durable_actors.worker.attempt import ActivityContext, current_activity
 from durable_actors.worker.remote import AsyncWorker, Worker
 from durable_actors.worker.runner import WorkerStatus
 from durable_actors.worker.single import activities_in, run_attempt
+from durable_actors.workflow.actors.classes import Actor
+from durable_actors.workflow.actors.methods import Method, method
+from durable_actors.workflow.actors.tables import Table
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import Activity, Flow, Workflow, activity, workflow
 from durable_actors.workflow.machine import Context, Task, Undo
@@ -67,7 +74,14 @@ __all__ = [
     "ActivityAttempt",
     "ActivityContext",
     "ActivityFailed",
+    "Actor",
+    "ActorCounts",
+    "ActorFailed",
+    "ActorHandle",
+    "ActorInfo",
+    "ActorStatus",
     "AlreadyExists",
+    "AsyncActorHandle",
     "AsyncClient",
     "AsyncEngine",
     "AsyncHandle",
@@ -83,6 +97,7 @@ __all__ = [
     "Codec",
     "CodecFailed",
     "Context",
+    "Deadlock",
     "DurableError",
     "Engine",
     "EngineStatus",
@@ -94,6 +109,8 @@ __all__ = [
     "Info",
     "InstanceClosed",
     "Interceptor",
+    "MessageInfo",
+    "Method",
     "NonRetryable",
     "NotFound",
     "Query",
@@ -113,6 +130,7 @@ __all__ = [
     "StoreFull",
     "StoreLocked",
     "StreamTrimmed",
+    "Table",
     "Task",
     "TaskCancelled",
     "TimedOut",
@@ -133,6 +151,7 @@ __all__ = [
     "activities_in",
     "activity",
     "current_activity",
+    "method",
     "remote",
     "run_attempt",
     "workflow",

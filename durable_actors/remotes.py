@@ -37,7 +37,7 @@ from durable_actors.client.faces import Steps, ask, operation
 from durable_actors.client.handles import AsyncHandle
 from durable_actors.client.instances import EngineOperations
 from durable_actors.client.remote import AsyncClient
-from durable_actors.model import ids, relay, requests
+from durable_actors.model import ids, labels, requests
 from durable_actors.model.errors import (
     AlreadyExists,
     Cancelled,
@@ -131,11 +131,11 @@ def _unpacked(data: bytes) -> list[Any]:
     return [*args, *kwargs.values()]
 
 
-@workflow(name=relay.WORKFLOW)
+@workflow(name=labels.RELAY)
 async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: bytes) -> bytes:
     target, redrives = _Target(engine, ctx.run_id), list[None]()
     ctx.on_signal("look", lambda: None)
-    ctx.on_signal(relay.REDRIVEN, redrives.append)
+    ctx.on_signal(labels.RELAY_REDRIVEN, redrives.append)
     while True:
         count = len(redrives)
         watch = f"{ctx.run_id}-watch-{count}" if count else f"{ctx.run_id}-watch"

@@ -8,7 +8,6 @@ from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.visibility import describe
-from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.replay import replay
 
 #: Every commit up to this one is checked, and after it those whose count is a power of two.
@@ -52,9 +51,7 @@ def check(instance):
         # A machine whose commands are being offloaded is one step ahead of its history.
         if instance.machine is not None and not (codec and instance.transfers.stepped_at):
             history = encoding.fetched(codec, history) if codec else history
-            machine = Machine(
-                services.registry, record.id, history[0].events[0], services.max_plain_size
-            )
+            machine = services.new_machine(record, history[0].events[0])
             try:
                 replay(machine, history)
                 assert machine_state(machine) == machine_state(instance.machine)

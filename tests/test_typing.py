@@ -56,6 +56,37 @@ def generator(ctx: Context, url: str) -> Flow[int]:
     assert_type(body, bytes)
     return len(body)
 
+from durable_actors import Actor, Table, method
+
+class Account(Actor, version=2):
+    balance: int = 0
+    payouts: Table[int, bytes]
+
+    @method
+    def deposit(self, ctx: Context, cents: int) -> int:
+        self.balance += cents
+        return self.balance
+
+    @method(timeout=5)
+    async def pay_out(self, ctx: Context, url: str) -> bytes:
+        async with ctx.lock(other := Account.at("other")):
+            assert_type(await other.deposit(1), int)
+        ctx.set_alarm("again", self.pay_out(url), 60)
+        self.payouts[0] = await fetch(url)
+        return next(self.payouts.scan(reverse=True))[1]
+
+    @method(readonly=True)
+    def total(self, ctx: Context) -> int:
+        return self.balance
+
+ann = Account.at("ann")
+assert_type(engine.ask(ann.total()), int)
+assert_type(engine.ask(ann.pay_out("url"), key="k"), bytes)
+assert_type(engine.atomic(ann.deposit(1), ann.total()), list[int])
+assert_type(next(engine.actors(Account)).inbox, int)
+ann.deposit("five")  # rejected
+ann.blance = 5  # rejected
+
 @workflow(timeout=60)
 def plain(ctx: Context) -> float:
     return 1.0

@@ -126,6 +126,8 @@ def workflow_of(call: object) -> Definition:
     if not isinstance(call, Call):
         raise TypeError(f"only a call of a @workflow can be started, not a {type(call).__name__}")
     call.used = True
+    if call.definition.kind == "method":
+        raise TypeError(f"{call.definition} cannot be started; pass its call to ask or tell")
     if call.definition.kind != "workflow":
         raise TypeError(f"{call.definition} cannot be started; await it in a workflow")
     return call.definition

@@ -24,6 +24,7 @@ from durable_actors.client.faces import (
     paged_operation,
 )
 from durable_actors.model import requests
+from durable_actors.model.actor_requests import ReadActorStream
 from durable_actors.model.errors import InstanceClosed, StreamTrimmed
 from durable_actors.model.exports import Export
 from durable_actors.model.failures.failure import QueryFailed, UpdateFailed, UpdateRejected
@@ -200,20 +201,8 @@ class HandleOperations(Generic[T_co]):
 
         Raises `StreamTrimmed` if retention has deleted the next item.
         """
-        name, start = check_name(name, "the stream's name"), check_count(start, "start", 0)
-        published = None
-        while True:
-            page = yield from ask(requests.ReadStream(self._ref, ticket(), name, start, published))
-            if page.first is not None:
-                raise StreamTrimmed(
-                    f"retention has deleted items {start:,} to {page.first - 1:,} of stream "
-                    f"{name!r} of instance {self.id!r}; read on from the offset {page.first}",
-                    page.first,
-                )
-            yield map(ANY.unpack, page.values)
-            if page.is_last:
-                return
-            start, published = start + len(page.values), page.published
+        request = requests.ReadStream(self._ref, b"", name, start)
+        yield from follow_stream(request, f"instance {self.id!r}")
 
     @operation
     def query(self, name: Query[R] | str, *args: object) -> Steps[R]:
@@ -319,6 +308,25 @@ class Handle(SyncFace, HandleOperations[T_co]):
 
 class AsyncHandle(AsyncFace, HandleOperations[T_co]):
     """A `Handle` whose methods are awaited."""
+
+
+def follow_stream(request: requests.ReadStream | ReadActorStream, owner: str) -> Paging[Any]:
+    name = check_name(request.name, "the stream's name")
+    start, published = check_count(request.start, "start", 0), None
+    while True:
+        page = yield from ask(
+            replace(request, ticket=ticket(), name=name, start=start, published=published)
+        )
+        if page.first is not None:
+            raise StreamTrimmed(
+                f"retention has deleted items {start:,} to {page.first - 1:,} of stream "
+                f"{name!r} of {owner}; read on from the offset {page.first}",
+                page.first,
+            )
+        yield map(ANY.unpack, page.values)
+        if page.is_last:
+            return
+        start, published = start + len(page.values), page.published
 
 
 def _run(run: object) -> int | str | None:

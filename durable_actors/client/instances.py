@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from durable_actors.client import arguments
+from durable_actors.client.actors import ActorHandle, ActorOperations, AsyncActorHandle
 from durable_actors.client.arguments import SignalAndValue, Starting, Statuses, Tags, Target
 from durable_actors.client.faces import (
     AsyncFace,
@@ -25,6 +26,7 @@ from durable_actors.model import requests
 from durable_actors.model.info import EngineStatus, Info, WorkerInfo
 from durable_actors.model.limits import Duration
 from durable_actors.model.requests import IfExists
+from durable_actors.workflow.actors.classes import Actor
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.definitions import Definition
 
@@ -163,7 +165,7 @@ class EngineOperations:
         return (yield from ask(arguments.drain_workers(id, build)))
 
 
-class Instances(SyncFace, EngineOperations):
+class Instances(SyncFace, EngineOperations, ActorOperations):
     """The base of every sync engine and client."""
 
     _handle_type = Handle
@@ -173,8 +175,12 @@ class Instances(SyncFace, EngineOperations):
         """Creates, lists and steers schedules."""
         return Schedules(self._channel)
 
+    def actor(self, actor: Actor) -> ActorHandle:
+        """A handle for looking at an actor and steering it, as in `actor(Account.at("ann"))`."""
+        return ActorHandle(self._channel, actor)
 
-class AsyncInstances(AsyncFace, EngineOperations):
+
+class AsyncInstances(AsyncFace, EngineOperations, ActorOperations):
     """The base of every async engine and client."""
 
     _handle_type = AsyncHandle
@@ -182,3 +188,6 @@ class AsyncInstances(AsyncFace, EngineOperations):
     @property
     def schedules(self) -> AsyncSchedules:
         return AsyncSchedules(self._channel)
+
+    def actor(self, actor: Actor) -> AsyncActorHandle:
+        return AsyncActorHandle(self._channel, actor)

@@ -7,11 +7,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from durable_actors.model import requests
+from durable_actors.model import actor_requests, requests
 from durable_actors.model.interceptors import ClientCall, Interceptor, check_headers, nested
 
 #: Requests whose public name is not their own in snake case.
 _OPERATIONS: dict[type, str] = {
+    actor_requests.AskActor: "ask",
+    actor_requests.AwaitAnswer: "ask",
+    actor_requests.ReadActor: "ask",
+    actor_requests.ReadActorStream: "stream",
+    actor_requests.ListActors: "actors",
     requests.AskQuery: "query",
     requests.AskUpdate: "update",
     requests.AwaitOutcome: "result",
@@ -50,9 +55,33 @@ def around(
         call.name = request.signal.name
     elif isinstance(request, requests.Lookup):
         call.instance_id = request.id
+    elif isinstance(request, actor_requests.Messaging | actor_requests.ReadActor):
+        _describe_messages(call, request)
+    elif isinstance(request, actor_requests.AboutActor | actor_requests.ReadActorStream):
+        call.actor = request.actor, request.id
     with nested(interceptor.client_call(call) for interceptor in interceptors):
-        if isinstance(request, requests.Start | requests.AskUpdate | requests.SendMany):
+        if isinstance(
+            request,
+            requests.Start
+            | requests.AskUpdate
+            | requests.SendMany
+            | actor_requests.Messaging
+            | actor_requests.ReadActor,
+        ):
             request.headers = check_headers(call.headers)
         if (signal := getattr(request, "signal", None)) is not None:
             signal.headers = check_headers(call.headers)
         yield
+
+
+def _describe_messages(
+    call: ClientCall, request: actor_requests.Messaging[Any] | actor_requests.ReadActor
+) -> None:
+    calls = [request.call] if isinstance(request, actor_requests.ReadActor) else request.calls
+    call.name = calls[0].name
+    if len({(each.actor, each.id) for each in calls}) == 1:
+        call.actor = calls[0].actor, calls[0].id
+    if isinstance(request, actor_requests.TellActors):
+        call.operation = "tell" if len(calls) == 1 else "tell_many"
+    elif isinstance(request, actor_requests.AskActor) and request.is_atomic:
+        call.operation = "atomic"

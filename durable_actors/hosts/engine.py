@@ -140,8 +140,8 @@ class _Parts:
 class Engine(Instances):
     """Opens or creates the store at `path`, and runs it. Unfinished instances carry on.
 
-    `code` lists workflows, activities, objects with activity methods, and modules. Any thread
-    may use an engine.
+    `code` lists workflows, activities, objects with activity methods, actors' classes, and
+    modules. Any thread may use an engine.
 
     >>> with Engine("state", [rollout, flash]) as engine:
     ...     engine.start(rollout("pump-7")).result()

@@ -7,13 +7,14 @@ marks is answered for exactly as one that does not exist.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from durable_actors.model import labels, requests, wire
+from durable_actors.model import actor_requests, labels, requests, wire
 from durable_actors.model.errors import STORE_CONTENTS, AlreadyExists, NotFound, Refused
 from durable_actors.model.info import Info
 from durable_actors.model.limits import check_name
@@ -59,6 +60,18 @@ class Caller:
                 request.tags = {**request.tags, TAG: self._name}
             case requests.ReadResults():
                 request.refs = list(takewhile(lambda ref: self._owns(ref.number), request.refs))
+            case actor_requests.Messaging():
+                self._check_classes(call.actor for call in request.calls)
+                request.key = request.key and self._prefix + request.key
+            case actor_requests.AwaitAnswer():
+                self._check_classes(actor for actor, _ in request.actors)
+                request.key = self._prefix + request.key if request.is_kept else request.key
+            case actor_requests.ReadActor():
+                self._check_classes([request.call.actor])
+            case actor_requests.ReadActorStream():
+                self._check_classes([request.actor])
+            case requests.PeekOutcome() if self._tables.record(request.number) is None:
+                pass  # it ends a wait for an actor, and only one of its own connection
             case requests.Addressed():
                 if not self._owns(request.number):
                     raise describe.purged()
@@ -88,6 +101,14 @@ class Caller:
             if number is not None and not self._owns(number):
                 raise AlreadyExists(f"the id {new.id!r} is reserved; choose another")
         request.tags = labels.check_tags({**request.tags, TAG: self._name})
+
+    def _check_classes(self, names: Iterable[str]) -> None:
+        """All who may use a class share its actors. Only the keys of messages are their own."""
+        for name in set(names).difference(self._workflows):
+            raise Refused(
+                f"the key {self._name!r} may not use actor class {name!r}; "
+                f"it may use {', '.join(map(repr, self._workflows)) or 'none'}"
+            )
 
     def _owns(self, number: int) -> bool:
         record = self._tables.record(number)

@@ -91,6 +91,10 @@ class Blocked(DurableError):
     """The instance cannot go on with the engine's code. Nothing of it is lost."""
 
 
+class Deadlock(DurableError):
+    """A call or lock would have closed a cycle of waits, so it was not carried out."""
+
+
 class WorkflowCancelled(DurableError):
     """The instance ended because it was cancelled."""
 
@@ -124,6 +128,7 @@ BY_NAME: dict[str, type[DurableError]] = {
         BadValue,
         Blocked,
         CodecFailed,
+        Deadlock,
         InstanceClosed,
         NotFound,
         Refused,

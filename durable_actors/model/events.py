@@ -19,6 +19,7 @@ from typing import Literal
 
 import msgspec
 
+from durable_actors.model.actors.changes import ActorSnapshot, Changes, MethodCall
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
@@ -61,6 +62,8 @@ class Created(_Event, tag=0):
     #: Goes into the ids of its children, so that those do not give away arguments that a codec
     #: hides. With None, as in format 1, its calls are known by their positions.
     salt: bytes | None = None
+    #: If `workflow` names an async method: its actor.
+    actor: ActorSnapshot | None = None
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -245,6 +248,8 @@ class Closed(_Event, tag=29):
     is_imposed: bool = False
     #: Some undos failed or were cut short, and `reason` names them.
     has_undos_left: bool = False
+    #: Those of an async method that has returned, with its result.
+    changes: Changes | None = None
 
 
 class WaitStarted(_Event, tag=30):
@@ -266,6 +271,42 @@ class UpdateCompleted(_Event, tag=32):
     line: str
     value: Payload = b""
     failure: Failure | None = None
+
+
+class ActorsCalled(_Event, tag=33):
+    """A tell is settled once its message is taken, and a lock once it is granted.
+
+    A `CancelCall` gives a lock up. Of any other call it ends only the wait.
+    """
+
+    call: int
+    line: str
+    #: That of the method, or else the same as `kind`.
+    name: str
+    kind: Literal["ask", "tell", "atomic", "lock"]
+    calls: list[MethodCall]
+    #: As for an activity. The keys of an async method's calls follow from these.
+    occurrence: int = 0
+    digest: bytes = b""
+    delay: float = 0.0
+    is_undo: bool = False
+    #: Its method has run and failed, and is to be redriven.
+    is_again: bool = False
+
+
+class WorkflowTold(_Event, tag=34):
+    """It starts an instance that has no parent, and is settled once that exists."""
+
+    call: int
+    line: str
+    name: str
+    arguments: Payload
+    version: int
+    delay: float
+    #: None if the id is to follow from the run's.
+    id: str | None
+    occurrence: int = 0
+    digest: bytes = b""
 
 
 # Marks. Replay does not compare them.
@@ -388,7 +429,7 @@ Input = (
 #: Commands that may have a timer.
 Timed = TimerStarted | ReceiveStarted | WaitStarted
 #: Commands that stay open until they are settled.
-Opening = ActivityScheduled | ChildScheduled | Timed | SignalSent
+Opening = ActivityScheduled | ChildScheduled | Timed | SignalSent | ActorsCalled | WorkflowTold
 Command = (
     Opening
     | ValueRecorded
@@ -407,6 +448,13 @@ Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened
 
 INPUTS = frozenset(Input.__args__)
 COMMANDS = frozenset(Command.__args__)
+
+
+def is_one_way(command: object) -> bool:
+    """Whether a call has no result, so that it has had its effect unless it is refused."""
+    if isinstance(command, ActorsCalled):
+        return command.kind == "tell"
+    return isinstance(command, SignalSent | WorkflowTold)
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):

@@ -51,6 +51,11 @@ def scheduled_run(nominal: float, *schedule: object) -> str:
     return new_id(nominal, int.from_bytes(noise))
 
 
+def seeded_run(seed: bytes) -> str:
+    """The id of the run that a message begins. Its seed may be a secret, and the id is not."""
+    return blake2b(seed, digest_size=16, person=b"run").hexdigest()
+
+
 def idempotency_key(run_id: str, count: int, digest: bytes = b"") -> str:
     return derive(run_id, "key", count, digest).hex()
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from durable_actors.model.actors.info import ActorCounts
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import UNDO_TAG, Tag
 from durable_actors.model.payloads.fields import UserText
@@ -37,7 +38,9 @@ _OPEN = frozenset({Status.RUNNING, Status.PAUSED, Status.BLOCKED})
 class Wait(msgspec.Struct, frozen=True):
     """One thing that an instance waits for."""
 
-    kind: Literal["start", "activity", "child", "timer", "signal", "send", "condition"]
+    kind: Literal[
+        "start", "activity", "child", "timer", "signal", "send", "condition", "actor", "lock"
+    ]
     name: str
     #: The source line that began the wait, as "file.py:12".
     line: str
@@ -198,6 +201,8 @@ class EngineStatus(msgspec.Struct, frozen=True):
     cache: CacheInfo | None = None
     #: The latest start, signal or update got `StoreFull`, and there is still no room for it.
     refuses_work: bool = False
+    #: By the name of their class.
+    actors: dict[str, ActorCounts] = {}
 
 
 class HistoryEvent(msgspec.Struct, frozen=True):

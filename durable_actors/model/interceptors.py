@@ -28,13 +28,15 @@ class ClientCall:
 
     #: "start", "send", "query", "update", "cancel", "result" and so on.
     operation: str
-    #: The workflow, signal, query or update, if there is one.
+    #: The workflow, signal, query, update or method, if there is one.
     name: str | None = None
     instance_id: str | None = None
-    #: Stored with a start, signal or update.
+    #: Stored with a start, signal, update or message.
     headers: dict[str, str] = field(default_factory=dict)
     #: As for a run.
     is_private: bool = False
+    #: The class and id of the actor, if it is about one.
+    actor: tuple[str, str] | None = None
 
 
 @dataclass

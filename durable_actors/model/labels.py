@@ -1,4 +1,4 @@
-"""Tags, by which instances are found, and memos, which are only shown."""
+"""Tags, by which instances are found; memos, which are only shown; and names that are ours."""
 
 from __future__ import annotations
 
@@ -14,6 +14,13 @@ Tag = str | int | float | bool
 UNDO_TAG = "durable.undo"
 #: The name of the `caller` key that started the instance.
 CALLER_TAG = "durable.caller"
+#: The class and id of the actor whose async method an instance runs, as "Account/ann".
+ACTOR_TAG = "durable.actor"
+
+#: The workflow of the child that stands for a remote call; see `remotes.py`.
+RELAY = "remote.call"
+#: A redrive gives the relay this signal, and then a failure of its last call.
+RELAY_REDRIVEN = "redriven"
 
 MAX_TAGS = 64
 #: For a memo as a whole, and for progress. Every listing carries both.

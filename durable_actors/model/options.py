@@ -128,6 +128,14 @@ class VersionedOptions(WorkflowOptions, total=False):
     fail_on: tuple[type[BaseException], ...]
 
 
+class MethodOptions(TypedDict, total=False):
+    retry: Retry | None
+    timeout: Duration | None
+    total_timeout: Duration | None
+    cleanup_timeout: Duration | None
+    fail_on: tuple[type[BaseException], ...]
+
+
 class CallOptions(ActivityOptions, WorkflowOptions, total=False):
     id: str
 

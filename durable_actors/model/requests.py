@@ -168,7 +168,7 @@ class Traits(msgspec.Struct, frozen=True):
     fetches: bool = True
 
 
-def _read(*roles: Literal["caller"], is_offline: bool = True, fetches: bool = True) -> Traits:
+def read_traits(*roles: Literal["caller"], is_offline: bool = True, fetches: bool = True) -> Traits:
     return Traits(("reader", *roles), is_read=True, is_offline=is_offline, fetches=fetches)
 
 
@@ -210,19 +210,19 @@ class Start(Request[list[Ref]]):
 
 
 class Lookup(Request[Ref]):
-    traits = _read("caller")
+    traits = read_traits("caller")
     id: str
 
 
 class ReadResults(Request[list[Outcome]]):
     """The outcomes of these instances, as far as they have completed without a gap."""
 
-    traits = _read("caller", fetches=False)
+    traits = read_traits("caller", fetches=False)
     refs: Annotated[list[Ref], msgspec.Meta(max_length=1_000)]
 
 
 class ListInstances(Request[InfoPage]):
-    traits = _read("caller", fetches=False)
+    traits = read_traits("caller", fetches=False)
     statuses: list[Status] | None = None
     workflow: str | None = None
     since: float | None = None
@@ -235,7 +235,7 @@ class ListInstances(Request[InfoPage]):
 class Browse(Request[Screen]):
     """A screenful of instances: newest first, or with a `prefix` by id, from `id` on."""
 
-    traits = _read(fetches=False)
+    traits = read_traits(fetches=False)
     filter: ListInstances
     prefix: Annotated[str, msgspec.Meta(max_length=255)] = ""
     id: str | None = None
@@ -266,7 +266,7 @@ class CreateSchedule(Request[None]):
 
 
 class ListSchedules(Request[list[ScheduleInfo]]):
-    traits = _read()
+    traits = read_traits()
 
 
 class PauseSchedule(Request[None]):
@@ -293,11 +293,11 @@ class DeleteSchedule(Request[None]):
 
 
 class GetStatus(Request[EngineStatus]):
-    traits = _read()
+    traits = read_traits()
 
 
 class ListWorkers(Request[list[WorkerInfo]]):
-    traits = _read(is_offline=False)
+    traits = read_traits(is_offline=False)
 
 
 class DrainWorkers(Request[list[WorkerInfo]]):
@@ -322,11 +322,11 @@ class Waiting(Addressed[A_co]):
 class AwaitOutcome(Waiting[Outcome]):
     """Answered once the instance is closed or blocked."""
 
-    traits = _read("caller")
+    traits = read_traits("caller")
 
 
 class AskQuery(Waiting[HandlerResult]):
-    traits = _read("caller", is_offline=False)
+    traits = read_traits("caller", is_offline=False)
     name: str
     arguments: Payload
 
@@ -344,7 +344,7 @@ class AskUpdate(Waiting[HandlerResult]):
 
 
 class AwaitUpdate(Waiting[HandlerResult]):
-    traits = _read("caller", is_offline=False)
+    traits = read_traits("caller", is_offline=False)
     key: str
     #: Without this, one that has not ended is answered at once, as "running".
     waits: bool = True
@@ -353,7 +353,7 @@ class AwaitUpdate(Waiting[HandlerResult]):
 class ReadStream(Waiting[StreamPage]):
     """Answered once there is a value at `start`, or there never will be."""
 
-    traits = _read("caller")
+    traits = read_traits("caller")
     name: str
     start: Count
     #: From the page before. It tells the value before `start` from one of a restored store.
@@ -363,16 +363,16 @@ class ReadStream(Waiting[StreamPage]):
 class PeekOutcome(Addressed[Outcome]):
     """Answered at once. The wait that has this ticket gets the same answer."""
 
-    traits = _read("caller")
+    traits = read_traits("caller")
     ticket: Ticket
 
 
 class Describe(Addressed[Info]):
-    traits = _read("caller", fetches=False)
+    traits = read_traits("caller", fetches=False)
 
 
 class ReadHistory(Addressed[HistoryPage]):
-    traits = _read("caller")
+    traits = read_traits("caller")
     #: A run's number or id; None is the current run.
     run: int | str | None = None
     start: Count = 0
@@ -381,19 +381,19 @@ class ReadHistory(Addressed[HistoryPage]):
 class BrowseHistory(Addressed[HistoryScreen]):
     """The last screenful of events, or the one that ends just `before` a position."""
 
-    traits = _read("caller")
+    traits = read_traits("caller")
     run: Count | None = None
     before: Position | None = None
 
 
 class ReadEntries(Addressed[EntryPage]):
-    traits = _read("caller")
+    traits = read_traits("caller")
     run: int | str | None = None
     start: Count = 0
 
 
 class ListRuns(Addressed[list[RunInfo]]):
-    traits = _read("caller")
+    traits = read_traits("caller")
 
 
 class Send(Addressed[None]):

@@ -69,6 +69,7 @@ class GivenSettings(TypedDict, total=False):
     cache_memory: int
     max_value_size: int
     max_unread_signals: int
+    max_inbox: int
     max_events: int
     listen: str | None
     lease: Duration
@@ -98,6 +99,8 @@ class Settings:
     cache_memory: int = 128 * 1024 * 1024
     max_value_size: int = MAX_VALUE_BYTES
     max_unread_signals: int = 100_000
+    #: The most messages that one actor keeps: those that wait, alarms, and those that have failed.
+    max_inbox: int = 100_000
     max_events: int = 1_000_000
     #: A TCP address at which to serve workers and clients that have a key.
     listen: str | None = None

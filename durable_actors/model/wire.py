@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from durable_actors.model import labels, requests
+from durable_actors.model import actor_requests, labels, requests
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.events import Headers
 from durable_actors.model.interceptors import check_headers
@@ -74,6 +74,7 @@ def _check(request: Request[Any]) -> None:
     if isinstance(request, requests.Browse):
         _check(request.filter)
         check_name(request.prefix or "none", "the start of an id")
+    _check_actors(request)
     signal = getattr(request, "signal", None)
     names = [getattr(request, field, None) for field in ("id", "key", "name", "signal_key")]
     if isinstance(request, requests.Start):
@@ -88,6 +89,24 @@ def _check(request: Request[Any]) -> None:
         check_headers(getattr(carrier, "headers", None))
     labels.check_tags(getattr(request, "tags", {}))
     for name in [*names, signal.name if signal else None]:
+        if name is not None:
+            check_name(name, "a name in the request")
+
+
+def _check_actors(request: Request[Any]) -> None:
+    names = [getattr(request, field, None) for field in ("actor", "table")]
+    if isinstance(request, actor_requests.Messaging):
+        is_ask = isinstance(request, actor_requests.AskActor)
+        if len(request.calls) > 1 and (not request.is_atomic if is_ask else request.key):  # type: ignore[attr-defined]
+            raise BadValue("an ask, and a tell that has a key, need exactly one call")
+        names += {name for call in request.calls for name in (call.actor, call.id, call.method)}
+    elif isinstance(request, actor_requests.ReadActor):
+        names += (request.call.actor, request.call.id, request.call.method)
+    elif isinstance(request, actor_requests.AwaitAnswer):
+        names += (name for address in request.actors for name in address)
+    elif isinstance(request, actor_requests.ListActors):
+        names += (request.prefix or None, request.start)
+    for name in names:
         if name is not None:
             check_name(name, "a name in the request")
 

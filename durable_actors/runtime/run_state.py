@@ -33,6 +33,7 @@ class RunState:
         "is_reopened",
         "is_undoing",
         "last_input",
+        "locks",
         "muted",
         "open",
         "returned",
@@ -62,6 +63,8 @@ class RunState:
         self.open: dict[int, tuple[Any, float]] = {}
         #: Receives that no branch is blocked on.
         self.muted: set[int] = set()
+        #: The locks that it has asked for and not given up.
+        self.locks: set[int] | None = None
         self.children = 0
         self.had_children = False
         self.calls_done = 0
@@ -163,6 +166,12 @@ class RunState:
         self.children += 1
         self.had_children = True
 
+    def _open_actors(self, event: events.ActorsCalled, elapsed: float) -> None:
+        self.open[event.call] = (event, elapsed)
+        if event.kind == "lock":
+            self.locks = self.locks or set()
+            self.locks.add(event.call)
+
     def _settle(self, event: events.Settlement, elapsed: float) -> None:
         self.last_input = event
         kind = type(self.open.pop(event.call)[0])
@@ -170,6 +179,8 @@ class RunState:
             self.calls_done += 1
         if kind is events.ChildScheduled:
             self.children -= 1
+        elif self.locks and type(event) is events.CallFailed:
+            self.locks.discard(event.call)
 
     def _fire(self, event: events.TimerFired, elapsed: float) -> None:
         self.last_input = event
@@ -178,6 +189,9 @@ class RunState:
     def _cancel_call(self, event: events.CancelCall, elapsed: float) -> None:
         command, _ = self.open.get(event.call, (None, None))
         if isinstance(command, events.Timed):
+            self._end_wait(event.call)
+        elif self.locks and event.call in self.locks:
+            self.locks.remove(event.call)
             self._end_wait(event.call)
 
     def _end_wait(self, call: int) -> None:
@@ -290,6 +304,8 @@ APPLY: dict[type, Callable[[RunState, Any, float], None]] = {
     events.TimerStarted: RunState._open,
     events.ReceiveStarted: RunState._open,
     events.SignalSent: RunState._open,
+    events.ActorsCalled: RunState._open_actors,
+    events.WorkflowTold: RunState._open,
     events.ValueRecorded: RunState._ignore,
     events.CancelCall: RunState._cancel_call,
     events.SignalTaken: RunState._take,

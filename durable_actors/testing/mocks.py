@@ -45,8 +45,10 @@ class MockedRegistry(Registry):
                 else:
                     self._mock_workflow(original, fn)
 
-    def workflow(self, name: str, version: int) -> Workflow[..., Any] | None:
-        found = super().workflow(name, version)
+    def workflow(
+        self, name: str, version: int, is_method: bool = False
+    ) -> Workflow[..., Any] | None:
+        found = super().workflow(name, version, is_method)
         if found is None and name in self.stands_for.values():
             return self.workflows[name]  # a mock stands for every version
         return found

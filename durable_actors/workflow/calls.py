@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
+from durable_actors.model.actors.changes import Address
 from durable_actors.model.errors import Refused
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.run import CURRENT, Halt
@@ -15,13 +16,16 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Call(Generic[T_co]):
-    """An activity or workflow with its arguments, as they were when it was called.
+    """An activity, workflow or method with its arguments, as they were when it was called.
 
     Nothing runs until a workflow awaits it, or passes it to its context, or a client
     starts it.
     """
 
-    __slots__ = ("_handling", "_run", "arguments", "definition", "file", "line", "used")
+    __slots__ = ("_handling", "_run", "arguments", "definition", "file", "line", "target", "used")
+
+    #: Only the call of a method has this.
+    target: Address
 
     def __init__(self, definition: Definition, arguments: bytes, file: str, line: int) -> None:
         self.definition = definition
@@ -37,7 +41,7 @@ class Call(Generic[T_co]):
 
     @property
     def name(self) -> str:
-        """The stored name of its activity or workflow."""
+        """The stored name of its activity, workflow or method."""
         return self.definition.name
 
     def __await__(self) -> Generator[Any, Any, T_co]:
@@ -46,7 +50,8 @@ class Call(Generic[T_co]):
         if run is None:
             raise Refused(
                 f"{self!r} can be awaited only in a workflow. Elsewhere, pass a workflow's call "
-                "to engine.start(), and call an activity's plain function, which is its .fn"
+                "to engine.start() and a method's to engine.ask(), and call an activity's plain "
+                "function, which is its .fn"
             )
         if run.disabled:
             raise Halt
@@ -65,5 +70,7 @@ class Call(Generic[T_co]):
 
     def __del__(self) -> None:
         if not self.used and not (self._run and (self._run.disabled or self._run.past)):
+            if self._run is not None and self._run.dropped is not None:
+                return self._run.dropped.append((str(self.definition), self.file, self.line))
             message = f"the call of {self.definition} was never awaited or started"
             warnings.warn_explicit(message, RuntimeWarning, self.file, self.line)

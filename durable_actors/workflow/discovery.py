@@ -1,4 +1,4 @@
-"""Finds the workflows and activities in what a user lists as `code`.
+"""Finds the workflows, activities and classes of actors in what a user lists as `code`.
 
 A module may hold anything, such as a proxy that connects when it is touched. So its values are
 looked at only through their types and their own dictionaries.
@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 
 from durable_actors.model.errors import BadValue
+from durable_actors.workflow.actors.classes import ActorType, Reference, is_actor_class, type_of
+from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.definitions import Definition
 
 _DEEPEST_WRAPPER = 5
@@ -37,13 +39,23 @@ def definitions_in(code: list[object]) -> list[Definition]:
     return found
 
 
+def actors_in(code: list[object]) -> list[ActorType]:
+    held = [vars(each).values() if isinstance(each, ModuleType) else [each] for each in code]
+    return [type_of(thing) for some in held for thing in some if is_actor_class(thing)]
+
+
 def _named_by(thing: object) -> Iterator[Definition]:
+    if isinstance(thing, Method | Reference):
+        raise BadValue(f"{thing} cannot be registered by itself; register the actor's class")
+    if is_actor_class(thing):
+        return
     if isinstance(thing, Definition):
         yield thing
     elif isinstance(thing, ModuleType):
         for value in vars(thing).values():
             # One that is unbound is another name for a method, which comes with its object.
-            if _is_definition(value) and not (value.is_named or vars(value).get("is_unbound")):
+            is_own = _is_definition(value) and value.kind != "method"
+            if is_own and not (value.is_named or vars(value).get("is_unbound")):
                 yield value
     elif isinstance(thing, type):
         raise BadValue(f"{thing.__name__} is a class; register an object of it")
@@ -55,7 +67,7 @@ def _named_by(thing: object) -> Iterator[Definition]:
         what = getattr(thing, "__name__", None) or f"an object of type {type(thing).__name__}"
         raise BadValue(
             f"{what} cannot be registered: code lists functions decorated with @workflow or "
-            "@activity, objects with @activity methods, and modules"
+            "@activity, objects with @activity methods, subclasses of Actor, and modules"
         )
 
 
@@ -70,6 +82,8 @@ def _methods(target: object) -> Iterator[Definition]:
     names: dict[str, None] = {}
     for base in type(target).__mro__:
         for name, value in vars(base).items():
+            if type(value) is Method:
+                raise BadValue(f"{base.__name__}.{name} has @method, so its class must be an Actor")
             if _is_definition(value.__func__ if type(value) is staticmethod else value):
                 names[name] = None
             elif type(value) is FunctionType and (hidden := _hidden_in(value, name)) is not None:

@@ -1,4 +1,4 @@
-"""The workflows and activities that a process knows, by name."""
+"""The workflows, activities and classes of actors that a process knows, by name."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
-from durable_actors.model.errors import BadValue
+from durable_actors.model.actors.changes import MethodCall
+from durable_actors.model.errors import BadValue, NotFound
 from durable_actors.workflow import discovery, namesakes
+from durable_actors.workflow.actors.classes import ActorType
+from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.decorators import Activity, Workflow
 from durable_actors.workflow.definitions import Definition
 
@@ -29,8 +32,13 @@ class Registry:
         self._vetted: dict[tuple[int, int, str, int], object] = {}
         self._moved: set[tuple[str, str]] = set()
         is_list = isinstance(code, Iterable) and not isinstance(code, str)
-        for definition in discovery.definitions_in(list(code) if is_list else [code]):
+        things: list[object] = list(code) if is_list else [code]
+        for definition in discovery.definitions_in(things):
             self._add(definition)
+        self.actors: dict[str, ActorType] = {}
+        self.methods: dict[str, Method[..., Any]] = {}
+        for known in discovery.actors_in(things):
+            self._add_actor(known)
 
     @property
     def definitions(self) -> list[Definition]:
@@ -55,8 +63,36 @@ class Registry:
             other = "name= or version=" if definition.version else "name="
             raise BadValue(f"{definition} is registered twice; give one of them another {other}")
 
-    def workflow(self, name: str, version: int) -> Workflow[..., Any] | None:
-        """Version 0 is the latest."""
+    def _add_actor(self, known: ActorType) -> None:
+        if self.actors.setdefault(known.name, known) is not known:
+            raise BadValue(f"{known} is registered twice; give one of them another name=")
+        known.defaults, known.tables  # noqa: B018 (a mistake in them is to show now)
+        self.methods |= {each.name: each for each in known.methods.values()}
+
+    def actor(self, name: str) -> ActorType:
+        if (known := self.actors.get(name)) is None:
+            has = ", ".join(sorted(self.actors)) or "none"
+            raise NotFound(
+                f"actor class {name!r} is not registered (there are {has}); "
+                "add it to the engine's code"
+            )
+        return known
+
+    def method(self, call: MethodCall) -> Method[..., Any]:
+        methods = self.actor(call.actor).methods
+        if (found := methods.get(call.method)) is None:
+            has = ", ".join(methods) or "none"
+            raise NotFound(
+                f"actor class {call.actor!r} has no method {call.method!r} (it has {has})"
+            )
+        return found
+
+    def workflow(
+        self, name: str, version: int, is_method: bool = False
+    ) -> Workflow[..., Any] | None:
+        """Version 0 is the latest. An async method is run as a workflow, and has no versions."""
+        if is_method:
+            return self.methods.get(name)
         return self._versions.get((name, version)) if version else self.workflows.get(name)
 
     def clash(self, called: Definition, known: Definition | None) -> str | None:

@@ -25,6 +25,8 @@ _VERBS: dict[type, str] = {
     events.TimerStarted: "sleeps",
     events.ReceiveStarted: "waits for signal",
     events.SignalSent: "sends signal",
+    events.ActorsCalled: "calls on actors for",
+    events.WorkflowTold: "tells workflow",
     events.ValueRecorded: "records a value",
     events.CancelCall: "cancels the call",
     events.SignalTaken: "takes signal",

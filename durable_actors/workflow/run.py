@@ -78,6 +78,8 @@ class BaseRun:
     #: That of its `Created`.
     salt: bytes | None = None
     now: float = 0.0
+    #: A checksum of the values that it has been given, in whatever order.
+    inputs: int = 0
     #: Set while the machine replays.
     past: Past | None = None
     #: The step is only tried out, so it must run nothing that could have an effect.
@@ -90,6 +92,8 @@ class BaseRun:
     misses_decision: bool = False
     #: Names the user's function, such as a query handler, that is running and may only look.
     guest: str | None = None
+    #: In a method: the calls that it has made and never used, each with its file and line.
+    dropped: list[tuple[str, str, int]] | None = None
     outputs: list[Output] = field(init=False, default_factory=list)
     #: The size of the arguments of this step's calls.
     bytes_sent: int = 0
@@ -181,6 +185,17 @@ class BaseRun:
             self.has_bug = not self.disabled
             self.halt(bugs.describe(error, line, self.outputs))
 
+    def dropped_call(self) -> TypeError | None:
+        """The error of a method that has dropped a call since this was last asked."""
+        if not self.dropped:
+            return None
+        what, *place = self.dropped[0]
+        self.dropped.clear()
+        return TypeError(
+            f"the call of {what} at {lines.line(*place)} was dropped, so it would never run; "
+            "pass it to ctx.tell, or await it in an async method"
+        )
+
     def halt(self, fault: str) -> NoReturn:
         """Block the instance. The step's commands are void whatever the code does next."""
         if not self.disabled:
@@ -194,4 +209,6 @@ CURRENT: ContextVar[BaseRun] = ContextVar("run")
 
 def refuse_in_workflow() -> None:
     if CURRENT.get(None) is not None:
-        raise Refused("a workflow cannot call the engine; use its context, or an activity")
+        raise Refused(
+            "a workflow or method cannot call the engine; use its context, or an activity"
+        )

@@ -11,6 +11,9 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.payloads.fields import EngineBytes, Payload, Secrecy, UserText, secrecy_of
 from durable_actors.runtime.tables import messages, rows
+from durable_actors.runtime.tables.actors.claims import ActorClaim
+from durable_actors.runtime.tables.actors.inboxes import FailedMessage
+from durable_actors.runtime.tables.actors.records import ActorRow
 
 
 def kinds(base):
@@ -29,11 +32,12 @@ def test_each_role_has_just_these_requests():
     reads = {kind.__name__ for kind in kinds(requests.Request) if kind.traits.is_read}
     assert granted("reader") == reads
     assert granted("caller") & reads == reads - {
-        *("Browse", "GetStatus", "ListSchedules", "ListWorkers")
+        *("Browse", "GetStatus", "ListSchedules", "ListWorkers"),
+        *("ListActors", "DescribeActor", "ListMessages", "ListRows"),
     }
     assert granted("caller") - reads == {
         *("Start", "Send", "SendMany", "AskUpdate", "Cancel", "Terminate", "Purge"),
-        *("Pause", "Resume", "Redrive", "RetryNow"),
+        *("Pause", "Resume", "Redrive", "RetryNow", "AskActor", "TellActors"),
     }
 
 
@@ -68,10 +72,11 @@ def test_a_field_is_encoded_by_its_type_and_not_by_its_name():
 #: value can get into it. Otherwise, make it a `UserText`.
 CLEAR = {
     "the names of code": "name workflow line type bases homes home stored never never_homes",
+    "the names of actors' classes, methods and alarms": "actor actors parked method alarm",
     "ids and keys": "id run_id parent_id instance_id key target",
     "what is there to be searched or traced": "tags headers",
     "settings": "queue cron zone",
-    "only the keys of these are text": "defaults memo unread set_aside",
+    "only the keys of these are text": "defaults memo unread set_aside state lengths tables alarms",
 }
 
 
@@ -96,6 +101,7 @@ def holds_text(hint):
     [
         *(Entry, messages.Message, requests.HandlerResult),
         *(rows.Record, rows.Origin, rows.PendingActivity, rows.Schedule),
+        *(ActorRow, FailedMessage, ActorClaim),
     ],
 )
 def test_no_text_is_stored_in_the_clear_but_what_is_listed(row):

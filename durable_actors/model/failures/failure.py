@@ -152,6 +152,10 @@ class ChildFailed(Failed):
     """A child workflow failed, or was cancelled or terminated from outside."""
 
 
+class ActorFailed(Failed):
+    """A method of an actor raised or was terminated, so none of its changes remain."""
+
+
 class WorkflowFailed(Failed):
     """The instance ended with an exception."""
 

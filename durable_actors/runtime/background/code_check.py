@@ -168,7 +168,7 @@ class CodeCheck:
         services = self._services
         created: Created = services.tables.creation(trial.number, trial.record.run)[0]
         if services.blob_io is None or not encoding.encoded_fields(created):
-            machine = Machine(services.registry, trial.record.id, created, services.max_plain_size)
+            machine = services.new_machine(trial.record, created)
             trial.machine = machine
             yield from rehearse(
                 machine, self._history(trial), partial(services.watchdog.run, self), None

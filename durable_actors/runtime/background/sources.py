@@ -33,6 +33,7 @@ _IMPORT = re.compile(r"(?:\bfrom\s+([.\w]+)\s+)?\bimport(?:_module)?\b *(\((?:#.
 def digests(registry: Registry) -> dict[str, bytes]:
     """By the workflow's name, over all its versions."""
     workflows = [each for each in registry.definitions if each.kind == "workflow"]
+    workflows += (each for each in registry.methods.values() if each.is_async)
     modules = _Modules({_package(_module_of(each)) for each in workflows})
     found = defaultdict(list)
     for each in sorted(workflows, key=lambda each: each.version):

@@ -52,7 +52,9 @@ class Cache:
     def __init__(self, services: Services, kinds: Iterable[Kind], last_number: int) -> None:
         self.services = services
         self._kinds = {kind.actor: kind for kind in kinds}
-        self.last_number = self._last_noted = last_number
+        self.last_number = last_number
+        #: The first and last number that `create` has given out in this turn.
+        self._created: tuple[int, int] | None = None
         self.live: dict[int, Hosted] = {}
         #: Actors with something to do, and all that were touched in this turn.
         self.ready: deque[Hosted] = deque()
@@ -91,10 +93,26 @@ class Cache:
         return kind(self.services, self._kinds[kind].handlers, number, *state)
 
     def create(self, kind: type[H], *state: Any) -> H:
-        self.last_number += 1
-        actor = self.live[self.last_number] = self.build(kind, self.last_number, *state)
-        self.get(kind, actor.number)
+        number = self.new_number()
+        self._created = self._created[0] if self._created else number, number
+        actor = self.live[number] = self.build(kind, number, *state)
+        self.get(kind, number)
         return actor
+
+    def new_number(self) -> int:
+        """One that is never stored costs no write."""
+        self.last_number += 1
+        return self.last_number
+
+    def touch(self, actor: Hosted) -> None:
+        """Have an actor that another works on flushed, and kept if it has only just been built."""
+        self.live[actor.number] = self._touched[actor.number] = actor
+
+    def let_go(self, actor: Hosted) -> None:
+        """Write one that was touched and has nothing to run, in a turn that touches too many."""
+        actor.flush()
+        del self._touched[actor.number]
+        self._evict(actor.number)
 
     def touched(self, kind: type[H]) -> Iterator[H]:
         return (actor for actor in list(self._touched.values()) if isinstance(actor, kind))
@@ -103,9 +121,9 @@ class Cache:
         """Before a commit: turn all that has happened into writes."""
         for actor in self._touched.values():
             actor.flush()
-        if self.last_number > self._last_noted:
-            first, self._last_noted = self._last_noted + 1, self.last_number
-            self.services.tables.note_created(first, self.last_number, self.services.batch.now.wall)
+        if self._created is not None:
+            self.services.tables.note_created(*self._created, self.services.batch.now.wall)
+            self._created = None
 
     def spill(self, actor: Hosted) -> None:
         """Write the newest actor and let go of it, in a turn that makes too many to keep."""

@@ -7,10 +7,11 @@ from durable_actors.model.events import (
     CallFailed,
     CancelCall,
     ChildScheduled,
-    SignalSent,
     Timed,
+    is_one_way,
 )
 from durable_actors.runtime.instances import activities, timers
+from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Rejoin, Settle, StartChild, StopChild
@@ -48,7 +49,7 @@ def remember_sends(instance: Instance, run_state: RunState) -> None:
     in_transit = {
         call: record.sends_in_transit.get(call, record.run)
         for call, (command, _) in run_state.open.items()
-        if isinstance(command, SignalSent)
+        if is_one_way(command)
     }
     instance.amend(sends_in_transit=in_transit)
 
@@ -56,8 +57,11 @@ def remember_sends(instance: Instance, run_state: RunState) -> None:
 def cancel(instance: Instance, event: CancelCall) -> None:
     assert instance.run_state is not None
     command, _ = instance.run_state.open.get(event.call, (None, None))
+    is_lock = event.call in (instance.run_state.locks or ())
     instance.write(event)
-    if isinstance(command, Timed):
+    if is_lock:
+        commands.release(instance, event.call)
+    elif isinstance(command, Timed):
         timers.disarm(instance, event.call)
     elif isinstance(command, ActivityScheduled | ChildScheduled) and (
         event.explicit or command.options.on_parent_close != "abandon"

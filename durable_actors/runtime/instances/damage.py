@@ -10,6 +10,7 @@ from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.instances import lifecycle, signals
+from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import Quarantined, Refill, TaskReport
 from durable_actors.runtime.instances.starts import SignalWithStart
@@ -56,5 +57,6 @@ def _begin_anew(instance: Instance) -> None:
     """Give it an empty run, to record its end in."""
     assert instance.run_state is not None
     instance.tables.drop_pending_activities(instance.number)
+    commands.release(instance)
     instance.amend(run=instance.record.run + 1)
     lifecycle.open_run(instance, instance.run_state.created)

@@ -19,6 +19,7 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from durable_actors.model import events
+from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import Created, Entry, Event, Held, Input, Released
 from durable_actors.model.info import Status
@@ -32,6 +33,7 @@ from durable_actors.runtime.hosting.sizes import Scale
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.internal import (
     NEXT_RUN,
+    CaughtUp,
     Proceeded,
     Quarantined,
     Unblocked,
@@ -73,10 +75,14 @@ def announce_block(services: Services, number: int, record: Record, is_news: boo
         services.batch.log(logging.ERROR, "instance %r is blocked: %s", record.id, reason)
     outcome = Outcome(Status.BLOCKED, record.workflow, reason=record.reason)
     services.batch.add(AnswerRequests(number, outcome))
+    if record.method is not None:  # those who wait for its actor ask again
+        services.batch.asked_again.add(number)
+        services.batch.add(AnswerRequests(record.method.number, outcome))
+        services.batch.add(AnswerRequests(NOBODY.number, outcome))
 
 
 def code_fingerprint(services: Services, record: Record) -> bytes:
-    definition = services.registry.workflow(record.workflow, record.version)
+    definition = services.registry.workflow(record.workflow, record.version, bool(record.method))
     return fingerprint(definition.fn if definition else None)
 
 
@@ -188,6 +194,8 @@ class Instance(Hosted):
                 self._handlers[type(message)](self, message)
             else:
                 break
+        if self.record.awaited is not None:
+            self.on_receive(CaughtUp())
         if transfers is not None and transfers.is_in_vain(self.record):
             self.drop_machine()
 
@@ -278,7 +286,7 @@ class Instance(Hosted):
             return self._postpone()
         try:
             replay, self.unfinished = self.unfinished, None
-            replay = replay or Replay(services, record.id, *self._past(run_state))
+            replay = replay or Replay(services, record, *self._past(run_state))
             self._scale = replay.scale
             machine = self.machine = replay.machine
             if not replay.take_slice(self):
@@ -419,8 +427,11 @@ class Instance(Hosted):
         """The record says when an engine is to wake the instance, and retention to purge it."""
         if self.state is _PURGED:
             return
-        self.flush_history()
         record = self.record
+        if record.method is not None and record.status is Status.COMPLETED and not self.activities:
+            self.tables.requeue_children(self.number)
+            return self.delete()  # its actor has all that is left of it
+        self.flush_history()
         if not (record.busy and self.activities):
             self._file(bool(self.activities) or self._needs_engine())
         if self.deadlines.active or record.due is not None or record.due_wall is not None:

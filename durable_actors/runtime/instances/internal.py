@@ -56,6 +56,10 @@ class Proceeded(msgspec.Struct):
     """The instance has left a passing state."""
 
 
+class CaughtUp(msgspec.Struct):
+    """An instance that reports its waits has done all that it can for now."""
+
+
 class Hasten(msgspec.Struct):
     """Part of retrying everything now."""
 

@@ -28,6 +28,7 @@ from durable_actors.runtime.instances import (
     starts,
     timers,
 )
+from durable_actors.runtime.instances.actors import commands, waits
 from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import PASSING, State
@@ -84,6 +85,9 @@ def route_refills(cache: Cache) -> None:
 
 def _route_request(cache: Cache, request: requests.Addressed[Any], reply: Reply) -> None:
     instance = cache.get(Instance, request.number)
+    if instance is None and isinstance(request, requests.PeekOutcome):  # a wait for an actor
+        given_up = requests.rejection(describe.purged())
+        cache.services.batch.add(AnswerRequests(request.number, given_up, request.ticket))
     if instance is None or instance.record.created != request.ref.created:
         raise describe.purged()
     instance.tell(Ask(request, reply))
@@ -92,6 +96,12 @@ def _route_request(cache: Cache, request: requests.Addressed[Any], reply: Reply)
 def _route_by_number(cache: Cache, message: messages.Settle | messages.StopScheduled) -> None:
     if (instance := cache.get(Instance, message.number)) is not None:
         instance.tell(message)
+
+
+def _route_question(cache: Cache, message: messages.ReportWaits) -> None:
+    if (instance := cache.get(Instance, message.number)) is None:
+        return cache.services.outbox.post(message.search)
+    instance.tell(message)
 
 
 def _route_stop(cache: Cache, message: messages.StopChild) -> None:
@@ -181,6 +191,8 @@ _MESSAGES: Handlers = {
     RoomChanged: lifecycle.on_room_changed,
     internal.Unblocked: lifecycle.on_unblocked,
     internal.Proceeded: lifecycle.on_proceeded,
+    internal.CaughtUp: waits.on_stepped,
+    messages.ReportWaits: waits.on_asked,
     internal.Prune: purging.on_prune,
     internal.Hasten: administration.on_retry_now,
     internal.Quarantined: damage.on_quarantined,
@@ -198,6 +210,8 @@ _COMMANDS: Handlers = {
     events.ChildScheduled: calls.start_child,
     events.CancelCall: calls.cancel,
     events.SignalSent: signals.send,
+    events.ActorsCalled: commands.send,
+    events.WorkflowTold: commands.send,
     events.TimerStarted: timers.start,
     events.ReceiveStarted: timers.start,
     events.WaitStarted: timers.start,
@@ -230,6 +244,8 @@ INSTANCES = Kind(
     messages={
         messages.StartChild: starts.on_start_child,
         messages.Rejoin: starts.on_start_child,
+        messages.StartTold: starts.on_start_told,
+        messages.ReportWaits: _route_question,
         messages.Deliver: _route_signal,
         messages.Settle: _route_by_number,
         messages.StopChild: _route_stop,

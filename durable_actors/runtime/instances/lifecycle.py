@@ -39,6 +39,7 @@ from durable_actors.runtime.instances import (
     signals,
     states,
 )
+from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import NEXT_RUN, Proceeded, Unblocked
 from durable_actors.runtime.instances.states import State
@@ -73,7 +74,9 @@ def open_run(instance: Instance, created: Created) -> None:
     if created.salt is None:
         created.salt = os.urandom(16) if is_private(instance.services.settings.codec) else b""
     instance.transition(states.BeginRun(created))
-    known = instance.services.registry.workflow(created.workflow, created.version)
+    known = instance.services.registry.workflow(
+        created.workflow, created.version, created.actor is not None
+    )
     if known is not None and created.attempt == 1:
         created.defaults = known.parameters.defaults or None
     if instance.services.settings.interceptors:
@@ -226,6 +229,8 @@ def close(instance: Instance, closed: Closed) -> None:
         interceptors.run_closed(instance, run_state, closed)
     if run_state.open:
         calls.release(instance, run_state, terminate=closed.ending == "terminated")
+    if run_state.locks:
+        commands.release(instance)
     if instance.deadlines.active:
         for deadline in (_START, _TIMEOUT, _CLEANUP):
             instance.deadlines.clear(deadline)
@@ -350,7 +355,9 @@ def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
     services.outbox.on_closed(record.id)
     if record.schedule is not None:
         services.outbox.post(ScheduledRunEnded(record.schedule, instance.number))
-    if record.parent is not None:
+    if record.method is not None:
+        commands.report_end(instance, run_state, closed)
+    elif record.parent is not None:
         if not (closed.is_imposed and _is_gone_for_good(instance, record.parent)):
             tell_parent(instance, closed)
     elif closed.failure is not None:

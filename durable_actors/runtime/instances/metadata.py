@@ -10,12 +10,14 @@ import logging
 from collections.abc import Mapping
 
 from durable_actors.model import events, labels
+from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.labels import Tag
 from durable_actors.model.logs import loggable
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.keys import STREAMS
 from durable_actors.runtime.tables.streams import Stream
 from durable_actors.runtime.turn.effects import WakeRequests
+from durable_actors.runtime.turn.services import Services
 
 MAX_NOTES = 50
 
@@ -55,8 +57,16 @@ def set_memo(instance: Instance, notice: events.MemoSet) -> None:
 
 
 def publish(instance: Instance, notice: events.Published) -> None:
-    services = instance.services
+    """The streams of an async method are those of its actor."""
+    if (method := instance.record.method) is None:
+        add_to_stream(instance.services, instance.number, notice)
+        instance.batch.add(WakeRequests(instance.number, ("stream", notice.stream)))
+    else:
+        add_to_stream(instance.services, method.number, notice)
+        instance.batch.add(WakeRequests(NOBODY.number, ("streams", method.actor, method.id)))
+
+
+def add_to_stream(services: Services, number: int, notice: events.Published) -> None:
     tables, uptime = services.tables, services.batch.now.uptime
-    Stream(tables, instance.number, notice.stream).append(notice.value, uptime)
-    tables.note_expiring(STREAMS, instance.number, uptime)
-    services.batch.add(WakeRequests(instance.number, ("stream", notice.stream)))
+    Stream(tables, number, notice.stream).append(notice.value, uptime)
+    tables.note_expiring(STREAMS, number, uptime)

@@ -71,6 +71,8 @@ def on_purge_matching(cache: Cache, request: PurgeMatching, reply: Reply) -> Non
         is_in_span = (request.closed_since or closed) <= closed <= (request.closed_by or closed)
         if record.done_at is None or not is_in_span or _is_needed(services, record, _OPEN):
             continue
+        if _is_kept_by_actor(record):
+            continue
         if _owes_undos(record) and UNDO_TAG not in request.filter.tags:
             owing.append(repr(record.id))
         else:
@@ -112,7 +114,7 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
             services.batch.add(PlanSweep(done_at + age))
             return
         record = tables.record(number)
-        if record is not None and _owes_undos(record):
+        if record is not None and (_owes_undos(record) or _is_kept_by_actor(record)):
             tables.set_aside(number, number, done_at)
         elif (
             record is not None
@@ -134,6 +136,10 @@ def _is_needed(services: Services, record: Record, statuses: frozenset[Status]) 
 
 def _owes_undos(record: Record) -> bool:
     return UNDO_TAG in record.tags and record.status is not Status.TERMINATED
+
+
+def _is_kept_by_actor(record: Record) -> bool:
+    return record.method is not None and record.method.is_kept
 
 
 def _prune(cache: Cache, number: int, tally: Tally) -> None:

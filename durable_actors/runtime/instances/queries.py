@@ -107,7 +107,7 @@ def _replay_closed(instance: Instance, reply: Reply) -> Machine | None:
             past: Iterable[Entry] = stored_entries(services, instance.number, record.run, length)
             if instance.transfers is not None:
                 created, past = instance.transfers.fetched((created, list(past)))
-            replay = Replay(services, record.id, created, past)
+            replay = Replay(services, record, created, past)
         services.spent.append(replay.machine)  # which also holds if its code gets stuck
         if replay.take_slice(_Inquiry(instance, replay.machine, reply)):
             return replay.machine

@@ -15,14 +15,16 @@ remote instance, whose engine decides whether that can be done.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeGuard
 
 from msgspec.structs import replace
 
-from durable_actors.model import events, relay
+from durable_actors.model import events, labels
+from durable_actors.model.actors.changes import actor_label
 from durable_actors.model.errors import Refused, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.failures.failure import Failure
@@ -31,6 +33,7 @@ from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
 from durable_actors.runtime.instances import activities, calls, lifecycle, signals, starts, states
+from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
@@ -40,7 +43,13 @@ from durable_actors.runtime.tables.rows import CallRef, Record
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.steps import Step, Steps
 
-_OUTWARD = (events.ActivityScheduled, events.ChildScheduled, events.SignalSent)
+_OUTWARD = (
+    events.ActivityScheduled,
+    events.ChildScheduled,
+    events.SignalSent,
+    events.ActorsCalled,
+    events.WorkflowTold,
+)
 _REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
 
 
@@ -55,10 +64,15 @@ class _Plan(NamedTuple):
     failed_children: tuple[str, ...] = ()
     #: Signals that the steps from the failure on have taken out of the backlog.
     put_back: tuple[events.SignalRead, ...] = ()
+    #: The failed calls that the engine had refused, so that nothing of them has run.
+    refused: frozenset[int] = frozenset()
 
 
 def on_redrive(instance: Instance, request: Redrive) -> None:
     tables, record = instance.tables, instance.record
+    if (method := record.method) is not None:
+        actor = actor_label((method.actor, method.id))
+        raise Refused(f"{instance} has run a method of {actor}; redrive that actor, or its caller")
     may_owe = record.status in _REDRIVEN_WITH_PARENT or (
         not record.status.is_open and UNDO_TAG in record.tags
     )
@@ -71,6 +85,19 @@ def on_redrive(instance: Instance, request: Redrive) -> None:
     plan = _plan(tables, instance.number, record)
     _check_descendants(tables, instance.number, plan)
     _carry_out(instance, plan)
+
+
+def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None]:
+    """What redrives a failed method, or else `Refused`. `has_changed` is of its actor's state."""
+    tables, record = instance.tables, instance.record
+    if record.status not in _REDRIVEN_WITH_PARENT:
+        raise Refused(f"{instance} is {record.status}, so it cannot be redriven")
+    if (plan := _plan_undos(tables, instance)) is None:
+        plan = _plan(tables, instance.number, record)
+        _check_descendants(tables, instance.number, plan)
+        if has_changed:
+            raise Refused(f"{instance} cannot be redriven: its actor's state has changed since")
+    return partial(_carry_out, instance, plan)
 
 
 def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:
@@ -175,7 +202,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     assert isinstance(closed, Closed)
     failed = frozenset(closed.failed_calls)
     if any(map(_is_from_outside, [*(step.event for step in steps), *reading.held])) and (
-        closed.ending == "cancelled" or record.workflow == relay.WORKFLOW
+        closed.ending == "cancelled" or record.workflow == labels.RELAY
     ):
         raise Refused(f"{subject}: it was cancelled from outside; start a new instance")
 
@@ -189,7 +216,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     kept, dropped = steps[:cut], steps[cut:]
     if any(isinstance(event, events.Undoing) for event in _commands(steps)):
         raise Refused(f"{subject}: its undos have run; start a new instance")
-    if record.workflow == relay.WORKFLOW and (plan := _plan_relay(history[0], steps)):
+    if record.workflow == labels.RELAY and (plan := _plan_relay(history[0], steps)):
         return plan
     for command in _commands(dropped):
         if isinstance(command, _OUTWARD):
@@ -205,6 +232,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     ]
     inputs = [*(step.event for step in kept), *held]
     settled = {event.call for event in inputs if isinstance(event, events.Settlement)}
+    _check_actor_calls(subject, opened, kept, inputs, failed)
     children = []
     for call, command in opened.items():
         if isinstance(command, events.ChildScheduled) and call not in settled:
@@ -215,7 +243,28 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     taken = {each.signal for each in _commands(dropped) if isinstance(each, events.SignalTaken)}
     reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
     put_back = tuple(read for read in reads if read.signal in taken)
-    return _Plan(history[0], kept, held, failed, stopped, tuple(children), put_back)
+    failures = (step.event for step in dropped if isinstance(step.event, events.CallFailed))
+    refused = frozenset(each.call for each in failures if each.refused)
+    return _Plan(history[0], kept, held, failed, stopped, tuple(children), put_back, refused)
+
+
+def _check_actor_calls(
+    subject: str,
+    opened: Mapping[int, object],
+    kept: list[Step],
+    inputs: list[events.Input],
+    failed: frozenset[int],
+) -> None:
+    """Other messages have had their turn since, and an answer that came too late is gone."""
+    given_up = {each.call for each in _commands(kept) if isinstance(each, events.CancelCall)}
+    settled = {each.call: each for each in inputs if isinstance(each, events.Settlement)}
+    for call, command in opened.items():
+        if not isinstance(command, events.ActorsCalled) or call in given_up or call in failed:
+            continue
+        if command.kind == "lock" and isinstance(settled.get(call), events.CallCompleted):
+            raise Refused(f"{subject}: it failed within the lock at {command.line}")
+        if command.kind in ("ask", "atomic") and call not in settled:
+            raise Refused(f"{subject}: {command.name!r} at {command.line} was still under way")
 
 
 def _plan_relay(opening: Entry, steps: list[Step]) -> _Plan | None:
@@ -232,7 +281,7 @@ def _plan_relay(opening: Entry, steps: list[Step]) -> _Plan | None:
         return not (isinstance(step.event, events.Settlement) and step.event.call == made[-1])
 
     stop = Failure.of(Refused("the call is redriven"))
-    news = events.SignalReceived(relay.REDRIVEN, ANY.pack(None))
+    news = events.SignalReceived(labels.RELAY_REDRIVEN, ANY.pack(None))
     held: list[events.Input] = [news, events.CallFailed(made[-1], stop)]
     return _Plan(opening, list(takewhile(is_before_answer, steps)), held, frozenset(), frozenset())
 
@@ -323,10 +372,20 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
             )
         elif isinstance(command, events.SignalSent) and call in undelivered:
             services.outbox.post(Deliver(link, command.target, signals.signal_of(command)))
-        elif isinstance(command, events.SignalSent) and call not in record.sends_in_transit:
+        elif isinstance(command, events.WorkflowTold) and call in undelivered:
+            commands.post(instance, command)
+        elif isinstance(command, events.ActorsCalled) and (
+            call in undelivered or command.kind == "lock"
+        ):
+            has_run = command.kind == "ask" and call not in plan.refused
+            commands.post(instance, replace(command, is_again=has_run))
+        elif events.is_one_way(command) and call not in record.sends_in_transit:
             services.outbox.post(
                 Settle(number, record.run, events.CallCompleted(call, ANY.pack(None)))
             )
+        elif isinstance(command, events.ActorsCalled) and command.kind != "tell":
+            lost = Refused("its run closed before the answer came, so its outcome is not known")
+            signals.refuse(services, link, lost)
 
 
 def on_rejoin(instance: Instance, message: Rejoin) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created, Entry, Input, Output
 from durable_actors.runtime.hosting.sizes import Scale
+from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Subject
-from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.replay import replaying
 from durable_actors.workflow.steps import Steps
 
@@ -18,10 +18,10 @@ class Replay:
     """A machine that is part of the way through its history."""
 
     def __init__(
-        self, services: Services, name: str, created: Created, past: Iterable[Entry]
+        self, services: Services, record: Record, created: Created, past: Iterable[Entry]
     ) -> None:
         self._services = services
-        self.machine = Machine(services.registry, name, created, services.max_plain_size)
+        self.machine = services.new_machine(record, created)
         self.scale = Scale(services.ratios, created.workflow)
         self._steps = replaying(self.machine, Steps(past), self._step) if past else None
 

@@ -7,6 +7,7 @@ backlog too, so the next run begins with none of it in its history or in memory.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 
 from durable_actors.model.errors import DurableError, InstanceClosed, Refused
@@ -22,6 +23,7 @@ from durable_actors.model.events import (
 )
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Urgency, check_size
+from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Send, SendMany
 from durable_actors.model.values import ANY
 from durable_actors.runtime.instances import timers
@@ -204,3 +206,10 @@ def refuse(services: Services, caller: CallRef, error: DurableError) -> None:
     """Have `error` raised in the workflow that made a call."""
     failed = CallFailed(caller.call, Failure.of(error), refused=True)
     services.outbox.post(Settle(caller.number, caller.run, failed))
+
+
+def refuse_told(services: Services, caller: CallRef, what: str, error: DurableError) -> None:
+    """Few wait for a tell, and its run may have closed, so the log says it too."""
+    refuse(services, caller, error)
+    why = loggable(services.settings.codec, str(error), type(error).__name__)
+    services.batch.log(logging.WARNING, "a tell of %s was refused: %s", what, why)

@@ -12,14 +12,22 @@ from msgspec.structs import replace
 
 from durable_actors.model import ids
 from durable_actors.model.errors import AlreadyExists, BadValue, DurableError, NotFound, Refused
-from durable_actors.model.events import ChildScheduled, Created, SignalReceived
+from durable_actors.model.events import (
+    CallCompleted,
+    ChildScheduled,
+    Created,
+    Headers,
+    SignalReceived,
+    WorkflowTold,
+)
 from durable_actors.model.info import Status
 from durable_actors.model.labels import CALLER_TAG, UNDO_TAG
 from durable_actors.model.limits import check_size
+from durable_actors.model.logs import is_private
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import NewInstance, Pause, Ref, Send, Start, rejection
-from durable_actors.model.values import Walk
+from durable_actors.model.values import ANY, Walk
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances import (
     administration,
@@ -32,7 +40,7 @@ from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.keys import KEYS
-from durable_actors.runtime.tables.messages import Rejoin, StartChild
+from durable_actors.runtime.tables.messages import Rejoin, Settle, StartChild, StartTold
 from durable_actors.runtime.tables.rows import Origin, Record
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
@@ -41,6 +49,7 @@ from durable_actors.workflow.machine import validated
 
 #: About what an instance takes in the store once its first step is done.
 _NEW_INSTANCE_BYTES = 600
+_NONE = ANY.pack(None)
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -330,3 +339,33 @@ def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
     )
     record = Record(command.id, command.name, created.run_id, services.batch.now.wall)
     create(cache, replace(record, parent=message.parent, parent_id=message.parent_id), created)
+
+
+def on_start_told(cache: Cache, message: StartTold) -> None:
+    services, sender, command = cache.services, message.sender, message.command
+    try:
+        created = check_told(cache, command, message.seed)
+    except DurableError as error:
+        return signals.refuse_told(services, sender, f"workflow {command.name!r}", error)
+    if created is not None:
+        start_told(cache, command, created, message.headers)
+    services.outbox.post(Settle(sender.number, sender.run, CallCompleted(sender.call, _NONE)))
+
+
+def check_told(cache: Cache, command: WorkflowTold, seed: bytes) -> Created | None:
+    """Raise as `start` would. It is None if the id has been started with this very call."""
+    run_id = ids.seeded_run(seed)
+    new = NewInstance(command.id or run_id, command.name, command.arguments, command.version)
+    request = Start([new])
+    known, arguments = _check_unless_repeated(cache, request, new)
+    if _check(cache, request, new, known) is not None:
+        return None
+    created = Created(new.workflow, arguments, run_id, command.delay, known.options)
+    created.version = known.version
+    created.salt = seed if is_private(cache.services.settings.codec) else b""
+    return created
+
+
+def start_told(cache: Cache, command: WorkflowTold, created: Created, headers: Headers) -> None:
+    created.headers, wall = headers, cache.services.batch.now.wall
+    create(cache, Record(command.id or created.run_id, command.name, created.run_id, wall), created)

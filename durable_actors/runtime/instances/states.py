@@ -24,7 +24,7 @@ from durable_actors.model.events import Closed, Created
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG, Tag
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables.rows import CallRef, Record
+from durable_actors.runtime.tables.rows import CallRef, MethodRef, Record
 
 
 class State(StrEnum):
@@ -67,7 +67,7 @@ class Bookkeeping(TypedDict, total=False):
     due: float | None
     due_wall: float | None
     cleanup_until: float | None
-    parent: CallRef
+    parent: CallRef | None
     legacy: None
     backlog: int | None
     notes: list[str]
@@ -76,6 +76,8 @@ class Bookkeeping(TypedDict, total=False):
     sends_in_transit: dict[int, int]
     sends_refused: list[int]
     is_unreleased: bool
+    method: MethodRef
+    awaited: dict[int, list[int]]
 
 
 class Transition(msgspec.Struct, gc=False):
@@ -103,6 +105,7 @@ class BeginRun(Transition):
             workflow=run.workflow,
             run_id=run.run_id,
             version=run.version,
+            awaited=None,
             cleanup_until=None,
         )
 
@@ -179,6 +182,7 @@ class End(Transition):
             calls_done=run.calls_done,
             attempts=run.created.attempt,
             is_paused=False,
+            awaited=None,
             is_blocked_by_check=False,
             slow_code=None,
             cleanup_until=None,

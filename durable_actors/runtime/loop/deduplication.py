@@ -81,7 +81,7 @@ class Deduplication:
             self._open = {}
             for reply, answer in self._services.batch.answers:
                 if isinstance(reply, _Receipt) and not isinstance(answer, Rejection):
-                    stored = wire.encode_answer(answer)
+                    stored = wire.encode_answer(self._services.tables.pipeline.write(answer, 0))
                     self._services.tables.put_receipt(
                         self._services.batch.now, reply.request_id, stored
                     )

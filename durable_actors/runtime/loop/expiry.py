@@ -108,7 +108,9 @@ class Expiry:
             yield
         if tables.expiring_rows != written:  # a new row may be behind the place that it has reached
             oldest = min(oldest, began)
-        is_left = oldest < math.inf and tables.record(number) is not None
+        is_left = oldest < math.inf and (
+            tables.record(number) is not None or self._is_actors(number)
+        )
         tables.move_expiring(
             kind, number, max(oldest, began - 0.75 * lifetime) if is_left else None
         )
@@ -116,13 +118,16 @@ class Expiry:
     def _delete_keys(self, number: int, up_to: float) -> Iterator[float]:
         """Yields the uptime of each row that stays, and infinity for the others."""
         tables = self._tables
-        if (record := tables.record(number)) is None:
-            return
-        own = [keys.KEYS, keys.UPDATES] if record.status.is_open else []
-        names = [kind + number.to_bytes(8) for kind in own]
-        names += [] if record.legacy is None else [keys.LEGACY + record.legacy.to_bytes(8)]
+        names = [] if number else [keys.MESSAGE_KEYS]
+        if (record := tables.record(number)) is not None:
+            own = [keys.KEYS, keys.UPDATES] if record.status.is_open else []
+            names += [kind + number.to_bytes(8) for kind in own]
+            names += [] if record.legacy is None else [keys.LEGACY + record.legacy.to_bytes(8)]
         for table, key, data in self._rows(names):
             result = _decode_result(data) if table.startswith(keys.UPDATES) else None
+            if result and result.ending == "running":  # its end puts it in the queue again
+                yield math.inf
+                continue
             stamped = result.uptime if result else keys.uptime_in(data) if data else None
             if (uptime := self._or_upgrade(stamped)) <= up_to:
                 tables.pipeline.let_go_of(result, number)
@@ -143,7 +148,8 @@ class Expiry:
         tables = self._tables
         for digest in streams_of(tables, number):
             while True:
-                if (record := tables.record(number)) is None or not record.status.is_open:
+                record = tables.record(number)
+                if not (record.status.is_open if record else self._is_actors(number)):
                     return
                 stream = Stream(tables, number, digest)
                 if (stamped := stream.oldest()) is None:
@@ -154,6 +160,10 @@ class Expiry:
                     break
                 stream.delete_oldest()
                 yield math.inf
+
+    def _is_actors(self, number: int) -> bool:
+        """Whether it is that of an actor, or 0, under which all actors have their keys."""
+        return not number or self._services.actors.address_of(number) is not None
 
     def _or_upgrade(self, uptime: float | None) -> float:
         """A row of format 1 counts as written when its store was upgraded."""

@@ -27,6 +27,8 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Rejection
 from durable_actors.model.settings import Settings
+from durable_actors.runtime.actors.idleness import IdleCheck
+from durable_actors.runtime.actors.kind import ACTORS, LINE
 from durable_actors.runtime.background.chores import Background, Chore
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.background.scrub import Scrub
@@ -44,6 +46,7 @@ from durable_actors.runtime.loop.shortage import Shortage
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
 from durable_actors.runtime.tables import opening, upgrade
+from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
 from durable_actors.runtime.tables.rows import Meta
 from durable_actors.runtime.turn import effects
@@ -59,7 +62,7 @@ from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
 from durable_actors.workflow.registry import Registry
 
-KINDS = (INSTANCES, SCHEDULES)
+KINDS = (INSTANCES, SCHEDULES, ACTORS, LINE)
 
 #: The wall clock may be stepped at any time, so it is looked at this often.
 LONGEST_WAIT = 60.0
@@ -123,6 +126,7 @@ class Loop:
             pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
             room=room,
             tables=tables,
+            actors=ActorRecords(tables),
             outbox=Outbox(tables, room, is_offline),
             batch=Batch(now),
             transport=transport,
@@ -134,6 +138,7 @@ class Loop:
             spent=[],
             overflow=Overflow(transport),
             ratios={},
+            numbers={},
         )
         services.sweep.plan_soon(now.uptime)
         self.cache = Cache(services, KINDS, meta.last_number if meta else 0)
@@ -153,7 +158,7 @@ class Loop:
         #: The number from which busy instances are still to be woken, or 0 when all are.
         self._recover_from = 1
         self._code_check = CodeCheck(self.cache)
-        chores: list[Chore] = [self._code_check, Scrub(services)]
+        chores: list[Chore] = [self._code_check, Scrub(services), IdleCheck(self.cache)]
         if services.blob_io is not None:
             chores.append(Strays(services, services.blob_io))
         self._background = Background(chores, lambda: self._clock.read().uptime)

@@ -39,12 +39,32 @@ DONE, SET_ASIDE = b"z", b"y"
 EXPIRING = b"E"
 #: The parents whose children are on their way back to the queue. No instance has the number 0.
 REQUEUING = SET_ASIDE + bytes(8)
+#: Actors by class and id; their class and id by number; and by number, states that are large.
+ACTORS, ADDRESSES, STATES = b"A", b"N", b"D"
+#: Each of these is followed by an actor's number, and `ROWS` then by the digest of a table's name.
+INBOX, TIMERS, ALARMS, FAILED, PARKED, ROWS = b"M", b"T", b"L", b"F", b"W", b"R"
+#: What runs and clients wait for of actors, and the locks that they hold.
+CLAIMS = b"K"
+#: The outcomes of all actors' messages that have a key. No instance has the number 0.
+MESSAGE_KEYS = UPDATES + bytes(8)
 #: Tables that belong to one instance, or whose keys do.
 OWNED_TABLES = (PENDING, KEYS, UPDATES, STREAMS)
 OWNED_ROWS = (RECORDS, ORIGINS, PROGRESS)
 #: How many instances have each status.
 COUNTS = b"n"
-_DERIVED = (COUNTS, IDS, BUSY, ELAPSED, WALL, INDEX, BLOCKS, DONE, SET_ASIDE, SCHEDULE_IDS)
+_DERIVED = (
+    COUNTS,
+    IDS,
+    BUSY,
+    ELAPSED,
+    WALL,
+    INDEX,
+    BLOCKS,
+    DONE,
+    SET_ASIDE,
+    SCHEDULE_IDS,
+    ADDRESSES,
+)
 #: The chore that looks for damage.
 SCRUB = "scrub"
 FINDINGS = (META + b"damage", META + b"cursor " + SCRUB.encode())

@@ -1,4 +1,4 @@
-"""Messages from one instance to another."""
+"""Messages from an instance to another, or to actors."""
 
 from __future__ import annotations
 
@@ -7,9 +7,18 @@ from typing import NamedTuple
 
 import msgspec
 
-from durable_actors.model.events import ChildScheduled, Settlement, SignalReceived
+from durable_actors.model.actors.changes import Changes
+from durable_actors.model.events import (
+    ActorsCalled,
+    ChildScheduled,
+    Headers,
+    Settlement,
+    SignalReceived,
+    WorkflowTold,
+)
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.payloads.fields import EngineBytes
-from durable_actors.runtime.tables.rows import CallRef
+from durable_actors.runtime.tables.rows import CallRef, MethodRef
 
 
 class _Message(msgspec.Struct, array_like=True):
@@ -63,6 +72,53 @@ class ScheduledRunEnded(_Message, tag=6):
     number: int
 
 
+class CallActors(_Message, tag=8):
+    sender: CallRef
+    command: ActorsCalled
+    #: The ids and keys of all that its methods set off follow from this.
+    seed: bytes
+    headers: Headers
+    #: Its run has asked for a lock.
+    has_locks: bool
+
+
+class StartTold(_Message, tag=9):
+    sender: CallRef
+    command: WorkflowTold
+    seed: bytes
+    headers: Headers
+
+
+class ReleaseLocks(_Message, tag=10):
+    """With a call of 0, all those of the run."""
+
+    holder: CallRef
+
+
+class MethodEnded(_Message, tag=11):
+    method: MethodRef
+    number: int
+    #: The state that it began with, if the actor had none.
+    defaults: dict[str, bytes] | None
+    changes: Changes | None
+    failure: Failure | None
+    attempts: int
+
+
+class FindDeadlock(_Message, tag=12):
+    """An instance has come to wait for these calls."""
+
+    number: int
+    calls: list[int]
+
+
+class ReportWaits(_Message, tag=13):
+    """An instance is to say from now on which calls it awaits, and then to pass `search` on."""
+
+    number: int
+    search: FindDeadlock
+
+
 class PackedStop(NamedTuple):
     """A `StopChild` as it is packed. The child is its number, or its id if it has none yet."""
 
@@ -102,4 +158,16 @@ class StopChildren(_Message, tag=7):
 
 _decode_stops = msgspec.msgpack.Decoder(list[tuple[int, int, int, int | str, bool]]).decode
 
-Message = StartChild | StopChild | Deliver | Settle | Rejoin | StopScheduled | ScheduledRunEnded
+ActorsMessage = CallActors | ReleaseLocks | MethodEnded | FindDeadlock
+Message = (
+    StartChild
+    | StopChild
+    | Deliver
+    | Settle
+    | Rejoin
+    | StopScheduled
+    | ScheduledRunEnded
+    | ActorsMessage
+    | StartTold
+    | ReportWaits
+)

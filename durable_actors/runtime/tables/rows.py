@@ -25,6 +25,18 @@ class CallRef(msgspec.Struct, array_like=True, frozen=True, gc=False):
     call: int
 
 
+class MethodRef(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Ties an instance to the actor whose async method it runs."""
+
+    number: int
+    actor: str
+    id: str
+    #: That of the state which it began with, or 0 if the actor had none.
+    revision: int
+    #: The actor still needs it, if only to redrive it, so no retention or filter purges it.
+    is_kept: bool = True
+
+
 class Meta(msgspec.Struct, array_like=True):
     now: Now
     last_number: int
@@ -80,6 +92,9 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     backlog: int | None = None
     #: It was started paused, and nobody has paused or resumed it since.
     is_unreleased: bool = False
+    method: MethodRef | None = None
+    #: Once its run may be part of a deadlock: the calls that it awaits, by goal; see `waits.py`.
+    awaited: dict[int, list[int]] | None = None
 
     def ref(self, number: int) -> Ref:
         return Ref(number, self.created)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from durable_actors.model.ports import Reply
-from durable_actors.model.requests import Outcome, Waiting
+from durable_actors.model.requests import Outcome, Rejection, Waiting
 from durable_actors.runtime.turn.overflow import TaskQueue
 from durable_broker import Route
 
@@ -72,7 +72,7 @@ class AnswerRequests(_Effect):
     """The instance has ended or is blocked. With a ticket, only that caller has given up."""
 
     number: int
-    outcome: Outcome
+    outcome: Outcome | Rejection
     ticket: bytes | None = None
 
 

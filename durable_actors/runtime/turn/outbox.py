@@ -21,12 +21,14 @@ from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Urgency
 from durable_actors.runtime.tables.messages import (
+    CallActors,
     Deliver,
     Message,
     PackedStop,
     Rejoin,
     Settle,
     StartChild,
+    StartTold,
     StopChild,
     StopChildren,
 )
@@ -136,6 +138,11 @@ class Outbox:
         self._store(message)
         if isinstance(message, StartChild):
             self._tables.promise(CHILD_BYTES + len(message.command.arguments))
+
+    def put_off(self, message: Message) -> None:
+        """Have one that has been delivered come again in the next turn."""
+        self._budget = 0
+        self.post(message)
 
     def flush(self) -> None:
         """Store the stops that wait. They are packed, so that a wide cascade takes little room."""
@@ -252,6 +259,8 @@ class Outbox:
 
     def _cost(self, message: Message) -> int:
         size = _size(message)
+        if isinstance(message, StartTold | CallActors):  # they wait or are refused at their target
+            return 0
         if isinstance(message, StartChild):
             return cost_of(size, _CHILD_ROWS) + CHILD_BYTES
         if (cost := cost_of(size, 1)) < LARGE:
@@ -298,6 +307,10 @@ def _size(message: Message | StopChildren) -> int:
             return len(message.command.arguments)
         case Deliver():
             return len(message.signal.value)
+        case StartTold():
+            return len(message.command.arguments)
+        case CallActors():
+            return sum(len(call.arguments) for call in message.command.calls)
         case Settle(event=CallCompleted(value=value)):
             return len(value)
         case Settle(event=CallFailed(failure=failure)):
@@ -308,4 +321,4 @@ def _size(message: Message | StopChildren) -> int:
 def _is_part_of_stopping(message: Message) -> bool:
     if isinstance(message, Settle):
         return not isinstance(message.event, CallCompleted)
-    return not isinstance(message, StartChild | Rejoin | Deliver)
+    return not isinstance(message, StartChild | Rejoin | Deliver | StartTold | CallActors)

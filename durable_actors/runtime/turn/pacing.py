@@ -113,11 +113,15 @@ class Pacing:
     def note_read(self, size: int) -> None:
         self._bytes_left -= size
 
-    def may_catch_up(self, steps: int) -> bool:
-        """Whether an instance that has taken so many such steps in this turn may take another."""
+    def has_time(self) -> bool:
+        """Whether the slice for catching up has some left. It begins when this is first asked."""
         now = self._ticks()
         self._catching_up_ends = ends = self._catching_up_ends or now + SLICE
-        has_time = steps < LEAST_STEPS or (steps < MOST_STEPS and now < ends)
+        return now < ends
+
+    def may_catch_up(self, steps: int) -> bool:
+        """Whether an instance that has taken so many such steps in this turn may take another."""
+        has_time = (self.has_time() and steps < MOST_STEPS) or steps < LEAST_STEPS
         may_go_on = not steps or (has_time and self._bytes_left > 0)
         self._was_cut_short |= not may_go_on
         return may_go_on

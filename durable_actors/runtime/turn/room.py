@@ -244,7 +244,7 @@ def _weigh(record: Record, run_state: RunState, outputs: Sequence[object]) -> tu
         if isinstance(output, events.ChildScheduled):
             copies, rows, children = copies + len(_encode(output)), rows + 1, children + 1
             promised += CHILD_BYTES + len(output.arguments)
-        elif isinstance(output, events.SignalSent):
+        elif isinstance(output, events.SignalSent | events.ActorsCalled | events.WorkflowTold):
             copies, rows = copies + len(_encode(output)), rows + 1
         elif isinstance(output, events.ActivityScheduled):
             if output.options.queue_timeout is not None:  # so it is stored at once
@@ -253,7 +253,7 @@ def _weigh(record: Record, run_state: RunState, outputs: Sequence[object]) -> tu
             rows += 1
         elif isinstance(output, events.Closed):
             is_continued, rows = output.ending == "continued", rows + 6
-            if is_continued or record.parent is not None:
+            if is_continued or record.parent is not None or record.method is not None:
                 copies += len(_encode(output))
             if is_continued or output.failure is not None:  # these may move to the backlog
                 copies += sum(len(signal.value) for signal in run_state.unread.values())

@@ -9,9 +9,14 @@ from random import Random
 from typing import Any
 
 from durable_actors.model import ids
+from durable_actors.model.actors.changes import Address
+from durable_actors.model.events import Created
 from durable_actors.model.ports import Reply, Transport
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.payloads.blob_io import BlobIO
+from durable_actors.runtime.tables.actors.records import ActorRecords
+from durable_actors.runtime.tables.actors.table_rows import TableRows
+from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
@@ -22,6 +27,7 @@ from durable_actors.runtime.turn.pacing import Pacing
 from durable_actors.runtime.turn.pending import Asked, PendingRequests
 from durable_actors.runtime.turn.room import StoreRoom
 from durable_actors.runtime.turn.watchdog import Watchdog
+from durable_actors.store.store import Store
 from durable_actors.workflow.machine import Machine
 from durable_actors.workflow.registry import Registry
 
@@ -45,6 +51,7 @@ class Services:
 
     # Where the work of a turn goes: writes, messages to other actors, and everything else.
     tables: WritableTables
+    actors: ActorRecords[Store]
     outbox: Outbox
     batch: Batch
 
@@ -64,6 +71,13 @@ class Services:
     overflow: Overflow
     #: By workflow, how many bytes of memory a packed byte has been measured to take.
     ratios: dict[str, float]
+    #: The numbers of the live actors that are called by id.
+    numbers: dict[Address, int]
+
+    def new_machine(self, record: Record, created: Created) -> Machine:
+        method, size = record.method, self.settings.max_value_size
+        rows = None if method is None else TableRows(self.tables, method.number, size)
+        return Machine(self.registry, record.id, created, self.max_plain_size, rows)
 
     def ask_self(self, request: Any, reply: Reply = lambda answer: None) -> None:
         """Queue a request of the engine's own. Like a client's, it can use its `traits.urgency`."""

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from durable_actors.model import events, queues, tasks
+from durable_actors.model.actors.changes import actor_label
 from durable_actors.model.errors import NotFound, StoreDamaged
 from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
@@ -17,6 +18,7 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.clock import Now
 from durable_actors.runtime.run_state import RunState, set_aside_note
+from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import PendingActivity, Record, Schedule
@@ -184,7 +186,8 @@ def describe_stored(
 
 def status(tables: Tables[Any]) -> EngineStatus:
     counts = {status: tables.count(status) for status in Status}
-    return EngineStatus(False, counts, tables.store.file_size(), damage=tables.damage())
+    size, actors = tables.store.file_size(), ActorRecords(tables).counts()
+    return EngineStatus(False, counts, size, damage=tables.damage(), actors=actors)
 
 
 def schedules(tables: Tables[Any]) -> list[ScheduleInfo]:
@@ -252,6 +255,12 @@ def _activity_wait(pending: PendingActivity, now: Now, is_offered: IsOffered) ->
     )
 
 
+def actors_in(command: events.ActorsCalled) -> str:
+    addresses = list(dict.fromkeys((call.actor, call.id) for call in command.calls))
+    more = f" and {len(addresses) - 5:,} more" if len(addresses) > 5 else ""
+    return ", ".join(map(actor_label, addresses[:5])) + more
+
+
 def _waits(run_state: RunState, now: Now) -> Iterator[Wait]:
     if run_state.started_at is None:
         due = moment(now.wall_of(run_state.starts_at))
@@ -272,5 +281,10 @@ def _waits(run_state: RunState, now: Now) -> Iterator[Wait]:
                 yield Wait("condition", "wait_until", command.line, deadline)
         elif isinstance(command, events.ChildScheduled):
             yield Wait("child", command.name, command.line, detail=f"instance {command.id!r}")
+        elif isinstance(command, events.ActorsCalled):
+            kind: Any = "lock" if command.kind == "lock" else "actor"
+            yield Wait(kind, command.name, command.line, detail=actors_in(command))
+        elif isinstance(command, events.WorkflowTold):
+            yield Wait("send", command.name, command.line, detail="to start it")
         elif isinstance(command, events.SignalSent):
             yield Wait("send", command.name, command.line, detail=f"to {command.target!r}")

@@ -37,6 +37,11 @@ def _closed(event: events.Closed) -> Fields:
     return {"kind": event.ending, "detail": event.reason, **({value: event.value} if value else {})}
 
 
+def _actors(event: events.ActorsCalled) -> Fields:
+    arguments = _arguments(event.calls[0]) if event.kind in ("ask", "tell") else {}
+    return {"kind": f"{event.kind}_scheduled", "detail": describe.actors_in(event), **arguments}
+
+
 def _arguments(event: Any) -> Fields:
     return {"packed_arguments": event.arguments}
 
@@ -70,6 +75,11 @@ _SHOWN: dict[type, tuple[str, Callable[[Any], Fields]]] = {
     events.TimerStarted: ("timer_started", _timer),
     events.ReceiveStarted: ("receive_started", _nothing),
     events.SignalSent: ("send_scheduled", lambda event: {"detail": event.target, **_value(event)}),
+    events.ActorsCalled: ("", _actors),
+    events.WorkflowTold: (
+        "tell_scheduled",
+        lambda event: {"detail": event.id or "", **_arguments(event)},
+    ),
     events.ValueRecorded: ("value_recorded", _value),
     events.CancelCall: ("call_cancel_requested", _nothing),
     events.SignalTaken: ("signal_taken", _nothing),

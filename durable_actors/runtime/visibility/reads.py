@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from durable_actors.model import requests
+from durable_actors.model import actor_requests, requests
 from durable_actors.model.errors import NotFound, Refused
 from durable_actors.model.info import Status
 from durable_actors.runtime.clock import Now
+from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.tables.streams import Stream
 from durable_actors.runtime.turn.pending import Deferred
-from durable_actors.runtime.visibility import browsing, describe, history, listing
+from durable_actors.runtime.visibility import actors, browsing, describe, history, listing
 
 _PAGE_VALUES = 1_000
 _PAGE_BYTES = 4 * 1024 * 1024
@@ -29,6 +29,8 @@ def final_answer(tables: Tables[Any], request: requests.Request[Any], now: Now) 
 def answer(
     tables: Tables[Any], request: requests.Request[Any], now: Now, is_offered: describe.IsOffered
 ) -> object:
+    if (about_actors := _about_actors(tables, request, now)) is not None:
+        return about_actors
     if isinstance(request, requests.Addressed):
         record = describe.record_at(tables, request.ref)
     match request:
@@ -50,7 +52,7 @@ def answer(
         case requests.ListSchedules():
             return describe.schedules(tables)
         case requests.ReadStream():
-            return _read_stream(tables, record, request)
+            return _read_stream(tables, request.number, request, not record.status.is_open)
         case requests.GetStatus():
             return describe.status(tables)
         case requests.ListRuns():
@@ -62,12 +64,39 @@ def answer(
     raise Refused(f"{type(request).__name__} needs a running engine")
 
 
+def _about_actors(tables: Tables[Any], request: requests.Request[Any], now: Now) -> object:
+    match request:
+        case actor_requests.DescribeActor():
+            return actors.describe(tables, request, now)
+        case actor_requests.ListActors():
+            return actors.page(tables, request, now)
+        case actor_requests.ListMessages():
+            return actors.messages(tables, request, now)
+        case actor_requests.ListRows():
+            return actors.rows(tables, request)
+        case actor_requests.AwaitAnswer():
+            return actors.awaited(tables, request, now)
+        case actor_requests.ReadActorStream():
+            stored = ActorRecords(tables).get((request.actor, request.id))
+            return _read_stream(tables, stored.record.number if stored else 0, request, False)
+    return None
+
+
 def or_deferred(request: requests.Request[Any], answer: object) -> object:
     """What the store says now, unless the caller waits for more than that."""
     if isinstance(request, requests.AwaitOutcome) and isinstance(answer, requests.Outcome):
         return Deferred() if answer.status in (Status.RUNNING, Status.PAUSED) else answer
     if isinstance(request, requests.ReadStream) and answer == requests.StreamPage([], False):
         return Deferred(("stream", request.name))
+    if isinstance(request, actor_requests.ReadActorStream) and answer == requests.StreamPage(
+        [], False
+    ):
+        return Deferred(("streams", request.actor, request.id))
+    if (
+        isinstance(request, actor_requests.AwaitAnswer)
+        and getattr(answer, "wait", 0) == request.ref
+    ):
+        return Deferred(actors.token_of(request))
     return answer
 
 
@@ -83,9 +112,12 @@ def stored_result(tables: Tables[Any], request: object, now: Now) -> requests.Ha
 
 
 def _read_stream(
-    tables: Tables[Any], record: Record, request: requests.ReadStream
+    tables: Tables[Any],
+    number: int,
+    request: requests.ReadStream | actor_requests.ReadActorStream,
+    is_over: bool,
 ) -> requests.StreamPage:
-    stream, start = Stream(tables, request.number, request.name), request.start
+    stream, start = Stream(tables, number, request.name), request.start
     if start < stream.first:
         return requests.StreamPage([], False, first=stream.first)
     if request.published is not None and start > stream.first:
@@ -93,7 +125,7 @@ def _read_stream(
         if before is None or before[0] != request.published:
             raise NotFound(
                 f"what was read of stream {request.name!r} is no longer in it, as its store has "
-                "been restored; read it again from its start"
+                "been restored or its actor deleted; read it again from its start"
             )
     values: list[bytes] = []
     size, published = 0, None
@@ -102,4 +134,4 @@ def _read_stream(
             return requests.StreamPage(values, False, published)
         values.append(value)
         size, published = size + len(value), uptime
-    return requests.StreamPage(values, not record.status.is_open, published)
+    return requests.StreamPage(values, is_over, published)

@@ -14,14 +14,15 @@ from msgspec.structs import replace
 from durable_actors.model.errors import Cancelled, TaskCancelled
 from durable_actors.model.failures.failure import leaves
 from durable_actors.model.limits import is_negative
-from durable_actors.model.options import AT_ONCE, Options, Retry
+from durable_actors.model.options import AT_ONCE, NO_OPTIONS, Options, Retry
 from durable_actors.workflow import lines, namesakes
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.actor_calls import ActorCall, vet
 from durable_actors.workflow.machine.combinators import Gather, discard
 from durable_actors.workflow.machine.mailbox import Mailbox
 from durable_actors.workflow.machine.operations import Invocation
-from durable_actors.workflow.machine.tasks import Cause, Run, Shield, Task
+from durable_actors.workflow.machine.tasks import Cause, Operation, Run, Shield, Task
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import ASYNCIO_ADVICE, Halt
 
@@ -72,13 +73,15 @@ class Starter:
         call: Call[Any],
         given: Mapping[str, Any] | None = None,
         is_undo: bool = False,
-        earlier: Invocation | None = None,
-    ) -> Invocation:
+        earlier: Any = None,
+    ) -> Operation:
         """Start a call. Given an `earlier` one, it repeats that with its key."""
         call.used = True
         run, definition, pinned = self.run, call.definition, bool(given)
-        run.bytes_sent += len(call.arguments)
         is_usual = not pinned and self.registry.activities.get(definition.name) is definition
+        if not is_usual and definition.kind == "method":
+            return self._ask(call, given, is_undo or run.is_undo, earlier)
+        run.bytes_sent += len(call.arguments)
         options = definition.options if is_usual else self.options_of(call, given)
         if is_undo or run.is_undo:
             # A child is not retried as a whole, which would repeat its steps under new keys.
@@ -94,6 +97,16 @@ class Starter:
             run.deal_with(call._handling)
         return task
 
+    def _ask(
+        self, call: Call[Any], given: Mapping[str, Any] | None, is_undo: bool, earlier: Any
+    ) -> ActorCall:
+        timeout, line = self.options_of(call, given).timeout, lines.line(call.file, call.line)
+        task = ActorCall(
+            self.run, line, "ask", [call], timeout=timeout, is_undo=is_undo, earlier=earlier
+        )
+        self.run.deal_with(call._handling)
+        return task
+
     def _home_of(self, definition: Definition) -> str | None:
         home = "" if definition.is_named else namesakes.home_of(definition)
         return None if home == self.registry.homes.get(definition.name, "") else home
@@ -102,6 +115,9 @@ class Starter:
         definition = call.definition
         if definition.kind == "workflow":
             options = self.workflow_of(call).options
+        elif definition.kind == "method":
+            vet(self.run, self.registry, call)
+            options = NO_OPTIONS  # its own are for its run, and these for the caller's wait
         elif definition._fn is None:
             options = self.registry.activities.get(definition.name, definition).options
         else:

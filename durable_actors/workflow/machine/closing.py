@@ -16,8 +16,11 @@ from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
 from durable_actors.model.events import Closed, Noted, Undoing
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size, printable
+from durable_actors.model.values import ANY
+from durable_actors.workflow.actors.drafts import Draft
 from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.machine.actor_calls import ActorCall
 from durable_actors.workflow.machine.branches import Branch, Starter
 from durable_actors.workflow.machine.operations import Invocation
 from durable_actors.workflow.machine.registrations import Registrations
@@ -25,6 +28,7 @@ from durable_actors.workflow.machine.tasks import Shield
 from durable_actors.workflow.machine.undos import describe_left, undo_all
 
 MAX_NOTES = 20
+_NONE = ANY.pack(None)
 
 
 def _failed(error: BaseException) -> Closed:
@@ -54,6 +58,8 @@ class Closing:
         self._cut_short: list[str] = []
         #: Whether the run's `handler_error` has been taken into account.
         self._has_heard_handler = False
+        #: That of an async method.
+        self._result, self._line = b"", definition.line
         if run.handler_error is not None and root._error is None:
             self._has_heard_handler, self.closed = True, _failed(run.handler_error)
         else:
@@ -69,6 +75,9 @@ class Closing:
             what = definition.result_label
             try:
                 data = definition.result.pack(root._value, what)
+                if (draft := self._registered.draft) is not None:
+                    self._result = check_size(data, draft.rows.max_value_size, what)
+                    return Closed("completed", _NONE)
                 return Closed("completed", check_size(data, run.max_value_size, what))
             except BadValue as unfit:
                 run.check_for_bug(unfit, definition.line)
@@ -128,7 +137,8 @@ class Closing:
 
     def _has_calls(self) -> bool:
         return any(
-            isinstance(task, Invocation) and task._options.on_parent_close != "abandon"
+            (isinstance(task, Invocation) and task._options.on_parent_close != "abandon")
+            or (isinstance(task, ActorCall) and task._is_request and not task._at)
             for task in self._run.pending.values()
         )
 
@@ -144,6 +154,8 @@ class Closing:
         if self.closed.ending == "continued" and run.successor is not None:
             self._starter.workflow_of(run.successor)  # a deploy may have removed it by now
         closed = replace(self.closed)
+        if closed.ending == "completed" and (draft := self._registered.draft) is not None:
+            closed = self._with_changes(closed, draft)
         if self._is_undoing and (undos := self._registered.undos):
             closed.reason, closed.has_undos_left = describe_left(undos), True
         if (run.unseen or run.pending or self._cut_short) and not self._has_closed_before:
@@ -153,6 +165,16 @@ class Closing:
             closed.notes = tuple(notes)
         self.is_over = True
         run.outputs.append(closed)
+
+    def _with_changes(self, closed: Closed, draft: Draft) -> Closed:
+        """Only now, since handlers that were still running may have changed the state too."""
+        draft.end_method()
+        try:
+            closed.changes = replace(draft.changes(), result=self._result)
+        except BadValue as unfit:
+            self._run.check_for_bug(unfit, self._line)
+            return _failed(unfit)
+        return closed
 
     def _loose_ends(self) -> Iterator[str]:
         yield from self._cut_short

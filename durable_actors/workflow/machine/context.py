@@ -5,14 +5,15 @@ from __future__ import annotations
 import sys
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
 
 from durable_actors.model import events, ids, labels
-from durable_actors.model.errors import BadValue, Refused
+from durable_actors.model.actors.changes import Alarm
+from durable_actors.model.errors import BadValue, NotFound, Refused
 from durable_actors.model.limits import (
     Duration,
     check_count,
@@ -25,9 +26,20 @@ from durable_actors.model.logs import Log
 from durable_actors.model.options import CallOptions
 from durable_actors.model.values import ANY
 from durable_actors.workflow import lines
+from durable_actors.workflow.actors.classes import Actor, address_of
+from durable_actors.workflow.actors.drafts import Draft
+from durable_actors.workflow.actors.methods import method_of
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import Flow
 from durable_actors.workflow.machine import patches
+from durable_actors.workflow.machine.actor_calls import (
+    ActorCall,
+    LockBlock,
+    TellWorkflow,
+    check_atomic,
+    method_call,
+    vet,
+)
 from durable_actors.workflow.machine.branches import BODIES, Continue, Shielding, Starter
 from durable_actors.workflow.machine.combinators import Gather, Race, discard
 from durable_actors.workflow.machine.conditions import Condition
@@ -101,10 +113,81 @@ class Context:
         return RecordValue(self._run, lines.of_caller(), fn)
 
     def call(self, call: Call[T], **options: Unpack[CallOptions]) -> Task[T]:
-        """Start an activity or child workflow now, to await it later."""
+        """Start an activity, a child workflow or a method now, to await it later."""
         self._check(call, (Call,), "ctx.call takes a call of an activity or workflow")
         call._handling = sys.exception()
         return self._starter.call(call, options)
+
+    def tell(
+        self, call: Call[Any], delay: Duration | None = None, *, id: str | None = None
+    ) -> Task[None]:
+        """Send an actor a message exactly once, without waiting for its result.
+
+        A workflow's call starts an instance that has no parent, and may be given an `id`. The task
+        is done once the message has been taken, and need not be awaited.
+        """
+        length = self._check_told(call, delay, id)
+        run, line = self._run, lines.of_caller()
+        if call.definition.kind == "workflow":
+            self._starter.workflow_of(call)
+            return TellWorkflow(run, line, call, length, id)
+        vet(run, self._starter.registry, call)
+        task = ActorCall(run, line, "tell", [call], delay=length)
+        run.deal_with(sys.exception())
+        return task
+
+    def atomic(self, *calls: Call[Any]) -> Task[list[Any]]:
+        """Run `def` methods of any actors in one commit: all their results, or no change."""
+        discard(calls)
+        self._run.check()
+        if not calls:
+            raise BadValue("ctx.atomic got no calls")
+        for call in calls:
+            check_atomic(method_of(call, "ctx.atomic"))
+            vet(self._run, self._starter.registry, call)
+        task = ActorCall(self._run, lines.of_caller(), "atomic", calls)
+        self._run.deal_with(sys.exception())
+        return task
+
+    def lock(
+        self, *actors: Actor, timeout: Duration | None = None
+    ) -> AbstractAsyncContextManager[None]:
+        """Until the `async with` block ends, these actors take only this run's messages.
+
+        They are taken all at once. Raises `TimedOut` if that takes too long.
+        """
+        run = self._run
+        run.check()
+        locked = sorted({address_of(each, "ctx.lock") for each in actors})
+        if not locked:
+            raise BadValue("ctx.lock got no actors")
+        for name, _ in locked if run.past is None else ():
+            try:
+                self._starter.registry.actor(name)
+            except NotFound as error:
+                run.halt(f"at {lines.of_caller()}, {error}")
+        limit = None if timeout is None else self._seconds(timeout, "the timeout of ctx.lock")
+        return LockBlock(
+            run, partial(ActorCall, run, lines.of_caller(), "lock", (), locked, timeout=limit)
+        )
+
+    def set_alarm(self, name: str, call: Call[Any], delay: Duration) -> None:
+        """Have a method called `delay` after this one returns, in place of any of that name."""
+        discard(call)
+        draft = self._draft("ctx.set_alarm")
+        method_of(call, "ctx.set_alarm")
+        self._vet(call)
+        check_size(call.arguments, draft.rows.max_value_size, f"the call of {call.definition}")
+        alarm = Alarm(method_call(call), self._seconds(delay, "the delay of ctx.set_alarm"))
+        draft.set_alarm(name, alarm)
+
+    def clear_alarm(self, name: str) -> None:
+        """Take back the alarm of that name, if there is one, even if it is due already."""
+        self._draft("ctx.clear_alarm").set_alarm(name, None)
+
+    def delete_actor(self) -> None:
+        """When this method returns, its actor's state, rows, alarms and streams go."""
+        self._draft("ctx.delete_actor").to_delete = True
 
     def spawn(self, body: Coroutine[Any, Any, T] | Flow[T]) -> Task[T]:
         """Run a coroutine or generator as a concurrent branch of this instance."""
@@ -274,10 +357,32 @@ class Context:
         if call.definition.kind != "workflow":
             raise TypeError(f"ctx.continue_as_new takes a call of a workflow, not {call!r}")
         check_size(call.arguments, self._run.max_value_size, f"the call of {call.definition}")
+        if self._registered.draft is not None:
+            raise Refused("a method cannot continue as new; have it tell its actor to go on")
         if self._registered.undos:
             raise Refused("undos cannot carry over to a new run; discard them before continuing")
         self._starter.workflow_of(call)
         raise Continue(call)
+
+    def _draft(self, owner: str) -> Draft:
+        self._run.check()
+        if self._registered.draft is None:
+            raise Refused(f"{owner} can be used only in a method of an actor")
+        return self._registered.draft
+
+    def _vet(self, call: Call[Any]) -> None:
+        vet(self._run, self._starter.registry, call)
+
+    def _check_told(self, call: Call[Any], delay: Duration | None, id: str | None) -> float:
+        self._check(call, (Call,), "ctx.tell takes a call of a method or workflow")
+        call.used = True
+        if call.definition.kind == "activity":
+            raise TypeError(f"{call.definition} cannot be told; await it in an async method")
+        if id is not None and call.definition.kind == "method":
+            raise TypeError("ctx.tell takes id= only for a call of a workflow")
+        if id is not None:
+            check_name(id, "the id given to ctx.tell")
+        return 0.0 if delay is None else self._seconds(delay, "the delay of ctx.tell")
 
     def _handlers(self) -> Handlers:
         self._run.check()

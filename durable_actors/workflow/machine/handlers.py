@@ -38,6 +38,8 @@ _EFFECTS = frozenset(
         events.ActivityScheduled,
         events.ChildScheduled,
         events.SignalSent,
+        events.ActorsCalled,
+        events.WorkflowTold,
         events.ValueRecorded,
         events.Published,
         events.UpdateCompleted,

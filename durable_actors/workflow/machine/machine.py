@@ -13,6 +13,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import Context as Variables
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from durable_actors.model import events
@@ -22,6 +23,9 @@ from durable_actors.model.failures.failure import JUDGE, Failure
 from durable_actors.model.limits import printable
 from durable_actors.model.values import Parameters, Shape, same
 from durable_actors.workflow import lines
+from durable_actors.workflow.actors.classes import ActorType
+from durable_actors.workflow.actors.drafts import Draft
+from durable_actors.workflow.actors.tables import NoRows, Rows
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine import asyncio_trap, conditions
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
@@ -32,6 +36,7 @@ from durable_actors.workflow.machine.handlers import Handlers
 from durable_actors.workflow.machine.registrations import Registrations
 from durable_actors.workflow.machine.tasks import Run
 from durable_actors.workflow.machine.undos import describe_left
+from durable_actors.workflow.machine.waits import awaited_by
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import CURRENT, Halt, Past
 
@@ -43,7 +48,7 @@ _ANSWERS = events.CallCompleted, events.TimerFired, events.CallFailed, events.Ca
 #: What a step counts for besides its values.
 _STEP_BYTES = 32
 #: What a machine refers to and shares with others.
-SHARED = (Registry, Definition, Shape, Parameters)
+SHARED = (Registry, ActorType, Definition, Shape, Parameters)
 
 
 class Drift(Exception):
@@ -86,9 +91,18 @@ class Machine:
     )
 
     def __init__(
-        self, registry: Registry, instance_id: str, created: Created, max_value_size: int
+        self,
+        registry: Registry,
+        instance_id: str,
+        created: Created,
+        max_value_size: int,
+        rows: Rows | None = None,
     ) -> None:
-        definition = registry.workflow(created.workflow, created.version)
+        """An async method reads its actor's tables from `rows`."""
+        actor = created.actor
+        definition = registry.workflow(created.workflow, created.version, actor is not None)
+        if definition is None and actor is not None:
+            raise Drift(f"method {created.workflow!r} is not registered; put it back until it ends")
         if definition is None:
             raise Drift(registry.missing_workflow(created.workflow, created.version))
         self.definition = definition
@@ -106,6 +120,9 @@ class Machine:
         #: The size of the arguments of the last step's calls.
         self.bytes_sent = 0
         self._registered = Registrations()
+        if actor is not None:
+            known, rows = registry.actors[actor.actor], rows or NoRows(max_value_size)
+            self._registered.draft, self._run.dropped = Draft(known, actor, rows, self._run), []
         self._arguments, self.defaults = created.arguments, created.defaults
         self._starter = Starter(self._run, registry, created.last_signal)
         self._root: Branch | None = None
@@ -148,6 +165,14 @@ class Machine:
         self._run.outputs.clear()
         if self._run.disabled:
             raise Drift(self._run.fault)
+
+    def awaited(self, has_waiter: bool) -> dict[int, list[int]]:
+        """The calls that each goal waits for; see `waits.py`. The run's end counts if asked for."""
+        run = self._run
+        found = {call: awaited_by([branch]) for call, branch in run.locks.items()}
+        if has_waiter:
+            found[0] = awaited_by(run.live if self._closing else [self._root])
+        return {goal: calls for goal, calls in found.items() if calls}
 
     def undos_left(self) -> str:
         """Names the undos that would be lost if the run were cut short now, if there are any."""
@@ -321,10 +346,20 @@ class Machine:
                     break
             elif registered.handlers is None or not registered.handlers.deliver_one():
                 break
+        if run.dropped:
+            self._check_dropped()
         if registered.handlers is not None:
             registered.handlers.end_step()
         if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
+
+    def _check_dropped(self) -> None:
+        """A method that is failing anyway may well leave calls behind."""
+        error, closing = self._run.dropped_call(), self._closing
+        is_failing = self._run.cancelled or (closing and closing.closed.ending != "completed")
+        if error is not None and not is_failing:
+            self._run.has_bug = True
+            self._run.halt(f"the method has a bug: {error}. Fix the code and the actor carries on")
 
     def _unpack_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         parameters = self.definition.parameters
@@ -340,6 +375,8 @@ class Machine:
         self._run.note_input(self._arguments)
         args, kwargs = self._unpack_arguments()
         fn, context = self.definition.fn, Context(self._starter, self._registered)
+        if (draft := self._registered.draft) is not None:
+            fn = partial(fn, draft.actor)
         if self.definition.is_suspendable:
             body = fn(context, *args, **kwargs)
         else:

@@ -116,7 +116,7 @@ class Invocation(Operation):
         ):
             Task._cancel(self)
         elif event.refused:
-            self._settle(error=self._blamed(_refusal(event.failure)))
+            self._settle(error=self._blamed(refusal(event.failure)))
         else:
             if has_body(self._definition):
                 self._run.note_homes(event.failure)
@@ -128,7 +128,7 @@ class Invocation(Operation):
         ours = self._arguments, self._digest, self._occurrence
         parameters = self._definition.parameters
         if not parameters.same(recorded.arguments, self._arguments):
-            return _other_arguments(parameters, recorded.arguments, self._arguments)
+            return other_arguments(parameters, recorded.arguments, self._arguments)
         # The engine goes by these, whatever the code now says.
         self._arguments, self._options = recorded.arguments, recorded.options
         self._digest, self._occurrence = digest, count = recorded.digest, recorded.occurrence
@@ -169,14 +169,14 @@ class SendSignal(Operation):
         return f"the send of {self._signal} to {self._command.target!r}"
 
     def _on_input(self, event: Answer) -> None:
-        refusal = self._blamed(_refusal(event.failure)) if isinstance(event, CallFailed) else None
-        self._settle(error=refusal)
+        error = self._blamed(refusal(event.failure)) if isinstance(event, CallFailed) else None
+        self._settle(error=error)
 
     def _difference(self, recorded: Opening) -> str | None:
         assert isinstance(recorded, SignalSent)
         ours, shape = self._command, self._signal.shape
         is_same = recorded.target == ours.target and same(shape, recorded.value, ours.value)
-        return None if is_same else _other_arguments(shape, recorded.value, ours.value)
+        return None if is_same else other_arguments(shape, recorded.value, ours.value)
 
 
 class RecordValue(Operation):
@@ -222,7 +222,7 @@ class RecordValue(Operation):
         return "ctx.record"
 
 
-def _other_arguments(unpacker: Unpacker, recorded: bytes, ours: bytes) -> str:
+def other_arguments(unpacker: Unpacker, recorded: bytes, ours: bytes) -> str:
     try:
         path = difference(unpacker.unpack(recorded), unpacker.unpack(ours))
     except BadValue as error:
@@ -230,5 +230,5 @@ def _other_arguments(unpacker: Unpacker, recorded: bytes, ours: bytes) -> str:
     return "other arguments than it did" + (f" (the field {path[1:]!r} differs)" if path else "")
 
 
-def _refusal(failure: Failure) -> Exception:
+def refusal(failure: Failure) -> Exception:
     return BY_NAME.get(failure.type, Refused)(failure.message)

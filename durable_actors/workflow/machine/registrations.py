@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from durable_actors.workflow.actors.drafts import Draft
 from durable_actors.workflow.machine.branches import Starter
 from durable_actors.workflow.machine.conditions import Conditions
 from durable_actors.workflow.machine.handlers import Handlers
@@ -9,11 +10,13 @@ from durable_actors.workflow.machine.undos import Undos
 
 
 class Registrations:
-    __slots__ = ("conditions", "handlers", "undos")
+    __slots__ = ("conditions", "draft", "handlers", "undos")
 
     def __init__(self) -> None:
         self.conditions: Conditions = {}
         self.undos: Undos = {}
+        #: Only an async method has one.
+        self.draft: Draft | None = None
         #: Most workflows have none, so this is made at the first need.
         self.handlers: Handlers | None = None
 

@@ -38,8 +38,6 @@ class Run(BaseRun):
 
     #: How many positions in the history it has given to operations.
     calls: int = 0
-    #: A checksum of the values that it has been given, in whatever order.
-    inputs: int = 0
     #: How many calls it has made with each digest.
     occurrences: dict[bytes, int] = field(init=False, default_factory=dict)
     #: Orders everything that settles, so that a race can tell what came first.
@@ -55,6 +53,8 @@ class Run(BaseRun):
     unseen: dict[Task[Any], None] = field(init=False, default_factory=dict)
     #: Tasks that were started after a cancel, by a branch that had not yet heard of it.
     latecomers: list[Task[Any]] = field(init=False, default_factory=list)
+    #: The branch that holds each lock, by the lock's position.
+    locks: dict[int, Task[Any]] = field(init=False, default_factory=dict)
     #: The call that a branch gave to `continue_as_new`.
     successor: Call[Any] | None = None
     #: Why its tasks were told to stop, and whether that was only to run its undos.

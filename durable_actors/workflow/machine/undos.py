@@ -12,7 +12,7 @@ from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import Flow
 from durable_actors.workflow.machine.branches import Starter
-from durable_actors.workflow.machine.operations import Invocation
+from durable_actors.workflow.machine.tasks import Operation
 
 _MOST_NAMED = 5
 
@@ -26,13 +26,15 @@ class Undo:
         call.used = True
         # Check the call now, so that a mistake in it does not wait for the run to fail.
         starter.options_of(call, options)
+        if options and call.definition.kind == "method":  # a redrive could make it twice
+            raise TypeError(f"an undo waits for {call.definition} to end, so it takes no timeout")
         check_size(call.arguments, starter.run.max_value_size, f"the call of {call.definition}")
         call._handling = None
         self._run, self._undos = starter.run, undos
         self._call = call
         self._options = options
         #: Once it has been made: its latest task, and why that failed, if it did.
-        self._task: Invocation | None = None
+        self._task: Operation | None = None
         self._failure: Failure | None = None
         undos[self] = None
 

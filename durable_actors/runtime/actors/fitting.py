@@ -1,0 +1,78 @@
+"""Fits an actor's state to today's class, by a migration if need be, or blocks the actor."""
+
+from __future__ import annotations
+
+from contextvars import Context
+
+from durable_actors.model.errors import CodecFailed, DurableError
+from durable_actors.model.payloads import encoding
+from durable_actors.runtime.actors.line import ActorLine
+from durable_actors.runtime.actors.live import LiveActor
+from durable_actors.runtime.hosting.protocol import Wake
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.turn.services import Services
+
+_BLOCKED = frozenset({State.DRIFT, State.BUG, State.OBSTACLE, State.DAMAGE})
+
+
+class _Fitting:
+    def __init__(self, line: ActorLine, actor: LiveActor) -> None:
+        self._line, self._actor = line, actor
+
+    def __str__(self) -> str:
+        return f"the migration of {self._actor}"
+
+    def give_up(self, line: str) -> None:
+        self._actor.block(f"its migration ran for longer than step_limit at {line}")
+        self._line.services.pacing.on_stuck(self._actor.address[0])
+        self._line.put_first([self._line.current])
+
+
+def fits(line: ActorLine, actor: LiveActor) -> bool:
+    """Whether it may run a method. If this gets stuck, the line's current item is handled again."""
+    if actor.fitted is not None:
+        return True
+    if actor.is_blocked:
+        return False
+    services, state, record = line.services, actor.state, actor.record
+    try:
+        known = services.registry.actor(actor.address[0])
+        if state is None:
+            actor.fitted = known.defaults
+        else:
+            check_plain(services, state)
+            arguments = known.fit, state, record.version, record.lengths or {}
+            actor.fitted = services.watchdog.run(_Fitting(line, actor), Context().run, *arguments)
+    except DurableError as error:
+        actor.block(str(error))
+        return False
+    record.reason = ""
+    return True
+
+
+def check_plain(services: Services, item: object) -> None:
+    """Raise `CodecFailed`, with the cause, if the codec could not decode some of it."""
+    if (codec := services.settings.codec) is not None:
+        for field in encoding.encoded_fields(item):
+            encoding.plain(codec, field)
+            raise CodecFailed("the codec could not decode it; resume the actor to try again")
+
+
+def adopt(actor: LiveActor) -> None:
+    """Store the state as today's class has it. A read-only method must not bring this about."""
+    if actor.state is not None:
+        version = actor.services.registry.actors[actor.address[0]].version
+        actor.record.revision += version != actor.record.version
+        actor.state, actor.record.version = actor.fitted, version
+
+
+def reason_now(line: ActorLine, actor: LiveActor) -> str:
+    """Why it is blocked, as far as today's code has been tried."""
+    if actor.record.running is not None:
+        instance = line.cache.get(Instance, actor.record.running)
+        if instance is not None and instance.state is State.RETRYING:
+            instance.tell(Wake())  # if it is blocked again, those who wait will hear of it
+        return instance.record.reason if instance and instance.state in _BLOCKED else ""
+    is_paced = line.services.pacing.must_wait(actor.address[0])
+    return actor.record.reason if actor.is_blocked or not (is_paced or fits(line, actor)) else ""

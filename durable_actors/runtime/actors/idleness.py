@@ -1,0 +1,47 @@
+"""After a deploy that gives a class an `idle_ttl` or shortens it, sets its actors' alarms anew."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import islice
+
+import msgspec
+
+from durable_actors.runtime.hosting.cache import Cache
+
+_CURSOR = "idle"
+_PAGE = 100
+
+#: By class: the `idle_ttl` that its actors have, or that they are getting from this id on.
+_Known = dict[str, tuple[float, str | None]]
+
+
+class IdleCheck:
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._services = cache, cache.services
+        self.roll_back()
+
+    def roll_back(self) -> None:
+        data = self._services.tables.cursor(_CURSOR)
+        self._stored = msgspec.msgpack.decode(data, type=_Known) if data else {}
+        self._known: _Known = {}
+        for name, known in self._services.registry.actors.items():
+            if (ttl := known.idle_ttl) is not None:
+                before, start = self._stored.get(name, (math.inf, None))
+                self._known[name] = ttl, "" if ttl < before else start
+
+    def due(self) -> float:
+        is_done = all(start is None for _, start in self._known.values())
+        return math.inf if is_done and self._known == self._stored else 0.0
+
+    def work(self, has_time: Callable[[], bool]) -> None:
+        for name, (ttl, start) in self._known.items():
+            if start is not None:
+                page = list(islice(self._services.actors.scan(name, start=start), _PAGE + 1))
+                self._known[name] = ttl, page.pop()[0][1] if len(page) > _PAGE else None
+                for _, stored in page:
+                    self._cache.wake(stored.record.number)
+                break
+        self._stored = dict(self._known)
+        self._services.tables.put_cursor(_CURSOR, msgspec.msgpack.encode(self._known))

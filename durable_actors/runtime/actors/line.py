@@ -1,0 +1,131 @@
+"""The line through which all that is addressed to actors goes. There is a new one for each turn.
+
+It is empty before each commit: a message that cannot be handled yet is put in its actor's inbox.
+Users' code may get stuck, and another thread then goes on with the line. So whoever runs such code
+first puts in the line all that is to happen afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from durable_actors.model.actor_requests import NOBODY
+from durable_actors.model.actors.changes import Address
+from durable_actors.model.limits import Urgency
+from durable_actors.runtime.actors.live import LiveActor
+from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.hosting.protocol import Handlers, Hosted
+from durable_actors.runtime.tables.actors.claims import Claims
+from durable_actors.runtime.tables.actors.inboxes import ActorMessage
+from durable_actors.runtime.tables.actors.records import StoredActor
+from durable_actors.runtime.turn.services import Services
+
+#: However quick they are, a turn runs no more methods, since its commit has all that they write.
+MOST_STEPS = 20_000
+#: Beyond this many actors, a turn writes those that it has touched and lets go of them.
+_MOST_TOUCHED = 4_000
+#: In place of a request's answer: whoever it was passed on to gives that.
+ANSWERED = object()
+
+
+class Arrival(msgspec.Struct, gc=False):
+    """A message that has been accepted, and is not stored yet."""
+
+    address: Address
+    message: ActorMessage
+    delay: float = 0.0
+    #: Its run has asked for a lock, which must not come before it.
+    has_locks: bool = False
+
+
+class NextTurn(msgspec.Struct, gc=False):
+    """An actor may have a message or a claim whose turn has come."""
+
+    address: Address
+
+
+class ActorLine(Hosted):
+    def __init__(self, services: Services, handlers: Handlers, number: int, cache: Cache) -> None:
+        super().__init__(services, handlers, number)
+        self.cache, self.claims = cache, Claims(services.tables)
+        #: The item that is being handled.
+        self.current: Any = None
+        self._touched: dict[Address, LiveActor] = {}
+        self._steps = 0
+
+    @classmethod
+    def of(cls, cache: Cache) -> ActorLine:
+        line = cache.get(cls, NOBODY.number)
+        assert line is not None
+        return line
+
+    def run(self) -> None:
+        inbox, handlers = self.inbox, self._handlers
+        while inbox:
+            item = self.current = inbox.popleft()
+            handlers[type(item)](self, item)
+            if len(self._touched) > _MOST_TOUCHED:
+                self._let_go()
+        self.current = None
+
+    def _let_go(self) -> None:
+        touched, self._touched = self._touched, {}
+        for actor in touched.values():
+            if not actor.is_ready:
+                self.cache.let_go(actor)
+
+    def flush(self) -> None:
+        """It has nothing of its own."""
+
+    def actor(self, address: Address) -> LiveActor:
+        """One that does not exist is blank, and is not stored unless something changes that."""
+        if (actor := self._touched.get(address)) is None:
+            number = self.services.numbers.get(address)
+            live = None if number is None else self.cache.live[number]
+            if not isinstance(live, LiveActor):
+                live = build(self.cache, address, self.services.actors.get(address))
+            actor = self._touched[address] = live
+            self.cache.touch(actor)
+        return actor
+
+    def messages_of(self, address: Address) -> int:
+        """How many it keeps. To ask this of very many actors does not fill the memory."""
+        if address in self.services.numbers or len(self._touched) < _MOST_TOUCHED:
+            return self.actor(address).record.messages
+        stored = self.services.actors.get(address)
+        return 0 if stored is None else stored.record.messages
+
+    def put_first(self, items: Iterable[object]) -> None:
+        self.inbox.extendleft(reversed(list(items)))
+
+    def give_turn(self, actor: LiveActor, is_first: bool = False) -> None:
+        if is_first:
+            self.inbox.appendleft(NextTurn(actor.address))
+        elif not actor.is_in_line:
+            actor.is_in_line = True
+            self.inbox.append(NextTurn(actor.address))
+
+    def must_wait(self, method: str) -> bool:
+        """Whether a method is to run only in a later turn. If not, it is counted."""
+        services = self.services
+        pacing, room = services.pacing, services.room
+        is_late = not pacing.has_time() and self._steps > 0
+        if is_late or self._steps >= MOST_STEPS or services.is_offline:
+            return True
+        if (pacing.is_strict and pacing.must_wait(method)) or room.urgency is not _PROGRESS:
+            return True
+        if room.is_rationed and room.is_spent:
+            return True
+        self._steps += 1
+        return False
+
+
+_PROGRESS = Urgency.PROGRESS
+
+
+def build(cache: Cache, address: Address, stored: StoredActor | None) -> LiveActor:
+    number = cache.new_number() if stored is None else stored.record.number
+    return cache.build(LiveActor, number, cache, address, stored)

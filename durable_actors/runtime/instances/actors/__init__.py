@@ -1,0 +1,1 @@
+"""What an instance has to do with actors."""

@@ -1,0 +1,49 @@
+"""Passes a run's calls of actors on, and tells an actor that its async method has ended."""
+
+from __future__ import annotations
+
+from durable_actors.model import ids
+from durable_actors.model.errors import WorkflowCancelled, WorkflowTerminated
+from durable_actors.model.events import ActorsCalled, Closed, WorkflowTold
+from durable_actors.model.failures.failure import Failure
+from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables.messages import CallActors, MethodEnded, ReleaseLocks, StartTold
+from durable_actors.runtime.tables.rows import CallRef
+
+
+def send(instance: Instance, command: ActorsCalled | WorkflowTold) -> None:
+    instance.write(command)
+    post(instance, command)
+
+
+def post(instance: Instance, command: ActorsCalled | WorkflowTold) -> None:
+    run_state = instance.run_state
+    assert run_state is not None
+    created, sender = run_state.created, CallRef(instance.number, instance.record.run, command.call)
+    salted = (created.salt or b"") + command.digest
+    seed = ids.derive(created.run_id, "message", command.occurrence, salted)
+    outbox = instance.services.outbox
+    if isinstance(command, WorkflowTold):
+        outbox.post(StartTold(sender, command, seed, created.headers))
+    else:
+        outbox.post(CallActors(sender, command, seed, created.headers, bool(run_state.locks)))
+
+
+def release(instance: Instance, call: int = 0) -> None:
+    """Give up one lock, or all those of the current run."""
+    instance.services.outbox.post(ReleaseLocks(CallRef(instance.number, instance.record.run, call)))
+
+
+def report_end(instance: Instance, run_state: RunState, closed: Closed) -> None:
+    record, began = instance.record, run_state.created.actor
+    assert record.method is not None
+    changes, failure = closed.changes, closed.failure
+    if closed.ending == "terminated":
+        why = f": {closed.reason}" if closed.reason else ""
+        failure = Failure.of(WorkflowTerminated(f"the method was terminated{why}"))
+    elif closed.ending == "cancelled":
+        failure = Failure.of(WorkflowCancelled("the method was cancelled"))
+    defaults = began.state if began is not None and not record.method.revision else None
+    ended = MethodEnded(record.method, instance.number, defaults, changes, failure, record.attempts)
+    instance.services.outbox.post(ended)

@@ -1,0 +1,1 @@
+"""The rows that actors have, and typed reads and writes of them."""

@@ -1,0 +1,1 @@
+"""Actors as their users write them: classes, methods and tables. It has no I/O."""
