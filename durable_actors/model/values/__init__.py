@@ -14,7 +14,7 @@ from durable_actors.model.values.equality import difference, divergence, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
 from durable_actors.model.values.pydantic_models import keys_of, stands_for
-from durable_actors.model.values.shape import Shape, Walk, is_outdated
+from durable_actors.model.values.shape import Shape, Walk, is_of_other_form, is_outdated
 
 __all__ = [
     "ANY",
@@ -24,6 +24,7 @@ __all__ = [
     "Walk",
     "difference",
     "divergence",
+    "is_of_other_form",
     "is_outdated",
     "joined",
     "keys_of",

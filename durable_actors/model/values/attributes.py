@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -52,6 +52,9 @@ class Collection(Shape):
         if self._cls is defaultdict:
             return defaultdict(_FACTORIES.get(detail), items)
         return deque(items, int(detail)) if detail else self._cls(items)
+
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return self.name, [self._plain]
 
 
 class Attribute(Plain):

@@ -71,6 +71,11 @@ class EnumShape(Shape):
             raise
         return member
 
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        values = (each.value for each in self._cls)
+        atoms = [each if type(each) in wire.ATOMS else None for each in values]
+        return (self.name, [*self._cls.__members__], atoms), ()
+
     def marks(self) -> set[str]:
         return {self.name}
 
@@ -232,6 +237,9 @@ class Union(Shape):
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
         return len(self._members) == 1 and self._members[0].load_table(tree, depth, walk)
+
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return "|", self._given
 
     def marks(self) -> set[str]:
         return self._marks

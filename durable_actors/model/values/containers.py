@@ -83,8 +83,8 @@ class Items(Shape):
         label = _LABELS.get(kind, "")
         return _hashed(kind, item.each(item.load, tree[1:], deeper(depth), walk, label))
 
-    def marks(self) -> set[str]:
-        return self._item.marks()
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return sorted(kind.__name__ for kind in self._kinds), [self._item]
 
 
 class FixedTuple(Shape):
@@ -104,8 +104,8 @@ class FixedTuple(Shape):
             return self.load_other(tree, depth, walk)
         return tuple(self._apply("load", tree[1:], depth, walk))
 
-    def marks(self) -> set[str]:
-        return {name for item in self._items for name in item.marks()}
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return "tuple", self._items
 
     def _apply(self, step: str, items: Sequence[Any], depth: int, walk: Walk) -> list[Any]:
         if len(items) != len(self._items):
@@ -172,8 +172,8 @@ class Pairs(Shape):
         quick = str in self._key.direct and self._layout(header.fields)
         return quick and quick.load_table(tree, deeper(depth), walk)
 
-    def marks(self) -> set[str]:
-        return self._key.marks() | self._value.marks()
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return "dict", [self._key, self._value]
 
     def _layout(self, keys: tuple[str, ...]) -> compiled.Compiled | None:
         if (quick := self._layouts.get(keys)) is None and len(keys) <= compiled.MOST_COLUMNS:

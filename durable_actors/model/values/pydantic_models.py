@@ -265,6 +265,9 @@ class Checked(Shape):
     def unchecked(self) -> Shape:
         return self._shape
 
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return "", [self._shape]
+
     def _check(self, value: Any) -> Any:
         try:
             return self._adapter.validate_python([value])[0] if self._adapter else value
@@ -350,6 +353,11 @@ class ModelShape(Deriving):
     @cached_property
     def _private(self) -> dict[str, Field]:
         return self._find_private()
+
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        own, parts = super().outline()
+        keys = [keys_of(*each) for each in sorted(self._cls.model_fields.items())]
+        return (own, keys, self._cls.model_config.get("extra")), parts
 
     def _is_ours(self, kind: Any) -> bool:
         """`Page`, `Page[int]` and `Page[str]` stand for each other, if the fields fit."""

@@ -8,7 +8,7 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
@@ -210,6 +210,11 @@ class RecordShape(Shape):
         """Whether that is another class, such as a client's own, whose fields ours all has."""
         is_other = header.name != self.name and self.name not in header.rivals
         return is_other and self.can_hold(header.fields)
+
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        fields = sorted(self._fields.items())
+        names = [(name, field.required, field.default is None) for name, field in fields]
+        return (self.name, names), [field.shape for _, field in fields]
 
     def marks(self) -> set[str]:
         return {self.name}

@@ -8,8 +8,9 @@ a `Misfit` is made only of type names, field names and positions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from hashlib import blake2b
 from typing import Any
 
 import msgspec
@@ -138,6 +139,11 @@ def is_outdated(error: BadValue) -> bool:
     return isinstance(error.__context__, Misfit) and error.__context__.is_outdated
 
 
+def is_of_other_form(error: BaseException) -> bool:
+    """Whether `unpack` has refused a value for its types or fields, and not by a validator."""
+    return isinstance(error.__context__, Misfit) and not isinstance(error.__context__, Invalid)
+
+
 REFUSED = (Misfit, RecursionError, *wire.MALFORMED)
 
 
@@ -184,9 +190,18 @@ class Shape:
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         raise NotImplementedError
 
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        """What it asks of a value itself, and the shapes of that value's parts."""
+        return self.name, ()
+
     def marks(self) -> set[str]:
         """The names of the outermost classes in its values, by which a union tells them apart."""
-        return set()
+        return {name for part in self.outline()[1] for name in part.marks()}
+
+    @cached_property
+    def digest(self) -> str:
+        """It changes with the types, fields and members in its annotation, at any depth."""
+        return _digest(self, {})
 
     def dump_whole(self, value: Any, depth: int, walk: Walk) -> Any:
         """`dump` for a value of its own, outside of which no link leads."""
@@ -287,6 +302,15 @@ class Shape:
         return WrongType(wire.class_name(tree) or found, self.name)
 
 
+def _digest(shape: Shape, known: dict[Shape, str]) -> str:
+    if shape not in known:
+        own, parts = shape.outline()
+        known[shape] = ascii(own)  # for a part that leads back here
+        text = known[shape] + " ".join(_digest(part, known) for part in parts)
+        known[shape] = blake2b(text.encode(), digest_size=4).hexdigest()
+    return known[shape]
+
+
 class Untouched(Shape):
     """Leaves a tree as it is."""
 
@@ -328,8 +352,8 @@ class LazyShape(Shape):
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         return self.target.load(tree, depth, walk)
 
-    def marks(self) -> set[str]:
-        return self.target.marks()
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        return "", [self.target]
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         return self.target.dump_table(kind, values, depth, walk)
