@@ -22,11 +22,14 @@ import msgspec
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
-from durable_actors.model.payloads.fields import Payload, UserText
+from durable_actors.model.payloads.fields import EngineBytes, Payload, UserText
 
 #: Each entry has the version that wrote it, and each run the `rules` that it began under. What
 #: differs under version 1 is listed in `docs/store-format.md`.
 VERSION = 2
+
+#: In place of a signal's `expected`, once it has been set aside. No later deploy is to blame then.
+NEVER_FITTED = b"-"
 
 Headers = dict[str, str] | None
 Ending = Literal["completed", "failed", "cancelled", "terminated", "continued"]
@@ -99,6 +102,8 @@ class SignalReceived(_Event, tag=6):
     name: str
     value: Payload
     headers: Headers = None
+    #: A digest of the type that the workflow expected when it arrived, if that was known.
+    expected: EngineBytes = b""
 
 
 class CancelRequested(_Event, tag=7):
@@ -133,6 +138,10 @@ class SignalRead(_Event, tag=11):
     signal: int = 0
     value: Payload = b""
     headers: Headers = None
+    expected: EngineBytes = b""
+
+    def as_received(self) -> SignalReceived:
+        return SignalReceived(self.name, self.value, self.headers, self.expected)
 
 
 # Commands. `line` is the source line that issued one, as "file.py:12".

@@ -117,7 +117,10 @@ class RunState:
 
     def untaken(self, history: Iterable[Entry]) -> dict[int, SignalReceived]:
         """By number, the signals outside the backlog that are unread or were set aside."""
-        left = self.unread | {number: signal for number, (signal, _) in self.set_aside.items()}
+        left = self.unread | {
+            number: replace(signal, expected=events.NEVER_FITTED)
+            for number, (signal, _) in self.set_aside.items()
+        }
         if self.returned:
             left |= signals_in(history, self.returned.keys())
         return left
@@ -266,7 +269,7 @@ def signals_in(history: Iterable[Entry], numbers: Container[object]) -> dict[int
             if isinstance(event, SignalReceived) and number in numbers:
                 found[number] = event
         elif isinstance(event, events.SignalRead) and event.signal in numbers:
-            found[event.signal] = SignalReceived(event.name, event.value, event.headers)
+            found[event.signal] = event.as_received()
         elif isinstance(event, events.Delivered) and event.key in numbers and event.value:
             found[int(event.key)] = replace(found[int(event.key)], value=event.value)
     return found

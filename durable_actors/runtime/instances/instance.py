@@ -10,7 +10,6 @@ thread to call `give_up` and then `run`, as the watchdog does if that code gets 
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Iterable
 from functools import partial
 from itertools import chain, islice
@@ -111,8 +110,6 @@ class Instance(Hosted):
         self.places: dict[bytes, int] | None = None
         #: What the machine must be given from the backlog before any other input.
         self.wanted: events.SignalWanted | None = None
-        #: The number of the first signal that has arrived since it was loaded.
-        self._first_new_signal = sys.maxsize
         self.backlog = None if record.backlog is None else Backlog(self.tables, record.backlog)
 
     def __str__(self) -> str:
@@ -214,14 +211,6 @@ class Instance(Hosted):
         else:
             self.write(Held())
 
-    def expect_signal(self) -> None:
-        """Note that the next signal arrives under today's code."""
-        assert self.run_state is not None
-        if (number := self.run_state.signals + 1) < self._first_new_signal:
-            self._first_new_signal = number
-            if self.machine is not None:
-                self.machine.note_new_signals(number)
-
     def hold(self, event: Input) -> None:
         """Record an input that the workflow gets after those that are held already."""
         self.write(event)
@@ -290,7 +279,6 @@ class Instance(Hosted):
             return self._halt(error)
         if run_state.events > 1:
             services.pacing.note_loaded(self.weigh())
-        machine.note_new_signals(self._first_new_signal)
         # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
         # A step that is offloaded is committed later than the ones before it.

@@ -298,8 +298,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     services.tables.requeue_expiring(number)
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
     for read in plan.put_back:
-        signal = events.SignalReceived(read.name, read.value, read.headers)
-        instance.need_backlog().add([(read.signal, signal)])
+        instance.need_backlog().add([(read.signal, read.as_received())])
     for event in plan.held:
         instance.hold(event)
     for call in sorted(plan.stopped & run_state.open.keys()):

@@ -8,6 +8,7 @@ backlog too, so the next run begins with none of it in its history or in memory.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 from durable_actors.model.errors import DurableError, InstanceClosed, Refused
 from durable_actors.model.events import (
@@ -32,6 +33,7 @@ from durable_actors.runtime.tables.backlog import Numbered
 from durable_actors.runtime.tables.messages import Deliver, Settle
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.turn.services import Services
+from durable_actors.workflow.expectations import expected
 
 #: Once a history has this many signals or bytes that are not taken, the next go into the backlog.
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
@@ -119,11 +121,20 @@ def _check(instance: Instance, signals: list[SignalReceived]) -> None:
         )
 
 
+def stamped(instance: Instance, signal: SignalReceived) -> SignalReceived:
+    """A new signal, with what today's code expects of it."""
+    assert instance.run_state is not None
+    created = instance.run_state.created
+    known = instance.services.registry.workflow(created.workflow, created.version)
+    digest = b"" if known is None else expected(known, signal.name)
+    return SignalReceived(signal.name, signal.value, signal.headers, digest)
+
+
 def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | SignalQueued:
     """The input that the history is to have for a new signal."""
     run_state = instance.run_state
     assert run_state is not None
-    instance.expect_signal()
+    signal = stamped(instance, signal)
     if not (run_state.unread or run_state.set_aside) or not _is_crowded(run_state):
         return signal
     instance.need_backlog().add([(run_state.signals + 1, signal)])
@@ -133,8 +144,7 @@ def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | Sign
 def _hold_all(instance: Instance, signals: list[SignalReceived]) -> None:
     run_state, queued = instance.run_state, Numbered()
     assert run_state is not None
-    instance.expect_signal()
-    for signal in signals:
+    for signal in map(partial(stamped, instance), signals):
         if queued or _is_crowded(run_state):
             queued.append((run_state.signals + 1, signal))
         instance.hold(SignalQueued(signal.name) if queued else signal)

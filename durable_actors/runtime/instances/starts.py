@@ -165,8 +165,7 @@ def _start(
         administration.on_pause(instance, Pause(instance.ref))
         instance.amend(is_unreleased=True)
     if request.signal is not None:
-        instance.expect_signal()
-        instance.write(request.signal)
+        instance.write(signals.stamped(instance, request.signal))
         if request.signal_key is not None:
             services.tables.put_key(instance.number, request.signal_key, services.batch.now)
     return instance

@@ -16,7 +16,13 @@ from typing import Generic, TypeVar
 import msgspec
 
 from durable_actors.model.errors import StoreDamaged
-from durable_actors.model.events import SignalRead, SignalReceived, SignalSetAside, SignalWanted
+from durable_actors.model.events import (
+    NEVER_FITTED,
+    SignalRead,
+    SignalReceived,
+    SignalSetAside,
+    SignalWanted,
+)
 from durable_actors.model.payloads.fields import UserText
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.reading import Tables
@@ -92,7 +98,8 @@ class Backlog(Generic[V]):
             for number, stored in self._row_from(name, first):
                 if first <= number <= wanted.last:
                     signal = self._pipeline.read(stored)
-                    return SignalRead(name, number, signal.value, signal.headers)
+                    expected = NEVER_FITTED if number <= queue.set_aside_up_to else signal.expected
+                    return SignalRead(name, number, signal.value, signal.headers, expected)
         if is_known:
             raise StoreDamaged(MISSING)
         return SignalRead(name)
@@ -114,6 +121,8 @@ class Backlog(Generic[V]):
         """None that is here already may have a number between two of these."""
         name, first = signals[0][1].name, signals[0][0]
         queue = self._queue(name) or SignalQueue(name, first)
+        if first <= queue.set_aside_up_to:
+            self._mark_set_aside(queue)
         if first < queue.first:
             self._split(queue, queue.first)  # or those that were taken would be back too
             queue.first = first
@@ -155,6 +164,16 @@ class Backlog(Generic[V]):
         queue.reason = event.reason
         self._refused[event.name] = event.line, event.signal
         self._put_queue(queue, change=0)
+
+    def _mark_set_aside(self: Backlog[Store], queue: SignalQueue) -> None:
+        """Let those signals themselves say so, since the accounts are about to forget it."""
+        number = queue.first
+        while number <= queue.set_aside_up_to and (row := self._row_from(queue.name, number)):
+            for number, signal in row:
+                if number <= queue.set_aside_up_to:
+                    signal.expected = NEVER_FITTED
+            self._store.put(self._table, _key(queue.name, number), _encode(row))
+            number += 1
 
     def _split(self: Backlog[Store], queue: SignalQueue, number: int) -> None:
         """Give each signal that is left in the row of this one a row of its own."""

@@ -43,10 +43,12 @@ class Continue(BaseException):
 class Starter:
     """Turns anything that a workflow can wait for into a task."""
 
-    def __init__(self, run: Run, registry: Registry, last_signal: int) -> None:
+    def __init__(
+        self, run: Run, registry: Registry, workflow: Definition, last_signal: int
+    ) -> None:
         self.run = run
         self.registry = registry
-        self.mailbox = Mailbox(run, last_signal)
+        self.mailbox = Mailbox(run, workflow, last_signal)
 
     def start(self, thing: object) -> Task[Any]:
         if type(thing) is Call:

@@ -107,7 +107,7 @@ class Machine:
         self.bytes_sent = 0
         self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
-        self._starter = Starter(self._run, registry, created.last_signal)
+        self._starter = Starter(self._run, registry, definition, created.last_signal)
         self._root: Branch | None = None
         self._closing: Closing | None = None
         # Each run has its own context variables, so none leak between instances.
@@ -127,10 +127,6 @@ class Machine:
         self.bytes_seen += len(value) + run.bytes_sent + _STEP_BYTES
         self.bytes_sent, run.bytes_sent = run.bytes_sent, 0
         return outputs
-
-    def note_new_signals(self, first: int) -> None:
-        """Those from this number on arrived under today's code, so no deploy has spoilt them."""
-        self._starter.mailbox.first_new = first
 
     def query(self, name: str, arguments: bytes) -> bytes | Failure:
         """The packed answer, or how the handler failed. An unknown name raises `NotFound`."""
@@ -282,7 +278,7 @@ class Machine:
         elif isinstance(event, events.Started):
             self._start()
         elif isinstance(event, events.SignalReceived):
-            self._starter.mailbox.add(event.name, event.value)
+            self._starter.mailbox.add(event.name, event.value, event.expected)
         elif isinstance(event, events.SignalQueued):
             self._starter.mailbox.add(event.name, None)
         elif isinstance(event, events.SignalRead):

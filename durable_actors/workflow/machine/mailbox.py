@@ -14,13 +14,13 @@ it needs either, it sets `wanted` and decides nothing more until the host has an
 from __future__ import annotations
 
 import heapq
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from durable_actors.model.errors import BadValue, TimedOut
 from durable_actors.model.events import (
+    NEVER_FITTED,
     Listening,
     ReceiveStarted,
     SignalRead,
@@ -30,8 +30,10 @@ from durable_actors.model.events import (
     SignalWanted,
 )
 from durable_actors.model.limits import printable
-from durable_actors.model.values import Shape, is_outdated
+from durable_actors.model.values import Shape, is_of_other_form, is_outdated
 from durable_actors.workflow import bugs
+from durable_actors.workflow.definitions import Definition
+from durable_actors.workflow.expectations import expected
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.tasks import Answer, Operation, Run
 from durable_actors.workflow.names import Signal
@@ -42,6 +44,7 @@ class _Unread(NamedTuple):
     number: int
     #: None while it is in the backlog.
     value: bytes | None
+    expected: bytes
 
 
 class _Handler(Protocol):
@@ -57,16 +60,14 @@ class Undecided(Protocol):
 
 
 class Mailbox:
-    def __init__(self, run: Run, last_signal: int) -> None:
-        self._run = run
+    def __init__(self, run: Run, workflow: Definition, last_signal: int) -> None:
+        self._run, self._workflow = run, workflow
         # The tick of a signal from an earlier run is its number.
         self._count = self._inherited = run.tick = last_signal
         #: By name, the number up to which those of earlier runs have been read.
         self._read_up_to: dict[str, int] = {}
         #: Names that were unknown when they had a listener.
         self._to_ask: OrderedDict[str, None] | None = OrderedDict() if last_signal else None
-        #: Signals from this number on are known to have arrived under today's code.
-        self.first_new = sys.maxsize
         self.wanted: SignalWanted | None = None
         #: The run may be about to close, so a signal that was taken now would be lost.
         self.is_sealed = False
@@ -81,10 +82,10 @@ class Mailbox:
         #: Receives that a branch began or ceased to be blocked on in this step.
         self._changed: dict[Receive, None] = {}
 
-    def add(self, name: str, value: bytes | None) -> None:
+    def add(self, name: str, value: bytes | None, expected: bytes = b"") -> None:
         self._count += 1
         queue = self._unread.setdefault(name, deque())
-        queue.append(_Unread(self._run.next_tick(), self._count, value))
+        queue.append(_Unread(self._run.next_tick(), self._count, value, expected))
         if len(queue) == 1:
             self._note_if_wanted(name)
         self.flush()
@@ -96,12 +97,12 @@ class Mailbox:
             self.put_off = None
         if number > self._inherited:
             queue = self._unread[name]
-            queue[0] = queue[0]._replace(value=read.value)
+            queue[0] = queue[0]._replace(value=read.value, expected=read.expected)
         else:
             self._read_up_to[name] = number or self._inherited
             if number:
                 queue = self._unread.setdefault(name, deque())
-                queue.appendleft(_Unread(number, number, read.value))
+                queue.appendleft(_Unread(number, number, read.value, read.expected))
                 self._note_if_wanted(name)
         self.flush()
 
@@ -197,7 +198,7 @@ class Mailbox:
 
     def _has_value(self, name: str, line: str) -> bool:
         """If the oldest signal of a name is in the backlog, this asks for it."""
-        _, number, value = self._unread[name][0]
+        _, number, value, _ = self._unread[name][0]
         if value is None and not self._want(SignalWanted(name, line, number, number)):
             news = f"the code now takes signal {name!r} at {line}, and the history does not"
             self._run.halt(printable(news))
@@ -228,16 +229,19 @@ class Mailbox:
             run.outputs.append(run.past.set_aside[unread.number])
             return []
         assert unread.value is not None
+        what = f"the value of signal {name!r}"
+        is_changed = unread.expected not in (b"", NEVER_FITTED) and (
+            unread.expected != expected(self._workflow, name)
+        )
         try:
-            value = deliver(
-                run, unread.number, shape, unread.value, f"the value of signal {name!r}"
-            )
+            value = deliver(run, unread.number, shape, unread.value, what)
         except BadValue as error:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
             # It may have fitted when it came. Set aside, it would be lost even to a rollback.
-            if unread.number < self.first_new and is_outdated(error):
+            # If nothing says what was expected then, only its class can show that.
+            if (is_changed and is_of_other_form(error)) if unread.expected else is_outdated(error):
                 run.halt(f"a signal that is to be taken at {line} no longer fits: {error}")
             if (slip := bugs.slip_behind(error)) is not None:
                 run.check_for_bug(slip, line)
