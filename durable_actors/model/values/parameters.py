@@ -190,6 +190,12 @@ class Parameters:
                         break
         return found
 
+    @cached_property
+    def digest(self) -> bytes:
+        """It changes with the classes in the annotations, and is empty if those have none."""
+        shapes = (shape for shape, _ in self._slots.values() if shape.marks())
+        return bytes.fromhex("".join(shape.digest for shape in shapes))
+
     def with_defaults(
         self, args: Sequence[Any], kwargs: dict[str, Any], stored: dict[str, bytes]
     ) -> tuple[Sequence[Any], dict[str, Any]]:

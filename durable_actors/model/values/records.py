@@ -189,8 +189,12 @@ class RecordShape(Shape):
                     walk.grown[id(value)] = value, plan.gained
                 return value
             except Misfit as misfit:
-                if plan or not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
-                    misfit.is_outdated = self._succeeds(wire.read_header(tree[0].data))
+                header, may_be_foreign = (
+                    wire.read_header(tree[0].data),
+                    walk.is_first and not walk.is_own,
+                )
+                if plan or not (may_be_foreign and self._extends(header)):
+                    misfit.is_outdated = self._succeeds(header)
                     raise
             tree = wire.unmarked(tree)
         walk.has_validated = True

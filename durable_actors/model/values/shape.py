@@ -41,6 +41,8 @@ class Walk(msgspec.Struct):
     is_replay: bool = False
     #: The value was accepted under an annotation already, so its plain data must not be altered.
     is_typed: bool = False
+    #: It was packed for this annotation as that once was, so a class of another name was renamed.
+    is_own: bool = False
     #: A person wrote it, so it is not the data of an object on which hooks have run already.
     is_raw: bool = False
     #: It may be of format 1, where plain data was all that an object had.
