@@ -64,6 +64,8 @@ class Created(_Event, tag=0):
     #: Goes into the ids of its children, so that those do not give away arguments that a codec
     #: hides. With None, as in format 1, its calls are known by their positions.
     salt: bytes | None = None
+    #: A digest of the classes of the workflow's parameters, when the arguments arrived.
+    expected: EngineBytes = b""
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -162,6 +164,8 @@ class ActivityScheduled(_Event, tag=20):
     occurrence: int = 0
     #: See `ids.py`. It is empty if the arguments are in their canonical form, and so give it.
     digest: bytes = b""
+    #: It was called through a declaration, whose classes need not be those of the worker.
+    is_declared: bool = False
 
 
 class ChildScheduled(_Event, tag=21):

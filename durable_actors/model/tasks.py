@@ -38,6 +38,8 @@ class ActivityTask(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
     validated: bytes | None = None
     #: That of its `ActivityScheduled`.
     digest: bytes = b""
+    #: The caller has the activity's own code, so its classes are the worker's, or once were.
+    is_own: bool = False
 
 
 #: A note is a checkpoint, or with this before it, validated arguments. No value begins with it.

@@ -113,6 +113,7 @@ class Attempts:
         if details.occurrence:
             task.rules, task.occurrence, task.digest = VERSION, details.occurrence, details.digest
         task.is_typed, task.validated = not details.is_named, pulse.validated
+        task.is_own = bool(details.home)
         task.attempt, task.checkpoint = pulse.attempt, pulse.checkpoint
         task.last_attempt = retry is None or retry.is_last(pulse.attempt)
         task.timeout, task.heartbeat_timeout = options.timeout, options.heartbeat_timeout

@@ -84,7 +84,8 @@ class Attempt(msgspec.Struct, eq=False):
     def arguments(self, max_value_size: int) -> tuple[Sequence[Any], dict[str, Any]]:
         if self.clash:
             raise WorkerUnfit(self.clash)
-        task, parameters, walk = self.task, self.activity.parameters, Walk(is_first=True)
+        task, parameters = self.task, self.activity.parameters
+        walk = Walk(is_first=True, is_own=task.is_own)
         walk.is_typed, walk.may_be_old = task.is_typed and task.rules > 1, task.rules == 1
         try:
             arguments = parameters.unpack(data := task.validated or task.arguments, "", walk)

@@ -227,7 +227,7 @@ def enqueue(instance: Instance, pending: PendingActivity, was_parked: bool = Fal
         not command.is_named,
         command.occurrence,
     )
-    task.digest = command.digest
+    task.digest, task.is_own = command.digest, not command.is_declared
     if was_parked and not pending.is_stored:
         task.queued = services.batch.now.wall_of(pending.since)
     watched = pending.losses > 0

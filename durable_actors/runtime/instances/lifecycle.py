@@ -76,6 +76,7 @@ def open_run(instance: Instance, created: Created) -> None:
     known = instance.services.registry.workflow(created.workflow, created.version)
     if known is not None and created.attempt == 1:
         created.defaults = known.parameters.defaults or None
+        created.expected = created.expected or known.parameters.digest
     if instance.services.settings.interceptors:
         interceptors.run_opening(instance, created)
     instance.run_state = RunState(created, elapsed)

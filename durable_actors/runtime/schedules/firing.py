@@ -142,7 +142,7 @@ def _start(cache: Cache, schedule: Schedule, nominal: float) -> None:
         nominal, schedule.id, schedule.workflow, schedule.anchor, schedule.seed
     )
     created = Created(schedule.workflow, schedule.arguments, run_id, 0.0, options)
-    created.version = version
+    created.version, created.expected = version, schedule.expected
     if schedule.seed and is_private(services.settings.codec):
         created.salt = schedule.seed
     record = Record(instance_id, schedule.workflow, created.run_id, services.batch.now.wall)

@@ -133,6 +133,7 @@ def _on_create(actor: ScheduleActor, request: requests.CreateSchedule) -> None:
         if schedule.timetable != request.timetable:
             schedule.last = max(schedule.last, actor.batch.now.wall)
     schedule.workflow, schedule.arguments = request.workflow, request.arguments
+    schedule.expected = services.registry.workflows[request.workflow].parameters.digest
     schedule.timetable, schedule.overlap, schedule.catch_up = _plan(request)
     actor.advance()
 

@@ -116,6 +116,8 @@ class Schedule(msgspec.Struct, array_like=True):
     spent: list[tuple[float, float]] = []
     #: Random bytes, from which its runs' ids and salts follow. Format 1 has none.
     seed: bytes = b""
+    #: For the `Created` of each instance: a digest of the classes that took the arguments.
+    expected: EngineBytes = b""
 
 
 class KeptResult(HandlerResult):

@@ -18,10 +18,15 @@ from durable_actors.workflow.run import BaseRun
 Unpacker = Shape | Parameters
 
 
-def deliver(run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what: str) -> Any:
-    """The value in `data`. Raises `BadValue` if today's code cannot give it as it was."""
+def deliver(
+    run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what: str, is_own: bool = False
+) -> Any:
+    """The value in `data`. Raises `BadValue` if today's code cannot give it as it was.
+
+    With `is_own`, its classes are not taken for a client's own; see `Walk`.
+    """
     past = run.past
-    walk = Walk(past is None, may_be_old=run.rules == 1)
+    walk = Walk(past is None, may_be_old=run.rules == 1, is_own=is_own)
     if past is None:
         value = unpacker.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):

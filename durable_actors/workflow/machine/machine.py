@@ -74,6 +74,7 @@ class Machine:
     __slots__ = (
         "_arguments",
         "_closing",
+        "_expected",
         "_registered",
         "_root",
         "_run",
@@ -107,6 +108,7 @@ class Machine:
         self.bytes_sent = 0
         self._registered = Registrations()
         self._arguments, self.defaults = created.arguments, created.defaults
+        self._expected = created.expected
         self._starter = Starter(self._run, registry, definition, created.last_signal)
         self._root: Branch | None = None
         self._closing: Closing | None = None
@@ -325,7 +327,8 @@ class Machine:
     def _unpack_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         parameters = self.definition.parameters
         try:
-            args, kwargs = deliver(self._run, 0, parameters, self._arguments, "an argument")
+            is_own = self._expected not in (b"", parameters.digest)
+            args, kwargs = deliver(self._run, 0, parameters, self._arguments, "an argument", is_own)
             if self.defaults and self.defaults != parameters.defaults:
                 return parameters.with_defaults(args, kwargs, self.defaults)
             return args, kwargs

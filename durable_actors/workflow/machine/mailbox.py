@@ -234,7 +234,7 @@ class Mailbox:
             unread.expected != expected(self._workflow, name)
         )
         try:
-            value = deliver(run, unread.number, shape, unread.value, what)
+            value = deliver(run, unread.number, shape, unread.value, what, is_own=is_changed)
         except BadValue as error:
             if run.past:
                 run.misses_decision = True

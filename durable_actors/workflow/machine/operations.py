@@ -38,7 +38,15 @@ _RESULT = "the result"
 class Invocation(Operation):
     """An activity or a child workflow."""
 
-    __slots__ = ("_arguments", "_definition", "_digest", "_is_stopping", "_occurrence", "_options")
+    __slots__ = (
+        "_arguments",
+        "_definition",
+        "_digest",
+        "_has_body",
+        "_is_stopping",
+        "_occurrence",
+        "_options",
+    )
 
     def __init__(
         self,
@@ -50,7 +58,7 @@ class Invocation(Operation):
         home: str | None,
     ) -> None:
         definition, arguments = call.definition, call.arguments
-        self._definition, self._options = definition, options
+        self._definition, self._options, self._has_body = definition, options, has_body(definition)
         is_activity, digest, count = definition.kind == "activity", b"", 0
         if earlier is not None:  # as recorded, so that the key is the same
             arguments, digest, count = earlier._arguments, earlier._digest, earlier._occurrence
@@ -77,11 +85,11 @@ class Invocation(Operation):
         self._is_stopping = False
         if is_activity:
             name, is_named = definition.name, definition._fn is None
-            run.outputs.append(
-                ActivityScheduled(
-                    self._call, line, name, arguments, options, None, is_named, home, count, digest
-                )
+            scheduled = ActivityScheduled(
+                self._call, line, name, arguments, options, None, is_named, home, count, digest
             )
+            scheduled.is_declared = not self._has_body
+            run.outputs.append(scheduled)
         else:
             command = ChildScheduled(self._call, line, call.name, arguments, "", options, pinned)
             command.version, command.is_again = definition.version, earlier is not None
@@ -105,9 +113,8 @@ class Invocation(Operation):
     def _on_input(self, event: Answer) -> None:
         if type(event) is CallCompleted:
             try:
-                value = deliver(
-                    self._run, -self._call, self._definition.result, event.value, _RESULT
-                )
+                shape = self._definition.result
+                value = deliver(self._run, -self._call, shape, event.value, _RESULT, self._has_body)
             except BadValue as error:
                 self._halt_on(error)
             self._settle(value)
@@ -118,7 +125,7 @@ class Invocation(Operation):
         elif event.refused:
             self._settle(error=self._blamed(_refusal(event.failure)))
         else:
-            if has_body(self._definition):
+            if self._has_body:
                 self._run.note_homes(event.failure)
             kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
             self._settle(error=self._blamed(kind(self._label(), event.failure, event.attempts)))
