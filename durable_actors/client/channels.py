@@ -63,7 +63,7 @@ class BaseChannel:
     def _outgoing(self, request: Request[A]) -> Request[A]:
         if self._codec is None or not payloads.needs_offloading(self._codec, request):
             return request
-        payloads.check_named_starts(self._codec, request, self.registry)
+        request = payloads.with_checked_starts(self._codec, request, self.registry)
         return encoding.offloaded(self._codec, request)
 
     def _incoming(self, request: Request[Any], answer: Any) -> Any:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model import requests
+from durable_actors.model.errors import BadValue
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec, mismatch
-from durable_actors.model.requests import Request
+from durable_actors.model.requests import NewInstance, Request
 from durable_actors.model.values import ANY, Walk
+from durable_actors.workflow.machine import validated
 from durable_actors.workflow.registry import Registry
 
 _MASK = "(encoded)"
@@ -18,12 +22,28 @@ def needs_offloading(codec: Codec, request: Request[Any]) -> bool:
     return request.traits.offloads and encoding.has_large(codec, request)
 
 
-def check_named_starts(codec: Codec, request: Request[Any], registry: Registry) -> None:
+def with_checked_starts(codec: Codec, request: Request[Any], registry: Registry) -> Request[Any]:
     """An engine reads no blob when it accepts a start, so whoever has the code checks it here."""
-    for new in request.instances if isinstance(request, requests.Start) else ():
-        known = None if new.home else registry.workflow(new.workflow, new.version)
-        if known is not None and encoding.has_large(codec, new):
-            known.parameters.unpack(new.arguments, walk=Walk(is_first=True))
+    if not isinstance(request, requests.Start):
+        return request
+    return replace(request, instances=[_checked(codec, new, registry) for new in request.instances])
+
+
+def _checked(codec: Codec, new: NewInstance, registry: Registry) -> NewInstance:
+    known = None if new.home else registry.workflow(new.workflow, new.version)
+    if known is None or not encoding.has_large(codec, new):
+        return new
+    try:
+        arguments = known.parameters.unpack(new.arguments, walk=(walk := Walk(is_first=True)))
+        if walk.has_validated:
+            most = encoding.size_limit(codec, 0)
+            return replace(
+                new, validated=validated(known.parameters, new.arguments, arguments, most)
+            )
+    except BadValue as error:
+        # Only the engine knows whether this repeats a start from before a check lapsed.
+        return replace(new, refusal=str(error))
+    return new
 
 
 def needs_fetching(request: Request[Any], answer: object) -> bool:

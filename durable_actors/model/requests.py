@@ -186,6 +186,10 @@ class NewInstance(msgspec.Struct, array_like=True, gc=False):
     version: Count = 0
     #: The module and digest of the workflow that the client called, if that is known.
     home: str = ""
+    #: The engine reads no blob, so a client that has the code validates plain arguments which it
+    #: offloads. These are their validated form, or why they are invalid.
+    validated: Payload = b""
+    refusal: UserText = ""
 
 
 class Start(Request[list[Ref]]):

@@ -219,17 +219,18 @@ def check_call(services: Services, new: NewInstance) -> tuple[Definition, bytes]
         raise NotFound(services.registry.missing_workflow(new.workflow, new.version))
     if new.home and (clash := services.registry.clash_with_home(definition, new.home)):
         raise Refused(clash)
-    if len(new.arguments) > services.settings.max_value_size:
-        check_size(new.arguments, services.settings.max_value_size, f"the call of {definition}")
-    if services.blob_io is None or not encoding.is_encoded(new.arguments):
+    if new.refusal:
+        raise BadValue(new.refusal)
+    data, most = new.validated or new.arguments, services.settings.max_value_size
+    for each in (new.arguments, new.validated):
+        if len(each) > most:
+            check_size(each, most, f"the call of {definition}")
+    if services.blob_io is None or not encoding.is_encoded(data):
         walk = Walk(is_first=True)
-        arguments = definition.parameters.unpack(new.arguments, walk=walk)
+        arguments = definition.parameters.unpack(data, walk=walk)
         if walk.has_validated:
-            packed = validated(
-                definition.parameters, new.arguments, arguments, services.settings.max_value_size
-            )
-            return definition, packed or new.arguments
-    return definition, new.arguments
+            return definition, validated(definition.parameters, data, arguments, most) or data
+    return definition, data
 
 
 def _check_unless_repeated(
