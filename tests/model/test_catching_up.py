@@ -454,3 +454,93 @@ def test_a_new_private_attribute_with_no_default_is_missing_as_in_a_new_object()
         _session: int
 
     assert replayed(Old, Old(3), Order) == Order(x=3)
+
+
+SUFFIXES = ("_twice",)
+
+
+def through_dict(self):
+    self.__dict__["x_twice"] = self.x * 2
+
+
+def through_vars(self):
+    vars(self).update(x_twice=self.x * 2)
+
+
+def under_a_computed_name(self):
+    for name in ["x"]:
+        object.__setattr__(self, f"{name}_twice", self.x * 2)
+
+
+def under_a_listed_name(self):
+    for suffix in SUFFIXES:
+        setattr(self, "x" + suffix, self.x * 2)
+
+
+def hooked(hook, name="Order", fields=(("x", int),)):
+    return make_dataclass(name, fields, namespace={"__post_init__": hook})
+
+
+@pytest.mark.parametrize(
+    "hook", [through_dict, through_vars, under_a_computed_name, under_a_listed_name]
+)
+def test_an_attribute_need_not_be_set_by_its_name(hook):
+    new = hooked(hook)
+    assert [each.x_twice for each in replayed(list[Old], [Old(3)] * 5, list[new])] == [6] * 5
+    changed = new(3)
+    del changed.x_twice
+    assert vars(replayed(new, changed, hooked(hook))) == {"x": 3}
+
+
+def test_a_name_that_is_added_to_a_list_is_noticed(monkeypatch):
+    data = shape_of(old := hooked(under_a_listed_name)).pack(old(3))
+    monkeypatch.setitem(globals(), "SUFFIXES", ("_twice", "_again"))
+    assert shape_of(hooked(under_a_listed_name)).unpack(data).x_again == 6
+
+
+@dataclass
+class Part:
+    x: int
+
+    def prepare(self):
+        self.double = self.x * 2
+
+
+def sets_parts(self):
+    for part in self.parts:
+        part.double = part.x * 2
+
+
+def has_a_helper_set_parts(self):
+    for part in self.parts:
+        set_up(2, part)
+
+
+def has_parts_set_themselves(self):
+    for part in self.parts:
+        part.prepare()
+
+
+def lapses_before_the_parts(self):
+    if self.parts:
+        raise ValueError
+    sets_parts(self)
+
+
+def cart(hook):
+    return hooked(hook, "Cart", [("parts", list[Part])])
+
+
+@pytest.mark.parametrize("hook", [sets_parts, has_a_helper_set_parts, has_parts_set_themselves])
+def test_an_attribute_may_be_set_on_an_object_further_in(hook):
+    old, new = cart(lambda self: None), cart(hook)
+    assert [part.double for part in replayed(old, old([Part(1), Part(2)]), new).parts] == [2, 4]
+    value = new([Part(1)])
+    value.parts.append(Part(2))
+    assert [*map(vars, replayed(new, value, new).parts)] == [{"x": 1, "double": 2}, {"x": 2}]
+
+
+def test_such_a_hook_blocks_if_it_cannot_run():
+    old = cart(lambda self: None)
+    with pytest.raises(BadValue, match=r"'double'.*cannot run"):
+        replayed(old, old([Part(1)]), cart(lapses_before_the_parts))

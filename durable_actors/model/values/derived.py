@@ -78,6 +78,10 @@ class Deriving(RecordShape):
     def _derived(self) -> list[str]:  # type: ignore[override]
         return sorted(hooks.assigned(self._cls).difference(self._fields, self._private))
 
+    @cached_property
+    def _indirect(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(sorted(hooks.indirect(self._cls)))
+
     def _run_hook(self, plan: Layout, state: State) -> Any:
         """Make an object in the way that lets its class derive what is not stored."""
         raise NotImplementedError
@@ -191,7 +195,7 @@ class Deriving(RecordShape):
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
-        is_behind = plan.lacks or (walk.grown and self._has_hooks)
+        is_behind = plan.lacks or plan.hints or (walk.grown and self._has_hooks)
         if is_behind and not walk.skips_hooks and (made := self._catch_up(plan, state, walk)):
             [value], walk.has_validated = made, True
         elif plan.header.is_partial and not walk.skips_hooks:
@@ -231,7 +235,7 @@ class Deriving(RecordShape):
         lacks = [name for name in plan.lacks if name not in stored]
         defaults = {name: state[name] for name in lacks if name in state}
         inner = _grown_within(stored, walk.grown) if walk.grown else {}
-        if not (lacks or inner):
+        if not (lacks or inner or plan.hints):
             return []
         outcome = None
         if not any(type(state.get(name)) is Derived for name in self._fields):
@@ -243,6 +247,9 @@ class Deriving(RecordShape):
             for name in (*lacks, *theirs):
                 if name in self._written or name in at_stake:
                     raise self._behind(name, "its hook cannot run on what is stored")
+            if words := ", ".join(map(repr, plan.hints[:5])):
+                problem = f"a hook of {self.name} may now set {words}, and it cannot run"
+                raise Misfit(f"{problem} on what is stored", "Make what is new a property")
             return []
         remake, held, made, spoilt, varies = outcome
         # In a part that the hooks reshape, there is no telling what they set.
@@ -256,7 +263,7 @@ class Deriving(RecordShape):
             raise self._rejected(error) from None
         if walk.is_replay:  # otherwise the result is stored, or is only read
             again = _flat(self._state(value)[0])
-            new = [name for name in held if name in made or (inner and name in stored)]
+            new = [name for name in held if name in made or name in stored]
             varying = [name for name in new if _differ(held[name], again.get(name))]
             if varying or varies:
                 name = next((name for name in varying if name in made), made[0])
@@ -268,6 +275,8 @@ class Deriving(RecordShape):
     ) -> _Outcome | None:
         """By the first way that keeps what is stored, or else by the first that runs at all."""
         first, known = None, {*stored, *plan.header.unset, *plan.linked}
+        # A hook that has changed may also have put something new on an object further in.
+        old = plan.header.indirect if plan.hints or plan.lacks else None
         for remake in self._remakes(plan):
             try:
                 value, varies = hooks.watch(partial(remake, copy.deepcopy(stored)))
@@ -278,7 +287,7 @@ class Deriving(RecordShape):
             made = [n for n in gained if n not in defaults or _differ(held[n], defaults[n])]
             spoilt: list[str] = []
             for name, part in stored.items():
-                for _, new in divergences(part, held.get(name, Derived), inner):
+                for _, new in divergences(part, held.get(name, Derived), inner, old):
                     (made if new else spoilt).append(new or name)
             outcome = _Outcome(remake, held, made, spoilt, varies)
             if not spoilt:

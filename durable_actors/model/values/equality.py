@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -78,8 +78,13 @@ def divergence(a: Any, b: Any) -> str | None:
     return next((path for path, _ in divergences(a, b, {})), None)
 
 
-def divergences(a: Any, b: Any, grown: Grown) -> Iterator[tuple[str, str]]:
-    """Each `divergence`, with the name of the new attribute that it lies in, if it does."""
+def divergences(
+    a: Any, b: Any, grown: Grown, old: Container[str] | None = None
+) -> Iterator[tuple[str, str]]:
+    """Each `divergence`, with the name of the new attribute that it lies in, if it does.
+
+    With `old`, any attribute that only `b` has is new too, unless it is one of those.
+    """
     pending, seen = [(a, b, "", "")], set()
     while pending:
         a, b, path, new = pending.pop()
@@ -90,7 +95,9 @@ def divergences(a: Any, b: Any, grown: Grown) -> Iterator[tuple[str, str]]:
         elif is_record(a):
             seen.add((id(a), id(b)))  # links may form a cycle
             ours, theirs = attributes_of(a), attributes_of(b)
-            gained = grown[id(a)][1] if id(a) in grown else ()
+            gained = grown[id(a)][1] if id(a) in grown else []
+            if old is not None:
+                gained = gained + [n for n in theirs if n not in ours and n not in old]
             for name in (*ours, *(n for n in gained if n in theirs and n not in ours)):
                 within = f"{path}.{name}", new or (name if name in gained else "")
                 if name in ours and name in theirs:

@@ -10,7 +10,7 @@ import contextvars
 import dis
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
@@ -21,9 +21,15 @@ from types import CodeType, FrameType, FunctionType, MemberDescriptorType, Modul
 from typing import Any
 
 _PADDING = ("EXTENDED_ARG", "PUSH_NULL")
+_SETTERS = ("setattr", "__setattr__")
+#: Code that uses one of these can set an attribute whose name it does not spell out.
+_REFLECTION = (*_SETTERS, "vars", "__dict__", "__pydantic_private__", "__pydantic_extra__")
 _LIBRARIES = ("pydantic", "pydantic_core", "durable_actors", "dataclasses", "logging", "typing")
+_RECORD_MARKS = ("__dataclass_fields__", "__pydantic_fields__")
 #: A hook may call into a large library, which is read only this far.
 _MOST_HELPERS = 200
+#: A larger container is taken for data, and not for a list of names.
+_MOST_WORDS = 50
 _CLOCKS = (
     "time",
     "ctime",
@@ -45,6 +51,10 @@ def names_used_by(method: object) -> tuple[str, ...]:
     return code.co_names if (code := _code_of(method)) else ()
 
 
+def _package(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__", "")).partition(".")[0]
+
+
 def _functions(member: object) -> Iterator[FunctionType]:
     """The application's functions in a method, a property or a decorated function."""
     if type(member) is property:
@@ -52,8 +62,8 @@ def _functions(member: object) -> Iterator[FunctionType]:
     elif type(member) in (classmethod, staticmethod):
         yield from _functions(member.__func__)  # type: ignore[attr-defined]
     elif type(member) is FunctionType:
-        home = member.__globals__.get("__name__", "").partition(".")[0]
-        if home not in _LIBRARIES and not member.__code__.co_qualname.startswith("__create_fn__"):
+        is_generated = member.__code__.co_qualname.startswith("__create_fn__")
+        if _package(member) not in _LIBRARIES and not is_generated:
             yield member
         yield from _functions(vars(member).get("__wrapped__"))
 
@@ -90,6 +100,24 @@ def _helpers(function: FunctionType) -> Iterator[FunctionType]:
             yield from (part for name in names for part in _methods(each, name))  # type: ignore[arg-type]
 
 
+def _methods_of_others(function: FunctionType) -> Iterator[FunctionType]:
+    """Those that it may call on an object of a dataclass or a model that its module has."""
+    names = [name for name in _names(function) if not name.startswith("__")]
+    for each in list(function.__globals__.values()):
+        if issubclass(type(each), type) and any(mark in vars(each) for mark in _RECORD_MARKS):
+            yield from (part for name in names for part in _methods(each, name))
+
+
+def _is_beside(helper: FunctionType, caller: FunctionType) -> bool:
+    """Whether it belongs to the same application, and so changes only with that."""
+    is_installed = "-packages" in helper.__code__.co_filename or _is_standard(helper)
+    return _package(helper) == _package(caller) or not is_installed
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+
+
 def _loads(step: dis.Instruction, variables: tuple[str, ...]) -> bool:
     """From Python 3.13 on, one instruction may load two variables. This is about the last."""
     name = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
@@ -98,19 +126,18 @@ def _loads(step: dis.Instruction, variables: tuple[str, ...]) -> bool:
 
 def _hands_on(code: CodeType, variables: tuple[str, ...]) -> bool:
     """Whether it does more with one of those than to return it or use its attributes."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
     keeps = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "RETURN_VALUE")
     return any(
         (_loads(step, variables) and after.opname not in keeps)
         or (step.opname.count("LOAD_FAST") == 2 and step.argval[0] in variables)
-        for step, after in pairwise(steps)
+        for step, after in pairwise(_steps(code))
     )
 
 
 def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...]]:
     """The hooks and what they call, each with its parameters that may be the object.
 
-    A helper that is not handed the object is among them only if `is_wide`.
+    The application's helpers that are not handed the object are among them only if `is_wide`.
     """
     found: dict[FunctionType, tuple[str, ...]] = {}
     decorators = getattr(cls, "__pydantic_decorators__", None)
@@ -124,8 +151,13 @@ def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...
         code, used = function.__code__, _names(function)
         own = found[function] = code.co_varnames[:count]
         pending += ((each, 1) for name in used for each in _methods(cls, name, "super" in used))
-        if helpers < _MOST_HELPERS and (is_wide or any(_hands_on(c, own) for c in _codes(code))):
-            called = [each for each in dict.fromkeys(_helpers(function)) if each not in found]
+        if is_wide:
+            called = [*_helpers(function), *_methods_of_others(function)]
+            called = [each for each in called if _is_beside(each, function)]
+        else:
+            called = [*_helpers(function)] if any(_hands_on(c, own) for c in _codes(code)) else []
+        if helpers < _MOST_HELPERS:
+            called = [each for each in dict.fromkeys(called) if each not in found]
             pending += ((each, max(each.__code__.co_argcount, 1)) for each in called)
             helpers += len(called)
     return found
@@ -141,12 +173,20 @@ def used(cls: type) -> set[str]:
 
 def written(cls: type) -> set[str]:
     """The names that they assign on any object, or spell as a key of a dict or as a keyword is."""
+    functions = _hooks(cls) | _hooks(cls, True)
+    codes = [code for function in functions for code in _codes(function.__code__)]
+    stored = {step.argval for code in codes for step in _steps(code) if step.opname == "STORE_ATTR"}
+    return stored | _words(each for code in codes for each in code.co_consts)
+
+
+def _words(constants: Iterable[Any]) -> set[str]:
+    """The texts among them, or in them, that could be a name or a part of one."""
     found: list[object] = []
-    for code in (code for function in _hooks(cls, True) for code in _codes(function.__code__)):
-        found += (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
-        for constant in code.co_consts:
-            found += constant if type(constant) in (tuple, frozenset) else [constant]
-    return {name for name in found if type(name) is str}
+    for each in constants:
+        is_group = type(each) in (tuple, list, set, frozenset, dict) and len(each) <= _MOST_WORDS
+        found += each if is_group else [each]
+        found += each.values() if is_group and type(each) is dict else ()
+    return {each for each in found if type(each) is str and each.isidentifier()}
 
 
 def validates_default(cls: Any, name: str) -> bool:
@@ -167,15 +207,56 @@ def validates_default(cls: Any, name: str) -> bool:
 
 def assigned(cls: type) -> set[str]:
     """The attributes that they may give an object, as far as their names are spelled out."""
-    found, setters = set(), ("setattr", "__setattr__")
-    for function, own in _hooks(cls).items():
-        for code in _codes(function.__code__):
-            steps = [s for s in dis.get_instructions(code) if s.opname not in _PADDING]
-            for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
-                is_call = before.argval in setters and after.opname == "LOAD_CONST"
-                if _loads(step, own) and (after.opname == "STORE_ATTR" or is_call):
-                    found.add(after.argval)
+    found = (name for each in _hooks(cls).items() for name, is_own in _writes(*each) if is_own)
     return {name for name in found if _is_held(getattr_static(cls, name, None))}
+
+
+def indirect(cls: type) -> set[str]:
+    """What stands for their other writes. A new word here means that they may set something new.
+
+    For an attribute of another object, that is its name. If a name is computed or goes through
+    `__dict__`, it is every word that the name could be made of.
+    """
+    handed, found = _hooks(cls), set[str]()
+    functions = [each for each in handed | _hooks(cls, True) if not _is_standard(each)]
+    for function in functions:
+        found.update(
+            name for name, is_own in _writes(function, handed.get(function, ())) if not is_own
+        )
+    for function in functions if found.intersection(_REFLECTION) else ():
+        found |= _words(each for code in _codes(function.__code__) for each in code.co_consts)
+        # Such names are often listed in a constant of the module or the class.
+        for name in filter(str.isupper, _names(function)):
+            found |= _words([function.__globals__.get(name), getattr_static(cls, name, None)])
+    return found
+
+
+def _is_standard(function: FunctionType) -> bool:
+    return _package(function) in sys.stdlib_module_names
+
+
+def _writes(function: FunctionType, own: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
+    """Each name that it sets or way of `_REFLECTION`, and whether that is an attribute of `own`."""
+    for code in _codes(function.__code__):
+        steps = _steps(code)
+        for index, step in enumerate(steps):
+            if step.opname == "STORE_ATTR":
+                yield step.argval, _loads(steps[index - 1], own)
+            elif step.opname.startswith("LOAD_") and step.argval in _REFLECTION:
+                is_own = step.argval in _SETTERS and _loads(steps[index + 1], own)
+                name = _text_argument(steps[index + 2 :]) if is_own else ""
+                yield name or step.argval, bool(name)
+
+
+def _text_argument(steps: list[dis.Instruction]) -> str:
+    """The text that the steps begin with, unless they go on to make another of it."""
+    if steps[0].opname != "LOAD_CONST" or steps[1].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return ""
+    depth = 0
+    for step in steps[1:]:
+        if (depth := depth + dis.stack_effect(step.opcode, step.arg)) <= 0:
+            return "" if step.opname in ("BINARY_OP", "BUILD_STRING") else str(steps[0].argval)
+    return ""
 
 
 def _is_held(declared: object) -> bool:

@@ -69,6 +69,8 @@ class Layout:
         self.gained: list[str] = []
         #: The same, if it has a hook that may have a say in that.
         self.lacks: list[str] = []
+        #: The words of `hooks.indirect` that are new, for which the hooks have to be tried too.
+        self.hints: list[str] = []
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
         self._uses = 0
@@ -93,6 +95,8 @@ class RecordShape(Shape):
     _extra: Shape = ANY
     #: Attributes that are not declared, and that a hook may set.
     _derived: Collection[str] = ()
+    #: See `hooks.indirect`.
+    _indirect: tuple[str, ...] = ()
 
     def __init__(
         self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
@@ -310,7 +314,9 @@ class RecordShape(Shape):
         also_set = tuple(n for n in sorted(given or ()) if n in hidden or wire.LINKED + n in hidden)
         own = tuple(name for name in hidden if name in self._private or name in self._derived)
         header = wire.Header(kind.__name__, fields, tuple(unset), tuple(hidden))
-        header = replace(header, is_root=self.is_root, also_set=also_set, own=own)
+        header = replace(
+            header, is_root=self.is_root, also_set=also_set, own=own, indirect=self._indirect
+        )
         plan = Layout(header, kind, [self._shape(name) for name in (*fields, *hidden)])
         return self._compile(plan, None if given is None else set(given))
 
@@ -341,7 +347,8 @@ class RecordShape(Shape):
         plan.gained = gained
         if gained and self._has_hook_for(gained):
             plan.lacks = gained
-        is_general = plan.changes or plan.lacks or header.is_partial
+        plan.hints = [word for word in self._indirect if word not in header.indirect]
+        is_general = plan.changes or plan.lacks or plan.hints or header.is_partial
         return plan if is_general else self._compile(plan, plan.given)
 
     def _is_left_to_hook(self, name: str) -> bool:

@@ -51,6 +51,8 @@ class Header(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     also_set: tuple[str, ...] = ()
     #: Hidden attributes that the class declared or derived, as against those that were put on it.
     own: tuple[str, ...] = ()
+    #: What the class's hooks set in other ways than by name on the object; see `hooks.py`.
+    indirect: tuple[str, ...] = ()
 
 
 _CONTAINERS: dict[int, type] = {TUPLE: tuple, SET: set, FROZENSET: frozenset, PAIRS: dict}
