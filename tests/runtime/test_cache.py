@@ -187,6 +187,18 @@ def test_values_that_are_much_larger_in_memory_than_packed_are_weighed_so(open_e
     assert 5 * MB < engine.status().cache.count * really < 12 * MB
 
 
+def test_one_measurement_corrects_the_guesses_of_its_whole_turn(open_engine):
+    @workflow
+    async def keeper(ctx: Context, readings: list[dict[str, float]]) -> None:
+        await ctx.receive("never")
+
+    engine = open_engine(keeper, cache_memory=8 * MB)
+    readings = [{"t": 1_000 + n, "v": n / 7} for n in range(2_000)]
+    engine.start_many([keeper(readings) for _ in range(40)])
+    really = sum(sys.getsizeof(each) + sum(map(sys.getsizeof, each.values())) for each in readings)
+    assert engine.status().cache.count * really < 12 * MB
+
+
 def test_a_few_slow_replays_count_as_thrashing(open_engine, monkeypatch):
     monkeypatch.setattr(thrashing, "LEAST_SECONDS", 0)
     engine = open_engine(sensor, cache_size=0)

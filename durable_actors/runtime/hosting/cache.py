@@ -184,8 +184,11 @@ class Cache:
         actor = self._heavier.popitem()[1]
         actor.measure()
         actor.measured = actor.weigh()
+        was_far_too_low = actor.measured > 1.25 * actor.weight
         self.used += actor.measured - actor.weight
         actor.weight = actor.measured
+        for other in list(self._heavier.values()) if was_far_too_low else ():
+            self._reweigh(other, other.weigh())  # by the ratio that this has taught
 
     def _shrink(
         self,
