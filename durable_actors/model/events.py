@@ -23,11 +23,14 @@ from durable_actors.model.actors.changes import ActorSnapshot, Changes, MethodCa
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.labels import Tag
 from durable_actors.model.options import NO_OPTIONS, Options
-from durable_actors.model.payloads.fields import Payload, UserText
+from durable_actors.model.payloads.fields import EngineBytes, Payload, UserText
 
 #: Each entry has the version that wrote it, and each run the `rules` that it began under. What
 #: differs under version 1 is listed in `docs/store-format.md`.
 VERSION = 2
+
+#: In place of a signal's `expected`, once it has been set aside. No later deploy is to blame then.
+NEVER_FITTED = b"-"
 
 Headers = dict[str, str] | None
 Ending = Literal["completed", "failed", "cancelled", "terminated", "continued"]
@@ -62,6 +65,8 @@ class Created(_Event, tag=0):
     #: Goes into the ids of its children, so that those do not give away arguments that a codec
     #: hides. With None, as in format 1, its calls are known by their positions.
     salt: bytes | None = None
+    #: A digest of the classes of the workflow's parameters, when the arguments arrived.
+    expected: EngineBytes = b""
     #: If `workflow` names an async method: its actor.
     actor: ActorSnapshot | None = None
 
@@ -102,6 +107,8 @@ class SignalReceived(_Event, tag=6):
     name: str
     value: Payload
     headers: Headers = None
+    #: A digest of the type that the workflow expected when it arrived, if that was known.
+    expected: EngineBytes = b""
 
 
 class CancelRequested(_Event, tag=7):
@@ -136,6 +143,10 @@ class SignalRead(_Event, tag=11):
     signal: int = 0
     value: Payload = b""
     headers: Headers = None
+    expected: EngineBytes = b""
+
+    def as_received(self) -> SignalReceived:
+        return SignalReceived(self.name, self.value, self.headers, self.expected)
 
 
 # Commands. `line` is the source line that issued one, as "file.py:12".
@@ -156,6 +167,8 @@ class ActivityScheduled(_Event, tag=20):
     occurrence: int = 0
     #: See `ids.py`. It is empty if the arguments are in their canonical form, and so give it.
     digest: bytes = b""
+    #: It was called through a declaration, whose classes need not be those of the worker.
+    is_declared: bool = False
 
 
 class ChildScheduled(_Event, tag=21):

@@ -8,7 +8,7 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
@@ -69,6 +69,8 @@ class Layout:
         self.gained: list[str] = []
         #: The same, if it has a hook that may have a say in that.
         self.lacks: list[str] = []
+        #: The words of `hooks.indirect` that are new, for which the hooks have to be tried too.
+        self.hints: list[str] = []
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
         self._uses = 0
@@ -93,6 +95,8 @@ class RecordShape(Shape):
     _extra: Shape = ANY
     #: Attributes that are not declared, and that a hook may set.
     _derived: Collection[str] = ()
+    #: See `hooks.indirect`.
+    _indirect: tuple[str, ...] = ()
 
     def __init__(
         self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
@@ -189,8 +193,12 @@ class RecordShape(Shape):
                     walk.grown[id(value)] = value, plan.gained
                 return value
             except Misfit as misfit:
-                if plan or not (walk.is_first and self._extends(wire.read_header(tree[0].data))):
-                    misfit.is_outdated = self._succeeds(wire.read_header(tree[0].data))
+                header, may_be_foreign = (
+                    wire.read_header(tree[0].data),
+                    walk.is_first and not walk.is_own,
+                )
+                if plan or not (may_be_foreign and self._extends(header)):
+                    misfit.is_outdated = self._succeeds(header)
                     raise
             tree = wire.unmarked(tree)
         walk.has_validated = True
@@ -210,6 +218,11 @@ class RecordShape(Shape):
         """Whether that is another class, such as a client's own, whose fields ours all has."""
         is_other = header.name != self.name and self.name not in header.rivals
         return is_other and self.can_hold(header.fields)
+
+    def outline(self) -> tuple[object, Sequence[Shape]]:
+        fields = sorted(self._fields.items())
+        names = [(name, field.required, field.default is None) for name, field in fields]
+        return (self.name, names), [field.shape for _, field in fields]
 
     def marks(self) -> set[str]:
         return {self.name}
@@ -301,7 +314,9 @@ class RecordShape(Shape):
         also_set = tuple(n for n in sorted(given or ()) if n in hidden or wire.LINKED + n in hidden)
         own = tuple(name for name in hidden if name in self._private or name in self._derived)
         header = wire.Header(kind.__name__, fields, tuple(unset), tuple(hidden))
-        header = replace(header, is_root=self.is_root, also_set=also_set, own=own)
+        header = replace(
+            header, is_root=self.is_root, also_set=also_set, own=own, indirect=self._indirect
+        )
         plan = Layout(header, kind, [self._shape(name) for name in (*fields, *hidden)])
         return self._compile(plan, None if given is None else set(given))
 
@@ -332,7 +347,8 @@ class RecordShape(Shape):
         plan.gained = gained
         if gained and self._has_hook_for(gained):
             plan.lacks = gained
-        is_general = plan.changes or plan.lacks or header.is_partial
+        plan.hints = [word for word in self._indirect if word not in header.indirect]
+        is_general = plan.changes or plan.lacks or plan.hints or header.is_partial
         return plan if is_general else self._compile(plan, plan.given)
 
     def _is_left_to_hook(self, name: str) -> bool:

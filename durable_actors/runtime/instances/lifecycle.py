@@ -79,6 +79,7 @@ def open_run(instance: Instance, created: Created) -> None:
     )
     if known is not None and created.attempt == 1:
         created.defaults = known.parameters.defaults or None
+        created.expected = created.expected or known.parameters.digest
     if instance.services.settings.interceptors:
         interceptors.run_opening(instance, created)
     instance.run_state = RunState(created, elapsed)

@@ -79,6 +79,7 @@ class Machine:
     __slots__ = (
         "_arguments",
         "_closing",
+        "_expected",
         "_registered",
         "_root",
         "_run",
@@ -124,7 +125,8 @@ class Machine:
             known, rows = registry.actors[actor.actor], rows or NoRows(max_value_size)
             self._registered.draft, self._run.dropped = Draft(known, actor, rows, self._run), []
         self._arguments, self.defaults = created.arguments, created.defaults
-        self._starter = Starter(self._run, registry, created.last_signal)
+        self._expected = created.expected
+        self._starter = Starter(self._run, registry, definition, created.last_signal)
         self._root: Branch | None = None
         self._closing: Closing | None = None
         # Each run has its own context variables, so none leak between instances.
@@ -144,10 +146,6 @@ class Machine:
         self.bytes_seen += len(value) + run.bytes_sent + _STEP_BYTES
         self.bytes_sent, run.bytes_sent = run.bytes_sent, 0
         return outputs
-
-    def note_new_signals(self, first: int) -> None:
-        """Those from this number on arrived under today's code, so no deploy has spoilt them."""
-        self._starter.mailbox.first_new = first
 
     def query(self, name: str, arguments: bytes) -> bytes | Failure:
         """The packed answer, or how the handler failed. An unknown name raises `NotFound`."""
@@ -307,7 +305,7 @@ class Machine:
         elif isinstance(event, events.Started):
             self._start()
         elif isinstance(event, events.SignalReceived):
-            self._starter.mailbox.add(event.name, event.value)
+            self._starter.mailbox.add(event.name, event.value, event.expected)
         elif isinstance(event, events.SignalQueued):
             self._starter.mailbox.add(event.name, None)
         elif isinstance(event, events.SignalRead):
@@ -364,7 +362,8 @@ class Machine:
     def _unpack_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         parameters = self.definition.parameters
         try:
-            args, kwargs = deliver(self._run, 0, parameters, self._arguments, "an argument")
+            is_own = self._expected not in (b"", parameters.digest)
+            args, kwargs = deliver(self._run, 0, parameters, self._arguments, "an argument", is_own)
             if self.defaults and self.defaults != parameters.defaults:
                 return parameters.with_defaults(args, kwargs, self.defaults)
             return args, kwargs
