@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -112,7 +111,8 @@ class ActorOperations:
             request = asked.ReadActor(NOBODY, ticket(), method_call(call), None, homes)
         else:
             request = asked.AskActor([method_call(call)], _key(key), None, homes)
-        result: R = _result_of(call, registry, (yield from _outcome(request, limit)))
+        data = yield from _outcome(request, limit, self._channel.ticks)
+        result: R = _result_of(call, registry, data)
         return result
 
     @operation
@@ -131,7 +131,7 @@ class ActorOperations:
         for call in calls:
             check_atomic(method_of(call, "atomic"))
         request = asked.AskActor([*map(method_call, calls)], _key(key), None, homes, True)
-        results = _decode_results((yield from _outcome(request, limit)))
+        results = _decode_results((yield from _outcome(request, limit, self._channel.ticks)))
         if len(results) != len(calls):
             raise BadValue(f"the key {key!r} was used for an atomic of {len(results)} calls")
         return [_result_of(call, registry, data) for call, data in zip(calls, results, strict=True)]
@@ -177,8 +177,10 @@ class ActorOperations:
             request = replace(request, start=page.next)
 
 
-def _outcome(request: asked.AskActor | asked.ReadActor, limit: float | None) -> Steps[bytes]:
-    ends = None if limit is None else time.monotonic() + limit
+def _outcome(
+    request: asked.AskActor | asked.ReadActor, limit: float | None, ticks: Callable[[], float]
+) -> Steps[bytes]:
+    ends = None if limit is None else ticks() + limit
     result: MethodResult | None = yield from ask_within(request, limit)
     key = None
     while result is not None and result.wait is not None and isinstance(request, asked.AskActor):
@@ -187,7 +189,7 @@ def _outcome(request: asked.AskActor | asked.ReadActor, limit: float | None) -> 
         actors = list(dict.fromkeys((call.actor, call.id) for call in request.calls))
         is_kept = request.key is not None
         wait = asked.AwaitAnswer(result.wait, ticket(), actors, key, is_kept, request.is_atomic)
-        result = yield from ask_within(wait, ends and max(ends - time.monotonic(), 0))
+        result = yield from ask_within(wait, ends and max(ends - ticks(), 0))
     if result is not None and result.failure is None:
         return result.value
     call = request.call if isinstance(request, asked.ReadActor) else request.calls[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
+import time
 from collections import deque
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -51,6 +52,10 @@ class BaseChannel:
         self.registry = registry
         self._interceptors = interceptors
         self._instance_id: str | None = None
+
+    def ticks(self) -> float:
+        """The clock by which a timeout that spans several requests runs."""
+        return time.monotonic()
 
     def about(self, instance_id: str) -> Self:
         """A channel that tells its interceptors which instance its requests are for."""

@@ -62,6 +62,11 @@ class ActorLine(Hosted):
         assert line is not None
         return line
 
+    @property
+    def steps(self) -> int:
+        """How many methods have been let run in this turn."""
+        return self._steps
+
     def run(self) -> None:
         inbox, handlers = self.inbox, self._handlers
         while inbox:

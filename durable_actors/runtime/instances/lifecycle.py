@@ -357,6 +357,8 @@ def _end(instance: Instance, run_state: RunState, closed: Closed) -> None:
     if record.schedule is not None:
         services.outbox.post(ScheduledRunEnded(record.schedule, instance.number))
     if record.method is not None:
+        for audit in services.method_auditors:
+            audit(instance.number)
         commands.report_end(instance, run_state, closed)
     elif record.parent is not None:
         if not (closed.is_imposed and _is_gone_for_good(instance, record.parent)):

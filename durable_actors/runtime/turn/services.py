@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
@@ -73,6 +73,9 @@ class Services:
     ratios: dict[str, float]
     #: The numbers of the live actors that are called by id.
     numbers: dict[Address, int]
+    #: Each is given the number of an async method's instance as that closes. It is the last moment
+    #: at which the method can be replayed, since its actor's rows are about to change.
+    method_auditors: list[Callable[[int], None]] = field(default_factory=list)
 
     def new_machine(self, record: Record, created: Created) -> Machine:
         method, size = record.method, self.settings.max_value_size
