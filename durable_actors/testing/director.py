@@ -8,20 +8,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import math
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from durable_actors.model import requests
+from durable_actors.model import actor_requests, requests
+from durable_actors.model.actors.changes import Address
 from durable_actors.model.errors import Refused
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request
 from durable_actors.model.settings import Settings
+from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.tables.actors.records import ActorRecord
 from durable_actors.testing import explanations
 from durable_actors.testing.attempts import close_event_loop
 from durable_actors.testing.clock import VirtualClock
@@ -35,6 +40,8 @@ from durable_actors.workflow.run import refuse_in_workflow
 
 #: What is due this soon counts as due now, because the runtime gives zero delays a microsecond.
 SLACK = 4e-4
+#: One turn may run thousands of methods. Towards `max_turns`, this many count as a turn.
+METHODS_PER_TURN = 10
 #: Every commit is synced, which is free in memory.
 _MEMORY = "/dev/shm"
 
@@ -53,10 +60,12 @@ class Director:
         self.injector = injector
         self.calls: Calls = {}
         self._settings = settings
-        self._clock = clock
+        self.clock = clock
         self._random = random
         self._max_turns = max_turns
         self._checker = Checker()
+        #: What was last seen of each actor, to tell whether it has taken a step.
+        self._records: dict[Address, ActorRecord] = {}
         #: The requests under way and their answers: the test's, and perhaps an activity's.
         self._asked: list[tuple[Request[Any], list[object]]] = []
         self._is_closed = self._is_in_activity = self._has_stepped = False
@@ -100,6 +109,7 @@ class Director:
 
     def restart(self, registry: MockedRegistry, downtime: float) -> None:
         self._check_caller()
+        self._turn()  # or the time since the last turn would be downtime
         self.registry = registry
         self._reopen(downtime)
         self._run(0)
@@ -118,8 +128,10 @@ class Director:
             raise Refused("an activity cannot advance, restart or close a VirtualEngine")
 
     def _open(self) -> None:
-        clock, registry = self._clock, self.registry
+        clock, registry = self.clock, self.registry
         self._stage = Stage(self._path, clock, registry, self._settings, self._random)
+        cache = self._stage.loop.cache
+        cache.services.method_auditors.append(partial(self._checker.check_ended_method, cache))
         self._worker = InlineWorker(
             self._stage, clock, registry, self.injector, self.calls, self._event_loop
         )
@@ -130,7 +142,7 @@ class Director:
     def _reopen(self, downtime: float) -> None:
         self._stage.loop.commit(is_last=True)  # or time since the last write would be downtime
         self._stage.crash()
-        self._clock.advance(downtime)
+        self.clock.advance(downtime)
         self._open()
 
     def _run(
@@ -139,7 +151,7 @@ class Director:
         is_done: Callable[[], bool] = lambda: False,
         request: Request[Any] | None = None,
     ) -> None:
-        clock, turns = self._clock, 0
+        clock, turns = self.clock, 0
         end = clock.ticks() + length
         while not is_done():
             wait = min(self._stage.time_to_wait(), self._worker.time_to_wait())
@@ -155,7 +167,9 @@ class Director:
                 raise Stuck(self._explain(problem, request))
             clock.advance(wait)
             self._work()
-            self._turn()
+            # A lost result would be a further fault of its activity, which has a limit on those.
+            self._turn(may_be_lost=not (self._stage.queues.reports or self._worker.is_taking_time))
+            turns += self._stage.methods_run // METHODS_PER_TURN
             if self._has_stepped and not self._worker.is_taking_time:
                 self._has_stepped = False
                 if self.injector.wants_restart():
@@ -168,12 +182,25 @@ class Director:
         finally:
             self._is_in_activity = False
 
-    def _turn(self) -> None:
-        self._stage.turn(lambda: self.injector.excuse(self._stage), self._check)
+    def _turn(self, may_be_lost: bool = False) -> None:
+        if not self._stage.turn(partial(self._may_commit, may_be_lost), self._check):
+            self._stage.crash()
+            self._open()
         if not self._is_in_activity:  # where it would only fail the attempt
             self._checker.raise_findings()
 
+    def _may_commit(self, may_be_lost: bool) -> bool:
+        stage = self._stage
+        self.injector.excuse(stage)
+        actors = list(stage.loop.cache.touched(LiveActor)) if stage.methods_run else []
+        return not (may_be_lost and actors and self.injector.loses_commit(actors))
+
     def _check(self) -> None:
+        for actor in self._stage.loop.cache.touched(LiveActor):
+            record = copy.copy(actor.record) if actor.exists else None
+            self._has_stepped |= self._records.pop(actor.address, None) != record
+            if record is not None:
+                self._records[actor.address] = record
         for instance in self._stage.loop.cache.touched(Instance):
             self._has_stepped |= self._checker.check(instance)
 
@@ -184,13 +211,21 @@ class Director:
             self._turn()
 
     def _explain(self, problem: str, request: Request[Any] | None) -> str:
-        loop = self._stage.loop
-        if isinstance(request, requests.Addressed):
-            number = request.number
+        cache = self._stage.loop.cache
+        subjects: Sequence[int | Address]
+        if isinstance(request, actor_requests.AwaitAnswer):
+            subjects = request.actors
+        elif isinstance(request, actor_requests.ReadActorStream):
+            subjects = [(request.actor, request.id)]
+        elif isinstance(request, requests.Addressed):
+            subjects = [request.number]
         else:
-            busy = (
-                number for number, actor in loop.cache.live.items() if actor.residency() == "busy"
-            )
-            number = next(busy, 0) or next(iter(loop.cache.live), 0)
-        waits = f": {explanations.waits(loop.services, number)}" if number else ""
-        return f"{problem}, at {self._clock.now:%Y-%m-%d %H:%M:%S} of virtual time{waits}"
+            live = [each for each in cache.live.values() if isinstance(each, Instance | LiveActor)]
+            found = next(filter(_is_busy, live), next(iter(live), None))
+            subjects = [] if found is None else [getattr(found, "address", found.number)]
+        waits = f": {explanations.waits(cache.services, subjects)}" if subjects else ""
+        return f"{problem}, at {self.clock.now:%Y-%m-%d %H:%M:%S} of virtual time{waits}"
+
+
+def _is_busy(hosted: Instance | LiveActor) -> bool:
+    return hosted.record.busy if isinstance(hosted, LiveActor) else hosted.residency() == "busy"

@@ -34,6 +34,9 @@ MAX_TURNS = 20_000
 class _VirtualAsker(Channel):
     connection: Director
 
+    def ticks(self) -> float:
+        return self.connection.clock.ticks()
+
     def ask_within(self, request: Request[T], timeout: float | None) -> T | None:
         answers: list[Any] = []
         with self._around(request):

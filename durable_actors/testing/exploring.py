@@ -17,6 +17,7 @@ from durable_actors.testing.engine import MAX_TURNS, START, VirtualEngine
 from durable_actors.testing.errors import InjectedFault
 from durable_actors.testing.faults import NO_FAULTS, Faults
 from durable_actors.testing.mocks import Mocks
+from durable_actors.workflow.actors.classes import is_actor_class
 from durable_actors.workflow.definitions import Definition
 
 
@@ -35,7 +36,7 @@ def explore(
 ) -> None:
     """Run `scenario(engine)` under each of `seeds` seeds, or under the one `seed`.
 
-    If it raises, the seed, the faults and the histories are printed, and the error passes on.
+    If it raises, the seed, faults, histories and actors are printed, and the error passes on.
     `fresh` makes new state for each seed. It is then the scenario's second argument, and `code`
     and `mocks` may be functions of it.
 
@@ -72,7 +73,7 @@ def explore(
 
 
 def _given(thing: Any, state: tuple[object, ...], name: str) -> Any:
-    if not callable(thing) or isinstance(thing, Definition):
+    if not callable(thing) or isinstance(thing, Definition) or is_actor_class(thing):
         return thing
     if not state:
         raise TypeError(f"{name} is a function, so give fresh= to make its argument")
@@ -86,6 +87,7 @@ def _report(engine: VirtualEngine) -> Iterator[str]:
     yield from (f"  {line}" for line in injector.log)
     try:
         yield from explanations.histories(engine)
+        yield from explanations.actors(engine)
     except DurableError as error:  # it must not hide the scenario's own
         yield f"The histories cannot be read: {error}"
 

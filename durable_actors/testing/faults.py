@@ -15,6 +15,7 @@ from random import Random
 from durable_actors.model.errors import BadValue
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, seconds
+from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances import activities
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.rows import PendingActivity
@@ -43,17 +44,20 @@ class Faults:
     final_failures: float = 0.0
     #: Each attempt takes up to this much longer, so that it may time out or lose a race.
     delay: Duration = 0
+    #: That a crash comes after methods of actors have run and before their commit, so that they
+    #: run again.
+    lost_commits: float = 0.25
 
     def __post_init__(self) -> None:
         seconds(self.delay, "the delay")
-        for name in ("restarts", "duplicates", "failures", "final_failures"):
+        for name in ("restarts", "duplicates", "failures", "final_failures", "lost_commits"):
             chance = getattr(self, name)
             is_chance = isinstance(chance, int | float) and 0 <= chance <= 1
             if not is_chance and (name, chance) != ("restarts", None):
                 raise BadValue(f"{name} must be a chance from 0 to 1, not {chance!r}")
 
 
-NO_FAULTS = Faults(restarts=0, duplicates=0, failures=0, reorder=False)
+NO_FAULTS = Faults(restarts=0, duplicates=0, failures=0, reorder=False, lost_commits=0)
 
 
 class Injector:
@@ -65,6 +69,8 @@ class Injector:
         self._random = Random(f"faults {seed}")
         self._usual_restarts = (1.0, 0.3, 0.0)[seed % 3]
         self._steps = 0
+        #: Turns in which methods ran, and how many of the last were lost in a row.
+        self._method_turns = self._lost_in_a_row = 0
         #: By run id and call: faults so far, and attempts that they used up.
         self._suffered: Counter[tuple[str, int]] = Counter()
         self._owed: Counter[tuple[str, int]] = Counter()
@@ -76,6 +82,17 @@ class Injector:
         wanted = self._happens(chance * min(1, DENSE_STEPS / self._steps) ** 2)
         self.restarts += wanted
         return wanted
+
+    def loses_commit(self, actors: list[LiveActor]) -> bool:
+        """Asked before the commit of a turn in which these actors have run methods."""
+        self._method_turns += 1
+        chance = self.faults.lost_commits * min(1, DENSE_STEPS / self._method_turns) ** 2
+        is_lost = self._lost_in_a_row < FAULTS_PER_CALL and self._happens(chance)
+        self._lost_in_a_row = self._lost_in_a_row + 1 if is_lost else 0
+        if is_lost:
+            more = f" and {len(actors) - 1:,} more" if len(actors) > 1 else ""
+            self.log.append(f"{actors[0]}{more}: a commit was lost, so its methods ran again")
+        return is_lost
 
     def choose(self, unstarted: list[bytes]) -> list[bytes]:
         """The tasks to run before the next turn."""

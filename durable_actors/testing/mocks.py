@@ -14,6 +14,7 @@ from typing import Any
 from durable_actors.model.errors import BadValue
 from durable_actors.model.failures.failure import ActivityFailed
 from durable_actors.model.limits import check_name
+from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.decorators import Activity, Workflow
 from durable_actors.workflow.definitions import Definition, with_function
 from durable_actors.workflow.machine import Context
@@ -55,6 +56,12 @@ class MockedRegistry(Registry):
 
     def _originals(self, target: object) -> list[Activity[..., Any] | Workflow[..., Any]]:
         name = name_of(target)
+        is_method = name in self.methods and name not in self.activities | self.workflows
+        if is_method or isinstance(target, Method):
+            raise BadValue(
+                f"{name!r} is a method of an actor, which cannot be mocked; mock its activities, "
+                "or put another class with the same name= in the code"
+            )
         activities = [self.activities[name]] if name in self.activities else []
         workflows = [found for found in self._versions.values() if found.name == name]
         if isinstance(target, Activity):

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from durable_actors.model.actors.changes import Changes, RowChanges
 from durable_actors.model.errors import BadValue, Blocked, CodecFailed
-from durable_actors.model.events import Closed, Created, Entry
+from durable_actors.model.events import Closed, Created, Entry, Input, Output
 from durable_actors.model.exports import Export
 from durable_actors.model.info import Status
 from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import AskQuery, AskUpdate
+from durable_actors.model.values import same
+from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.testing import purity
 from durable_actors.testing.errors import Nondeterministic
 from durable_actors.workflow import replay as replaying
+from durable_actors.workflow.actors.classes import ActorType
 from durable_actors.workflow.machine import Drift, Machine
 from durable_actors.workflow.registry import Registry
 
@@ -26,6 +30,7 @@ from durable_actors.workflow.registry import Registry
 EVERY_UNTIL = 100
 #: The limit that the exporting engine had is not known, and its values have passed it.
 _ANY_SIZE = 2**62
+_UNTOUCHED = RowChanges(0, {})
 
 
 def replay(
@@ -42,7 +47,9 @@ def replay(
         kind = type(exported).__name__
         raise BadValue(f"replay takes what handle.export() returns, or a path, not a {kind}")
     export = Export.decode(exported)
-    if reason := _drift(Registry(code), export.id, export.entries, _ANY_SIZE, compare_result):
+    registry = Registry(code)
+    build = partial(Machine, registry, export.id, max_value_size=_ANY_SIZE)
+    if reason := _drift(build, registry, export.entries, compare_result):
         raise Blocked(f"instance {export.id!r} would be blocked: {reason}")
 
 
@@ -51,19 +58,59 @@ def _is_json(text: str) -> bool:
 
 
 def _drift(
-    registry: Registry, instance_id: str, history: list[Entry], size: int, compare_result: bool
+    build: Callable[[Created], Machine],
+    registry: Registry,
+    history: list[Entry],
+    compare_result: bool,
 ) -> str | None:
     created, machine = history[0].events[0], None
     assert isinstance(created, Created)
+    changes: list[Changes] = []
+
+    def step(event: Input, wall: float) -> list[Output]:
+        assert machine is not None
+        outputs = machine.step(event, wall)
+        changes.extend(each.changes for each in outputs if type(each) is Closed and each.changes)
+        return outputs
+
     try:
-        machine = Machine(registry, instance_id, created, size)
-        replaying.replay(machine, history, compare_result=compare_result)
+        machine = build(created)
+        replaying.replay(machine, history, step, compare_result)
     except Drift as drift:
         return str(drift)
     finally:
         if machine is not None:
             machine.dispose()
+    last = history[-1].events[-1]
+    if compare_result and created.actor and changes and isinstance(last, Closed) and last.changes:
+        known, began = registry.actors[created.actor.actor], created.actor.state
+        ours, recorded = changes[-1], last.changes
+        is_same = same(machine.definition.result, ours.result, recorded.result)
+        if what := next(
+            _differences(known, began, ours, recorded), "" if is_same else "its result"
+        ):
+            return f"the method at {machine.definition.line} now ends with another value of {what}"
     return None
+
+
+def _differences(
+    known: ActorType, began: dict[str, bytes], ours: Changes, recorded: Changes
+) -> Iterator[str]:
+    """Names what two replays of an async method would have left differently in its actor."""
+    for name, declared in known.fields.items():
+        before = began.get(name, declared.default)
+        if not same(declared.shape, *(each.state.get(name, before) for each in (ours, recorded))):
+            yield declared.label
+    for name, table in known.tables.items():
+        a, b = ((each.tables or {}).get(name, _UNTOUCHED).rows for each in (ours, recorded))
+        if a.keys() != b.keys() or not all(same(table.values, a[k] or b"", b[k] or b"") for k in a):
+            yield table.label
+    alarms = (
+        {name: alarm and alarm.call.name for name, alarm in (each.alarms or {}).items()}
+        for each in (ours, recorded)
+    )
+    if next(alarms) != next(alarms):
+        yield "its alarms"
 
 
 @dataclass
@@ -102,6 +149,8 @@ class Checker:
         is_asked, progress.is_asked = progress.is_asked, False
         if instance.state is State.PURGED:
             return False
+        if record.method is not None and run_state is None:
+            return False  # its rows may have changed since `check_ended_method` looked at it
         if (progress.run, progress.entries) == (record.run, entries):
             if is_asked and record.status is not Status.BLOCKED:
                 self._look_at(instance, [record.run])
@@ -116,6 +165,14 @@ class Checker:
             runs.append(record.run)
         self._look_at(instance, runs)
         return True
+
+    def check_ended_method(self, cache: Cache, number: int) -> None:
+        instance = cache.get(Instance, number)
+        assert instance is not None
+        record, progress = instance.record, self._progress.setdefault(number, _Progress())
+        runs = list(range(max(progress.run, record.oldest_run), record.run + 1))
+        progress.run, progress.entries = record.run, None
+        self._look_at(instance, runs)
 
     def _look_at(self, instance: Instance, runs: list[int]) -> None:
         progress = self._progress[instance.number]
@@ -138,20 +195,17 @@ class Checker:
                 history = encoding.fetched(services.settings.codec, history)
             except CodecFailed:
                 return False  # what cannot be read says nothing of the code
-        size = services.max_plain_size
+        build = partial(services.new_machine, instance.record)
         if asked := self._progress[instance.number].asked.get(run):
             created = history[0].events[0]
             assert isinstance(created, Created)
-            build = partial(Machine, services.registry, instance.record.id, created, size)
-            if (found := purity.culprit(build, history, asked)) is not None:
+            if (found := purity.culprit(partial(build, created), history, asked)) is not None:
                 self._found.append(
                     f"{found} of {instance} changes the workflow's state, which a replay would not "
                     "repeat. Have it only read, and make changes in a signal or update handler"
                 )
                 return True
-        if reason := _drift(
-            services.registry, instance.record.id, history, size, compare_result=True
-        ):
+        if reason := _drift(build, services.registry, history, compare_result=True):
             # The code cannot have changed, so the machine's advice on that would mislead.
             fact = reason.partition(". Restore ")[0]
             self._found.append(

@@ -11,8 +11,10 @@ from random import Random
 from durable_actors.hosts import service
 from durable_actors.model.ports import Clock
 from durable_actors.model.settings import Settings
+from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.loop.loop import LONGEST_WAIT, Loop
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
+from durable_actors.runtime.tables.rows import Meta
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.store.store import Store
 from durable_actors.testing.queues import Queues
@@ -38,18 +40,35 @@ class Stage:
         self.settings = self.loop.services.settings
         self._turned_at = clock.ticks()
         self._rate_opens_in = math.inf
+        #: How many methods of actors the latest turn has run.
+        self.methods_run = 0
 
-    def turn(self, before_commit: Callable[[], None], after_commit: Callable[[], None]) -> None:
-        """Drain, step, commit, act. Both callbacks find the turn's actors in `touched`."""
+    def turn(self, may_commit: Callable[[], bool], after_commit: Callable[[], None]) -> bool:
+        """Drain, step, commit, act. Both callbacks find the turn's actors in `touched`.
+
+        Returns False if `may_commit` has. The turn is then lost, and the stage can only crash.
+        """
         loop, self._turned_at = self.loop, self._clock.ticks()
         loop.drain()
         loop.step()
-        before_commit()
+        self.methods_run = sum(line.steps for line in loop.cache.touched(ActorLine))
+        if not may_commit():
+            self._keep_only_the_time()
+            return False
         if loop.commit():
             after_commit()
             loop.act()
         opens_in = self.queues.time_to_wait()
         self._rate_opens_in = math.inf if opens_in is None else opens_in
+        return True
+
+    def _keep_only_the_time(self) -> None:
+        """A fault takes no time, so that since the last write must not turn into downtime."""
+        services = self.loop.services
+        self.store.rollback()
+        services.tables.roll_back()
+        services.tables.put_meta(Meta(services.batch.now, self.loop.cache.last_number))
+        self.store.commit()
 
     def time_to_wait(self) -> float:
         """How long until a turn has something to do, which may be for ever."""
