@@ -9,6 +9,7 @@ from typing import Any, Self
 from durable_actors.client import payloads
 from durable_actors.client.channels import Channel
 from durable_actors.client.instances import Instances
+from durable_actors.hosts.stored_actors import StoredActors
 from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
 from durable_actors.model.payloads import encoding
@@ -89,6 +90,10 @@ class Reader(Instances):
         for schedule in self._tables.schedules():
             fetched = encoding.fetched(self._codec, schedule) if self._codec else schedule
             yield fetched.id, fetched.workflow, fetched.arguments
+
+    def stored_actors(self) -> StoredActors:
+        """The state, rows and messages of actors as they are stored, which `check` tries."""
+        return StoredActors(self._tables)
 
     def _open(self) -> Iterator[tuple[int, Record]]:
         return listing.candidates(self._tables, ListInstances([s for s in Status if s.is_open]))

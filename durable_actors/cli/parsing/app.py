@@ -1,4 +1,4 @@
-"""Loads APP: the module or file that holds a user's workflows and activities."""
+"""Loads APP: the module or file that holds a user's workflows, activities and actors."""
 
 from __future__ import annotations
 
@@ -50,8 +50,8 @@ class App:
             raise BadApp(f"in {name}: {error}") from None
 
     @property
-    def code(self) -> list[Definition]:
-        return list(self.registry.definitions)
+    def code(self) -> list[object]:
+        return [*self.registry.definitions, *(each.cls for each in self.registry.actors.values())]
 
     def workflow(self, name: str) -> Workflow[..., Any]:
         known = self.registry.workflows
