@@ -220,7 +220,9 @@ class HistoryEvent(msgspec.Struct, frozen=True):
 
     @property
     def value(self) -> Any:
-        """The result or signal value as plain data, or None."""
+        """The result or signal value as plain data, or None. An atomic has a list of results."""
+        if self.kind == "atomic_completed" and self.packed_value is not None:
+            return list(map(ANY.unpack, msgspec.msgpack.decode(self.packed_value)))
         return None if self.packed_value is None else ANY.unpack(self.packed_value)
 
     @property
