@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from enum import IntEnum
 from typing import NamedTuple
@@ -52,6 +52,7 @@ EXPECTED = (errors.DurableError, click.ClickException, Interrupted, OSError)
 
 _CODES: dict[type[BaseException], Code] = {
     failure.WorkflowFailed: Code.FAILED,
+    failure.ActorFailed: Code.FAILED,
     failure.QueryFailed: Code.FAILED,
     failure.UpdateFailed: Code.FAILED,
     StillOpen: Code.STILL_OPEN,
@@ -97,3 +98,8 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     word = typed.casefold()
     close = get_close_matches(word, names, 1) or [name for name in names if name.startswith(word)]
     return f"; did you mean {names[close[0]]!r}?" if close and word else ""
+
+
+def choices(typed: str, known: Collection[str]) -> str:
+    """Like `suggestion`, but it also lists all the names."""
+    return f" (it has {', '.join(sorted(known)) or 'none'}){suggestion(typed, known)}"

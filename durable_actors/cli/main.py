@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from durable_actors.cli import exits
+from durable_actors.cli.commands.actors import actor
 from durable_actors.cli.commands.administration import pause, redrive, resume, retry
 from durable_actors.cli.commands.bundle import bundle
 from durable_actors.cli.commands.check import check
@@ -39,6 +40,7 @@ _SECTIONS = {
     "Run": (run, start, schedule, serve, worker),
     "Look": (status, list_instances, show, history, runs, result, stream, export, ui),
     "Talk to an instance": (send, query, update),
+    "Actors": (actor,),
     "Step in": (pause, resume, retry, redrive, cancel, terminate, purge),
     "Deploy": (check, workers, key, bundle, completion.completion),
     "Look after the store": (verify, backup, restore, compact, salvage),
@@ -48,7 +50,7 @@ _SECTIONS = {
 @click.group(cls=Sections, sections=_SECTIONS)
 @click.version_option(package_name="durable-actors", message="%(prog)s %(version)s")
 def commands() -> None:
-    """Run durable workflows, and look into their store. Options follow the command."""
+    """Run durable workflows and actors, and look into their store. Options follow the command."""
 
 
 def main() -> NoReturn:

@@ -17,11 +17,12 @@ import click
 from durable_actors import links
 from durable_actors.cli.exits import suggestion
 from durable_actors.client.remote import Client
+from durable_actors.hosts.engine import Engine
 from durable_actors.hosts.offline import Offline
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.errors import NotFound, Refused, StoreLocked, Unreachable
 from durable_actors.model.payloads.codec import Codec
-from durable_actors.model.settings import GivenSettings
+from durable_actors.model.settings import EngineSettings, GivenSettings
 from durable_actors.store.folder import is_store, require_store
 from durable_broker import addresses
 
@@ -34,7 +35,7 @@ REMOTE_PATIENCE = 10.0
 
 _WITHOUT_APP_OPTION = frozenset(
     {"run", "start", "schedule create", "serve", "worker", "check"}
-    | {"key add", "key list", "key revoke", "compact"}
+    | {"key add", "key list", "key revoke", "compact", "actor ask", "actor tell"}
 )
 
 
@@ -107,6 +108,12 @@ class Place:
 
         with once_unlocked(reach) as source:
             yield source
+
+    def engine(self, code: Iterable[object], settings: EngineSettings) -> Client | Engine:
+        """The running engine if there is one, and else one of our own."""
+        return once_unlocked(
+            lambda: self.running(settings.get("codec")) or Engine(self.store, code, **settings)
+        )
 
     def command(self, name: str, *arguments: str) -> str:
         """A command about the same engine, to paste into a shell."""

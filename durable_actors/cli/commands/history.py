@@ -23,6 +23,12 @@ from durable_actors.model.info import HistoryEvent, RunInfo
 _HEADER = ("TIME", "CALL", "EVENT", "NAME", "LINE", "DETAIL")
 #: For rows that are printed before the later ones are known.
 _WIDTHS = (23, 4, 18, 16, 16, 0)
+#: In place of a value, for the events that have none.
+_MEANINGS = {
+    "lock_completed": "granted",
+    "lock_cancel_requested": "given up",
+    "tell_completed": "accepted",
+}
 
 
 @engine_command()
@@ -109,10 +115,11 @@ def _row(event: HistoryEvent) -> tuple[str, ...]:
 
 def _details(event: HistoryEvent) -> Iterator[str]:
     if arguments := event.arguments:
-        yield from map(phrases.value, arguments[0])
-        yield from (f"{name}={phrases.value(value)}" for name, value in arguments[1].items())
+        yield from phrases.arguments(*arguments)
     if event.failure:
         yield str(event.failure)
+    elif event.kind in _MEANINGS:
+        yield _MEANINGS[event.kind]
     elif event.packed_value is not None:
         yield phrases.value(event.value)
     if event.detail:

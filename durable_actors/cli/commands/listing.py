@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import sys
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
@@ -14,7 +12,7 @@ from durable_actors.cli.parsing.filters import Filter, filter_options
 from durable_actors.cli.parsing.options import engine_command
 from durable_actors.cli.place import Place
 from durable_actors.cli.rendering import phrases
-from durable_actors.cli.rendering.output import Output, say
+from durable_actors.cli.rendering.output import Output, read_ahead, say
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.info import Info
 
@@ -35,7 +33,7 @@ def list_instances(output: Output, place: Place, matching: Filter, limit: int | 
         if output.as_json:
             document = list(infos)
         elif isinstance(reader, Reader):
-            rows = _read_ahead(iter(rows))
+            rows = read_ahead(rows)
         else:
             return _print_table(output, rows, hint)
     # A pager can hold the output up for days, and an open store's freed pages are not reused.
@@ -48,13 +46,6 @@ def list_instances(output: Output, place: Place, matching: Filter, limit: int | 
 def _print_table(output: Output, rows: Iterable[Sequence[str]], hint: str) -> None:
     if not output.table(("ID", "WORKFLOW", "STATUS", "CREATED", "DETAIL"), rows):
         say(f"No instances{hint}")
-
-
-def _read_ahead(rows: Iterator[Sequence[str]]) -> Iterator[Sequence[str]]:
-    """Take all the rows now. They are kept compressed, since there may be millions."""
-    batches = iter(lambda: list(islice(rows, 1000)), [])
-    packed = [zlib.compress(json.dumps(batch).encode(), 1) for batch in batches]
-    return (row for batch in packed for row in json.loads(zlib.decompress(batch)))
 
 
 def _row(info: Info) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 import click
 
@@ -11,11 +10,10 @@ from durable_actors.cli.exits import StillOpen
 from durable_actors.cli.lookup import find
 from durable_actors.cli.parsing.options import engine_command, id_argument, timeout_option
 from durable_actors.cli.place import Place
-from durable_actors.cli.rendering import phrases
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.cli.rendering.progress import Progress
 from durable_actors.hosts.reader import Reader
-from durable_actors.model.errors import DurableError, StreamTrimmed, Unreachable
+from durable_actors.model.errors import DurableError, Unreachable
 from durable_actors.model.info import Status
 
 
@@ -53,19 +51,6 @@ def stream(output: Output, place: Place, instance_id: str, name: str, start: int
     """Print what an instance publishes, until it ends."""
     with place.reader() as source:
         handle = find(source, instance_id)
-        values = _advising(handle.stream(name, start))
-        if output.as_json:
-            output.array(values)
-        else:
-            for value in values:
-                output.line(phrases.text(value))
-                output.flush()
+        output.stream(handle.stream(name, start))
         if isinstance(source, Reader) and handle.info().status.is_open:
             say("That is all so far: the instance is open, and no engine is running.")
-
-
-def _advising(values: Iterator[object]) -> Iterator[object]:
-    try:
-        yield from values
-    except StreamTrimmed as error:
-        raise StreamTrimmed(f"{error}, with --start {error.first}", error.first) from None

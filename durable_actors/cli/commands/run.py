@@ -13,7 +13,7 @@ from durable_actors.cli.parsing.app import App
 from durable_actors.cli.parsing.arguments import TakesArguments, call_of
 from durable_actors.cli.parsing.cluster import Cluster, cluster_options
 from durable_actors.cli.parsing.options import app_argument, engine_command
-from durable_actors.cli.place import Place, once_unlocked
+from durable_actors.cli.place import Place
 from durable_actors.cli.processes import interrupts
 from durable_actors.cli.rendering.output import Output, say, show_logs
 from durable_actors.cli.rendering.progress import Progress
@@ -33,8 +33,7 @@ from durable_actors.model.info import Info, Status
 from durable_actors.model.limits import check_name, check_size
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec
-from durable_actors.model.queues import EVERY
-from durable_actors.model.settings import EngineSettings, Settings
+from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY
 from durable_actors.store.folder import is_store
 from durable_actors.workflow.calls import Call
@@ -143,7 +142,7 @@ def _run_on(
     instance_id: str | None,
     refusal: BadValue | None,
 ) -> None:
-    with cluster.open(app.code, **_own_settings(app)) as engine:
+    with cluster.open(app.code, **app.own_settings) as engine:
         earlier = _earlier_on(engine, call, instance_id)
         handle = _start(engine, call, earlier.id if earlier else instance_id, earlier, refusal)
         output.subject = {"id": handle.id, "workflow": call.name}
@@ -155,20 +154,8 @@ def _run_on(
             raise Interrupted(stop.signal, parting) from None
 
 
-def _own_settings(app: App) -> EngineSettings:
-    """`run` is to see an instance through alone, so it serves every queue unless APP says not."""
-    return {"queues": EVERY, **app.settings}
-
-
 def _reach(place: Place, app: App) -> Client | Engine:
-    """The running engine if there is one, and else our own."""
-
-    def reach() -> Client | Engine:
-        return place.running(app.settings.get("codec")) or Engine(
-            place.store, app.code, **_own_settings(app)
-        )
-
-    engine = once_unlocked(reach)
+    engine = place.engine(app.code, app.own_settings)
     if isinstance(engine, Client):
         say(f"Using the running engine at {place}, with the code that it has loaded.")
     return engine

@@ -10,7 +10,7 @@ from durable_actors.cli.place import Place
 from durable_actors.cli.rendering import advice, documents, phrases
 from durable_actors.cli.rendering.output import Output
 from durable_actors.hosts.reader import Reader
-from durable_actors.model.failures.failure import Failure, WorkflowFailed
+from durable_actors.model.failures.failure import WorkflowFailed
 from durable_actors.model.info import Info, Status, Wait
 
 _MAX_WAITS = 20
@@ -35,7 +35,7 @@ def show(output: Output, place: Place, instance_id: str) -> None:
     for label, text in _facts(info, result):
         output.line(f"{label:<13}{text}")
     retried = (wait.last_failure for wait in info.waiting_on if wait.last_failure)
-    _tracebacks(output, failure or next(retried, None))
+    output.tracebacks(failure or next(retried, None))
     for step in advice.steps(info, place, has_engine=not isinstance(reader, Reader)):
         output.line()
         output.line(step.why)
@@ -94,12 +94,3 @@ def _wait(wait: Wait) -> Iterator[tuple[str, str]]:
         yield "  Attempt", f"{wait.attempt} is due at {phrases.relative(wait.next_attempt)}"
     elif wait.attempt and wait.attempt > 1:
         yield "  Attempt", str(wait.attempt)
-
-
-def _tracebacks(output: Output, failure: Failure | None) -> None:
-    heading = "Failure"
-    while failure is not None:
-        output.line()
-        output.line(f"{heading}: {failure}")
-        output.lines(failure.traceback)
-        heading, failure = "Caused by", failure.cause

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from durable_actors.cli.parsing.options import engine_command
 from durable_actors.cli.place import Place
-from durable_actors.cli.rendering import documents
+from durable_actors.cli.rendering import documents, phrases
 from durable_actors.cli.rendering.output import Output
 from durable_actors.model.info import EngineStatus, QueueInfo, Status
 
 
 @engine_command()
 def status(output: Output, place: Place) -> None:
-    """Show the engine, its queues, and how many instances there are."""
+    """Show the engine, its queues, and how many instances and actors there are."""
     with place.reader() as reader:
         found = reader.status()
     if output.as_json:
@@ -39,9 +39,15 @@ def _facts(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
     )
     counts = [f"{count:,} {status}" for status, count in found.instances.items() if count]
     yield "Instances", ", ".join(counts) or "none"
+    if classes := found.actors.values():
+        actors = sum(each.count for each in classes)
+        blocked = sum(each.blocked for each in classes)
+        failed = phrases.counted(sum(each.failed_messages for each in classes), "failed message")
+        yield "Actors", f"{actors:,} in all, {blocked:,} blocked, {failed}"
     if found.is_running:
         if (cache := found.cache) is not None:
-            used = f"{cache.count:,} instances in {_size(cache.bytes)} of {_size(cache.max_bytes)}"
+            kinds = "instances and actors" if found.actors else "instances"
+            used = f"{cache.count:,} {kinds} in {_size(cache.bytes)} of {_size(cache.max_bytes)}"
             yield "Cache", f"{used}{', TOO SMALL: raise cache_memory' * cache.is_thrashing}"
         states = Counter(worker.state for worker in found.workers)
         yield "Workers", ", ".join(f"{n:,} {state}" for state, n in states.items()) or "none"
@@ -60,6 +66,11 @@ def _troubles(found: EngineStatus, place: Place) -> Iterator[tuple[str, str]]:
         yield "Some activities have no worker:", place.command("worker", "APP")
     if found.instances.get(Status.BLOCKED):
         yield "Blocked instances need you:", place.command("list --status blocked")
+    for name, counts in found.actors.items():
+        if counts.blocked:
+            yield "Blocked actors need you:", place.command("actor list --status blocked", name)
+        if counts.failed_messages:
+            yield "Failed messages are kept:", place.command("actor list --failed", name)
 
 
 def _row(queue: QueueInfo) -> tuple[str, ...]:

@@ -14,9 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-from durable_actors.cli.exits import BadApp, suggestion
+from durable_actors.cli.exits import BadApp, choices, suggestion
 from durable_actors.model.errors import BadValue, NotFound
-from durable_actors.model.settings import GivenSettings, Settings
+from durable_actors.model.queues import EVERY
+from durable_actors.model.settings import EngineSettings, GivenSettings, Settings
+from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.decorators import Workflow
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.registry import Registry
@@ -53,6 +55,11 @@ class App:
     def code(self) -> list[object]:
         return [*self.registry.definitions, *(each.cls for each in self.registry.actors.values())]
 
+    @property
+    def own_settings(self) -> EngineSettings:
+        """An engine that is to see a call through alone serves every queue, unless APP says not."""
+        return {"queues": EVERY, **self.settings}
+
     def workflow(self, name: str) -> Workflow[..., Any]:
         known = self.registry.workflows
         if name in known:
@@ -60,9 +67,20 @@ class App:
         listed = f"; it has {', '.join(sorted(known)) or 'none'}"
         if name in self.registry.activities:
             hint = f", only an activity of that name{listed}"
+        elif name.partition(".")[0] in self.registry.actors:
+            hint = f"; an actor is called with `actor ask` or `actor tell`{listed}"
         else:
             hint = suggestion(name, known) or listed
         raise NotFound(f"{self.name} has no workflow {name!r}{hint}")
+
+    def method(self, actor: str, name: str) -> Method[..., Any]:
+        classes = self.registry.actors
+        if actor not in classes:
+            raise NotFound(f"{self.name} has no actor class {actor!r}{choices(actor, classes)}")
+        methods = classes[actor].methods
+        if name not in methods:
+            raise NotFound(f"{classes[actor]} has no method {name!r}{choices(name, methods)}")
+        return methods[name]
 
 
 def _import(name: str) -> ModuleType:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 import click
@@ -11,6 +12,7 @@ from click.shell_completion import CompletionItem, get_completion_class, shell_c
 
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.errors import DurableError
+from durable_actors.workflow.actors.classes import Actor
 
 _PROGRAM, _VARIABLE = "durable-actors", "_DURABLE_ACTORS_COMPLETE"
 _CANDIDATES = 500
@@ -50,13 +52,36 @@ def folders(context: click.Context, parameter: click.Parameter, typed: str) -> l
 
 
 def ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    """The newest ids, from the store alone: a key press must not wait for a network."""
+    """The newest."""
+    return _stored(context, typed, lambda reader: (info.id for info in reader.instances()))
+
+
+def classes(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return _stored(context, typed, lambda reader: reader.status().actors)
+
+
+def actor_ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    name = context.params.get("name") or ""
+    return _stored(context, typed, lambda reader: (info.id for info in reader.actors(name, typed)))
+
+
+def tables(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    name, actor_id = (context.params.get(each) or "" for each in ("name", "actor_id"))
+    return _stored(
+        context, typed, lambda reader: reader.actor(Actor.named(name).at(actor_id)).info().rows
+    )
+
+
+def _stored(
+    context: click.Context, typed: str, find: Callable[[Reader], Iterable[str]]
+) -> list[str]:
+    """From the store alone: a key press must not wait for a network, or run the user's code."""
     if context.params.get("address"):
         return []
     try:
         with Reader(context.params.get("store") or "state") as reader:
-            recent = [info.id for info in islice(reader.instances(), _CANDIDATES)]
+            found = list(islice(find(reader), _CANDIDATES))
     except (DurableError, OSError):
         return []
     # Bash puts a completion on the line unquoted, where an id could be a command.
-    return [each for each in recent if each.startswith(typed) and shlex.quote(each) == each]
+    return [each for each in found if each.startswith(typed) and shlex.quote(each) == each]

@@ -38,6 +38,13 @@ class Suggesting(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name = args[0]
         if name not in self.commands and not ctx.resilient_parsing:
+            if (
+                name in getattr(self.commands.get("actor"), "commands", ())
+                and name not in _SYNONYMS
+            ):
+                raise click.UsageError(
+                    f"there is no command {name!r}; did you mean 'actor {name}'?"
+                )
             meant = _SYNONYMS[name] if _SYNONYMS.get(name) in self.commands else name
             hint = suggestion(meant, self.commands) or f"; `{ctx.command_path} --help` lists them"
             raise click.UsageError(f"there is no command {name!r}{hint}")

@@ -11,9 +11,12 @@ from typing import NamedTuple
 
 from durable_actors.cli.place import Place
 from durable_actors.model.info import Info, Status, Wait
+from durable_actors.model.labels import ACTOR_TAG
 
 _MAX_STEPS = 5
-_QUEUE = re.compile(r" on the queue ('(?:[^'\\]|\\.)*'|\"[^\"]*\")")
+_QUOTED = r"('(?:[^'\\]|\\.)*'|\"[^\"]*\")"
+_QUEUE = re.compile(f" on the queue {_QUOTED}")
+_ACTOR = re.compile(f"actor (.+?) {_QUOTED}")
 
 
 class Remedy(NamedTuple):
@@ -37,6 +40,10 @@ def steps(info: Info, place: Place, has_engine: bool) -> list[Remedy]:
 
 
 def _steps(info: Info, place: Place, has_engine: bool) -> Iterator[Remedy]:
+    if not info.status.is_open and not info.parent_id and (actor := _actor_of(info)):
+        why = "This ran a method. If its message is kept, it is redriven by way of its actor:"
+        yield Remedy(why, (place.command("actor show", *actor),))
+        return
     # The tag stays on a redriven instance until its undos have succeeded.
     if info.has_undos_left and not info.status.is_open:
         why = "Once the cause is fixed, run the undos that did not succeed again:"
@@ -49,8 +56,7 @@ def _steps(info: Info, place: Place, has_engine: bool) -> Iterator[Remedy]:
     if not info.status.is_open:
         return
     if not has_engine:
-        why = "No engine answers at this store, so nothing moves until one runs:"
-        yield Remedy(why, (place.command("serve", "APP"),))
+        yield no_engine(place)
     if info.status is Status.BLOCKED:
         yield from _blocked(info, place)
     if info.is_paused:
@@ -60,18 +66,33 @@ def _steps(info: Info, place: Place, has_engine: bool) -> Iterator[Remedy]:
             yield from _waiting(info, wait, place)
 
 
+def no_engine(place: Place) -> Remedy:
+    why = "No engine answers at this store, so nothing moves until one runs:"
+    return Remedy(why, (place.command("serve", "APP"),))
+
+
+def fix_the_code(place: Place) -> Remedy:
+    why = (
+        "The engine cannot run it, for the reason above. Nothing is lost: fix the code or the "
+        "setting, test the fix, and restart the engine, which tries it again:"
+    )
+    return Remedy(why, (_on_host(place, "check", "APP"),))
+
+
 def _blocked(info: Info, place: Place) -> Iterator[Remedy]:
     if info.reason.startswith("its history cannot be read"):
         why = "The store is damaged. See how far, then restore a backup or use `salvage`:"
         yield Remedy(why, (_on_host(place, "verify"),))
     else:
-        why = (
-            "The engine cannot run it, for the reason above. Nothing is lost: fix the code or the "
-            "setting, test the fix, and restart the engine, which tries it again:"
-        )
-        yield Remedy(why, (_on_host(place, "check", "APP"),))
+        yield fix_the_code(place)
         yield Remedy("To try it again without a restart:", (place.command("resume", info.id),))
     yield Remedy("To give it up, with no cleanup:", (place.command("terminate", info.id),))
+
+
+def _actor_of(info: Info) -> tuple[str, str] | None:
+    """The actor whose async method an instance runs."""
+    name, tag = info.workflow.rpartition(".")[0], str(info.tags.get(ACTOR_TAG, ""))
+    return (name, tag.removeprefix(f"{name}/")) if tag.startswith(f"{name}/") else None
 
 
 def _on_host(place: Place, name: str, *arguments: str) -> str:
@@ -103,6 +124,10 @@ def _waiting(info: Info, wait: Wait, place: Place) -> Iterator[Remedy]:
     elif wait.kind == "child":
         child = ast.literal_eval(wait.detail.removeprefix("instance "))
         yield Remedy("See what its child waits for:", (place.command("show", child),))
+    elif wait.kind in ("actor", "lock"):
+        actors = ((name, ast.literal_eval(id)) for name, id in _ACTOR.findall(wait.detail))
+        commands = tuple(place.command("actor show", *actor) for actor in actors)
+        yield Remedy("See who holds what it waits for:", commands)
     elif wait.kind == "condition":
         why = "A signal or an update may make its condition true. See what it has had:"
         yield Remedy(why, (place.command("history", info.id),))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import io
+import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TextIO
+from typing import Any, TextIO
 
 from durable_actors.cli.rendering import documents, phrases
+from durable_actors.model.errors import StreamTrimmed
+from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import printable
 
 #: Columns are sized by this many rows, so that a long table starts to print at once.
@@ -57,6 +61,25 @@ class Output:
                 self._stream.write("]\n")
         self.document([])
 
+    def stream(self, values: Iterable[object]) -> None:
+        """Print the items of a stream as they come, one to a line."""
+        try:
+            if self.as_json:
+                return self.array(values)
+            for value in values:
+                self.line(phrases.text(value))
+                self.flush()
+        except StreamTrimmed as error:
+            raise StreamTrimmed(f"{error}, with --start {error.first}", error.first) from None
+
+    def tracebacks(self, failure: Failure | None) -> None:
+        heading = "Failure"
+        while failure is not None:
+            self.line()
+            self.line(f"{heading}: {failure}")
+            self.lines(failure.traceback)
+            heading, failure = "Caused by", failure.cause
+
     def report(self, news: str, **document: object) -> None:
         """Say what a command has changed."""
         say(news)
@@ -87,6 +110,17 @@ class Output:
 
     def flush(self) -> None:
         self._stream.flush()
+
+
+def read_ahead(items: Iterable[object]) -> Iterator[Any]:
+    """Take all the items now, as JSON has them, so that their store can be closed.
+
+    They are kept compressed, since there may be millions.
+    """
+    rest = iter(items)
+    batches = iter(lambda: list(islice(rest, 1000)), [])
+    packed = [zlib.compress(documents.encode(batch).encode(), 1) for batch in batches]
+    return (item for batch in packed for item in json.loads(zlib.decompress(batch)))
 
 
 def say(text: str) -> None:

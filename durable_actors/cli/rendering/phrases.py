@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 
 from durable_actors.cli.rendering import documents
@@ -58,8 +59,16 @@ def brief(text: str) -> str:
     return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
 
 
+def arguments(positional: Iterable[object], keywords: Mapping[str, object]) -> Iterator[str]:
+    yield from map(value, positional)
+    yield from (f"{name}={value(data)}" for name, data in keywords.items())
+
+
 def subject(wait: Wait) -> str:
-    return f"a {wait.kind}" if wait.kind in ("timer", "condition") else f"{wait.kind} {wait.name!r}"
+    if wait.kind == "actor":
+        return "an atomic" if wait.name == "atomic" else f"method {wait.name!r}"
+    is_nameless = wait.kind in ("timer", "condition", "lock")
+    return f"a {wait.kind}" if is_nameless else f"{wait.kind} {wait.name!r}"
 
 
 def wait(wait: Wait) -> str:

@@ -22,7 +22,7 @@ _INTERVAL = 0.25
 #: Describing a wide fan-out is work for the engine. It gets this many times as long for its own.
 _RESTRAINT = 50
 _MAX_ANNOUNCED = 100
-_IDLE = ("start", "timer", "signal", "condition")
+_IDLE = ("start", "timer", "signal", "condition", "lock")
 
 
 class Progress:
