@@ -85,8 +85,10 @@ class Attempt(msgspec.Struct, eq=False):
         if self.clash:
             raise WorkerUnfit(self.clash)
         task, parameters = self.task, self.activity.parameters
-        walk = Walk(is_first=True, is_own=task.is_own)
-        walk.is_typed, walk.may_be_old = task.is_typed and task.rules > 1, task.rules == 1
+        if task.rules == 1:
+            walk = Walk(is_first=True, may_be_old=True)
+        else:
+            walk = Walk(True, task.is_own, False, task.is_typed)
         try:
             arguments = parameters.unpack(data := task.validated or task.arguments, "", walk)
         except BadValue as error:

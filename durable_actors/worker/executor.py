@@ -17,7 +17,6 @@ An attempt that the `ResultBudget` holds back is *parked*, and submitted again w
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections import deque
 from collections.abc import Awaitable, Iterator
@@ -34,6 +33,7 @@ from durable_actors.model.errors import CodecFailed, TaskCancelled
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
+from durable_actors.model.values.wire import ATOMS
 from durable_actors.worker import blobs, lanes, stops
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.blobs import BlobTransfers
@@ -190,7 +190,8 @@ class Executor:
                 return None
             result = self._begin(attempt)
             self.last_progress = now = monotonic()
-            if hasattr(result, "__await__") and inspect.isawaitable(result):
+            # Not `hasattr`, which a pydantic model takes microseconds to deny.
+            if type(result) not in ATOMS and isinstance(result, Awaitable):
                 self._lanes.move(activity.name, lanes.WRAPPED)
                 self._wake()
                 return result

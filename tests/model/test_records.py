@@ -9,7 +9,7 @@ import re
 import threading
 import uuid
 from dataclasses import InitVar, dataclass, field, make_dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -689,3 +689,33 @@ def test_a_digest_that_a_hash_is_made_of_is_stored():
             return hash(self.content_hash)
 
     assert through(Document, Document("a")).content_hash == "digest of a"
+
+
+@pytest.mark.parametrize("base", ["dataclass", "model"])
+def test_compiled_code_gives_what_the_general_way_does(base):
+    fields = {"price": Decimal, "tip": Decimal | None, "at": datetime, "clock": time, "any": Any}
+    kind = (
+        make_dataclass("Row", fields.items())
+        if base == "dataclass"
+        else create_model("Row", **fields)
+    )
+    moment = datetime(1, 1, 1, fold=1, tzinfo=timezone(timedelta(seconds=1)))
+    rows = [
+        kind(
+            price=Decimal("1.50"),
+            tip=tip,
+            at=moment.replace(microsecond=n),
+            clock=moment.timetz(),
+            any=tip,
+        )
+        for n, tip in enumerate([Decimal("-0E+3"), Decimal(2), Decimal(3), None])
+    ]
+    for annotation, value in ((kind, rows[0]), (list[kind], rows[:3]), (list[kind], rows)):
+        shape = shape_of(annotation)
+        for _ in range(5):
+            data = shape.pack(value)
+            backs = [shape.unpack(data, walk=Walk(is_quick=each)) for each in (True, False)]
+            assert [*map(repr, backs)] == [repr(value)] * 2
+    rows[1].price = moment if base == "dataclass" else range(3)
+    with pytest.raises(BadValue, match=r"\[1\]\.price"):
+        shape.pack(rows)

@@ -186,6 +186,8 @@ class Union(Shape):
         self._given = members
         self._with_rivals = lru_cache(maxsize=256)(self._mark_rivals)
         self.direct = frozenset().union(*(member.direct for member in members))
+        if len(others := [member for member in members if member.name != "None"]) == 1:
+            self.leaves = others[0].leaves
 
     @cached_property
     def _members(self) -> list[Shape]:

@@ -115,7 +115,9 @@ class DataclassShape(_Declared, Deriving):
         )
         has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
         if cls.__dictoffset__ and not (has_slots or self._needs_hook or late_fields(cls)):
-            self._recipe = Recipe("s = v.__dict__", "False", "v = new(cls); put(v, '__dict__', {})")
+            is_open = getattr_static(cls, "__setattr__") is object.__setattr__
+            put = "v.__dict__ = {}" if is_open else "put(v, '__dict__', {})"
+            self._recipe = Recipe("s = v.__dict__", "False", f"v = new(cls); {put}")
             self._ingredients = {"new": object.__new__, "put": object.__setattr__}
 
     @cached_property

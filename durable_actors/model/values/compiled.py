@@ -8,11 +8,14 @@ another layout, the caller goes the general way.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from durable_actors.model.values import wire
+from msgspec.msgpack import Ext
+
+from durable_actors.model.values import leaves, wire
 from durable_actors.model.values.shape import Shape, Step
 
 MOST_COLUMNS = 64
@@ -68,14 +71,38 @@ def load_table(tree, depth, walk):
     return values
 """
 
+# In these, # stands for the number of a cell. Atoms and leaves are dealt with in place.
+_DUMP_CELL = (
+    "a# if type(a#) in direct# else dump_leaf(a#) if type(a#) in leaves# "
+    "else shape#.dump(a#, depth, walk)"
+)
+_LOAD_CELL = (
+    "a# if type(a#) in direct# else read#[a#.code](a#.data) "
+    "if type(a#) is Ext and a#.code in read# else shape#.load(a#, depth, walk)"
+)
+_DUMP_COLUMN = (
+    "c# if direct#.issuperset(map(type, c#)) else dump_decimals(c#) "
+    "if decimal#.issuperset(map(type, c#)) else shape#.dump_list(c#, depth, walk)"
+)
+_LOAD_COLUMN = (
+    "load_decimals(c#) if decimal# and type(c#[0]) is Ext and c#[0].code == DECIMALS "
+    "else c# if direct#.issuperset(map(type, c#)) else shape#.load_list(c#, depth, walk)"
+)
+_SHARED = {
+    "Ext": Ext,
+    "DECIMALS": wire.DECIMALS,
+    **{
+        each.__name__: each
+        for each in (leaves.dump_leaf, leaves.dump_decimals, leaves.load_decimals)
+    },
+}
+
 
 @lru_cache(maxsize=256)
 def _code(recipe: Recipe, width: int) -> CodeType:
     def each(text: str, between: str = ", ") -> str:
         return "".join(text.replace("#", str(n)) + between for n in range(width))
 
-    cell = "a# if type(a#) in direct# else shape#.{}(a#, depth, walk)"
-    column = "c# if direct#.issuperset(map(type, c#)) else shape#.{}_list(c#, depth, walk)"
     source = _SOURCE.format(
         take=recipe.take,
         differs=recipe.differs,
@@ -85,11 +112,11 @@ def _code(recipe: Recipe, width: int) -> CodeType:
         lists=each("[]"),
         items=each("s[key#]"),
         appends=each("c#.append(s[key#])", "; "),
-        dumped=each(cell.format("dump")),
-        dumped_columns=each(column.format("dump")),
-        loaded_columns=each(column.format("load")),
+        dumped=each(_DUMP_CELL),
+        dumped_columns=each(_DUMP_COLUMN),
+        loaded_columns=each(_LOAD_COLUMN),
         build=recipe.build.format(f"{{{each('key#: a#')}}}"),
-        build_loaded=recipe.build.format(f"{{{each('key#: ' + cell.format('load'))}}}"),
+        build_loaded=recipe.build.format(f"{{{each('key#: ' + _LOAD_CELL)}}}"),
     )
     return compile(source, "<records>", "exec")
 
@@ -98,9 +125,12 @@ def functions(
     recipe: Recipe, header: wire.Header, shapes: Sequence[Shape], **names: Any
 ) -> Compiled:
     """Each takes the depth of the cells. `names` has `cls`, and what the recipe uses."""
+    names |= _SHARED
     names |= {"record": wire.marker(wire.RECORD, header), "table": wire.marker(wire.TABLE, header)}
     for n, (key, shape) in enumerate(zip(header.fields + header.hidden, shapes, strict=True)):
         names |= {f"key{n}": key, f"shape{n}": shape, f"direct{n}": shape.direct}
+        names |= {f"leaves{n}": shape.leaves, f"read{n}": leaves.readers(shape.leaves)}
+        names[f"decimal{n}"] = shape.leaves & {Decimal}
     exec(_code(recipe, len(shapes)), names)
     # Python tunes code to the globals that it meets, so each layout gets a copy.
     for name in Compiled._fields:

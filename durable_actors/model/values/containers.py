@@ -69,7 +69,9 @@ class Items(Shape):
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
         kind, item = wire.kind_of(tree), self._item
-        if walk.reads_json and kind is list and list not in self._kinds:
+        if kind is list and list in self._kinds:
+            return item.load_list(tree, deeper(depth), walk)
+        if walk.reads_json and kind is list:
             kind = next(each for each in (tuple, set, frozenset) if each in self._kinds)
             value = self.load(wire.join_items(kind, wire.rows(tree)), depth, walk)
             if len(value) < len(wire.rows(tree)) and not walk.is_raw:
@@ -78,8 +80,6 @@ class Items(Shape):
         # A real tuple is no part of a tree: the parser makes them of arrays used as keys.
         if kind not in self._kinds or type(tree) is not list:
             return self.load_other(tree, depth, walk)
-        if kind is list:
-            return item.load_list(tree, deeper(depth), walk)
         label = _LABELS.get(kind, "")
         return _hashed(kind, item.each(item.load, tree[1:], deeper(depth), walk, label))
 
@@ -156,7 +156,7 @@ class Pairs(Shape):
             raise
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
-        if kind is not dict or not self._has_plain_keys(chain(*values)):
+        if kind is not dict or not self._has_plain_keys(chain.from_iterable(values)):
             return None
         quick = self._layout(tuple(values[0]))
         return quick and quick.dump_table(values, deeper(depth), walk)

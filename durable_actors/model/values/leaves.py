@@ -87,14 +87,16 @@ def _remember(zone: tzinfo | None) -> tuple[str, tzinfo | None]:
 
 def _write_clock(value: datetime | time) -> bytes:
     zone = _ZONES.get(id(value.tzinfo)) or _remember(value.tzinfo)
-    local = value.isoformat()[
-        : (19 if type(value) is datetime else 8) + 7 * bool(value.microsecond)
-    ]
+    # Its own `isoformat` would work out the offset, which takes longer than all the rest.
+    if isinstance(value, datetime):
+        local = f"{date.isoformat(value)}T{value.time().isoformat()}"
+    else:
+        local = value.replace(tzinfo=None).isoformat()
     return f"{local} {value.fold} {zone[0]}".encode("utf-8", "surrogatepass")
 
 
 def _read_clock(kind: Any, data: bytes) -> Any:
-    text, fold, zone = _read_text(data).split(" ", 2)
+    text, fold, zone = data.decode("utf-8", "surrogatepass").split(" ", 2)
     local = kind.fromisoformat(text)
     if kind is datetime and fold == "0":
         return datetime.combine(local, local.time(), _read_zone(zone))  # quicker than `replace`
@@ -126,6 +128,11 @@ _READERS: dict[int, Callable[[bytes], Any]] = {
 LEAF_TYPES = frozenset(_LEAVES)
 
 
+def readers(kinds: frozenset[type]) -> dict[int, Callable[[bytes], Any]]:
+    """By their codes."""
+    return {code: _READERS[code] for kind, (code, _) in _WRITERS.items() if kind in kinds}
+
+
 def dump_leaf(value: object) -> Ext:
     code, write = _WRITERS[type(value)]
     return Ext(code, write(value))
@@ -142,8 +149,8 @@ def from_json(cls: Any, data: Any) -> Any:
 
 
 def dump_decimals(values: list[Decimal]) -> list[Ext]:
-    return [Ext(wire.DECIMALS, " ".join([str(value) for value in values]).encode())]
+    return [Ext(wire.DECIMALS, " ".join([f"{value!s}" for value in values]).encode())]
 
 
 def load_decimals(tree: list[Any]) -> list[Decimal]:
-    return list(map(Decimal, tree[0].data.decode().split()))
+    return [*map(Decimal, tree[0].data.decode().split())]

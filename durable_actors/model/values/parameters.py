@@ -105,19 +105,19 @@ class Parameters:
         if not kwargs and self._direct and (*map(type, args),) in self._direct:
             return encode(args)
         try:
-            slots = self._layout(len(args), kwargs)
+            slots = self._layouts.get((len(args), *kwargs)) or self._layout(len(args), kwargs)
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
-        trees, walk = [], Walk()
+        trees, walk = [*args, *kwargs.values()], None
         try:
-            for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
-                trees.append(
-                    part if type(part) in shape.direct else shape.dump_whole(part, 0, walk)
-                )
+            for index, (shape, what) in enumerate(slots):  # noqa: B007
+                if type(trees[index]) not in shape.direct:
+                    trees[index] = shape.dump_whole(trees[index], 0, walk := walk or Walk())
         except (Misfit, RecursionError) as error:
             raise refusal(error, what) from None
         if not kwargs:
-            self._remember(args, slots)
+            if walk is None:
+                self._remember(args)
             return encode(trees)
         keywords = dict(zip(kwargs, trees[len(args) :], strict=True))
         return encode({"args": trees[: len(args)], "kwargs": keywords})
@@ -151,22 +151,22 @@ class Parameters:
             args, kwargs = (tree, {}) if type(tree) is list else _split(**tree)
         except REFUSED:
             raise refusal(ValueError(), f"the arguments of {self._name}") from None
-        values, walk = [], walk or Walk()
+        values, walk, is_direct = [*args, *kwargs.values()], walk or Walk(), True
         try:
-            slots = self._layout(len(args), kwargs)
+            slots = self._layouts.get((len(args), *kwargs)) or self._layout(len(args), kwargs)
         except TypeError:
             walk.has_other_form = True
             raise self._unbound(len(args), kwargs) from None
         try:
-            for part, (shape, what) in zip((*args, *kwargs.values()), slots, strict=True):  # noqa: B007
-                values.append(
-                    part if type(part) in shape.direct else shape.load_whole(part, 0, walk)
-                )
+            for index, (shape, what) in enumerate(slots):  # noqa: B007
+                if type(values[index]) not in shape.direct:
+                    values[index], is_direct = shape.load_whole(values[index], 0, walk), False
         except REFUSED as error:
             walk.has_other_form = isinstance(error, Misfit) and not isinstance(error, Invalid)
             raise refusal(error, what) from None
         if not kwargs:
-            self._remember(args, slots)
+            if is_direct:
+                self._remember(args)
             return values, {}
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
@@ -193,7 +193,7 @@ class Parameters:
     @cached_property
     def digest(self) -> bytes:
         """It changes with the classes in the annotations, and is empty if those have none."""
-        shapes = (shape for shape, _ in self._slots.values() if shape.marks())
+        shapes = (shape for shape, _ in self._slots.values() if shape.has_classes)
         return bytes.fromhex("".join(shape.digest for shape in shapes))
 
     def with_defaults(
@@ -273,10 +273,7 @@ class Parameters:
                 slots[taken] = slot
         return [slots[index] for index in range(count + len(keywords))]
 
-    def _remember(self, args: Sequence[Any], slots: list[_Slot]) -> None:
-        for value, slot in zip(args, slots, strict=True):
-            if type(value) not in slot.shape.direct:
-                return
+    def _remember(self, args: Sequence[Any]) -> None:
         if len(self._direct) < _MAX_REMEMBERED and len(args) <= _MAX_REMEMBERED_LENGTH:
             self._direct.add(tuple(map(type, args)))
 

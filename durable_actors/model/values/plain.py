@@ -41,7 +41,7 @@ class Plain(Shape):
     """Any built-in value. `advice` is given for one that would need an annotation."""
 
     name = "Any"
-    direct = ATOMS
+    direct, leaves = ATOMS, LEAF_TYPES
 
     def __init__(self, advice: str = "Annotate it with its class") -> None:
         self._advice = advice
@@ -52,9 +52,8 @@ class Plain(Shape):
         self._containers |= {list: sequence, tuple: sequence, set: members, frozenset: members}
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
-        kind = type(value)
-        if kind in self._containers:
-            return self._containers[kind].dump(value, depth, walk)
+        if container := self._containers.get(kind := type(value)):
+            return container.dump(value, depth, walk)
         if kind in BUILT_IN:
             return value if kind in ATOMS else leaves.dump_leaf(value)
         if kind is FrozenDict:
@@ -129,10 +128,10 @@ class InstanceOf(Shape):
         self.name = type_name(cls)
         self._classes = (cls, *_PROMOTED.get(cls, ()))
         self._kinds = frozenset(kind for kind in BUILT_IN if issubclass(kind, self._classes))
-        self.direct, self._leaves = self._kinds & ATOMS, self._kinds & LEAF_TYPES
+        self.direct, self.leaves = self._kinds & ATOMS, self._kinds & LEAF_TYPES
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
-        if type(value) in self._leaves:
+        if type(value) in self.leaves:
             return leaves.dump_leaf(value)
         if type(value) in self._kinds:
             return ANY.dump(value, depth, walk)
@@ -147,7 +146,7 @@ class InstanceOf(Shape):
             return ANY.load(tree, depth, walk)
         if walk.is_raw and float in self._kinds and type(tree) is Ext and tree.code == wire.DECIMAL:
             return float(value)  # it was read exactly for the sake of another member of a union
-        if walk.reads_json and self._leaves and type(tree) in (str, int, float):
+        if walk.reads_json and self.leaves and type(tree) in (str, int, float):
             with contextlib.suppress(TypeError, ValueError):
                 return leaves.from_json(self._classes[0], tree)
         return self.load_other(tree, depth, walk)

@@ -19,6 +19,8 @@ from operator import attrgetter
 from types import GenericAlias, UnionType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
+from msgspec.msgpack import Ext
+
 from durable_actors.model.values import hooks, wire
 from durable_actors.model.values.attributes import Attribute
 from durable_actors.model.values.classes import BY_NAME, DataclassShape
@@ -169,7 +171,8 @@ class _AnyWay(LazyShape):
         shape_of: Callable[[Any], Shape],
         kinds: set[str],
     ) -> None:
-        self.name, self.direct, self.target = shape.name, shape.direct, shape
+        self.name, self.target = shape.name, shape
+        self.direct, self.leaves = shape.direct, shape.leaves
         self._kinds, self._detail = kinds, " ".join(sorted(kinds))
         self._others = {
             "~": attribute,
@@ -191,8 +194,8 @@ class _AnyWay(LazyShape):
             raise
 
     def load(self, tree: Any, depth: int, walk: Walk) -> Any:
-        if wire.code_of(tree) == wire.NAMED:
-            way, _, kinds = tree[0].data.decode().partition("[")
+        if type(tree) is list and tree and type(tree[0]) is Ext and tree[0].code == wire.NAMED:
+            way, _, kinds = str(tree[0].data, "utf-8").partition("[")
             if way in self._others:
                 if kinds != self._detail and not self._kinds.issuperset(kinds.split()):
                     return self.target.load(tree[1], depth, walk)

@@ -248,11 +248,15 @@ class RecordShape(Shape):
         return tree
 
     def load_table(self, tree: list[Any], depth: int, walk: Walk) -> Any:
-        if tree[0].code != wire.TABLE or not (name := wire.read_header(tree[0].data).name):
+        head = tree[0]
+        if head.code != wire.TABLE or not (name := wire.read_header(head.data).name):
             return None
-        quick = (name == self.name or not walk.is_exact) and self._reader(tree[0].data).use(3)
-        walk.is_typed |= bool(quick)
-        values = quick and quick.load_table(tree, deeper(depth), walk)
+        if walk.is_exact and name != self.name:
+            return None
+        if not (quick := (plan := self._reader(head.data)).quick or plan.use(3)):
+            return None
+        walk.is_typed = True
+        values = quick.load_table(tree, deeper(depth), walk)
         if walk.grown and self._has_hook_for(()):
             walk.is_quick = False  # compiled code runs no hook
             return None

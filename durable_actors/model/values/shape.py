@@ -33,20 +33,20 @@ _CHECKED, _RAW = _LABELS = tuple(wire.named(name, None)[0] for name in (wire.CHE
 
 
 class Walk(msgspec.Struct):
-    """The state of one `pack` or `unpack`."""
+    """The state of one `pack` or `unpack`. Hot paths give the first four by position."""
 
     #: The value arrives for the first time, and its validated form will be kept.
     is_first: bool = False
-    #: The workflow has had this value before, so it must be rebuilt without its class's code.
-    is_replay: bool = False
-    #: The value was accepted under an annotation already, so its plain data must not be altered.
-    is_typed: bool = False
     #: It was packed for this annotation as that once was, so a class of another name was renamed.
     is_own: bool = False
-    #: A person wrote it, so it is not the data of an object on which hooks have run already.
-    is_raw: bool = False
     #: It may be of format 1, where plain data was all that an object had.
     may_be_old: bool = False
+    #: The value was accepted under an annotation already, so its plain data must not be altered.
+    is_typed: bool = False
+    #: The workflow has had this value before, so it must be rebuilt without its class's code.
+    is_replay: bool = False
+    #: A person wrote it, so it is not the data of an object on which hooks have run already.
+    is_raw: bool = False
     #: It is input under an annotation with checks, so those of a typed dict's keys apply.
     is_checked: bool = False
     #: What JSON lacks, such as a `datetime` or a set, may be spelled as in JSON.
@@ -156,6 +156,8 @@ class Shape:
     name: str
     #: Types whose values all fit and are their own trees, so that they need no walk.
     direct: frozenset[type] = frozenset()
+    #: Types whose values all fit and are one extension each, which compiled code makes by itself.
+    leaves: frozenset[type] = frozenset()
 
     #: It reads any object as plain data.
     takes_objects = False
@@ -199,6 +201,10 @@ class Shape:
     def marks(self) -> set[str]:
         """The names of the outermost classes in its values, by which a union tells them apart."""
         return {name for part in self.outline()[1] for name in part.marks()}
+
+    @cached_property
+    def has_classes(self) -> bool:
+        return bool(self.marks())
 
     @cached_property
     def digest(self) -> str:
@@ -251,7 +257,7 @@ class Shape:
 
     def dump_list(self, values: list[Any], depth: int, walk: Walk) -> Any:
         """The tree of a new list, whose items are at `depth`."""
-        kinds = set(map(type, values))
+        kinds = {*map(type, values)}
         if kinds <= self.direct:
             return values
         if len(kinds) == 1 and len(values) >= _SHORTEST_TABLE and walk.is_quick:
@@ -345,7 +351,7 @@ class LazyShape(Shape):
     @cached_property
     def target(self) -> Shape:
         target = self._build()
-        self.name, self.direct = target.name, target.direct
+        self.name, self.direct, self.leaves = target.name, target.direct, target.leaves
         return target
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:

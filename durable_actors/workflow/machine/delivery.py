@@ -26,7 +26,7 @@ def deliver(
     With `is_own`, its classes are not taken for a client's own; see `Walk`.
     """
     past = run.past
-    walk = Walk(past is None, may_be_old=run.rules == 1, is_own=is_own)
+    walk = Walk(past is None, is_own, run.rules == 1)
     if past is None:
         value = unpacker.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
