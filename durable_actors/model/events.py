@@ -164,7 +164,7 @@ class ActivityScheduled(_Event, tag=20):
     occurrence: int = 0
     #: See `ids.py`. It is empty if the arguments are in their canonical form, and so give it.
     digest: bytes = b""
-    #: It was called through a declaration, whose classes need not be those of the worker.
+    #: It has objects, and was called through a declaration. Their classes need not be the worker's.
     is_declared: bool = False
 
 

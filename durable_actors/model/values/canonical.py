@@ -47,10 +47,12 @@ class Canonical:
         if type(tree) in _NO_PARTS:
             return tree
         if type(tree) is dict:
-            return dict(zip(tree, self._each([*tree.values()], values), strict=True))
-        code = wire.code_of(tree)
+            return {k: v if type(v) in _NO_PARTS else self.of(v, values) for k, v in tree.items()}
+        code = tree[0].code if tree and type(tree[0]) is Ext else 0
         if code == wire.RECORD:
             return self._record(tree, values)
+        if code == wire.DECIMALS or (not code and wire.ATOMS.issuperset(map(type, tree))):
+            return tree
         if code == wire.TABLE:
             return self._table(tree[0].data, tree[1:], values)
         if code == wire.NAMED:
@@ -83,7 +85,7 @@ class Canonical:
         return self._each(tree, values)
 
     def _record(self, tree: list[Any], values: Callable[[], object]) -> dict[str, Any]:
-        label, cells = self._plan(tree[0].data, values)
+        label, cells = self._plans.get(tree[0].data) or self._plan(tree[0].data, values)
         kept: dict[str, Any] = label.copy()
         for name, place, default in cells:
             cell = tree[place + 1]
@@ -95,7 +97,7 @@ class Canonical:
     def _table(
         self, header: bytes, columns: list[Any], values: Callable[[], object], length: int = 0
     ) -> list[Any]:
-        label, cells = self._plan(header, values)
+        label, cells = self._plans.get(header) or self._plan(header, values)
         kept: dict[str, Any] = label.copy()
         for name, place, default in cells:
             column = columns[place]

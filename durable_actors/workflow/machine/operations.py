@@ -42,7 +42,6 @@ class Invocation(Operation):
         "_arguments",
         "_definition",
         "_digest",
-        "_has_body",
         "_is_stopping",
         "_occurrence",
         "_options",
@@ -58,7 +57,7 @@ class Invocation(Operation):
         home: str | None,
     ) -> None:
         definition, arguments = call.definition, call.arguments
-        self._definition, self._options, self._has_body = definition, options, has_body(definition)
+        self._definition, self._options = definition, options
         is_activity, digest, count = definition.kind == "activity", b"", 0
         if earlier is not None:  # as recorded, so that the key is the same
             arguments, digest, count = earlier._arguments, earlier._digest, earlier._occurrence
@@ -88,7 +87,8 @@ class Invocation(Operation):
             scheduled = ActivityScheduled(
                 self._call, line, name, arguments, options, None, is_named, home, count, digest
             )
-            scheduled.is_declared = not self._has_body
+            if digest and not has_body(definition):  # with no digest, it has no objects
+                scheduled.is_declared = True
             run.outputs.append(scheduled)
         else:
             command = ChildScheduled(self._call, line, call.name, arguments, "", options, pinned)
@@ -114,7 +114,8 @@ class Invocation(Operation):
         if type(event) is CallCompleted:
             try:
                 shape = self._definition.result
-                value = deliver(self._run, -self._call, shape, event.value, _RESULT, self._has_body)
+                is_own = shape.has_classes and has_body(self._definition)
+                value = deliver(self._run, -self._call, shape, event.value, _RESULT, is_own)
             except BadValue as error:
                 self._halt_on(error)
             self._settle(value)
@@ -125,7 +126,7 @@ class Invocation(Operation):
         elif event.refused:
             self._settle(error=self._blamed(_refusal(event.failure)))
         else:
-            if self._has_body:
+            if has_body(self._definition):
                 self._run.note_homes(event.failure)
             kind = ActivityFailed if self._definition.kind == "activity" else ChildFailed
             self._settle(error=self._blamed(kind(self._label(), event.failure, event.attempts)))
