@@ -26,6 +26,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from durable_actors.model.values import shape_of
+from durable_actors.model.values.hooks import codes_of, steps_of
 from durable_actors.model.values.scope import own_annotations, scope_of
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.fingerprints import is_library
@@ -34,7 +35,6 @@ from durable_actors.workflow.sources import Namespace, namespace_of
 
 #: A large program, and a large container in it, are read only this far.
 _MOST_OBJECTS, _MOST_ITEMS = 5_000, 200
-_PADDING = ("EXTENDED_ARG", "PUSH_NULL", "NOP")
 _TYPING = ("typing", "typing_extensions", "types")
 #: What an annotation is made with, besides names. Python 3.14 has `LOAD_SMALL_INT`.
 _OPERATORS = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES", "BINARY_", "BUILD_TUPLE")
@@ -111,8 +111,8 @@ class _Reach:
         texts = [each for each in annotations if type(each) is str]
         self.everything.add(ascii(texts))
         names: list[str] = []
-        for code in _codes(function.__code__):
-            steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+        for code in codes_of(function.__code__):
+            steps = steps_of(code)
             self.everything.add(ascii([_spelling(step) for step in steps]))
             names += (*code.co_names, *code.co_freevars)
             for index, step in enumerate(steps):
@@ -136,11 +136,6 @@ class _Reach:
 
 def _is_annotation(value: object) -> bool:
     return issubclass(type(value), type) or type(value).__module__ in _TYPING
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    yield from (each for part in code.co_consts if type(part) is CodeType for each in _codes(part))
 
 
 def _spelling(step: dis.Instruction) -> tuple[str, str]:

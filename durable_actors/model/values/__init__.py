@@ -13,7 +13,8 @@ from durable_actors.model.values.annotations import result_shape, shape_of
 from durable_actors.model.values.equality import difference, divergence, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
-from durable_actors.model.values.pydantic_models import keys_of, stands_for
+from durable_actors.model.values.pydantic_types.checks import stands_for
+from durable_actors.model.values.pydantic_types.validation import keys_of
 from durable_actors.model.values.shape import Shape, Walk, is_of_other_form, is_outdated
 
 __all__ = [

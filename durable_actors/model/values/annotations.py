@@ -27,15 +27,10 @@ from durable_actors.model.values.choices import EnumShape, OneOf, Union
 from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
 from durable_actors.model.values.plain import ANY, InstanceOf, Unannotated
-from durable_actors.model.values.pydantic_models import (
-    ModelShape,
-    Parsed,
-    PydanticDataclassShape,
-    checked,
-    field_of,
-    is_model,
-    stands_for,
-)
+from durable_actors.model.values.pydantic_types.checks import checked, stands_for
+from durable_actors.model.values.pydantic_types.fields import field_of
+from durable_actors.model.values.pydantic_types.models import ModelShape, PydanticDataclassShape
+from durable_actors.model.values.pydantic_types.validation import Parsed, is_model
 from durable_actors.model.values.records import Field, is_empty_container
 from durable_actors.model.values.scope import (
     Scope,

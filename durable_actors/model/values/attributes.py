@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from enum import Enum
 from typing import Any
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.containers import Items, Pairs, wrong_type
-from durable_actors.model.values.plain import Plain
+from durable_actors.model.values.plain import Plain, needs_annotation
 from durable_actors.model.values.scope import Scope
 from durable_actors.model.values.shape import Misfit, Shape, Walk
 
@@ -67,7 +65,7 @@ class Attribute(Plain):
 
     def _find(self, name: str) -> Shape | None:
         cls = self._scope.local.get(name) or self._scope.module.get(name)
-        if name not in self._collections and isinstance(cls, type) and _is_stored_by_name(cls):
+        if name not in self._collections and isinstance(cls, type) and needs_annotation(cls):
             return self._shape_of(cls)
         return self._collections.get(name)
 
@@ -86,12 +84,3 @@ class Attribute(Plain):
         if (shape := self._find(name := wire.class_name(tree))) is None:
             raise Misfit(f"found {name}, which its owner's module lacks", "Put that name back")
         return shape.load(tree, depth, walk)
-
-
-def _is_stored_by_name(cls: type) -> bool:
-    marks = ("__pydantic_fields_set__", "_field_defaults")
-    return (
-        issubclass(cls, Enum)
-        or dataclasses.is_dataclass(cls)
-        or any(hasattr(cls, m) for m in marks)
-    )

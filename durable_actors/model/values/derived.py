@@ -34,7 +34,7 @@ from durable_actors.model.values.equality import (
 )
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
 from durable_actors.model.values.records import Layout, Left, RecordShape, State
-from durable_actors.model.values.shape import Misfit, Walk, misfit_for
+from durable_actors.model.values.shape import Misfit, Walk, findings, misfit_for
 
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
 
@@ -331,10 +331,8 @@ class Deriving(RecordShape):
         # The error's own text may quote the value.
         problem = f"rebuilding {self.name} raised {type(error).__name__}"
         misfit = misfit_for(error)(problem, "Make the class accept the values of its own fields")
-        if type(error).__name__ == "ValidationError" and hasattr(error, "error_count"):
-            first = [*error.errors()[0]["loc"], None][0]  # type: ignore[attr-defined]
-            return misfit.within(f".{first}") if first in self._fields else misfit
-        return misfit
+        first = next((step for each in findings(error)[:1] for step in each["loc"]), None)
+        return misfit.within(f".{first}") if first in self._fields else misfit
 
 
 def _flat(state: State) -> State:

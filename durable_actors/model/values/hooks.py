@@ -68,14 +68,16 @@ def _functions(member: object) -> Iterator[FunctionType]:
         yield from _functions(vars(member).get("__wrapped__"))
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_of(code: CodeType) -> Iterator[CodeType]:
     """With those of the lambdas, comprehensions and functions inside it."""
     yield code
-    yield from (each for part in code.co_consts if type(part) is CodeType for each in _codes(part))
+    yield from (
+        each for part in code.co_consts if type(part) is CodeType for each in codes_of(part)
+    )
 
 
 def _names(function: FunctionType) -> list[str]:
-    return [name for code in _codes(function.__code__) for name in code.co_names]
+    return [name for code in codes_of(function.__code__) for name in code.co_names]
 
 
 def _methods(cls: type, name: str, is_inherited: bool = False) -> Iterator[FunctionType]:
@@ -114,7 +116,7 @@ def _is_beside(helper: FunctionType, caller: FunctionType) -> bool:
     return _package(helper) == _package(caller) or not is_installed
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
+def steps_of(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
 
 
@@ -130,7 +132,7 @@ def _hands_on(code: CodeType, variables: tuple[str, ...]) -> bool:
     return any(
         (_loads(step, variables) and after.opname not in keeps)
         or (step.opname.count("LOAD_FAST") == 2 and step.argval[0] in variables)
-        for step, after in pairwise(_steps(code))
+        for step, after in pairwise(steps_of(code))
     )
 
 
@@ -155,7 +157,7 @@ def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...
             called = [*_helpers(function), *_methods_of_others(function)]
             called = [each for each in called if _is_beside(each, function)]
         else:
-            called = [*_helpers(function)] if any(_hands_on(c, own) for c in _codes(code)) else []
+            called = [*_helpers(function)] if any(_hands_on(c, own) for c in codes_of(code)) else []
         if helpers < _MOST_HELPERS:
             called = [each for each in dict.fromkeys(called) if each not in found]
             pending += ((each, max(each.__code__.co_argcount, 1)) for each in called)
@@ -174,8 +176,10 @@ def used(cls: type) -> set[str]:
 def written(cls: type) -> set[str]:
     """The names that they assign on any object, or spell as a key of a dict or as a keyword is."""
     functions = _hooks(cls) | _hooks(cls, True)
-    codes = [code for function in functions for code in _codes(function.__code__)]
-    stored = {step.argval for code in codes for step in _steps(code) if step.opname == "STORE_ATTR"}
+    codes = [code for function in functions for code in codes_of(function.__code__)]
+    stored = {
+        step.argval for code in codes for step in steps_of(code) if step.opname == "STORE_ATTR"
+    }
     return stored | _words(each for code in codes for each in code.co_consts)
 
 
@@ -189,11 +193,16 @@ def _words(constants: Iterable[Any]) -> set[str]:
     return {each for each in found if type(each) is str and each.isidentifier()}
 
 
+def config_of(cls: type) -> Any:
+    """That of a model or a pydantic dataclass."""
+    return getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+
+
 def validates_default(cls: Any, name: str) -> bool:
     """Whether a field's default is validated in a way that its annotation does not show."""
     if (info := getattr(cls, "__pydantic_fields__", {}).get(name)) is None:
         return False
-    config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+    config = config_of(cls)
     older = cls.__pydantic_decorators__.validators.values()
     if any(each.info.always and {name, "*"} & set(each.info.fields) for each in older):
         return True
@@ -224,7 +233,7 @@ def indirect(cls: type) -> set[str]:
             name for name, is_own in _writes(function, handed.get(function, ())) if not is_own
         )
     for function in functions if found.intersection(_REFLECTION) else ():
-        found |= _words(each for code in _codes(function.__code__) for each in code.co_consts)
+        found |= _words(each for code in codes_of(function.__code__) for each in code.co_consts)
         # Such names are often listed in a constant of the module or the class.
         for name in filter(str.isupper, _names(function)):
             found |= _words([function.__globals__.get(name), getattr_static(cls, name, None)])
@@ -237,8 +246,8 @@ def _is_standard(function: FunctionType) -> bool:
 
 def _writes(function: FunctionType, own: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
     """Each name that it sets or way of `_REFLECTION`, and whether that is an attribute of `own`."""
-    for code in _codes(function.__code__):
-        steps = _steps(code)
+    for code in codes_of(function.__code__):
+        steps = steps_of(code)
         for index, step in enumerate(steps):
             if step.opname == "STORE_ATTR":
                 yield step.argval, _loads(steps[index - 1], own)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -37,6 +36,12 @@ def _freeze(value: Any) -> Any:
     return frozenset(value) if kind is set else value
 
 
+def needs_annotation(cls: type) -> bool:
+    """Whether it is a dataclass, an enum, a named tuple or a model."""
+    marks = ("__dataclass_fields__", "__pydantic_fields_set__", "_field_defaults")
+    return issubclass(cls, Enum) or any(hasattr(cls, mark) for mark in marks)
+
+
 class Plain(Shape):
     """Any built-in value. `advice` is given for one that would need an annotation."""
 
@@ -62,8 +67,7 @@ class Plain(Shape):
 
     def dump_other(self, value: Any, depth: int, walk: Walk) -> Any:
         kind = type(value)
-        is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "__pydantic_fields_set__")
-        if is_record or issubclass(kind, Enum) or hasattr(kind, "_field_defaults"):
+        if needs_annotation(kind):
             raise Misfit(f"found {kind.__name__}, with no annotation to rebuild it", self._advice)
         if bases := [base for base in kind.__mro__ if base in BUILT_IN]:
             raise wrong_type(value, bases, self.name)

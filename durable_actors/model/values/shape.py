@@ -105,10 +105,15 @@ class Invalid(Misfit):
     """The value has the right form, and a validator has rejected it."""
 
 
+def findings(error: Any) -> list[dict[str, Any]]:
+    """What pydantic has found, if the error is one of its own."""
+    is_pydantics = type(error).__name__ == "ValidationError" and hasattr(error, "error_count")
+    return error.errors() if is_pydantics else []
+
+
 def misfit_for(error: Exception) -> type[Misfit]:
     """Whether what a class raised, when it was given plain data, is a verdict on that data."""
-    if type(error).__name__ == "ValidationError" and hasattr(error, "error_count"):
-        kinds = [each["type"] for each in error.errors()]  # type: ignore[attr-defined]
+    if kinds := [each["type"] for each in findings(error)]:
         return Misfit if all(kind.endswith(_PYDANTIC_FORM) for kind in kinds) else Invalid
     # A constructor that lacks an argument raises `TypeError`.
     return Misfit if type(error) in (TypeError, NameError, AttributeError) else Invalid
