@@ -34,7 +34,7 @@ from durable_actors.workflow.names import Signal
 from durable_actors.workflow.sources import Namespace, namespace_of
 
 #: A large program, and a large container in it, are read only this far.
-_MOST_OBJECTS, _MOST_ITEMS = 5_000, 200
+_MOST_OBJECTS, _MOST_ITEMS = 2_000, 200
 _TYPING = ("typing", "typing_extensions", "types")
 #: What an annotation is made with, besides names. Python 3.14 has `LOAD_SMALL_INT`.
 _OPERATORS = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES", "BINARY_", "BUILD_TUPLE")

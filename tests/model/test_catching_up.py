@@ -494,6 +494,7 @@ def test_an_attribute_need_not_be_set_by_its_name(hook):
 
 def test_a_name_that_is_added_to_a_list_is_noticed(monkeypatch):
     data = shape_of(old := hooked(under_a_listed_name)).pack(old(3))
+    assert b"_twice" not in data.replace(b"x_twice", b"")  # a constant may be a secret
     monkeypatch.setitem(globals(), "SUFFIXES", ("_twice", "_again"))
     assert shape_of(hooked(under_a_listed_name)).unpack(data).x_again == 6
 
@@ -544,3 +545,16 @@ def test_such_a_hook_blocks_if_it_cannot_run():
     old = cart(lambda self: None)
     with pytest.raises(BadValue, match=r"'double'.*cannot run"):
         replayed(old, old([Part(1)]), cart(lapses_before_the_parts))
+
+
+RUNS = []
+
+
+def test_such_a_hook_does_not_run_for_an_unchanged_class():
+    def hook(self):
+        RUNS.append(f"run{len(RUNS)}")
+        vars(self)["x_twice"] = self.x * 2
+
+    data, runs = shape_of(old := hooked(hook)).pack(old(3)), len(RUNS)
+    assert shape_of(hooked(hook)).unpack(data).x_twice == 6
+    assert len(RUNS) == runs

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import dis
 import random
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,9 @@ from inspect import getattr_static
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
+from zlib import crc32
+
+from durable_actors.model.values.scope import own_annotations
 
 _PADDING = ("EXTENDED_ARG", "PUSH_NULL")
 _SETTERS = ("setattr", "__setattr__")
@@ -28,8 +32,6 @@ _LIBRARIES = ("pydantic", "pydantic_core", "durable_actors", "dataclasses", "log
 _RECORD_MARKS = ("__dataclass_fields__", "__pydantic_fields__")
 #: A hook may call into a large library, which is read only this far.
 _MOST_HELPERS = 200
-#: A larger container is taken for data, and not for a list of names.
-_MOST_WORDS = 50
 _CLOCKS = (
     "time",
     "ctime",
@@ -102,12 +104,17 @@ def _helpers(function: FunctionType) -> Iterator[FunctionType]:
             yield from (part for name in names for part in _methods(each, name))  # type: ignore[arg-type]
 
 
-def _methods_of_others(function: FunctionType) -> Iterator[FunctionType]:
-    """Those that it may call on an object of a dataclass or a model that its module has."""
+def _methods_of_parts(cls: type, function: FunctionType) -> Iterator[FunctionType]:
+    """Those that it may call on an object in a field, if its module has that object's class."""
     names = [name for name in _names(function) if not name.startswith("__")]
-    for each in list(function.__globals__.values()):
-        if issubclass(type(each), type) and any(mark in vars(each) for mark in _RECORD_MARKS):
-            yield from (part for name in names for part in _methods(each, name))
+    classes = [cls]
+    for each in classes:  # which grows
+        annotations = repr([own_annotations(base) for base in each.__mro__])
+        for part in map(function.__globals__.get, re.findall(r"\w+", annotations)):
+            is_class = isinstance(part, type) and any(hasattr(part, m) for m in _RECORD_MARKS)
+            if is_class and part not in classes:
+                classes.append(part)  # type: ignore[arg-type]
+    return (method for each in classes[1:] for name in names for method in _methods(each, name))
 
 
 def _is_beside(helper: FunctionType, caller: FunctionType) -> bool:
@@ -154,7 +161,7 @@ def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...
         own = found[function] = code.co_varnames[:count]
         pending += ((each, 1) for name in used for each in _methods(cls, name, "super" in used))
         if is_wide:
-            called = [*_helpers(function), *_methods_of_others(function)]
+            called = [*_helpers(function), *_methods_of_parts(cls, function)]
             called = [each for each in called if _is_beside(each, function)]
         else:
             called = [*_helpers(function)] if any(_hands_on(c, own) for c in codes_of(code)) else []
@@ -187,9 +194,7 @@ def _words(constants: Iterable[Any]) -> set[str]:
     """The texts among them, or in them, that could be a name or a part of one."""
     found: list[object] = []
     for each in constants:
-        is_group = type(each) in (tuple, list, set, frozenset, dict) and len(each) <= _MOST_WORDS
-        found += each if is_group else [each]
-        found += each.values() if is_group and type(each) is dict else ()
+        found += each if type(each) in (tuple, frozenset) else [each]
     return {each for each in found if type(each) is str and each.isidentifier()}
 
 
@@ -234,9 +239,11 @@ def indirect(cls: type) -> set[str]:
         )
     for function in functions if found.intersection(_REFLECTION) else ():
         found |= _words(each for code in codes_of(function.__code__) for each in code.co_consts)
-        # Such names are often listed in a constant of the module or the class.
-        for name in filter(str.isupper, _names(function)):
-            found |= _words([function.__globals__.get(name), getattr_static(cls, name, None)])
+        # Such names are often listed in a constant. It may hold secrets, so it is not spelled out.
+        for name in _names(function):
+            listed = function.__globals__.get(name, getattr_static(cls, name, None))
+            if type(listed) in (tuple, frozenset) and (words := sorted(_words([listed]))):
+                found.add(f"{name}#{crc32(ascii(words).encode()) & 0xFFFF:x}")
     return found
 
 
