@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 
@@ -147,3 +148,22 @@ def test_a_thread_that_was_given_up_while_using_its_context_ends_quietly(open_en
         open_engine(restless, step_limit=LIMIT).start(restless()).result()
     threads[0].join()
     assert not unhandled
+
+
+def test_a_step_that_was_given_up_does_not_make_profiled_code_spin(open_engine, snag):
+    """A changed class's hooks run under a profiler."""
+
+    @workflow
+    async def blocking(ctx):
+        snag.block()
+
+    def profiled():
+        sys.setprofile(lambda *_: None)
+        returned.append((lambda: True)())
+
+    engine, returned = open_engine(blocking, step_limit=LIMIT), []
+    with pytest.raises(Blocked, match="step_limit"):
+        engine.start(blocking()).result(10)
+    engine.close()  # which waits for the watchdog
+    threading.Thread(target=profiled, daemon=True).start()
+    until(lambda: returned)

@@ -38,6 +38,10 @@ class Superseded(BaseException):
     """Ends a thread that was given up."""
 
 
+class _Nudge(BaseException):
+    """What `_raise_in` sends to its own thread."""
+
+
 class Subject(Protocol):
     """Whom a step is run for."""
 
@@ -158,7 +162,17 @@ def _raise_in(thread: int, error: type[BaseException] | None) -> None:
     import ctypes
 
     pointer = None if error is None else ctypes.py_object(error)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pointer)
+    send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    send(ctypes.c_ulong(thread), pointer)
+    # That sets a flag of the whole interpreter, until some thread takes such an error. Meanwhile
+    # Python 3.11 spins in any call that is profiled or traced. So this thread takes one. The other
+    # still gets its own, once it runs.
+    try:
+        is_sent = send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Nudge))
+        while is_sent:
+            pass
+    except _Nudge:
+        pass
 
 
 def fingerprint(fn: Any) -> bytes:
