@@ -4,12 +4,15 @@ from collections import namedtuple
 from dataclasses import InitVar, dataclass, field, make_dataclass
 from decimal import Decimal
 from enum import Enum
+from ipaddress import IPv4Address
+from itertools import product
 from typing import NamedTuple
 
 import pydantic
 import pytest
 
 from durable_actors.model.values import Parameters, wire
+from durable_actors.model.values.canonical import Canonical
 
 
 def form(annotation, value):
@@ -166,3 +169,48 @@ def test_a_call_that_is_written_as_before_has_the_same_form_under_any_signature(
     given = {"payer": "a", "payee": "b", "cents": 5}
     assert of_call(old, **given) == of_call(new, **dict(reversed(given.items())))
     assert of_call(old, **given) != of_call(new, payer="b", payee="a", cents=5)
+
+
+PAIRS = list(product((False, True), repeat=2))
+
+
+class Comment(pydantic.BaseModel):
+    replies: list["Comment"] = []
+
+
+def test_each_level_of_a_recursive_class_is_looked_at_once(monkeypatch):
+    thread, calls, of = Comment(), [], Canonical.of
+    for _ in range(15):
+        thread = Comment(replies=[thread]) if thread.replies else Comment(replies=[thread] * 2)
+    monkeypatch.setattr(Canonical, "of", lambda *given: calls.append(0) or of(*given))
+    form(Comment, thread)
+    branch = make_dataclass("Branch", [("parts", list, field(default_factory=list))])
+    branch.__annotations__["parts"] = list[branch]
+    tree = branch()
+    for _ in range(15):
+        tree = branch([tree])
+    form(branch, tree)
+    assert len(calls) < 2_000
+
+
+@pytest.mark.parametrize("default", [2**256 - 1, "\ud800"])
+def test_a_default_need_not_fit_in_msgpack(default):
+    old, new = a_dataclass("A", wei=(int,)), a_dataclass("A", wei=(int,), cap=(int | str, default))
+    assert form(old, old(wei=1)) == form(new, new(wei=1)) != form(new, new(wei=1, cap=2))
+
+
+def test_a_set_that_only_pydantic_can_read_has_no_order():
+    rule = a_model("Rule", hosts=(set[IPv4Address],), route=(list[IPv4Address], []))
+    hosts = [IPv4Address(n) for n in range(200)]
+    one, other = rule(hosts=hosts[:9]), rule(hosts=hosts)
+    other.hosts -= set(hosts[9:])  # so that its table is larger
+    assert list(one.hosts) != list(other.hosts)
+    assert form(rule, one) == form(rule, other)
+    assert len({form(rule, rule(hosts=[], route=each)) for each in (hosts, hosts[::-1])}) == 2
+
+
+def test_namesakes_do_not_take_each_others_defaults():
+    live, dry = (a_dataclass("Options", is_live=(bool, each)) for each in (True, False))
+    both = a_dataclass("Job", charge=(live,), mail=(dry,))
+    jobs = [both(charge=live(is_live=a), mail=dry(is_live=b)) for a, b in PAIRS]
+    assert len({form(both, each) for each in jobs}) == 4

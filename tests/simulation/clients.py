@@ -18,6 +18,7 @@ from durable_broker import Requester
 from tests.simulation import answers, programs
 from tests.simulation.blobs import SECRET
 from tests.simulation.network import Party
+from tests.simulation.violation import require
 from tests.simulation.workflows import CODE, REPEATABLE, padding
 
 WISHES = {
@@ -96,6 +97,10 @@ class Client(Party):
         if getattr(answer, "error", None) == "StoreFull" and "max_size" in answer.message:
             self.world.events["refusal by a full store"] += 1
             self._was_refused = True
+        if answer == requests.FOREIGN_BLOB:
+            was_replaced = self.world.faults["restore"] or self.world.faults["wipe"]
+            require(was_replaced, "refusals have a reason", request)
+            return
         answers.check(self.world.oracle, self.world.release, request, answer)
 
     def wish(self, kind):

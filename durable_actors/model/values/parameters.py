@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import typing
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from inspect import CO_VARARGS, CO_VARKEYWORDS, BoundArguments, Parameter, Signature
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -56,7 +56,7 @@ class Parameters:
         self._name = name
         self._skip = skip
         self._direct: set[tuple[type, ...]] = set()
-        self._canonical = canonical.Canonical()
+        self._canonical = canonical.Canonical(lambda: [s.shape for s in self._slots.values()])
         self._layouts: dict[tuple[object, ...], list[_Slot]] = {}
 
     @classmethod
@@ -127,15 +127,9 @@ class Parameters:
         tree = decode(data)
         if type(tree) is list and ATOMS.issuperset(map(type, tree)):
             return data
-        values = partial(self._compared, data)
         if type(tree) is list:  # not as one value, which could be spelled by column
-            return canonical.encode([self._canonical.of(each, values) for each in tree])
-        return canonical.encode(self._canonical.of(tree, values))
-
-    def _compared(self, data: bytes) -> object:
-        with contextlib.suppress(BadValue):
-            return self.unpack(data, walk=Walk(skips_hooks=True))
-        return None
+            return canonical.encode([*map(self._canonical.of, tree)])
+        return canonical.encode(self._canonical.of(tree))
 
     def repack(self, arguments: tuple[Sequence[Any], dict[str, Any]]) -> bytes:
         return self.pack(tuple(arguments[0]), arguments[1])

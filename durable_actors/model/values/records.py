@@ -8,7 +8,7 @@ The fields' shapes are built on first use, which is what lets a class refer to i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, get_origin
 
@@ -43,6 +43,12 @@ class Field(NamedTuple):
     default: Callable[[], Any] | None = None
     #: For plain data: the shape with the checks that its annotation may have.
     checked: Shape | None = None
+
+
+class Default(NamedTuple):
+    tree: Any
+    #: Its class knows whether the field was given.
+    is_tracked: bool
 
 
 def is_empty_container(factory: object) -> bool:
@@ -230,13 +236,16 @@ class RecordShape(Shape):
     def can_hold(self, fields: Collection[str]) -> bool:
         return self._fields.keys() >= set(fields)
 
-    def defaults(self) -> Iterator[tuple[str, Any, Any]]:
-        """The name, default and its tree of each field that stored objects may lack."""
+    def defaults(self) -> dict[str, Default | None]:
+        """For each field, the default that a stored object would take if it lacked it."""
+        found: dict[str, Default | None] = dict.fromkeys(self._fields)
+        is_tracked = hasattr(self._cls, "__pydantic_fields_set__")
         for name, field in self._fields.items():
             if field.default is not None:
                 with contextlib.suppress(Misfit):
-                    value = field.default()
-                    yield name, value, field.shape.dump_whole(value, 0, Walk())
+                    data = wire.encode(field.shape.dump_whole(field.default(), 0, Walk()))
+                    found[name] = Default(wire.decode(data), is_tracked)
+        return found
 
     def dump_table(self, kind: type, values: list[Any], depth: int, walk: Walk) -> Any:
         if kind is not self._cls and not self._is_ours(kind):
