@@ -47,6 +47,9 @@ _FIELDS: dict[type, str] = {
     events.UpdateCompleted: "value",
     events.Validated: "arguments",
 }
+#: Format 1 did not guard against a value from outside that looks like a delta. So in its entries
+#: only these can have one, which the upgrade has put there.
+_FROM_WORKFLOW = events.ActivityScheduled, events.ChildScheduled, events.SignalSent
 
 
 class _Delta(msgspec.Struct, array_like=True):
@@ -120,15 +123,28 @@ def expanded(
     known: dict[Place, bytes] = {}
     for position, data in enumerate(stored, start):
         entry = read(data)
-        is_of_note = entry.version > 1 and (
-            source.has_codec or len(data) >= LARGE or data.find(PREFIX) >= 0
-        )
+        is_of_note = source.has_codec or len(data) >= LARGE or data.find(PREFIX) >= 0
         for index, event, name, value in _large_values(entry) if is_of_note else ():
+            if entry.version == 1 and not isinstance(event, _FROM_WORKFLOW):
+                continue
             known[position, index] = value = _whole((position, index), value, known, source)
             setattr(event, name, value)
             if len(known) > _BASES + 2:
                 del known[next(iter(known))]
         yield entry
+
+
+def condense_commands(entry: Entry, bases: Iterable[Place], source: StoredHistory) -> None:
+    """Change a stored entry of format 1, so that its commands do not repeat these whole values."""
+    for _, event, name, stored in _large_values(entry):
+        if not isinstance(event, _FROM_WORKFLOW) or (value := source.decode(stored))[:1] == b"\xc1":
+            continue
+        for place in bases:
+            base = source.value_at(place)
+            if base[:1] != b"\xc1" and (patch := deltas.diff(base, value)):
+                delta = _Delta(place, 1, source.encode(patch))
+                setattr(event, name, PREFIX + msgspec.msgpack.encode(delta))
+                break
 
 
 def _spare(bases: list[_Base], position: int) -> list[_Base]:
@@ -156,7 +172,7 @@ class Bases:
         """`entry`, which is not altered, as it is to be stored at `position`."""
         if any(base.place[0] >= position for base in self.runs.get(run, ())):
             self.forget(run)  # a commit has failed, and taken them back
-        # A redrive stores entries of format 1 anew, and no reader looks for deltas in those.
+        # A redrive stores entries of format 1 anew, and not every event of those may have a delta.
         if entry.version == 1 or not (found := _large_values(entry)):
             return entry
         bases = self.runs[run] = self.runs.pop(run, []) or self._look_back(position, source)
