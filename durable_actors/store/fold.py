@@ -8,6 +8,7 @@ come first, since in a full store they make the room for the rest.
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,17 +17,22 @@ import lmdb
 import msgspec
 
 from durable_actors.store import keys
-from durable_actors.store.checksums import seal
+from durable_actors.store.checksums import SEAL_BYTES, seal
 from durable_actors.store.layer import Layer
-from durable_actors.store.pieces.manifests import PAGE
+from durable_actors.store.pieces.manifests import ONE_PAGE, PAGE
 from durable_actors.store.pieces.writing import FREED_PAGES, Pieces, Room
 
 #: A log is cut into chunks of about this size, so that it can be read piece by piece.
 _CHUNK_BYTES = 32 * 1024
+#: What a row may take in the two trees besides its value, in pages that are half full.
+ROW_BYTES = 120 + 2 * keys.KEY_BYTES
 _SLICE_WRITES = 1_000
 _SLICE_BYTES = 2 * 1024 * 1024
 
 _encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[bytes]).decode
+#: The first byte of a zlib stream. No array begins with it.
+_COMPRESSED = b"\x78"
 
 
 class _Drop(NamedTuple):
@@ -38,10 +44,10 @@ Write = _Drop | bytes | tuple[bytes, bytes]
 
 
 class Fold:
-    def __init__(self, layer: Layer, last_record: int) -> None:
+    def __init__(self, layer: Layer, last_record: int, compresses: bool = False) -> None:
         self.layer = layer
         self.last_record = last_record
-        self._writes = chain(_deletions(layer), sealed_rows(layer))
+        self._writes = chain(_deletions(layer), sealed_rows(layer, compresses))
         #: Writes that are not yet committed, and how many of them the last slice did.
         self._ahead: list[Write] = []
         self._done = 0
@@ -133,13 +139,18 @@ def waste(size: int, rows: int) -> int:
     return min(size, PAGE * rows + PAGE * size // _CHUNK_BYTES)
 
 
+def unused_in_pages(size: int) -> int:
+    """What stays empty if a row of this size has pages of its own."""
+    return (ONE_PAGE - SEAL_BYTES - size) % PAGE
+
+
 def _deletions(layer: Layer) -> Iterator[Write]:
     yield from map(_Drop, sorted(layer.dropped))
     for name, rows in sorted(layer.rows.items()):
         yield from sorted(name + key for key, value in rows.items() if value is None)
 
 
-def sealed_rows(layer: Layer) -> Iterator[tuple[bytes, bytes]]:
+def sealed_rows(layer: Layer, compresses: bool = False) -> Iterator[tuple[bytes, bytes]]:
     for name, rows in sorted(layer.rows.items()):
         for key in sorted(rows):
             if (value := rows[key]) is not None:
@@ -151,5 +162,13 @@ def sealed_rows(layer: Layer) -> Iterator[tuple[bytes, bytes]]:
             size += len(entry)
             if size >= _CHUNK_BYTES or end == len(stretch.entries):
                 key = name + (stretch.first + start).to_bytes(8)
-                yield key, seal(key, _encode(stretch.entries[start:end]))
+                chunk = _encode(stretch.entries[start:end])
+                yield (
+                    key,
+                    seal(key, min(chunk, zlib.compress(chunk), key=len) if compresses else chunk),
+                )
                 start, size = end, 0
+
+
+def entries_in(chunk: bytes) -> list[bytes]:
+    return _decode(zlib.decompress(chunk) if chunk[:1] == _COMPRESSED else chunk)

@@ -24,19 +24,20 @@ from durable_actors.model.limits import Urgency
 from durable_actors.store import census, folder, head, inspection, keys
 from durable_actors.store.checksums import seal
 from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
-from durable_actors.store.fold import Fold, trim, waste
+from durable_actors.store.fold import ROW_BYTES, Fold, sealed_rows, trim, waste
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
 from durable_actors.store.pages import Pages
 from durable_actors.store.pieces.writing import Pieces, Room
+from durable_actors.store.room.squeezing import LooseLogs
 from durable_actors.store.space import Reserve, Space
 from durable_actors.store.view import View
 
 FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
 FOLD_RECORDS = 20_000
-#: What a row may take in the two trees besides its value, in pages that are half full.
-_ROW_BYTES = 120 + 2 * keys.KEY_BYTES
+#: How many transactions may squeeze logs for one write.
+_MOST_SQUEEZES = 16
 
 #: What a commit may rewrite besides its record. A reader keeps the old pages from being reused.
 _COMMIT_BYTES = 64 * 1024
@@ -120,6 +121,7 @@ class Store(View):
         #: The room that the latest new work needed, if it was refused.
         self._last_refused: int | None = None
         self._held = _Held()
+        self._loose = LooseLogs(self)
         #: What the write under way can count on.
         self._room = Room.AMPLE
         self.reserve = Reserve()
@@ -222,6 +224,12 @@ class Store(View):
             self._last_refused = None  # what could never fit says nothing about the store
         return self._last_refused is not None
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the file has been refused more room, and has none left for new work."""
+        may_be = bool(self.space.obstacle) or self.space.size >= self.space.limit
+        return may_be and self._shortfall(0, Urgency.NEW_WORK) > 0 > self.free(Urgency.NEW_WORK)
+
     def fits(self, cost: int, urgency: Urgency) -> bool:
         """Whether the next commit has room for this, besides all that it is known to have."""
         return self._find_room(self._admitted + cost, urgency)
@@ -273,16 +281,20 @@ class Store(View):
     def commit_in_place(self, freed: int) -> None:
         """Commit straight into the sorted data, which can replace the chunks of a log.
 
-        The journal must be folded. What is replaced had about `freed` bytes.
+        The journal must be folded. What is replaced had about `freed` bytes. The new chunks are
+        compressed, since this is for a store that may have no room to spare.
         """
         pending = self._pending
         self.rollback()
         assert self._head.folded == self._head.last
-        if (growth := len(_encode(pending)) - freed) > 0:
+        growth = sum(len(sealed) for _, sealed in sealed_rows(pending, compresses=True)) - freed
+        if growth > 0:
             self._make_room(growth, Urgency.STOPPING)
+        self._write_in_place(pending)
 
+    def _write_in_place(self, change: Layer) -> None:
         def write(txn: lmdb.Transaction[bytes]) -> None:
-            fold = Fold(pending, self._head.last)
+            fold = Fold(change, self._head.last, compresses=True)
             while not fold.is_written:
                 fold.write_slice(txn, self._data, self._keys, self._room)
                 fold.advance()
@@ -326,6 +338,7 @@ class Store(View):
         if fold.is_written:
             self._trim(fold.last_record)
             self._fold, self._fold_need = None, 0
+            self._loose.note(fold.layer)
             self._layers.pop()
             self._order.forget()
             self._finish_trim()
@@ -376,6 +389,16 @@ class Store(View):
                 return True
         return False
 
+    def _squeeze(self) -> bool:
+        """Returns whether some room was won."""
+        if self._head.folded == self._head.last:
+            # Whoever reads a damaged log will say so.
+            with contextlib.suppress(StoreFull, StoreDamaged):
+                if (change := self._loose.next_change()) is not None:
+                    self._write_in_place(change)
+                    return True
+        return False
+
     def _make_room(self, size: int, urgency: Urgency) -> None:
         if not self._find_room(size, urgency):
             raise self._out_of_room(size)
@@ -387,6 +410,7 @@ class Store(View):
             self.space.note_limit()
             return False
         self._measure()
+        squeezes = _MOST_SQUEEZES if urgency in (Urgency.PROGRESS, Urgency.STOPPING) else 0
         while (short := self._shortfall(size, urgency)) > 0:
             if not self._grow(short):
                 if self._held.size >= short:
@@ -394,7 +418,9 @@ class Store(View):
                     if not self._shared.evict_oldest():
                         break
                 elif not self._fold_all():
-                    break
+                    if not (squeezes and self._squeeze()):
+                        break
+                    squeezes -= 1
                 self._measure()
         # A purge is let in whenever it physically fits, since nothing else can make room.
         return short <= 0 or urgency is Urgency.PURGING
@@ -551,7 +577,7 @@ def _need(layer: Layer, size: int) -> int:
 
 def cost_of(size: int, rows: int) -> int:
     """The room that it takes to write so many bytes and rows: in the journal, and then folded."""
-    return 2 * size + waste(size, rows) + _ROW_BYTES * rows
+    return 2 * size + waste(size, rows) + ROW_BYTES * rows
 
 
 def create(path: os.PathLike[str]) -> None:

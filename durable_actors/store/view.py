@@ -8,20 +8,17 @@ from operator import itemgetter
 from typing import Any
 
 import lmdb
-import msgspec
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder, head, keys
 from durable_actors.store.checksums import Bytes, damaged, has_sound_key, unseal
 from durable_actors.store.environment import DAMAGE, Environment
-from durable_actors.store.fold import sealed_rows
+from durable_actors.store.fold import entries_in, sealed_rows
 from durable_actors.store.head import Head
 from durable_actors.store.inspection import ADVICE
 from durable_actors.store.layer import Layer, Stretch, decode_layer
 from durable_actors.store.order import KeyOrder
 from durable_actors.store.pieces import manifests
-
-_decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class View:
@@ -171,7 +168,7 @@ class View:
         if recent or is_whole:
             return recent[-1].first + len(recent[-1].entries) if recent else 0
         for key, chunk in self._folded(log, None, reverse=True):
-            return int.from_bytes(key) + len(_decode_chunk(chunk))
+            return int.from_bytes(key) + len(entries_in(chunk))
         return 0
 
     def last_entry(self, log: bytes) -> bytes | None:
@@ -179,7 +176,7 @@ class View:
         if recent or is_whole:
             return recent[-1].entries[-1] if recent else None
         for _, chunk in self._folded(log, None, reverse=True):
-            return _decode_chunk(chunk)[-1]
+            return entries_in(chunk)[-1]
         return None
 
     def _stretches(self, log: bytes) -> tuple[list[Stretch], bool]:
@@ -198,7 +195,7 @@ class View:
         if start:
             first = next((key for key, _ in self._folded(log, first, reverse=True)), first)
         for key, chunk in self._folded(log, first, reverse=False):
-            yield Stretch(int.from_bytes(key), _decode_chunk(chunk))
+            yield Stretch(int.from_bytes(key), entries_in(chunk))
 
     def _folded(
         self, name: bytes, start: bytes | None, reverse: bool

@@ -710,3 +710,22 @@ def test_a_lowered_keep_runs_makes_room_at_once(open_engine):
     assert engine.get("o").info().run > len(engine.get("o").runs()) == 1
     engine.get("o").send("batch", os.urandom(10_000))
     assert not engine.status().refuses_work
+
+
+@pytest.mark.parametrize("size", [1_000, 10_000])
+def test_one_long_run_drains_a_backlog_that_has_filled_the_store(open_engine, size):
+    @workflow
+    async def forward(ctx: Context) -> int:
+        total = 0
+        for _ in range(await ctx.receive("count")):
+            total += await upload(await ctx.receive("batch"))
+        return total
+
+    engine = open_engine(forward, upload, max_size=3 * 2**20)
+    handle, count = engine.start(forward()), 0
+    with contextlib.suppress(StoreFull):
+        while True:
+            handle.send_many("batch", [os.urandom(size) for _ in range(30_000 // size)])
+            count += 30_000 // size
+    handle.send("count", count)
+    assert handle.result(50) == count * size > 2**20

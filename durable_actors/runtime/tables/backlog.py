@@ -5,7 +5,8 @@ the commit in which a workflow takes it. Those of one name are taken in order, s
 set aside are always the oldest that are left.
 
 Signals that come together share a row, which takes less room. The row has the number of its last
-signal, and goes when that is taken. Until then, its queue's `first` says which are left.
+signal, and goes when that is taken. Until then, its queue's `first` says which are left. A
+store that is short of room cannot wait for that, and rewrites the row.
 """
 
 from __future__ import annotations
@@ -17,20 +18,24 @@ import msgspec
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import SignalRead, SignalReceived, SignalSetAside, SignalWanted
+from durable_actors.model.limits import Urgency
 from durable_actors.model.payloads.fields import UserText
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.store.store import Store
+from durable_actors.store.fold import unused_in_pages
+from durable_actors.store.pieces.manifests import PAGE
+from durable_actors.store.store import Store, cost_of
 from durable_actors.store.view import View
 
 V = TypeVar("V", bound=View, covariant=True)
 
 #: The first byte of a key. The row with an empty key counts all the signals and their bytes.
 _QUEUES, _SIGNALS = b"n", b"s"
-#: A row ends once it has this many signals or bytes.
+#: A row of more than a page ends once it has this many signals or bytes, or a little sooner.
 _ROW_SIGNALS, _ROW_BYTES = 32, 32 * 1024
 #: About what a signal takes besides its value.
 _BYTES_EACH = 100
+_MOST_TO_DRAIN = 64 * 1024 * 1024
 MISSING = "a signal is missing from its backlog"
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -121,14 +126,13 @@ class Backlog(Generic[V]):
             queue.set_aside, queue.set_aside_up_to, queue.reason = 0, 0, ""
         if first <= self._refused.get(name, ("", 0))[1]:
             del self._refused[name]
-        row: Numbered = []
-        size = 0
-        for number, signal in signals:
-            row.append((number, self._pipeline.write(signal, self._holder, number)))
-            size += len(signal.value)
-            if len(row) == _ROW_SIGNALS or size >= _ROW_BYTES or number == signals[-1][0]:
-                self._store.put(self._table, _key(name, number), _encode(row))
-                row, size = [], 0
+        write, start = self._pipeline.write, 0
+        packed = [_encode((number, write(each, self._holder, number))) for number, each in signals]
+        while start < len(packed):
+            end = _end_of_row(packed, start)
+            row = _encode(list(map(msgspec.Raw, packed[start:end])))
+            self._store.put(self._table, _key(name, signals[end - 1][0]), row)
+            start = end
         self._put_queue(queue, len(signals), sum(size_of(each) for _, each in signals))
 
     def remove(self: Backlog[Store], name: str, number: int, line: str) -> None:
@@ -143,6 +147,8 @@ class Backlog(Generic[V]):
         else:
             queue.first, queue.set_aside_up_to, queue.reason = number + 1, 0, ""
             self._refused.pop(name, None)
+            if self._store.is_short:
+                self._trim(name, number)
         self._pipeline.let_go(self._holder, number)
         self._store.put(self._table, _key(name, number), None)
         self._put_queue(queue, change=-1)
@@ -163,6 +169,16 @@ class Backlog(Generic[V]):
             if each[0] >= queue.first:
                 self._store.put(self._table, _key(queue.name, each[0]), _encode([each]))
 
+    def _trim(self: Backlog[Store], name: str, number: int) -> None:
+        """Rewrite the row of a signal without those that are taken, if that frees a page."""
+        row = self._row_from(name, number)
+        left = [each for each in row if each[0] > number]
+        if left and sum(size_of(signal) for _, signal in row[: -len(left)]) >= PAGE:
+            cost = cost_of(len(data := _encode(left)), 1)
+            if self._store.fits(cost + _ROW_BYTES, Urgency.PROGRESS):  # the step itself comes first
+                self._store.expect(cost)
+                self._store.put(self._table, _key(name, left[-1][0]), data)
+
     def _put_queue(self: Backlog[Store], queue: SignalQueue, change: int, size: int = 0) -> None:
         queue.count += change
         data = _encode(self._pipeline.write(queue, self._holder)) if queue.count else None
@@ -177,6 +193,18 @@ class Backlog(Generic[V]):
         count_bytes(self._store, size)
 
 
+def _end_of_row(signals: list[bytes], start: int) -> int:
+    """Of the places where a row may end, the one that makes the best use of its pages."""
+    size, best, least = 3, start + 1, 1.0  # with the header of its array
+    for end in range(start + 1, len(signals)):
+        size += len(signals[end - 1])
+        if (waste := (unused := unused_in_pages(size)) / (size + unused)) <= least:
+            best, least = end, waste
+        if size >= _ROW_BYTES or (end - start >= _ROW_SIGNALS and size > PAGE):
+            return best
+    return len(signals)
+
+
 def size_of(signal: SignalReceived) -> int:
     """About what it takes in the store."""
     return len(signal.value) + _BYTES_EACH
@@ -185,6 +213,11 @@ def size_of(signal: SignalReceived) -> int:
 def bytes_in_all(store: View) -> int:
     """Roughly, for all the backlogs of a store."""
     return int.from_bytes(store.get(keys.META, b"backlogs") or b"")
+
+
+def room_to_drain(store: Store, more: int = 0) -> int:
+    """Backlogs must leave room for the histories of the runs that will work through them."""
+    return min(more + bytes_in_all(store), store.space.limit // 4, _MOST_TO_DRAIN)
 
 
 def count_bytes(store: Store, change: int) -> None:

@@ -186,13 +186,16 @@ class WritableTables(Tables[Store]):
         # Encoding is the quickest test for large values, unless the run is known to have some.
         data = b"" if name in self._bases.runs else _encode(entry)
         if not 0 < len(data) < repeats.LARGE or data.find(repeats.PREFIX) >= 0:
-            write = partial(self.pipeline.write, number=number, run=run)
-            past = self._past(name)._replace(encode=write)
+            past = self.stored_history(number, run)
             if (condensed := self._bases.condensed(name, index, entry, past)) is not entry:
                 entry, data = condensed, b""
         if not data or self.pipeline.codec is not None:
             data = _encode(self.pipeline.write(entry, number, run))
         self.store.append(name, index, data)
+
+    def stored_history(self, number: int, run: int) -> repeats.StoredHistory:
+        past = self._past(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))
+        return past._replace(encode=partial(self.pipeline.write, number=number, run=run))
 
     def drop_history(self, number: int, run: int) -> None:
         self.pipeline.let_go(number, run)
