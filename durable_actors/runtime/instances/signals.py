@@ -37,7 +37,6 @@ from durable_actors.runtime.turn.services import Services
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
 #: From its arrival in a batch until it is taken, a signal adds at most this many events.
 _EVENTS_EACH = 7
-_MOST_TO_DRAIN = 64 * 1024 * 1024
 
 
 def on_send(instance: Instance, request: Send) -> None:
@@ -71,9 +70,7 @@ def _may_queue(instance: Instance, signals: list[SignalReceived]) -> bool:
 
 
 def _room_to_drain(instance: Instance, size: int = 0) -> int:
-    """Backlogs must leave room for the histories of the runs that will work through them."""
-    store = instance.tables.store
-    return min(size + backlog.bytes_in_all(store), store.space.limit // 4, _MOST_TO_DRAIN)
+    return backlog.room_to_drain(instance.tables.store, size)
 
 
 def lacks_room_to_drain(instance: Instance) -> bool:
