@@ -14,10 +14,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from struct import Struct
 from typing import Any
@@ -51,6 +53,8 @@ _SLOT_PATIENCE = 2.0
 #: A slot of LMDB's table begins with its reader's state and process id. It fills a cache line, and
 #: LMDB leaves the second half alone.
 _SLOT, _SLOT_BYTES, _SPARE = Struct("@Ni"), 64, 32
+#: The table's header, with its mutexes, ends before this.
+_HEADER_BYTES = 4 * _SLOT_BYTES
 _NO_STATE = b"\xff" * Struct("@N").size
 
 
@@ -68,7 +72,8 @@ def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.
         except OSError as error:
             if not (readonly and error.errno == errno.EROFS):  # there, LMDB does without
                 raise
-    return lmdb.open(
+    connect = partial(
+        lmdb.open,
         str(path),
         map_size=map_size,
         max_dbs=3,
@@ -78,6 +83,13 @@ def open_environment(path: Path, map_size: int, readonly: bool = False) -> lmdb.
         readahead=False,
         lib_version=0,
     )
+    try:
+        return connect()
+    except lmdb.ReadersFullError:
+        # LMDB clears the slots of killed readers only once it is open, and to open takes a slot.
+        with contextlib.closing(_ReaderTable(path)) as table:
+            table.free_a_slot()
+        return connect()
 
 
 @contextlib.contextmanager
@@ -131,6 +143,21 @@ class _ReaderTable:
 
     def holds(self, at: int, state: int) -> bool:
         return os.pread(self._descriptor, _SLOT.size, at) == _SLOT.pack(state, os.getpid())
+
+    def free_a_slot(self) -> None:
+        """Clear the last slot whose process has gone. LMDB must not be open in this process.
+
+        Others that do this wait for each other. One that has LMDB clear them all meanwhile gives
+        out the first slots again, and not this one.
+        """
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        for at, slot in reversed(list(self._slots())):
+            if at >= _HEADER_BYTES and (process := _SLOT.unpack_from(slot)[1]) > 0:
+                # A live reader locks the byte at its process id, in whatever namespace it is.
+                with contextlib.suppress(BlockingIOError, PermissionError):
+                    fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, process)
+                    os.pwrite(self._descriptor, _SLOT.pack(0, 0), at)
+                    return
 
     def clear_volunteers(self, before: int) -> bool:
         """Clear those that hold an earlier state. Returns whether there were any."""

@@ -1,5 +1,6 @@
 """What uses a store besides its engine: commands, and other containers."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from durable_actors import Context, StoreFull, workflow
 from durable_actors.hosts.offline import Offline
+from durable_actors.store.store import Store
 from tests.command import COMMAND
 
 CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
@@ -57,3 +59,26 @@ def test_a_container_backs_up_an_engine_that_has_the_same_process_id(store, tmp_
         assert command("backup", tmp_path / "copy").returncode == 4
         assert "is sound" in command("verify").stderr
         assert "another container" in command("list").stderr
+
+
+HOG = """
+import lmdb, os, sys
+env, held = lmdb.open(sys.argv[1], readonly=True, max_dbs=3), []
+try:
+    while True:
+        held.append(env.begin())
+except lmdb.ReadersFullError:
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_reader_gets_in_once_the_program_that_held_every_slot_is_killed(tmp_path):
+    verify = [sys.executable, "-m", "durable_actors", "verify", "--store", tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with contextlib.closing(Store(tmp_path)):  # which writes nothing meanwhile
+        with subprocess.Popen([sys.executable, "-c", HOG, tmp_path], **pipes) as hog:
+            hog.stdout.readline()
+            assert b"too many readers" in subprocess.run(verify, capture_output=True).stderr
+            hog.kill()
+        subprocess.run(verify, check=True, capture_output=True)
