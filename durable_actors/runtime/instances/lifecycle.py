@@ -177,6 +177,7 @@ def _time_cleanup(instance: Instance, run_state: RunState) -> None:
 
 def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
     assert instance.run_state is not None
+    room = instance.services.room
     is_told = not any(isinstance(each, CancelRequested) for each in instance.run_state.held)
     if instance.state in states.PASSING and is_told:
         instance.deadlines.set(_CLEANUP, instance.batch.now.elapsed + _LOOK_AGAIN)
@@ -184,6 +185,10 @@ def on_cleanup_due(instance: Instance, deadline: Deadline) -> None:
         instance.amend(cleanup_until=None)
     elif instance.batch.now.is_before_uptime(instance.record.cleanup_until):
         arm(instance, instance.run_state)
+    elif room.is_rationed and not room.take_step(
+        instance.number, instance.record, instance.run_state, [cut_short()]
+    ):
+        instance.deadlines.set(_CLEANUP, instance.batch.now.elapsed + _LOOK_AGAIN)
     else:
         returned, cut = instance.machine.cut_short() if instance.machine else ([], cut_short())
         for mark in returned:
