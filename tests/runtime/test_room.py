@@ -450,3 +450,110 @@ def test_an_instance_that_is_loaded_anew_still_shows_its_lack_of_room(open_engin
     handle.send("other")
     handle.send("other")
     assert "the result of activity 'produce'" in blocked(handle)
+
+
+def nearly_fill(engine):
+    """What is left is enough for small work, and not for a value of half a megabyte."""
+    for handle in fill(engine, lambda: count(noise(20_000)))[:3]:
+        handle.purge()
+
+
+def test_a_schedule_whose_instance_does_not_fit_waits_alone(open_engine, clock, caplog):
+    engine = open_engine(*CODE, max_size=4 * MIB)
+    engine.schedules.create("big", count(noise(MIB // 2)), every=3600)
+    nearly_fill(engine)
+    clock.advance(3601)
+    for _ in range(2):
+        until(lambda: engine.status() and "schedule 'big' waits until" in caplog.text)  # noqa: B023
+        others_go_on(engine)
+        with pytest.raises(StoreFull):
+            engine.schedules.trigger("big")
+        assert "Work rests" not in caplog.text
+        caplog.clear()
+        engine = open_engine(*CODE, max_size=4 * MIB)
+    until(lambda: "schedule 'big' waits until" in caplog.text)
+    engine.purge(all=True)
+    (fired,) = until(lambda: list(engine.instances(tags={"schedule": "big"})))
+    assert engine.get(fired.id).result() == MIB // 2
+
+
+def test_a_schedule_writes_its_large_arguments_only_when_they_change(open_engine, records):
+    engine = open_engine(*CODE)
+    for size in (100_000, 10, 200_000):
+        engine.schedules.create("big", count(noise(size)), every=3600, replace=True)
+        records.clear()
+        engine = open_engine(*CODE)
+        engine.schedules.pause("big")
+        assert engine.get(engine.schedules.trigger("big", "allow").instance_id).result() == size
+        assert sum(each >= 100_000 for each in records) == (size > 10)
+
+
+@pytest.mark.parametrize("is_deaf", [False, True])
+def test_a_retry_after_a_timeout_that_does_not_fit_waits_alone(open_engine, clock, caplog, is_deaf):
+    @workflow(timeout=3600, cleanup_timeout=0.01 if is_deaf else 60, retry=Retry(first_delay=0))
+    async def late(ctx: Context, value: bytes) -> int:
+        with ctx.shield() if is_deaf else contextlib.nullcontext():
+            await ctx.receive("go")
+        return len(value)
+
+    engine = open_engine(*CODE, late, max_size=4 * MIB)
+    handle = engine.start(late(noise(MIB // 2)))
+    nearly_fill(engine)
+    clock.advance(3601)
+    assert room.NO_ROOM in blocked(handle)
+    others_go_on(engine)
+    assert "Work rests" not in caplog.text
+    engine.purge(all=True)
+    until(lambda: handle.info().run == 2)
+    handle.send("go")
+    assert outcome(handle) == MIB // 2
+
+
+@pytest.mark.parametrize("how", ["return", "cancel", "terminate"])
+def test_abandoning_a_large_call_needs_no_room(open_engine, caplog, how):
+    @workflow
+    async def leaves(ctx: Context) -> None:
+        ctx.call(linger(noise(MIB // 2)), on_parent_close="abandon")
+        await ctx.receive("go")
+
+    gate.clear()
+    engine = open_engine(*CODE, leaves, max_size=4 * MIB)
+    handle = engine.start(leaves())
+    until(lambda: runs["linger"])
+    nearly_fill(engine)
+    handle.send("go") if how == "return" else getattr(handle, how)()
+    until(lambda: not handle.info().status.is_open)
+    assert engine.start(by_child(10)).result(20) == 10
+    assert "Work rests" not in caplog.text
+    gate.set()
+
+
+def test_a_child_whose_redrive_does_not_fit_waits_alone(open_engine, caplog):
+    @activity(retry=None)
+    def check() -> None:
+        if not gate.is_set():
+            raise OSError("offline")
+
+    @workflow
+    async def child(ctx: Context) -> int:
+        value = await ctx.receive("value")
+        await check()
+        return len(value)
+
+    @workflow
+    async def parent(ctx: Context) -> int:
+        return await ctx.call(child(), id="child")
+
+    gate.clear()
+    engine = open_engine(*CODE, check, child, parent, max_size=4 * MIB)
+    handle = engine.start(parent())
+    engine.get("child").send("value", noise(MIB // 2))
+    until(lambda: handle.info().status == "failed")
+    gate.set()
+    nearly_fill(engine)
+    handle.redrive()
+    assert "the redrive of its child 'child'" in blocked(handle)
+    others_go_on(engine)
+    assert "Work rests" not in caplog.text
+    engine.purge(status="completed")
+    assert outcome(handle) == MIB // 2

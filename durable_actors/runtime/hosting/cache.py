@@ -82,10 +82,13 @@ class Cache:
             self._touched[number] = actor
         return actor
 
-    def wake(self, number: int) -> None:
+    def wake(self, number: int) -> bool:
+        """Returns whether there is such an actor."""
         for kind in self._kinds:
             if (actor := self.get(kind, number)) is not None:
-                return actor.tell(Wake())
+                actor.tell(Wake())
+                return True
+        return False
 
     def build(self, kind: type[H], number: int, *state: Any) -> H:
         return kind(self.services, self._kinds[kind].handlers, number, *state)

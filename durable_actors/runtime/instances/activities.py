@@ -39,6 +39,7 @@ from durable_actors.runtime.turn.effects import (
     RemoveTask,
 )
 from durable_actors.runtime.turn.overflow import TaskQueue
+from durable_actors.runtime.turn.room import is_stored_ahead
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 from durable_broker import Route
@@ -78,6 +79,8 @@ def schedule(instance: Instance, command: ActivityScheduled) -> None:
         if AT_ONCE in (command.options.timeout, command.options.total_timeout):
             return _end_later(instance, pending, CallFailed(command.call, tasks.overdue(), 0))
         _arm_total(instance, pending)
+        if is_stored_ahead(command):
+            save(instance, pending)
     enqueue(instance, pending)
 
 

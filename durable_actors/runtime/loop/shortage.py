@@ -56,8 +56,8 @@ class Shortage:
         for number in numbers:
             if (instance := self._cache.get(Instance, number)) is not None:
                 instance.tell(RoomChanged())
-            elif number:  # the commit that was to create it has failed
-                self._services.room.doubt(number)
+            elif number and not self._cache.wake(number):
+                self._services.room.doubt(number)  # the commit that was to create it has failed
 
     def narrow(self, breadth: int) -> bool:
         """After a refused commit. Returns whether its turn is worth taking again at once."""

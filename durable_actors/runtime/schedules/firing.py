@@ -23,6 +23,7 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances import starts
 from durable_actors.runtime.tables.messages import StopScheduled
 from durable_actors.runtime.tables.rows import Record, Schedule
+from durable_actors.runtime.turn.room import FIRING, cost_of_instance
 from durable_actors.runtime.visibility import describe
 
 MAX_QUEUED = 1_000
@@ -33,13 +34,44 @@ MAX_SPANS = 8
 ON_TIME = 90.0
 
 
+class _NoRoom(Exception):
+    """The store has no room for the schedule's next instance."""
+
+
 def advance(cache: Cache, schedule: Schedule) -> None:
-    """Start what waits its turn, fire what is due, and work out when to look again."""
+    """Start what waits its turn, fire what is due, and work out when to look again.
+
+    Without room for an instance, the schedule alone waits. Its alarm stays overdue for the next
+    engine, and its times are then caught up as if no engine had run.
+    """
+    services, now, due = cache.services, cache.services.batch.now.wall, schedule.due
+    has_waited = services.room.withdraw(schedule.number, FIRING) is not None
+    try:
+        _advance(cache, schedule)
+    except _NoRoom:
+        schedule.due = min(due or now, now)
+        services.room.claim(schedule.number, FIRING, _cost(schedule), None)
+        if not has_waited:
+            news = "schedule %r waits until the store has %s free bytes for its next instance"
+            services.batch.log(logging.ERROR, news, schedule.id, f"{_cost(schedule):,}")
+
+
+def _cost(schedule: Schedule) -> int:
+    return cost_of_instance(len(schedule.arguments))
+
+
+def _take_room(cache: Cache, schedule: Schedule) -> None:
+    if cache.services.room.is_rationed and not cache.services.room.take(_cost(schedule)):
+        raise _NoRoom
+
+
+def _advance(cache: Cache, schedule: Schedule) -> None:
     services, schedule.due = cache.services, None
     if is_ahead(schedule, services.batch.now):
         schedule.last = services.batch.now.wall
     # With no engine nothing fires, since the workflow's options and version are not known.
     while schedule.queued and not schedule.running and not services.is_offline:
+        _take_room(cache, schedule)
         _start(cache, schedule, schedule.queued.pop(0))
     try:
         if not schedule.is_paused:
@@ -71,7 +103,7 @@ def _catch_up(cache: Cache, schedule: Schedule) -> float | None:
         for nominal in nominals:
             was_missed = len(nominals) > 1 or now - nominal > ON_TIME
             overlap = keeping_all(schedule.overlap) if was_missed else schedule.overlap
-            fire(cache, schedule, nominal, overlap)
+            _fire_by_clock(cache, schedule, nominal, overlap)
             _spend(schedule, nominal, now)
             schedule.last = nominal
         if room <= 0:
@@ -79,7 +111,7 @@ def _catch_up(cache: Cache, schedule: Schedule) -> float | None:
     elif (latest := timetable.latest(schedule.last, now, schedule.anchor)) is not None:
         is_wanted = schedule.catch_up == "latest" or now - latest <= ON_TIME
         if is_wanted and _spent_until(schedule, latest) is None:
-            fire(cache, schedule, latest, schedule.overlap)
+            _fire_by_clock(cache, schedule, latest, schedule.overlap)
             _spend(schedule, latest, now)
         schedule.last = latest
     return next(_unspent(schedule), None)
@@ -113,8 +145,18 @@ def keeping_all(overlap: Overlap) -> Overlap:
     return "allow" if overlap == "allow" else "queue"
 
 
+def starts_at_once(schedule: Schedule, overlap: Overlap) -> bool:
+    return overlap == "allow" or not (schedule.running or schedule.queued)
+
+
+def _fire_by_clock(cache: Cache, schedule: Schedule, nominal: float, overlap: Overlap) -> None:
+    if starts_at_once(schedule, overlap):
+        _take_room(cache, schedule)
+    fire(cache, schedule, nominal, overlap)
+
+
 def fire(cache: Cache, schedule: Schedule, nominal: float, overlap: Overlap) -> None:
-    if overlap == "allow" or not (schedule.running or schedule.queued):
+    if starts_at_once(schedule, overlap):
         _start(cache, schedule, nominal)
     elif overlap == "skip" or (overlap == "queue" and len(schedule.queued) >= MAX_QUEUED):
         _remember(cache, schedule, nominal, "skipped")

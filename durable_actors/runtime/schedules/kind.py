@@ -21,6 +21,7 @@ from durable_actors.runtime.tables.keys import WALL
 from durable_actors.runtime.tables.messages import ScheduledRunEnded
 from durable_actors.runtime.tables.rows import Schedule
 from durable_actors.runtime.turn.effects import SetAlarm
+from durable_actors.runtime.turn.room import FIRING, LARGE
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 
@@ -36,6 +37,7 @@ class ScheduleActor(Hosted):
         self.cache, self.schedule, schedule.number = cache, schedule, number
         self.is_deleted = False
         self._stored, self._stored_due = msgspec.msgpack.encode(schedule), schedule.due
+        self._stored_arguments = schedule.arguments
 
     def advance(self, message: object = None) -> None:
         if not self.is_deleted:
@@ -49,8 +51,9 @@ class ScheduleActor(Hosted):
             if due is not None:
                 self.batch.add(SetAlarm(WALL, due, self.number))
         if not self.is_deleted and (row := msgspec.msgpack.encode(self.schedule)) != self._stored:
-            self.tables.put_schedule(self.schedule)
-            self._stored = row
+            arguments = self.schedule.arguments
+            self.tables.put_schedule(self.schedule, arguments != self._stored_arguments)
+            self._stored, self._stored_arguments = row, arguments
 
 
 def ahead_of_clock(services: Services) -> list[int]:
@@ -77,6 +80,7 @@ def _route_request(cache: Cache, request: Any, reply: Reply) -> None:
     number = services.tables.schedule_number(request.id)
     actor = None if number is None else cache.get(ScheduleActor, number)
     if actor is None and is_create:
+        _admit(services, request.arguments)
         now, plan = round(services.batch.now.wall, 3), _plan(request)
         blank = Schedule(0, request.id, "", b"", *plan, now, now, spent=[(now, now)])
         actor = cache.create(ScheduleActor, cache, blank)
@@ -84,6 +88,12 @@ def _route_request(cache: Cache, request: Any, reply: Reply) -> None:
     if actor is None:
         raise NotFound(f"there is no schedule {request.id!r}")
     actor.tell(Ask(request, reply))
+
+
+def _admit(services: Services, arguments: bytes, copies: int = 1) -> None:
+    """A request that writes much is refused before it can make the commit of others fail."""
+    if (size := len(arguments) * copies) >= LARGE:
+        services.tables.admit(size)
 
 
 def _route_list(cache: Cache, request: requests.ListSchedules, reply: Reply) -> None:
@@ -129,6 +139,8 @@ def _on_create(actor: ScheduleActor, request: requests.CreateSchedule) -> None:
                 f"schedule {request.id!r} exists already and differs; "
                 "pass replace=True to change it"
             )
+        if schedule.arguments != request.arguments:
+            _admit(services, request.arguments)
         if schedule.timetable != request.timetable:
             schedule.last = max(schedule.last, actor.batch.now.wall)
     schedule.workflow, schedule.arguments = request.workflow, request.arguments
@@ -148,7 +160,9 @@ def _on_trigger(actor: ScheduleActor, request: requests.TriggerSchedule) -> Firi
     schedule, nominal = actor.schedule, actor.batch.now.wall
     while firing.has_fired(actor.cache, schedule, nominal):
         nominal += 1e-6
-    firing.fire(actor.cache, schedule, nominal, request.overlap or schedule.overlap)
+    overlap = request.overlap or schedule.overlap
+    _admit(actor.services, schedule.arguments, firing.starts_at_once(schedule, overlap))
+    firing.fire(actor.cache, schedule, nominal, overlap)
     fired = schedule.recent[-1]
     actor.advance()
     return fired
@@ -164,6 +178,8 @@ def _on_backfill(actor: ScheduleActor, request: requests.BackfillSchedule) -> in
         raise Refused(f"a schedule queues at most {most:,} firings; backfill a shorter span")
     nominals = [time for time in nominals if not firing.has_fired(actor.cache, schedule, time)]
     overlap = request.overlap or firing.keeping_all(schedule.overlap)
+    starts_now = len(nominals) if overlap == "allow" else firing.starts_at_once(schedule, overlap)
+    _admit(actor.services, schedule.arguments, min(starts_now, len(nominals)))
     for nominal in nominals:
         firing.fire(actor.cache, schedule, nominal, overlap)
     actor.advance()
@@ -173,6 +189,7 @@ def _on_backfill(actor: ScheduleActor, request: requests.BackfillSchedule) -> in
 def _on_delete(actor: ScheduleActor, request: requests.DeleteSchedule) -> None:
     actor.tables.delete_schedule(actor.schedule)
     actor.is_deleted = True
+    actor.services.room.withdraw(actor.number, FIRING)
 
 
 def _on_run_ended(actor: ScheduleActor, message: ScheduledRunEnded) -> None:

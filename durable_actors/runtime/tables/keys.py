@@ -52,7 +52,8 @@ SPAN = struct.Struct(">dd")
 
 HISTORY_NAME = struct.Struct(">cQQ")
 PENDING_KEY = struct.Struct(">QQ")
-#: What follows a pending activity's key, for each large value of it that has a row of its own.
+#: What follows the key of a pending activity or a schedule, for each large value of it that has a
+#: row of its own.
 ARGUMENTS, CHECKPOINT, VALIDATED = b"a", b"c", b"v"
 # Doubles that are not negative sort as their big-endian bytes do.
 ALARM_KEY = struct.Struct(">dQ")

@@ -124,6 +124,9 @@ class Tables(Generic[V]):
     def history_length(self, number: int, run: int) -> int:
         return self.store.length(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))
 
+    def history_bytes(self, number: int, run: int) -> int:
+        return sum(map(len, self.store.entries(keys.HISTORY_NAME.pack(keys.HISTORY, number, run))))
+
     def creation(self, number: int, run: int) -> tuple[Created, float]:
         entry = next(self.history(number, run))
         assert isinstance(entry.events[0], Created)
@@ -195,14 +198,24 @@ class Tables(Generic[V]):
 
     def schedule(self, number: int) -> Schedule | None:
         data = self.store.get(keys.SCHEDULES, number.to_bytes(8))
-        return None if data is None else self._row(Schedule, data)
+        return None if data is None else self._schedule(number.to_bytes(8), data)
+
+    def _schedule(self, key: bytes, data: bytes) -> Schedule:
+        schedule = self._row(Schedule, data)
+        if (arguments := self.store.get(keys.SCHEDULES, key + keys.ARGUMENTS)) is not None:
+            schedule.arguments = self.pipeline.read(arguments)
+        return schedule
 
     def schedule_number(self, schedule_id: str) -> int | None:
         data = self.store.get(keys.SCHEDULE_IDS, schedule_id.encode())
         return None if data is None else int.from_bytes(data)
 
+    def schedule_numbers(self) -> list[int]:
+        return [int.from_bytes(data) for _, data in self.store.scan(keys.SCHEDULE_IDS)]
+
     def schedules(self) -> list[Schedule]:
-        return [self._row(Schedule, data) for _, data in self.store.scan(keys.SCHEDULES)]
+        rows = self.store.scan(keys.SCHEDULES)
+        return [self._schedule(key, data) for key, data in rows if len(key) == 8]
 
     def done(self) -> Iterator[tuple[float, int]]:
         return (keys.ALARM_KEY.unpack(key) for key, _ in self.store.scan(keys.DONE, bytes(1)))

@@ -31,7 +31,7 @@ from durable_actors.model.limits import Urgency
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import keys, repeats
 from durable_actors.runtime.tables.backlog import Backlog, Numbered, room_to_drain
-from durable_actors.runtime.tables.writing import WritableTables
+from durable_actors.runtime.tables.writing import PART_BYTES, WritableTables
 from durable_actors.store.layer import Stretch
 from durable_actors.store.pieces.manifests import PAGE
 
@@ -57,6 +57,7 @@ def finish(tables: WritableTables) -> None:
         if tables.upgraded_at() is None:
             _begin_expiry(tables, numbers)
         _for_each(tables, numbers, _move_signals)
+        _for_each(tables, tables.schedule_numbers(), _move_arguments)
         for remedy in (_condense, _drop_earlier_runs):
             _for_each(tables, takewhile(lambda _: _is_short(tables), numbers), remedy)
         tables.put_cursor(_DONE, b"")
@@ -115,6 +116,15 @@ def _move_signals(tables: WritableTables, number: int) -> None:
                 for signals in moved.values():
                     Backlog(tables, record.backlog or number).add(signals)
             _replace(tables, name, piece, entries)
+
+
+def _move_arguments(tables: WritableTables, number: int) -> None:
+    """A schedule's large arguments get their own row now, as that takes no room in place."""
+    if (schedule := tables.schedule(number)) and len(schedule.arguments) >= PART_BYTES:
+        tables.store.fold()
+        tables.put_schedule(schedule)
+        tables.pipeline.end_writes()
+        tables.store.commit_in_place(len(schedule.arguments))
 
 
 def _condense(tables: WritableTables, number: int) -> None:

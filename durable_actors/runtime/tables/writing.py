@@ -35,8 +35,8 @@ from durable_actors.store.store import Store
 _STOPPING_BYTES, _SPLIT_BYTES = 150, 2_400
 #: About how much more a child takes than the message that starts it, with its part of the reserve.
 CHILD_BYTES = 1_200
-#: A value of a pending activity that has this size gets a row of its own.
-_PART_BYTES = 4_096
+#: A value of a pending activity or a schedule that has this size gets a row of its own.
+PART_BYTES = 4_096
 #: The children that go back to retention's queue in the commit that closes or purges their parent.
 _REQUEUED_AT_ONCE = 20
 
@@ -206,14 +206,14 @@ class WritableTables(Tables[Store]):
         """Its large values are written only when they change, and not with every attempt."""
         table = keys.PENDING + number.to_bytes(8)
         key = keys.PENDING_KEY.pack(pending.run, pending.command.call)
-        if pending.is_cancelling and len(pending.command.arguments) >= _PART_BYTES:
+        if pending.is_cancelling and len(pending.command.arguments) >= PART_BYTES:
             # It never runs again, and a cancel must not need room for them.
             pending.command = replace(pending.command, arguments=_NO_ARGUMENTS)
             self.store.put(table, key + keys.ARGUMENTS, None)
         row, holder = pending, _holder_of(pending)
         for part, value in _parts(pending):
             stored = self.store.get(table, key + part) if pending.is_stored else None
-            if len(value) >= _PART_BYTES:
+            if len(value) >= PART_BYTES:
                 if stored is None or self.pipeline.read(stored) != value:
                     self.store.put(table, key + part, self.pipeline.write(value, number, holder))
                 row = _without(row, part)
@@ -302,13 +302,24 @@ class WritableTables(Tables[Store]):
     def put_schedule_id(self, schedule_id: str, number: int) -> None:
         self.store.put(keys.SCHEDULE_IDS, schedule_id.encode(), number.to_bytes(8))
 
-    def put_schedule(self, schedule: Schedule) -> None:
-        self.pipeline.let_go(schedule.number)
-        self._put(keys.SCHEDULES, schedule.number.to_bytes(8), schedule, schedule.number)
+    def put_schedule(self, schedule: Schedule, has_new_arguments: bool = False) -> None:
+        """Large arguments are written only when they change, and not with every firing."""
+        number, key = schedule.number, schedule.number.to_bytes(8)
+        is_large = len(schedule.arguments) >= PART_BYTES
+        if has_new_arguments or (
+            is_large and self.store.get(keys.SCHEDULES, key + keys.ARGUMENTS) is None
+        ):
+            self.pipeline.let_go(number, 1)
+            part = self.pipeline.write(schedule.arguments, number, 1) if is_large else None
+            self.store.put(keys.SCHEDULES, key + keys.ARGUMENTS, part)
+        self.pipeline.let_go(number, 0)
+        row = replace(schedule, arguments=_NO_ARGUMENTS) if is_large else schedule
+        self._put(keys.SCHEDULES, key, row, number)
 
     def delete_schedule(self, schedule: Schedule) -> None:
         self.store.put(keys.SCHEDULE_IDS, schedule.id.encode(), None)
-        self.store.put(keys.SCHEDULES, schedule.number.to_bytes(8), None)
+        for part in (b"", keys.ARGUMENTS):
+            self.store.put(keys.SCHEDULES, schedule.number.to_bytes(8) + part, None)
         self.pipeline.let_go(schedule.number)
 
     def _move_done(self, number: int, old: float | None, new: float | None) -> bool:
@@ -404,7 +415,7 @@ class WritableTables(Tables[Store]):
 
 def _parts(pending: PendingActivity) -> Iterator[tuple[bytes, bytes]]:
     """The values that may have a row of their own."""
-    if len(pending.command.arguments) >= _PART_BYTES:
+    if len(pending.command.arguments) >= PART_BYTES:
         yield keys.ARGUMENTS, pending.command.arguments
     if pending.checkpoint is not None:
         yield keys.CHECKPOINT, pending.checkpoint

@@ -32,14 +32,12 @@ from durable_actors.runtime.tables.messages import (
 )
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.tables.writing import CHILD_BYTES, WritableTables
-from durable_actors.runtime.turn.room import LARGE, MESSAGES, StoreRoom
+from durable_actors.runtime.turn.room import LARGE, MESSAGES, StoreRoom, cost_of_instance
 from durable_actors.store.store import cost_of
 
 MESSAGES_PER_TURN = 2_000
 #: How many stops are stored in one row.
 _STOPS_PER_ROW = 500
-#: The rows that a new instance has.
-_CHILD_ROWS = 6
 _READ_AHEAD = 100
 
 
@@ -119,6 +117,8 @@ class Outbox:
                 self._budget = max(most - self.count, 0)  # or a long chain takes a commit a link
 
     def post(self, message: Message) -> None:
+        if self._room.is_rationed and isinstance(message, Rejoin):
+            self._budget = 0  # no step has weighed it, so it is stored and weighed on its way out
         if self._budget and not (self._is_choosy and self._must_wait(message)):
             self._budget -= 1
             self.count += 1
@@ -253,7 +253,9 @@ class Outbox:
     def _cost(self, message: Message) -> int:
         size = _size(message)
         if isinstance(message, StartChild):
-            return cost_of(size, _CHILD_ROWS) + CHILD_BYTES
+            return cost_of_instance(size)
+        if isinstance(message, Rejoin) and message.is_redriven and self._room.is_rationed:
+            return cost_of(self._copied_by(message), 1)
         if (cost := cost_of(size, 1)) < LARGE:
             return cost
         number = message.number if isinstance(message, Settle) else None
@@ -261,6 +263,14 @@ class Outbox:
             number = self._tables.number_of(message.target)
         record = None if number is None else self._tables.record(number)
         return cost if record is not None and record.status.is_open else 0
+
+    def _copied_by(self, message: Rejoin) -> int:
+        """A child that is redriven gets a copy of its history, and keeps its first arguments."""
+        number = self._tables.number_of(message.command.id) or 0
+        if (record := self._tables.record(number)) is None or record.status.is_open:
+            return 0
+        kept = len(message.command.arguments) * (record.run == 1)
+        return kept + self._tables.history_bytes(number, record.run)
 
     def _pass_over(self, position: int, message: Message) -> None:
         self._has_passed_over = self._is_choosy = True
@@ -274,6 +284,8 @@ class Outbox:
         what, size = None, f"({_size(message):,} bytes)"
         if isinstance(message, StartChild):
             what = f"its child {message.command.id!r} {size}"
+        elif isinstance(message, Rejoin) and cost >= LARGE:
+            what = f"the redrive of its child {message.command.id!r}"
         elif isinstance(message, Deliver) and cost >= LARGE:
             what = f"its signal {message.signal.name!r} to {message.target!r} {size}"
         elif cost >= LARGE:

@@ -25,7 +25,7 @@ from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.rows import Record
-from durable_actors.runtime.tables.writing import CHILD_BYTES, WritableTables
+from durable_actors.runtime.tables.writing import CHILD_BYTES, PART_BYTES, WritableTables
 from durable_actors.store.store import cost_of
 
 #: What takes this much room is large.
@@ -40,9 +40,11 @@ MOST_WAITING_BYTES = 128 * 1024 * 1024
 LOOK_EVERY = 0.01, 1.0
 #: How long a size is not tried again that the store has refused against our estimate.
 _DISTRUST_FOR = 60.0
+#: The rows that a new instance has.
+_INSTANCE_ROWS = 6
 
-#: The keys of an instance's claims, besides the ids of its tasks.
-STEP, MESSAGES = "step", "messages"
+#: The keys of an actor's claims, besides the ids of its tasks.
+STEP, MESSAGES, FIRING = "step", "messages", "firing"
 #: How the reason of each block for lack of room begins.
 NO_ROOM = "the store has no room for "
 
@@ -237,6 +239,16 @@ class StoreRoom:
         return self._uptime >= since + PATIENCE or claim.cost > self._tables.store.space.limit
 
 
+def cost_of_instance(arguments: int) -> int:
+    """The room for a new instance whose arguments have so many bytes."""
+    return cost_of(arguments, _INSTANCE_ROWS) + CHILD_BYTES
+
+
+def is_stored_ahead(command: events.ActivityScheduled) -> bool:
+    """A call that is abandoned must be stored, and a terminate cannot wait for the room."""
+    return command.options.on_parent_close == "abandon" and len(command.arguments) >= PART_BYTES
+
+
 def _weigh(record: Record, run_state: RunState, outputs: Sequence[object]) -> tuple[int, int, int]:
     """The size of some commands, their cost with all that they set off, and their children."""
     size, copies, rows, children, promised = len(_encode(outputs)), 0, 1, 0, 0
@@ -247,7 +259,7 @@ def _weigh(record: Record, run_state: RunState, outputs: Sequence[object]) -> tu
         elif isinstance(output, events.SignalSent):
             copies, rows = copies + len(_encode(output)), rows + 1
         elif isinstance(output, events.ActivityScheduled):
-            if output.options.queue_timeout is not None:  # so it is stored at once
+            if output.options.queue_timeout is not None or is_stored_ahead(output):
                 copies, rows = copies + len(output.arguments), rows + 1
         elif isinstance(output, events.Published):
             rows += 1
@@ -255,9 +267,10 @@ def _weigh(record: Record, run_state: RunState, outputs: Sequence[object]) -> tu
             is_continued, rows = output.ending == "continued", rows + 6
             if is_continued or record.parent is not None:
                 copies += len(_encode(output))
-            if is_continued or output.failure is not None:  # these may move to the backlog
+            is_failed = output.failure is not None or run_state.stopping == "timeout"
+            if is_continued or is_failed:  # these may move to the backlog
                 copies += sum(len(signal.value) for signal in run_state.unread.values())
-            if output.failure is not None and run_state.created.options.retry is not None:
+            if is_failed and run_state.created.options.retry is not None:
                 copies += len(run_state.arguments) * (1 + (record.run == 1))
             elif is_continued and record.run == 1:  # the instance keeps its first arguments
                 copies += len(run_state.arguments)
