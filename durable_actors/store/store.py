@@ -262,6 +262,7 @@ class Store(View):
         self._tail_need += need
         if pending.dropped:  # a purge, after which other rows may take the same room
             self._explained = None
+        self._order.note(self._tail, pending)
         self._tail.absorb(pending)
 
     def _append_record(self, key: bytes, record: bytes) -> None:
@@ -376,6 +377,7 @@ class Store(View):
 
     def _abandon(self, fold: Fold) -> None:
         """Begin again next time, when the deletions that have come since will go first."""
+        self._order.forget()
         fold.layer.absorb(self._tail)
         self._tail, self._tail_start = fold.layer, self._head.folded
         self._tail_need, self._fold_need, self._fold = self._tail_need + self._fold_need, 0, None

@@ -28,6 +28,8 @@ class View:
         self._shared = shared
         self.format = version
         self._layers: list[Layer] = []
+        #: A writer's first layer, with what it has not yet committed.
+        self._pending = Layer()
         self._order = KeyOrder()
         self._txn: lmdb.Transaction[memoryview] | None = None
         self._head = Head.read(self._reader().get(head.KEY, db=self._main))
@@ -130,19 +132,23 @@ class View:
 
         It ends at the first key that does not begin with `within`, even that of a deleted row.
         """
-        sources = []
+        sources, layers = [], []
         for layer in self._layers:
             if rows := layer.rows.get(table):
-                sources.append(self._order.scan(rows, start, reverse))
+                layers.append(rows)
+                sources.append(self._order.scan(rows, start, reverse, layer is not self._pending))
             if table in layer.dropped:
                 break
         else:
             sources.append(self._folded(table, start, reverse))
         previous = None
-        # The merge is stable, so of equal keys the newest layer's comes first.
         for key, value in heapq.merge(*sources, key=itemgetter(0), reverse=reverse):
             if not key.startswith(within):
                 return
+            for rows in layers:
+                if key in rows:
+                    value = rows[key]
+                    break
             if key != previous and value is not None:
                 yield key, value
             previous = key

@@ -60,3 +60,47 @@ def test_letting_go_of_blobs_does_not_pass_over_those_already_let_go(store, monk
             references.let_go(number)
         assert len(passed) < 3 * 500
         assert list(references.held()) == []
+
+
+def test_the_head_of_a_queue_is_found_without_passing_over_what_has_left_it(store, monkeypatch):
+    passed, scan = [], KeyOrder.scan
+
+    def counted(*arguments):
+        for row in scan(*arguments):
+            passed.append(row)
+            yield row
+
+    monkeypatch.setattr(KeyOrder, "scan", counted)
+    with closing(Store(store)) as opened:
+        for number in range(1, 600):
+            opened.put(b"q", number.to_bytes(8), b"")
+            opened.put(b"q", (number - 1).to_bytes(8), None)
+            opened.commit()
+            assert next(opened.scan(b"q")) == (number.to_bytes(8), b"")
+    assert len(passed) < 6 * 600
+
+
+def test_scans_agree_with_a_dict_through_commits_rollbacks_drops_and_folds(store):
+    random, committed = Random(0), {}
+    with closing(Store(store)) as opened:
+        for _ in range(400):
+            model = dict(committed)
+            if random.random() < 0.02:
+                opened.drop(b"t")
+                model.clear()
+            for _ in range(random.choice([1, 2, 100])):
+                key, value = random.randrange(600).to_bytes(2), random.choice([None, b"a", b"b"])
+                opened.put(b"t", key, value)
+                model[key] = value
+            if (chance := random.random()) < 0.8:
+                opened.commit()
+                committed = model
+            if chance < 0.1:
+                opened.fold_slice()
+            start, reverse = random.randrange(600).to_bytes(2), random.random() < 0.5
+            assert list(opened.scan(b"t", start, reverse)) == [
+                (key, value)
+                for key, value in sorted(model.items(), reverse=reverse)
+                if value is not None and (key <= start if reverse else key >= start)
+            ]
+            opened.rollback()
