@@ -557,3 +557,19 @@ def test_a_child_whose_redrive_does_not_fit_waits_alone(open_engine, caplog):
     assert "Work rests" not in caplog.text
     engine.purge(status="completed")
     assert outcome(handle) == MIB // 2
+
+
+def test_status_says_that_the_store_is_full_also_in_a_turn_that_tries_again(
+    open_engine, disk, monkeypatch
+):
+    monkeypatch.setattr(intake, "RETRY_COMMIT", 1e-6)  # so that every turn does
+    gate.clear()
+    engine = open_engine(*CODE)
+    handle = engine.start(by_result(10))
+    until(lambda: runs[10])
+    disk.is_full = lambda: True
+    gate.set()
+    until(lambda: disk.failures > 3)
+    assert all(engine.status().is_full for _ in range(20))
+    disk.is_full = lambda: False
+    assert handle.result(20) == 10

@@ -42,11 +42,14 @@ class Intake:
         self.width = _ALL
         self._backing_off_until = 0.0
 
+    def rests_at(self, uptime: float) -> bool:
+        return self._backing_off_until > uptime
+
     def time_to_wait(self, uptime: float, has_cascade: Callable[[], bool]) -> float | None:
         """How long the loop may sleep, or None if no request, report or back-off limits that."""
         if self._waiting or self._urgent:
             return 0
-        if self._backing_off_until > uptime:
+        if self.rests_at(uptime):
             return 0 if has_cascade() and self._may_cascade else self._backing_off_until - uptime
         return 0 if self._in_hand else None
 
@@ -54,7 +57,7 @@ class Intake:
         self, reports: list[Report], arrived: int, uptime: float, has_cascade: Callable[[], bool]
     ) -> None:
         """Begin a turn with the first `arrived` requests, and these new reports."""
-        self.is_backing_off = self._backing_off_until > uptime or bool(self._urgent)
+        self.is_backing_off = self.rests_at(uptime) or bool(self._urgent)
         if self._in_hand or self.is_backing_off or self.width < _ALL:
             self._in_hand += reports
             most = 0 if self.is_backing_off else self.width

@@ -165,8 +165,8 @@ class Loop:
 
     @property
     def is_backing_off(self) -> bool:
-        """The store was full at the last try."""
-        return self._intake.is_backing_off
+        """The store was full at the last try, which may be this turn's."""
+        return self._intake.is_backing_off or self._intake.rests_at(self.services.batch.now.uptime)
 
     def retention_due(self) -> float:
         """The uptime at which there is next something to delete."""
