@@ -18,8 +18,9 @@ from durable_actors import (
 from durable_actors.client.arguments import Starting, Target
 from durable_actors.client.handles import Handle
 from durable_actors.model.requests import Ref
+from tests.broker.relay import Relay
 from tests.remote.cluster import ROOT
-from tests.remote.gateway import Proxy, ask, leave, note, square
+from tests.remote.gateway import ask, leave, note, square
 from tests.waiting import until, waiting_on
 
 
@@ -35,7 +36,7 @@ def caller_key(site, name="gateway", workflows=("square",)):
 
 @pytest.fixture
 def link(site):
-    with contextlib.closing(Proxy(site.place)) as proxy:
+    with contextlib.closing(Relay(site.place)) as proxy:
         yield proxy
 
 
