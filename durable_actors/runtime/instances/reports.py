@@ -53,19 +53,17 @@ def on_report(instance: Instance, report: TaskReport) -> None:
         pending is None
         or (pending.task or activities.task_id(instance.number, pending)) != report.task_id
     ):
-        instance.batch.add(RemoveTask(report.task_id))
-    elif room.is_rationed and not _takes_room(instance, pending, report):
+        return instance.batch.add(RemoveTask(report.task_id))
+    ending = None
+    if report.kind == "done":
+        ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
+    if room.is_rationed and not _takes_room(instance, pending, report, ending):
         return
-    elif (
-        report.payload[:1] == tasks.CANCELLED
-        and report.kind == "done"
-        and not pending.is_cancelling
-    ):
+    if ending is not None and report.payload[:1] == tasks.CANCELLED and not pending.is_cancelling:
         # A restore has taken the cancel back, so this call still wants all its work done.
         activities.withdraw(instance, pending)
         activities.lose(instance, pending)
-    elif report.kind == "done":
-        ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
+    elif ending is not None:
         if instance.transfers is not None:
             ending = _refusal(instance, ending) or ending
         if isinstance(ending, bytes):
@@ -105,11 +103,11 @@ def on_report(instance: Instance, report: TaskReport) -> None:
             activities.enqueue(instance, pending)
 
 
-def _takes_room(instance: Instance, pending: PendingActivity, report: TaskReport) -> bool:
+def _takes_room(
+    instance: Instance, pending: PendingActivity, report: TaskReport, ending: bytes | Failure | None
+) -> bool:
     """Count a report towards the turn. One that does not fit is dealt with here."""
-    services, name, ending = instance.services, pending.command.name, None
-    if report.kind == "done":
-        ending = tasks.decode_ending(report.payload, services.settings.max_value_size)
+    services, name = instance.services, pending.command.name
     if isinstance(ending, bytes):
         size, what = len(ending), f"the result of activity {name!r}"
     else:  # the call may now be stored, with its arguments
