@@ -36,7 +36,7 @@ from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Deliver, Rejoin, Settle
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.runtime.tables.rows import CallRef, Record
+from durable_actors.runtime.tables.rows import CallRef, Origin, Record
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.steps import Step, Steps
 
@@ -45,7 +45,7 @@ _REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
 
 
 class _Plan(NamedTuple):
-    opening: Entry
+    history: list[Entry]
     kept: list[Step]
     held: list[events.Input]
     failed: frozenset[int]
@@ -114,7 +114,7 @@ def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
         and command.options.on_parent_close == "abandon"
     }
     held = [*reading.held, events.UndosRedriven()]
-    return _Plan(history[0], steps, held, frozenset(), _stopped(steps, opened) | abandoned)
+    return _Plan(history, steps, held, frozenset(), _stopped(steps, opened) | abandoned)
 
 
 def _check_any_can_run(tables: Tables[Any], instance: Instance, undos: list[object]) -> None:
@@ -189,7 +189,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     kept, dropped = steps[:cut], steps[cut:]
     if any(isinstance(event, events.Undoing) for event in _commands(steps)):
         raise Refused(f"{subject}: its undos have run; start a new instance")
-    if record.workflow == relay.WORKFLOW and (plan := _plan_relay(history[0], steps)):
+    if record.workflow == relay.WORKFLOW and (plan := _plan_relay(history, steps)):
         return plan
     for command in _commands(dropped):
         if isinstance(command, _OUTWARD):
@@ -215,10 +215,10 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     taken = {each.signal for each in _commands(dropped) if isinstance(each, events.SignalTaken)}
     reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
     put_back = tuple(read for read in reads if read.signal in taken)
-    return _Plan(history[0], kept, held, failed, stopped, tuple(children), put_back)
+    return _Plan(history, kept, held, failed, stopped, tuple(children), put_back)
 
 
-def _plan_relay(opening: Entry, steps: list[Step]) -> _Plan | None:
+def _plan_relay(history: list[Entry], steps: list[Step]) -> _Plan | None:
     """All that a relay does after a failure or a cancel is to tell its watch and the other engine.
 
     So it is put back into its last call before that, and goes round again when that call fails.
@@ -234,7 +234,7 @@ def _plan_relay(opening: Entry, steps: list[Step]) -> _Plan | None:
     stop = Failure.of(Refused("the call is redriven"))
     news = events.SignalReceived(relay.REDRIVEN, ANY.pack(None))
     held: list[events.Input] = [news, events.CallFailed(made[-1], stop)]
-    return _Plan(opening, list(takewhile(is_before_answer, steps)), held, frozenset(), frozenset())
+    return _Plan(history, list(takewhile(is_before_answer, steps)), held, frozenset(), frozenset())
 
 
 def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
@@ -274,19 +274,18 @@ def _is_child(record: Record, parent: int) -> bool:
 
 def _carry_out(instance: Instance, plan: _Plan) -> None:
     services, record, number = instance.services, instance.record, instance.number
-    created = plan.opening.events[0]
+    opening = plan.history[0]
+    created = opening.events[0]
     assert isinstance(created, events.Created)
-    if record.run == 1:
-        services.tables.put_origin(number, services.tables.origin(number))
+    if record.run == 1 and services.tables.stored_origin(number) is None:
+        services.tables.put_origin(number, Origin(created.workflow, created.arguments))
     instance.drop_machine()  # a query may be replaying the run that has closed
     refused = record.sends_refused
-    past = (
-        event for entry in services.tables.history(number, record.run) for event in entry.events
-    )
+    past = (event for entry in plan.history for event in entry.events)
     validated = {event.call: event for event in past if isinstance(event, events.Validated)}
     instance.amend(run=record.run + 1, sends_refused=[])
     record = instance.record
-    entries = [replace(plan.opening, events=[replace(created, deadline=None)])]
+    entries = [replace(opening, events=[replace(created, deadline=None)])]
     entries += (
         Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
         for step in plan.kept
