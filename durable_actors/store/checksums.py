@@ -20,6 +20,13 @@ def seal(key: bytes, value: bytes) -> bytes:
     return _SEAL.pack(of_key, crc32(value, of_key)) + value
 
 
+def seal_in_place(key: bytes, buffer: bytearray) -> None:
+    """Seal a value that begins after `SEAL_BYTES`, without making a copy of it."""
+    with memoryview(buffer) as view:
+        of_key = crc32(key)
+        _SEAL.pack_into(view, 0, of_key, crc32(view[SEAL_BYTES:], of_key))
+
+
 def seal_manifest(key: bytes, manifest: bytes) -> bytes:
     """Its second checksum is inverted, so that no value can pass for a manifest."""
     of_key = crc32(key)

@@ -22,7 +22,7 @@ import msgspec
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.store import census, folder, head, inspection, keys
-from durable_actors.store.checksums import seal
+from durable_actors.store.checksums import SEAL_BYTES, seal_in_place
 from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
 from durable_actors.store.fold import ROW_BYTES, Fold, sealed_rows, trim, waste
 from durable_actors.store.head import Head
@@ -42,7 +42,7 @@ _MOST_SQUEEZES = 16
 #: What a commit may rewrite besides its record. A reader keeps the old pages from being reused.
 _COMMIT_BYTES = 64 * 1024
 
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 _MAKE_ROOM = "Purge instances or make room."
 #: What takes the room is worked out again after so many transactions, or this change of its size.
@@ -248,7 +248,9 @@ class Store(View):
         pending = self._pending
         self.rollback()
         key = (self._head.last + 1).to_bytes(8)
-        record = seal(key, _encode(pending))
+        record = bytearray(SEAL_BYTES)
+        _encode_into(pending, record, SEAL_BYTES)
+        seal_in_place(key, record)
         need = _need(pending, len(record))
         self.refused_cost, self._lacks_room = 0, False
         try:
@@ -265,9 +267,11 @@ class Store(View):
         self._order.note(self._tail, pending)
         self._tail.absorb(pending)
 
-    def _append_record(self, key: bytes, record: bytes) -> None:
+    def _append_record(self, key: bytes, record: bytearray) -> None:
         def append(txn: lmdb.Transaction[bytes]) -> None:
-            stored = self._pieces(txn).add(key, record) if len(record) > self._room else record
+            stored = (
+                record if len(record) <= self._room else self._pieces(txn).add(key, bytes(record))
+            )
             if not txn.put(key, stored, append=True, db=self._journal):
                 raise StoreDamaged(f"the journal in {self.path} has records that we did not write")
 
