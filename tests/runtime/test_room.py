@@ -18,6 +18,7 @@ from durable_actors import (
     workflow,
 )
 from durable_actors.runtime.loop import intake
+from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.turn import outbox, room
 from durable_actors.store.store import Store
 from tests.runtime.test_full_store import MIB, fill, small_disk  # noqa: F401
@@ -573,3 +574,14 @@ def test_status_says_that_the_store_is_full_also_in_a_turn_that_tries_again(
     assert all(engine.status().is_full for _ in range(20))
     disk.is_full = lambda: False
     assert handle.result(20) == 10
+
+
+def test_opening_does_not_read_every_stored_message(open_engine, monkeypatch):
+    monkeypatch.setattr(outbox.Outbox, "_take_stored", lambda box, most: None)
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 0)
+    engine = open_engine(*CODE)
+    for call in (tree(30), by_signal(10), tree(30)):
+        engine.start(call)
+    engine.close()
+    monkeypatch.setattr(Tables, "messages", lambda *_: pytest.fail("they were read"))
+    assert open_engine(*CODE)._parts.driver.loop.services.tables.last_signal() == 32

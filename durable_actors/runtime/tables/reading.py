@@ -16,7 +16,7 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import keys, repeats
-from durable_actors.runtime.tables.messages import Message, StopChildren
+from durable_actors.runtime.tables.messages import Deliver, Message, StopChildren
 from durable_actors.runtime.tables.rows import Meta, Origin, PendingActivity, Record, Schedule, Term
 from durable_actors.store.view import View
 
@@ -246,6 +246,13 @@ class Tables(Generic[V]):
     def messages(self, start: int = 0) -> Iterator[tuple[int, Message | StopChildren]]:
         for key, data in self.store.scan(keys.OUTBOX, start.to_bytes(8)):
             yield int.from_bytes(key), self.pipeline.reader(Message | StopChildren)(data)
+
+    def last_signal(self) -> int:
+        """No message after this position is a signal."""
+        if (noted := self.store.get(keys.META, b"last signal")) is not None:
+            return min(int.from_bytes(noted), self.last_message())
+        signals = (position for position, each in self.messages() if isinstance(each, Deliver))
+        return max(signals, default=0)  # format 1 has no such note
 
     def last_message(self) -> int:
         return next(

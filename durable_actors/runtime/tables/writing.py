@@ -398,6 +398,9 @@ class WritableTables(Tables[Store]):
         data = None if message is None else _encode(self.pipeline.write(message, 0, position))
         self.store.put(keys.OUTBOX, position.to_bytes(8), data)
 
+    def put_last_signal(self, position: int) -> None:
+        self.store.put(keys.META, b"last signal", position.to_bytes(8))
+
     def delete_instance(self, number: int, stored: Record | None, record: Record) -> None:
         """`record` may have changed since it was `stored`."""
         self.drop_rows_of(number, range(record.oldest_run, record.run + 1))

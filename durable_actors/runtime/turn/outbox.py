@@ -52,13 +52,10 @@ class Outbox:
         self._is_choosy = False
         #: How many stops this turn has taken from the store whose news has not been posted.
         self._news_budget = 0
-        #: No signal is stored after this position.
-        self._last_signal = max(
-            (position for position, each in tables.messages() if isinstance(each, Deliver)),
-            default=0,
-        )
         self._stops: list[StopChild] = []
         self._last_stored = tables.last_message()
+        #: No signal is stored after this position.
+        self._last_signal = tables.last_signal()
         self._begin_pass()
         #: What a failed commit puts back: `_next`, and the starts that the turn has dropped.
         self._began_at = 1
@@ -164,9 +161,11 @@ class Outbox:
     def _store(self, message: Message | StopChildren) -> None:
         self._last_stored += 1
         self._tables.put_message(self._last_stored, message)
-        if isinstance(message, Deliver):
+        if is_signal := isinstance(message, Deliver):
             self._last_signal = max(self._last_signal, self._last_stored)
             self._news_budget = 0
+        if is_signal or self._last_stored == 1:
+            self._tables.put_last_signal(self._last_signal)
 
     def _may_go_ahead(self, message: Message) -> bool:
         is_news = isinstance(message, Settle) and isinstance(message.event, CallFailed)
