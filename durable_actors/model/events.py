@@ -279,7 +279,8 @@ class Listening(_Event, tag=40):
 
 
 class Held(_Event, tag=41):
-    pass
+    #: The input had gone ahead of those that were held already, and stays there.
+    is_first: bool = False
 
 
 class Released(_Event, tag=42):

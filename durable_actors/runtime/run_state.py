@@ -244,7 +244,7 @@ class RunState:
         assert self.last_input is not None
         if not isinstance(self.held, deque):
             self.held = deque()  # made late: an empty one takes 600 bytes
-        self.held.append(self.last_input)
+        self.held.insert(0 if event.is_first else len(self.held), self.last_input)
 
     def _release(self, event: events.Released, elapsed: float) -> None:
         assert isinstance(self.held, deque)

@@ -40,7 +40,7 @@ class Steps:
                 elif step is None:
                     continue
                 elif kind is events.Held:
-                    self.held.append(step.event)
+                    self.held.insert(0 if event.is_first else len(self.held), step.event)
                     step = None
                 else:
                     step.events.append(event)

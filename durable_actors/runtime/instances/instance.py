@@ -109,6 +109,7 @@ class Instance(Hosted):
         #: How many held inputs it has taken, and by ticket how many a request has to wait for.
         self.released = 0
         self.places: dict[bytes, int] | None = None
+        self._gave_way = 0
         #: What the machine must be given from the backlog before any other input.
         self.wanted: events.SignalWanted | None = None
         #: The number of the first signal that has arrived since it was loaded.
@@ -167,7 +168,9 @@ class Instance(Hosted):
                     continue
                 if (run_state.held or self.wanted) and not self.record.is_paused:
                     # A held signal and its value are taken together, so that a request can follow.
-                    if pacing.may_catch_up(caught_up) or (self.wanted and not has_read):
+                    if self.places and transfers and self._gives_way(self.places, transfers):
+                        self._postpone()
+                    elif pacing.may_catch_up(caught_up) or (self.wanted and not has_read):
                         caught_up, has_read = caught_up + 1, self.wanted is not None
                         self._step(self.machine, run_state)
                     else:
@@ -194,6 +197,20 @@ class Instance(Hosted):
     def _must_wait(self) -> bool:
         services, number = self.services, self.number
         return services.pacing.is_waiting(number) or services.room.has_claim(number, STEP)
+
+    def _gives_way(self, places: dict[bytes, int], transfers: Transfers) -> bool:
+        """Whether a request has its turn. It could not be taken once the next transfer has begun.
+
+        It is asked again in the next turn of the loop, unless its caller has gone.
+        """
+        reached = [ticket for ticket, place in places.items() if place <= self.released]
+        may_ask = bool(reached) and self.wanted is None and not transfers.is_under_way
+        self._gave_way = self._gave_way + 1 if may_ask else 0
+        if self._gave_way > 2:
+            for ticket in reached:
+                del places[ticket]
+            self._gave_way = 0
+        return self._gave_way > 0
 
     def _has_changed(self) -> bool:
         return bool(self._unwritten or self.unfinished) or self.record is not self._stored
@@ -379,7 +396,10 @@ class Instance(Hosted):
     def _hold_fresh(self) -> None:
         if self._fresh is not None:
             self._fresh = None
-            self.write(Held())
+            # An update may have had its turn ahead of the inputs that came after it.
+            is_first = bool(self.run_state and self.run_state.held)
+            self.released -= is_first
+            self.write(Held(is_first))
 
     def _catch_up(self) -> None:
         self.transition(states.CatchUp())

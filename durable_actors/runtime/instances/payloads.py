@@ -42,6 +42,11 @@ class Transfers:
         self._fetched: Fields = {}
 
     @property
+    def is_under_way(self) -> bool:
+        """A transfer has begun, and its outcome has not been taken."""
+        return self._transfer is not None
+
+    @property
     def has_ended(self) -> bool:
         return self._transfer is not None and self._transfer.done()
 
