@@ -129,24 +129,22 @@ def _is_early(instance: Instance, run_state: RunState, request: AskQuery | AskUp
         and run_state.starts_at > instance.batch.now.elapsed + 2 * MOMENT
     ):
         raise Refused(f"{instance} has not started its run yet")
-    if instance.state is State.POSTPONED:
+    if instance.state in PASSING:
         return not _has_turn(instance, run_state, request)
     instance.places = None
-    return instance.state in PASSING or (
-        run_state.started_at is None and instance.state is State.RUNNING
-    )
+    return run_state.started_at is None and instance.state is State.RUNNING
 
 
 def _has_turn(instance: Instance, run_state: RunState, request: AskQuery | AskUpdate) -> bool:
     """An instance may stay behind for ever, so a request does not wait for later inputs."""
     is_fit = instance.machine is not None and instance.record.status is not Status.BLOCKED
-    # A step that waits for its blobs is held, and would then be out of its order.
-    may_be_held = isinstance(request, AskUpdate) and instance.transfers and run_state.held
-    if not is_fit or run_state.started_at is None or may_be_held:
+    if not is_fit or run_state.started_at is None:
         return False
     places = instance.places = instance.places or {}
     place = places.setdefault(request.ticket, instance.released + len(run_state.held))
-    if has_turn := instance.released >= place and instance.wanted is None:
+    is_in_a_step = instance.wanted or (instance.transfers and instance.transfers.is_under_way)
+    is_at_rest = instance.state is State.POSTPONED and not is_in_a_step
+    if has_turn := instance.released >= place and is_at_rest:
         del places[request.ticket]
     return has_turn
 
