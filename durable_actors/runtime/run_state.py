@@ -88,8 +88,8 @@ class RunState:
         self.is_undoing = False
 
     @classmethod
-    def of(cls, history: Iterable[Entry]) -> RunState:
-        run_state = None
+    def of(cls, history: Iterable[Entry], run_state: RunState | None = None) -> RunState:
+        """With `run_state`, the history is the rest of the one that this was read from."""
         for entry in history:
             if run_state is None:
                 assert isinstance(entry.events[0], Created)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,10 +17,13 @@ from durable_actors import (
     activity,
     workflow,
 )
-from durable_actors.model.requests import Purge
+from durable_actors.model.events import SignalReceived
+from durable_actors.model.requests import Purge, Send
+from durable_actors.model.values import ANY
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.instances import redrive
-from durable_actors.runtime.turn import pacing
+from durable_actors.runtime.tables.reading import Tables
+from durable_actors.runtime.turn import loading, pacing
 from durable_actors.runtime.visibility import listing
 from durable_actors.workflow.machine.mailbox import Mailbox
 from tests.waiting import kinds, until, waiting_on
@@ -137,6 +141,30 @@ def test_a_long_replay_is_spread_over_turns(open_engine, one_step_a_slice, cache
     batch = engine._parts.driver.loop.services.batch
     assert engine.get("a").query("total") == 820
     assert len(set(turns)) == len(turns) == 40
+
+
+@pytest.mark.no_audit
+def test_loading_a_long_run_is_spread_over_turns_and_keeps_requests_in_order(
+    open_engine, one_step_a_slice, monkeypatch
+):
+    fill(open_engine)
+    monkeypatch.setattr(loading, "EVENTS_PER_TURN", 10)
+    monkeypatch.setattr(loading, "LEAST_EVENTS", 1)
+    seen, entries, history = [], Counter(), Tables.history
+    engine = open_engine(adder(seen.append))
+    driver, ref = engine._parts.driver, engine.get("a")._ref
+
+    def counted(*arguments):
+        for entry in history(*arguments):
+            entries[driver.loop.services.batch.now.elapsed] += 1
+            yield entry
+
+    monkeypatch.setattr(Tables, "history", counted)
+    for number in (41, 42, 43, 0):
+        driver.submit(Send(ref, SignalReceived("n", ANY.pack(number))), lambda answer: None)
+    assert engine.get("a").result() == 946
+    assert seen[-3:] == [41, 42, 43]
+    assert max(entries.values()) < 12
 
 
 def test_signals_that_come_during_a_replay_keep_their_order(open_engine, one_step_a_slice):

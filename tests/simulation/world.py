@@ -21,7 +21,7 @@ from durable_actors.runtime.hosting import cache, sizes
 from durable_actors.runtime.instances import purging, signals
 from durable_actors.runtime.loop import expiry, loop
 from durable_actors.runtime.tables import backlog, keys
-from durable_actors.runtime.turn import alarms, outbox, overflow, pacing
+from durable_actors.runtime.turn import alarms, loading, outbox, overflow, pacing
 from durable_actors.store import blobs, fold, store
 from durable_broker import requester
 from tests.simulation import indexes, releases
@@ -201,6 +201,8 @@ class World:
             (pacing, "_LEAST_LOADED", [0]),
             (pacing, "LEAST_STEPS", [1]),
             (pacing, "MOST_STEPS", [1]),
+            (loading, "EVENTS_PER_TURN", [0]),
+            (loading, "LEAST_EVENTS", [1, 5]),
             (loop, "RECOVER_PER_TURN", [2]),
             (purging, "PAGE", [2]),
             (chores, "SLICE", [0]),

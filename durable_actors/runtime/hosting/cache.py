@@ -18,6 +18,7 @@ from durable_actors.model.info import CacheInfo
 from durable_actors.model.ports import Reply
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Wake
 from durable_actors.runtime.hosting.thrashing import Thrashing
+from durable_actors.runtime.turn.loading import StillLoading
 from durable_actors.runtime.turn.services import Services
 
 H = TypeVar("H", bound=Hosted)
@@ -81,6 +82,20 @@ class Cache:
             self.ready.append(actor)
             self._touched[number] = actor
         return actor
+
+    def is_loading(self, kind: type[H], number: int) -> bool:
+        """Load an actor, or a slice of it. If this is true, call it again in the next turn."""
+        if number in self.live:
+            return False
+        loading = self.services.loading
+        loading.can_wait = True
+        try:
+            self.get(kind, number)
+        except StillLoading:
+            return True
+        finally:
+            loading.can_wait = False
+        return False
 
     def wake(self, number: int) -> bool:
         """Returns whether there is such an actor."""

@@ -31,7 +31,6 @@ from durable_actors.runtime.instances import (
 from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import PASSING, State
-from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import messages
 from durable_actors.runtime.turn.effects import AnswerRequests, ParkCalls, RemoveTask
 from durable_actors.runtime.turn.pending import Deferred
@@ -46,7 +45,7 @@ def _load(cache: Cache, number: int) -> Instance | None:
     instance, run_state = cache.build(Instance, number, record, False), None
     if record.status.is_open:
         try:
-            run_state = instance.run_state = RunState.of(tables.history(number, record.run))
+            run_state = instance.run_state = cache.services.loading.run_state(number, record.run)
         except StoreDamaged as error:
             damage.quarantine(instance, error)
             return instance

@@ -108,6 +108,14 @@ class Intake:
         self._urgent += (each for each in asked if each[0].traits.urgency < Urgency.PROGRESS)
         return [each for each in asked if each[0].traits.urgency >= Urgency.PROGRESS]
 
+    def put_off(self, must_wait: Callable[[object], bool]) -> None:
+        """Leave some of this turn's requests to the next, in their order."""
+        now, later = list[Asked](), list[Asked]()
+        for each in self.asked:
+            (later if must_wait(each[0]) else now).append(each)
+        self.asked = now
+        self._waiting.extendleft(reversed(later))
+
     def take_back(self) -> None:
         """Have the next turn take all that this one has."""
         self._in_hand, self.reports = self.reports + self._in_hand, []

@@ -20,12 +20,12 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from durable_actors.model.errors import CodecFailed, StoreFull
+from durable_actors.model.errors import CodecFailed, DurableError, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
-from durable_actors.model.requests import Rejection
+from durable_actors.model.requests import Addressed, Rejection, Start
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.background.chores import Background, Chore
 from durable_actors.runtime.background.code_check import CodeCheck
@@ -35,6 +35,7 @@ from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
@@ -49,6 +50,7 @@ from durable_actors.runtime.tables.rows import Meta
 from durable_actors.runtime.turn import effects
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
+from durable_actors.runtime.turn.loading import Loading
 from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import SUSPICION, Pacing
@@ -121,6 +123,7 @@ class Loop:
             random=random,
             watchdog=watchdog,
             pacing=Pacing(self._clock.elapsed, clock.ticks, settings),
+            loading=Loading(tables),
             room=room,
             tables=tables,
             outbox=Outbox(tables, room, is_offline),
@@ -205,6 +208,7 @@ class Loop:
         services.batch.begin(now)
         services.tables.pipeline.is_screening = now.uptime < self._screen_until
         services.pacing.begin_turn(now.elapsed, is_urgent=intake.urgency < Urgency.PROGRESS)
+        services.loading.begin_turn()
         services.room.begin(now.uptime, intake.urgency)
         if is_working and services.room.due <= now.uptime:
             self._shortage.review_claims()
@@ -220,7 +224,10 @@ class Loop:
             due = self._shortage.take_stopping()
         self._woken = len(due)
         for number in due:
-            if services.pacing.has_loaded_enough and number not in cache.live:
+            if number not in cache.live and (
+                services.pacing.has_loaded_enough
+                or (is_working and cache.is_loading(Instance, number))
+            ):
                 services.pacing.postpone(number)
             else:
                 cache.wake(number)
@@ -231,6 +238,8 @@ class Loop:
                 services.tables.put_recovery_state(report[2])
             else:
                 route_report(cache, report)
+        if is_working and intake.asked:
+            intake.put_off(self._waits_for_loading)
         for asked in list(intake.asked):
             request, reply, request_id = asked
             if request_id is None:
@@ -241,6 +250,17 @@ class Loop:
             elif (receipt := self._deduplication.admit(request_id, reply)) is not None:
                 self._routed.append((request, receipt, request_id))
                 self._router.route_request(request, receipt)
+
+    def _waits_for_loading(self, request: object) -> bool:
+        try:
+            if isinstance(request, Addressed) and type(request) in INSTANCES.requests:
+                return self.cache.is_loading(Instance, request.number)
+            if isinstance(request, Start) and request.signal and request.instances:
+                number = self.services.tables.number_of(request.instances[0].id)
+                return number is not None and self.cache.is_loading(Instance, number)
+        except DurableError:
+            pass  # the router meets it too, and tells the caller
+        return False
 
     def _due(self, most: int) -> list[int]:
         services, now = self.services, self.services.batch.now

@@ -16,6 +16,7 @@ from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.runtime.turn.alarms import Alarms, SweepAlarm
 from durable_actors.runtime.turn.batch import Batch
 from durable_actors.runtime.turn.effects import WakeRequests
+from durable_actors.runtime.turn.loading import Loading
 from durable_actors.runtime.turn.outbox import Outbox
 from durable_actors.runtime.turn.overflow import Overflow
 from durable_actors.runtime.turn.pacing import Pacing
@@ -41,6 +42,7 @@ class Services:
     random: Random
     watchdog: Watchdog
     pacing: Pacing
+    loading: Loading
     room: StoreRoom
 
     # Where the work of a turn goes: writes, messages to other actors, and everything else.
