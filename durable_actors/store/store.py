@@ -14,23 +14,24 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import lmdb
 import msgspec
 
 from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
-from durable_actors.store import census, folder, head, inspection, keys
+from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import SEAL_BYTES, seal_in_place
 from durable_actors.store.environment import DAMAGE, Environment, open_environment, opening
-from durable_actors.store.fold import ROW_BYTES, Fold, sealed_rows, trim, waste
+from durable_actors.store.fold import Fold, sealed_rows, trim
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
 from durable_actors.store.pages import Pages
 from durable_actors.store.pieces.writing import Pieces, Room
+from durable_actors.store.room.accounts import Accounts, need_of
 from durable_actors.store.room.squeezing import LooseLogs
-from durable_actors.store.space import Reserve, Space
+from durable_actors.store.space import Space
 from durable_actors.store.view import View
 
 FOLD_BYTES = 16 * 1024 * 1024
@@ -39,28 +40,11 @@ FOLD_RECORDS = 20_000
 #: How many transactions may squeeze logs for one write.
 _MOST_SQUEEZES = 16
 
-#: What a commit may rewrite besides its record. A reader keeps the old pages from being reused.
-_COMMIT_BYTES = 64 * 1024
-
 _encode_into = msgspec.msgpack.Encoder().encode_into
-
-_MAKE_ROOM = "Purge instances or make room."
-#: What takes the room is worked out again after so many transactions, or this change of its size.
-_EXPLAINED_FOR, _EXPLAINED_WITHIN = 1_000, 0.1
 
 log = logging.getLogger("durable_actors.engine")
 
 Change = Callable[["lmdb.Transaction[bytes]"], object]
-
-
-class _Held(NamedTuple):
-    """What the oldest reader holds: the pages that were freed after the state that it reads."""
-
-    state: int = 0
-    process: int = 0
-    #: The last transaction whose pages are in `size`.
-    counted: int = 0
-    size: int = 0
 
 
 class Store(View):
@@ -113,26 +97,16 @@ class Store(View):
         self._fold: Fold | None = None
         self._layers = [self._pending, self._tail]
         self._tail_start = self._head.folded
-        #: The room that folding the tail may take, and the same for the fold under way.
-        self._tail_need, self._fold_need = _need(self._tail, self._tail_bytes), 0
-        #: At most this much of the file is in use. It is measured only when it matters.
-        self._used = self.space.size
-        self._admitted = 0
+        self.accounts = Accounts(self.path, self.space, self._shared)
+        self.accounts.tail_need = need_of(self._tail, self._tail_bytes)
         #: The room that the latest new work needed, if it was refused.
         self._last_refused: int | None = None
-        self._held = _Held()
         self._loose = LooseLogs(self)
         #: What the write under way can count on.
         self._room = Room.AMPLE
-        self.reserve = Reserve()
-        self._leaf_bytes = 0
         #: What the last commit would have taken, if it failed for lack of room and no other cause.
         self.refused_cost = 0
         self._lacks_room = False
-        #: Says what takes the room, from some rows and the bytes in use. The store cannot know.
-        self.explain: Callable[[Iterator[census.Sample], int], str | None] = lambda *_: None
-        #: Its last answer, and the bytes and transactions at that time.
-        self._explained: tuple[str | None, int, int] | None = None
 
     def _migrate(self) -> None:
         """Bring a format 1 store to format 2. After a kill, the next opening carries on.
@@ -164,7 +138,7 @@ class Store(View):
                 "miss damage to its older rows. The next opening tries again.",
                 self.path,
             )
-        self._used = self.space.size
+        self.accounts.note_rewrite()
 
     def _has_uncopied_keys(self) -> bool:
         return self._reader().get(keys.UNCOPIED, db=self._main) is not None
@@ -213,9 +187,9 @@ class Store(View):
         It must also leave `spare` bytes, which other work is free to take.
         """
         self._last_refused = 3 * size + spare
-        self._make_room(self._admitted + self._last_refused, Urgency.NEW_WORK)
+        self._make_room(self.accounts.admitted + self._last_refused, Urgency.NEW_WORK)
         self._last_refused = None
-        self._admitted += 3 * size
+        self.accounts.admitted += 3 * size
 
     def refuses_work(self) -> bool:
         """Whether the latest new work was refused, and would be again."""
@@ -228,20 +202,22 @@ class Store(View):
     def is_short(self) -> bool:
         """Whether the file has been refused more room, and has none left for new work."""
         may_be = bool(self.space.obstacle) or self.space.size >= self.space.limit
-        return may_be and self._shortfall(0, Urgency.NEW_WORK) > 0 > self.free(Urgency.NEW_WORK)
+        return may_be and self.accounts.shortfall(0, Urgency.NEW_WORK) > 0 > self.free(
+            Urgency.NEW_WORK
+        )
 
     def fits(self, cost: int, urgency: Urgency) -> bool:
         """Whether the next commit has room for this, besides all that it is known to have."""
-        return self._find_room(self._admitted + cost, urgency)
+        return self._find_room(self.accounts.admitted + cost, urgency)
 
     def expect(self, cost: int) -> None:
         """Note that the next commit will take this much more."""
-        self._admitted += cost
+        self.accounts.admitted += cost
 
     def free(self, urgency: Urgency) -> int:
         """The room that there is without growing or folding."""
         self._measure()
-        return -self._shortfall(self._admitted, urgency)
+        return -self.accounts.shortfall(self.accounts.admitted, urgency)
 
     def commit(self, urgency: Urgency = Urgency.PROGRESS) -> None:
         """Sync the writes since the last commit. If that fails, they are forgotten."""
@@ -251,7 +227,7 @@ class Store(View):
         record = bytearray(SEAL_BYTES)
         _encode_into(pending, record, SEAL_BYTES)
         seal_in_place(key, record)
-        need = _need(pending, len(record))
+        need = need_of(pending, len(record))
         self.refused_cost, self._lacks_room = 0, False
         try:
             self._make_room(len(record) + need, urgency)
@@ -259,11 +235,8 @@ class Store(View):
         except StoreFull:
             self.refused_cost = len(record) + need if self._lacks_room else 0
             raise
-        self._used += 2 * len(record) + _COMMIT_BYTES
         self._tail_bytes += len(record)
-        self._tail_need += need
-        if pending.dropped:  # a purge, after which other rows may take the same room
-            self._explained = None
+        self.accounts.note_commit(pending, len(record), need)
         self._order.note(self._tail, pending)
         self._tail.absorb(pending)
 
@@ -305,12 +278,12 @@ class Store(View):
                 fold.advance()
 
         self._write(write)
-        self._used = self.space.size
+        self.accounts.note_rewrite()
 
     def rollback(self) -> None:
         self._order.forget(self._pending)
         self._pending = self._layers[0] = Layer()
-        self._admitted = 0
+        self.accounts.admitted = 0
 
     @property
     def wants_fold(self) -> bool:
@@ -322,7 +295,7 @@ class Store(View):
             self._tail_bytes >= FOLD_BYTES
             or len(self._tail.logs) >= FOLD_LOGS
             or self._head.last - self._tail_start >= FOLD_RECORDS
-            or self._tail_need * 4 >= (self.space.max_size or 2**62)
+            or self.accounts.tail_need * 4 >= (self.space.max_size or 2**62)
         )
 
     def fold_slice(self) -> None:
@@ -335,14 +308,16 @@ class Store(View):
     def _fold_one_slice(self) -> None:
         if self._fold is None:
             self._env.reader_check()  # a reader that was killed would pin every freed page
-            self._fold, self._fold_need = Fold(self._tail, self._head.last), self._tail_need
-            self._tail, self._tail_bytes, self._tail_need = Layer(), 0, 0
+            self._fold = Fold(self._tail, self._head.last)
+            self._tail, self._tail_bytes = Layer(), 0
+            self.accounts.fold_need, self.accounts.tail_need = self.accounts.tail_need, 0
             self._tail_start = self._head.last
             self._layers.insert(1, self._tail)
-        fold, self._used = self._fold, self.space.size
+        fold = self._fold
+        self.accounts.note_rewrite()
         if fold.is_written:
             self._trim(fold.last_record)
-            self._fold, self._fold_need = None, 0
+            self._fold, self.accounts.fold_need = None, 0
             self._loose.note(fold.layer)
             self._layers.pop()
             self._order.forget()
@@ -384,7 +359,8 @@ class Store(View):
         self._order.forget()
         fold.layer.absorb(self._tail)
         self._tail, self._tail_start = fold.layer, self._head.folded
-        self._tail_need, self._fold_need, self._fold = self._tail_need + self._fold_need, 0, None
+        self.accounts.tail_need += self.accounts.fold_need
+        self._fold, self.accounts.fold_need = None, 0
         self._layers[1:] = [self._tail]
 
     def _fold_all(self) -> bool:
@@ -410,16 +386,16 @@ class Store(View):
             raise self._out_of_room(size)
 
     def _find_room(self, size: int, urgency: Urgency) -> bool:
-        if self._shortfall(size, urgency) <= 0:
+        if self.accounts.shortfall(size, urgency) <= 0:
             return True
         if size > max(self.space.limit, self.space.size):  # no fold could help
             self.space.note_limit()
             return False
         self._measure()
         squeezes = _MOST_SQUEEZES if urgency in (Urgency.PROGRESS, Urgency.STOPPING) else 0
-        while (short := self._shortfall(size, urgency)) > 0:
+        while (short := self.accounts.shortfall(size, urgency)) > 0:
             if not self._grow(short):
-                if self._held.size >= short:
+                if self.accounts.held.size >= short:
                     # A fold would only leave more pages to the reader.
                     if not self._shared.evict_oldest():
                         break
@@ -431,40 +407,8 @@ class Store(View):
         # A purge is let in whenever it physically fits, since nothing else can make room.
         return short <= 0 or urgency is Urgency.PURGING
 
-    def _shortfall(self, size: int, urgency: Urgency) -> int:
-        # A store that is over a lowered `max_size` must still be able to stop its instances.
-        room = self.space.size
-        if urgency > Urgency.STOPPING:
-            room = self.space.capacity - self.reserve.size(self._leaf_bytes)
-        wanted = self._used + self._tail_need + self._fold_need + size
-        return wanted + self.space.margin(urgency) - room
-
     def _measure(self) -> None:
-        try:
-            trees = (self._data, self._keys, self._journal)
-            stats = [self._reader().stat(tree) for tree in trees]
-        except DAMAGE as error:
-            raise StoreDamaged(f"the store at {self.path} cannot be read: {error}") from error
-        kinds = ("branch_pages", "leaf_pages", "overflow_pages")
-        self._used = sum(stat[kind] * stat["psize"] for stat in stats for kind in kinds)  # type: ignore[literal-required]
-        self._leaf_bytes = stats[0]["leaf_pages"] * stats[0]["psize"]
-        if self._used > self.space.size:  # or the file would be grown to fit a flipped bit
-            raise StoreDamaged(f"the store at {self.path} miscounts its pages; {inspection.ADVICE}")
-        self._measure_held()
-        self._used = min(self._used + self._held.size, self.space.size)
-
-    def _measure_held(self) -> None:
-        """Count the free pages that cannot be used again until the oldest reader has gone."""
-        newest = self._reader().id()
-        state, process = min(self._shared.readers(), default=(newest, 0))
-        if state < newest and self._env.reader_check():
-            state, process = min(self._shared.readers(), default=(newest, 0))
-        if state != self._held.state or state == newest:
-            self._held = _Held(state, process, counted=state)
-        if self._held.counted < newest:
-            pages = Pages(self.space.file)
-            size = self._held.size + pages.freed_since(pages.metas[0], self._held.counted + 1)
-            self._held = _Held(state, process, newest, size)
+        self.accounts.measure(self._reader(), (self._data, self._keys, self._journal))
 
     def _grow(self, by: int) -> bool:
         before = self.space.size
@@ -508,7 +452,7 @@ class Store(View):
         except DAMAGE as error:
             raise StoreDamaged(f"the store at {self.path} cannot be written: {error}") from error
         except (lmdb.Error, OSError) as error:
-            raise self._full(f"its disk refused a write ({error})", _MAKE_ROOM) from error
+            raise self.accounts.full(f"its disk refused a write ({error})") from error
         self._head = new
         if self._shared.is_wide:
             self.space.cover(self._end_of_pages())
@@ -522,7 +466,9 @@ class Store(View):
         if self._shared.is_wide and self._fold is not None:
             # A wide map does not stop LMDB at the end of the file, so the file keeps ahead of it.
             end = self._end_of_pages()
-            if (short := end + min(end + self._fold_need, FOLD_BYTES) - self.space.size) > 0:
+            if (
+                short := end + min(end + self.accounts.fold_need, FOLD_BYTES) - self.space.size
+            ) > 0:
                 self._grow(short)
         last_good = self._env.info()["last_txnid"]
         try:
@@ -550,40 +496,7 @@ class Store(View):
     def _out_of_room(self, wanted: int = 0) -> StoreFull:
         self._lacks_room = True
         self._measure()
-        why, used = self.space.obstacle, self._used - self._held.size + self._tail_bytes
-        if wanted >= self.space.margin(Urgency.STOPPING):
-            why += f", and this write needs {wanted:,} free bytes"
-        if self._held.size >= self.space.margin(Urgency.STOPPING):
-            return self._full(
-                why,
-                f"A reader in process {self._held.process} keeps {self._held.size:,} free bytes "
-                "from being used again. Let it finish, or end it.",
-            )
-        if wanted > used:  # to empty the store would hardly help
-            return self._full(why, f"Write less at once, or {self.space.remedy}.")
-        contents = self._contents(used)
-        return self._full(why, f"{contents} Or {self.space.remedy}." if contents else _MAKE_ROOM)
-
-    def _contents(self, used: int) -> str | None:
-        text, used_then, serial = self._explained or (None, 0, 0)
-        is_old = self._head.serial > serial + _EXPLAINED_FOR
-        if is_old or abs(used - used_then) > _EXPLAINED_WITHIN * used:
-            text = self.explain(census.samples(self.space.file, self._layers[1:]), used)
-            self._explained = text, used, self._head.serial
-        return text
-
-    def _full(self, why: str, advice: str) -> StoreFull:
-        return StoreFull(f"the store at {self.path} is full: {why}. {advice}")
-
-
-def _need(layer: Layer, size: int) -> int:
-    """The most that folding a layer of `size` bytes adds to the sorted data."""
-    return cost_of(size, sum(map(len, layer.rows.values())) + len(layer.logs)) - size
-
-
-def cost_of(size: int, rows: int) -> int:
-    """The room that it takes to write so many bytes and rows: in the journal, and then folded."""
-    return 2 * size + waste(size, rows) + ROW_BYTES * rows
+        return self.accounts.refusal(wanted, self._layers[1:], self._tail_bytes, self._head.serial)
 
 
 def create(path: os.PathLike[str]) -> None:

@@ -10,8 +10,8 @@ import pytest
 from durable_actors import Context, Retention, StoreFull, workflow
 from durable_actors.runtime.tables import usage
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.store import census
 from durable_actors.store.pages import Pages
+from durable_actors.store.room import census
 from tests.waiting import until
 
 pytestmark = pytest.mark.no_audit
@@ -161,7 +161,7 @@ def test_the_work_is_bounded_and_is_not_repeated_for_each_refusal(open_engine, m
             count_calls(patch, Tables, "record")
             return explain(engine._parts.driver.loop.services.tables, *arguments)
 
-    engine._parts.driver.loop.services.tables.store.explain = counted_explain
+    engine._parts.driver.loop.services.tables.store.accounts.explain = counted_explain
     texts = {refusal(lambda n: engine.start(keep(noise(50_000)))) for _ in range(10)}
     sizes = re.findall(r"([\d.]+) MB in (open|closed)", texts.pop())
     assert [cause for _, cause in sizes] == ["open", "closed"]

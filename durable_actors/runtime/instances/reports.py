@@ -26,7 +26,7 @@ from durable_actors.runtime.turn.effects import (
     CancelTask,
     RemoveTask,
 )
-from durable_actors.store.store import cost_of
+from durable_actors.store.room.accounts import cost_of
 
 #: How long a call waits when its worker's codec has failed, unless its instance is resumed.
 CODEC_DELAY = 60.0

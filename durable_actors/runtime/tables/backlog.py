@@ -24,7 +24,8 @@ from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.store.fold import unused_in_pages
 from durable_actors.store.pieces.manifests import PAGE
-from durable_actors.store.store import Store, cost_of
+from durable_actors.store.room.accounts import cost_of
+from durable_actors.store.store import Store
 from durable_actors.store.view import View
 
 V = TypeVar("V", bound=View, covariant=True)

@@ -11,7 +11,7 @@ from durable_actors.model.errors import STORE_CONTENTS
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Record
-from durable_actors.store.census import Sample
+from durable_actors.store.room.census import Sample
 from durable_actors.store.store import Store
 
 K = TypeVar("K")

@@ -58,7 +58,7 @@ class WritableTables(Tables[Store]):
         super().__init__(store, pipeline)
         self._recounts: dict[str, int] = defaultdict(int)
         self._bases = repeats.Bases()
-        store.explain = partial(usage.explain, self)
+        store.accounts.explain = partial(usage.explain, self)
         #: How many keys and stream items have been written since it was opened.
         self.expiring_rows = 0
         #: How many instances have each status, if that has been read.
@@ -103,7 +103,7 @@ class WritableTables(Tables[Store]):
 
     def _keep_reserve(self, counts: dict[str, int]) -> None:
         still_open = sum(map(counts.__getitem__, _OPEN))
-        self.store.reserve = Reserve(
+        self.store.accounts.reserve = Reserve(
             still_open * _STOPPING_BYTES + self._promised,
             still_open / (sum(counts.values()) or 1),
             still_open * _SPLIT_BYTES,

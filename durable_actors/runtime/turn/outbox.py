@@ -33,7 +33,7 @@ from durable_actors.runtime.tables.messages import (
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.tables.writing import CHILD_BYTES, WritableTables
 from durable_actors.runtime.turn.room import LARGE, MESSAGES, StoreRoom, cost_of_instance
-from durable_actors.store.store import cost_of
+from durable_actors.store.room.accounts import cost_of
 
 MESSAGES_PER_TURN = 2_000
 #: How many stops are stored in one row.

@@ -26,7 +26,7 @@ from durable_actors.model.ports import Report
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.tables.writing import CHILD_BYTES, PART_BYTES, WritableTables
-from durable_actors.store.store import cost_of
+from durable_actors.store.room.accounts import cost_of
 
 #: What takes this much room is large.
 LARGE = 32 * 1024

@@ -1,1 +1,1 @@
-"""How much room a store has, what takes it, and how some is won back."""
+"""What takes the room of a store, and how some is won back."""
