@@ -265,6 +265,7 @@ class Store(View):
         pending = self._pending
         self.rollback()
         assert self._head.folded == self._head.last
+        self._loose.forget(pending.logs)  # to make room must not move the chunks that it replaces
         growth = sum(len(sealed) for _, sealed in sealed_rows(pending, compresses=True)) - freed
         if growth > 0:
             self._make_room(growth, Urgency.STOPPING)

@@ -31,14 +31,17 @@ class LooseLogs:
         self._starts: dict[bytes, int] = {}
 
     def note(self, folded: Layer) -> None:
+        self.forget(folded.dropped)
         starts = self._starts
-        for name in folded.dropped:
-            starts.pop(name, None)
         for name, stretch in folded.logs.items():
             if stretch.first:
                 starts[name] = starts.pop(name, stretch.first)
         if len(starts) > 2 * _MOST_LOGS:
             self._starts = dict(list(starts.items())[-_MOST_LOGS:])
+
+    def forget(self, logs: Iterable[bytes]) -> None:
+        for name in logs:
+            self._starts.pop(name, None)
 
     def next_change(self) -> Layer | None:
         """A change that leaves the same entries in less room. The journal must be folded."""
