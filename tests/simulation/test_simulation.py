@@ -392,4 +392,6 @@ def failed_check(world):
         world.run()
     except Violation as violation:
         return violation.check
+    except Exception as error:  # a planted fault may crash the engine before any check sees it
+        return repr(error)
     return None
