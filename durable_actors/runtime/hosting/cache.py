@@ -18,6 +18,7 @@ from durable_actors.model.info import CacheInfo
 from durable_actors.model.ports import Reply
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Wake
 from durable_actors.runtime.hosting.thrashing import Thrashing
+from durable_actors.runtime.turn.loading import StillLoading
 from durable_actors.runtime.turn.services import Services
 
 H = TypeVar("H", bound=Hosted)
@@ -82,10 +83,27 @@ class Cache:
             self._touched[number] = actor
         return actor
 
-    def wake(self, number: int) -> None:
+    def is_loading(self, kind: type[H], number: int) -> bool:
+        """Load an actor, or a slice of it. If this is true, call it again in the next turn."""
+        if number in self.live:
+            return False
+        loading = self.services.loading
+        loading.can_wait = True
+        try:
+            self.get(kind, number)
+        except StillLoading:
+            return True
+        finally:
+            loading.can_wait = False
+        return False
+
+    def wake(self, number: int) -> bool:
+        """Returns whether there is such an actor."""
         for kind in self._kinds:
             if (actor := self.get(kind, number)) is not None:
-                return actor.tell(Wake())
+                actor.tell(Wake())
+                return True
+        return False
 
     def build(self, kind: type[H], number: int, *state: Any) -> H:
         return kind(self.services, self._kinds[kind].handlers, number, *state)

@@ -32,14 +32,12 @@ from durable_actors.runtime.tables.messages import (
 )
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.tables.writing import CHILD_BYTES, WritableTables
-from durable_actors.runtime.turn.room import LARGE, MESSAGES, StoreRoom
-from durable_actors.store.store import cost_of
+from durable_actors.runtime.turn.room import LARGE, MESSAGES, StoreRoom, cost_of_instance
+from durable_actors.store.room.accounts import cost_of
 
 MESSAGES_PER_TURN = 2_000
 #: How many stops are stored in one row.
 _STOPS_PER_ROW = 500
-#: The rows that a new instance has.
-_CHILD_ROWS = 6
 _READ_AHEAD = 100
 
 
@@ -54,13 +52,10 @@ class Outbox:
         self._is_choosy = False
         #: How many stops this turn has taken from the store whose news has not been posted.
         self._news_budget = 0
-        #: No signal is stored after this position.
-        self._last_signal = max(
-            (position for position, each in tables.messages() if isinstance(each, Deliver)),
-            default=0,
-        )
         self._stops: list[StopChild] = []
         self._last_stored = tables.last_message()
+        #: No signal is stored after this position.
+        self._last_signal = tables.last_signal()
         self._begin_pass()
         #: What a failed commit puts back: `_next`, and the starts that the turn has dropped.
         self._began_at = 1
@@ -119,6 +114,8 @@ class Outbox:
                 self._budget = max(most - self.count, 0)  # or a long chain takes a commit a link
 
     def post(self, message: Message) -> None:
+        if self._room.is_rationed and isinstance(message, Rejoin):
+            self._budget = 0  # no step has weighed it, so it is stored and weighed on its way out
         if self._budget and not (self._is_choosy and self._must_wait(message)):
             self._budget -= 1
             self.count += 1
@@ -164,9 +161,11 @@ class Outbox:
     def _store(self, message: Message | StopChildren) -> None:
         self._last_stored += 1
         self._tables.put_message(self._last_stored, message)
-        if isinstance(message, Deliver):
+        if is_signal := isinstance(message, Deliver):
             self._last_signal = max(self._last_signal, self._last_stored)
             self._news_budget = 0
+        if is_signal or self._last_stored == 1:
+            self._tables.put_last_signal(self._last_signal)
 
     def _may_go_ahead(self, message: Message) -> bool:
         is_news = isinstance(message, Settle) and isinstance(message.event, CallFailed)
@@ -253,7 +252,9 @@ class Outbox:
     def _cost(self, message: Message) -> int:
         size = _size(message)
         if isinstance(message, StartChild):
-            return cost_of(size, _CHILD_ROWS) + CHILD_BYTES
+            return cost_of_instance(size)
+        if isinstance(message, Rejoin) and message.is_redriven and self._room.is_rationed:
+            return cost_of(self._copied_by(message), 1)
         if (cost := cost_of(size, 1)) < LARGE:
             return cost
         number = message.number if isinstance(message, Settle) else None
@@ -261,6 +262,14 @@ class Outbox:
             number = self._tables.number_of(message.target)
         record = None if number is None else self._tables.record(number)
         return cost if record is not None and record.status.is_open else 0
+
+    def _copied_by(self, message: Rejoin) -> int:
+        """A child that is redriven gets a copy of its history, and keeps its first arguments."""
+        number = self._tables.number_of(message.command.id) or 0
+        if (record := self._tables.record(number)) is None or record.status.is_open:
+            return 0
+        kept = len(message.command.arguments) * (record.run == 1)
+        return kept + self._tables.history_bytes(number, record.run)
 
     def _pass_over(self, position: int, message: Message) -> None:
         self._has_passed_over = self._is_choosy = True
@@ -274,6 +283,8 @@ class Outbox:
         what, size = None, f"({_size(message):,} bytes)"
         if isinstance(message, StartChild):
             what = f"its child {message.command.id!r} {size}"
+        elif isinstance(message, Rejoin) and cost >= LARGE:
+            what = f"the redrive of its child {message.command.id!r}"
         elif isinstance(message, Deliver) and cost >= LARGE:
             what = f"its signal {message.signal.name!r} to {message.target!r} {size}"
         elif cost >= LARGE:
