@@ -8,20 +8,17 @@ from operator import itemgetter
 from typing import Any
 
 import lmdb
-import msgspec
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.store import folder, head, keys
 from durable_actors.store.checksums import Bytes, damaged, has_sound_key, unseal
 from durable_actors.store.environment import DAMAGE, Environment
-from durable_actors.store.fold import sealed_rows
+from durable_actors.store.fold import entries_in, sealed_rows
 from durable_actors.store.head import Head
 from durable_actors.store.inspection import ADVICE
 from durable_actors.store.layer import Layer, Stretch, decode_layer
 from durable_actors.store.order import KeyOrder
 from durable_actors.store.pieces import manifests
-
-_decode_chunk = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class View:
@@ -31,6 +28,8 @@ class View:
         self._shared = shared
         self.format = version
         self._layers: list[Layer] = []
+        #: A writer's first layer, with what it has not yet committed.
+        self._pending = Layer()
         self._order = KeyOrder()
         self._txn: lmdb.Transaction[memoryview] | None = None
         self._head = Head.read(self._reader().get(head.KEY, db=self._main))
@@ -133,19 +132,23 @@ class View:
 
         It ends at the first key that does not begin with `within`, even that of a deleted row.
         """
-        sources = []
+        sources, layers = [], []
         for layer in self._layers:
             if rows := layer.rows.get(table):
-                sources.append(self._order.scan(rows, start, reverse))
+                layers.append(rows)
+                sources.append(self._order.scan(rows, start, reverse, layer is not self._pending))
             if table in layer.dropped:
                 break
         else:
             sources.append(self._folded(table, start, reverse))
         previous = None
-        # The merge is stable, so of equal keys the newest layer's comes first.
         for key, value in heapq.merge(*sources, key=itemgetter(0), reverse=reverse):
             if not key.startswith(within):
                 return
+            for rows in layers:
+                if key in rows:
+                    value = rows[key]
+                    break
             if key != previous and value is not None:
                 yield key, value
             previous = key
@@ -171,7 +174,7 @@ class View:
         if recent or is_whole:
             return recent[-1].first + len(recent[-1].entries) if recent else 0
         for key, chunk in self._folded(log, None, reverse=True):
-            return int.from_bytes(key) + len(_decode_chunk(chunk))
+            return int.from_bytes(key) + len(entries_in(chunk))
         return 0
 
     def last_entry(self, log: bytes) -> bytes | None:
@@ -179,7 +182,7 @@ class View:
         if recent or is_whole:
             return recent[-1].entries[-1] if recent else None
         for _, chunk in self._folded(log, None, reverse=True):
-            return _decode_chunk(chunk)[-1]
+            return entries_in(chunk)[-1]
         return None
 
     def _stretches(self, log: bytes) -> tuple[list[Stretch], bool]:
@@ -198,7 +201,7 @@ class View:
         if start:
             first = next((key for key, _ in self._folded(log, first, reverse=True)), first)
         for key, chunk in self._folded(log, first, reverse=False):
-            yield Stretch(int.from_bytes(key), _decode_chunk(chunk))
+            yield Stretch(int.from_bytes(key), entries_in(chunk))
 
     def _folded(
         self, name: bytes, start: bytes | None, reverse: bool

@@ -22,7 +22,7 @@ from durable_actors.runtime.instances import metadata, starts
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.turn.effects import WakeRequests
 from durable_actors.runtime.turn.room import NO_ROOM, PATIENCE
-from durable_actors.store.store import cost_of
+from durable_actors.store.room.accounts import cost_of
 from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.machine import MethodTold, Transaction, Unfit
 
