@@ -167,7 +167,7 @@ class ActivityScheduled(_Event, tag=20):
     occurrence: int = 0
     #: See `ids.py`. It is empty if the arguments are in their canonical form, and so give it.
     digest: bytes = b""
-    #: It was called through a declaration, whose classes need not be those of the worker.
+    #: It has objects, and was called through a declaration. Their classes need not be the worker's.
     is_declared: bool = False
 
 
@@ -333,7 +333,8 @@ class Listening(_Event, tag=40):
 
 
 class Held(_Event, tag=41):
-    pass
+    #: The input had gone ahead of those that were held already, and stays there.
+    is_first: bool = False
 
 
 class Released(_Event, tag=42):

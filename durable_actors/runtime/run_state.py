@@ -91,8 +91,8 @@ class RunState:
         self.is_undoing = False
 
     @classmethod
-    def of(cls, history: Iterable[Entry]) -> RunState:
-        run_state = None
+    def of(cls, history: Iterable[Entry], run_state: RunState | None = None) -> RunState:
+        """With `run_state`, the history is the rest of the one that this was read from."""
         for entry in history:
             if run_state is None:
                 assert isinstance(entry.events[0], Created)
@@ -261,7 +261,7 @@ class RunState:
         assert self.last_input is not None
         if not isinstance(self.held, deque):
             self.held = deque()  # made late: an empty one takes 600 bytes
-        self.held.append(self.last_input)
+        self.held.insert(0 if event.is_first else len(self.held), self.last_input)
 
     def _release(self, event: events.Released, elapsed: float) -> None:
         assert isinstance(self.held, deque)
