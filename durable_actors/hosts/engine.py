@@ -102,7 +102,11 @@ class _Parts:
             )
             if (blob_io := self.driver.loop.services.blob_io) is not None:
                 self.codec, about["blobs"] = blob_io.codec, tuple(blob_io.home)
-            broker.service = service.RequestService(broker, self.driver.enqueue, self.driver.loop)
+            # Only a key has a role, and only TCP has keys.
+            secret = Keyring(store.path / folder.KEYRING).server_secret() if self.address else ""
+            broker.service = service.RequestService(
+                broker, self.driver.enqueue, self.driver.loop, secret.encode()
+            )
             if settings.threads:
                 self._runner = Runner(
                     Link(context, _INPROC),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -72,8 +73,11 @@ class _Waits:
 class RequestService:
     """All of this runs on the loop's thread."""
 
-    def __init__(self, broker: Broker, enqueue: Enqueue, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(
+        self, broker: Broker, enqueue: Enqueue, loop: Loop, secret: bytes | None = None
+    ) -> None:
+        """`secret` signs what callers must bring back, even after a restart."""
+        self._loop, self._secret = loop, secret or os.urandom(32)
         self._codec = name_of(loop.services.settings.codec)
         self._broker = broker
         self._enqueue = enqueue
@@ -86,11 +90,13 @@ class RequestService:
         reply = partial(self._answer, caller, ticket)
         try:
             request, receipt = wire.decode_request(payload, self._codec)
+            services = self._loop.services
+            request = roles.as_read(request, services.registry, caller.role, b"read %d" % ticket)
             if caller.role not in (None, "operator", *request.traits.roles):
                 raise roles.not_granted(caller.role, request)
             if caller.role == "caller" and caller.holder is not None:
                 confined = roles.Caller(
-                    caller.holder.name, caller.holder.scope, self._loop.services.tables
+                    caller.holder.name, caller.holder.scope, services.tables, self._secret
                 )
                 confined.confine(request)
                 receipt = receipt and confined.receipt(receipt)

@@ -12,7 +12,7 @@ from durable_actors.cli.parsing.groups import Suggesting
 from durable_actors.cli.parsing.options import store_command
 from durable_actors.cli.place import existing_store
 from durable_actors.cli.rendering.output import Output, say
-from durable_actors.hosts.roles import ROLES
+from durable_actors.hosts.roles import ROLES, Grants
 from durable_actors.model.errors import NotFound, Refused
 from durable_actors.store.folder import KEYRING
 from durable_broker import BrokerError, Keyring
@@ -37,24 +37,42 @@ def _keyring(store: str) -> Iterator[Keyring]:
     multiple=True,
     help="A workflow that a caller may start. Repeat it for more.",
 )
+@click.option(
+    "--actor",
+    "actors",
+    metavar="CLASS",
+    multiple=True,
+    help="A class whose actors a caller may ask and tell. Repeat it for more.",
+)
 @click.option("--out", metavar="FILE", required=True, help="The key file to write. It must be new.")
 def add(
-    output: Output, store: str, name: str, role: str, workflows: tuple[str, ...], out: str
+    output: Output,
+    store: str,
+    name: str,
+    role: str,
+    workflows: tuple[str, ...],
+    actors: tuple[str, ...],
+    out: str,
 ) -> None:
     """Let a new key in, and write the file that its holder needs."""
-    if role == "caller" and not workflows:
-        raise click.UsageError("a caller needs a --workflow for each workflow that it may start")
-    if role != "caller" and workflows:
-        raise click.UsageError("--workflow limits only a key with --role caller")
+    scope = Grants(workflows, actors).scope()
+    if role == "caller" and not scope:
+        raise click.UsageError(
+            "a caller needs a --workflow for each workflow that it may start, "
+            "or an --actor for each class that it may use"
+        )
+    if role != "caller" and scope:
+        option = "--workflow" if workflows else "--actor"
+        raise click.UsageError(f"{option} limits only a key with --role caller")
     with _keyring(store) as keyring:
-        keyring.add(name, role, out, workflows)
+        keyring.add(name, role, out, scope)
     say(f"Wrote the {role} key {name!r} to {out}. Keep it secret, and give it as --key-file.")
     if output.as_json:
         output.document({"name": name, "role": role, "file": out})
 
 
 def _document(holder: Holder) -> dict[str, object]:
-    limits = {"workflows": list(holder.scope)} if holder.scope else {}
+    limits = Grants.of(holder.scope)._asdict() if holder.scope else {}
     return {"name": holder.name, "role": holder.role, "public": holder.public, **limits}
 
 
@@ -63,10 +81,10 @@ def list_keys(output: Output, store: str) -> None:
     """List the keys that are let in."""
     with _keyring(store) as keyring:
         holders = sorted(keyring.holders().values())
-    rows = [(*holder[:3], ", ".join(holder.scope)) for holder in holders]
+    rows = [(*holder[:3], *map(", ".join, Grants.of(holder.scope))) for holder in holders]
     if output.as_json:
         output.document([_document(holder) for holder in holders])
-    elif not output.table(("NAME", "ROLE", "PUBLIC KEY", "WORKFLOWS"), rows):
+    elif not output.table(("NAME", "ROLE", "PUBLIC KEY", "WORKFLOWS", "ACTORS"), rows):
         say("No keys.")
 
 
