@@ -7,6 +7,9 @@ have changed since.
 A workflow names that type only as it runs, so its code is read for the `Signal`s that it can reach
 or makes. Where those do not show the type, as with a handler's annotation, the digest covers all
 the code that the workflow can reach, and the types in that.
+
+The digest is followed by a set of bits for the names of the classes in those types, and by a
+checksum of the workflow's name, since a signal may be passed on to another workflow.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from durable_actors.model.events import NEVER_FITTED
 from durable_actors.model.values import shape_of
 from durable_actors.model.values.hooks import codes_of, steps_of
 from durable_actors.model.values.scope import own_annotations, scope_of
@@ -35,6 +39,7 @@ from durable_actors.workflow.sources import Namespace, namespace_of
 
 #: A large program, and a large container in it, are read only this far.
 _MOST_OBJECTS, _MOST_ITEMS = 2_000, 200
+_DIGEST, _CLASSES, _WORKFLOW = slice(4), slice(4, 8), slice(8, None)
 _TYPING = ("typing", "typing_extensions", "types")
 #: What an annotation is made with, besides names. Python 3.14 has `LOAD_SMALL_INT`.
 _OPERATORS = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES", "BINARY_", "BUILD_TUPLE")
@@ -45,15 +50,34 @@ def expected(workflow: Definition, signal_name: str) -> bytes:
     return declared.get(signal_name, everything)
 
 
+def has_changed(then: bytes, workflow: Definition, signal_name: str) -> bool | None:
+    """Whether a signal's type may have changed since `expected` gave `then`. None if unknown."""
+    if then == NEVER_FITTED:
+        return False
+    now = expected(workflow, signal_name) if then else b"?"
+    return then[_DIGEST] != now[_DIGEST] if then[_WORKFLOW] == now[_WORKFLOW] else None
+
+
+def has_class(then: bytes, class_name: str) -> bool:
+    """Whether what was expected may have included a class."""
+    return bool(int.from_bytes(then[_CLASSES]) & _bit(class_name))
+
+
 @lru_cache(maxsize=1024)
 def _digests(workflow: Definition) -> tuple[dict[str, bytes], bytes]:
     reach = _Reach(workflow)
     shown = reach.declared.keys() - reach.spelled
-    return {name: _digest(reach.declared[name]) for name in shown}, _digest(reach.everything)
+    tail = sum({*map(_bit, reach.classes)}).to_bytes(4) + _digest({workflow.name})[:2]
+    declared = {name: _digest(reach.declared[name]) + tail for name in shown}
+    return declared, _digest(reach.everything) + tail
 
 
 def _digest(parts: set[str]) -> bytes:
     return blake2b(ascii(sorted(parts)).encode(), digest_size=4).digest()
+
+
+def _bit(class_name: str) -> int:
+    return 1 << _digest({class_name})[0] % 32
 
 
 class _Reach:
@@ -65,6 +89,7 @@ class _Reach:
         #: Texts that may be used as a signal's name in a way that does not show its type.
         self.spelled: set[str] = set()
         self.everything: set[str] = set()
+        self.classes: set[str] = set()
         self._home: Namespace = getattr(workflow.source, "__globals__", {})
         found = {id(each): each for each in (workflow.source, workflow.fn)}
         queue = list(found.values())
@@ -81,6 +106,7 @@ class _Reach:
         if issubclass(kind, Signal):
             self.everything.add(f"{value.name} {value.shape.digest}")
             self.declared[value.name].add(value.shape.digest)
+            self.classes |= value.shape.marks()
             if value.type is Any:  # a handler's annotation may stand in
                 self.spelled.add(value.name)
         elif kind is FunctionType:
@@ -96,6 +122,7 @@ class _Reach:
             yield from (each for each in [*items] if type(each) is Signal or callable(each))
         elif _is_annotation(value):
             self.everything.add(shape_of(value).digest)
+            self.classes |= shape_of(value).marks()
             for base in value.__mro__ if issubclass(kind, type) else ():
                 yield from vars(base).values() if self._is_ours(base) else ()
         elif self._is_ours(kind):

@@ -126,6 +126,37 @@ def test_a_uuid_repeats_only_for_the_same_inputs(lives):
     assert alice == again != bob
 
 
+@workflow
+async def drawing(ctx) -> list[str]:
+    await ctx.gather(ctx.receive("capture"), ctx.receive("refund"))
+    return [str(ctx.uuid()), str(ctx.random.random())]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        [("refund", 5), ("capture", "x" * 9000 + "a")],
+        [("refund", "x" * 9000 + "a"), ("capture", 5)],
+        [("capture", "x" * 9000 + "b"), ("refund", 5)],
+    ],
+    ids=["order", "names", "tail"],
+)
+def test_nothing_that_a_run_is_told_is_left_out_of_what_it_draws(tmp_path, other):
+    store, copy, drawn = tmp_path / "state", tmp_path / "copy", []
+    first = [("capture", "x" * 9000 + "a"), ("refund", 5)]
+    with Engine(store, [drawing]) as engine:
+        engine.start(drawing(), "it")
+    maintenance.backup(store, copy)
+    for signals in (first, first, other):
+        with Engine(store, [drawing]) as engine:
+            for signal in signals:
+                engine.get("it").send(*signal)
+            drawn.append(engine.get("it").result(10))
+        maintenance.restore(copy, store)
+    assert drawn[0] == drawn[1]
+    assert not {*drawn[0]} & {*drawn[2]}
+
+
 @pytest.mark.parametrize("codec", [None, Encrypt({"k": b"k" * 32}, "k")])
 def test_a_firing_that_a_restore_repeats_has_the_same_keys(tmp_path, bank, codec):
     store, copy, times = tmp_path / "state", tmp_path / "copy", []

@@ -3,9 +3,13 @@
 import subprocess
 import sys
 from dataclasses import make_dataclass
-from typing import Literal, TypedDict
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypedDict
+from uuid import UUID
 
 import pytest
+from pydantic import AfterValidator, PositiveInt, create_model
 
 from durable_actors import Blocked, Engine, Signal, workflow
 from durable_actors.workflow.expectations import expected
@@ -84,6 +88,10 @@ def typed_dict(**keys):
     return TypedDict("Pay", keys)
 
 
+def model(**fields):
+    return create_model("Pay", **fields)
+
+
 Refund = make_dataclass("Refund", [("reason", str)])
 STYLES = pytest.mark.parametrize("style", [inline, declared, handled])
 
@@ -97,18 +105,112 @@ STYLES = pytest.mark.parametrize("style", [inline, declared, handled])
         (Theirs | Refund, Theirs, Refund("late")),
         (Literal["a", "b"], Literal["a"], "b"),
         (int, str, 5),
+        (model(cents=int, tip=(int, 0)), model(cents=int, extra=(int, 0)), {"cents": 5, "tip": 2}),
+        (dict[str, int], model(cents=int), {"cents": 5, "tip": 2}),
+        (model(account=str), model(account=int), {"account": "007"}),
+        (model(account=str), model(account=int), {"account": "A-7"}),
+        (model(account=str), model(account=UUID), {"account": "A-7"}),
+        (int, PositiveInt, -5),
+        (Refund, Any, Refund("late")),
     ],
 )
 def test_one_that_a_deploy_has_spoilt_waits_for_a_rollback(tmp_path, style, old, new, value):
     with Engine(tmp_path, [flow := style(old)]) as engine:
-        engine.start(flow(), "it").send(Signal("pay", old), value)
+        for id in ("it", "control"):
+            engine.start(flow(), id).send(
+                "pay" if type(value) is dict else Signal("pay", old), value
+            )
+        engine.get("control").send("go")
+        taken = engine.get("control").result(10)
     with Engine(tmp_path, [style(new)]) as engine:
         engine.get("it").send("go")
         with pytest.raises(Blocked, match=r"to be taken at .* no longer fits"):
             engine.get("it").result(10)
     with Engine(tmp_path, [flow]) as engine:
         until(lambda: engine.get("it").info().status != "blocked", 10)
-        assert engine.get("it").result(10) == repr(value)
+        assert engine.get("it").result(10) == taken
+
+
+@STYLES
+@pytest.mark.parametrize("make", [model, lambda **keys: make_dataclass("Pay", keys.items())])
+def test_one_that_a_new_type_takes_whole_is_taken(tmp_path, style, make):
+    keys = {"at": datetime, "sum": Decimal, "tags": set[str], "by": dict[UUID, float]}
+    value = {"at": "2030-01-01T10:00:00+00:00", "sum": "1.50", "tags": ["a"], "by": {"1" * 32: 1}}
+    with Engine(tmp_path, [flow := style(dict)]) as engine:
+        engine.start(flow(), "it").send("pay", value)
+    with Engine(tmp_path, [style(make(**keys))]) as engine:
+        engine.get("it").send("go")
+        assert "sum=Decimal('1.50')" in engine.get("it").result(10)
+
+
+def test_an_object_that_always_arrived_as_plain_data_still_does(tmp_path):
+    @workflow(name="flow")
+    async def edited(ctx):
+        await ctx.receive("go")
+        return await ctx.receive("pay")
+
+    with Engine(tmp_path, [flow := inline(Any)]) as engine:
+        engine.start(flow(), "it").send(Signal("pay", Refund), Refund("late"))
+    with Engine(tmp_path, [edited]) as engine:
+        engine.get("it").send("go")
+        assert engine.get("it").result(10) == {"reason": "late"}
+
+
+def test_an_annotation_that_cannot_be_resolved_blocks_until_it_is_mended(tmp_path):
+    with Engine(tmp_path, [flow := handled("Missing")]) as engine:
+        handle = engine.start(flow(), "it")
+        handle.send(Signal("pay", Refund), Refund("late"))
+        handle.send("go")
+        with pytest.raises(Blocked, match="'Missing' cannot be resolved"):
+            handle.result(10)
+    with Engine(tmp_path, [handled(Refund)]) as engine:
+        until(lambda: engine.get("it").info().status != "blocked", 10)
+        assert engine.get("it").result(10) == "Refund(reason='late')"
+
+
+def test_one_that_a_new_validator_rejects_is_set_aside(tmp_path):
+    def positive(cents):
+        assert cents > 0
+        return cents
+
+    with Engine(tmp_path, [flow := inline(model(cents=int))]) as engine:
+        engine.start(flow(), "it").send_many("pay", [{"cents": -5}, {"cents": 5}])
+    checked = model(cents=Annotated[int, AfterValidator(positive)], tip=(int, 0))
+    with Engine(tmp_path, [inline(checked)]) as engine:
+        engine.get("it").send("go")
+        assert engine.get("it").result(10) == "Pay(cents=5, tip=0)"
+
+
+def test_passing_one_on_to_another_workflow_is_no_deploy(tmp_path):
+    second = inline(int)
+
+    @workflow
+    async def first(ctx):
+        await ctx.receive("on")
+        await ctx.continue_as_new(second())
+
+    with Engine(tmp_path, [first, second]) as engine:
+        handle = engine.start(first(), "it")
+        for name, value in [("pay", "five"), ("pay", 5), ("go", None), ("on", None)]:
+            handle.send(name, value)
+        assert handle.result(10) == "5"
+
+
+def test_a_schedule_does_not_lose_a_key_of_its_arguments(tmp_path):
+    def taking(kind):
+        @workflow
+        async def flow(ctx, pay: kind):
+            return repr(pay)
+
+        return flow
+
+    with Engine(tmp_path, [taking(model(cents=int, tip=(int, 0)))]) as engine:
+        call = workflow.named("flow")({"cents": 5, "tip": 2})
+        engine.schedules.create("yearly", call, cron="0 0 1 1 *")
+    with Engine(tmp_path, [taking(model(cents=int, extra=(int, 0)))]) as engine:
+        fired = engine.get(engine.schedules.trigger("yearly").instance_id)
+        with pytest.raises(Blocked, match="has a key that Pay would drop"):
+            fired.result(10)
 
 
 @pytest.mark.parametrize("before", [0, 40])

@@ -14,8 +14,8 @@ from durable_actors.model.values.equality import difference, divergence, same
 from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
 from durable_actors.model.values.pydantic_types.checks import stands_for
-from durable_actors.model.values.pydantic_types.validation import keys_of
-from durable_actors.model.values.shape import Shape, Walk, is_of_other_form, is_outdated
+from durable_actors.model.values.pydantic_types.validation import check_whole, keys_of
+from durable_actors.model.values.shape import Shape, Walk, is_outdated, is_rejected, is_unreadable
 
 __all__ = [
     "ANY",
@@ -23,10 +23,12 @@ __all__ = [
     "Parameters",
     "Shape",
     "Walk",
+    "check_whole",
     "difference",
     "divergence",
-    "is_of_other_form",
     "is_outdated",
+    "is_rejected",
+    "is_unreadable",
     "joined",
     "keys_of",
     "pack_raw",

@@ -12,7 +12,7 @@ from msgspec.msgpack import Ext
 from durable_actors.model.values import leaves, wire
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, Items, Pairs, wrong_type
 from durable_actors.model.values.leaves import LEAF_TYPES
-from durable_actors.model.values.shape import Misfit, Shape, Walk, type_name
+from durable_actors.model.values.shape import Misfit, Shape, Unreadable, Walk, type_name
 from durable_actors.model.values.wire import ATOMS
 
 BUILT_IN = ATOMS | LEAF_TYPES | SEQUENCES_AND_SETS | {dict}
@@ -99,7 +99,7 @@ class Unannotated(Plain):
 
     def load_other(self, tree: Any, depth: int, walk: Walk) -> Any:
         found = wire.class_name(tree)
-        raise Misfit(f"found {found}, with no annotation to rebuild it", self._advice)
+        raise Unreadable(f"found {found}, with no annotation to rebuild it", self._advice)
 
 
 class _Key(Shape):

@@ -29,6 +29,7 @@ _PYDANTIC_FORM = (
     *("missing", "_argument", "extra_forbidden", "_type", "enum", "literal_error"),
     *("union_tag_invalid", "union_tag_not_found"),
 )
+_PYDANTIC_RAISED = ("value_error", "assertion_error")
 _CHECKED, _RAW = _LABELS = tuple(wire.named(name, None)[0] for name in (wire.CHECKED, wire.RAW))
 
 
@@ -88,7 +89,7 @@ class Misfit(Exception):
         self.is_outdated = False
 
     def within(self, step: str) -> Misfit:
-        misfit = (Invalid if type(self) is Invalid else Misfit)(self.problem, self.advice)
+        misfit = (Misfit if type(self) is WrongType else type(self))(self.problem, self.advice)
         misfit.path, misfit.is_outdated = (step, *self.path), self.is_outdated
         return misfit
 
@@ -101,8 +102,16 @@ class WrongType(Misfit):
         self.found = found
 
 
+class Unreadable(Misfit):
+    """The reader's annotation cannot be resolved, which is no fault of the value's."""
+
+
 class Invalid(Misfit):
-    """The value has the right form, and a validator has rejected it."""
+    """The value has the right form, and yet it does not parse or fails a check."""
+
+
+class Rejected(Invalid):
+    """A function of the user's has turned it down."""
 
 
 def findings(error: Any) -> list[dict[str, Any]]:
@@ -113,10 +122,14 @@ def findings(error: Any) -> list[dict[str, Any]]:
 
 def misfit_for(error: Exception) -> type[Misfit]:
     """Whether what a class raised, when it was given plain data, is a verdict on that data."""
-    if kinds := [each["type"] for each in findings(error)]:
-        return Misfit if all(kind.endswith(_PYDANTIC_FORM) for kind in kinds) else Invalid
+    if found := findings(error):
+        if all(each["type"].endswith(_PYDANTIC_FORM) for each in found):
+            return Misfit
+        # Only pydantic's own kinds of error have a page in its manual.
+        is_ours = (each["type"] in _PYDANTIC_RAISED or "url" not in each for each in found)
+        return Rejected if any(is_ours) else Invalid
     # A constructor that lacks an argument raises `TypeError`.
-    return Misfit if type(error) in (TypeError, NameError, AttributeError) else Invalid
+    return Misfit if type(error) in (TypeError, NameError, AttributeError) else Rejected
 
 
 def type_name(kind: type) -> str:
@@ -146,9 +159,13 @@ def is_outdated(error: BadValue) -> bool:
     return isinstance(error.__context__, Misfit) and error.__context__.is_outdated
 
 
-def is_of_other_form(error: BaseException) -> bool:
-    """Whether `unpack` has refused a value for its types or fields, and not by a validator."""
-    return isinstance(error.__context__, Misfit) and not isinstance(error.__context__, Invalid)
+def is_unreadable(error: BadValue) -> bool:
+    return isinstance(error.__context__, Unreadable)
+
+
+def is_rejected(error: BadValue) -> bool:
+    """Whether `unpack` has refused a value on a validator's word, and not for its type."""
+    return isinstance(error.__context__, Rejected)
 
 
 REFUSED = (Misfit, RecursionError, *wire.MALFORMED)

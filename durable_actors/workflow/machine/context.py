@@ -11,7 +11,7 @@ from functools import cached_property
 from random import Random
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
 
-from durable_actors.model import events, ids, labels
+from durable_actors.model import events, labels
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.limits import (
     Duration,
@@ -81,19 +81,17 @@ class Context:
 
     @property
     def random(self) -> Random:
-        """Random numbers that are seeded by the run. They are not fit for secrets."""
+        """Random numbers that are seeded by the run. They are not fit for secrets or references."""
         self._run.check()
         if self._run.random is None:
-            self._run.random = Random(ids.derive(self.run_id, "random", 0))
+            self._run.random = Random(self._run.derive("random", 0))
         return self._run.random
 
     def uuid(self) -> uuid.UUID:
         """A new UUID, which is the same on replay."""
         self._run.check()
         self._uuids += 1
-        # After a restore, a run that is told other things must not give them the lost run's UUIDs.
-        inputs = b"" if self._run.rules == 1 else b"%d" % self._run.inputs
-        return uuid.UUID(bytes=ids.derive(self.run_id, "uuid", self._uuids, inputs), version=4)
+        return uuid.UUID(bytes=self._run.derive("uuid", self._uuids), version=4)
 
     def record(self, fn: Callable[[], T]) -> Task[T]:
         """Run a quick `fn` now and store its result. Replay gets that result instead."""

@@ -8,22 +8,39 @@ data, so the history says whether it did the first time.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Delivered
-from durable_actors.model.values import Parameters, Shape, Walk, divergence
+from durable_actors.model.values import (
+    ANY,
+    UNTYPED,
+    Parameters,
+    Shape,
+    Walk,
+    check_whole,
+    divergence,
+)
 from durable_actors.workflow.run import BaseRun
 
 Unpacker = Shape | Parameters
 
 
 def deliver(
-    run: BaseRun, key: int | str, unpacker: Unpacker, data: bytes, what: str, is_own: bool = False
+    run: BaseRun,
+    key: int | str,
+    unpacker: Unpacker,
+    data: bytes,
+    what: str,
+    is_own: bool = False,
+    was_expected: Callable[[str], bool] | None = None,
 ) -> Any:
     """The value in `data`. Raises `BadValue` if today's code cannot give it as it was.
 
-    With `is_own`, its classes are not taken for a client's own; see `Walk`.
+    With `is_own`, its classes are not taken for a client's own; see `Walk`. With `was_expected`,
+    it has waited while its type changed, so it must arrive whole. That function tells from a
+    class's name whether the old type may have had it.
     """
     past = run.past
     walk = Walk(past is None, is_own, run.rules == 1)
@@ -31,6 +48,8 @@ def deliver(
         value = unpacker.unpack(data, what, walk)
         if not (walk.has_validated or walk.stripped):
             return value
+        if was_expected is not None:
+            _check_whole(unpacker, data, value, what, walk.stripped, was_expected)
         packed = validated(unpacker, data, value, run.max_value_size) if walk.has_validated else b""
         run.outputs.append(Delivered(key, packed, bool(walk.stripped)))
         return unpacker.unpack(packed, what) if packed else value
@@ -58,6 +77,22 @@ def repacked(unpacker: Unpacker, value: Any, most: int) -> bytes:
         if len(packed := unpacker.repack(value)) <= most:
             return packed
     return b""
+
+
+def _check_whole(
+    unpacker: Unpacker,
+    data: bytes,
+    value: Any,
+    what: str,
+    stripped: str,
+    was_expected: Callable[[str], bool],
+) -> None:
+    if stripped and was_expected(stripped):
+        raise BadValue(
+            f"{what}: found {stripped}, which would now arrive as plain data. "
+            "Put its annotation back."
+        )
+    check_whole((ANY if isinstance(unpacker, Shape) else UNTYPED).unpack(data), value, what)
 
 
 def _check_repeatable(unpacker: Unpacker, data: bytes, value: Any) -> None:

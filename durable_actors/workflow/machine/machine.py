@@ -120,7 +120,11 @@ class Machine:
         run = self._run
         if wall > run.now:
             run.now = wall
-        if value := getattr(event, "value", b""):
+        value = getattr(event, "value", b"")
+        if isinstance(event, _ANSWERS):
+            run.note_input(value, event.call)
+        else:
+            run.note_input(getattr(event, "name", "").encode())
             run.note_input(value)
         self._confine(self._step, event)
         if run.disabled:
@@ -328,7 +332,10 @@ class Machine:
         parameters = self.definition.parameters
         try:
             is_own = self._expected not in (b"", parameters.digest)
-            args, kwargs = deliver(self._run, 0, parameters, self._arguments, "an argument", is_own)
+            was_expected = (lambda _: True) if is_own else None
+            args, kwargs = deliver(
+                self._run, 0, parameters, self._arguments, "an argument", is_own, was_expected
+            )
             if self.defaults and self.defaults != parameters.defaults:
                 return parameters.with_defaults(args, kwargs, self.defaults)
             return args, kwargs

@@ -16,11 +16,11 @@ from __future__ import annotations
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from durable_actors.model.errors import BadValue, TimedOut
 from durable_actors.model.events import (
-    NEVER_FITTED,
     Listening,
     ReceiveStarted,
     SignalRead,
@@ -30,10 +30,10 @@ from durable_actors.model.events import (
     SignalWanted,
 )
 from durable_actors.model.limits import printable
-from durable_actors.model.values import Shape, is_of_other_form, is_outdated
+from durable_actors.model.values import Shape, is_outdated, is_rejected, is_unreadable
 from durable_actors.workflow import bugs
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.expectations import expected
+from durable_actors.workflow.expectations import has_changed, has_class
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.tasks import Answer, Operation, Run
 from durable_actors.workflow.names import Signal
@@ -230,18 +230,20 @@ class Mailbox:
             return []
         assert unread.value is not None
         what = f"the value of signal {name!r}"
-        is_changed = unread.expected not in (b"", NEVER_FITTED) and (
-            unread.expected != expected(self._workflow, name)
-        )
+        is_changed = has_changed(unread.expected, self._workflow, name)
+        was_expected = partial(has_class, unread.expected) if is_changed else None
         try:
-            value = deliver(run, unread.number, shape, unread.value, what, is_own=is_changed)
+            value = deliver(
+                run, unread.number, shape, unread.value, what, bool(is_changed), was_expected
+            )
         except BadValue as error:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
             # It may have fitted when it came. Set aside, it would be lost even to a rollback.
             # If nothing says what was expected then, only its class can show that.
-            if (is_changed and is_of_other_form(error)) if unread.expected else is_outdated(error):
+            is_spoilt = is_outdated(error) if is_changed is None else is_changed
+            if is_unreadable(error) or (is_spoilt and not is_rejected(error)):
                 run.halt(f"a signal that is to be taken at {line} no longer fits: {error}")
             if (slip := bugs.slip_behind(error)) is not None:
                 run.check_for_bug(slip, line)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, TypeVar
 from zlib import crc32
 
+from durable_actors.model import ids
 from durable_actors.model.errors import BadValue, Refused, TaskCancelled
 from durable_actors.model.events import CancelCall, Event, Opening, Settlement, TimerFired
 from durable_actors.workflow import bugs
@@ -21,7 +22,8 @@ from durable_actors.workflow.run import BaseRun, Halt
 
 T_co = TypeVar("T_co", covariant=True)
 
-_MOST_SUMMED = 4096
+#: `crc32` gives up the interpreter's lock for much more than a part.
+_PART, _MOST_SUMMED = 4096, 65536
 
 Cause = Literal["cancel", "timeout"]
 #: An input that settles one operation.
@@ -38,7 +40,7 @@ class Run(BaseRun):
 
     #: How many positions in the history it has given to operations.
     calls: int = 0
-    #: A checksum of the values that it has been given, in whatever order.
+    #: A checksum of all that it has been told, in that order.
     inputs: int = 0
     #: How many calls it has made with each digest.
     occurrences: dict[bytes, int] = field(init=False, default_factory=dict)
@@ -79,8 +81,20 @@ class Run(BaseRun):
         if self.branch is not None and self.branch._handling is not None:
             bugs.deal_with(self.branch._handling, self.run_id)
 
-    def note_input(self, value: bytes) -> None:
-        self.inputs += crc32(value[:_MOST_SUMMED], len(value))
+    def note_input(self, value: bytes, call: int = 0) -> None:
+        if len(value) <= _PART:
+            self.inputs = crc32(value, self.inputs + call)
+        elif len(value) > _MOST_SUMMED:  # too slow to read, so it counts as unlike any other
+            self.note_input(repr(self.now).encode(), call)
+        else:
+            for start in range(0, len(value), _PART):
+                self.note_input(value[start : start + _PART], call)
+
+    def derive(self, purpose: str, count: int) -> bytes:
+        """After a restore, a run that is told other things gets other bytes than the lost run."""
+        return ids.derive(
+            self.run_id, purpose, count, b"" if self.rules == 1 else b"%d" % self.inputs
+        )
 
     def next_tick(self) -> int:
         self.tick += 1

@@ -15,10 +15,11 @@ from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.derived import Deriving
 from durable_actors.model.values.equality import alike, attributes_of, equal, is_record
 from durable_actors.model.values.plain import ANY
-from durable_actors.model.values.shape import Invalid, Misfit, Shape, Walk, misfit_for
+from durable_actors.model.values.shape import Invalid, Misfit, Shape, Walk, misfit_for, refusal
 
 #: In the text of a model's schema, which has those of all that it holds.
 _FIELD_NAME = r"'(\w+)': {'type': '(?:model|typed-dict)-field'|(?:name|alias)': '([^']+)'"
+_JSON_SCALARS = (str, int, float, bool, type(None))
 
 
 def is_model(cls: type) -> bool:
@@ -87,10 +88,21 @@ def validated(shape: Deriving, validate: Any, tree: Any, depth: int, walk: Walk)
     return value
 
 
-def _check_kept(plain: Any, value: Any) -> None:
-    """Raise unless validation has neither dropped nor altered any of `plain`."""
+def check_whole(plain: Any, value: Any, what: str) -> None:
+    """Raise `BadValue` if `value` has lost any of the plain data that it was made from."""
+    try:
+        _check_kept(plain, value, parses=True)
+    except Misfit as misfit:
+        raise refusal(misfit, what) from None
+
+
+def _check_kept(plain: Any, value: Any, parses: bool = False) -> None:
+    """Raise unless validation has neither dropped nor altered any of `plain`.
+
+    With `parses`, what has been made into a date, a set or the like counts as kept.
+    """
     if getattr(value, "__pydantic_root_model__", False):
-        return _check_kept(plain, value.root)
+        return _check_kept(plain, value.root, parses)
     value = value.value if isinstance(value, Enum) else value
     if type(plain) is dict and (is_record(value) or isinstance(value, dict)):
         infos, parts = getattr(type(value), "__pydantic_fields__", {}), {}
@@ -98,12 +110,16 @@ def _check_kept(plain: Any, value: Any) -> None:
             label = f".{name}" if name in infos else "[<key>]"
             for key in keys_of(name.value if isinstance(name, Enum) else name, infos.get(name)):
                 parts[key] = label, part
+        if parses and isinstance(value, dict) and len(value) == len(plain):
+            parts = dict(zip(plain, parts.values(), strict=True)) | parts  # its keys were parsed
         if not plain.keys() <= parts.keys():
             problem = f"the stored data has a key that {type(value).__name__} would drop"
             raise Misfit(problem, "Put its type back")
         pairs = [(each, *parts[key]) for key, each in plain.items()]
     elif type(plain) in (list, tuple) and isinstance(value, Sequence) and len(plain) == len(value):
         pairs = [(each, f"[{n}]", value[n]) for n, each in enumerate(plain)]
+    elif parses and type(value) not in _JSON_SCALARS:
+        return None
     else:
         is_spelled = (
             type(plain) is str
@@ -123,7 +139,7 @@ def _check_kept(plain: Any, value: Any) -> None:
         raise Misfit(problem, "Put its type back")
     for each, label, part in pairs:
         try:
-            _check_kept(each, part)
+            _check_kept(each, part, parses)
         except Misfit as misfit:
             raise misfit.within(label) from None
     return None
