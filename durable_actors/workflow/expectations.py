@@ -5,11 +5,11 @@ deploy. So it is stored with the digest that held when it arrived, which shows w
 have changed since.
 
 A workflow names that type only as it runs, so its code is read for the `Signal`s that it can reach
-or makes. Where those do not show the type, as with a handler's annotation, the digest covers all
-the code that the workflow can reach, and the types in that.
+or makes. Where those do not show the type, as with a handler's annotation, a second digest counts,
+which covers all the code that the workflow can reach, and the types in that.
 
-The digest is followed by a set of bits for the names of the classes in those types, and by a
-checksum of the workflow's name, since a signal may be passed on to another workflow.
+They are followed by a set of bits for the names of the classes in those types, and by a checksum
+of the workflow's name, since a signal may be passed on to another workflow.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from functools import lru_cache, partial
 from hashlib import blake2b
 from inspect import getattr_static
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from durable_actors.model.events import NEVER_FITTED
-from durable_actors.model.values import shape_of
+from durable_actors.model.values import Shape, shape_of
 from durable_actors.model.values.hooks import codes_of, steps_of
 from durable_actors.model.values.scope import own_annotations, scope_of
 from durable_actors.workflow.definitions import Definition
@@ -39,23 +39,38 @@ from durable_actors.workflow.sources import Namespace, namespace_of
 
 #: A large program, and a large container in it, are read only this far.
 _MOST_OBJECTS, _MOST_ITEMS = 2_000, 200
-_DIGEST, _CLASSES, _WORKFLOW = slice(4), slice(4, 8), slice(8, None)
+_DECLARED, _EVERYTHING, _CLASSES, _WORKFLOW = (slice(start, start + 4) for start in (0, 4, 8, 12))
+_HOLDERS = (Signal, dict, list, tuple)
 _TYPING = ("typing", "typing_extensions", "types")
 #: What an annotation is made with, besides names. Python 3.14 has `LOAD_SMALL_INT`.
 _OPERATORS = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES", "BINARY_", "BUILD_TUPLE")
 
 
+class _Digests(NamedTuple):
+    by_name: dict[str, bytes]
+    otherwise: bytes
+    classes: set[str]
+
+
 def expected(workflow: Definition, signal_name: str) -> bytes:
-    declared, everything = _digests(workflow)
-    return declared.get(signal_name, everything)
+    digests = _digests(workflow)
+    return digests.by_name.get(signal_name, digests.otherwise)
 
 
-def has_changed(then: bytes, workflow: Definition, signal_name: str) -> bool | None:
-    """Whether a signal's type may have changed since `expected` gave `then`. None if unknown."""
-    if then == NEVER_FITTED:
-        return False
-    now = expected(workflow, signal_name) if then else b"?"
-    return then[_DIGEST] != now[_DIGEST] if then[_WORKFLOW] == now[_WORKFLOW] else None
+def has_changed(
+    then: bytes, workflow: Definition, signal: Signal[Any], shape: Shape
+) -> bool | None:
+    """Whether `shape` may differ from what `expected` stood for `then`. None if that is unknown."""
+    if then == NEVER_FITTED or not then:
+        return False if then else None
+    now = expected(workflow, signal.name)
+    if then[_WORKFLOW] != now[_WORKFLOW]:
+        return None
+    part = _EVERYTHING if signal.type is Any else _DECLARED
+    if then[part] != now[part]:
+        return True
+    # Its class may be where the walk does not lead, as behind an import in a function.
+    return None if shape.has_classes and shape.marks() - _digests(workflow).classes else False
 
 
 def has_class(then: bytes, class_name: str) -> bool:
@@ -64,12 +79,13 @@ def has_class(then: bytes, class_name: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _digests(workflow: Definition) -> tuple[dict[str, bytes], bytes]:
+def _digests(workflow: Definition) -> _Digests:
     reach = _Reach(workflow)
-    shown = reach.declared.keys() - reach.spelled
-    tail = sum({*map(_bit, reach.classes)}).to_bytes(4) + _digest({workflow.name})[:2]
-    declared = {name: _digest(reach.declared[name]) + tail for name in shown}
-    return declared, _digest(reach.everything) + tail
+    everything, bits = _digest(reach.everything), sum({*map(_bit, reach.classes)})
+    tail = everything + bits.to_bytes(4) + _digest({workflow.name})[:2]
+    shown = reach.declared.keys() - reach.computed
+    by_name = {name: _digest(reach.declared[name]) + tail for name in shown}
+    return _Digests(by_name, everything + tail, reach.classes)
 
 
 def _digest(parts: set[str]) -> bytes:
@@ -86,8 +102,8 @@ class _Reach:
     def __init__(self, workflow: Definition) -> None:
         #: By a signal's name, the types that it is given.
         self.declared: dict[str, set[str]] = defaultdict(set)
-        #: Texts that may be used as a signal's name in a way that does not show its type.
-        self.spelled: set[str] = set()
+        #: The names of signals that are made with a type which the code does not show.
+        self.computed: set[str] = set()
         self.everything: set[str] = set()
         self.classes: set[str] = set()
         self._home: Namespace = getattr(workflow.source, "__globals__", {})
@@ -107,8 +123,6 @@ class _Reach:
             self.everything.add(f"{value.name} {value.shape.digest}")
             self.declared[value.name].add(value.shape.digest)
             self.classes |= value.shape.marks()
-            if value.type is Any:  # a handler's annotation may stand in
-                self.spelled.add(value.name)
         elif kind is FunctionType:
             yield vars(value).get("__wrapped__")
             if not is_library(value.__globals__, self._home):
@@ -117,16 +131,22 @@ class _Reach:
             yield from (value.__func__, value.__self__)
         elif kind in (staticmethod, classmethod, property, partial):
             yield from (getattr(value, name, None) for name in ("__func__", "fget", "func", "args"))
-        elif kind in (dict, list, tuple):
-            items = islice(value.values() if kind is dict else value, _MOST_ITEMS)
-            yield from (each for each in [*items] if type(each) is Signal or callable(each))
+        elif kind in (dict, MappingProxyType, list) or issubclass(kind, tuple):
+            items = [*islice(value.values() if hasattr(kind, "values") else value, _MOST_ITEMS)]
+            yield from (
+                each for each in items if issubclass(type(each), _HOLDERS) or callable(each)
+            )
+        elif kind is SimpleNamespace:
+            yield vars(value)
+        elif kind is type(_digests):
+            yield value.__wrapped__
         elif _is_annotation(value):
             self.everything.add(shape_of(value).digest)
             self.classes |= shape_of(value).marks()
             for base in value.__mro__ if issubclass(kind, type) else ():
                 yield from vars(base).values() if self._is_ours(base) else ()
         elif self._is_ours(kind):
-            yield from (kind, object.__getattribute__(value, "__dict__"))
+            yield from (kind, object.__getstate__(value))
 
     def _is_ours(self, cls: type) -> bool:
         module = namespace_of(sys.modules.get(cls.__module__))
@@ -143,12 +163,12 @@ class _Reach:
             self.everything.add(ascii([_spelling(step) for step in steps]))
             names += (*code.co_names, *code.co_freevars)
             for index, step in enumerate(steps):
-                if step.opname == "LOAD_CONST" and type(step.argval) is str:
-                    is_made = steps[index - 1].argval == Signal.__name__
-                    if is_made and (kind := _type_in(steps[index + 1 :], known)):
+                is_text = step.opname == "LOAD_CONST" and type(step.argval) is str
+                if is_text and steps[index - 1].argval == Signal.__name__:
+                    if kind := _type_in(steps[index + 1 :], known):
                         self.declared[step.argval].add(kind)
                     else:
-                        self.spelled.add(step.argval)
+                        self.computed.add(step.argval)
             for constant in code.co_consts:  # the annotations of inner functions may be text
                 parts = constant if type(constant) is tuple else [constant]
                 texts += (each for each in parts if type(each) is str)

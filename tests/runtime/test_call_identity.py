@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from pydantic import PositiveInt
 
 from durable_actors import (
     Engine,
@@ -19,7 +20,7 @@ from durable_actors import (
 )
 from durable_actors.codecs import Combined, Encrypt, Offload
 from durable_actors.model import ids
-from durable_actors.model.values import ANY
+from durable_actors.model.values import ANY, Parameters
 from durable_actors.runtime.instances import lifecycle
 from tests.waiting import until, waiting_on
 
@@ -128,26 +129,25 @@ def test_a_uuid_repeats_only_for_the_same_inputs(lives):
 
 @workflow
 async def drawing(ctx) -> list[str]:
-    await ctx.gather(ctx.receive("capture"), ctx.receive("refund"))
+    await ctx.race(ctx.receive("capture"), ctx.receive("refund"))
     return [str(ctx.uuid()), str(ctx.random.random())]
 
 
 @pytest.mark.parametrize(
     "other",
     [
-        [("refund", 5), ("capture", "x" * 9000 + "a")],
-        [("refund", "x" * 9000 + "a"), ("capture", 5)],
-        [("capture", "x" * 9000 + "b"), ("refund", 5)],
+        [("refund", "x" * 9000 + "a")],
+        [("capture", "x" * 9000 + "b")],
     ],
-    ids=["order", "names", "tail"],
+    ids=["name", "tail"],
 )
-def test_nothing_that_a_run_is_told_is_left_out_of_what_it_draws(tmp_path, other):
+def test_a_run_that_takes_other_signals_draws_other_values(tmp_path, other):
     store, copy, drawn = tmp_path / "state", tmp_path / "copy", []
-    first = [("capture", "x" * 9000 + "a"), ("refund", 5)]
+    first = [("capture", "x" * 9000 + "a")]
     with Engine(store, [drawing]) as engine:
         engine.start(drawing(), "it")
     maintenance.backup(store, copy)
-    for signals in (first, first, other):
+    for signals in (first, [("unread", 1), *first], other):
         with Engine(store, [drawing]) as engine:
             for signal in signals:
                 engine.get("it").send(*signal)
@@ -155,6 +155,37 @@ def test_nothing_that_a_run_is_told_is_left_out_of_what_it_draws(tmp_path, other
         maintenance.restore(copy, store)
     assert drawn[0] == drawn[1]
     assert not {*drawn[0]} & {*drawn[2]}
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_uuid_stays_with_its_branch_whatever_the_results_and_their_order(tmp_path, limit):
+    store, copy, drawn = tmp_path / "state", tmp_path / "copy", []
+
+    @activity
+    def screen(who: str) -> datetime:
+        if who == last:
+            until(lambda: engine.get("it").info().calls_done >= 2)
+        return datetime.now(UTC)
+
+    @workflow
+    async def payroll(ctx) -> list[str]:
+        async def one(who):
+            await screen(who)
+            return str(ctx.uuid())
+
+        await ctx.receive("go")
+        return [*await ctx.gather(*map(one, "abc"), limit=limit), str(ctx.uuid())]
+
+    with Engine(store, [payroll]) as engine:
+        engine.start(payroll(), "it")
+    maintenance.backup(store, copy)
+    for last in "ab":  # noqa: B007
+        with Engine(store, [payroll, screen]) as engine:
+            engine.get("it").send("go")
+            drawn.append(engine.get("it").result(10))
+        maintenance.restore(copy, store)
+    assert drawn[0] == drawn[1]
+    assert len({*drawn[0]}) == 4
 
 
 @pytest.mark.parametrize("codec", [None, Encrypt({"k": b"k" * 32}, "k")])
@@ -294,3 +325,11 @@ def test_ids_confirm_no_guess_at_encrypted_arguments(open_engine, bank, is_encry
     parent = handle.info()
     assert (child.id == ids.child_id(parent.run_id, 1, guess)) is not is_encrypted
     assert (child.run_id == ids.run_after(parent.run_id, 1, guess)) is not is_encrypted
+
+
+def test_a_check_on_a_parameter_does_not_change_a_key():
+    def loose(cents: int): ...
+    def checked(cents: PositiveInt): ...
+
+    one, other = (Parameters(fn, "charge") for fn in (loose, checked))
+    assert one.canonical(one.pack((5,), {})) == other.canonical(other.pack((5,), {}))

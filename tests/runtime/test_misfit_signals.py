@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
-from dataclasses import make_dataclass
+from dataclasses import dataclass, make_dataclass
 from datetime import datetime
 from decimal import Decimal
+from functools import cache, partial
+from itertools import repeat
+from types import MappingProxyType, SimpleNamespace
 from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID
 
@@ -168,6 +171,41 @@ def test_an_annotation_that_cannot_be_resolved_blocks_until_it_is_mended(tmp_pat
         assert engine.get("it").result(10) == "Refund(reason='late')"
 
 
+@dataclass(slots=True)
+class Box:
+    pay: object
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda pay: partial(lambda held: held.pay, SimpleNamespace(pay=pay)),
+        lambda pay: partial(lambda held: held.pay, Box(pay)),
+        lambda pay: partial(lambda held: held["a"][0][0], MappingProxyType({"a": [(pay,)]})),
+        lambda pay: cache(lambda: pay),
+        lambda pay: partial(next, repeat(pay)),
+    ],
+    ids=["namespace", "slots", "nested", "cache", "out of sight"],
+)
+def test_a_changed_class_blocks_wherever_its_signal_is_held(tmp_path, hide):
+    def taking(kind):
+        find = hide(Signal("pay", kind))
+
+        @workflow
+        async def flow(ctx):
+            await ctx.receive("go")
+            await ctx.receive(find())
+
+        return flow
+
+    with Engine(tmp_path, [flow := taking(Theirs)]) as engine:
+        engine.start(flow(), "it").send(PAY, Theirs(5))
+    with Engine(tmp_path, [taking(make_dataclass("Pay", ["cents", "currency"]))]) as engine:
+        engine.get("it").send("go")
+        with pytest.raises(Blocked, match="'currency'"):
+            engine.get("it").result(10)
+
+
 def test_one_that_a_new_validator_rejects_is_set_aside(tmp_path):
     def positive(cents):
         assert cents > 0
@@ -256,7 +294,7 @@ def test_nor_does_a_deploy_that_leaves_its_type_alone(tmp_path):
     @workflow(name="flow")
     async def edited(ctx):
         await ctx.receive("go")
-        return (await ctx.receive(Signal("pay", kind))).cents + 1
+        return {"pay": (await ctx.receive(Signal("pay", kind))).cents + 1}["pay"]
 
     with Engine(tmp_path, [flow := inline(kind)]) as engine:
         engine.start(flow(), "it").send(PAY, Theirs("five"))

@@ -58,6 +58,8 @@ class Canonical:
             return tree
         if code == wire.TABLE:
             return self._table(tree[0].data, tree[1:])
+        if code == wire.NAMED and wire.class_name(tree) == wire.CHECKED:
+            return self.of(tree[1])
         if code == wire.NAMED:
             member = wire.detail(tree).partition("[")[0]
             name, kinds = wire.class_name(tree), set(member.split())

@@ -152,6 +152,8 @@ class Branch(Task[Any]):
         "_body",
         "_depth",
         "_handling",
+        "_lineage",
+        "_offspring",
         "_pending",
         "_starter",
         "_variables",
@@ -162,6 +164,7 @@ class Branch(Task[Any]):
     def __init__(self, starter: Starter, line: str, body: Body, variables: Context | None) -> None:
         """With no context `variables` of its own, the branch shares those of the machine."""
         Task.__init__(self, starter.run, line)
+        self._lineage, self._offspring = self._run.next_lineage(), 0
         self._variables = variables
         self._handling = None
         self._starter = starter

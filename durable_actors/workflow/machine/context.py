@@ -52,7 +52,6 @@ class Context:
         self._starter = starter
         self._registered = registered
         self._run = starter.run
-        self._uuids = 0
 
     @property
     def instance_id(self) -> str:
@@ -89,9 +88,12 @@ class Context:
 
     def uuid(self) -> uuid.UUID:
         """A new UUID, which is the same on replay."""
-        self._run.check()
-        self._uuids += 1
-        return uuid.UUID(bytes=self._run.derive("uuid", self._uuids), version=4)
+        run = self._run
+        run.check()
+        lineage = b"" if run.rules == 1 or run.branch is None else run.branch._lineage
+        run.uuids = counts = run.uuids or {}
+        counts[lineage] = counts.get(lineage, 0) + 1
+        return uuid.UUID(bytes=run.derive("uuid", counts[lineage], lineage), version=4)
 
     def record(self, fn: Callable[[], T]) -> Task[T]:
         """Run a quick `fn` now and store its result. Replay gets that result instead."""

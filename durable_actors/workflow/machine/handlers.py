@@ -48,6 +48,7 @@ _EFFECTS = frozenset(
 class _SignalHandler(NamedTuple):
     fn: Callable[..., Any]
     line: str
+    signal: Signal[Any]
     shape: Shape
     takes_value: bool
     variables: Context | None
@@ -115,7 +116,7 @@ class Handlers:
         if signal.type is Any and first is not None:
             shape = parameters.shape(first)
         self._signals[signal.name] = _SignalHandler(
-            fn, line, shape, first is not None, self.run.copy_variables()
+            fn, line, signal, shape, first is not None, self.run.copy_variables()
         )
 
     def on_request(
@@ -194,7 +195,7 @@ class Handlers:
         if name is None:
             return False
         handler, returned = self._signals[name], mailbox.return_of(name)
-        for value in mailbox.take(name, handler.shape, 0, handler.line):
+        for value in mailbox.take(handler.signal, handler.shape, 0, handler.line):
             arguments = [value] if handler.takes_value else []
             self._watch()
             self._unfinished[returned.signal], self._returnable[returned.signal] = name, returned

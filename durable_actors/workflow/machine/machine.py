@@ -120,17 +120,11 @@ class Machine:
         run = self._run
         if wall > run.now:
             run.now = wall
-        value = getattr(event, "value", b"")
-        if isinstance(event, _ANSWERS):
-            run.note_input(value, event.call)
-        else:
-            run.note_input(getattr(event, "name", "").encode())
-            run.note_input(value)
         self._confine(self._step, event)
         if run.disabled:
             raise (Bug if run.has_bug else Drift)(run.fault)
         outputs, run.outputs = run.outputs, []
-        self.bytes_seen += len(value) + run.bytes_sent + _STEP_BYTES
+        self.bytes_seen += len(getattr(event, "value", b"")) + run.bytes_sent + _STEP_BYTES
         self.bytes_sent, run.bytes_sent = run.bytes_sent, 0
         return outputs
 
@@ -292,7 +286,7 @@ class Machine:
         elif isinstance(event, events.CancelRequested):
             run.cancel(event.cause)
         elif isinstance(event, events.UpdateAccepted):
-            run.note_input(event.arguments)
+            run.note_request(event.name, event.arguments)
             self._handlers().start_update(event)
             self.bytes_seen += len(event.arguments)
         elif self._closing is not None:  # what is left is a redrive of the undos
@@ -343,7 +337,6 @@ class Machine:
             self._run.halt(f"the stored arguments no longer fit {self.where()}: {error}")
 
     def _start(self) -> None:
-        self._run.note_input(self._arguments)
         args, kwargs = self._unpack_arguments()
         fn, context = self.definition.fn, Context(self._starter, self._registered)
         if self.definition.is_suspendable:

@@ -219,8 +219,9 @@ class Mailbox:
         """What would undo taking the oldest signal of a name."""
         return SignalReturned(self._unread[name][0].number, name)
 
-    def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
-        """The value of the oldest signal of a name, or nothing if that is set aside."""
+    def take(self, signal: Signal[Any], shape: Shape, call: int, line: str) -> list[Any]:
+        """The value of the oldest such signal, or nothing if that is set aside."""
+        name = signal.name
         run, unread = self._run, self._unread[name].popleft()
         if not self._unread[name]:
             del self._unread[name]
@@ -230,7 +231,7 @@ class Mailbox:
             return []
         assert unread.value is not None
         what = f"the value of signal {name!r}"
-        is_changed = has_changed(unread.expected, self._workflow, name)
+        is_changed = has_changed(unread.expected, self._workflow, signal, shape)
         was_expected = partial(has_class, unread.expected) if is_changed else None
         try:
             value = deliver(
@@ -249,6 +250,7 @@ class Mailbox:
                 run.check_for_bug(slip, line)
             run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
             return []
+        run.note_request(name, unread.value)
         run.outputs.append(SignalTaken(call, line, name, unread.number))
         return [value]
 
@@ -300,9 +302,8 @@ class Receive(Operation):
         self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")), at=self._expired_at)
 
     def _take(self) -> None:
-        name = self._signal.name
-        tick = self._mailbox.tick_of(name)
-        for value in self._mailbox.take(name, self._signal.shape, self._call, self._line):
+        tick = self._mailbox.tick_of(self._signal.name)
+        for value in self._mailbox.take(self._signal, self._signal.shape, self._call, self._line):
             self._run.pending.pop(self._call, None)
             self._settle(value, at=tick)
 

@@ -206,7 +206,6 @@ class RecordValue(Operation):
             run.misses_decision = True
             run.halt(f"the code now calls ctx.record at {line}, and the history does not")
         run.outputs.append(event)
-        run.note_input(event.value, self._call)
         if event.failure:
             error = ActivityFailed(repr(self), event.failure)
             run.note_homes(event.failure)
