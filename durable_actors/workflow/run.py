@@ -78,8 +78,6 @@ class BaseRun:
     #: That of its `Created`.
     salt: bytes | None = None
     now: float = 0.0
-    #: A checksum of the values that it has been given, in whatever order.
-    inputs: int = 0
     #: Set while the machine replays.
     past: Past | None = None
     #: The step is only tried out, so it must run nothing that could have an effect.
