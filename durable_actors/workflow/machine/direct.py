@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import Context as Variables
+from random import Random
 from typing import Any, NamedTuple, NoReturn
+from uuid import UUID
 
 from durable_actors.model import ids
 from durable_actors.model.actors.changes import ActorSnapshot, Address, Changes, MethodCall
@@ -128,6 +130,17 @@ class DirectContext(Context):
         run.run_id = run.run_id or ids.seeded_run(self._transaction._seed())
         return run.run_id
 
+    @property
+    def random(self) -> Random:
+        self._run.check()
+        self._run.random = self._run.random or Random(ids.derive(self.run_id, "random", 0))
+        return self._run.random
+
+    def uuid(self) -> UUID:
+        self._run.check()
+        self._uuids += 1
+        return UUID(bytes=ids.derive(self.run_id, "uuid", self._uuids), version=4)
+
     def tell(self, call: Call[Any], delay: Duration | None = None, *, id: str | None = None) -> Any:
         length = self._check_told(call, delay, id)
         transaction, definition = self._transaction, call.definition
@@ -173,7 +186,7 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-_DIRECT = "instance_id run_id replaying log now random uuid set_alarm clear_alarm delete_actor"
+_DIRECT = "instance_id run_id replaying log now set_alarm clear_alarm delete_actor"
 for _name in vars(Context).keys() - vars(DirectContext).keys() - set(_DIRECT.split()):
     if not _name.startswith("_"):
         setattr(DirectContext, _name, _refusing(_name))
