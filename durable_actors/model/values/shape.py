@@ -110,7 +110,7 @@ class Invalid(Misfit):
     """The value has the right form, and yet it does not parse or fails a check."""
 
 
-class Rejected(Invalid):
+class TurnedDown(Invalid):
     """A function of the user's has turned it down."""
 
 
@@ -127,9 +127,9 @@ def misfit_for(error: Exception) -> type[Misfit]:
             return Misfit
         # Only pydantic's own kinds of error have a page in its manual.
         is_ours = (each["type"] in _PYDANTIC_RAISED or "url" not in each for each in found)
-        return Rejected if any(is_ours) else Invalid
+        return TurnedDown if any(is_ours) else Invalid
     # A constructor that lacks an argument raises `TypeError`.
-    return Misfit if type(error) in (TypeError, NameError, AttributeError) else Rejected
+    return Misfit if type(error) in (TypeError, NameError, AttributeError) else TurnedDown
 
 
 def type_name(kind: type) -> str:
@@ -165,7 +165,7 @@ def is_unreadable(error: BadValue) -> bool:
 
 def is_rejected(error: BadValue) -> bool:
     """Whether `unpack` has refused a value on a validator's word, and not for its type."""
-    return isinstance(error.__context__, Rejected)
+    return isinstance(error.__context__, TurnedDown)
 
 
 REFUSED = (Misfit, RecursionError, *wire.MALFORMED)
