@@ -26,7 +26,9 @@ _PAGE = 100
 
 
 def _find(line: ActorLine, request: asked.AboutActor[object]) -> LiveActor:
-    if not (actor := line.actor((request.actor, request.id))).exists:
+    if (actor := line.actor((request.actor, request.id))).damage is not None:
+        raise actor.damage
+    if not actor.exists:
         raise actors.missing(actor.address)
     return actor
 
@@ -96,6 +98,7 @@ def on_terminate(line: ActorLine, request: asked.TerminateMethod, reply: Reply) 
 
 def on_resume(line: ActorLine, request: asked.ResumeActor, reply: Reply) -> object:
     actor = _find(line, request)
+    actor.record.is_in_doubt = False
     actor.try_again()
     line.give_turn(actor, is_first=True)
     return ANSWERED if _pass_on(line, actor, reply, lambda each: Resume(each.ref)) else None

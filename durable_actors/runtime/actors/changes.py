@@ -18,6 +18,8 @@ from durable_actors.runtime.turn.effects import WakeRequests
 
 def check_inbox(actor: LiveActor, more: int) -> None:
     record, most = actor.record, actor.services.settings.max_inbox
+    if actor.damage is not None:
+        raise actor.damage
     if record.messages + more > most:
         raise Refused(
             f"{actor} may keep {most:,} messages (max_inbox), and cannot take {more:,} more: it "
@@ -90,5 +92,5 @@ def wipe(actor: LiveActor) -> None:
         tables.pipeline.let_go(actor.number)
         actor.batch.add(WakeRequests(NOBODY.number, ("streams", *actor.address)))
     actor.state, record.lengths, record.has_streams, record.reason = None, None, False, ""
-    record.revision += 1
+    record.revision, record.is_in_doubt = record.revision + 1, False
     actor.try_again()

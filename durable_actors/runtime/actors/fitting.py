@@ -11,6 +11,7 @@ from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.tables.actors.records import Unreadable
 from durable_actors.runtime.turn.services import Services
 
 _BLOCKED = frozenset({State.DRIFT, State.BUG, State.OBSTACLE, State.DAMAGE})
@@ -31,11 +32,14 @@ class _Fitting:
 
 def fits(line: ActorLine, actor: LiveActor) -> bool:
     """Whether it may run a method. If this gets stuck, the line's current item is handled again."""
-    if actor.fitted is not None:
-        return True
     if actor.is_blocked:
         return False
+    if actor.fitted is not None:
+        return True
     services, state, record = line.services, actor.state, actor.record
+    if record.is_in_doubt or isinstance(state, Unreadable):
+        actor.block(state.reason if isinstance(state, Unreadable) else record.reason)
+        return False
     try:
         known = services.registry.actor(actor.address[0])
         if state is None:
@@ -69,7 +73,7 @@ def adopt(actor: LiveActor) -> None:
 
 def reason_now(line: ActorLine, actor: LiveActor) -> str:
     """Why it is blocked, as far as today's code has been tried."""
-    if actor.record.running is not None:
+    if actor.record.running is not None and not actor.record.is_in_doubt:
         instance = line.cache.get(Instance, actor.record.running)
         if instance is not None and instance.state is State.RETRYING:
             instance.tell(Wake())  # if it is blocked again, those who wait will hear of it

@@ -8,6 +8,7 @@ from itertools import islice
 
 import msgspec
 
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.runtime.hosting.cache import Cache
 
 _CURSOR = "idle"
@@ -38,7 +39,11 @@ class IdleCheck:
     def work(self, has_time: Callable[[], bool]) -> None:
         for name, (ttl, start) in self._known.items():
             if start is not None:
-                page = list(islice(self._services.actors.scan(name, start=start), _PAGE + 1))
+                try:
+                    page = list(islice(self._services.actors.scan(name, start=start), _PAGE + 1))
+                except StoreDamaged:  # no scan gets past it, so the next engine tries again
+                    del self._known[name]
+                    break
                 self._known[name] = ttl, page.pop()[0][1] if len(page) > _PAGE else None
                 for _, stored in page:
                     self._cache.wake(stored.record.number)

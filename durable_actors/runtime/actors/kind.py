@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model import actor_requests as asked
 from durable_actors.model.actor_requests import NOBODY
-from durable_actors.model.errors import DurableError
+from durable_actors.model.actors.changes import actor_label
+from durable_actors.model.errors import DurableError, StoreDamaged
 from durable_actors.model.ports import Reply
 from durable_actors.model.requests import Request, rejection
 from durable_actors.runtime.actors import administration, arrivals, deadlocks, locks, runs, turns
@@ -20,8 +22,14 @@ from durable_actors.runtime.tables import messages
 
 def _load_actor(cache: Cache, number: int) -> LiveActor | None:
     records = cache.services.actors
-    address = records.address_of(number)
-    return None if address is None else build(cache, address, records.get(address))
+    if (address := records.address_of(number)) is None:
+        return None
+    try:
+        return build(cache, address, records.get(address))
+    except StoreDamaged as damage:
+        text = "%s is blocked: its record cannot be read: %s"
+        cache.services.batch.log(logging.ERROR, text, actor_label(address), str(damage))
+        return None
 
 
 def _load_line(cache: Cache, number: int) -> ActorLine | None:

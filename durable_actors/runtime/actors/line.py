@@ -14,6 +14,7 @@ import msgspec
 
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.actors.changes import Address
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.limits import Urgency
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.cache import Cache
@@ -86,7 +87,7 @@ class ActorLine(Hosted):
             number = self.services.numbers.get(address)
             live = None if number is None else self.cache.live[number]
             if not isinstance(live, LiveActor):
-                live = build(self.cache, address, self.services.actors.get(address))
+                live = load(self.cache, address)
             actor = self._touched[address] = live
             self.cache.touch(actor)
         return actor
@@ -94,7 +95,9 @@ class ActorLine(Hosted):
     def messages_of(self, address: Address) -> int:
         """How many it keeps. To ask this of very many actors does not fill the memory."""
         if address in self.services.numbers or len(self._touched) < _MOST_TOUCHED:
-            return self.actor(address).record.messages
+            if (actor := self.actor(address)).damage is not None:
+                raise actor.damage
+            return actor.record.messages
         stored = self.services.actors.get(address)
         return 0 if stored is None else stored.record.messages
 
@@ -124,6 +127,16 @@ class ActorLine(Hosted):
 
 
 _PROGRESS = Urgency.PROGRESS
+
+
+def load(cache: Cache, address: Address) -> LiveActor:
+    try:
+        return build(cache, address, cache.services.actors.get(address))
+    except StoreDamaged as damage:
+        actor = build(cache, address, None)
+        actor.damage = StoreDamaged(f"the record of {actor} cannot be read: {damage}")
+        actor.block(f"its record cannot be read: {damage}")
+        return actor
 
 
 def build(cache: Cache, address: Address, stored: StoredActor | None) -> LiveActor:

@@ -8,6 +8,7 @@ import math
 
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.actors.changes import ActorSnapshot, Address, actor_label
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
@@ -44,13 +45,17 @@ class LiveActor(Hosted):
         self.fitted: State | None = None
         #: Today's code has failed it. A stored block is tried again whenever the actor is loaded.
         self.is_blocked = False
+        #: It is blocked by damage to its messages. Its timers rest, or they would meet that again.
+        self.is_damaged = False
+        #: Its record cannot be read. It stands in for that actor, blocked, and is never stored.
+        self.damage: StoreDamaged | None = None
         #: When a block for lack of room is tried again.
         self.retry_at = math.inf
         #: The line has an item that will give it its next turn.
         self.is_in_line = False
         #: No claim is parked before this place.
         self.first_parked: bytes | None = None
-        self.messages = Inbox(services.tables, self.record)
+        self.messages = Inbox(services.tables, self.record, self.on_damage)
         self.rows = TableRows(services.tables, number, services.settings.max_value_size)
         services.numbers[address] = number
 
@@ -73,8 +78,16 @@ class LiveActor(Hosted):
         for number in (self.number, NOBODY.number) if self.record.parked else (self.number,):
             self.batch.add(AnswerRequests(number, Outcome(Status.BLOCKED, "")))  # they ask again
 
+    def on_damage(self, damage: StoreDamaged) -> None:
+        """A method's changes may be half stored, so it keeps its fitted state."""
+        fitted = self.fitted
+        if not self.record.is_in_doubt:
+            self.block(f"its messages cannot be read: {damage}")
+        self.is_blocked, self.is_damaged, self.fitted = True, True, fitted
+
     def try_again(self) -> None:
-        self.is_blocked, self.fitted, self.retry_at = False, None, math.inf
+        self.is_blocked, self.fitted, self.retry_at = self.damage is not None, None, math.inf
+        self.is_damaged = False
 
     def expires_at(self) -> float:
         """The uptime at which `idle_ttl` deletes it, as things stand."""
@@ -85,7 +98,7 @@ class LiveActor(Hosted):
 
     def flush(self) -> None:
         record, stored = self.record, self._stored
-        if not self.exists:
+        if not self.exists or self.damage is not None:
             record.reason, record.busy, record.due, self._stored = "", False, None, None
             if stored is not None:
                 self.services.actors.put(self.address, stored, None)
@@ -99,7 +112,7 @@ class LiveActor(Hosted):
 
     def _set_due(self) -> None:
         record, now = self.record, self.batch.now
-        timer = math.inf if record.next_timer is None else record.next_timer
+        timer = math.inf if record.next_timer is None or self.is_damaged else record.next_timer
         due = min(timer, self.retry_at, max(now.elapsed_of_uptime(self.expires_at()), 0.0))
         # An alarm that is too early costs one needless wake. Moving it would cost every message.
         old = record.due

@@ -7,7 +7,7 @@ messages that were in their inboxes when it came.
 from __future__ import annotations
 
 from durable_actors.model.actors.changes import Address, MethodCall
-from durable_actors.model.errors import DurableError
+from durable_actors.model.errors import DurableError, StoreDamaged
 from durable_actors.model.events import CallCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.ports import Reply
@@ -49,11 +49,15 @@ def addresses_of(calls: list[MethodCall]) -> list[Address]:
 
 def try_next(line: ActorLine, actor: LiveActor) -> bool:
     """Try the first claim that has waited for this actor. Returns whether there was one."""
-    if (found := line.claims.next_at(actor.record, actor.first_parked)) is None:
+    try:
+        if (found := line.claims.next_at(actor.record, actor.first_parked)) is None:
+            return False
+        if (claim := line.claims.get(found[1])) is None:
+            raise StoreDamaged("a lock or an atomic that waits is missing from the store")
+    except StoreDamaged as damage:
+        actor.on_damage(damage)
         return False
     actor.first_parked = found[0]
-    claim = line.claims.get(found[1])
-    assert claim is not None
     _try(line, claim, None, is_new=False)
     return True
 

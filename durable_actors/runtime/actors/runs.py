@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from durable_actors.model import ids
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import Refused, StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
@@ -24,6 +24,7 @@ from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
+from durable_actors.runtime.tables.actors.records import Unreadable
 from durable_actors.runtime.tables.messages import MethodEnded
 from durable_actors.runtime.tables.rows import MethodRef, Record
 from durable_actors.workflow.actors.methods import Method
@@ -108,6 +109,12 @@ def on_ended(line: ActorLine, ended: MethodEnded) -> None:
         return
     message, record = actor.messages.running(), actor.record
     actor.messages.set_running(None, None)
+    if not message.method:
+        actor.block("its method has ended, but damage hides who waits for that; salvage the store")
+        record.is_in_doubt = True
+    if isinstance(actor.state, Unreadable) and ended.changes is not None:
+        damage = StoreDamaged(f"the changes to {actor} are dropped, as {actor.state.reason}")
+        ended = replace(ended, changes=None, failure=Failure.of(damage))
     if message.is_ask and message.sender is not None:
         line.claims.delete(message.sender)
     record.active_at = line.batch.now.uptime
@@ -132,7 +139,12 @@ def _after_failure(
 ) -> None:
     """Its history stays, unless a client has heard of it and it says nothing more."""
     instance = line.cache.get(Instance, number)
-    if instance is None or instance.state is State.PURGED:
+    # One that has completed is about to go. Its changes could not be stored.
+    if (
+        instance is None
+        or instance.state is State.PURGED
+        or instance.record.status is Status.COMPLETED
+    ):
         if not answers.is_heard(line, message):
             answers.keep(line, actor, replace(message, is_again=True), failure)
         return

@@ -19,7 +19,9 @@ from durable_actors.runtime.actors import answers, changes, fitting
 from durable_actors.runtime.actors.line import ActorLine, Arrival
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances import metadata, starts
+from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
+from durable_actors.runtime.tables.streams import Stream
 from durable_actors.runtime.turn.effects import WakeRequests
 from durable_actors.runtime.turn.room import NO_ROOM, PATIENCE
 from durable_actors.store.store import cost_of
@@ -144,6 +146,11 @@ class DirectStep:
                 if actor.record.messages + len(each.alarms) > actor.services.settings.max_inbox:
                     names = each.alarms.keys() - dict(actor.messages.alarms()).keys()
                     changes.check_inbox(actor, sum(each.alarms[n] is not None for n in names))
+        for address, name in {(address, notice.stream) for address, notice in done.published}:
+            # These raise for damage while nothing has been stored.
+            number = self._line.actor(address).number
+            Stream(self._line.tables, number, name)
+            self._line.tables.store.get(keys.STREAMS + number.to_bytes(8), b"")
         if (pipeline := self._line.tables.pipeline).is_screening:
             pipeline.screen([done.changes, done.told, done.published, result])
 

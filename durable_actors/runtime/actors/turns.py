@@ -109,7 +109,7 @@ def _handle(line: ActorLine, actor: LiveActor, message: ActorMessage, reply: Rep
     """Returns False if the actor has been blocked instead. It must fit."""
     services = line.services
     if (alarm := message.alarm) is not None and not actor.messages.is_set(alarm):
-        return True
+        return not actor.is_damaged
     try:
         if services.settings.codec is not None:
             fitting.check_plain(services, message)

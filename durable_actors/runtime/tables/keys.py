@@ -50,6 +50,8 @@ MESSAGE_KEYS = UPDATES + bytes(8)
 #: Tables that belong to one instance, or whose keys do.
 OWNED_TABLES = (PENDING, KEYS, UPDATES, STREAMS)
 OWNED_ROWS = (RECORDS, ORIGINS, PROGRESS)
+#: The tables, and with `STATES` the keys, that begin with an actor's number.
+ACTOR_TABLES = (STATES, INBOX, TIMERS, ALARMS, FAILED, PARKED, ROWS)
 #: How many instances have each status.
 COUNTS = b"n"
 _DERIVED = (
@@ -90,6 +92,12 @@ def owner_of(key: bytes) -> int | None:
     """The number of the instance that a row belongs to."""
     is_owned = key.startswith((*OWNED_TABLES, *OWNED_ROWS, HISTORY, BACKLOG))
     return int.from_bytes(key[1:9]) if is_owned else None
+
+
+def address_in(key: bytes) -> tuple[str, str]:
+    """The class and id in a key of `ACTORS`."""
+    actor, _, id = key.decode().partition("\0")
+    return actor, id
 
 
 def stamp(uptime: float) -> bytes:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model import actor_requests as asked
 from durable_actors.model.actor_requests import NOBODY, MethodResult
 from durable_actors.model.actors.changes import Address, actor_label
 from durable_actors.model.actors.info import ActorInfo, ActorStatus, MessageInfo
-from durable_actors.model.errors import Blocked, NotFound
+from durable_actors.model.errors import Blocked, NotFound, StoreDamaged
 from durable_actors.model.info import Status
 from durable_actors.model.requests import Ref
 from durable_actors.runtime.clock import Now
@@ -18,7 +20,12 @@ from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors import outcomes
 from durable_actors.runtime.tables.actors.claims import Claims
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage, Inbox
-from durable_actors.runtime.tables.actors.records import ActorRecord, ActorRecords, StoredActor
+from durable_actors.runtime.tables.actors.records import (
+    ActorRecord,
+    ActorRecords,
+    StoredActor,
+    Unreadable,
+)
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.visibility.describe import moment
@@ -55,6 +62,20 @@ def describe(tables: Tables[Any], request: asked.DescribeActor, now: Now) -> Act
 
 
 def _describe(tables: Tables[Any], address: Address, stored: StoredActor, now: Now) -> ActorInfo:
+    """One that is damaged is shown as blocked, with what its record says."""
+    record, state = stored
+    if isinstance(state, Unreadable):
+        record, state = replace(record, reason=state.reason), {}
+    try:
+        return _read_info(tables, address, StoredActor(record, state), now)
+    except StoreDamaged as damage:
+        bare = replace(record, alarms=0, failed=0, parked=0, running=None)
+        bare.reason = f"its messages cannot be read: {damage}"
+        info = _read_info(tables, address, StoredActor(bare, state), now)
+        return replace(info, failed_count=record.failed)
+
+
+def _read_info(tables: Tables[Any], address: Address, stored: StoredActor, now: Now) -> ActorInfo:
     record, inbox = stored.record, Inbox(tables, stored.record)
     status = ActorStatus.IDLE
     if reason := reason_of(tables, record):

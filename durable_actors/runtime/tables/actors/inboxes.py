@@ -2,11 +2,14 @@
 
 The inbox has two *lanes*. While a run holds the actor's lock, its messages go in the held lane, and
 all others wait in the open one. Each operation keeps the accounts in the actor's record.
+
+An engine may be halfway through a change when it meets damage. So it gives an `on_damage` that does
+not raise, and the operation then does what it can without the damaged row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -63,12 +66,21 @@ class FailedMessage(msgspec.Struct, array_like=True):
     instance_id: str | None
 
 
-class Inbox(Generic[V]):
-    __slots__ = ("_number", "_pipeline", "_record", "_store")
+def _reraise(damage: StoreDamaged) -> None:
+    raise damage
 
-    def __init__(self, tables: Tables[V], record: ActorRecord) -> None:
+
+class Inbox(Generic[V]):
+    __slots__ = ("_number", "_on_damage", "_pipeline", "_record", "_store")
+
+    def __init__(
+        self,
+        tables: Tables[V],
+        record: ActorRecord,
+        on_damage: Callable[[StoreDamaged], None] = _reraise,
+    ) -> None:
         self._store, self._pipeline, self._record = tables.store, tables.pipeline, record
-        self._number = record.number.to_bytes(8)
+        self._number, self._on_damage = record.number.to_bytes(8), on_damage
 
     def _read(self, kind: type[T], data: bytes | None) -> T:
         if data is None:
@@ -80,8 +92,29 @@ class Inbox(Generic[V]):
         rows = self._store.scan(table + self._number, start)
         return ((key, self._read(kind, data)) for key, data in rows)
 
-    def _at(self, lane: bytes, position: int) -> bytes | None:
-        return self._store.get(keys.INBOX + self._number, lane + (_ZERO + position).to_bytes(8))
+    def _at(self, lane: bytes, position: int) -> ActorMessage | None:
+        """None if it is damaged."""
+        key = lane + (_ZERO + position).to_bytes(8)
+        try:
+            return self._read(ActorMessage, self._store.get(keys.INBOX + self._number, key))
+        except StoreDamaged as damage:
+            self._on_damage(damage)
+            return None
+
+    def _timer_of(self, alarm: str) -> bytes | None:
+        """It is empty if it is damaged."""
+        try:
+            return self._store.get(keys.ALARMS + self._number, alarm.encode())
+        except StoreDamaged as damage:
+            self._on_damage(damage)
+            return b""
+
+    def positions(self) -> tuple[list[int], list[int], bool]:
+        """What is really stored: in the held lane, in the open one, and as the running message."""
+        lanes: dict[bytes, list[int]] = {_HELD: [], _OPEN: [], _RUNNING: []}
+        for key, _ in self._store.scan(keys.INBOX + self._number):
+            lanes[key[:1]].append(int.from_bytes(key[1:]) - _ZERO)
+        return lanes[_HELD], lanes[_OPEN], bool(lanes[_RUNNING])
 
     def first(self) -> ActorMessage | None:
         """The next that the actor may take, if it is not running a method."""
@@ -90,7 +123,7 @@ class Inbox(Generic[V]):
             is_empty, place = record.held_head == record.held_tail, (_HELD, record.held_head)
         else:
             is_empty, place = record.head == record.tail, (_OPEN, record.head)
-        return None if is_empty else self._read(ActorMessage, self._at(*place))
+        return None if is_empty else self._at(*place)
 
     def waiting(self, start: bytes | None = None) -> Iterator[tuple[bytes, ActorMessage]]:
         record = self._record
@@ -100,7 +133,8 @@ class Inbox(Generic[V]):
         return (row for row in rows if not row[0].startswith(_RUNNING))
 
     def running(self) -> ActorMessage:
-        return self._read(ActorMessage, self._at(_RUNNING, 0))
+        """If it is damaged, a blank one stands for it."""
+        return self._at(_RUNNING, 0) or ActorMessage("", b"\x92\x90\x80")
 
     def timers(self, start: bytes | None = None) -> Iterator[tuple[bytes, ActorMessage]]:
         """Alarms and delayed messages. A key is an `ALARM_KEY` of the time and the number."""
@@ -108,13 +142,16 @@ class Inbox(Generic[V]):
         return self._scan(keys.TIMERS, ActorMessage, max(start or b"", earliest))
 
     def alarms(self) -> Iterator[tuple[str, float]]:
-        for name, timer in self._store.scan(keys.ALARMS + self._number):
-            yield name.decode(), keys.ALARM_KEY.unpack(timer)[0]
+        try:
+            for name, timer in self._store.scan(keys.ALARMS + self._number):
+                yield name.decode(), keys.ALARM_KEY.unpack(timer)[0]
+        except StoreDamaged as damage:
+            self._on_damage(damage)
 
     def is_set(self, alarm: tuple[str, int]) -> bool:
         """Whether an alarm that has fallen due has been neither replaced nor cleared."""
-        timer = self._store.get(keys.ALARMS + self._number, alarm[0].encode())
-        return timer is not None and keys.ALARM_KEY.unpack(timer)[1] == alarm[1]
+        timer = self._timer_of(alarm[0])
+        return keys.ALARM_KEY.unpack(timer)[1] == alarm[1] if timer else False
 
     def failed(self, first: int = 0) -> Iterator[tuple[int, FailedMessage]]:
         rows = self._scan(keys.FAILED, FailedMessage, first.to_bytes(8))
@@ -172,14 +209,14 @@ class Inbox(Generic[V]):
         record, is_held = self._record, self.is_from_holder(sender)
         lane = _HELD if is_held else _OPEN
         head, tail = (record.held_head, record.held_tail) if is_held else (record.head, record.tail)
-        behind = None
-        for position in reversed(range(head, tail)):
-            message = self._read(ActorMessage, self._at(lane, position))
-            self._place(lane, position, behind)
-            if (behind := message).sender == sender and message.is_ask:
+        for found in reversed(range(head, tail)):
+            if (message := self._at(lane, found)) and message.sender == sender and message.is_ask:
                 break
         else:
-            raise StoreDamaged("a message of an actor is missing from the store")
+            return self._on_damage(StoreDamaged("a message of an actor is missing from the store"))
+        for position in range(found + 1, tail):
+            self._place(lane, position - 1, self._at(lane, position))
+        self._place(lane, tail - 1, None)
         record.queued -= 1
         record.held_tail, record.tail = record.held_tail - is_held, record.tail - (not is_held)
 
@@ -188,9 +225,27 @@ class Inbox(Generic[V]):
         record = self._record
         for position in reversed(range(record.held_head, record.held_tail)):
             record.head -= 1
-            self._place(_OPEN, record.head, self._read(ActorMessage, self._at(_HELD, position)))
+            self._place(_OPEN, record.head, self._at(_HELD, position))
             self._place(_HELD, position, None)
         record.holder, record.held_head, record.held_tail = None, 0, 0
+
+    def close_gaps(self: Inbox[Store]) -> None:
+        """Make the lanes fit the messages that a salvage has kept."""
+        record, (held, others, _) = self._record, self.positions()
+        record.held_head, record.held_tail = self._close_gaps(_HELD, held, record.held_tail)
+        record.head, record.tail = self._close_gaps(_OPEN, others, record.tail)
+        record.queued = len(held) + len(others)
+
+    def _close_gaps(
+        self: Inbox[Store], lane: bytes, positions: list[int], tail: int
+    ) -> tuple[int, int]:
+        """They move towards the tail, since claims know the messages before them by that."""
+        head = tail = max(tail, positions[-1] + 1) if positions else tail
+        for position in reversed(positions):
+            if position != (head := head - 1):
+                self._place(lane, head, self._at(lane, position))
+                self._place(lane, position, None)
+        return head, tail
 
     def set_running(self: Inbox[Store], number: int | None, message: ActorMessage | None) -> None:
         self._record.running = number
@@ -215,9 +270,10 @@ class Inbox(Generic[V]):
 
     def clear_alarm(self: Inbox[Store], name: str) -> None:
         table, record = keys.ALARMS + self._number, self._record
-        if record.alarms and (timer := self._store.get(table, name.encode())) is not None:
+        if record.alarms and (timer := self._timer_of(name)) is not None:
             self._store.put(table, name.encode(), None)
-            self._put(keys.TIMERS, timer, None)
+            if timer:  # or else it stays, and is dropped when it falls due
+                self._put(keys.TIMERS, timer, None)
             record.alarms -= 1
             if not (record.alarms or record.delayed):
                 record.next_timer = None
@@ -225,13 +281,16 @@ class Inbox(Generic[V]):
     def take_due(self: Inbox[Store], now: float, most: int) -> list[ActorMessage]:
         """An alarm keeps its name until its message is handled, so it can still be cleared."""
         record, due = self._record, list[tuple[bytes, ActorMessage]]()
-        for key, message in islice(self.timers(), most + 1):
-            if (time := keys.ALARM_KEY.unpack(key)[0]) > now or len(due) == most:
-                record.next_timer = time
-                break
-            due.append((key, message))
-        else:
-            record.next_timer = None
+        try:
+            for key, message in islice(self.timers(), most + 1):
+                if (time := keys.ALARM_KEY.unpack(key)[0]) > now or len(due) == most:
+                    record.next_timer = time
+                    break
+                due.append((key, message))
+            else:
+                record.next_timer = None
+        except StoreDamaged as damage:
+            self._on_damage(damage)
         for key, message in due:
             self._put(keys.TIMERS, key, None)
             record.delayed -= message.alarm is None

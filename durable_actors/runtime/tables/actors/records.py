@@ -12,6 +12,7 @@ from durable_actors.model.actors.info import ActorCounts
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.payloads.fields import UserText
 from durable_actors.runtime.tables import keys
+from durable_actors.runtime.tables.keys import address_in
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.store.store import Store
@@ -64,6 +65,8 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
     busy: bool = False
     has_streams: bool = False
     reason: UserText = ""
+    #: Something of it is lost, so it stays blocked, whatever the code, until it is resumed.
+    is_in_doubt: bool = False
 
     @property
     def messages(self) -> int:
@@ -72,7 +75,14 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self.messages or self.running or self.holder or self.parked)
+        return bool(self.messages or self.running or self.holder or self.parked or self.is_in_doubt)
+
+
+class Unreadable(dict[str, bytes]):
+    """It stands for a large state that is damaged, so that the rest of its actor can be used."""
+
+    def __init__(self, damage: StoreDamaged) -> None:
+        self.reason = f"its state cannot be read: {damage}"
 
 
 class ActorRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -91,13 +101,10 @@ def key_of(address: Address) -> bytes:
     return f"{address[0]}\0{address[1]}".encode()
 
 
-def address_in(key: bytes) -> Address:
-    actor, _, id = key.decode().partition("\0")
-    return actor, id
-
-
 def _is_apart(state: State | None) -> bool:
-    return state is not None and sum(map(len, state.values())) > _MOST_INLINE
+    if state is None:
+        return False
+    return type(state) is Unreadable or sum(map(len, state.values())) > _MOST_INLINE
 
 
 class ActorRecords(Generic[V]):
@@ -112,8 +119,11 @@ class ActorRecords(Generic[V]):
     def _whole(self, row: ActorRow) -> StoredActor:
         if not row.is_state_apart:
             return StoredActor(row.record, row.state)
-        if (data := self._store.get(keys.STATES, row.record.number.to_bytes(8))) is None:
-            raise StoreDamaged("the state of an actor is missing from the store")
+        try:
+            if (data := self._store.get(keys.STATES, row.record.number.to_bytes(8))) is None:
+                raise StoreDamaged("the state of an actor is missing from the store")
+        except StoreDamaged as damage:
+            return StoredActor(row.record, Unreadable(damage))
         return StoredActor(row.record, self._pipeline.reader(State)(data))
 
     def address_of(self, number: int) -> Address | None:

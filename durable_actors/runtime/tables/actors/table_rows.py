@@ -23,6 +23,11 @@ def _digest(table: str) -> bytes:
     return keys.digest(table)[:8]
 
 
+def name_of(number: int, table: str) -> bytes:
+    """The name that one of an actor's tables has in the store."""
+    return keys.ROWS + number.to_bytes(8) + _digest(table)
+
+
 class TableRows(Generic[V]):
     __slots__ = ("_ends", "_number", "_pipeline", "_store", "max_value_size")
 
@@ -34,7 +39,7 @@ class TableRows(Generic[V]):
         self._ends: dict[tuple[str, bool], bytes] = {}
 
     def _name(self, table: str) -> bytes:
-        return keys.ROWS + self._number.to_bytes(8) + _digest(table)
+        return name_of(self._number, table)
 
     def _plain(self, data: bytes) -> bytes:
         if self._pipeline.codec is not None and encoding.is_encoded(
