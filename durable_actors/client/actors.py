@@ -29,6 +29,7 @@ from durable_actors.model.actors.changes import Address, actor_label
 from durable_actors.model.actors.info import ActorInfo, MessageInfo
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.failures.failure import ActorFailed
+from durable_actors.model.labels import ACTOR_TAG
 from durable_actors.model.limits import (
     Duration,
     check_count,
@@ -38,7 +39,7 @@ from durable_actors.model.limits import (
 )
 from durable_actors.model.options import choice
 from durable_actors.model.payloads import encoding
-from durable_actors.model.requests import MAX_REASON
+from durable_actors.model.requests import MAX_REASON, ListInstances, PurgeMatching
 from durable_actors.model.values import ANY
 from durable_actors.workflow.actors import row_keys
 from durable_actors.workflow.actors.classes import (
@@ -298,10 +299,14 @@ class ActorHandleOperations:
     def delete(self) -> Steps[None]:
         """Delete its state, rows, alarms, streams and failed messages. Others meet fresh state.
 
+        The closed instances of its async methods are purged, since they have its state too.
         It is `Refused` while the actor runs a method or is locked.
         """
         yield from ask(asked.DeleteActor(*self._address))
         yield from self._each_failed(asked.DiscardMessages(*self._address), None)
+        matching = ListInstances(tags={ACTOR_TAG: "/".join(self._address)})
+        while (start := (yield from ask(PurgeMatching(matching))).next) is not None:
+            matching = replace(matching, start=start)
 
 
 class ActorHandle(SyncFace, ActorHandleOperations):
