@@ -16,8 +16,6 @@ from durable_actors.store.pieces import manifests
 
 #: The most pages that are read at each level of the tree.
 MOST_PAGES = 400
-#: Of a key that is still in the journal, only this much is looked at besides its table's name.
-_KEY_START = 8
 
 
 class Sample(NamedTuple):
@@ -43,4 +41,4 @@ def samples(file: BinaryIO, layers: Iterable[Layer]) -> Iterator[Sample]:
         for name, rows in layer.rows.items():
             for key, value in rows.items():
                 if value:
-                    yield Sample(name + key[:_KEY_START], len(key) + len(value), 1)
+                    yield Sample(name + key, len(key) + len(value), 1)

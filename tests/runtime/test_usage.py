@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from durable_actors import Context, Retention, StoreFull, workflow
+from durable_actors import Actor, Context, Retention, StoreFull, Table, method, workflow
 from durable_actors.runtime.tables import usage
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.store import census
@@ -47,7 +47,35 @@ async def echo(ctx: Context) -> None:
     ctx.continue_as_new(echo())
 
 
-CODE = (keep, hold, camera, dispatcher, echo)
+class PhotoAlbum(Actor):
+    cover: bytes = b""
+    photos: Table[int, bytes]
+
+    @method
+    def wrap(self, ctx: Context, cover: bytes) -> None:
+        self.cover = cover
+
+    @method
+    def add(self, ctx: Context, key: int, photo: bytes) -> None:
+        self.photos[key] = photo
+
+    @method
+    def empty(self, ctx: Context) -> None:
+        self.photos.clear()
+
+    @method
+    def look(self, ctx: Context, photo: bytes, is_bad: bool = False) -> bytes:
+        if is_bad:
+            raise ValueError
+        return photo
+
+    @method
+    async def hold(self, ctx: Context) -> None:
+        await ctx.receive("go")
+
+
+album = PhotoAlbum.at("holiday")
+CODE = (keep, hold, camera, dispatcher, echo, PhotoAlbum)
 
 
 def refusal(act):
@@ -119,6 +147,62 @@ def test_keys(open_engine):
     text = refusal(lambda n: handle.send("ping", key=noise(120).hex()))
     assert first_cause(text) == "the keys of signals and updates"
     assert "Retention(keys=...)" in text
+
+
+@pytest.mark.parametrize("size", [900, 20_000])
+def test_the_state_of_actors(open_engine, size):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    text = refusal(lambda n: engine.ask(PhotoAlbum.at(str(n)).wrap(noise(size))))
+    assert first_cause(text) == "the state of actors of 'PhotoAlbum'"
+    assert "Delete actors" in text
+    for info in list(engine.actors(PhotoAlbum)):
+        engine.actor(PhotoAlbum.at(info.id)).delete()
+    until(lambda: has_room(engine))
+
+
+def test_the_rows_of_an_actor(open_engine):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    text = refusal(lambda n: engine.ask(album.add(n, noise(10_000))))
+    assert first_cause(text) == "the rows of actors of 'PhotoAlbum'"
+    assert "The largest actors: 'PhotoAlbum/holiday'" in text and "deletes rows" in text
+    engine.ask(album.empty())
+    until(lambda: has_room(engine))
+
+
+def test_the_inbox_of_an_actor(open_engine):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    engine.tell(album.hold())
+    text = refusal(lambda n: engine.tell(album.look(noise(10_000))))
+    assert first_cause(text) == "the inboxes of actors of 'PhotoAlbum'"
+    assert "terminate a method" in text
+    engine.actor(album).terminate()
+    until(lambda: has_room(engine))
+
+
+def test_delayed_messages(open_engine, clock):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    text = refusal(lambda n: engine.tell(album.look(noise(10_000)), delay=3600))
+    assert first_cause(text) == "the alarms and delayed messages of actors of 'PhotoAlbum'"
+    clock.advance(3601)
+    until(lambda: has_room(engine))
+
+
+def test_failed_messages(open_engine):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    text = refusal(lambda n: engine.tell(album.look(noise(10_000), is_bad=True)))
+    assert first_cause(text) == "the failed messages of actors of 'PhotoAlbum'"
+    assert "Discard the failed messages" in text
+    engine.actor(album).discard()
+    until(lambda: has_room(engine))
+
+
+def test_the_keys_of_messages(open_engine):
+    engine = open_engine(*CODE, max_size=2 * MIB)
+    text = refusal(lambda n: engine.tell(album.look(noise(10_000)), key=str(n)))
+    assert first_cause(text) == "the keys of messages to actors"
+    assert "Retention(keys=...)" in text
+    engine = open_engine(*CODE, max_size=2 * MIB, retention=Retention(keys=0.001))
+    until(lambda: has_room(engine))
 
 
 def test_children_that_a_purge_would_leave(open_engine):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
+from durable_actors.model.actors.changes import Address
 from durable_actors.model.errors import STORE_CONTENTS
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.reading import Tables
@@ -56,12 +57,43 @@ class _Cause(Enum):
         "Run an engine to deliver them, or terminate the instances that they are for",
     )
     SCHEDULES = "schedules", "Delete schedules, or give them smaller arguments"
+    STATE = (
+        "the state of actors of {!r}",
+        "Delete actors that are no longer needed, or give their class an idle_ttl",
+    )
+    ROWS = "the rows of actors of {!r}", "Ask a method that deletes rows, or delete those actors"
+    INBOXES = (
+        "the inboxes of actors of {!r}",
+        "Let the actors take their messages: resume any that are blocked, and terminate a method "
+        "or a holder of their lock that does not end",
+    )
+    TIMERS = (
+        "the alarms and delayed messages of actors of {!r}",
+        "Those go when they are due, and alarms also when their actor is deleted",
+    )
+    FAILED = "the failed messages of actors of {!r}", "Discard the failed messages"
+    MESSAGE_KEYS = "the keys of messages to actors", "Set a shorter Retention(keys=...)"
+    CLAIMS = (
+        "atomics and locks that wait for actors",
+        "Resume the actors that are blocked, and terminate a method or a holder of their lock "
+        "that does not end",
+    )
 
 
 _UNOWNED = {
     keys.RECEIPTS: _Cause.RECEIPTS,
     keys.OUTBOX: _Cause.MESSAGES,
     keys.SCHEDULES: _Cause.SCHEDULES,
+    keys.CLAIMS: _Cause.CLAIMS,
+}
+_ACTOR_PARTS = {
+    keys.STATES: _Cause.STATE,
+    keys.ROWS: _Cause.ROWS,
+    keys.INBOX: _Cause.INBOXES,
+    keys.TIMERS: _Cause.TIMERS,
+    keys.ALARMS: _Cause.TIMERS,
+    keys.FAILED: _Cause.FAILED,
+    keys.STREAMS: _Cause.STREAMS,
 }
 #: These are named for what they are while their instance is open.
 _PARTS = {
@@ -71,11 +103,11 @@ _PARTS = {
     keys.LEGACY: _Cause.KEYS,
     keys.STREAMS: _Cause.STREAMS,
 }
-_OWNED = {*_PARTS, *keys.OWNED_ROWS, *keys.OWNED_TABLES, keys.HISTORY}
+_OWNED = {*_PARTS, *_ACTOR_PARTS, *keys.OWNED_ROWS, *keys.OWNED_TABLES, keys.HISTORY}
 
 
 class _Holding(NamedTuple):
-    """The rows that one instance has in one table, or in the history of one run."""
+    """The rows that one instance or actor has in one table, or in the history of one run."""
 
     number: int
     table: bytes
@@ -91,20 +123,28 @@ def explain(tables: Tables[Store], samples: Iterable[Sample], used: int) -> str 
     for key, size, weight in samples:
         if (table := key[:1]) in _UNOWNED:
             causes[_UNOWNED[table], ""] += size * weight
+        elif table == keys.ACTORS:
+            causes[_Cause.STATE, keys.address_in(key[1:])[0]] += size * weight
+        elif key.startswith(keys.MESSAGE_KEYS):
+            causes[_Cause.MESSAGE_KEYS, ""] += size * weight
         elif table in _OWNED:
             number, run = int.from_bytes(key[1:9]), key[9:17] if table == keys.HISTORY else b""
             holdings[_Holding(number, table, int.from_bytes(run))] += size * weight
             seen[number] += size
             rows[number] += 1
     instances: dict[str, float] = defaultdict(float)
+    actors: dict[str, float] = defaultdict(float)
     for holding, size, weight in _thinned(holdings):
         record = tables.record(holding.number)
-        if (cause := _cause_of(tables, holding, record)) is not None:
+        actor = None if record else tables.store.get(keys.ADDRESSES, holding.number.to_bytes(8))
+        address = keys.address_in(actor) if actor else None
+        if (cause := _cause_of(tables, holding, record, address)) is not None:
             causes[cause] += size * weight
-        if record is not None:
+        if name := record.id if record else "/".join(address or ()):
+            owners = instances if record else actors
             is_sure = rows[holding.number] >= _ENOUGH_ROWS
-            total = instances[record.id] + size
-            instances[record.id] = total if is_sure else min(total, seen[holding.number])
+            total = owners[name] + size
+            owners[name] = total if is_sure else min(total, seen[holding.number])
     if not (total := sum(causes.values())):
         return None
     named = _largest(causes, total) or _largest(causes, 0)
@@ -113,9 +153,10 @@ def explain(tables: Tables[Store], samples: Iterable[Sample], used: int) -> str 
         for (cause, name), size in named
     )
     text = f"{STORE_CONTENTS} about {', '.join(shares)}."
-    if largest := _largest(instances, total):
-        sizes = (f"{name!r} ({_size(size)})" for name, size in largest)
-        text += f" The largest instances: {', '.join(sizes)}."
+    for kind, owners in (("instances", instances), ("actors", actors)):
+        if largest := _largest(owners, total):
+            sizes = (f"{name!r} ({_size(size)})" for name, size in largest)
+            text += f" The largest {kind}: {', '.join(sizes)}."
     advice = dict.fromkeys(cause.value[1] for (cause, _), _ in named[:2])
     return f"{text} {'. '.join(advice)}."
 
@@ -133,8 +174,10 @@ def _thinned(holdings: dict[_Holding, float]) -> Iterator[tuple[_Holding, float,
 
 
 def _cause_of(
-    tables: Tables[Store], holding: _Holding, record: Record | None
+    tables: Tables[Store], holding: _Holding, record: Record | None, actor: Address | None
 ) -> tuple[_Cause, str] | None:
+    if actor is not None and (cause := _ACTOR_PARTS.get(holding.table)):
+        return cause, "" if cause is _Cause.STREAMS else actor[0]
     # What a line of replacements shares is under the number of the first, which has gone.
     is_shared = holding.table in (keys.BACKLOG, keys.LEGACY)
     if record is None:
