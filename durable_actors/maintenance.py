@@ -13,12 +13,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from durable_actors.model.actors.changes import actor_label
 from durable_actors.model.errors import Refused, StoreDamaged
 from durable_actors.model.limits import printable
 from durable_actors.model.payloads.codec import Codec, check_codec
 from durable_actors.runtime.payloads import ownership
 from durable_actors.runtime.payloads.references import BlobReferences
-from durable_actors.runtime.tables import keys, repair
+from durable_actors.runtime.tables import repair
+from durable_actors.runtime.tables.actors import checks
+from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.opening import note_if_original, require_codec
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.writing import WritableTables
@@ -42,6 +45,10 @@ class Salvaged:
     lost: dict[str, str] = field(default_factory=dict)
     #: Open instances that may be behind, and wait for `resume()`.
     paused: list[str] = field(default_factory=list)
+    #: How many actors the new store has, without those that are lost.
+    actors: int = 0
+    #: By class and id, as "Account/ann", each actor that is lost or has lost something, and what.
+    damaged_actors: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -77,6 +84,7 @@ def _problems(store: Path, codec: Codec | None, is_strict: bool) -> list[str]:
             if snapshot is not None:
                 for instance_id, flaw in repair.flaws(Tables(snapshot)):
                     problems.append(f"instance {instance_id!r}: {flaw}")
+                problems.extend(checks.flaws(Tables(snapshot)))
                 for _ in _blobs(store, snapshot, codec, problems.append, is_strict):
                     pass
         except StoreDamaged as damage:
@@ -164,26 +172,26 @@ def salvage(path: StorePath, destination: StorePath, *, codec: Codec | None = No
         folder.require_store(store)
     if not (store / folder.DATA).is_file():
         raise StoreDamaged(f"{store / folder.DATA} is missing, so there is nothing to salvage")
-    owners: set[int | None] = set()
+    losses = repair.Losses()
 
     def on_loss(problem: str, key: bytes | None) -> None:
         report.damage.append(problem)
-        if key is None or (key and not keys.is_derived(key)):
-            owners.add(None if key is None else keys.owner_of(key))
+        losses.note(key)
 
     with (
         contextlib.closing(folder.Lock(store)),
         copies.new_store(store, folder.absolute(destination)) as draft,
     ):
-        copies.copy_sound(store, draft, lambda key: not keys.is_derived(key), on_loss)
+        copies.copy_sound(store, draft, repair.is_worth_salvaging, on_loss)
         with contextlib.closing(Store(draft)) as new:
-            report.kept = repair.rebuild(
+            report.kept, report.actors = repair.rebuild(
                 WritableTables(new),
-                damaged={owner for owner in owners if owner is not None},
-                is_incomplete=None in owners,
+                losses,
                 on_lost=report.lost.__setitem__,
                 on_paused=report.paused.append,
+                on_actor=report.damaged_actors.__setitem__,
             )
+            report.damage += losses.consequences(has_actors=report.actors > 0)
             _save(_blobs(store, new, codec, report.damage.append), draft)
         copies.compact(draft, _worth_copying)
     return report
@@ -234,12 +242,18 @@ def _blobs(
         except Refused:
             raise
         except Exception as error:
-            holder = tables.record(number) or tables.schedule(number)
-            kind = "instance" if tables.record(number) else "schedule"
-            who = "a signal or child that waits" if holder is None else f"{kind} {holder.id!r}"
-            on_problem(f"{who}: {printable(str(error))}")
+            on_problem(f"{_holder_of_blob(tables, number)}: {printable(str(error))}")
         else:
             yield reference, data
+
+
+def _holder_of_blob(tables: Tables[View], number: int) -> str:
+    if (record := tables.record(number)) is not None:
+        return f"instance {record.id!r}"
+    if (schedule := tables.schedule(number)) is not None:
+        return f"schedule {schedule.id!r}"
+    address = ActorRecords(tables).address_of(number)
+    return "a signal or child that waits" if address is None else actor_label(address)
 
 
 def _save(found: Iterator[tuple[str, bytes]], store: Path) -> set[str]:

@@ -66,6 +66,7 @@ _DERIVED = (
     SET_ASIDE,
     SCHEDULE_IDS,
     ADDRESSES,
+    EXPIRING,
 )
 #: The chore that looks for damage.
 SCRUB = "scrub"
