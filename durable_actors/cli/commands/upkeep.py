@@ -155,9 +155,12 @@ def salvage(output: Output, store: str, destination: str, app_name: str | None) 
             output.line(f"damaged: {problem}")
         for instance_id, reason in report.lost.items():
             output.line(f"lost: {instance_id!r}: {reason}")
+        for name, loss in report.damaged_actors.items():
+            output.line(f"actor {name!r}: {loss}")
         for instance_id in report.paused:
             output.line(f"paused: {instance_id!r}")
         output.flush()
-    say(f"Salvaged {counted(report.kept, 'instance')} to {destination}.")
+    actors = f" and {counted(report.actors, 'actor')}" if report.actors else ""
+    say(f"Salvaged {counted(report.kept, 'instance')}{actors} to {destination}.")
     if report.paused:
         say("Paused instances may have lost their latest steps. Check each, then resume it.")
