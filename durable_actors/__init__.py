@@ -52,7 +52,13 @@ from durable_actors.model.info import (
     Wait,
     WorkerInfo,
 )
-from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun
+from durable_actors.model.interceptors import (
+    ActivityAttempt,
+    ClientCall,
+    HandledMessage,
+    Interceptor,
+    WorkflowRun,
+)
 from durable_actors.model.options import Retry
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.settings import Retention
@@ -105,6 +111,7 @@ __all__ = [
     "Firing",
     "Flow",
     "Handle",
+    "HandledMessage",
     "HistoryEvent",
     "Info",
     "InstanceClosed",

@@ -1,7 +1,8 @@
-"""Hooks around client calls, workflow runs and activities, for tracing, metrics and the like.
+"""Hooks around client calls, runs, activities and messages, for tracing, metrics and the like.
 
 *Headers* carry context between them. Those that a client call sets are stored with the run that it
-starts, and pass from a run to its activities, its children and the runs that follow it.
+starts, and pass from a run to its activities, its children and the runs that follow it. Those of a
+message pass to all that its method sets off.
 """
 
 from __future__ import annotations
@@ -72,6 +73,29 @@ class ActivityAttempt:
     is_private: bool = False
 
 
+@dataclass
+class HandledMessage:
+    """A message whose method has ended, as an interceptor sees it. An `atomic` has one a call."""
+
+    #: The name of the actor's class.
+    actor: str
+    id: str
+    method: str
+    #: "ask", "tell", "alarm" or "atomic".
+    kind: str
+    #: "completed" or "failed".
+    outcome: str
+    ended: datetime
+    #: How long its method took, or all those of its `atomic`.
+    seconds: float
+    headers: dict[str, str]
+    failure: Failure | None = None
+    #: The instance that ran it, if its method is async. The hooks for runs hear of that too.
+    instance_id: str | None = None
+    #: As for a run.
+    is_private: bool = False
+
+
 class Interceptor:
     """Override what you need. The first in a list is the outermost.
 
@@ -102,6 +126,16 @@ class Interceptor:
 
     def run_closed(self, run: WorkflowRun) -> None:
         """A run's end is durable. It may have been opened by an earlier engine."""
+
+    def message_ending(self, message: HandledMessage) -> Callable[[], object] | None:
+        """A message's outcome is about to be recorded. What this returns is called once it is.
+
+        The headers can still be changed, for the tells of a `def` method and for alarms.
+        """
+        return None
+
+    def message_handled(self, message: HandledMessage) -> None:
+        """A message's outcome is durable."""
 
     def committed(self, seconds: float) -> None:
         """A commit took this long."""
