@@ -12,7 +12,7 @@ from durable_actors.model.events import CallCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.ports import Reply
 from durable_actors.model.values import ANY
-from durable_actors.runtime.actors import answers, fitting
+from durable_actors.runtime.actors import answers, fitting, interceptors
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.actors.steps import DirectStep
@@ -120,7 +120,10 @@ def _run(
         for _, method, _ in parts:
             check_atomic(method)
     except DurableError as error:
-        answers.fail(line, None, message, reply, Failure.of(error))
+        failure, calls = Failure.of(error), [((c.actor, c.id), c.method) for c in claim.calls]
+        if line.services.settings.interceptors:
+            interceptors.message_ending(line.services, calls, message, failure)
+        answers.fail(line, None, message, reply, failure)
         return None
     return DirectStep(line, None, parts, message, reply).take()
 

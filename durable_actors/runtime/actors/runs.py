@@ -16,7 +16,7 @@ from durable_actors.model.labels import ACTOR_TAG, UNDO_TAG
 from durable_actors.model.limits import MAX_NAME_BYTES
 from durable_actors.model.logs import is_private
 from durable_actors.model.ports import Reply
-from durable_actors.runtime.actors import answers, changes, fitting
+from durable_actors.runtime.actors import answers, changes, fitting, interceptors
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances import purging, redrive, starts
@@ -45,7 +45,10 @@ def begin(
         try:
             instance, carry_out = plan_redrive(line, actor, instance_id)
         except Refused as refusal:
-            answers.conclude(line, actor, message, reply, failure := Failure.of(refusal))
+            failure, calls = Failure.of(refusal), [(actor.address, message.method)]
+            if line.services.settings.interceptors:
+                interceptors.message_ending(line.services, calls, message, failure)
+            answers.conclude(line, actor, message, reply, failure)
             if not answers.is_heard(line, message):
                 answers.keep(line, actor, message, failure, instance_id)
             return False
@@ -121,6 +124,10 @@ def on_ended(line: ActorLine, ended: MethodEnded) -> None:
     base = actor.state or ended.defaults or {}
     if line.tables.store.get(keys.STREAMS + actor.number.to_bytes(8), b"") is not None:
         record.has_streams = True
+    if line.services.settings.interceptors and message.method:
+        calls, seconds = [(actor.address, message.method)], ended.seconds
+        failure = ended.failure if ended.changes is None else None
+        interceptors.message_ending(line.services, calls, message, failure, seconds, ended.id)
     if ended.changes is not None:
         changes.apply(line, actor, ended.changes, base, message)
         answers.conclude(line, actor, message, None, ended.changes.result)

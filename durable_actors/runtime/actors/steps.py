@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from durable_actors.model.events import Created, WorkflowTold
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size
 from durable_actors.model.ports import Reply
-from durable_actors.runtime.actors import answers, changes, fitting
+from durable_actors.runtime.actors import answers, changes, fitting, interceptors
 from durable_actors.runtime.actors.line import ActorLine, Arrival
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances import metadata, starts
@@ -39,7 +40,7 @@ _Effect = Arrival | tuple[WorkflowTold, Created]
 class DirectStep:
     """One message. For an `atomic`, it only says who waits, and there is no one `actor`."""
 
-    __slots__ = ("_actor", "_line", "_message", "_parts", "_reply", "_transaction")
+    __slots__ = ("_actor", "_began", "_line", "_message", "_parts", "_reply", "_transaction")
 
     def __init__(
         self,
@@ -64,6 +65,7 @@ class DirectStep:
         line, services = self._line, self._line.services
         size, wall = services.settings.max_value_size, line.batch.now.wall
         self._transaction = done = Transaction(services.registry, wall, size, self._seed)
+        self._began = time.perf_counter() if services.settings.interceptors else None
         calls = [(method, data, each.snapshot(), each.rows) for each, method, data in self._parts]
         problem = services.watchdog.run(self, done.carry_out, calls)
         if isinstance(problem, Unfit):
@@ -83,6 +85,10 @@ class DirectStep:
             return None
         if done.changes and (blocked_for_room := self._find_room(done)) is not None:
             return blocked_for_room
+        if self._began is not None:
+            self._report(self._began, None)
+            for arrival in (each for each in effects if isinstance(each, Arrival)):
+                arrival.message.headers = self._message.headers
         self._store(done, effects)
         answers.conclude(line, self._actor, self._message, self._reply, result)
         return None
@@ -99,7 +105,14 @@ class DirectStep:
     def _seed(self) -> bytes:
         return answers.seed_of(self._line, self._message)
 
+    def _report(self, began: float, failure: Failure | None) -> None:
+        calls = [(actor.address, method.attribute) for actor, method, _ in self._parts]
+        seconds = time.perf_counter() - began
+        interceptors.message_ending(self._line.services, calls, self._message, failure, seconds)
+
     def _fail(self, failure: Failure) -> None:
+        if self._began is not None:
+            self._report(self._began, failure)
         for actor, method, _ in self._parts:
             if not method.is_readonly:
                 self._note_message(actor)

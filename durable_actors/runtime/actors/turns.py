@@ -6,7 +6,7 @@ from durable_actors.model.actors.changes import MethodCall
 from durable_actors.model.errors import Blocked, DurableError, NotFound
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.ports import Reply
-from durable_actors.runtime.actors import answers, changes, fitting, locks, runs
+from durable_actors.runtime.actors import answers, changes, fitting, interceptors, locks, runs
 from durable_actors.runtime.actors.line import ActorLine, Arrival, NextTurn
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.actors.steps import DirectStep
@@ -123,7 +123,10 @@ def _handle(line: ActorLine, actor: LiveActor, message: ActorMessage, reply: Rep
         try:
             services.registry.method(MethodCall(*actor.address, message.method))
         except NotFound as error:
-            answers.fail(line, actor, message, reply, Failure.of(error))
+            failure, calls = Failure.of(error), [(actor.address, message.method)]
+            if services.settings.interceptors:
+                interceptors.message_ending(services, calls, message, failure)
+            answers.fail(line, actor, message, reply, failure)
     elif method.is_async:
         runs.begin(line, actor, method, message, reply)
     elif DirectStep(line, actor, [(actor, method, message.arguments)], message, reply).take():

@@ -26,8 +26,8 @@ def run_opening(instance: Instance, created: Created) -> None:
     services = instance.services
     run = _run(instance, created, services.batch.now.wall)
     for interceptor in services.settings.interceptors:
-        if (then := _safely(interceptor.run_opening, run)) is not None:
-            instance.batch.add(Observe(partial(_safely, then)))
+        if (then := safely(interceptor.run_opening, run)) is not None:
+            instance.batch.add(Observe(partial(safely, then)))
     try:
         created.headers = check_headers(run.headers)
     except BadValue as error:
@@ -39,12 +39,12 @@ def run_closed(instance: Instance, run_state: RunState, closed: Closed) -> None:
     run = _run(instance, run_state.created, now.wall_of(run_state.created_at))
     run.ending, run.failure, run.closed = closed.ending, closed.failure, describe.moment(now.wall)
     for interceptor in reversed(instance.services.settings.interceptors):
-        instance.batch.add(Observe(partial(_safely, interceptor.run_closed, run)))
+        instance.batch.add(Observe(partial(safely, interceptor.run_closed, run)))
 
 
 def committed(services: Services, seconds: float) -> None:
     for interceptor in services.settings.interceptors:
-        _safely(interceptor.committed, seconds)
+        safely(interceptor.committed, seconds)
 
 
 def _run(instance: Instance, created: Created, wall: float) -> WorkflowRun:
@@ -59,7 +59,7 @@ def _run(instance: Instance, created: Created, wall: float) -> WorkflowRun:
     )
 
 
-def _safely(hook: Callable[..., Any], *arguments: object) -> Any:
+def safely(hook: Callable[..., Any], *arguments: object) -> Any:
     try:
         return hook(*arguments)
     except Exception:

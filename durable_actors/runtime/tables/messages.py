@@ -103,6 +103,9 @@ class MethodEnded(_Message, tag=11):
     changes: Changes | None
     failure: Failure | None
     attempts: int
+    #: For interceptors: the instance's id, and for how long its last run was open.
+    id: str = ""
+    seconds: float = 0.0
 
 
 class FindDeadlock(_Message, tag=12):

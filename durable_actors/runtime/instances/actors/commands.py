@@ -46,4 +46,5 @@ def report_end(instance: Instance, run_state: RunState, closed: Closed) -> None:
         failure = Failure.of(WorkflowCancelled("the method was cancelled"))
     defaults = began.state if began is not None and not record.method.revision else None
     ended = MethodEnded(record.method, instance.number, defaults, changes, failure, record.attempts)
+    ended.id, ended.seconds = record.id, instance.batch.now.elapsed - run_state.created_at
     instance.services.outbox.post(ended)
