@@ -3,11 +3,15 @@
 A run can outlive many processes, and a span cannot. So a run has a short span when it is opened,
 whose context is stored in its headers and is the parent of all that the run does, and another when
 it closes, backdated to cover the whole run. Both end only after a commit, so replay adds none.
+
+A message of a `def` method has one span, which is the parent of its tells and alarms. An async
+method has the spans of its run.
 """
 
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -21,17 +25,25 @@ except ModuleNotFoundError as error:
     error.add_note("Traces need an extra: pip install '.[otel]' in a clone")
     raise
 
-from durable_actors.model.interceptors import ActivityAttempt, ClientCall, Interceptor, WorkflowRun
+from durable_actors.model.failures.failure import Failure
+from durable_actors.model.interceptors import (
+    ActivityAttempt,
+    ClientCall,
+    HandledMessage,
+    Interceptor,
+    WorkflowRun,
+)
 
 #: Health checks and dashboards repeat these for ever, so they never begin a trace.
 _READS = frozenset(
     {"export", "get", "history", "info", "instances", "list_schedules", "result", "runs"}
     | {"status", "stream", "update_result", "workers"}
+    | {"actors", "messages", "rows", "browse", "browse_actors", "browse_history"}
 )
 
 
 class Tracing(Interceptor):
-    """Makes one trace of a start, its runs, their children and their activities.
+    """Makes one trace of a start or a message, and of all the work that it sets off.
 
     Give it to every client, engine and worker. It uses the global tracer provider and W3C trace
     context, unless it is given others.
@@ -54,7 +66,12 @@ class Tracing(Interceptor):
             call.is_private,
             f"{call.operation} {call.name}" if call.name else call.operation,
             kind=trace.SpanKind.CLIENT,
-            attributes=_attributes(operation=call.operation, instance_id=call.instance_id),
+            attributes=_attributes(
+                operation=call.operation,
+                instance_id=call.instance_id,
+                actor_class=call.actor and call.actor[0],
+                actor_id=call.actor and call.actor[1],
+            ),
         ):
             self._propagator.inject(call.headers)
             yield
@@ -84,10 +101,29 @@ class Tracing(Interceptor):
     def run_closed(self, run: WorkflowRun) -> None:
         span = self._start(f"run {run.workflow}", run, self._stored(run.headers))
         span.set_attributes(_attributes(ending=run.ending))
-        if run.failure is not None:
-            span.set_attribute("error.type", run.failure.type)
-            span.set_status(trace.StatusCode.ERROR, None if run.is_private else run.failure.message)
+        _note_failure(span, run.failure, run.is_private)
         span.end(_nanoseconds(max(run.closed or datetime.now(UTC), run.created)))
+
+    def message_ending(self, message: HandledMessage) -> Callable[[], object] | None:
+        if message.instance_id is not None:
+            return None
+        parent = self._stored(message.headers)
+        span = self._tracer.start_span(
+            f"handle {message.actor}.{message.method}",
+            parent,
+            trace.SpanKind.CONSUMER,
+            _attributes(
+                actor_class=message.actor,
+                actor_id=message.id,
+                method=message.method,
+                kind=message.kind,
+                outcome=message.outcome,
+            ),
+            start_time=time.time_ns() - round(message.seconds * 1e9),
+        )
+        _note_failure(span, message.failure, message.is_private)
+        self._propagator.inject(message.headers, trace.set_span_in_context(span, parent))
+        return span.end
 
     @contextlib.contextmanager
     def _span(self, is_private: bool, name: str, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -115,6 +151,12 @@ class Tracing(Interceptor):
 
     def _stored(self, headers: dict[str, str]) -> Context:
         return self._propagator.extract(headers, Context())
+
+
+def _note_failure(span: trace.Span, failure: Failure | None, is_private: bool) -> None:
+    if failure is not None:
+        span.set_attribute("error.type", failure.type)
+        span.set_status(trace.StatusCode.ERROR, None if is_private else failure.message)
 
 
 def _attributes(**values: str | int | None) -> dict[str, str | int]:

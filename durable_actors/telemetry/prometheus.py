@@ -19,7 +19,12 @@ except ModuleNotFoundError as error:
     raise
 
 from durable_actors.model.info import EngineStatus
-from durable_actors.model.interceptors import ActivityAttempt, Interceptor, WorkflowRun
+from durable_actors.model.interceptors import (
+    ActivityAttempt,
+    HandledMessage,
+    Interceptor,
+    WorkflowRun,
+)
 from durable_actors.model.limits import check_count
 from durable_actors.telemetry.probe import Probe
 
@@ -49,15 +54,16 @@ class _Names:
 
 
 class Metrics(Interceptor):
-    """Counts the runs, attempts and commits of this process. A registry takes only one.
+    """Counts this process's runs, attempts, messages and commits. A registry takes only one.
 
-    Beyond `max_names` workflows, activities or queues, the rest are labelled "(other)".
+    Beyond `max_names` workflows, activities, queues, classes or methods, the rest are "(other)".
     """
 
     def __init__(self, registry: CollectorRegistry = REGISTRY, max_names: int = 100) -> None:
         check_count(max_names, "max_names", 1)
         self._registry = registry
         self._workflows, self._activities, self._queues = (_Names(max_names) for _ in range(3))
+        self._classes, self._methods = _Names(max_names), _Names(max_names)
         self._probe: Probe[EngineStatus] | None = None
         counter = partial(Counter, namespace=_PREFIX, registry=registry)
         histogram = partial(Histogram, namespace=_PREFIX, registry=registry, buckets=_WORK_SECONDS)
@@ -66,11 +72,14 @@ class Metrics(Interceptor):
         self._attempts = counter("attempts", "Attempts that ended.", ["activity", "outcome"])
         self._waits = histogram("schedule_to_start_seconds", "Waits for a worker.", ["activity"])
         self._durations = histogram("attempt_seconds", "How long attempts ran.", ["activity"])
+        labels = ["actor_class", "method"]
+        self._messages = counter("messages", "Messages that ended.", [*labels, "outcome"])
+        self._method_times = histogram("message_seconds", "How long methods ran.", labels)
         self._commits = histogram("commit_seconds", "Synced commits.", buckets=_COMMIT_SECONDS)
         registry.register(_Collector(self._gauges))
 
     def watch(self, engine: _HasStatus) -> None:
-        """At each scrape, ask this engine or client for its queues, instances and store."""
+        """At each scrape, ask this engine or client for its queues, instances, actors and store."""
         self._probe = Probe[EngineStatus](engine.status)
 
     def text(self) -> str:
@@ -99,6 +108,12 @@ class Metrics(Interceptor):
     def run_closed(self, run: WorkflowRun) -> None:
         self._closed.labels(self._workflows(run.workflow), run.ending).inc()
 
+    def message_handled(self, message: HandledMessage) -> None:
+        is_named = self._methods(f"{message.actor}.{message.method}") != _OTHER
+        labels = self._classes(message.actor), message.method if is_named else _OTHER
+        self._messages.labels(*labels, message.outcome).inc()
+        self._method_times.labels(*labels).observe(message.seconds)
+
     def committed(self, seconds: float) -> None:
         self._commits.observe(seconds)
 
@@ -124,6 +139,7 @@ class Metrics(Interceptor):
             yield CounterMetricFamily(f"{_PREFIX}_reloaded_events", meaning, cache.reloaded_events)
         instances = Tally[tuple[str, ...]]({(name,): n for name, n in status.instances.items()})
         yield _gauges("instances", "Instances in the store.", ["status"], instances)
+        yield from self._actor_gauges(status)
         depths = Tally[tuple[str, ...]]()
         for each in status.queues:
             depths[self._queues(each.queue), self._activities(each.activity)] += each.waiting
@@ -131,6 +147,17 @@ class Metrics(Interceptor):
         states = Tally[tuple[str, ...]]({("ready",): 0})
         states.update((worker.state,) for worker in status.workers)
         yield _gauges("workers", "Workers that the engine knows.", ["state"], states)
+
+    def _actor_gauges(self, status: EngineStatus) -> Iterator[Metric]:
+        counts, blocked, failed = (Tally[tuple[str, ...]]() for _ in range(3))
+        for name, each in status.actors.items():
+            key = (self._classes(name),)
+            counts[key] += each.count
+            blocked[key] += each.blocked
+            failed[key] += each.failed_messages
+        yield _gauges("actors", "Actors in the store.", ["actor_class"], counts)
+        yield _gauges("blocked_actors", "Actors that are blocked.", ["actor_class"], blocked)
+        yield _gauges("failed_messages", "Failed messages that are kept.", ["actor_class"], failed)
 
 
 def merge(texts: Mapping[str, str]) -> str:
