@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import dis
 import random
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,9 @@ from inspect import getattr_static
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
+from zlib import crc32
+
+from durable_actors.model.values.scope import own_annotations
 
 _PADDING = ("EXTENDED_ARG", "PUSH_NULL")
 _SETTERS = ("setattr", "__setattr__")
@@ -28,8 +32,6 @@ _LIBRARIES = ("pydantic", "pydantic_core", "durable_actors", "dataclasses", "log
 _RECORD_MARKS = ("__dataclass_fields__", "__pydantic_fields__")
 #: A hook may call into a large library, which is read only this far.
 _MOST_HELPERS = 200
-#: A larger container is taken for data, and not for a list of names.
-_MOST_WORDS = 50
 _CLOCKS = (
     "time",
     "ctime",
@@ -68,14 +70,16 @@ def _functions(member: object) -> Iterator[FunctionType]:
         yield from _functions(vars(member).get("__wrapped__"))
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_of(code: CodeType) -> Iterator[CodeType]:
     """With those of the lambdas, comprehensions and functions inside it."""
     yield code
-    yield from (each for part in code.co_consts if type(part) is CodeType for each in _codes(part))
+    yield from (
+        each for part in code.co_consts if type(part) is CodeType for each in codes_of(part)
+    )
 
 
 def _names(function: FunctionType) -> list[str]:
-    return [name for code in _codes(function.__code__) for name in code.co_names]
+    return [name for code in codes_of(function.__code__) for name in code.co_names]
 
 
 def _methods(cls: type, name: str, is_inherited: bool = False) -> Iterator[FunctionType]:
@@ -100,12 +104,17 @@ def _helpers(function: FunctionType) -> Iterator[FunctionType]:
             yield from (part for name in names for part in _methods(each, name))  # type: ignore[arg-type]
 
 
-def _methods_of_others(function: FunctionType) -> Iterator[FunctionType]:
-    """Those that it may call on an object of a dataclass or a model that its module has."""
+def _methods_of_parts(cls: type, function: FunctionType) -> Iterator[FunctionType]:
+    """Those that it may call on an object in a field, if its module has that object's class."""
     names = [name for name in _names(function) if not name.startswith("__")]
-    for each in list(function.__globals__.values()):
-        if issubclass(type(each), type) and any(mark in vars(each) for mark in _RECORD_MARKS):
-            yield from (part for name in names for part in _methods(each, name))
+    classes = [cls]
+    for each in classes:  # which grows
+        annotations = repr([own_annotations(base) for base in each.__mro__])
+        for part in map(function.__globals__.get, re.findall(r"\w+", annotations)):
+            is_class = isinstance(part, type) and any(hasattr(part, m) for m in _RECORD_MARKS)
+            if is_class and part not in classes:
+                classes.append(part)  # type: ignore[arg-type]
+    return (method for each in classes[1:] for name in names for method in _methods(each, name))
 
 
 def _is_beside(helper: FunctionType, caller: FunctionType) -> bool:
@@ -114,7 +123,7 @@ def _is_beside(helper: FunctionType, caller: FunctionType) -> bool:
     return _package(helper) == _package(caller) or not is_installed
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
+def steps_of(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
 
 
@@ -130,7 +139,7 @@ def _hands_on(code: CodeType, variables: tuple[str, ...]) -> bool:
     return any(
         (_loads(step, variables) and after.opname not in keeps)
         or (step.opname.count("LOAD_FAST") == 2 and step.argval[0] in variables)
-        for step, after in pairwise(_steps(code))
+        for step, after in pairwise(steps_of(code))
     )
 
 
@@ -152,10 +161,10 @@ def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...
         own = found[function] = code.co_varnames[:count]
         pending += ((each, 1) for name in used for each in _methods(cls, name, "super" in used))
         if is_wide:
-            called = [*_helpers(function), *_methods_of_others(function)]
+            called = [*_helpers(function), *_methods_of_parts(cls, function)]
             called = [each for each in called if _is_beside(each, function)]
         else:
-            called = [*_helpers(function)] if any(_hands_on(c, own) for c in _codes(code)) else []
+            called = [*_helpers(function)] if any(_hands_on(c, own) for c in codes_of(code)) else []
         if helpers < _MOST_HELPERS:
             called = [each for each in dict.fromkeys(called) if each not in found]
             pending += ((each, max(each.__code__.co_argcount, 1)) for each in called)
@@ -174,8 +183,10 @@ def used(cls: type) -> set[str]:
 def written(cls: type) -> set[str]:
     """The names that they assign on any object, or spell as a key of a dict or as a keyword is."""
     functions = _hooks(cls) | _hooks(cls, True)
-    codes = [code for function in functions for code in _codes(function.__code__)]
-    stored = {step.argval for code in codes for step in _steps(code) if step.opname == "STORE_ATTR"}
+    codes = [code for function in functions for code in codes_of(function.__code__)]
+    stored = {
+        step.argval for code in codes for step in steps_of(code) if step.opname == "STORE_ATTR"
+    }
     return stored | _words(each for code in codes for each in code.co_consts)
 
 
@@ -183,17 +194,20 @@ def _words(constants: Iterable[Any]) -> set[str]:
     """The texts among them, or in them, that could be a name or a part of one."""
     found: list[object] = []
     for each in constants:
-        is_group = type(each) in (tuple, list, set, frozenset, dict) and len(each) <= _MOST_WORDS
-        found += each if is_group else [each]
-        found += each.values() if is_group and type(each) is dict else ()
+        found += each if type(each) in (tuple, frozenset) else [each]
     return {each for each in found if type(each) is str and each.isidentifier()}
+
+
+def config_of(cls: type) -> Any:
+    """That of a model or a pydantic dataclass."""
+    return getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
 
 
 def validates_default(cls: Any, name: str) -> bool:
     """Whether a field's default is validated in a way that its annotation does not show."""
     if (info := getattr(cls, "__pydantic_fields__", {}).get(name)) is None:
         return False
-    config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+    config = config_of(cls)
     older = cls.__pydantic_decorators__.validators.values()
     if any(each.info.always and {name, "*"} & set(each.info.fields) for each in older):
         return True
@@ -224,10 +238,12 @@ def indirect(cls: type) -> set[str]:
             name for name, is_own in _writes(function, handed.get(function, ())) if not is_own
         )
     for function in functions if found.intersection(_REFLECTION) else ():
-        found |= _words(each for code in _codes(function.__code__) for each in code.co_consts)
-        # Such names are often listed in a constant of the module or the class.
-        for name in filter(str.isupper, _names(function)):
-            found |= _words([function.__globals__.get(name), getattr_static(cls, name, None)])
+        found |= _words(each for code in codes_of(function.__code__) for each in code.co_consts)
+        # Such names are often listed in a constant. It may hold secrets, so it is not spelled out.
+        for name in _names(function):
+            listed = function.__globals__.get(name, getattr_static(cls, name, None))
+            if type(listed) in (tuple, frozenset) and (words := sorted(_words([listed]))):
+                found.add(f"{name}#{crc32(ascii(words).encode()) & 0xFFFF:x}")
     return found
 
 
@@ -237,8 +253,8 @@ def _is_standard(function: FunctionType) -> bool:
 
 def _writes(function: FunctionType, own: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
     """Each name that it sets or way of `_REFLECTION`, and whether that is an attribute of `own`."""
-    for code in _codes(function.__code__):
-        steps = _steps(code)
+    for code in codes_of(function.__code__):
+        steps = steps_of(code)
         for index, step in enumerate(steps):
             if step.opname == "STORE_ATTR":
                 yield step.argval, _loads(steps[index - 1], own)
