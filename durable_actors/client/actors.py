@@ -31,6 +31,7 @@ from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.failures.failure import ActorFailed
 from durable_actors.model.labels import ACTOR_TAG
 from durable_actors.model.limits import (
+    MAX_NAME_BYTES,
     Duration,
     check_count,
     check_name,
@@ -200,6 +201,29 @@ def _outcome(request: asked.AskActor | asked.ReadActor, limit: float | None) -> 
     raise ActorFailed(subject, result.failure)
 
 
+def each_failed(request: asked.AboutFailed) -> Steps[int]:
+    """Redrive or discard failed messages a page at a time, and count them."""
+    count, refusal = 0, ""
+    while True:
+        progress = yield from ask(request)
+        count, refusal = count + progress.count, refusal or progress.refusal
+        if progress.next is None:
+            break
+        request = replace(request, first=progress.next, last=progress.last)
+    if refusal and not count:
+        raise Refused(refusal)
+    return count
+
+
+def deletion(request: asked.DeleteActor) -> Steps[None]:
+    yield from ask(request)
+    yield from each_failed(asked.DiscardMessages(request.actor, request.id, seen=request.seen))
+    if len((tag := f"{request.actor}/{request.id}").encode()) <= MAX_NAME_BYTES:
+        matching = ListInstances(tags={ACTOR_TAG: tag})
+        while (start := (yield from ask(PurgeMatching(matching))).next) is not None:
+            matching = replace(matching, start=start)
+
+
 class ActorHandleOperations:
     def __init__(self, channel: BaseChannel, actor: Actor) -> None:
         self._channel: Any = channel
@@ -274,16 +298,7 @@ class ActorHandleOperations:
         if number is not None:
             request.first = request.last = check_count(number, "the message's number", 1)
             request.is_by_number = True
-        count, refusal = 0, ""
-        while True:
-            progress = yield from ask(request)
-            count, refusal = count + progress.count, refusal or progress.refusal
-            if progress.next is None:
-                break
-            request = replace(request, first=progress.next, last=progress.last)
-        if refusal and not count:
-            raise Refused(refusal)
-        return count
+        return (yield from each_failed(request))
 
     @operation
     def terminate(self, reason: str = "") -> Steps[None]:
@@ -302,11 +317,7 @@ class ActorHandleOperations:
         The closed instances of its async methods are purged, since they have its state too.
         It is `Refused` while the actor runs a method or is locked.
         """
-        yield from ask(asked.DeleteActor(*self._address))
-        yield from self._each_failed(asked.DiscardMessages(*self._address), None)
-        matching = ListInstances(tags={ACTOR_TAG: "/".join(self._address)})
-        while (start := (yield from ask(PurgeMatching(matching))).next) is not None:
-            matching = replace(matching, start=start)
+        yield from deletion(asked.DeleteActor(*self._address))
 
 
 class ActorHandle(SyncFace, ActorHandleOperations):

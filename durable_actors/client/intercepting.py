@@ -17,6 +17,7 @@ _OPERATIONS: dict[type, str] = {
     actor_requests.ReadActor: "ask",
     actor_requests.ReadActorStream: "stream",
     actor_requests.ListActors: "actors",
+    actor_requests.BrowseActor: "info",
     actor_requests.DescribeActor: "info",
     actor_requests.ListMessages: "messages",
     actor_requests.ListRows: "rows",

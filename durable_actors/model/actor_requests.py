@@ -6,12 +6,14 @@ so, and the client goes on to `AwaitAnswer`. So a request that is sent again is 
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from durable_actors.model.actors.changes import MethodCall
 from durable_actors.model.actors.info import ActorInfo, MessageInfo
+from durable_actors.model.actors.screens import ActorScreen, GlanceScreen
 from durable_actors.model.events import Headers
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import MAX_SECONDS, Urgency
@@ -31,6 +33,9 @@ A_co = TypeVar("A_co", covariant=True)
 
 #: For the waits that are kept under no actor's number.
 NOBODY = Ref(0, 0.0)
+
+#: How many messages or rows a page may have.
+PageSize = Annotated[int, msgspec.Meta(ge=1, le=200)]
 
 
 class MethodResult(msgspec.Struct, array_like=True, gc=False):
@@ -121,6 +126,14 @@ class ListActors(Request[ActorPage]):
     start: str | None = None
 
 
+class BrowseActors(Request[GlanceScreen]):
+    traits = read_traits(fetches=False)
+    actor: str
+    prefix: Annotated[str, msgspec.Meta(max_length=255)] = ""
+    start: str | None = None
+    only: Literal["", "blocked", "failed"] = ""
+
+
 class AboutActor(Request[A_co]):
     actor: str
     id: str
@@ -130,16 +143,22 @@ class DescribeActor(AboutActor[ActorInfo]):
     traits = read_traits(fetches=False)
 
 
+class BrowseActor(AboutActor[ActorScreen]):
+    traits = read_traits(fetches=False)
+
+
 class ListMessages(AboutActor[MessagePage]):
     traits = read_traits(fetches=False)
     kind: Literal["inbox", "delayed", "failed"]
     start: Annotated[EngineBytes, msgspec.Meta(max_length=32)] | None = None
+    limit: PageSize = 200
 
 
 class ListRows(AboutActor[RowPage]):
     traits = read_traits()
     table: str
     start: Annotated[EngineBytes, msgspec.Meta(max_length=401)] | None = None
+    limit: PageSize = 200
 
 
 class FailedPage(msgspec.Struct, array_like=True):
@@ -160,6 +179,10 @@ class AboutFailed(AboutActor[FailedPage]):
     last: Count | None = None
     #: The caller has named this one message.
     is_by_number: bool = False
+    #: The number of the actor that the caller has seen. One that was made anew since is not found.
+    seen: Count | None = None
+    #: When that one message failed. After a restore, another may have its number.
+    failed_at: datetime | None = None
 
 
 class RedriveMessages(AboutFailed):
@@ -177,7 +200,11 @@ class TerminateMethod(AboutActor[None]):
 
 class ResumeActor(AboutActor[None]):
     traits = Traits(is_offline=True)
+    #: As for failed messages.
+    seen: Count | None = None
 
 
 class DeleteActor(AboutActor[None]):
     traits = Traits(is_offline=True, urgency=Urgency.PURGING)
+    #: As for failed messages.
+    seen: Count | None = None

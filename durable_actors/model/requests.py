@@ -10,6 +10,8 @@ from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
+from durable_actors.model.actors.changes import MethodCall
+from durable_actors.model.actors.screens import Tie
 from durable_actors.model.errors import DurableError
 from durable_actors.model.events import Entry, Headers, SignalReceived
 from durable_actors.model.failures.failure import Failure
@@ -129,6 +131,10 @@ class HistoryScreen(_Answer):
     run: int
     #: The `before` of the screen before this one.
     earlier: Position | None
+    #: By its position, the first few actors of each call of actors. An `atomic` has its arguments.
+    actors: dict[int, list[MethodCall]] = {}
+    #: What the instance has to do with actors now.
+    ties: list[Tie] = []
 
 
 class Rejection(_Answer):

@@ -104,7 +104,7 @@ def _check_actors(request: Request[Any]) -> None:
         names += (request.call.actor, request.call.id, request.call.method)
     elif isinstance(request, actor_requests.AwaitAnswer):
         names += (name for address in request.actors for name in address)
-    elif isinstance(request, actor_requests.ListActors):
+    elif isinstance(request, actor_requests.ListActors | actor_requests.BrowseActors):
         names += (request.prefix or None, request.start)
     for name in names:
         if name is not None:

@@ -34,6 +34,7 @@ def test_each_role_has_just_these_requests():
     assert granted("caller") & reads == reads - {
         *("Browse", "GetStatus", "ListSchedules", "ListWorkers"),
         *("ListActors", "DescribeActor", "ListMessages", "ListRows"),
+        *("BrowseActors", "BrowseActor"),
     }
     assert granted("caller") - reads == {
         *("Start", "Send", "SendMany", "AskUpdate", "Cancel", "Terminate", "Purge"),

@@ -39,6 +39,8 @@ class MessageInfo(msgspec.Struct, frozen=True):
     failure: Failure | None = None
     #: The instance that has its history, if its method is async.
     instance_id: str | None = None
+    #: The class and id of the actor that an alarm is for, if that is another.
+    target: tuple[str, str] | None = None
 
     @property
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:

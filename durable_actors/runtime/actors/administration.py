@@ -20,6 +20,7 @@ from durable_actors.runtime.instances import purging, starts
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.actors.inboxes import FailedMessage
 from durable_actors.runtime.visibility import actors
+from durable_actors.runtime.visibility.describe import moment
 
 #: Failed messages dealt with in one commit. It must fit in the room that is kept for purges.
 _PAGE = 100
@@ -30,7 +31,13 @@ def _find(line: ActorLine, request: asked.AboutActor[object]) -> LiveActor:
         raise actor.damage
     if not actor.exists:
         raise actors.missing(actor.address)
+    _check_same(actor, getattr(request, "seen", None))
     return actor
+
+
+def _check_same(actor: LiveActor, seen: int | None) -> None:
+    if seen not in (None, actor.number):
+        raise NotFound(f"{actor} has been deleted since it was shown; look at it again")
 
 
 def on_redrive(line: ActorLine, request: asked.RedriveMessages, reply: Reply) -> asked.FailedPage:
@@ -63,9 +70,13 @@ def _each_failed(
     actor: LiveActor, request: asked.AboutFailed, deal_with: Callable[[FailedMessage], None]
 ) -> asked.FailedPage:
     """One that fails again gets a new number, so it is not met a second time."""
+    if actor.exists:  # which it may have ceased to do with the page before
+        _check_same(actor, request.seen)
     last = actor.record.serial if request.last is None else request.last
     failed = takewhile(lambda each: each[0] <= last, actor.messages.failed(request.first))
     page = list(islice(failed, _PAGE + 1))
+    if request.failed_at is not None:
+        page = [each for each in page if moment(each[1].wall) == request.failed_at]
     if not page and request.is_by_number:
         raise NotFound(f"{actor} has no failed message with the number {request.first}")
     progress = asked.FailedPage(0, page.pop()[0] if len(page) > _PAGE else None, last)

@@ -40,13 +40,13 @@ def missing(address: Address) -> NotFound:
     return NotFound(f"there is no {actor_label(address)}; one exists once a message changes it")
 
 
-def _find(tables: Tables[Any], request: asked.AboutActor[Any]) -> StoredActor:
+def find(tables: Tables[Any], request: asked.AboutActor[Any]) -> StoredActor:
     if (stored := ActorRecords(tables).get((request.actor, request.id))) is None:
         raise missing((request.actor, request.id))
     return stored
 
 
-def _id_of(tables: Tables[Any], number: int) -> str | None:
+def id_of(tables: Tables[Any], number: int) -> str | None:
     record = tables.record(number)
     return None if record is None else record.id
 
@@ -57,11 +57,21 @@ def reason_of(tables: Tables[Any], record: ActorRecord) -> str:
     return running.reason if running and running.status is Status.BLOCKED else record.reason
 
 
+def status_of(record: ActorRecord, reason: str) -> ActorStatus:
+    if reason:
+        return ActorStatus.BLOCKED
+    if record.running or record.holder:
+        return ActorStatus.RUNNING if record.running else ActorStatus.LOCKED
+    return ActorStatus.IDLE
+
+
 def describe(tables: Tables[Any], request: asked.DescribeActor, now: Now) -> ActorInfo:
-    return _describe(tables, (request.actor, request.id), _find(tables, request), now)
+    return describe_stored(tables, (request.actor, request.id), find(tables, request), now)
 
 
-def _describe(tables: Tables[Any], address: Address, stored: StoredActor, now: Now) -> ActorInfo:
+def describe_stored(
+    tables: Tables[Any], address: Address, stored: StoredActor, now: Now
+) -> ActorInfo:
     """One that is damaged is shown as blocked, with what its record says."""
     record, state = stored
     if isinstance(state, Unreadable):
@@ -77,16 +87,12 @@ def _describe(tables: Tables[Any], address: Address, stored: StoredActor, now: N
 
 def _read_info(tables: Tables[Any], address: Address, stored: StoredActor, now: Now) -> ActorInfo:
     record, inbox = stored.record, Inbox(tables, stored.record)
-    status = ActorStatus.IDLE
-    if reason := reason_of(tables, record):
-        status = ActorStatus.BLOCKED
-    elif record.running or record.holder:
-        status = ActorStatus.RUNNING if record.running else ActorStatus.LOCKED
+    reason = reason_of(tables, record)
     alarms = islice(inbox.alarms(), MOST_SHOWN) if record.alarms else ()
     parked = islice(Claims(tables).parked_at(record), _MOST_WAITERS) if record.parked else ()
     return ActorInfo(
         *address,
-        status=status,
+        status=status_of(record, reason),
         reason=reason,
         version=record.version,
         packed_state=stored.state or {},
@@ -97,9 +103,9 @@ def _read_info(tables: Tables[Any], address: Address, stored: StoredActor, now: 
         failed_count=record.failed,
         alarms={name: moment(now.wall_of(due)) for name, due in alarms},
         running=inbox.running().method if record.running else None,
-        instance_id=_id_of(tables, record.running) if record.running else None,
-        locked_by=_id_of(tables, record.holder.number) if record.holder else None,
-        wanted_by=[name for _, owner in parked if (name := _id_of(tables, owner.number))],
+        instance_id=id_of(tables, record.running) if record.running else None,
+        locked_by=id_of(tables, record.holder.number) if record.holder else None,
+        wanted_by=[name for _, owner in parked if (name := id_of(tables, owner.number))],
     )
 
 
@@ -109,24 +115,24 @@ def page(tables: Tables[Any], request: asked.ListActors, now: Now) -> asked.Acto
     for address, stored in found:
         if len(infos) == _PAGE or size > _PAGE_BYTES:
             return asked.ActorPage(infos, address[1])
-        infos.append(info := _describe(tables, address, stored, now))
+        infos.append(info := describe_stored(tables, address, stored, now))
         size += sum(map(len, info.packed_state.values())) + sum(map(_size, info.failed))
         size += 1_000 * len(info.alarms)
     return asked.ActorPage(infos, None)
 
 
 def messages(tables: Tables[Any], request: asked.ListMessages, now: Now) -> asked.MessagePage:
-    inbox = Inbox(tables, _find(tables, request).record)
+    inbox = Inbox(tables, find(tables, request).record)
     if request.kind == "failed":
-        return _page_of(_failed(tables, inbox, request.start), _PAGE)
+        return _page_of(_failed(tables, inbox, request.start), request.limit)
     if request.kind == "inbox":
         waiting = inbox.waiting(request.start)
-        return _page_of(((key, _shown(tables, each)) for key, each in waiting), _PAGE)
+        return _page_of(((key, _shown(tables, each)) for key, each in waiting), request.limit)
     timers = (
         (key, _shown(tables, each, time=moment(now.wall_of(keys.ALARM_KEY.unpack(key)[0]))))
         for key, each in inbox.timers(request.start)
     )
-    return _page_of(timers, _PAGE)
+    return _page_of(timers, request.limit)
 
 
 def _failed(
@@ -138,8 +144,9 @@ def _failed(
 
 
 def _shown(tables: Tables[Any], message: ActorMessage, **details: Any) -> MessageInfo:
-    caller = _id_of(tables, message.sender.number) if message.sender and message.is_ask else None
+    caller = id_of(tables, message.sender.number) if message.sender and message.is_ask else None
     alarm = message.alarm[0] if message.alarm else None
+    details["target"] = message.target
     return MessageInfo(message.method, message.arguments, alarm=alarm, caller_id=caller, **details)
 
 
@@ -159,8 +166,8 @@ def _page_of(found: Iterator[tuple[bytes, MessageInfo]], most: int) -> asked.Mes
 
 
 def rows(tables: Tables[Any], request: asked.ListRows) -> asked.RowPage:
-    stored = TableRows(tables, _find(tables, request).record.number)
-    found = stored.page(request.table, request.start, False, _PAGE)
+    stored = TableRows(tables, find(tables, request).record.number)
+    found = stored.page(request.table, request.start, False, request.limit)
     after = found[-1][0] + b"\0" if found else None
     return asked.RowPage([key for key, _ in found], [value for _, value in found], after)
 

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model import events
+from durable_actors.model.actors.changes import MethodCall
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.info import HistoryEvent, Info
 from durable_actors.model.requests import Browse, BrowseHistory, HistoryScreen, Position, Screen
@@ -15,13 +18,15 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Record
-from durable_actors.runtime.visibility import describe, history, listing
+from durable_actors.runtime.visibility import actor_screens, describe, history, listing
 
 _INSTANCES = 50
 _ID_SCAN = 5_000
 #: Waits are worked out from a whole history, so a list has them only for one this short.
 _SHORT_HISTORY = 200
 _EVENTS = 200
+#: Of the calls in a lock or an atomic, so many are shown, and arguments of up to this size.
+_CALLS, _ARGUMENT_BYTES = 10, 2_000
 _BYTES = 4 * 1024 * 1024
 #: How many entries and events before a screen are searched for the commands that it settles.
 _LOOK_BACK_ENTRIES, _LOOK_BACK_EVENTS = 300, 20_000
@@ -76,7 +81,8 @@ def _short_run_state(entries: Iterator[events.Entry]) -> RunState | None:
 
 def screen_of_history(tables: Tables[Any], request: BrowseHistory) -> HistoryScreen:
     run = history.run_number(tables, request)
-    backwards = _backwards(tables, request.number, run, request.before)
+    actors: dict[int, list[MethodCall]] = {}
+    backwards = _noting_actors(_backwards(tables, request.number, run, request.before), actors)
     shown: list[HistoryEvent] = []
     size, earlier = 0, None
     for position, event, wall in backwards:
@@ -88,7 +94,10 @@ def screen_of_history(tables: Tables[Any], request: BrowseHistory) -> HistoryScr
             break
     shown.reverse()
     commands = _commands(shown, backwards, earlier[0]) if earlier else []
-    return HistoryScreen(shown, commands, run, earlier)
+    calls = {each.call for each in (*shown, *commands)}
+    actors = {call: each for call, each in actors.items() if call in calls}
+    ties = actor_screens.ties_of(tables, request.number, describe.record_of(tables, request.number))
+    return HistoryScreen(shown, commands, run, earlier, actors, ties)
 
 
 _BLOCK = 8
@@ -107,6 +116,17 @@ def _backwards(tables: Tables[Any], number: int, run: int, before: Position | No
         count = min(offset, len(entry.events)) if index == last else len(entry.events)
         for place in reversed(range(count)):
             yield (index, place), entry.events[place], entry.wall
+
+
+def _noting_actors(backwards: _Backwards, actors: dict[int, list[MethodCall]]) -> _Backwards:
+    for item in backwards:
+        if isinstance(event := item[1], events.ActorsCalled):
+            most = _ARGUMENT_BYTES if event.kind == "atomic" else 0
+            actors[event.call] = [
+                call if len(call.arguments) <= most else replace(call, arguments=b"")
+                for call in event.calls[:_CALLS]
+            ]
+        yield item
 
 
 def _commands(shown: list[HistoryEvent], backwards: _Backwards, start: int) -> list[HistoryEvent]:

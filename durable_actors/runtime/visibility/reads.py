@@ -12,7 +12,14 @@ from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.streams import Stream
 from durable_actors.runtime.turn.pending import Deferred
-from durable_actors.runtime.visibility import actors, browsing, describe, history, listing
+from durable_actors.runtime.visibility import (
+    actor_screens,
+    actors,
+    browsing,
+    describe,
+    history,
+    listing,
+)
 
 _PAGE_VALUES = 1_000
 _PAGE_BYTES = 4 * 1024 * 1024
@@ -70,6 +77,10 @@ def _about_actors(tables: Tables[Any], request: requests.Request[Any], now: Now)
             return actors.describe(tables, request, now)
         case actor_requests.ListActors():
             return actors.page(tables, request, now)
+        case actor_requests.BrowseActors():
+            return actor_screens.glances(tables, request)
+        case actor_requests.BrowseActor():
+            return actor_screens.screen(tables, request, now)
         case actor_requests.ListMessages():
             return actors.messages(tables, request, now)
         case actor_requests.ListRows():

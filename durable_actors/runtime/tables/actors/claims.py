@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import Generic, Literal, TypeVar
 
 import msgspec
@@ -62,11 +63,10 @@ class Claims(Generic[V]):
         data = self._store.get(keys.CLAIMS, _key(owner))
         return None if data is None else self._read(data)
 
-    def of_run(self, number: int, run: int) -> list[ActorClaim]:
+    def of_run(self, number: int, run: int, most: int | None = None) -> list[ActorClaim]:
         prefix = _KEY.pack(number, run, 0)[:16]
-        return [
-            self._read(data) for _, data in self._store.scan(keys.CLAIMS, prefix, within=prefix)
-        ]
+        rows = self._store.scan(keys.CLAIMS, prefix, within=prefix)
+        return [self._read(data) for _, data in islice(rows, most)]
 
     def all(self) -> Iterator[ActorClaim]:
         return (self._read(data) for _, data in self._store.scan(keys.CLAIMS))

@@ -91,6 +91,9 @@ class ActorRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     is_state_apart: bool = False
 
 
+_decode_row = msgspec.msgpack.Decoder(ActorRow).decode
+
+
 class StoredActor(NamedTuple):
     record: ActorRecord
     #: None until a message has changed it, and after its deletion.
@@ -138,6 +141,15 @@ class ActorRecords(Generic[V]):
         first = b"" if actor is None else key_of((actor, start))
         for key, data in self._store.scan(keys.ACTORS, max(first, within), within=within):
             yield address_in(key), self._whole(self._row(data))
+
+    def without_state(
+        self, actor: str, prefix: str, start: str
+    ) -> Iterator[tuple[str, ActorRecord]]:
+        """As `scan`, with each id. It reads no large state and decodes none."""
+        within = key_of((actor, prefix))
+        first = max(key_of((actor, start)), within)
+        for key, data in self._store.scan(keys.ACTORS, first, within=within):
+            yield address_in(key)[1], self._pipeline.read(_decode_row(data).record)
 
     def counts(self) -> dict[str, ActorCounts]:
         rows = self._store.scan(keys.COUNTS, _CLASS, within=_CLASS)
