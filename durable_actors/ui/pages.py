@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from durable_actors.client import arguments
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue
 from durable_actors.model.info import Info, Status
 from durable_actors.model.limits import check_name
-from durable_actors.ui import timeline
-from durable_actors.ui.actions import ACTIONS, Fields, whole
+from durable_actors.ui import actors, timeline
+from durable_actors.ui.actions import ACTIONS, Fields, page_after, whole
 from durable_actors.ui.rendering import Page
 from durable_actors.ui.source import Access
 
@@ -36,7 +35,7 @@ def instances(engine: Access, fields: Fields) -> Page:
         else:
             wanted.start = whole(start, "the page's start")
     screen, status = engine.ask(request), engine.ask(requests.GetStatus())
-    return _page("instances", fields, screen=screen, status=status, chosen=chosen, start=start)
+    return page_after("instances", fields, screen=screen, status=status, chosen=chosen, start=start)
 
 
 def instance(engine: Access, fields: Fields) -> Page:
@@ -49,7 +48,7 @@ def instance(engine: Access, fields: Fields) -> Page:
         request.before = whole(entry, "the position"), whole(event, "the position")
     is_latest = request.run == info.run and request.before is None
     screen = engine.ask(request)
-    return _page(
+    return page_after(
         "instance",
         fields,
         info=info,
@@ -75,25 +74,23 @@ def _actions_for(info: Info) -> list[str]:
 
 
 def workers(engine: Access, fields: Fields) -> Page:
-    return _page("workers", fields, status=engine.ask(requests.GetStatus()))
+    return page_after("workers", fields, status=engine.ask(requests.GetStatus()))
 
 
 def schedules(engine: Access, fields: Fields) -> Page:
     found = engine.ask(requests.ListSchedules())
     start = whole(fields.get("from", "0"), "the page's start")
     following = start + _ROWS if start + _ROWS < len(found) else None
-    return _page("schedules", fields, schedules=found[start : start + _ROWS], following=following)
-
-
-def _page(template: str, fields: Fields, **values: Any) -> Page:
-    # The address names an action and never holds the text, so a link cannot put words on a page.
-    action = ACTIONS.get(fields.get("done", ""))
-    return Page(template, {"notice": action.done if action else "", **values})
+    return page_after(
+        "schedules", fields, schedules=found[start : start + _ROWS], following=following
+    )
 
 
 PAGES: dict[str, Callable[..., Page | str]] = {
     "": instances,
     "instance": instance,
+    "actors": actors.listing,
+    "actor": actors.one,
     "workers": workers,
     "schedules": schedules,
 }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import jinja2
+import msgspec
 from starlette.responses import HTMLResponse
 
 from durable_actors.model.errors import DurableError
@@ -27,6 +28,10 @@ class Page(NamedTuple):
 def url(page: str, /, **query: object) -> str:
     given = {name: value for name, value in query.items() if value not in (None, "")}
     return f"./{page}?{urlencode(given)}" if given else f"./{page}"
+
+
+def _actor_url(actor: str, id: str, /, **query: object) -> str:
+    return url("actor", **{"class": actor}, id=id, **query)
 
 
 def span(seconds: float) -> str:
@@ -59,6 +64,14 @@ def _value(packed: bytes, is_arguments: bool = False) -> str:
     return text if len(text) <= _MAX_VALUE_TEXT else text[:_MAX_VALUE_TEXT] + "…"
 
 
+def _results(packed: bytes) -> list[bytes]:
+    """Those of an `atomic`, each of which is packed by itself."""
+    try:
+        return msgspec.msgpack.decode(packed, type=list[bytes])
+    except msgspec.DecodeError:  # a codec has encoded them
+        return [packed]
+
+
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("durable_actors.ui"),
     autoescape=True,
@@ -67,9 +80,14 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals["url"] = url
+_templates.globals.update(url=url, actor_url=_actor_url)
 _templates.filters.update(
-    span=span, relative=_relative, value=_value, tag=tag_text, number="{:,}".format
+    span=span,
+    relative=_relative,
+    value=_value,
+    results=_results,
+    tag=tag_text,
+    number="{:,}".format,
 )
 
 

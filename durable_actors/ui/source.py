@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from durable_actors.client.access import ask, has_reader_key
+from durable_actors.client.faces import Steps
 from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.requests import Request
@@ -30,6 +31,16 @@ class Access:
     def ask(self, request: Request[A]) -> A:
         answer: A = self._ask(request)
         return answer
+
+    def carry_out(self, steps: Steps[A]) -> A:
+        """A client's operation that takes several requests, none of which waits."""
+        try:
+            exchange = next(steps)
+            while True:
+                exchange = steps.send(self._ask(exchange.request))
+        except StopIteration as end:
+            result: A = end.value
+            return result
 
 
 @contextlib.contextmanager

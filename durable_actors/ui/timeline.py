@@ -16,6 +16,10 @@ _CALLS = {
     "receive_started": "receive",
     "send_scheduled": "send",
     "condition_started": "condition",
+    "ask_scheduled": "ask",
+    "tell_scheduled": "tell",
+    "atomic_scheduled": "atomic",
+    "lock_scheduled": "lock",
 }
 _OUTCOMES = {
     "call_completed": "completed",
@@ -37,7 +41,7 @@ class Row:
     kind: str
     name: str
     events: list[HistoryEvent] = field(default_factory=list)
-    #: "open", "mark", "timed out" or an ending; "unsettled" if this screen does not tell.
+    #: "open", "held", "mark", "timed out" or an ending; "unsettled" if this screen does not tell.
     state: str = "mark"
     end: datetime | None = None
     #: The attempt of an activity that is still open.
@@ -73,6 +77,8 @@ def build(screen: HistoryScreen, info: Info, is_latest: bool) -> Timeline:
             # Waits are in the order of their calls, and these rows are the latest calls.
             if row.kind == "activity" and waits and waits[-1].name == row.name:
                 row.wait = waits.pop()
+        elif row.state == "held" and is_latest and not is_live:
+            row.state = "completed"  # the end of its run has freed it
         length = ((row.end or end) - row.first.time).total_seconds()
         if row.first.kind in _CALLS and row.state != "unsettled":
             row.seconds = length
@@ -98,7 +104,11 @@ def _rows(events: list[HistoryEvent]) -> list[Row]:
             state = event.kind if event.kind in _ENDINGS else "mark"
             rows.append(row := Row(kind, event.name, state=state, end=event.time))
         row.events.append(event)
-        if event.call and event.kind in _OUTCOMES:
+        if row.kind == "lock" and event.kind == "call_completed":
+            row.state = "held"  # its bar goes on until it is given up
+        elif row.kind == "lock" and event.kind == "call_cancel_requested":
+            row.state, row.end = "completed" if row.state == "held" else "cancelled", event.time
+        elif event.call and event.kind in _OUTCOMES:
             is_late = event.kind == "timer_fired" and row.kind in ("receive", "condition")
             row.state, row.end = "timed out" if is_late else _OUTCOMES[event.kind], event.time
         elif event.kind == "call_cancel_requested" and row.kind in _LOCAL and row.end is None:

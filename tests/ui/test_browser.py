@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.command import Shell
+from tests.ui import depot
 from tests.ui.shop import CODE, HOSTILE, order
 from tests.waiting import waiting_on
 
@@ -71,6 +72,31 @@ def test_a_browser_finds_a_waiting_instance_signals_it_and_sees_it_finish(open_e
     expect(page.locator("h1 .badge")).to_have_text("completed", timeout=PATIENCE_MS)
     expect(page.locator("#result")).to_have_text("'<i>ops</i>'", timeout=PATIENCE_MS)
     assert page.evaluate("window.isSameLoad")
+    assert problems == []
+
+
+def test_a_browser_redrives_a_message_and_focus_stays_with_its_own(open_engine, shell, page):
+    engine, shelf = open_engine(*depot.CODE), depot.Shelf.at(HOSTILE)
+    engine.tell_many([shelf.take("a"), shelf.take("b"), shelf.take("c"), shelf.open()])
+    problems = []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.goto(start_dashboard(shell)[1])
+    page.get_by_role("link", name="Actors", exact=True).click()
+    page.get_by_role("link", name=HOSTILE, exact=True).click()
+    expect(page.locator("h1 .id")).to_have_text(HOSTILE, timeout=PATIENCE_MS)
+    assert page.locator("main img, main summary b").count() == 0
+
+    buttons = page.get_by_role("button", name="Redrive", exact=True)
+    buttons.nth(1).focus()
+    engine.actor(shelf).discard(1)  # so the third message takes the place of the second
+    expect(buttons).to_have_count(2, timeout=PATIENCE_MS)
+    page.keyboard.press("Enter")
+    expect(page.locator("#state")).to_contain_text("'b'", timeout=PATIENCE_MS)
+
+    page.get_by_role("button", name="Delete").click()
+    page.get_by_role("button", name="Yes, delete it").click()
+    expect(page.get_by_text("No actors.")).to_be_visible(timeout=PATIENCE_MS)
     assert problems == []
 
 

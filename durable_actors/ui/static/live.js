@@ -13,6 +13,12 @@ function isInUse(part) {
   return isPressing || isSelected || part.querySelector("input:focus") !== null;
 }
 
+function identity(control) {
+  const fields = [...(control.closest("form")?.querySelectorAll("input[type=hidden]") ?? [])];
+  const details = control.closest("details")?.id;
+  return JSON.stringify([control.value, control.getAttribute("href"), details, fields.map((each) => each.value)]);
+}
+
 function swap(part, fresh) {
   const focusable = () => [...part.querySelectorAll("a, button, summary")];
   const focused = focusable().find((each) => each === document.activeElement);
@@ -23,9 +29,9 @@ function swap(part, fresh) {
   part.replaceChildren(...fresh.childNodes);
   for (const each of part.querySelectorAll("details")) each.open = opened.has(each.id);
   for (const each of edited) part.querySelector(`input[name="${each.name}"]`)?.replaceWith(each);
-  // Focus must not pass to a different action that has taken the same place.
-  const heir = focusable()[rank];
-  if (heir && heir.value === focused.value) heir.focus({ preventScroll: true });
+  // Focus must not pass to another action, or to the same one on another object.
+  const heirs = focused ? focusable().filter((each) => identity(each) === identity(focused)) : [];
+  (heirs.includes(focusable()[rank]) ? focusable()[rank] : heirs[0])?.focus({ preventScroll: true });
 }
 
 async function refresh() {
