@@ -415,3 +415,17 @@ def test_an_actor_with_a_damaged_record_refuses_its_messages(store, open_engine,
     with pytest.raises(StoreDamaged, match="'pump'"):
         engine.tell_many([valve.note("x"), pump.note("x")])
     assert state(engine, valve)["notes"] == ["small state"]
+
+
+def test_a_state_stays_in_its_row_whatever_size_a_codec_gives_it(store, tmp_path):
+    right, wrong = (Encrypt({name: bytes(32)}, name) for name in "kj")
+    text = "x" * 1010  # which is kept with the record, though it is over the limit once encrypted
+    with Engine(store, CODE, codec=right) as engine:
+        engine.ask(pump.note(text))
+    maintenance.salvage(store, tmp_path / "new", codec=right)
+    assert not any(key.startswith(keys.STATES) for key in rows_of(tmp_path / "new"))
+    with Engine(store, CODE, codec=wrong) as engine, pytest.raises(Blocked):
+        engine.ask(pump.note("more"))
+    with Engine(store, CODE, codec=right) as engine:
+        engine.ask(pump.note("more"))
+        assert state(engine, pump)["notes"] == [text, "more"]

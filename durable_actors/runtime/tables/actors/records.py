@@ -78,7 +78,15 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
         return bool(self.messages or self.running or self.holder or self.parked or self.is_in_doubt)
 
 
-class Unreadable(dict[str, bytes]):
+class _Apart(dict[str, bytes]):
+    """A state that has a row of its own, whatever its size. It may have been read still encoded."""
+
+
+class _Inline(dict[str, bytes]):
+    """Likewise, one that is kept with its record."""
+
+
+class Unreadable(_Apart):
     """It stands for a large state that is damaged, so that the rest of its actor can be used."""
 
     def __init__(self, damage: StoreDamaged) -> None:
@@ -105,9 +113,9 @@ def key_of(address: Address) -> bytes:
 
 
 def _is_apart(state: State | None) -> bool:
-    if state is None:
-        return False
-    return type(state) is Unreadable or sum(map(len, state.values())) > _MOST_INLINE
+    if type(state) is not dict:
+        return isinstance(state, _Apart)
+    return sum(map(len, state.values())) > _MOST_INLINE
 
 
 class ActorRecords(Generic[V]):
@@ -121,13 +129,15 @@ class ActorRecords(Generic[V]):
 
     def _whole(self, row: ActorRow) -> StoredActor:
         if not row.is_state_apart:
-            return StoredActor(row.record, row.state)
+            state = row.state
+            return StoredActor(row.record, _Inline(state) if state and _is_apart(state) else state)
         try:
             if (data := self._store.get(keys.STATES, row.record.number.to_bytes(8))) is None:
                 raise StoreDamaged("the state of an actor is missing from the store")
         except StoreDamaged as damage:
             return StoredActor(row.record, Unreadable(damage))
-        return StoredActor(row.record, self._pipeline.reader(State)(data))
+        state = self._pipeline.reader(State)(data)
+        return StoredActor(row.record, state if _is_apart(state) else _Apart(state or {}))
 
     def address_of(self, number: int) -> Address | None:
         key = self._store.get(keys.ADDRESSES, number.to_bytes(8))
