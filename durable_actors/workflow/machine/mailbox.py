@@ -16,11 +16,11 @@ from __future__ import annotations
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from durable_actors.model.errors import BadValue, TimedOut
 from durable_actors.model.events import (
-    NEVER_FITTED,
     Listening,
     ReceiveStarted,
     SignalRead,
@@ -30,10 +30,10 @@ from durable_actors.model.events import (
     SignalWanted,
 )
 from durable_actors.model.limits import printable
-from durable_actors.model.values import Shape, is_of_other_form, is_outdated
+from durable_actors.model.values import Shape, is_outdated, is_rejected, is_unreadable
 from durable_actors.workflow import bugs
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.expectations import expected
+from durable_actors.workflow.expectations import has_changed, has_class
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.tasks import Answer, Operation, Run
 from durable_actors.workflow.names import Signal
@@ -219,8 +219,9 @@ class Mailbox:
         """What would undo taking the oldest signal of a name."""
         return SignalReturned(self._unread[name][0].number, name)
 
-    def take(self, name: str, shape: Shape, call: int, line: str) -> list[Any]:
-        """The value of the oldest signal of a name, or nothing if that is set aside."""
+    def take(self, signal: Signal[Any], shape: Shape, call: int, line: str) -> list[Any]:
+        """The value of the oldest such signal, or nothing if that is set aside."""
+        name = signal.name
         run, unread = self._run, self._unread[name].popleft()
         if not self._unread[name]:
             del self._unread[name]
@@ -230,23 +231,26 @@ class Mailbox:
             return []
         assert unread.value is not None
         what = f"the value of signal {name!r}"
-        is_changed = unread.expected not in (b"", NEVER_FITTED) and (
-            unread.expected != expected(self._workflow, name)
-        )
+        is_changed = has_changed(unread.expected, self._workflow, signal, shape)
+        was_expected = partial(has_class, unread.expected) if is_changed else None
         try:
-            value = deliver(run, unread.number, shape, unread.value, what, is_own=is_changed)
+            value = deliver(
+                run, unread.number, shape, unread.value, what, bool(is_changed), was_expected
+            )
         except BadValue as error:
             if run.past:
                 run.misses_decision = True
                 run.halt(f"a signal that was accepted at {line} no longer fits: {error}")
             # It may have fitted when it came. Set aside, it would be lost even to a rollback.
             # If nothing says what was expected then, only its class can show that.
-            if (is_changed and is_of_other_form(error)) if unread.expected else is_outdated(error):
+            is_spoilt = is_outdated(error) if is_changed is None else is_changed
+            if is_unreadable(error) or (is_spoilt and not is_rejected(error)):
                 run.halt(f"a signal that is to be taken at {line} no longer fits: {error}")
             if (slip := bugs.slip_behind(error)) is not None:
                 run.check_for_bug(slip, line)
             run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
             return []
+        run.note_request(name, unread.value)
         run.outputs.append(SignalTaken(call, line, name, unread.number))
         return [value]
 
@@ -298,9 +302,8 @@ class Receive(Operation):
         self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")), at=self._expired_at)
 
     def _take(self) -> None:
-        name = self._signal.name
-        tick = self._mailbox.tick_of(name)
-        for value in self._mailbox.take(name, self._signal.shape, self._call, self._line):
+        tick = self._mailbox.tick_of(self._signal.name)
+        for value in self._mailbox.take(self._signal, self._signal.shape, self._call, self._line):
             self._run.pending.pop(self._call, None)
             self._settle(value, at=tick)
 
