@@ -12,13 +12,16 @@ from pathlib import Path
 
 import httpx
 
-from durable_actors import Context, Engine, activity, workflow
+from durable_actors import Actor, Context, Engine, Table, activity, method, workflow
 
 PAGES = {
     "A page of the list": "",
     "A filter that finds none": "?id=i&status=failed",
     "A closed instance": "instance?id=closed",
     "An open instance": "instance?id=open",
+    "A page of actors": "actors?id=s5",
+    "No actor for a filter": "actors?only=blocked",
+    "An actor with many rows": "actor?class=Sensor&id=large&key=500000",
 }
 _BATCH = 5_000
 
@@ -37,6 +40,26 @@ async def long(ctx: Context, calls: int) -> None:
 @workflow
 def tiny(ctx: Context) -> int:
     return 1
+
+
+class Sensor(Actor):
+    last: int = 0
+    readings: Table[int, int]
+
+    @method
+    def read(self, ctx: Context, value: int) -> None:
+        self.last = value
+
+    @method
+    def keep(self, ctx: Context, first: int, stop: int) -> None:
+        self.readings.update((key, key) for key in range(first, stop))
+
+
+def fill_actors(engine: Engine, count: int) -> None:
+    for first in range(0, count, _BATCH):
+        stop = min(first + _BATCH, count)
+        engine.tell_many([Sensor.at(f"s{number}").read(1) for number in range(first, stop)])
+        engine.ask(Sensor.at("large").keep(first, stop))
 
 
 def fill(engine: Engine, instances: int, events: int) -> None:
@@ -63,13 +86,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--instances", type=int, default=350_000)
     parser.add_argument("--events", type=int, default=100_000, help="in each long history")
+    parser.add_argument("--actors", type=int, default=1_000_000, help="and rows of one more")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Engine(store := Path(folder, "state"), [step, long, tiny], step_limit=60) as engine,
+        Engine(store := Path(folder, "state"), [step, long, tiny, Sensor], step_limit=60) as engine,
         httpx.Client(follow_redirects=True, trust_env=False, timeout=60) as browser,
     ):
         fill(engine, options.instances, options.events)
+        fill_actors(engine, options.actors)
         command = [sys.executable, "-m", "durable_actors", "ui", f"--store={store}", "--port=0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ui:
             try:
