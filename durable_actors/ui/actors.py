@@ -28,7 +28,7 @@ _MESSAGE_KEY_BYTES = 32
 _PLACES = ("table", "key", "rows", "inbox", "delayed", "failed")
 
 
-class Listing(NamedTuple, Generic[T]):
+class Excerpt(NamedTuple, Generic[T]):
     """One page of an actor's rows or messages."""
 
     items: list[T]
@@ -74,7 +74,7 @@ def one(engine: Access, fields: Fields) -> Page | str:
     counts = {"inbox": info.inbox, "delayed": info.delayed + screen.alarms}
     counts["failed"] = info.failed_count
     messages = {
-        kind: _listed(_messages, engine, address, kind, places) if count else Listing([])
+        kind: _listed(_messages, engine, address, kind, places) if count else Excerpt([])
         for kind, count in counts.items()
     }
     return page_after(
@@ -84,37 +84,37 @@ def one(engine: Access, fields: Fields) -> Page | str:
         info=info,
         places=places,
         table=table,
-        rows=_listed(_rows, engine, address, table, places) if table else Listing([]),
+        rows=_listed(_rows, engine, address, table, places) if table else Excerpt([]),
         messages=messages,
         counts=counts,
     )
 
 
-def _listed(read: Callable[..., Listing[T]], *arguments: object) -> Listing[T]:
+def _listed(read: Callable[..., Excerpt[T]], *arguments: object) -> Excerpt[T]:
     try:
         return read(*arguments)
     except (StoreDamaged, CodecFailed, Refused) as error:
-        return Listing([], problem=str(error))
+        return Excerpt([], problem=str(error))
     except NotFound:  # it has gone since the page's first request
-        return Listing([])
+        return Excerpt([])
 
 
-def _messages(engine: Access, address: Address, kind: Any, places: Fields) -> Listing[MessageInfo]:
+def _messages(engine: Access, address: Address, kind: Any, places: Fields) -> Excerpt[MessageInfo]:
     start = _start(places[kind], _MESSAGE_KEY_BYTES)
     page = engine.ask(asked.ListMessages(*address, kind, start, _PAGE))
-    return Listing(page.messages, page.next.hex() if page.next else None)
+    return Excerpt(page.messages, page.next.hex() if page.next else None)
 
 
 def _rows(
     engine: Access, address: Address, table: str, places: Fields
-) -> Listing[tuple[str, bytes]]:
+) -> Excerpt[tuple[str, bytes]]:
     start = _start(places["rows"], MAX_ROW_KEY_BYTES + 1) or _key(places["key"])
     request = asked.ListRows(*address, check_name(table, "the table's name"), start, _PAGE)
     page = engine.ask(request)
     keys = (repr(row_keys.decode(key)) for key in page.keys)
     request.start, request.limit = page.next, 1
     following = engine.ask(request).keys if page.next else []
-    return Listing(
+    return Excerpt(
         list(zip(keys, page.values, strict=True)), following[0].hex() if following else None
     )
 

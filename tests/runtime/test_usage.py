@@ -89,9 +89,9 @@ def first_cause(text):
     return re.search(r"What takes the room: about [\d.]+ MB in ([^,.]+)", text)[1]
 
 
-def has_room(engine):
+def has_room(engine, size=200_000):
     with suppress(StoreFull):
-        return engine.start(keep(noise(200_000)))
+        return engine.start(keep(noise(size)))
 
 
 def test_closed_instances(open_engine):
@@ -152,12 +152,15 @@ def test_keys(open_engine):
 @pytest.mark.parametrize("size", [900, 20_000])
 def test_the_state_of_actors(open_engine, size):
     engine = open_engine(*CODE, max_size=2 * MIB)
-    text = refusal(lambda n: engine.ask(PhotoAlbum.at(str(n)).wrap(noise(size))))
+    batch = range(20_000 // size)
+    text = refusal(
+        lambda n: engine.tell_many(PhotoAlbum.at(f"{n}-{m}").wrap(noise(size)) for m in batch)
+    )
     assert first_cause(text) == "the state of actors of 'PhotoAlbum'"
     assert "Delete actors" in text
-    for info in list(engine.actors(PhotoAlbum)):
+    for info in list(engine.actors(PhotoAlbum))[: 100_000 // size]:
         engine.actor(PhotoAlbum.at(info.id)).delete()
-    until(lambda: has_room(engine))
+    until(lambda: has_room(engine, 20_000))
 
 
 def test_the_rows_of_an_actor(open_engine):

@@ -11,7 +11,7 @@ from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
-from durable_actors.runtime.tables.actors.records import Unreadable
+from durable_actors.runtime.tables.actors.records import DamagedState
 from durable_actors.runtime.turn.services import Services
 
 _BLOCKED = frozenset({State.DRIFT, State.BUG, State.OBSTACLE, State.DAMAGE})
@@ -37,8 +37,8 @@ def fits(line: ActorLine, actor: LiveActor) -> bool:
     if actor.fitted is not None:
         return True
     services, state, record = line.services, actor.state, actor.record
-    if record.is_in_doubt or isinstance(state, Unreadable):
-        actor.block(state.reason if isinstance(state, Unreadable) else record.reason)
+    if record.is_in_doubt or isinstance(state, DamagedState):
+        actor.block(state.reason if isinstance(state, DamagedState) else record.reason)
         return False
     try:
         known = services.registry.actor(actor.address[0])

@@ -24,7 +24,7 @@ from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
-from durable_actors.runtime.tables.actors.records import Unreadable
+from durable_actors.runtime.tables.actors.records import DamagedState
 from durable_actors.runtime.tables.messages import MethodEnded
 from durable_actors.runtime.tables.rows import MethodRef, Record
 from durable_actors.workflow.actors.methods import Method
@@ -115,7 +115,7 @@ def on_ended(line: ActorLine, ended: MethodEnded) -> None:
     if not message.method:
         actor.block("its method has ended, but damage hides who waits for that; salvage the store")
         record.is_in_doubt = True
-    if isinstance(actor.state, Unreadable) and ended.changes is not None:
+    if isinstance(actor.state, DamagedState) and ended.changes is not None:
         damage = StoreDamaged(f"the changes to {actor} are dropped, as {actor.state.reason}")
         ended = replace(ended, changes=None, failure=Failure.of(damage))
     if message.is_ask and message.sender is not None:

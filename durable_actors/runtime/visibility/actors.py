@@ -23,8 +23,8 @@ from durable_actors.runtime.tables.actors.inboxes import ActorMessage, Inbox
 from durable_actors.runtime.tables.actors.records import (
     ActorRecord,
     ActorRecords,
+    DamagedState,
     StoredActor,
-    Unreadable,
 )
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.tables.reading import Tables
@@ -74,7 +74,7 @@ def describe_stored(
 ) -> ActorInfo:
     """One that is damaged is shown as blocked, with what its record says."""
     record, state = stored
-    if isinstance(state, Unreadable):
+    if isinstance(state, DamagedState):
         record, state = replace(record, reason=state.reason), {}
     try:
         return _read_info(tables, address, StoredActor(record, state), now)

@@ -19,8 +19,8 @@ from durable_actors.runtime.tables.actors.inboxes import ActorMessage, Inbox
 from durable_actors.runtime.tables.actors.records import (
     ActorRecord,
     ActorRecords,
+    DamagedState,
     StoredActor,
-    Unreadable,
 )
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import CallRef
@@ -86,7 +86,7 @@ def own_flaws(tables: Tables[Any], stored: StoredActor, names: Collection[bytes]
     """Where an actor's record and its own rows disagree. `names` are its tables that have rows."""
     record, kinds = stored.record, {name[:1] for name in names}
     number = record.number.to_bytes(8)
-    if isinstance(stored.state, Unreadable):
+    if isinstance(stored.state, DamagedState):
         yield stored.state.reason
     if record.queued or record.running or keys.INBOX in kinds:
         yield from _inbox_flaws(tables, record)

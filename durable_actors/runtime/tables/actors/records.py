@@ -86,7 +86,7 @@ class _Inline(dict[str, bytes]):
     """Likewise, one that is kept with its record."""
 
 
-class Unreadable(_Apart):
+class DamagedState(_Apart):
     """It stands for a large state that is damaged, so that the rest of its actor can be used."""
 
     def __init__(self, damage: StoreDamaged) -> None:
@@ -135,7 +135,7 @@ class ActorRecords(Generic[V]):
             if (data := self._store.get(keys.STATES, row.record.number.to_bytes(8))) is None:
                 raise StoreDamaged("the state of an actor is missing from the store")
         except StoreDamaged as damage:
-            return StoredActor(row.record, Unreadable(damage))
+            return StoredActor(row.record, DamagedState(damage))
         state = self._pipeline.reader(State)(data)
         return StoredActor(row.record, state if _is_apart(state) else _Apart(state or {}))
 

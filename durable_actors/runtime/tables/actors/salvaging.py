@@ -27,8 +27,8 @@ from durable_actors.runtime.tables.actors.inboxes import ActorMessage, FailedMes
 from durable_actors.runtime.tables.actors.records import (
     ActorRecord,
     ActorRecords,
+    DamagedState,
     StoredActor,
-    Unreadable,
     key_of,
 )
 from durable_actors.runtime.tables.messages import Settle
@@ -136,7 +136,7 @@ class ActorSalvage:
         for address, (record, state) in self._records.scan():
             self.last_number = max(self.last_number, record.number)
             lost.pop(address, None)  # the journal had a newer record
-            if isinstance(state, Unreadable):
+            if isinstance(state, DamagedState):
                 lost[address] = record.number, "its state is"
         return lost
 
