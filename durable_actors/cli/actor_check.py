@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from durable_actors.hosts.stored_actors import StoredActors
 from durable_actors.model.actors.changes import Address, MethodCall
-from durable_actors.model.errors import BadValue, CodecFailed, NotFound
+from durable_actors.model.errors import BadValue, CodecFailed, NotFound, StoreDamaged
 from durable_actors.model.values import Walk
 from durable_actors.runtime.tables.actors.records import StoredActor
 from durable_actors.runtime.turn.watchdog import Superseded, Watchdog
@@ -113,7 +113,7 @@ class ActorCheck:
                 try:
                     if finding.address[0] not in self._stuck:
                         watchdog.run(self, Context().run, run)
-                except (BadValue, NotFound, CodecFailed) as error:
+                except (BadValue, NotFound, CodecFailed, StoreDamaged) as error:
                     self._fail(str(error))
         except (Superseded, Halt):
             return  # `give_up` has answered
@@ -170,6 +170,7 @@ class ActorCheck:
 
     def _try_state(self, known: ActorType, stored: StoredActor) -> None:
         assert stored.state is not None
+        self._stored.check_whole(stored)
         self._stored.check_plain(stored.state)
         known.fit(stored.state, stored.record.version, stored.record.lengths or {})
 

@@ -7,10 +7,16 @@ from itertools import chain
 from typing import Any
 
 from durable_actors.model.actors.changes import Address, MethodCall
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.payloads import encoding
 from durable_actors.runtime.tables.actors.claims import Claims
 from durable_actors.runtime.tables.actors.inboxes import Inbox
-from durable_actors.runtime.tables.actors.records import ActorRecord, ActorRecords, StoredActor
+from durable_actors.runtime.tables.actors.records import (
+    ActorRecord,
+    ActorRecords,
+    DamagedState,
+    StoredActor,
+)
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.tables.opening import require_codec
 from durable_actors.runtime.tables.reading import Tables
@@ -47,6 +53,10 @@ class StoredActors:
     def atomics(self) -> Iterator[MethodCall]:
         """The calls of those that wait for their actors."""
         return chain.from_iterable(claim.calls for claim in Claims(self._tables).all())
+
+    def check_whole(self, stored: StoredActor) -> None:
+        if isinstance(stored.state, DamagedState):
+            raise StoreDamaged(stored.state.reason)
 
     def check_plain(self, item: object) -> None:
         """Raise `CodecFailed`, with the cause, if the codec could not decode some of it."""

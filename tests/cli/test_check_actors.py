@@ -10,6 +10,7 @@ from durable_actors.cli.actor_check import MOST_NAMED, ActorCheck, Findings
 from durable_actors.hosts.reader import Reader
 from durable_actors.runtime.turn.watchdog import Watchdog
 from durable_actors.workflow.registry import Registry
+from tests.runtime.actors.test_actor_upkeep import spoil_word
 from tests.waiting import until, waiting_on
 
 OLD = """
@@ -103,6 +104,21 @@ def test_state_and_rows_that_do_not_fit_are_named(cli, client):
         assert [each[1] for each in blocked] == ["a", "b"]
         assert reason in blocked[0][2]
         assert counts["Till"]["actors"] == 2
+
+
+def test_a_damaged_state_is_not_taken_for_an_empty_one(cli, store):
+    class Rich(Actor, name="Till"):
+        cents: int = 0
+
+        @method
+        def fill(self, ctx) -> None:
+            self.cents = 2**10_000  # large enough for a row of its own
+
+    with Engine(store, [Rich]) as engine:
+        engine.ask(Rich.at("a").fill())
+    spoil_word(store, b"D")
+    [(status, id, reason)], _ = check(cli)
+    assert (status, id) == ("actor", "a") and "its state cannot be read" in reason
 
 
 def test_a_row_beyond_the_first_page_is_tried(cli, client):
