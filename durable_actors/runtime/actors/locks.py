@@ -7,12 +7,12 @@ messages that were in their inboxes when it came.
 from __future__ import annotations
 
 from durable_actors.model.actors.changes import Address, MethodCall
-from durable_actors.model.errors import DurableError
+from durable_actors.model.errors import DurableError, StoreDamaged
 from durable_actors.model.events import CallCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.ports import Reply
 from durable_actors.model.values import ANY
-from durable_actors.runtime.actors import answers, fitting
+from durable_actors.runtime.actors import answers, fitting, interceptors
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.actors.steps import DirectStep
@@ -49,11 +49,15 @@ def addresses_of(calls: list[MethodCall]) -> list[Address]:
 
 def try_next(line: ActorLine, actor: LiveActor) -> bool:
     """Try the first claim that has waited for this actor. Returns whether there was one."""
-    if (found := line.claims.next_at(actor.record, actor.first_parked)) is None:
+    try:
+        if (found := line.claims.next_at(actor.record, actor.first_parked)) is None:
+            return False
+        if (claim := line.claims.get(found[1])) is None:
+            raise StoreDamaged("a lock or an atomic that waits is missing from the store")
+    except StoreDamaged as damage:
+        actor.on_damage(damage)
         return False
     actor.first_parked = found[0]
-    claim = line.claims.get(found[1])
-    assert claim is not None
     _try(line, claim, None, is_new=False)
     return True
 
@@ -116,7 +120,10 @@ def _run(
         for _, method, _ in parts:
             check_atomic(method)
     except DurableError as error:
-        answers.fail(line, None, message, reply, Failure.of(error))
+        failure, calls = Failure.of(error), [((c.actor, c.id), c.method) for c in claim.calls]
+        if line.services.settings.interceptors:
+            interceptors.message_ending(line.services, calls, message, failure)
+        answers.fail(line, None, message, reply, failure)
         return None
     return DirectStep(line, None, parts, message, reply).take()
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from durable_actors.model import ids
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import Refused, StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
@@ -16,7 +16,7 @@ from durable_actors.model.labels import ACTOR_TAG, UNDO_TAG
 from durable_actors.model.limits import MAX_NAME_BYTES
 from durable_actors.model.logs import is_private
 from durable_actors.model.ports import Reply
-from durable_actors.runtime.actors import answers, changes, fitting
+from durable_actors.runtime.actors import answers, changes, fitting, interceptors
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances import purging, redrive, starts
@@ -24,6 +24,7 @@ from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
+from durable_actors.runtime.tables.actors.records import DamagedState
 from durable_actors.runtime.tables.messages import MethodEnded
 from durable_actors.runtime.tables.rows import MethodRef, Record
 from durable_actors.workflow.actors.methods import Method
@@ -44,7 +45,10 @@ def begin(
         try:
             instance, carry_out = plan_redrive(line, actor, instance_id)
         except Refused as refusal:
-            answers.conclude(line, actor, message, reply, failure := Failure.of(refusal))
+            failure, calls = Failure.of(refusal), [(actor.address, message.method)]
+            if line.services.settings.interceptors:
+                interceptors.message_ending(line.services, calls, message, failure)
+            answers.conclude(line, actor, message, reply, failure)
             if not answers.is_heard(line, message):
                 answers.keep(line, actor, message, failure, instance_id)
             return False
@@ -108,12 +112,22 @@ def on_ended(line: ActorLine, ended: MethodEnded) -> None:
         return
     message, record = actor.messages.running(), actor.record
     actor.messages.set_running(None, None)
+    if not message.method:
+        actor.block("its method has ended, but damage hides who waits for that; salvage the store")
+        record.is_in_doubt = True
+    if isinstance(actor.state, DamagedState) and ended.changes is not None:
+        damage = StoreDamaged(f"the changes to {actor} are dropped, as {actor.state.reason}")
+        ended = replace(ended, changes=None, failure=Failure.of(damage))
     if message.is_ask and message.sender is not None:
         line.claims.delete(message.sender)
     record.active_at = line.batch.now.uptime
     base = actor.state or ended.defaults or {}
     if line.tables.store.get(keys.STREAMS + actor.number.to_bytes(8), b"") is not None:
         record.has_streams = True
+    if line.services.settings.interceptors and message.method:
+        calls, seconds = [(actor.address, message.method)], ended.seconds
+        failure = ended.failure if ended.changes is None else None
+        interceptors.message_ending(line.services, calls, message, failure, seconds, ended.id)
     if ended.changes is not None:
         changes.apply(line, actor, ended.changes, base, message)
         answers.conclude(line, actor, message, None, ended.changes.result)
@@ -132,7 +146,12 @@ def _after_failure(
 ) -> None:
     """Its history stays, unless a client has heard of it and it says nothing more."""
     instance = line.cache.get(Instance, number)
-    if instance is None or instance.state is State.PURGED:
+    # One that has completed is about to go. Its changes could not be stored.
+    if (
+        instance is None
+        or instance.state is State.PURGED
+        or instance.record.status is Status.COMPLETED
+    ):
         if not answers.is_heard(line, message):
             answers.keep(line, actor, replace(message, is_again=True), failure)
         return

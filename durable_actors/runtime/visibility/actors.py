@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from durable_actors.model import actor_requests as asked
 from durable_actors.model.actor_requests import NOBODY, MethodResult
 from durable_actors.model.actors.changes import Address, actor_label
 from durable_actors.model.actors.info import ActorInfo, ActorStatus, MessageInfo
-from durable_actors.model.errors import Blocked, NotFound
+from durable_actors.model.errors import Blocked, NotFound, StoreDamaged
 from durable_actors.model.info import Status
 from durable_actors.model.requests import Ref
 from durable_actors.runtime.clock import Now
@@ -18,7 +20,12 @@ from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors import outcomes
 from durable_actors.runtime.tables.actors.claims import Claims
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage, Inbox
-from durable_actors.runtime.tables.actors.records import ActorRecord, ActorRecords, StoredActor
+from durable_actors.runtime.tables.actors.records import (
+    ActorRecord,
+    ActorRecords,
+    DamagedState,
+    StoredActor,
+)
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.visibility.describe import moment
@@ -33,13 +40,13 @@ def missing(address: Address) -> NotFound:
     return NotFound(f"there is no {actor_label(address)}; one exists once a message changes it")
 
 
-def _find(tables: Tables[Any], request: asked.AboutActor[Any]) -> StoredActor:
+def find(tables: Tables[Any], request: asked.AboutActor[Any]) -> StoredActor:
     if (stored := ActorRecords(tables).get((request.actor, request.id))) is None:
         raise missing((request.actor, request.id))
     return stored
 
 
-def _id_of(tables: Tables[Any], number: int) -> str | None:
+def id_of(tables: Tables[Any], number: int) -> str | None:
     record = tables.record(number)
     return None if record is None else record.id
 
@@ -50,22 +57,42 @@ def reason_of(tables: Tables[Any], record: ActorRecord) -> str:
     return running.reason if running and running.status is Status.BLOCKED else record.reason
 
 
+def status_of(record: ActorRecord, reason: str) -> ActorStatus:
+    if reason:
+        return ActorStatus.BLOCKED
+    if record.running or record.holder:
+        return ActorStatus.RUNNING if record.running else ActorStatus.LOCKED
+    return ActorStatus.IDLE
+
+
 def describe(tables: Tables[Any], request: asked.DescribeActor, now: Now) -> ActorInfo:
-    return _describe(tables, (request.actor, request.id), _find(tables, request), now)
+    return describe_stored(tables, (request.actor, request.id), find(tables, request), now)
 
 
-def _describe(tables: Tables[Any], address: Address, stored: StoredActor, now: Now) -> ActorInfo:
+def describe_stored(
+    tables: Tables[Any], address: Address, stored: StoredActor, now: Now
+) -> ActorInfo:
+    """One that is damaged is shown as blocked, with what its record says."""
+    record, state = stored
+    if isinstance(state, DamagedState):
+        record, state = replace(record, reason=state.reason), {}
+    try:
+        return _read_info(tables, address, StoredActor(record, state), now)
+    except StoreDamaged as damage:
+        bare = replace(record, alarms=0, failed=0, parked=0, running=None)
+        bare.reason = f"its messages cannot be read: {damage}"
+        info = _read_info(tables, address, StoredActor(bare, state), now)
+        return replace(info, failed_count=record.failed)
+
+
+def _read_info(tables: Tables[Any], address: Address, stored: StoredActor, now: Now) -> ActorInfo:
     record, inbox = stored.record, Inbox(tables, stored.record)
-    status = ActorStatus.IDLE
-    if reason := reason_of(tables, record):
-        status = ActorStatus.BLOCKED
-    elif record.running or record.holder:
-        status = ActorStatus.RUNNING if record.running else ActorStatus.LOCKED
+    reason = reason_of(tables, record)
     alarms = islice(inbox.alarms(), MOST_SHOWN) if record.alarms else ()
     parked = islice(Claims(tables).parked_at(record), _MOST_WAITERS) if record.parked else ()
     return ActorInfo(
         *address,
-        status=status,
+        status=status_of(record, reason),
         reason=reason,
         version=record.version,
         packed_state=stored.state or {},
@@ -76,9 +103,9 @@ def _describe(tables: Tables[Any], address: Address, stored: StoredActor, now: N
         failed_count=record.failed,
         alarms={name: moment(now.wall_of(due)) for name, due in alarms},
         running=inbox.running().method if record.running else None,
-        instance_id=_id_of(tables, record.running) if record.running else None,
-        locked_by=_id_of(tables, record.holder.number) if record.holder else None,
-        wanted_by=[name for _, owner in parked if (name := _id_of(tables, owner.number))],
+        instance_id=id_of(tables, record.running) if record.running else None,
+        locked_by=id_of(tables, record.holder.number) if record.holder else None,
+        wanted_by=[name for _, owner in parked if (name := id_of(tables, owner.number))],
     )
 
 
@@ -88,24 +115,24 @@ def page(tables: Tables[Any], request: asked.ListActors, now: Now) -> asked.Acto
     for address, stored in found:
         if len(infos) == _PAGE or size > _PAGE_BYTES:
             return asked.ActorPage(infos, address[1])
-        infos.append(info := _describe(tables, address, stored, now))
+        infos.append(info := describe_stored(tables, address, stored, now))
         size += sum(map(len, info.packed_state.values())) + sum(map(_size, info.failed))
         size += 1_000 * len(info.alarms)
     return asked.ActorPage(infos, None)
 
 
 def messages(tables: Tables[Any], request: asked.ListMessages, now: Now) -> asked.MessagePage:
-    inbox = Inbox(tables, _find(tables, request).record)
+    inbox = Inbox(tables, find(tables, request).record)
     if request.kind == "failed":
-        return _page_of(_failed(tables, inbox, request.start), _PAGE)
+        return _page_of(_failed(tables, inbox, request.start), request.limit)
     if request.kind == "inbox":
         waiting = inbox.waiting(request.start)
-        return _page_of(((key, _shown(tables, each)) for key, each in waiting), _PAGE)
+        return _page_of(((key, _shown(tables, each)) for key, each in waiting), request.limit)
     timers = (
         (key, _shown(tables, each, time=moment(now.wall_of(keys.ALARM_KEY.unpack(key)[0]))))
         for key, each in inbox.timers(request.start)
     )
-    return _page_of(timers, _PAGE)
+    return _page_of(timers, request.limit)
 
 
 def _failed(
@@ -117,8 +144,9 @@ def _failed(
 
 
 def _shown(tables: Tables[Any], message: ActorMessage, **details: Any) -> MessageInfo:
-    caller = _id_of(tables, message.sender.number) if message.sender and message.is_ask else None
+    caller = id_of(tables, message.sender.number) if message.sender and message.is_ask else None
     alarm = message.alarm[0] if message.alarm else None
+    details["target"] = message.target
     return MessageInfo(message.method, message.arguments, alarm=alarm, caller_id=caller, **details)
 
 
@@ -138,8 +166,8 @@ def _page_of(found: Iterator[tuple[bytes, MessageInfo]], most: int) -> asked.Mes
 
 
 def rows(tables: Tables[Any], request: asked.ListRows) -> asked.RowPage:
-    stored = TableRows(tables, _find(tables, request).record.number)
-    found = stored.page(request.table, request.start, False, _PAGE)
+    stored = TableRows(tables, find(tables, request).record.number)
+    found = stored.page(request.table, request.start, False, request.limit)
     after = found[-1][0] + b"\0" if found else None
     return asked.RowPage([key for key, _ in found], [value for _, value in found], after)
 

@@ -12,6 +12,7 @@ from durable_actors.model.actors.info import ActorCounts
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.payloads.fields import UserText
 from durable_actors.runtime.tables import keys
+from durable_actors.runtime.tables.keys import address_in
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.store.store import Store
@@ -64,6 +65,8 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
     busy: bool = False
     has_streams: bool = False
     reason: UserText = ""
+    #: Something of it is lost, so it stays blocked, whatever the code, until it is resumed.
+    is_in_doubt: bool = False
 
     @property
     def messages(self) -> int:
@@ -72,13 +75,31 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self.messages or self.running or self.holder or self.parked)
+        return bool(self.messages or self.running or self.holder or self.parked or self.is_in_doubt)
+
+
+class _Apart(dict[str, bytes]):
+    """A state that has a row of its own, whatever its size. It may have been read still encoded."""
+
+
+class _Inline(dict[str, bytes]):
+    """Likewise, one that is kept with its record."""
+
+
+class DamagedState(_Apart):
+    """It stands for a large state that is damaged, so that the rest of its actor can be used."""
+
+    def __init__(self, damage: StoreDamaged) -> None:
+        self.reason = f"its state cannot be read: {damage}"
 
 
 class ActorRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     record: ActorRecord
     state: State | None = None
     is_state_apart: bool = False
+
+
+_decode_row = msgspec.msgpack.Decoder(ActorRow).decode
 
 
 class StoredActor(NamedTuple):
@@ -91,13 +112,10 @@ def key_of(address: Address) -> bytes:
     return f"{address[0]}\0{address[1]}".encode()
 
 
-def address_in(key: bytes) -> Address:
-    actor, _, id = key.decode().partition("\0")
-    return actor, id
-
-
 def _is_apart(state: State | None) -> bool:
-    return state is not None and sum(map(len, state.values())) > _MOST_INLINE
+    if type(state) is not dict:
+        return isinstance(state, _Apart)
+    return sum(map(len, state.values())) > _MOST_INLINE
 
 
 class ActorRecords(Generic[V]):
@@ -111,10 +129,15 @@ class ActorRecords(Generic[V]):
 
     def _whole(self, row: ActorRow) -> StoredActor:
         if not row.is_state_apart:
-            return StoredActor(row.record, row.state)
-        if (data := self._store.get(keys.STATES, row.record.number.to_bytes(8))) is None:
-            raise StoreDamaged("the state of an actor is missing from the store")
-        return StoredActor(row.record, self._pipeline.reader(State)(data))
+            state = row.state
+            return StoredActor(row.record, _Inline(state) if state and _is_apart(state) else state)
+        try:
+            if (data := self._store.get(keys.STATES, row.record.number.to_bytes(8))) is None:
+                raise StoreDamaged("the state of an actor is missing from the store")
+        except StoreDamaged as damage:
+            return StoredActor(row.record, DamagedState(damage))
+        state = self._pipeline.reader(State)(data)
+        return StoredActor(row.record, state if _is_apart(state) else _Apart(state or {}))
 
     def address_of(self, number: int) -> Address | None:
         key = self._store.get(keys.ADDRESSES, number.to_bytes(8))
@@ -128,6 +151,15 @@ class ActorRecords(Generic[V]):
         first = b"" if actor is None else key_of((actor, start))
         for key, data in self._store.scan(keys.ACTORS, max(first, within), within=within):
             yield address_in(key), self._whole(self._row(data))
+
+    def without_state(
+        self, actor: str, prefix: str, start: str
+    ) -> Iterator[tuple[str, ActorRecord]]:
+        """As `scan`, with each id. It reads no large state and decodes none."""
+        within = key_of((actor, prefix))
+        first = max(key_of((actor, start)), within)
+        for key, data in self._store.scan(keys.ACTORS, first, within=within):
+            yield address_in(key)[1], self._pipeline.read(_decode_row(data).record)
 
     def counts(self) -> dict[str, ActorCounts]:
         rows = self._store.scan(keys.COUNTS, _CLASS, within=_CLASS)
