@@ -16,6 +16,9 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
 
+import msgspec
+
+from durable_actors.model.actors.changes import Changes
 from durable_actors.model.errors import WorkflowCancelled
 from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.failures.failure import Failure
@@ -24,8 +27,10 @@ from durable_actors.runtime.tables.messages import (
     CallActors,
     Deliver,
     Message,
+    MethodEnded,
     PackedStop,
     Rejoin,
+    ReleaseLocks,
     Settle,
     StartChild,
     StartTold,
@@ -73,6 +78,8 @@ class Outbox:
         self._starts: dict[str, tuple[int, CallRef]] = {}
         self._parents = Counter[int]()
         self._signals: dict[str, set[int]] = {}
+        #: And the instances that have sent actors something.
+        self._callers: set[int] = set()
         self._has_passed_over = False
 
     def roll_back(self) -> None:
@@ -192,7 +199,7 @@ class Outbox:
                 return message.command.id in self._starts
             case StopChild():
                 return message.id in self._starts
-        return False
+        return _caller(message) in self._callers
 
     def _take_stored(self, most: int) -> None:
         for position, message in islice(self._stored(), MESSAGES_PER_TURN):
@@ -264,7 +271,7 @@ class Outbox:
             return cost_of_instance(size)
         if isinstance(message, Rejoin) and message.is_redriven and self._room.is_rationed:
             return cost_of(self._copied_by(message), 1)
-        if (cost := cost_of(size, 1)) < LARGE:
+        if (cost := cost_of(size, 1)) < LARGE or isinstance(message, MethodEnded):
             return cost
         number = message.number if isinstance(message, Settle) else None
         if isinstance(message, Deliver):
@@ -287,6 +294,8 @@ class Outbox:
             self._parents[message.parent.number] += 1
         elif isinstance(message, Deliver):
             self._signals.setdefault(message.target, set()).add(message.sender.number)
+        elif (caller := _caller(message)) is not None:
+            self._callers.add(caller)
 
     def _claim(self, message: Message, cost: int) -> None:
         what, size = None, f"({_size(message):,} bytes)"
@@ -312,6 +321,16 @@ def _claimant(message: Message) -> int:
     return message.number if isinstance(message, Settle) else 0
 
 
+def _caller(message: Message) -> int | None:
+    """The instance that a message for actors is from. All of those keep their order."""
+    match message:
+        case CallActors():
+            return message.sender.number
+        case ReleaseLocks():
+            return message.holder.number
+    return message.number if isinstance(message, MethodEnded) else None
+
+
 def _size(message: Message | StopChildren) -> int:
     match message:
         case StartChild():
@@ -322,6 +341,8 @@ def _size(message: Message | StopChildren) -> int:
             return len(message.command.arguments)
         case CallActors():
             return sum(len(call.arguments) for call in message.command.calls)
+        case MethodEnded(changes=Changes() as changes):
+            return len(msgspec.msgpack.encode(changes))
         case Settle(event=CallCompleted(value=value)):
             return len(value)
         case Settle(event=CallFailed(failure=failure)):
