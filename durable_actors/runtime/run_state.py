@@ -177,6 +177,8 @@ class RunState:
 
     def _settle(self, event: events.Settlement, elapsed: float) -> None:
         self.last_input = event
+        if event.call not in self.open:  # a redrive has copied a late answer to a lock given up
+            return
         kind = type(self.open.pop(event.call)[0])
         if kind is not events.SignalSent:
             self.calls_done += 1
