@@ -37,7 +37,7 @@ from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables.messages import Deliver, Rejoin, Settle
+from durable_actors.runtime.tables.messages import Deliver, FindDeadlock, Rejoin, Settle
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import CallRef, Origin, Record
 from durable_actors.runtime.visibility import describe
@@ -393,6 +393,8 @@ def on_rejoin(instance: Instance, message: Rejoin) -> None:
         return signals.refuse(services, message.parent, starts.purged_child(message.command))
     instance.amend(parent=message.parent)
     if instance.run_state is not None:
+        if services.registry.actors:  # it may be waiting for one that its parent now holds
+            services.outbox.post(FindDeadlock(message.parent.number, [message.parent.call]))
         return
     if message.is_redriven and message.command.is_again and _has_gone_wrong(record):
         try:
