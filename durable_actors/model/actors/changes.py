@@ -42,6 +42,8 @@ class ActorSnapshot(_Part):
     state: dict[str, bytes]
     #: How many rows each table has, if it has any.
     lengths: dict[str, int]
+    #: That of the class which the state fits.
+    version: int
 
 
 class Alarm(_Part):

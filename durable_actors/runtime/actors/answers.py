@@ -7,6 +7,7 @@ import logging
 from msgspec.structs import replace
 
 from durable_actors.model.actor_requests import NOBODY, MethodResult
+from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.logs import loggable
@@ -100,6 +101,10 @@ def fail(
     reply: Reply | None,
     failure: Failure,
 ) -> None:
+    try:
+        line.tables.pipeline.screen(failure)
+    except CodecFailed as error:
+        failure = Failure.of(error)
     conclude(line, actor, message, reply, failure)
     if is_heard(line, message):
         return

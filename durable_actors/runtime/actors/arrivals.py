@@ -79,7 +79,7 @@ def on_ask(line: ActorLine, request: asked.AskActor, reply: Reply) -> object:
     method, arguments = checked(services, call)
     message = ActorMessage(call.method, arguments, b"", True, None, key, key is not None)
     message.headers, actor = request.headers, line.actor(address)
-    if method.is_readonly and not services.pacing.must_wait(method.name):
+    if method.is_readonly and not line.is_suspect(method.name):
         return _read(line, actor, method, message, reply)
     if turns.may_run(line, actor, message):
         if method.is_async:
@@ -140,8 +140,8 @@ def on_read(line: ActorLine, request: asked.ReadActor, reply: Reply) -> object:
     method, arguments = checked(services, call)
     if not method.is_readonly:
         raise BadValue(f"{method} is not read-only in the engine's code")
-    if services.pacing.must_wait(method.name):
-        services.pacing.postpone(line.number, method.name)
+    if line.is_suspect(method.name):
+        line.postpone(line, method.name)
         return Deferred(_LATER)
     message = ActorMessage(call.method, arguments, b"", True, headers=request.headers)
     return _read(line, line.actor((call.actor, call.id)), method, message, reply)
@@ -166,8 +166,13 @@ def on_await(line: ActorLine, request: asked.AwaitAnswer, reply: Reply) -> objec
     if (result := actors.outcome(line.tables, request, line.batch.now)) is not None:
         return result
     for address in request.actors:
+        record = line.actor(address).record
+        was_blocked = bool(record.reason)
         if reason := fitting.reason_now(line, line.actor(address)):
             raise actors.still_blocked(address, reason)
+        if was_blocked and not record.reason:  # its next message may block it again
+            line.tell(line.current)
+            return ANSWERED
     actor = None if request.is_atomic else line.actor(request.actors[0])
     return reads.or_deferred(request, MethodResult(wait=answers.wait_for(actor)))
 
@@ -198,7 +203,7 @@ def on_call(line: ActorLine, item: CallActors) -> None:
         return signals.refuse(services, sender, error)
     if not is_ask:
         services.outbox.post(Settle(sender.number, sender.run, CallCompleted(sender.call, _NONE)))
-    line.put_first([Arrival(actor.address, message, command.delay, item.has_locks)])
+    line.put_first([Arrival(actor.address, message, command.delay, item.locks)])
 
 
 def _checked_if_known(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextvars import Context
 
 from durable_actors.model.errors import CodecFailed, DurableError
@@ -44,10 +45,14 @@ def fits(line: ActorLine, actor: LiveActor) -> bool:
             check_plain(services, state)
             arguments = known.fit, state, record.version, record.lengths or {}
             actor.fitted = services.watchdog.run(_Fitting(line, actor), Context().run, *arguments)
+        if actor.fitted is not state:
+            services.tables.pipeline.screen(actor.fitted)
     except DurableError as error:
         actor.block(str(error))
         return False
-    record.reason = ""
+    if record.reason:  # whoever has ended its block, what waits must now go on
+        record.reason, actor.retry_at = "", math.inf
+        line.give_turn(actor)
     return True
 
 

@@ -7,7 +7,8 @@ first puts in the line all that is to happen afterwards.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -37,8 +38,8 @@ class Arrival(msgspec.Struct, gc=False):
     address: Address
     message: ActorMessage
     delay: float = 0.0
-    #: Its run has asked for a lock, which must not come before it.
-    has_locks: bool = False
+    #: The locks on this actor that its run waits for, which must not come before it.
+    locks: Sequence[int] = ()
 
 
 class NextTurn(msgspec.Struct, gc=False):
@@ -108,19 +109,35 @@ class ActorLine(Hosted):
             actor.is_in_line = True
             self.inbox.append(NextTurn(actor.address))
 
-    def must_wait(self, method: str) -> bool:
-        """Whether a method is to run only in a later turn. If not, it is counted."""
+    def must_wait(self, *methods: str) -> bool:
+        """Whether a step with these methods must wait for a later turn. If not, it is counted.
+
+        Ask once for a step, since only the first of a turn is sure to be let through.
+        """
         services = self.services
         pacing, room = services.pacing, services.room
         is_late = not pacing.has_time() and self._steps > 0
         if is_late or self._steps >= MOST_STEPS or services.is_offline:
             return True
-        if (pacing.is_strict and pacing.must_wait(method)) or room.urgency is not _PROGRESS:
+        if (pacing.is_strict and self.is_suspect(*methods)) or room.urgency is not _PROGRESS:
             return True
         if room.is_rationed and room.is_spent:
             return True
         self._steps += 1
         return False
+
+    def is_suspect(self, *methods: str) -> bool:
+        """Whether they must wait because code has just been stuck."""
+        return self.services.pacing.is_strict and self._suspect(methods) is not None
+
+    def postpone(self, actor: Hosted, *methods: str) -> None:
+        """Have it woken when a step with these methods need no longer wait."""
+        self.services.pacing.postpone(actor.number, self._suspect(methods))
+
+    def _suspect(self, methods: Iterable[str]) -> str | None:
+        """The first that has just been stuck, or its class if the migration of that has."""
+        names = (name for method in methods for name in (method, method.rpartition(".")[0]))
+        return next(filter(self.services.pacing.must_wait, chain(names, [""])), None)
 
 
 _PROGRESS = Urgency.PROGRESS

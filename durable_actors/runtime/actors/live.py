@@ -8,6 +8,7 @@ import math
 
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.actors.changes import ActorSnapshot, Address, actor_label
+from durable_actors.model.errors import CodecFailed
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
@@ -19,6 +20,7 @@ from durable_actors.runtime.tables.actors.records import ActorRecord, State, Sto
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.tables.keys import ELAPSED
 from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm
+from durable_actors.runtime.turn.room import NO_ROOM
 from durable_actors.runtime.turn.services import Services
 
 #: About what it takes in memory, besides its state.
@@ -46,6 +48,8 @@ class LiveActor(Hosted):
         self.is_blocked = False
         #: When a block for lack of room is tried again.
         self.retry_at = math.inf
+        if self.record.reason.startswith(NO_ROOM) and self.record.due is not None:
+            self.retry_at = self.record.due
         #: The line has an item that will give it its next turn.
         self.is_in_line = False
         #: No claim is parked before this place.
@@ -63,9 +67,14 @@ class LiveActor(Hosted):
 
     def snapshot(self) -> ActorSnapshot:
         assert self.fitted is not None
-        return ActorSnapshot(*self.address, self.fitted, self.record.lengths or {})
+        version = self.services.registry.actors[self.address[0]].version
+        return ActorSnapshot(*self.address, self.fitted, self.record.lengths or {}, version)
 
     def block(self, reason: str) -> None:
+        try:
+            self.tables.pipeline.screen(ActorRecord(0, reason=printable(reason)))
+        except CodecFailed as error:
+            reason = f"the reason for this cannot be stored: {error}"
         self.is_blocked, self.fitted, self.record.reason = True, None, printable(reason)
         if self._stored is None or self._stored.record.reason != self.record.reason:
             news = loggable(self.services.settings.codec, self.record.reason)

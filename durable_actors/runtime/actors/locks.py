@@ -6,9 +6,11 @@ messages that were in their inboxes when it came.
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from durable_actors.model.actors.changes import Address, MethodCall
 from durable_actors.model.errors import DurableError
-from durable_actors.model.events import CallCompleted
+from durable_actors.model.events import ActorsCalled, CallCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.ports import Reply
 from durable_actors.model.values import ANY
@@ -16,6 +18,7 @@ from durable_actors.runtime.actors import answers, fitting
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.actors.steps import DirectStep
+from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.actors.claims import ActorClaim, has_passed
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.tables.messages import FindDeadlock, ReleaseLocks, Settle
@@ -60,20 +63,21 @@ def try_next(line: ActorLine, actor: LiveActor) -> bool:
 
 def _try(line: ActorLine, claim: ActorClaim, reply: Reply | None, is_new: bool) -> None:
     actors = [line.actor(address) for address in claim.actors]
+    methods = [*{call.name: None for call in claim.calls}]
+    # Thousands may be parked, so even a try that comes to nothing counts as a step.
+    if claim.parked is not None and line.must_wait(*methods):
+        return line.postpone(line.actor(claim.parked[0]), *methods)
     pairs = zip(actors, claim.after, strict=True)
     obstacle = next((actor for actor, after in pairs if not _is_free(actor, claim, after)), None)
-    late = None
+    is_late = False
     if obstacle is None and claim.kind == "atomic":
-        late = next(
-            (name for name in {c.name: 0 for c in claim.calls} if line.must_wait(name)), None
-        )
+        is_late = is_new and line.must_wait(*methods)
         unfit = (actor for actor in actors if not fitting.fits(line, actor))
-        obstacle = actors[0] if late else next(unfit, None)
+        obstacle = actors[0] if is_late else next(unfit, None)
     if claim.parked is not None:
         at = line.actor(claim.parked[0])
         line.claims.unpark(claim, at.record)
-        if at is not obstacle or not late:
-            line.give_turn(at, is_first=True)
+        line.give_turn(at, is_first=True)
     if obstacle is None and claim.message is not None:
         if not is_new:
             line.claims.delete(claim.owner)
@@ -83,13 +87,17 @@ def _try(line: ActorLine, claim: ActorClaim, reply: Reply | None, is_new: bool) 
         return _grant(line, claim, actors)
     if is_new and claim.message is not None:
         answers.put_off(line, None, claim.message, reply)
-    is_held = claim.kind == "atomic" and obstacle.messages.is_from_holder(claim.owner)
-    place = line.claims.park(claim, obstacle.address, obstacle.record, is_held)
-    obstacle.first_parked = obstacle.first_parked and min(obstacle.first_parked, place)
-    if late:
-        line.services.pacing.postpone(obstacle.number, late)
+    _park(line, claim, obstacle)
+    if is_late:
+        line.postpone(obstacle, *methods)
     elif obstacle.is_blocked:
         obstacle.block(obstacle.record.reason)  # so that its client hears of it
+
+
+def _park(line: ActorLine, claim: ActorClaim, actor: LiveActor) -> None:
+    is_held = claim.kind == "atomic" and actor.messages.is_from_holder(claim.owner)
+    place = line.claims.park(claim, actor.address, actor.record, is_held)
+    actor.first_parked = actor.first_parked and min(actor.first_parked, place)
 
 
 def _is_free(actor: LiveActor, claim: ActorClaim, after: int) -> bool:
@@ -127,14 +135,29 @@ def _grant(line: ActorLine, claim: ActorClaim, actors: list[LiveActor]) -> None:
     for actor in actors:
         actor.record.holder = owner
     line.services.outbox.post(Settle(owner.number, owner.run, CallCompleted(owner.call, _NONE)))
+    if any(actor.record.parked for actor in actors):
+        _let_in_atomics(line, claim)
 
 
-def let_pass(line: ActorLine, sender: CallRef, actor: LiveActor) -> None:
+def _let_in_atomics(line: ActorLine, lock: ActorClaim) -> None:
+    """Those that the new holder has made already must not wait for its own lock."""
+    instance = line.cache.get(Instance, lock.owner.number)
+    calls = instance.run_state.open if instance and instance.run_state else {}
+    for call, (command, _) in calls.items():
+        if isinstance(command, ActorsCalled) and command.kind == "atomic":
+            claim = line.claims.get(replace(lock.owner, call=call))
+            if claim is not None and claim.parked is not None and claim.parked[0] in lock.actors:
+                actor = line.actor(claim.parked[0])
+                line.claims.unpark(claim, actor.record)
+                _park(line, claim, actor)
+                line.give_turn(actor)
+
+
+def let_pass(line: ActorLine, lock: CallRef, actor: LiveActor) -> None:
     """A run's message has joined an inbox, and must come before a lock that the run waits for."""
-    for claim in line.claims.of_run(sender.number, sender.run):
-        if claim.kind == "lock" and not claim.is_granted and actor.address in claim.actors:
-            claim.after[claim.actors.index(actor.address)] = actor.record.tail
-            line.claims.put(claim)
+    if (claim := line.claims.get(lock)) is not None and not claim.is_granted:
+        claim.after[claim.actors.index(actor.address)] = actor.record.tail
+        line.claims.put(claim)
 
 
 def on_release(line: ActorLine, message: ReleaseLocks) -> None:

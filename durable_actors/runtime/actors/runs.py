@@ -56,6 +56,8 @@ def begin(
         instance = _start(line, actor, method, message, instance_id, run_id)
     if reply is not None or message.key is not None:
         answers.put_off(line, actor, message, reply)
+    if actor.state is None and (method_ref := instance.record.method) is not None:
+        actor.record.version = method_ref.version  # that of the defaults which it has begun with
     actor.messages.set_running(instance.number, message)
     return True
 
@@ -69,7 +71,6 @@ def _start(
     run_id: str,
 ) -> Instance:
     services, name = line.services, "/".join(actor.address)
-    actor.record.version = services.registry.actors[actor.address[0]].version
     options = replace(method.options, is_undo=True) if message.is_undo else method.options
     created = Created(method.name, message.arguments, run_id, 0.0, options, message.is_undo)
     created.headers, created.actor = message.headers, actor.snapshot()
@@ -85,7 +86,7 @@ def _start(
         parent=caller,
         parent_id=parent.record.id if parent else None,
         tags={ACTOR_TAG: name} if len(name.encode()) <= MAX_NAME_BYTES else {},
-        method=MethodRef(actor.number, *actor.address, revision),
+        method=MethodRef(actor.number, *actor.address, revision, created.actor.version),
     )
     return starts.create(line.cache, record, created)
 

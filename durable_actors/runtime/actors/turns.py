@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from durable_actors.model.actors.changes import MethodCall
 from durable_actors.model.errors import Blocked, DurableError, NotFound
 from durable_actors.model.failures.failure import Failure
@@ -28,7 +32,7 @@ def on_arrival(line: ActorLine, arrival: Arrival) -> None:
     elif may_run(line, actor, message):
         run_now(line, actor, message, None)
     else:
-        enqueue(line, actor, message, None, arrival.has_locks)
+        enqueue(line, actor, message, None, arrival.locks)
 
 
 def may_run(line: ActorLine, actor: LiveActor, message: ActorMessage) -> bool:
@@ -57,13 +61,13 @@ def enqueue(
     actor: LiveActor,
     message: ActorMessage,
     reply: Reply | None,
-    has_locks: bool = False,
+    awaited_locks: Sequence[int] = (),
 ) -> None:
     answers.put_off(line, actor, message, reply)
     actor.messages.append(message)
     if message.sender is not None:
-        if has_locks and not actor.messages.is_from_holder(message.sender):
-            locks.let_pass(line, message.sender, actor)
+        for call in awaited_locks:
+            locks.let_pass(line, replace(message.sender, call=call), actor)
         if _claim(line, actor, message) and (actor.record.running or actor.record.holder):
             line.tell(FindDeadlock(message.sender.number, [message.sender.call]))
     if actor.record.running is None:
@@ -83,14 +87,16 @@ def on_proceed(line: ActorLine, item: NextTurn) -> None:
     record, actor.is_in_line = actor.record, False
     if record.running is not None or line.services.is_offline:
         return
-    if record.reason and not record.queued:
+    if record.reason and not (record.queued or actor.is_blocked):
+        if line.services.pacing.must_wait(actor.address[0]):
+            return line.postpone(actor, actor.address[0])
         fitting.fits(line, actor)
     if record.parked and not actor.is_blocked and locks.try_next(line, actor):
         return
     if actor.is_blocked or (message := actor.messages.first()) is None:
         return
     if line.must_wait(name := f"{actor.address[0]}.{message.method}"):
-        return line.services.pacing.postpone(actor.number, name)
+        return line.postpone(actor, name)
     if not fitting.fits(line, actor):
         return
     actor.messages.remove_first()
@@ -127,7 +133,8 @@ def _handle(line: ActorLine, actor: LiveActor, message: ActorMessage, reply: Rep
     elif method.is_async:
         runs.begin(line, actor, method, message, reply)
     elif DirectStep(line, actor, [(actor, method, message.arguments)], message, reply).take():
-        message.alarm = None  # its name is free again, and it waits as any other message
+        if alarm is not None:
+            actor.messages.restore_alarm(alarm, line.batch.now.elapsed)
         return False
     return True
 

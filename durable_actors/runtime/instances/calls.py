@@ -11,7 +11,7 @@ from durable_actors.model.events import (
     is_one_way,
 )
 from durable_actors.runtime.instances import activities, timers
-from durable_actors.runtime.instances.actors import commands
+from durable_actors.runtime.instances.actors import commands, waits
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.messages import Rejoin, Settle, StartChild, StopChild
@@ -41,6 +41,8 @@ def on_settle(instance: Instance, message: Settle) -> None:
         return
     if run_state and call in run_state.open:
         instance.offer(message.event)
+        if run_state.locks and call in run_state.locks:
+            waits.on_locked(instance)
 
 
 def remember_sends(instance: Instance, run_state: RunState) -> None:

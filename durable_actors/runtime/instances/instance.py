@@ -458,6 +458,7 @@ class Instance(Hosted):
             (record.status is Status.BLOCKED and not record.is_blocked_by_check)
             or run_state.waits_to_retry
             or (bool(run_state.held or run_state.wanted) and not record.is_paused)
+            or (record.awaited == {} and not record.is_paused)  # it has yet to say what it awaits
         )
 
     def _file(self, busy: bool) -> None:

@@ -77,7 +77,7 @@ class Bookkeeping(TypedDict, total=False):
     sends_refused: list[int]
     is_unreleased: bool
     method: MethodRef
-    awaited: dict[int, list[int]]
+    awaited: dict[int, list[int]] | None
 
 
 class Transition(msgspec.Struct, gc=False):

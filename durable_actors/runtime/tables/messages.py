@@ -78,8 +78,8 @@ class CallActors(_Message, tag=8):
     #: The ids and keys of all that its methods set off follow from this.
     seed: bytes
     headers: Headers
-    #: Its run has asked for a lock.
-    has_locks: bool
+    #: The calls of the locks on its actor that its run waits for.
+    locks: list[int]
 
 
 class StartTold(_Message, tag=9):

@@ -33,6 +33,8 @@ class MethodRef(msgspec.Struct, array_like=True, frozen=True, gc=False):
     id: str
     #: That of the state which it began with, or 0 if the actor had none.
     revision: int
+    #: That of the class which it began under.
+    version: int
     #: The actor still needs it, if only to redrive it, so no retention or filter purges it.
     is_kept: bool = True
 

@@ -48,9 +48,16 @@ class Draft:
         if (field := known.fields.get(name)) is None:
             return Table(known.tables[name], self._run, self.rows, snapshot.lengths.get(name, 0))
         try:
+            if name not in snapshot.state and self._needs_migration():
+                raise BadValue(f"it has no {field.label}, and is migrated only after this method")
             return exactly(field.shape, snapshot.state.get(name, field.default), field.label)
         except BadValue as error:
             self._run.halt(f"the state that it began with does not fit {known}: {error}")
+
+    def _needs_migration(self) -> bool:
+        """The class has changed under an async method, so a default might hide stored data."""
+        known, snapshot = self._type, self._snapshot
+        return snapshot.version != known.version or not snapshot.state.keys() <= known.fields.keys()
 
     def set_alarm(self, name: str, alarm: Alarm | None) -> None:
         if self.alarms is None:
@@ -61,7 +68,8 @@ class Draft:
         """A method has returned. The next call of an `atomic` sees what it has done."""
         if self.to_delete:
             self._is_deleted, old = True, self._snapshot
-            self._begin(ActorSnapshot(old.actor, old.id, self._type.defaults, {}))
+            known = self._type
+            self._begin(ActorSnapshot(old.actor, old.id, known.defaults, {}, known.version))
 
     def changes(self) -> Changes:
         """Raises `BadValue` if they cannot be stored."""
@@ -71,6 +79,8 @@ class Draft:
         for name, value in self.actor.__dict__.items():
             if (field := fields.get(name)) is not None:
                 if (data := field.shape.pack(value, field.label)) != stored.get(name):
+                    if name not in stored or self._snapshot.version != self._type.version:
+                        self.load(name)  # or `migrate` would get a field in a form that is too new
                     state[name] = check_size(data, self.rows.max_value_size, field.label)
             elif type(value) is Table:
                 if (rows := value._changes()) is not None:

@@ -36,7 +36,7 @@ from durable_actors.workflow.machine.handlers import Handlers
 from durable_actors.workflow.machine.registrations import Registrations
 from durable_actors.workflow.machine.tasks import Run
 from durable_actors.workflow.machine.undos import describe_left
-from durable_actors.workflow.machine.waits import awaited_by
+from durable_actors.workflow.machine.waits import awaited_by, is_raced
 from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import CURRENT, Halt, Past
 
@@ -165,7 +165,8 @@ class Machine:
     def awaited(self, has_waiter: bool) -> dict[int, list[int]]:
         """The calls that each goal waits for; see `waits.py`. The run's end counts if asked for."""
         run = self._run
-        found = {call: awaited_by([branch]) for call, branch in run.locks.items()}
+        locks = run.locks.items()
+        found = {call: awaited_by([branch]) for call, branch in locks if not is_raced(branch)}
         if has_waiter:
             found[0] = awaited_by(run.live if self._closing else [self._root])
         return {goal: calls for goal, calls in found.items() if calls}

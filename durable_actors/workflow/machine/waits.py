@@ -12,7 +12,7 @@ from typing import Any
 
 from durable_actors.workflow.machine.actor_calls import ActorCall
 from durable_actors.workflow.machine.branches import Branch
-from durable_actors.workflow.machine.combinators import Gather
+from durable_actors.workflow.machine.combinators import Gather, Race
 from durable_actors.workflow.machine.operations import Invocation
 from durable_actors.workflow.machine.tasks import Task
 
@@ -31,6 +31,18 @@ def awaited_by(tasks: Iterable[Task[Any] | None]) -> list[int]:
         elif isinstance(task, ActorCall | Invocation) and _is_unbounded(task):
             calls.append(task._call)
     return sorted(calls)
+
+
+def is_raced(branch: Task[Any]) -> bool:
+    """Whether something waits for it in a race, and so can go on to cancel it."""
+    pending, seen = [branch], set()
+    while pending:
+        if isinstance(task := pending.pop(), Race):
+            return True
+        if task not in seen:
+            seen.add(task)
+            pending += (each for each in task._waiters if isinstance(each, Task) and not each._at)
+    return False
 
 
 def _is_unbounded(task: ActorCall | Invocation) -> bool:

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -107,6 +108,7 @@ def test_a_bound_may_be_the_beginning_of_a_tuple(open_engine):
     assert found == [[(("a", 1), 1), (("a", 2), 2)], [("b", 2)]]
 
 
+@pytest.mark.no_audit  # which passes them
 def test_a_queue_does_not_pass_the_rows_that_it_has_deleted(open_engine, monkeypatch):
     engine, passed, scan = open_engine(Shelf), [], KeyOrder.scan
     engine.tell_many([Shelf.at("s").cycle(key) for key in range(2_000)])

@@ -17,6 +17,11 @@ from durable_actors import (
     method,
     workflow,
 )
+from durable_actors.runtime.instances.actors import waits
+from durable_actors.runtime.instances.kind import INSTANCES
+from durable_actors.runtime.tables.actors.claims import Claims
+from durable_actors.runtime.tables.messages import ReportWaits
+from durable_actors.runtime.turn import pacing
 from tests.runtime.actors.bank import Account, ann, bob, cat, held, state
 from tests.waiting import until, waiting_on
 
@@ -274,3 +279,170 @@ def test_the_lock_that_would_close_a_cycle_raises(restart):
         engine.get(id).send("go")
         assert f"locked by instance '{id}'" in engine.get(id).result(10)
     assert engine.get("ab").result(10) == "pong"
+
+
+@workflow
+async def script(ctx, name: str):
+    return await globals()[name](ctx)
+
+
+async def tells_and_leaves(ctx):
+    async with ctx.lock(ann):
+        ctx.tell(ann.hold())
+        ctx.tell(ann.note("told"))
+
+
+def test_what_a_holder_has_told_goes_before_a_lock_that_has_waited_longer(restart):
+    engine = restart(script)
+    engine.tell(bob.hold())
+    with pytest.raises(TimeoutError):
+        engine.atomic(bob.note("atomic"), ann.note("atomic"), key="k", timeout=0.05)
+    engine.tell_many([ann.pay_out(1), ann.note("one"), ann.note("two"), ann.note("three")])
+    engine.ask(ann.deposit(1))
+    engine.start(script("tells_and_leaves")).result(10)
+    held(engine := restart(), bob).send("go")
+    engine.ask(bob.deposit(1))
+    held(engine).send("go")
+    engine.atomic(bob.note("atomic"), ann.note("atomic"), key="k", timeout=10)
+    assert state(engine)["log"][3:] == ["told", "atomic"]
+
+
+async def awaits_an_earlier_atomic(ctx):
+    async def holder():
+        async with ctx.lock(ann):
+            return await task
+
+    branch = ctx.spawn(holder())
+    await ctx.receive("go")
+    task = ctx.atomic(ann.deposit(1))
+    return await branch
+
+
+def test_an_atomic_does_not_wait_for_a_lock_that_its_own_run_gets_meanwhile(restart):
+    engine = restart(script)
+    engine.tell(ann.hold())
+    waiting_on(handle := engine.start(script("awaits_an_earlier_atomic"), id="s"), "lock")
+    handle.send("go")
+    until(lambda: info(engine).wanted_by == ["s", "s"])
+    held(engine := restart()).send("go")
+    assert engine.get("s").result(10) == [1]
+
+
+def test_a_cycle_that_the_grant_of_a_lock_closes_is_found(restart):
+    class Caller(Node):
+        @method
+        async def hold(self, ctx) -> None:
+            await ctx.receive("go")
+
+        @method
+        async def call(self, ctx) -> str:
+            await ctx.receive("go")
+            return await Caller.at("a").ping()
+
+    @workflow
+    async def holder(ctx) -> str:
+        task = ctx.call(Caller.at("b").ping())
+        async with ctx.lock(Caller.at("a")):
+            return await task
+
+    engine, one, other = restart(Caller, holder), Caller.at("a"), Caller.at("b")
+    engine.tell(one.hold())
+    engine.tell(other.call(), key="k")
+    waiting_on(engine.start(holder(), id="h"), "lock")
+    (caller := held(engine, other)).send("go")
+    waiting_on(caller, "actor")
+    held(engine := restart(), one).send("go")
+    with pytest.raises(ActorFailed, match="deadlock"):
+        engine.ask(other.call(), key="k", timeout=10)
+    assert engine.get("h").result(10) == "pong"
+
+
+async def races_a_lock(ctx):
+    async def twice():
+        async with ctx.lock(ann), ctx.lock(ann):
+            pass
+
+    branch = ctx.spawn(twice())
+    first = await ctx.race(branch, ctx.receive("go"))
+    branch.cancel()
+    return first is branch
+
+
+def test_a_lock_of_a_branch_in_a_race_closes_no_cycle(restart):
+    waiting_on(restart(script).start(script("races_a_lock"), id="s"), "lock")
+    (handle := restart().get("s")).send("go")
+    assert handle.result(10) is False
+
+
+def test_a_run_that_could_not_say_what_it_awaits_says_so_to_the_next_engine(restart, monkeypatch):
+    engine = restart(Node)
+    engine.tell(a.visit(["b"], waits=True), key="k")
+    engine.tell(b.visit(["a"], waits=True), key="k")
+    (first := held(engine, a)).send("go")
+    waiting_on(first, "actor")
+    second, on_asked, asked = held(engine, b), waits.on_asked, []
+
+    def on_asked_of_stuck_code(instance, message):
+        asked.append(instance.services.pacing.on_stuck("Node.visit"))
+        on_asked(instance, message)
+
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setitem(INSTANCES.handlers, ReportWaits, on_asked_of_stuck_code)
+        meanwhile.setattr(pacing, "SUSPICION", 1_000)
+        second.send("go")
+        until(lambda: asked)
+        engine.close()
+    assert "deadlock" in restart().ask(b.visit([]), key="k", timeout=10)
+
+
+def test_an_atomic_of_several_methods_runs_however_short_the_turns_are(restart, monkeypatch):
+    monkeypatch.setattr(pacing, "SLICE", 0)
+    assert restart().atomic(ann.deposit(1), bob.note("x"), timeout=10) == [1, None]
+
+
+async def fans_out_in_a_lock(ctx):
+    async with ctx.lock(bob):
+        await ctx.gather(*(ann.deposit(1) for _ in range(100)))
+
+
+@pytest.mark.no_audit  # which reads them all
+def test_a_holders_call_does_not_read_the_claims_of_its_other_calls(restart, monkeypatch):
+    engine, reads, of_run = restart(script), [], Claims.of_run
+
+    def counted(*given):
+        reads.extend(found := of_run(*given))
+        return found
+
+    monkeypatch.setattr(Claims, "of_run", counted)
+    engine.tell(ann.hold())
+    engine.start(script("fans_out_in_a_lock"))
+    until(lambda: info(engine).inbox == 100)
+    assert len(reads) < 100
+
+
+async def gives_up_a_lock(ctx):
+    async def holder():
+        async with ctx.lock(ann):
+            pass
+
+    branch = ctx.spawn(holder())
+    await ctx.receive("go")
+    branch.cancel()
+    await ctx.sleep(0)
+    return await bob.deposit(-1)
+
+
+def test_a_run_is_redriven_whose_lock_was_granted_just_after_it_gave_that_up(restart):
+    engine = restart(script)
+    engine.tell_many([ann.note("x"), ann.hold()])
+    waiting_on(handle := engine.start(script("gives_up_a_lock"), id="s"), "lock")
+    handle.pause()
+    handle.send("go")
+    held(engine).send("go")
+    until(lambda: info(engine).locked_by == "s")
+    handle.resume()
+    with pytest.raises(WorkflowFailed):
+        handle.result(10)
+    (engine := restart()).ask(bob.deposit(1))
+    engine.get("s").redrive()
+    assert engine.get("s").result(10) == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from durable_actors.model import ids
+from durable_actors.model.actors.changes import MethodCall
 from durable_actors.model.errors import WorkflowCancelled, WorkflowTerminated
 from durable_actors.model.events import ActorsCalled, Closed, WorkflowTold
 from durable_actors.model.failures.failure import Failure
@@ -27,7 +28,17 @@ def post(instance: Instance, command: ActorsCalled | WorkflowTold) -> None:
     if isinstance(command, WorkflowTold):
         outbox.post(StartTold(sender, command, seed, created.headers))
     else:
-        outbox.post(CallActors(sender, command, seed, created.headers, bool(run_state.locks)))
+        locks = _locks_in_the_way(run_state, command) if run_state.locks else []
+        outbox.post(CallActors(sender, command, seed, created.headers, locks))
+
+
+def _locks_in_the_way(run_state: RunState, command: ActorsCalled) -> list[int]:
+    """Were one of these granted before a message's turn, those sent within it would overtake."""
+    if command.kind not in ("ask", "tell"):
+        return []
+    target = MethodCall(command.calls[0].actor, command.calls[0].id)
+    awaited = (call for call in run_state.locks or () if call in run_state.open)
+    return sorted(call for call in awaited if target in run_state.open[call][0].calls)
 
 
 def release(instance: Instance, call: int = 0) -> None:

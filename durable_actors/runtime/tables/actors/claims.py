@@ -112,5 +112,5 @@ class Claims(Generic[V]):
 
 
 def has_passed(record: ActorRecord, position: int) -> bool:
-    """Whether all messages before a position in the open lane have been taken."""
-    return record.head >= position or record.head == record.tail
+    """Whether the messages before a position, and those of an ended lock, have been taken."""
+    return record.head >= max(position, record.front) or record.head == record.tail

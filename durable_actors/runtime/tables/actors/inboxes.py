@@ -184,8 +184,10 @@ class Inbox(Generic[V]):
         record.held_tail, record.tail = record.held_tail - is_held, record.tail - (not is_held)
 
     def unlock(self: Inbox[Store]) -> None:
-        """What the holder has sent still goes before the others."""
+        """What the holder has sent still goes before the others, and before any lock or atomic."""
         record = self._record
+        if record.held_head < record.held_tail:
+            record.front = record.head
         for position in reversed(range(record.held_head, record.held_tail)):
             record.head -= 1
             self._place(_OPEN, record.head, self._read(ActorMessage, self._at(_HELD, position)))
@@ -221,6 +223,12 @@ class Inbox(Generic[V]):
             record.alarms -= 1
             if not (record.alarms or record.delayed):
                 record.next_timer = None
+
+    def restore_alarm(self: Inbox[Store], alarm: tuple[str, int], due: float) -> None:
+        """Its message could not be handled after all, so it can be cleared or replaced again."""
+        self._record.alarms += 1
+        timer = keys.ALARM_KEY.pack(due, alarm[1])
+        self._store.put(keys.ALARMS + self._number, alarm[0].encode(), timer)
 
     def take_due(self: Inbox[Store], now: float, most: int) -> list[ActorMessage]:
         """An alarm keeps its name until its message is handled, so it can still be cleared."""

@@ -64,6 +64,8 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
     busy: bool = False
     has_streams: bool = False
     reason: UserText = ""
+    #: The messages before this position were sent within a lock that has ended since.
+    front: int = 0
 
     @property
     def messages(self) -> int:
