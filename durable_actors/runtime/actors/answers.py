@@ -76,7 +76,10 @@ def is_heard(line: ActorLine, message: ActorMessage) -> bool:
     if not message.is_ask or (sender := message.sender) is None:
         return message.is_ask
     instance = line.cache.get(Instance, sender.number)
-    return bool(instance and instance.run_state and instance.record.run == sender.run)
+    if instance is None:
+        return False
+    is_owed = instance.record.sends_in_transit.get(sender.call) == sender.run  # as an undo
+    return is_owed or (instance.run_state is not None and instance.record.run == sender.run)
 
 
 def keep(

@@ -89,7 +89,8 @@ def _cycle_from(line: ActorLine, start: Instance, call: int) -> list[_Edge] | No
 def _edges(line: ActorLine, instance: Instance, call: int) -> Iterator[_Edge]:
     assert instance.run_state is not None
     command, _ = instance.run_state.open.get(call, (None, None))
-    owner = CallRef(instance.number, instance.record.run, call)
+    run = instance.record.sends_in_transit.get(call, instance.record.run)  # before a redrive
+    owner = CallRef(instance.number, run, call)
     if isinstance(command, ChildScheduled):
         number = line.tables.number_of(command.id)
         child = None if number is None else line.cache.get(Instance, number)

@@ -46,12 +46,12 @@ def on_settle(instance: Instance, message: Settle) -> None:
 
 
 def remember_sends(instance: Instance, run_state: RunState) -> None:
-    """A redrive will need the outcomes of the sends that are open now, at the close."""
+    """A redrive will need the outcomes of the open sends, and of open undos of actors."""
     record = instance.record
     in_transit = {
         call: record.sends_in_transit.get(call, record.run)
         for call, (command, _) in run_state.open.items()
-        if is_one_way(command)
+        if is_one_way(command) or commands.is_undo(run_state, command)
     }
     instance.amend(sends_in_transit=in_transit)
 

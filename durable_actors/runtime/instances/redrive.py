@@ -377,7 +377,10 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
         ):
             has_run = command.kind == "ask" and call not in plan.refused
             commands.post(instance, replace(command, is_again=has_run))
-        elif events.is_one_way(command) and call not in record.sends_in_transit:
+        elif call in record.sends_in_transit:
+            if commands.is_undo(run_state, command):
+                services.outbox.post(FindDeadlock(number, [call]))
+        elif events.is_one_way(command) or commands.is_undo(run_state, command):
             services.outbox.post(
                 Settle(number, record.run, events.CallCompleted(call, ANY.pack(None)))
             )

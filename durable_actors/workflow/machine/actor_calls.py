@@ -78,7 +78,7 @@ class _Counted(Operation):
 class ActorCall(_Counted):
     """An ask, a tell, an atomic or a lock."""
 
-    __slots__ = ("_methods", "_timeout", "_timer")
+    __slots__ = ("_is_undo", "_methods", "_timeout", "_timer")
     _command: ActorsCalled
 
     def __init__(
@@ -98,6 +98,7 @@ class ActorCall(_Counted):
             check_size(call.arguments, run.max_value_size, f"the call of {call.definition}")
             run.bytes_sent += len(call.arguments)
         super().__init__(run, line, 0 if earlier is None else earlier._call)
+        self._is_undo, is_undo = is_undo, kind == "ask" and (is_undo or run.is_undo)
         self._methods = [call.definition for call in calls]
         if isinstance(earlier, ActorCall):
             has_run = isinstance(earlier._error, ActorFailed)
@@ -146,7 +147,7 @@ class ActorCall(_Counted):
             )
         assert isinstance(event, CallCompleted)
         try:
-            if kind == "ask":
+            if kind == "ask" and not self._is_undo:  # whose result a redrive may no longer have
                 value = self._result(-self._call, 0, event.value)
             elif kind == "atomic":
                 results = enumerate(_decode_results(event.value))

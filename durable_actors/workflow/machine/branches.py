@@ -82,7 +82,7 @@ class Starter:
         run, definition, pinned = self.run, call.definition, bool(given)
         is_usual = not pinned and self.registry.activities.get(definition.name) is definition
         if not is_usual and definition.kind == "method":
-            return self._ask(call, given, is_undo or run.is_undo, earlier)
+            return self._ask(call, given, is_undo, earlier)
         run.bytes_sent += len(call.arguments)
         options = definition.options if is_usual else self.options_of(call, given)
         if is_undo or run.is_undo:

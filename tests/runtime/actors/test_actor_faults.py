@@ -28,7 +28,7 @@ from durable_actors.runtime.turn.room import StoreRoom
 from durable_actors.store.store import Store
 from tests.codecs.test_refusals import BAD, Picky
 from tests.runtime.actors.bank import Bank, ann, failed, held, state
-from tests.waiting import until
+from tests.waiting import until, waiting_on
 
 one = Actor.named("Till").at("one")
 
@@ -233,3 +233,29 @@ def test_a_read_that_ends_a_block_lets_the_inbox_go_on(restart):
     until(lambda: engine.actor(one).info().reason)
     problems.clear()
     until(lambda: engine.ask(Later.at("one").total()) == 2)
+
+
+@workflow
+async def refunds(ctx, cents: int):
+    ctx.undo(ann.deposit(cents))
+    raise ValueError
+
+
+@pytest.mark.parametrize("is_redriven_first", [False, True])
+@pytest.mark.parametrize("cents", [5, -5])
+def test_an_undo_that_was_cut_short_takes_effect_once(restart, cents, is_redriven_first):
+    engine = restart(refunds)
+    engine.tell(ann.hold())
+    waiting_on(handle := engine.start(refunds(cents), id="r"), "actor")
+    handle.terminate()
+    engine.tell(ann.deposit(10))
+    handle = (engine := restart()).get("r")
+    if is_redriven_first:
+        handle.redrive()
+    held(engine).send("go")
+    engine.ask(ann.deposit(0))
+    if not is_redriven_first:
+        handle.redrive()
+    until(lambda: not handle.info().status.is_open)
+    info = engine.actor(ann).info()
+    assert (info.state["balance"], info.failed, handle.info().tags) == (10 + cents, [], {})

@@ -41,6 +41,12 @@ def _locks_in_the_way(run_state: RunState, command: ActorsCalled) -> list[int]:
     return sorted(call for call in awaited if target in run_state.open[call][0].calls)
 
 
+def is_undo(run_state: RunState, command: object) -> bool:
+    """Such a call goes on though its run is cut short, so a redrive must not just repeat it."""
+    is_ask = isinstance(command, ActorsCalled) and command.kind == "ask" and command.is_undo
+    return is_ask and run_state.is_undoing
+
+
 def release(instance: Instance, call: int = 0) -> None:
     """Give up one lock, or all those of the current run."""
     instance.services.outbox.post(ReleaseLocks(CallRef(instance.number, instance.record.run, call)))
