@@ -107,7 +107,7 @@ def on_delete(line: ActorLine, request: asked.DeleteActor, reply: Reply) -> None
         method = actor.messages.running().method
         raise Refused(f"{actor} is running {method!r}; wait for that, or terminate it first")
     if (holder := actor.record.holder) is not None:
-        by = line.cache.get(Instance, holder.number)
+        by = line.cache.get(Instance, holder.number) or "a run that has just ended"
         raise Refused(f"{actor} is locked by {by}; wait for that, or terminate it first")
     changes.wipe(actor)
     line.give_turn(actor)

@@ -90,7 +90,7 @@ def _try(line: ActorLine, claim: ActorClaim, reply: Reply | None, is_new: bool) 
     _park(line, claim, obstacle)
     if is_late:
         line.postpone(obstacle, *methods)
-    elif obstacle.is_blocked:
+    elif obstacle.is_blocked and not claim.owner.number:
         obstacle.block(obstacle.record.reason)  # so that its client hears of it
 
 
