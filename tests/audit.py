@@ -1,17 +1,27 @@
-"""Checks, after each commit, that replaying an instance from the store gives its live state."""
+"""Checks, after each commit, that the store says what is in memory.
+
+Replaying an instance must give its live state, and an actor's accounts must match its rows.
+"""
 
 import traceback
+from itertools import islice
 
 from durable_actors.model.payloads import encoding
+from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables import keys
+from durable_actors.runtime.tables.actors.claims import Claims
+from durable_actors.runtime.tables.actors.inboxes import Inbox
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.replay import replay
 
 #: Every commit up to this one is checked, and after it those whose count is a power of two.
 EVERY_UNTIL = 40
+#: An actor's rows are counted only up to this many of a kind, and so are the actors of one commit.
+MOST_COUNTED = 200
 
 
 def machine_state(machine):
@@ -66,6 +76,57 @@ def check(instance):
     ]
 
 
+def check_actor(actor):
+    services, codec = actor.services, actor.services.settings.codec
+    stored = services.actors.get(actor.address)
+    assert (stored is not None) == actor.exists
+    if stored is not None:
+        live = [actor.record, actor.state]
+        assert list(stored) == (encoding.decoded(codec, live) if codec else live)
+        assert services.actors.address_of(actor.number) == actor.address
+    check_accounts(services.tables, actor.address, actor.record)
+
+
+def check_accounts(tables, address, record):
+    """What an actor's record counts is what its tables hold."""
+    store, number = tables.store, record.number.to_bytes(8)
+    inbox, claims = Inbox(tables, record), Claims(tables)
+
+    def count(table):
+        return sum(1 for _ in islice(store.scan(table), MOST_COUNTED))
+
+    for name, length in (record.lengths or {}).items():
+        assert 0 < count(keys.ROWS + number + keys.digest(name)[:8]) == min(length, MOST_COUNTED)
+    assert count(keys.FAILED + number) == min(record.failed, MOST_COUNTED)
+    assert count(keys.ALARMS + number) == min(record.alarms, MOST_COUNTED)
+    assert count(keys.PARKED + number) == min(record.parked, MOST_COUNTED)
+    assert record.queued == record.tail - record.head + record.held_tail - record.held_head
+    assert record.holder is not None or record.held_head == record.held_tail
+    if record.holder is not None:
+        claim = claims.get(record.holder)
+        assert claim.is_granted and address in claim.actors
+    if record.messages + record.parked > MOST_COUNTED:
+        return
+    lanes = [(record.held_head, record.held_tail), (record.head, record.tail)]
+    places = [(lane, place) for lane, span in enumerate(lanes) for place in range(*span)]
+    rows = [(key[0], int.from_bytes(key[1:]) - 2**63) for key, _ in store.scan(keys.INBOX + number)]
+    assert rows == places + [(2, 0)] * bool(record.running)
+    waiting = [message for _, message in inbox.waiting()]
+    for message in waiting[: record.held_tail - record.held_head]:
+        assert inbox.is_from_holder(message.sender)
+    for message in waiting:
+        assert not (message.is_ask and message.sender) or claims.get(message.sender).kind == "ask"
+    for place, owner in claims.parked_at(record):
+        assert claims.get(owner).parked == (address, place)
+    timers = [message for _, message in inbox.timers()]  # those from `next_timer` on
+    assert len(timers) == count(keys.TIMERS + number)
+    assert sum(message.alarm is None for message in timers) == record.delayed
+    assert all(inbox.is_set(message.alarm) for message in timers if message.alarm)
+    alarms = [each.alarm for each in (*timers, *waiting) if each.alarm and inbox.is_set(each.alarm)]
+    assert len(alarms) == record.alarms
+    assert not timers or record.due <= max(record.next_timer, 0)
+
+
 def audited(report):
     """A `Loop.act` that checks first, and passes the text of any mismatch to `report`."""
     act = Loop.act
@@ -80,6 +141,11 @@ def audited(report):
                     check(instance)
                 except Exception:
                     report(f"{instance}: {traceback.format_exc()}")
+        for actor in islice(loop.cache.touched(LiveActor), MOST_COUNTED):
+            try:
+                check_actor(actor)
+            except Exception:
+                report(f"{actor}: {traceback.format_exc()}")
         act(loop)
 
     return checked_act
