@@ -8,9 +8,11 @@ and clients live on (`backups.py`). A restore takes the oracle back too, all but
 
 Some seeds have a codec with a blob store that fails (`blobs.py`), a `max_size` that large values
 fill, or trees of children. Every seed ends by purging all, after which no row or blob may be left.
+`actors/` runs actors, locks and `atomic` under the same faults, with judges of its own.
 
     python -m tests.simulation --minutes 30
     python -m tests.simulation --seed 17 --trace
     python -m tests.simulation --stress deploy update
     python -m tests.simulation --stress codec max_size tree
+    python -m tests.simulation --actors --count 20000
 """

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import secrets
 import shlex
 import sys
@@ -9,6 +10,8 @@ import time
 import traceback
 from collections import Counter
 
+from tests.simulation.actors.clients import WISHES
+from tests.simulation.actors.world import ActorWorld
 from tests.simulation.violation import Violation
 from tests.simulation.world import STRESSES, World
 
@@ -18,28 +21,37 @@ _MOST_FAILURES = 20
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("--minutes", type=float, default=1, help="how long to run")
+    parser.add_argument("--count", type=int, help="run this many seeds, however long that takes")
+    parser.add_argument("--actors", action="store_true", help="run actors, locks and atomics")
     parser.add_argument("--first", type=int, help="the seed to count up from (default: random)")
     parser.add_argument("--seed", type=int, nargs="+", help="run only these, and print digests")
     parser.add_argument("--trace", action="store_true", help="with --seed, print all that happens")
     parser.add_argument(
-        "--stress", nargs="+", default=[], choices=STRESSES, help="what is to happen often"
+        "--stress",
+        nargs="+",
+        default=[],
+        choices=list(dict.fromkeys([*STRESSES, *WISHES])),
+        help="what is to happen often",
     )
     options = parser.parse_args()
+    kind = ActorWorld if options.actors else World
     for seed in options.seed or ():
-        world = World(seed, print if options.trace else lambda line: None, options.stress)
+        world = kind(seed, print if options.trace else lambda line: None, options.stress)
         print(seed, world.run().digest)
     if not options.seed:
         first = secrets.randbelow(10**9) if options.first is None else options.first
-        sys.exit(run_for(options.minutes * 60, first, options.stress))
+        seconds = math.inf if options.count else options.minutes * 60
+        sys.exit(run_for(kind, seconds, options.count, first, options.stress))
 
 
-def run_for(seconds, first, stress):
-    again = shlex.join(["--trace", *(["--stress", *stress] if stress else [])])
+def run_for(kind, seconds, most, first, stress):
+    flags = ["--trace", *["--actors"] * (kind is ActorWorld)]
+    again = shlex.join([*flags, *(["--stress", *stress] if stress else [])])
     events, faults, failures = Counter(), Counter(), 0
     print(f"from seed {first}", flush=True)
     started = time.monotonic()
     for count, seed in enumerate(itertools.count(first), 1):
-        world = World(seed, stress=stress)
+        world = kind(seed, stress=stress)
         try:
             world.run()
         except (Violation, Exception) as error:
@@ -48,7 +60,8 @@ def run_for(seconds, first, stress):
             print(f"  python -m tests.simulation --seed {seed} {again}", flush=True)
         events.update(world.events)
         faults.update(world.faults)
-        if (took := time.monotonic() - started) >= seconds or failures == _MOST_FAILURES:
+        took = time.monotonic() - started
+        if took >= seconds or count == most or failures == _MOST_FAILURES:
             print(f"{count:,} seeds in {took:.0f} s ({count / took:.1f}/s), {failures} failed")
             break
     for title, counts in (("events", events), ("faults", faults)):

@@ -4,7 +4,6 @@ import shutil
 
 from durable_actors import maintenance
 from tests.simulation.holdings import names_in
-from tests.simulation.oracle import Oracle
 
 _MOST = 3
 
@@ -48,7 +47,7 @@ class Backups:
             shutil.copytree(folder, world.path)
 
     def wipe(self):
-        self._forget(Oracle(self._world))
+        self._forget(self._world.oracle_type(self._world))
         shutil.rmtree(self._world.path)
         self._world.path.mkdir()
 

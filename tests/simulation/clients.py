@@ -82,9 +82,12 @@ class Client(Party):
         self.unanswered[ticket] = encoding.references(request) if codec else ()
         self.session.ask(
             wire.encode_request(request, receipt, name_of(codec)),
-            lambda answer: self.unanswered.pop(ticket),
+            lambda answer: self.on_answer_read(ticket, answer),
             math.inf if is_harmless else requests.REPEATABLE_FOR,
         )
+
+    def on_answer_read(self, ticket, payload):
+        del self.unanswered[ticket]
 
     def on_request_heard(self, ticket):
         self._heard[ticket] += 1
@@ -101,6 +104,9 @@ class Client(Party):
             was_replaced = self.world.faults["restore"] or self.world.faults["wipe"]
             require(was_replaced, "refusals have a reason", request)
             return
+        self.check_answer(request, answer)
+
+    def check_answer(self, request, answer):
         answers.check(self.world.oracle, self.world.release, request, answer)
 
     def wish(self, kind):

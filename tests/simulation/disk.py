@@ -23,13 +23,13 @@ class FaultyStore(Store):
         #: Entries that their own commit deletes, as when an instance ends and is purged at once.
         self._fleeting = {}
         #: Every row that is written to a backlog, as its own commit may delete that too.
-        self._backlog_rows = []
+        self.watched = []
         self._committing = {}, []
         super().__init__(world.path, world.settings.max_size)
 
     def put(self, table, key, value):
         if value is not None and table.startswith(BACKLOG):
-            self._backlog_rows.append((table, key, value))
+            self.watched.append((table, key, value))
         super().put(table, key, value)
 
     def drop(self, name):
@@ -38,8 +38,8 @@ class FaultyStore(Store):
         super().drop(name)
 
     def rollback(self):
-        self._committing = self._fleeting, self._backlog_rows
-        self._fleeting, self._backlog_rows = {}, []
+        self._committing = self._fleeting, self.watched
+        self._fleeting, self.watched = {}, []
         super().rollback()
 
     def _transact(self, change, progress):

@@ -22,14 +22,16 @@ _AUDITED = 0.25
 
 
 class Engine:
+    store_type = FaultyStore
+
     def __init__(self, world):
         self._world = world
-        self.store = FaultyStore(world)
+        self.store = self.store_type(world)
         try:
             world.oracle.shadow.compare(self.store)
             self.broker = Switchboard(world)
-            random, watchdog = Random(world.random.getrandbits(64)), Watchdog(None, lambda: None)
-            registry = releases.registry_of(world.release)
+            random, watchdog = Random(world.random.getrandbits(64)), self._watchdog()
+            registry = self._registry()
             with world.blobs.spared():
                 self.loop = Loop(
                     self.store, self.broker, world.clock, registry, world.settings, watchdog, random
@@ -48,6 +50,12 @@ class Engine:
         self.loop.services.pacing._ticks = self._replay_time
         self._take_a_moment()
 
+    def _watchdog(self):
+        return Watchdog(None, lambda: None)
+
+    def _registry(self):
+        return releases.registry_of(self._world.release)
+
     def next_due(self):
         return 0 if self.broker.has_input else min(self._wakes_at, self.broker.next_probe())
 
@@ -57,10 +65,7 @@ class Engine:
         world.note("turn")
         began = world.clock.ticks()
         loop.drain()
-        if world.strikes("stuck step"):  # as if another instance of that workflow had got stuck
-            workflows = sorted(loop.services.registry.workflows)
-            loop.services.pacing.on_stuck(world.random.choice(workflows))
-        loop.step()
+        self._step()
         if is_committed := loop.commit(is_last):
             if world.random.random() < _AUDITED:
                 self._audit()
@@ -76,8 +81,18 @@ class Engine:
         is_asleep = wait > 0 and not (self.transfers.jobs or self.broker._is_woken)
         is_asleep &= not loop.services.room.claims
         if is_asleep and has_rested and loop.services.pacing.earliest() == math.inf:
-            deploys.check_statuses(world.oracle, world.release)
-            world.oracle.retention.check_none_is_overdue()
+            self._check_asleep()
+
+    def _step(self):
+        world, loop = self._world, self.loop
+        if world.strikes("stuck step"):  # as if another instance of that workflow had got stuck
+            workflows = sorted(loop.services.registry.workflows)
+            loop.services.pacing.on_stuck(world.random.choice(workflows))
+        loop.step()
+
+    def _check_asleep(self):
+        deploys.check_statuses(self._world.oracle, self._world.release)
+        self._world.oracle.retention.check_none_is_overdue()
 
     def evict(self):
         live = list(self.loop.cache.live)

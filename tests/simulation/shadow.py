@@ -51,11 +51,11 @@ class Shadow:
     def get(self, table, key):
         return self.tables.get(table, {}).get(key)
 
-    def scan(self, table, start=None, reverse=False):
+    def scan(self, table, start=None, reverse=False, within=b""):
         rows = sorted(self.tables.get(table, {}).items(), reverse=reverse)
-        if start is None:
-            return rows
-        return [row for row in rows if (row[0] <= start if reverse else row[0] >= start)]
+        if start is not None:
+            rows = [row for row in rows if (row[0] <= start if reverse else row[0] >= start)]
+        return [row for row in rows if row[0].startswith(within)] if within else rows
 
     def entries(self, log, start=0):
         return iter(self.logs.get(log, [])[start:])

@@ -35,7 +35,6 @@ from tests.simulation.oracle import Oracle
 from tests.simulation.outside import Outside
 from tests.simulation.violation import require
 from tests.simulation.workers import Worker
-from tests.simulation.workflows import FIRST_RELEASE
 
 _MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 _STORM_STEPS = 300
@@ -85,6 +84,10 @@ def _draw_retention(random, stress):
 
 
 class World:
+    # `actors/` has other code and other judges under the same faults, and so replaces these.
+    oracle_type, client_type, engine_type = Oracle, Client, Engine
+    releases, indexes, usual_wishes = releases, indexes, WISHES
+
     def __init__(self, seed, trace=None, stress=(), is_lean=False):
         """The faults and wishes that are named in `stress` come often, whatever the seed.
 
@@ -108,18 +111,20 @@ class World:
         self.events, self.faults = Counter(), Counter()
         self.is_calm = False
         self.outside = Outside()
-        self.oracle, self.backups = Oracle(self), Backups(self)
+        self.oracle, self.backups = self.oracle_type(self), Backups(self)
         #: All that have been deployed, and the one that the latest engine has.
-        self._releases, self.release = [FIRST_RELEASE], FIRST_RELEASE
+        self.release = self.releases.FIRST_RELEASE
+        self._releases = [self.release]
         self.boots = 0
         self.engine = self.path = None
-        self.workers, self.clients = [], [Client(self), Client(self)]
+        self.workers, self.clients = [], [self.client_type(self), self.client_type(self)]
         self._chances, self._wishes = (
             {kind: n * (4 if kind in stress else choice([0, 1, 1, 3])) for kind, n in usual.items()}
-            for usual in (_CHANCES, WISHES)
+            for usual in (_CHANCES, self.usual_wishes)
         )
         self._wishes["start"] = WISHES["start"]
-        self._wishes["tree"] *= self.draws("tree", 0.7)
+        if "tree" in self._wishes:
+            self._wishes["tree"] *= self.draws("tree", 0.7)
         self._has_own_worker = choice([True, False])
         self._trace, self._digest = trace, blake2b(digest_size=8)
 
@@ -165,12 +170,12 @@ class World:
             self._check_store()
             self._drain()
             self._check_store()
-            indexes.check_empty(self.oracle)
+            self.indexes.check_empty(self.oracle)
         return self
 
     def _check_store(self):
         self.engine.turn(is_last=True)  # blobs that are deleted leave the trash in the next commit
-        indexes.check(self.oracle)
+        self.indexes.check(self.oracle)
         self.engine.store.fold()
         self.oracle.shadow.compare(self.engine.store)
 
@@ -226,7 +231,7 @@ class World:
         self.boots, self.release = self.boots + 1, self._releases[-1]
         self.note("boot", self.release)
         try:
-            self.engine = Engine(self)
+            self.engine = self.engine_type(self)
         except (Crash, StoreFull):  # opening a store may write to it
             if self.is_calm:
                 raise
@@ -248,7 +253,7 @@ class World:
         for wire in engine.broker.wires:
             wire.cut()
         self.workers = [worker for worker in self.workers if not worker.is_local]
-        indexes.check(self.oracle)
+        self.indexes.check(self.oracle)
 
     def _stop(self):
         if self.engine and self.random.random() < 0.5:
@@ -279,7 +284,7 @@ class World:
                     self._boot()
             elif self.engine.next_due() <= clock.ticks():
                 self._turn()
-        indexes.check(self.oracle)
+        self.indexes.check(self.oracle)
 
     def _parties(self):
         return [*self.workers, *self.clients, *([self.engine.transfers] if self.engine else [])]
@@ -310,7 +315,7 @@ class World:
         if self.engine and self.strikes("restart"):
             self._turn(is_last=True)
         if self.strikes("deploy"):
-            self._deploy(releases.draw(random, self._releases))
+            self._deploy(self.releases.draw(random, self._releases))
         if self.engine and self.strikes("backup"):
             self.backups.take()
         if self.backups and self.strikes("restore"):
@@ -347,11 +352,7 @@ class World:
         self.note("drain")
         self._settle(self._remains, self.clients[0].purge_all, "the store drains")
         if self.settings.max_size is not None:
-            count = len(self.oracle.histories.runs)
-            self.clients[0].start_large()
-            self._settle(self._leftovers, lambda: None, "a drained store has room")
-            new = [runs[-1].closed.ending for runs in self.oracle.histories.runs.values()][count:]
-            require(new == ["completed"], "a drained store has room", new)
+            self._check_room()
             self._settle(self._remains, self.clients[0].purge_all, "the store drains")
         if self.blobs.is_offloading:
             self._settle(partial(self._blobs_left, False), lambda: None, "no blob is left")
@@ -360,6 +361,13 @@ class World:
                 until = self.clock.ticks() + _OPERATOR_LOOKS_EVERY
                 self._settle(partial(self._is_before, until), lambda: None, "time passes")
             require(not self._blobs_left(True), "no stray blob is left", self._blobs_left(True))
+
+    def _check_room(self):
+        count = len(self.oracle.histories.runs)
+        self.clients[0].start_large()
+        self._settle(self._leftovers, lambda: None, "a drained store has room")
+        new = [runs[-1].closed.ending for runs in self.oracle.histories.runs.values()][count:]
+        require(new == ["completed"], "a drained store has room", new)
 
     def _is_before(self, time):
         return self.clock.ticks() < time
