@@ -9,6 +9,7 @@ for them alone.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ from durable_actors.workflow.machine.actor_calls import ActorCall
 from durable_actors.workflow.machine.branches import Branch, Starter
 from durable_actors.workflow.machine.operations import Invocation
 from durable_actors.workflow.machine.registrations import Registrations
-from durable_actors.workflow.machine.tasks import Shield
+from durable_actors.workflow.machine.tasks import Shield, Task
 from durable_actors.workflow.machine.undos import describe_left, undo_all
 
 MAX_NOTES = 20
@@ -135,12 +136,21 @@ class Closing:
     def _has_branches(self) -> bool:
         return any(isinstance(task, Branch) for task in self._run.live)
 
-    def _has_calls(self) -> bool:
-        return any(
-            (isinstance(task, Invocation) and task._options.on_parent_close != "abandon")
-            or (isinstance(task, ActorCall) and task._is_request and not task._at)
+    def _open_calls(self) -> Iterator[Task[Any]]:
+        return (
+            task
             for task in self._run.pending.values()
+            if (isinstance(task, Invocation) and task._options.on_parent_close != "abandon")
+            or (isinstance(task, ActorCall) and task._is_request and not task._at)
         )
+
+    def _has_calls(self) -> bool:
+        return next(self._open_calls(), None) is not None
+
+    def awaited(self) -> list[Task[Any]]:
+        """What it waits for. Undos begin only once every call has ended, awaited or not."""
+        is_before_undos = self._run.cancelled and self._registered.undos and not self._is_undoing
+        return [*self._run.live, *(self._open_calls() if is_before_undos else ())]
 
     def _settle_signals(self) -> None:
         run, handlers = self._run, self._registered.handlers

@@ -168,7 +168,7 @@ class Machine:
         locks = run.locks.items()
         found = {call: awaited_by([branch]) for call, branch in locks if not is_raced(branch)}
         if has_waiter:
-            found[0] = awaited_by(run.live if self._closing else [self._root])
+            found[0] = awaited_by(self._closing.awaited() if self._closing else [self._root])
         return {goal: calls for goal, calls in found.items() if calls}
 
     def undos_left(self) -> str:

@@ -446,3 +446,24 @@ def test_a_run_is_redriven_whose_lock_was_granted_just_after_it_gave_that_up(res
     (engine := restart()).ask(bob.deposit(1))
     engine.get("s").redrive()
     assert engine.get("s").result(10) == 0
+
+
+def test_a_failed_methods_wait_for_its_calls_before_its_undos_closes_a_cycle(restart):
+    class Hasty(Actor):
+        @method
+        def ping(self, ctx) -> None:
+            pass
+
+        @method
+        async def fail(self, ctx) -> None:
+            ctx.undo(ann.note("undone"))
+            ctx.call(self.ping())
+            await ctx.receive("go")
+            raise ValueError("too late")
+
+    hasty = Hasty.at("h")
+    restart(Hasty).tell(hasty.fail(), key="k")
+    held(engine := restart(), hasty).send("go")
+    with pytest.raises(ActorFailed, match="too late"):
+        engine.ask(hasty.fail(), key="k", timeout=10)
+    assert state(engine)["log"] == ["undone"]

@@ -181,8 +181,8 @@ class Interpreter:
         self.sender, self.count = ctx.run_id[-12:], 0
         #: The tokens of what it has seen take effect, and of the tells that were taken.
         self.after, self.sent = [], []
-        #: What it has paid, and to whom. If it fails, it waits for its undos there.
-        self.paid, self.payees = 0, []
+        #: What it has paid, and the accounts and children that it has called.
+        self.paid, self.called = 0, []
         self.started = []
 
     def at(self, id):
@@ -201,6 +201,7 @@ class Interpreter:
 
     def call(self, entry, body):
         account = self.at(entry.account)
+        self.called.append(entry.account)
         if body is None:
             return account.deposit(tuple(entry))
         return getattr(account, body[0])(tuple(entry), body[1])
@@ -210,7 +211,8 @@ class Interpreter:
             await self.run(program, Scope({}))
             await self.do_join(Scope({}))
         except (Exception, Cancelled):
-            self.witness.on_wait(self.label(), self.sender, self.name, (), self.payees, False)
+            if self.paid:  # so it has undos, which wait for all that it has called
+                self.witness.on_wait(self.label(), self.sender, self.name, (), self.called, False)
             raise
 
     async def settle(self, call):
@@ -258,7 +260,6 @@ class Interpreter:
         entry = self.entry(target, cents, scope)
         await self.wait(scope, self.call(entry, None), [target], [entry.token])
         self.paid += cents
-        self.payees.append(target)
         self.ctx.undo(
             self.call(
                 self.entry(target, -cents, is_ordered=False)._replace(
@@ -334,7 +335,7 @@ class Interpreter:
             branch.cancel()
 
     async def do_child(self, scope, program):
-        name = self.label()
+        self.called.append(name := self.label())
         await self.wait(scope, self.code["teller"](program, name), [name])
 
     async def do_read(self, scope, target):
