@@ -55,6 +55,8 @@ class ActorLine(Hosted):
         #: The item that is being handled.
         self.current: Any = None
         self._touched: dict[Address, LiveActor] = {}
+        #: Those that it has let go of while they were blocked. One try is enough for a turn.
+        self._blocked: set[Address] = set()
         self._steps = 0
 
     @classmethod
@@ -82,6 +84,8 @@ class ActorLine(Hosted):
         for actor in touched.values():
             if not actor.is_ready:
                 self.cache.let_go(actor)
+                if actor.is_blocked:
+                    self._blocked.add(actor.address)
 
     def flush(self) -> None:
         """It has nothing of its own."""
@@ -93,6 +97,9 @@ class ActorLine(Hosted):
             live = None if number is None else self.cache.live[number]
             if not isinstance(live, LiveActor):
                 live = build(self.cache, address, self.services.actors.get(address))
+                if address in self._blocked:
+                    self._blocked.remove(address)
+                    live.is_blocked = bool(live.record.reason)
             actor = self._touched[address] = live
             self.cache.touch(actor)
         return actor

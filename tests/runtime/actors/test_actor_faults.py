@@ -17,7 +17,7 @@ from durable_actors import (
 from durable_actors.model.actors.changes import Changes, MethodCall
 from durable_actors.model.events import ActorsCalled
 from durable_actors.model.limits import Urgency
-from durable_actors.runtime.actors import fitting
+from durable_actors.runtime.actors import fitting, line
 from durable_actors.runtime.loop.loop import Loop
 from durable_actors.runtime.tables import opening
 from durable_actors.runtime.tables.messages import CallActors, MethodEnded, ReleaseLocks
@@ -259,3 +259,24 @@ def test_an_undo_that_was_cut_short_takes_effect_once(restart, cents, is_redrive
     until(lambda: not handle.info().status.is_open)
     info = engine.actor(ann).info()
     assert (info.state["balance"], info.failed, handle.info().tags) == (10 + cents, [], {})
+
+
+def test_an_actor_stays_blocked_in_a_turn_that_lets_go_of_it(restart, monkeypatch):
+    def shelf(kind):
+        class Shelf(Actor):
+            rows: Table[int, kind]
+
+            @method
+            def touch(self, ctx) -> None:
+                tries.append(kind)
+                self.rows.setdefault(0, 0)
+
+        return Shelf
+
+    tries, it = [], Actor.named("Shelf").at("s")
+    restart(shelf(int)).ask(it.touch())
+    monkeypatch.setattr(line, "_MOST_TOUCHED", 0)
+    engine = restart(shelf(str))
+    engine.tell(it.touch())
+    assert engine.ask(ann.deposit(1)) == 1
+    assert tries == [int, str] and "does not fit" in engine.actor(it).info().reason
