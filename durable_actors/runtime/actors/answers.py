@@ -7,6 +7,7 @@ import logging
 from msgspec.structs import replace
 
 from durable_actors.model.actor_requests import NOBODY, MethodResult
+from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.logs import loggable
@@ -75,7 +76,10 @@ def is_heard(line: ActorLine, message: ActorMessage) -> bool:
     if not message.is_ask or (sender := message.sender) is None:
         return message.is_ask
     instance = line.cache.get(Instance, sender.number)
-    return bool(instance and instance.run_state and instance.record.run == sender.run)
+    if instance is None:
+        return False
+    is_owed = instance.record.sends_in_transit.get(sender.call) == sender.run  # as an undo
+    return is_owed or (instance.run_state is not None and instance.record.run == sender.run)
 
 
 def keep(
@@ -100,6 +104,10 @@ def fail(
     reply: Reply | None,
     failure: Failure,
 ) -> None:
+    try:
+        line.tables.pipeline.screen(failure)
+    except CodecFailed as error:
+        failure = Failure.of(error)
     conclude(line, actor, message, reply, failure)
     if is_heard(line, message):
         return

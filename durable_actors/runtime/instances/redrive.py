@@ -37,7 +37,7 @@ from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables.messages import Deliver, Rejoin, Settle
+from durable_actors.runtime.tables.messages import Deliver, FindDeadlock, Rejoin, Settle
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import CallRef, Origin, Record
 from durable_actors.runtime.visibility import describe
@@ -377,7 +377,10 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
         ):
             has_run = command.kind == "ask" and call not in plan.refused
             commands.post(instance, replace(command, is_again=has_run))
-        elif events.is_one_way(command) and call not in record.sends_in_transit:
+        elif call in record.sends_in_transit:
+            if commands.is_undo(run_state, command):
+                services.outbox.post(FindDeadlock(number, [call]))
+        elif events.is_one_way(command) or commands.is_undo(run_state, command):
             services.outbox.post(
                 Settle(number, record.run, events.CallCompleted(call, ANY.pack(None)))
             )
@@ -393,6 +396,8 @@ def on_rejoin(instance: Instance, message: Rejoin) -> None:
         return signals.refuse(services, message.parent, starts.purged_child(message.command))
     instance.amend(parent=message.parent)
     if instance.run_state is not None:
+        if services.registry.actors:  # it may be waiting for one that its parent now holds
+            services.outbox.post(FindDeadlock(message.parent.number, [message.parent.call]))
         return
     if message.is_redriven and message.command.is_again and _has_gone_wrong(record):
         try:

@@ -67,6 +67,8 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
     reason: UserText = ""
     #: Something of it is lost, so it stays blocked, whatever the code, until it is resumed.
     is_in_doubt: bool = False
+    #: The messages before this position were sent within a lock that has ended since.
+    front: int = 0
 
     @property
     def messages(self) -> int:
