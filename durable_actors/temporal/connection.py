@@ -18,7 +18,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from durable_actors.model import requests
+from durable_actors.model import actor_requests, requests
 from durable_actors.model.errors import BadValue, DurableError, NotFound, Refused, Unreachable
 from durable_actors.model.limits import Duration, check_name, seconds
 from durable_actors.model.ports import Reply
@@ -39,6 +39,9 @@ _FLUSH_TIMEOUT = 2.0
 _NO_ANSWER = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
 #: The public names of the requests that have no route.
 _REFUSED: dict[type, str] = {
+    actor_requests.AskActor: "ask",
+    actor_requests.ReadActor: "ask",
+    actor_requests.TellActors: "tell",
     requests.DrainWorkers: "drain",
     requests.GetStatus: "status",
     requests.ListWorkers: "workers",
@@ -75,6 +78,8 @@ class TemporalConnection:
         self._place, self._settings = place, replace(settings, max_value_size=size)
         for name, activity in self.registry.activities.items():
             limits.check_activity(name, activity.options)
+        for known in self.registry.actors.values():
+            raise limits.unsupported(str(known))
         check_name(place.task_queue, "the task queue")
         self._queues = check_queues(place.queues)
         if not isinstance(place.target, Client):

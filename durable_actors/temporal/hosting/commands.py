@@ -66,6 +66,8 @@ class OpenCalls:
             events.WaitEnded: self._end_wait,
             events.CancelCall: self._cancel,
             events.Listening: self._listening,
+            events.ActorsCalled: _refuse,
+            events.WorkflowTold: _refuse,
         }
 
     def waits(self) -> list[Wait]:
@@ -207,6 +209,13 @@ class OpenCalls:
 
     def _listening(self, mark: events.Listening) -> None:
         (self._unheard.discard if mark.active else self._unheard.add)(mark.call)
+
+
+def _refuse(command: events.ActorsCalled | events.WorkflowTold) -> None:
+    """It blocks the instance. An error in the workflow could set off its compensation."""
+    kind = command.kind if isinstance(command, events.ActorsCalled) else "tell"
+    what = f"the call of method {command.name!r}" if kind == "ask" else f"ctx.{kind}"
+    raise limits.unsupported(f"{what}, at {command.line},")
 
 
 async def _signal(command: events.SignalSent) -> None:
