@@ -42,7 +42,7 @@ def fits(line: ActorLine, actor: LiveActor) -> bool:
             actor.fitted = known.defaults
         else:
             check_plain(services, state)
-            arguments = known.fit, state, record.version, record.lengths or {}
+            arguments = known.fit, state, record.version, record.lengths or {}, record.retired
             actor.fitted = services.watchdog.run(_Fitting(line, actor), Context().run, *arguments)
     except DurableError as error:
         actor.block(str(error))
@@ -62,9 +62,10 @@ def check_plain(services: Services, item: object) -> None:
 def adopt(actor: LiveActor) -> None:
     """Store the state as today's class has it. A read-only method must not bring this about."""
     if actor.state is not None:
-        version = actor.services.registry.actors[actor.address[0]].version
-        actor.record.revision += version != actor.record.version
-        actor.state, actor.record.version = actor.fitted, version
+        known, record = actor.services.registry.actors[actor.address[0]], actor.record
+        if known.version != record.version:
+            record.revision, record.retired = record.revision + 1, known.lacks(record.lengths or ())
+        actor.state, record.version = actor.fitted, known.version
 
 
 def reason_now(line: ActorLine, actor: LiveActor) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from durable_actors.model.actors.changes import MAX_CLASS_BYTES, Address, actor_label
@@ -90,11 +90,16 @@ class ActorType:
         return {name: field.default for name, field in self.fields.items()}
 
     def fit(
-        self, state: dict[str, bytes], version: int, lengths: Mapping[str, int]
+        self,
+        state: dict[str, bytes],
+        version: int,
+        lengths: Mapping[str, int],
+        retired: tuple[str, ...],
     ) -> dict[str, bytes]:
         """Stored state as this class is to have it. Raises `BadValue` rather than guess.
 
-        It is the same dict if nothing has to change. This runs the user's code.
+        It is the same dict if nothing has to change. This runs the user's code. `retired` are the
+        tables that the actor's last migration has left behind.
         """
         if version > self.version:
             raise BadValue(
@@ -111,9 +116,13 @@ class ActorType:
                 exactly(field.shape, data, field.label)
             except BadValue as error:
                 raise BadValue(f"its state does not fit {self}: {error} {advice}") from None
-        for name in lengths.keys() - self.tables.keys():
+        for name in self.lacks(lengths.keys() - retired):
             raise BadValue(f"the stored table {name!r} has rows and is not one of {self}. {advice}")
         return state if len(state) == len(self.fields) else self.defaults | state
+
+    def lacks(self, tables: Iterable[str]) -> tuple[str, ...]:
+        """Those of the tables that it does not declare."""
+        return tuple(sorted(name for name in tables if name not in self.tables))
 
     def _migrate(self, state: dict[str, bytes], version: int) -> dict[str, bytes]:
         subject = f"{self.name}.migrate, from version {version},"

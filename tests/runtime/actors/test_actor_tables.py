@@ -2,10 +2,11 @@
 
 from itertools import islice
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from durable_actors import Actor, Table, method
+from durable_actors import Actor, Blocked, Table, method
 from durable_actors.store.order import KeyOrder
 from durable_actors.workflow.actors import row_keys
 
@@ -116,3 +117,21 @@ def test_a_queue_does_not_pass_the_rows_that_it_has_deleted(open_engine, monkeyp
     )
     engine.ask(Shelf.at("s").cycle(2_001))
     assert 0 < len(passed) < 20
+
+
+def test_a_table_that_a_migration_leaves_behind_blocks_nothing(open_engine):
+    def shelf(version, *tables):
+        def put(self, ctx):
+            for name in tables:
+                getattr(self, name)[len(getattr(self, name))] = 0
+            return [len(getattr(self, name)) for name in tables]
+
+        members = {"__annotations__": dict.fromkeys(tables, Table[int, int]), "put": method(put)}
+        return type("Shelf", (Actor,), members, name="Shelf", version=version)
+
+    put = Actor.named("Shelf").at("one").put
+    assert open_engine(shelf(1, "old", "new")).ask(put()) == [1, 1]
+    assert [open_engine(shelf(2, "new")).ask(put()) for _ in range(2)] == [[2], [3]]
+    with pytest.raises(Blocked, match="the stored table 'new' has rows"):
+        open_engine(shelf(2)).ask(put())
+    assert open_engine(shelf(3, "old")).ask(put()) == [2]

@@ -42,6 +42,8 @@ class ActorRecord(msgspec.Struct, array_like=True, omit_defaults=True, gc=False)
     due: float | None = None
     #: How many rows each table has, if it has any. A change makes a new dict.
     lengths: dict[str, int] | None = None
+    #: The tables that its last migration has left behind, and that its class need not declare.
+    retired: tuple[str, ...] = ()
     #: The last number that was given to a timer or to a failed message.
     serial: int = 0
     #: No alarm or delayed message is due before this.
