@@ -25,8 +25,10 @@ from durable_actors.model.ports import Reply
 from durable_actors.model.queues import check_queues
 from durable_actors.model.settings import GivenSettings, Settings
 from durable_actors.temporal import attempts, limits, payloads
+from durable_actors.temporal.client.actors import TemporalActors
 from durable_actors.temporal.client.instances import TemporalInstances
 from durable_actors.temporal.client.schedules import TemporalSchedules
+from durable_actors.temporal.couriers import Couriers
 from durable_actors.temporal.headroom import Headroom
 from durable_actors.temporal.workers import Workers
 from durable_actors.worker.stops import Stop
@@ -34,14 +36,11 @@ from durable_actors.workflow.registry import Registry
 from durable_actors.workflow.run import refuse_in_workflow
 
 _CONNECT_TIMEOUT = 10.0
-#: However short the grace, a close gives updates that nobody waits for this long to be accepted.
+#: However short the grace, a close gives messages that nobody waits for this long to be accepted.
 _FLUSH_TIMEOUT = 2.0
 _NO_ANSWER = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
 #: The public names of the requests that have no route.
 _REFUSED: dict[type, str] = {
-    actor_requests.AskActor: "ask",
-    actor_requests.ReadActor: "ask",
-    actor_requests.TellActors: "tell",
     requests.DrainWorkers: "drain",
     requests.GetStatus: "status",
     requests.ListWorkers: "workers",
@@ -78,8 +77,6 @@ class TemporalConnection:
         self._place, self._settings = place, replace(settings, max_value_size=size)
         for name, activity in self.registry.activities.items():
             limits.check_activity(name, activity.options)
-        for known in self.registry.actors.values():
-            raise limits.unsupported(str(known))
         check_name(place.task_queue, "the task queue")
         self._queues = check_queues(place.queues)
         if not isinstance(place.target, Client):
@@ -150,16 +147,22 @@ class TemporalConnection:
             headroom = Headroom(client, self._place.history_limit)
             instances = TemporalInstances(client, queue, self.registry, size, headroom)
             schedules = TemporalSchedules(client, queue, instances.starts.check)
-            self._routes = instances.routes | schedules.routes
+            actors = TemporalActors(client, queue, self.registry, size, headroom)
+            self._routes = instances.routes | schedules.routes | actors.routes
+            couriers = Couriers(client, queue, instances.starts, headroom)
             runner = attempts.Attempts(self._settings, activity_loop, self._process_stop, headroom)
-            workers = Workers(client, queue, self.registry, self._settings, runner, headroom)
+            workers = Workers(
+                client, queue, self.registry, self._settings, runner, headroom, couriers
+            )
             workers.start(self._place.run_workflows, self._queues)
             self.ready.set_result(None)
             self._connected.set()
             stopped: asyncio.Future[Any] = asyncio.create_task(self._stop.wait())
             await asyncio.wait([stopped, workers.ended], return_when=asyncio.FIRST_COMPLETED)
             runner.begin_closing()
-            await instances.messages.flush(_FLUSH_TIMEOUT)
+            await asyncio.gather(
+                instances.messages.flush(_FLUSH_TIMEOUT), actors.flush(_FLUSH_TIMEOUT)
+            )
             asyncio.get_running_loop().call_later(self._grace, runner.give_up)
             await workers.shut_down()
         except Exception as error:
@@ -192,6 +195,8 @@ class TemporalConnection:
     def _begin(self, request: requests.Request[Any], reply: Reply) -> None:
         if isinstance(request, requests.PeekOutcome) and request.ticket in self._asking:
             self._asking[request.ticket].cancel()
+        if isinstance(request, requests.PeekOutcome) and request.ref == actor_requests.NOBODY:
+            return reply(None)  # it only withdraws a wait for an actor
         # An update is sent however soon its caller stops waiting.
         is_update = isinstance(request, requests.AskUpdate)
         key = (

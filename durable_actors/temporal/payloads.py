@@ -106,6 +106,10 @@ class Carried(msgspec.Struct, omit_defaults=True):
     home: str = ""
     #: What did not fit here. Each list holds one more `Carried`, and the earliest comes first.
     parcels: list[list[Parcel]] = []
+    #: For the run of an async method: its `HeldActor`, packed.
+    actor: bytes = b""
+    #: It descends from such a run, so an actor may be waiting for it.
+    is_under_method: bool = False
 
 
 class ActivityDetails(msgspec.Struct, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""The SDK's workers of one engine: one for its workflows, and one for each queue of activities."""
+"""The SDK's workers of one engine: for its workflows, its couriers, and each activity queue."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from durable_actors.model import queues
 from durable_actors.model.settings import Settings
-from durable_actors.temporal import attempts, limits
+from durable_actors.temporal import attempts, limits, mail
+from durable_actors.temporal.couriers import Couriers
+from durable_actors.temporal.entities import entity
+from durable_actors.temporal.entities.turns import Turns
 from durable_actors.temporal.headroom import Headroom
 from durable_actors.temporal.hosting import inheritance, journal
 from durable_actors.temporal.hosting.definitions import definition_of
@@ -21,6 +24,7 @@ from durable_actors.temporal.hosting.originals import Originals
 from durable_actors.workflow.registry import Registry
 
 _NEVER = timedelta(days=365)
+_COURIER_GRACE = timedelta(seconds=2)
 #: Heartbeats are spaced out before the SDK gets them, so it is not to hold them back further.
 _THROTTLE = timedelta(seconds=0.25)
 #: The SDK evicts a run even while its marker is being written, and then takes the step again. With
@@ -40,7 +44,9 @@ class Workers:
         settings: Settings,
         runner: attempts.Attempts,
         headroom: Headroom,
+        couriers: Couriers,
     ) -> None:
+        self._couriers = couriers
         self._client, self._task_queue, self._registry = client, task_queue, registry
         self._settings, self._runner, self._headroom = settings, runner, headroom
         self._loop = asyncio.get_running_loop()
@@ -51,8 +57,9 @@ class Workers:
         self.ended: asyncio.Future[None] = self._loop.create_future()
 
     def start(self, run_workflows: bool, served: queues.Served) -> None:
-        if run_workflows and self._registry.workflows:
+        if run_workflows and (self._registry.workflows or self._registry.actors):
             self._serve_workflows()
+            self._serve_couriers()
         if self._settings.threads and self._registry.activities:
             named = [each.options.queue for each in self._registry.activities.values()]
             queues.log_unserved(served, named)
@@ -94,17 +101,33 @@ class Workers:
             self._headroom.limit,
             self._headroom.reserve_all,
         )
+        registry = self._registry
+        turns = Turns(registry, self._settings, self._headroom, self._couriers.check_start)
+        entities = entity.EntityServices(registry, turns, self._headroom.limit)
+        names = {*registry.workflows, *(m.name for m in registry.methods.values() if m.is_async)}
         worker = Worker(
             self._client,
             task_queue=self._task_queue,
-            workflows=[definition_of(name, services) for name in self._registry.workflows],
-            activities=[journal.record, *inheritance.ACTIVITIES],
+            workflows=[
+                entity.definition_of(entities),
+                *(definition_of(n, services) for n in names),
+            ],
+            activities=[journal.record, turns.take, *inheritance.ACTIVITIES],
             no_remote_activities=True,
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=_cache_size(self._settings),
             # How long the runs that a dead worker had cached wait before another takes them.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=_NEVER,  # a marker that is being written is not cancelled
+        )
+        self._run(worker)
+
+    def _serve_couriers(self) -> None:
+        worker = Worker(
+            self._client,
+            task_queue=mail.courier_queue(self._task_queue),
+            activities=self._couriers.activities,
+            graceful_shutdown_timeout=_COURIER_GRACE,
         )
         self._run(worker)
 

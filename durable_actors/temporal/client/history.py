@@ -10,7 +10,7 @@ from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 
 from durable_actors.model.info import HistoryEvent
-from durable_actors.temporal import payloads
+from durable_actors.temporal import mail, payloads
 
 #: Our kind, and the field that holds the event's value or arguments.
 _KINDS = {
@@ -46,14 +46,19 @@ _LINKS = ("scheduled_event_id", "initiated_event_id", "started_event_id")
 async def shown(events: Iterable[TemporalEvent], converter: DataConverter) -> list[HistoryEvent]:
     """A call goes by the id of the event that began it."""
     ours: list[HistoryEvent] = []
+    hidden: set[int] = set()
     for event in events:
         field = event.WhichOneof("attributes") or ""
         if (known := _KINDS.get(field.removesuffix("_event_attributes"))) is None:
             continue
         (kind, carrier), about = known, getattr(event, field)
-        if getattr(about, "signal_name", None) == payloads.ARGUMENTS:
+        if getattr(about, "signal_name", None) in (payloads.ARGUMENTS, mail.SIGNAL):
             continue
         typed = getattr(about, "activity_type", None) or getattr(about, "workflow_type", None)
+        if kind == "activity_scheduled" and typed and typed.name in mail.COURIERS:
+            hidden.add(event.event_id)
+        if event.event_id in hidden or getattr(about, "scheduled_event_id", None) in hidden:
+            continue
         call = next((getattr(about, link) for link in _LINKS if hasattr(about, link)), None)
         values: Sequence[bytes | None] = [None]
         failure = None

@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 
 from durable_actors.model.events import SignalReceived
-from durable_actors.temporal import parcels, payloads
+from durable_actors.temporal import mail, parcels, payloads
 from durable_actors.temporal.client.chains import Run
 from durable_actors.temporal.payloads import Carried, InstanceView
 
@@ -53,7 +53,7 @@ async def told(client: Client, run: Run) -> Told:
                 carried = payloads.read(raw, Carried)
         elif event.HasField("workflow_execution_signaled_event_attributes"):
             signal = event.workflow_execution_signaled_event_attributes
-            if signal.signal_name != payloads.ARGUMENTS:
+            if signal.signal_name not in (payloads.ARGUMENTS, mail.SIGNAL):
                 sent.append((signal.signal_name, await decoded(signal.input)))
         elif len(contents) < len(parcels.listed(carried)):
             for raw in await decoded(event.marker_recorded_event_attributes.details["result"]):

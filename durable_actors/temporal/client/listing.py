@@ -20,6 +20,7 @@ from temporalio import client as sdk
 from durable_actors.model import errors, requests
 from durable_actors.model.info import Info, Status
 from durable_actors.model.labels import Tag, tag_text
+from durable_actors.temporal import mail
 from durable_actors.temporal.client.chains import CLOSED, Chains, Run, stored_view
 
 #: How many runs to list in one call.
@@ -73,16 +74,16 @@ class Listing:
     ) -> None:
         self._client, self._chains, self._info_of = client, Chains(client), info_of
         self._request, self._began = request, time.time()
-        self._query = f"TaskQueue = {_quoted(task_queue)}"
+        self._query = f"TaskQueue = {quoted(task_queue)} AND WorkflowType != {quoted(mail.ENTITY)}"
         if request.workflow is not None:
-            self._query += f" AND WorkflowType = {_quoted(request.workflow)}"
+            self._query += f" AND WorkflowType = {quoted(request.workflow)}"
         if (request.since or 0) > 0:
             self._query += f" AND StartTime >= {_moment((request.since or 0) - 1)}"
         wanted = set(Status if request.statuses is None else request.statuses)
         names = sorted({name for status in wanted for name in _NAMES.get(status, ())})
         ended = _ENDED
         if request.statuses is not None:
-            ended = f"ExecutionStatus IN ({', '.join(map(_quoted, names))})"
+            ended = f"ExecutionStatus IN ({', '.join(map(quoted, names))})"
         # The open ones are read first, so that one which closes in between is not missed.
         self._open = self._source(_OPEN) if wanted - _NAMES.keys() else None
         self._sources = [*filter(None, [self._open]), *([self._source(ended)] if names else [])]
@@ -153,9 +154,9 @@ class Listing:
         return info if is_wanted else None
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
 def _moment(seconds: float) -> str:
-    return _quoted(datetime.fromtimestamp(seconds, UTC).isoformat())
+    return quoted(datetime.fromtimestamp(seconds, UTC).isoformat())

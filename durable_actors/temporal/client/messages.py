@@ -26,7 +26,7 @@ _ORDER_TIMEOUT = 2.0
 #: As many as an `Engine` lets an instance have unread.
 _MOST_AT_ONCE = 100_000
 #: How the server refuses a signal for a run that has had too many.
-_SIGNAL_LIMIT = "limit for signal events"
+SIGNAL_LIMIT = "limit for signal events"
 #: The server cannot say that an update has not ended, so it gets this long to say that it has.
 _LOOK = 0.5
 
@@ -117,7 +117,7 @@ class Messages:
         try:
             await self._chains.handle(run).signal(name, args=args)
         except RPCError as error:
-            if _SIGNAL_LIMIT in error.message:
+            if SIGNAL_LIMIT in error.message:
                 raise limits.too_many_signals(run.id) from None
             raise
 

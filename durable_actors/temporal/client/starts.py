@@ -50,7 +50,7 @@ class Starts:
         outcome: Callable[[Run], Awaitable[Outcome]],
     ) -> None:
         self._client, self._task_queue, self._registry = client, task_queue, registry
-        self._size, self._messages, self._outcome = size, messages, outcome
+        self._size, self._messages, self.outcome = size, messages, outcome
         self._chains = Chains(client)
 
     def check(self, workflow: str, version: int, arguments: bytes) -> int:
@@ -75,7 +75,7 @@ class Starts:
         if len(batch) > 1 and request.if_exists in ("same", "fail"):
             for first in range(0, len(batch), _CHECKS_AT_ONCE):
                 some = batch[first : first + _CHECKS_AT_ONCE]
-                await asyncio.gather(*(self._check_id(request, new) for new in some))
+                await asyncio.gather(*(self.check_id(request, new) for new in some))
         refs: list[Ref] = []
         homes = {new.workflow: new.home for new in batch if new.home}
         for new, version in zip(batch, versions, strict=True):
@@ -94,7 +94,7 @@ class Starts:
                 raise _partly_started(error, batch, len(refs)) from None
         return refs
 
-    async def _check_id(self, request: Start, new: NewInstance) -> None:
+    async def check_id(self, request: Start, new: NewInstance) -> None:
         with contextlib.suppress(errors.NotFound):
             await self._check_existing(request, new, await self._chains.run(new.id))
 
@@ -171,7 +171,7 @@ class Starts:
         return ref
 
     async def _replace(self, old: Run, new: NewInstance, carried: Carried) -> Ref | None:
-        status, view = (await self._outcome(old)).status, await stored_view(old)
+        status, view = (await self.outcome(old)).status, await stored_view(old)
         left: list[SignalReceived] = []
         if carried.signals and await self._hands_over(old, status, new):
             told = await leftovers.told(self._client, old)

@@ -143,11 +143,15 @@ def _cost(output: events.Output, view: int) -> Cost:
     match output:
         case events.ActivityScheduled() | events.ChildScheduled():
             return Cost(1, payloads.most_bytes(output.arguments) + _CALL_BYTES)
+        case events.WorkflowTold():
+            return Cost(1, len(output.arguments) + _CALL_BYTES)
+        case events.ActorsCalled():
+            return Cost(1, sum(len(call.arguments) for call in output.calls) + _CALL_BYTES)
         case events.SignalSent() | events.UpdateCompleted():
             return Cost(1, payloads.most_bytes(output.value) + _CALL_BYTES)
-        case events.Closed(ending="completed"):
+        case events.Closed(ending="completed", changes=None):
             return Cost(2, payloads.most_bytes(output.value) + view)
-        case events.Closed():  # it may hand over to another run
+        case events.Closed():  # it may hand over to another run, or report to its actor
             return Cost(2, payloads.MAX_PAYLOAD_BYTES + view)
         case events.TagsSet() | events.MemoSet():
             return Cost(1, view)

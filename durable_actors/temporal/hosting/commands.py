@@ -29,7 +29,7 @@ _NO_TIMEOUT = timedelta(days=3650)
 #: For deliveries that were lost. After a failure, the worker says whether and when to retry.
 _REDELIVERY = RetryPolicy(timedelta(seconds=0.1), 2, timedelta(seconds=10))
 #: The type of the SDK's error for a signal to a run that has had too many.
-_SIGNAL_LIMIT = "SignalCountLimitExceeded"
+SIGNAL_LIMIT = "SignalCountLimitExceeded"
 _ON_PARENT_CLOSE = {
     "cancel": workflow.ParentClosePolicy.REQUEST_CANCEL,
     "abandon": workflow.ParentClosePolicy.ABANDON,
@@ -45,9 +45,10 @@ class OpenCalls:
         deliver: Callable[[events.Input], None],
         on_queue: Callable[[str], None],
         homes: Mapping[str, str],
+        is_under_method: bool,
     ) -> None:
         self._run_id, self._lease, self._deliver = run_id, lease, deliver
-        self._on_queue, self._homes = on_queue, homes
+        self._on_queue, self._homes, self._is_under_method = on_queue, homes, is_under_method
         self._open: dict[int, tuple[events.Opening, Wait]] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._unheard: set[int] = set()
@@ -66,8 +67,6 @@ class OpenCalls:
             events.WaitEnded: self._end_wait,
             events.CancelCall: self._cancel,
             events.Listening: self._listening,
-            events.ActorsCalled: _refuse,
-            events.WorkflowTold: _refuse,
         }
 
     def waits(self) -> list[Wait]:
@@ -77,13 +76,17 @@ class OpenCalls:
         """How many of them Temporal will yet report on."""
         return len(self._tasks)
 
+    def child_id(self, call: int) -> str | None:
+        command, _ = self._open.get(call, (None, None))
+        return command.id if isinstance(command, events.ChildScheduled) else None
+
     def settle(self, call: int) -> events.Opening | None:
         """Forget a call, and return its command if it was still open."""
         self._tasks.pop(call, None)
         self._unheard.discard(call)
         return self._open.pop(call, (None, None))[0]
 
-    def _begin(
+    def begin(
         self, command: events.Opening, wait: Wait, body: Coroutine[Any, Any, events.Input] | None
     ) -> None:
         self._open[command.call] = command, wait
@@ -104,7 +107,7 @@ class OpenCalls:
         limits.check_activity(command.name, command.options)
         self._on_queue(command.options.queue)
         wait = Wait("activity", command.name, command.line)
-        self._begin(command, wait, self._run_activity(command))
+        self.begin(command, wait, self._run_activity(command))
 
     async def _run_activity(self, command: events.ActivityScheduled) -> events.Input:
         options = command.options
@@ -134,10 +137,12 @@ class OpenCalls:
     def _child(self, command: events.ChildScheduled) -> None:
         self.in_transit.add(command.call)
         wait = Wait("child", command.name, command.line, detail=command.id)
-        self._begin(command, wait, self._run_child(command))
+        self.begin(command, wait, self._run_child(command))
 
     async def _run_child(self, command: events.ChildScheduled) -> events.Input:
-        carried = Carried(InstanceView(version=command.version))
+        carried = Carried(
+            InstanceView(version=command.version), is_under_method=self._is_under_method
+        )
         carried.options = command.options if command.pinned else None
         try:
             child = await workflow.start_child_workflow(
@@ -163,7 +168,7 @@ class OpenCalls:
 
     def _send(self, command: events.SignalSent) -> None:
         self.in_transit.add(command.call)
-        self._begin(command, Wait("send", command.name, command.line), self._run_send(command))
+        self.begin(command, Wait("send", command.name, command.line), self._run_send(command))
 
     async def _run_send(self, command: events.SignalSent) -> events.Input:
         if command.target == workflow.info().workflow_id:  # Temporal refuses this
@@ -187,7 +192,7 @@ class OpenCalls:
             kind = "signal" if isinstance(command, events.ReceiveStarted) else "condition"
         deadline = None if length is None else datetime.fromtimestamp(now + length, UTC)
         wait = Wait(kind, getattr(command, "name", ""), command.line, deadline)
-        self._begin(command, wait, None if length is None else _sleep(command.call, length))
+        self.begin(command, wait, None if length is None else _sleep(command.call, length))
 
     def _end_wait(self, command: events.SignalTaken | events.WaitEnded | events.CancelCall) -> None:
         self._interrupt(command.call)
@@ -211,20 +216,13 @@ class OpenCalls:
         (self._unheard.discard if mark.active else self._unheard.add)(mark.call)
 
 
-def _refuse(command: events.ActorsCalled | events.WorkflowTold) -> None:
-    """It blocks the instance. An error in the workflow could set off its compensation."""
-    kind = command.kind if isinstance(command, events.ActorsCalled) else "tell"
-    what = f"the call of method {command.name!r}" if kind == "ask" else f"ctx.{kind}"
-    raise limits.unsupported(f"{what}, at {command.line},")
-
-
 async def _signal(command: events.SignalSent) -> None:
     try:
         target = workflow.get_external_workflow_handle(command.target)
         await target.signal(command.name, payloads.wrap(command.value))
     except exceptions.FailureError as error:
         # Runs from before the patch took this for a missing instance, and replay as they did.
-        is_full = getattr(error, "type", None) == _SIGNAL_LIMIT
+        is_full = getattr(error, "type", None) == SIGNAL_LIMIT
         if is_full and workflow.patched("durable_actors.signal_limit"):
             raise limits.too_many_signals(command.target) from None
         raise errors.NotFound(f"there is no open instance {command.target!r}") from None

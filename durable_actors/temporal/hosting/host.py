@@ -17,6 +17,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 from temporalio import exceptions, workflow
 from temporalio.common import RawValue
@@ -29,8 +30,10 @@ from durable_actors.model.info import Wait
 from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.requests import HandlerResult, rejection
 from durable_actors.model.settings import Settings
-from durable_actors.temporal import limits, payloads
+from durable_actors.temporal import limits, mail, payloads
+from durable_actors.temporal.contents import CarriedRows, HeldActor
 from durable_actors.temporal.hosting import inheritance
+from durable_actors.temporal.hosting.actor_calls import ActorCalls
 from durable_actors.temporal.hosting.budget import Budget
 from durable_actors.temporal.hosting.commands import MOMENT, OpenCalls
 from durable_actors.temporal.hosting.journal import ReadOriginals, Reserve, Surroundings
@@ -74,14 +77,30 @@ class Host:
         if not view.version:
             created.version = _pin_latest(registry, info.workflow_type)
         self._inbox: deque[events.Input | Closed] = deque()
+        held, rows = None, None
+        if carried.actor:
+            held = msgspec.msgpack.decode(carried.actor, type=HeldActor)
+            created.actor = held.contents.snapshot(held.address, held.state)
+            rows = CarriedRows(held.contents, settings.max_value_size)
+        is_under_method = held is not None or carried.is_under_method
         self._calls = OpenCalls(
-            run_id, settings.lease, self._deliver, services.on_queue, registry.homes
+            run_id,
+            settings.lease,
+            self._deliver,
+            services.on_queue,
+            registry.homes,
+            is_under_method,
         )
+        self._actors = ActorCalls(registry, run_id, self._calls, self._deliver, held)
         self._metadata = RunMetadata(carried)
-        self._budget = Budget(services.history_limit, self._metadata.most_bytes, self._calls.count)
+        self._budget = Budget(
+            services.history_limit,
+            self._metadata.most_bytes,
+            lambda: self._calls.count() + self._actors.count(),
+        )
         self._stepper = Stepper(
-            partial(Machine, registry, info.workflow_id, created, settings.max_value_size),
-            Surroundings(services.originals, self._budget, services.reserve),
+            partial(Machine, registry, info.workflow_id, created, settings.max_value_size, rows),
+            Surroundings(services.originals, self._budget, services.reserve, is_under_method),
         )
         home, carried.home = carried.home, ""
         self._clash = None
@@ -101,6 +120,7 @@ class Host:
         self._timeout: str | None = None
         self._routes: tuple[dict[type, Callable[[Any], None]], ...] = (
             self._calls.routes,
+            self._actors.routes,
             self._metadata.routes,
             {events.UpdateCompleted: self.updates.completed, events.Delivered: self._delivered},
         )
@@ -139,12 +159,19 @@ class Host:
         await self._until(pump.done)
         closed = pump.result()
         self._is_over = self.updates.is_over = True
-        await self._until(lambda: workflow.all_handlers_finished() and not self._calls.in_transit)
+        self._actors.end()
+        await self._until(lambda: self._is_quiet() and not self._calls.in_transit)
         for note in closed.notes:
             self._metadata.note(note)
         if successor := self._successor(self._overrule(closed)):
             await self._hand_over(*successor)
-        return self._close(self._overrule(closed))
+        closed = self._overrule(closed)
+        self._actors.report(closed, self._carried.attempt)
+        await self._until(self._is_quiet)
+        return self._close(closed)
+
+    def _is_quiet(self) -> bool:
+        return workflow.all_handlers_finished() and not self._actors.is_busy
 
     async def _keep(self) -> None:
         """The machine answers queries even after the close, so it lasts until the SDK evicts it."""
@@ -188,7 +215,7 @@ class Host:
             self._arm()
         while True:
             if not self._inbox:
-                await workflow.wait_condition(lambda: bool(self._inbox))
+                await workflow.wait_condition(self._has_input)
             event = self._inbox.popleft()
             if isinstance(event, Closed):
                 if not event.is_imposed:  # it was cancelled before it started
@@ -200,6 +227,10 @@ class Host:
             if self._admit(event) and (ending := await self._step(event)):
                 return ending
 
+    def _has_input(self) -> bool:
+        self._actors.check()
+        return bool(self._inbox)
+
     async def _step(self, event: events.Input) -> Closed | None:
         def objection() -> Declined | None:
             if not isinstance(event, UpdateAccepted):
@@ -208,6 +239,7 @@ class Host:
 
         self._budget.is_reserved = True
         stepped = await self._stepper.step(event, objection, self._next_signal)
+        await self._actors.after_marker()
         if isinstance(event, UpdateAccepted):
             self.updates.stepped(event.key, stepped.declined)
         self._calls.refusals |= stepped.refusals
@@ -217,8 +249,10 @@ class Host:
             self._budget.spend(cost)
             for output in outputs:
                 if isinstance(output, Closed):
+                    self._actors.check_changes(output)
                     return output
                 self._carry_out(output)
+        self._actors.on_awaited(stepped)
         self._budget.is_reserved = False
         return None
 
@@ -247,6 +281,7 @@ class Host:
             return self._stop(event)
         elif isinstance(event, events.Settlement | events.TimerFired):
             command = self._calls.settle(event.call)
+            self._actors.settle(event.call)
             if isinstance(command, events.ActivityScheduled | events.ChildScheduled):
                 self._carried.view.calls_done += 1
             return command is not None
@@ -268,6 +303,9 @@ class Host:
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
         if name == payloads.ARGUMENTS:
             self.updates.expect(arguments_of(args))
+            return
+        if name == mail.SIGNAL:
+            self._actors.on_mail(args)
             return
         if self._carried.parcels:
             self._early.append((name, args))
@@ -384,7 +422,7 @@ class Host:
     async def _finish(self, work: Coroutine[Any, Any, None]) -> None:
         """Await `work` so that a cancel of the run does not interrupt it."""
         task = asyncio.create_task(work)
-        await self._until(lambda: task.done() and workflow.all_handlers_finished())
+        await self._until(lambda: task.done() and self._is_quiet())
         task.result()
 
     def _close(self, closed: Closed) -> RawValue:

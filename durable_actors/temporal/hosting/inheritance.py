@@ -64,14 +64,25 @@ async def _call(function: Callable[..., Any], *args: object) -> RawValue:
 
 async def collect(carried: Carried, budget: Budget) -> None:
     """Put back in `carried` what was left for this run in parcels."""
-    listed, contents = parcels.listed(carried), {}
+    parcels.refill(carried, await fetch_all(parcels.listed(carried), budget))
+
+
+async def fetch_all(listed: list[Parcel], budget: Budget) -> dict[str, bytes]:
+    """Copy parcels into the run's history, end their workflows, and return their bytes by id."""
+    contents = {}
     for number, parcel in enumerate(listed, 1):
         contents[parcel.id] = (await _call(_fetch, payloads.write(parcel))).payload.data
         # Only a task that has ended has stored its markers, so the last one ends here too.
         if number % 2 == 0 or number == len(listed):
             await budget.next_task()
     await _call(_release, payloads.write(listed))
-    parcels.refill(carried, contents)
+    return contents
+
+
+async def leave(bundle: RawValue, number: int) -> list[Parcel]:
+    """Cut a bundle into parcels. `number` counts those that the run has left before."""
+    name = f"{workflow.info().run_id}.{number}"
+    return payloads.read(await _call(_store, name, bundle), list[Parcel])
 
 
 class Bequest:
@@ -98,8 +109,7 @@ class Bequest:
     async def store(self, budget: Budget) -> None:
         """Move all that it has now to parcels."""
         carried = self.carried
-        name = f"{workflow.info().run_id}.{len(carried.parcels)}"
-        bundle = payloads.read(await _call(_store, name, payloads.pack(carried)), list[Parcel])
+        bundle = await leave(payloads.pack(carried), len(carried.parcels))
         self._stored += len(carried.signals)
         self._stored_keys |= carried.keys.signals
         self.carried = replace(parcels.emptied(carried), parcels=[*carried.parcels, bundle])

@@ -27,7 +27,7 @@ from temporalio.common import RawValue
 
 from durable_actors.model import events
 from durable_actors.model.events import Closed, Entry, Input, Output, Published
-from durable_actors.temporal import limits, payloads
+from durable_actors.temporal import limits, mail, payloads
 from durable_actors.temporal.headroom import SMALL_RESULT_BYTES, Addition
 from durable_actors.temporal.hosting.budget import EVENT_BYTES, Budget, Cost, total
 from durable_actors.temporal.payloads import DIGEST, Declined, digest
@@ -81,6 +81,8 @@ class _Marker(msgspec.Struct, omit_defaults=True):
     shares: list[tuple[int, Cost]] = []
     #: What each send that is refused would have exceeded, by its call.
     refusals: dict[int, str] = {}
+    #: The asks and children that the run has begun to await, if an actor may be waiting for it.
+    awaited: list[int] = []
     #: In place of all the above: how many parts of a marker follow, or one of those parts.
     parts: int = 0
     part: bytes = b""
@@ -93,6 +95,7 @@ class Stepped(NamedTuple):
     shares: Sequence[tuple[list[Output], Cost]] = ()
     refusals: dict[int, str] = {}  # noqa: RUF012
     declined: Declined | None = None
+    awaited: Sequence[int] = ()
 
 
 class Surroundings(NamedTuple):
@@ -101,6 +104,8 @@ class Surroundings(NamedTuple):
     originals: ReadOriginals
     budget: Budget
     reserve: Reserve
+    #: It runs an async method, or descends from a run that does.
+    is_under_method: bool
 
 
 @activity.defn(name="durable_actors.record")
@@ -122,7 +127,8 @@ async def keep(value: RawValue) -> RawValue:
 class Journal:
     def __init__(self, machine: Machine, surroundings: Surroundings) -> None:
         self._machine = machine
-        self._read_originals, self._budget, self._reserve = surroundings
+        self._read_originals, self._budget, self._reserve, self._is_under_method = surroundings
+        self._awaited: set[int] = set()
         self._originals: dict[bytes, bytes] | None = None
         #: The step that is being replayed. Replay is handed one at a time, and ends at None.
         self._step: Step | None = None
@@ -136,6 +142,7 @@ class Journal:
             if (marker := await self._read()).declined:
                 return Stepped(declined=marker.declined)
             if marker.version:
+                self._awaited.update(marker.awaited)
                 for _ in range(marker.unread):
                     self._step_again(self._replay, event, _Marker(marker.version, marker.wall))
                     signal = following()
@@ -154,6 +161,10 @@ class Journal:
             marker.unread += 1
             outputs = self._machine.step(signal, marker.wall)
         self._fill(marker, outputs)
+        if self._is_under_method:
+            awaited = self._machine.awaited(has_waiter=True).get(0, [])
+            marker.awaited = [call for call in awaited if call not in self._awaited]
+            self._awaited.update(marker.awaited)
         await self._write(marker, outputs := _in_order(outputs))
         return _stepped(marker, outputs)
 
@@ -199,13 +210,19 @@ class Journal:
             result = Addition(parent.workflow_id, size, limits.FOR_RESULTS, parent.run_id)
             if size > SMALL_RESULT_BYTES and (excess := self._reserve([result])[0]):
                 raise Drift(str(limits.no_room(parent.workflow_id, "its result", excess)))
-        sends = [e for e in outputs if isinstance(e, events.SignalSent) and self._is_sent(e)]
-        additions = [
-            Addition(each.target, payloads.most_bytes(each.value), limits.FOR_MESSAGES)
-            for each in sends
-        ]
-        answers = zip(sends, self._reserve(additions) if sends else (), strict=True)
-        return {send.call: excess for send, excess in answers if excess}
+        sends: dict[int, Addition] = {}
+        for each in outputs:
+            if isinstance(each, events.SignalSent) and self._is_sent(each):
+                target, size = each.target, payloads.most_bytes(each.value)
+            elif isinstance(each, events.ActorsCalled):
+                call = each.calls[0]
+                target = mail.entity_id((call.actor, call.id))
+                size = len(call.arguments) + mail.ITEM_BYTES
+            else:
+                continue
+            sends[each.call] = Addition(target, size, limits.FOR_MESSAGES)
+        answers = zip(sends, self._reserve([*sends.values()]) if sends else (), strict=True)
+        return {call: excess for call, excess in answers if excess}
 
     def _fill(self, marker: _Marker, outputs: list[Output]) -> None:
         lists: dict[type, list[Any]] = {
@@ -292,4 +309,4 @@ def _stepped(marker: _Marker, outputs: list[Output]) -> Stepped:
         shares.append((outputs[start : start + count], cost))
         start += count
     shares.append((outputs[start:] + closing, last_cost))
-    return Stepped(shares, marker.refusals, marker.declined)
+    return Stepped(shares, marker.refusals, marker.declined, marker.awaited)

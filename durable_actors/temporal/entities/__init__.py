@@ -1,0 +1,1 @@
+"""Actors, as entity workflows."""
