@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -37,11 +36,17 @@ def _freeze(value: Any) -> Any:
     return frozenset(value) if kind is set else value
 
 
+def needs_annotation(cls: type) -> bool:
+    """Whether it is a dataclass, an enum, a named tuple or a model."""
+    marks = ("__dataclass_fields__", "__pydantic_fields_set__", "_field_defaults")
+    return issubclass(cls, Enum) or any(hasattr(cls, mark) for mark in marks)
+
+
 class Plain(Shape):
     """Any built-in value. `advice` is given for one that would need an annotation."""
 
     name = "Any"
-    direct = ATOMS
+    direct, leaves = ATOMS, LEAF_TYPES
 
     def __init__(self, advice: str = "Annotate it with its class") -> None:
         self._advice = advice
@@ -52,9 +57,8 @@ class Plain(Shape):
         self._containers |= {list: sequence, tuple: sequence, set: members, frozenset: members}
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
-        kind = type(value)
-        if kind in self._containers:
-            return self._containers[kind].dump(value, depth, walk)
+        if container := self._containers.get(kind := type(value)):
+            return container.dump(value, depth, walk)
         if kind in BUILT_IN:
             return value if kind in ATOMS else leaves.dump_leaf(value)
         if kind is FrozenDict:
@@ -63,8 +67,7 @@ class Plain(Shape):
 
     def dump_other(self, value: Any, depth: int, walk: Walk) -> Any:
         kind = type(value)
-        is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "__pydantic_fields_set__")
-        if is_record or issubclass(kind, Enum) or hasattr(kind, "_field_defaults"):
+        if needs_annotation(kind):
             raise Misfit(f"found {kind.__name__}, with no annotation to rebuild it", self._advice)
         if bases := [base for base in kind.__mro__ if base in BUILT_IN]:
             raise wrong_type(value, bases, self.name)
@@ -129,10 +132,10 @@ class InstanceOf(Shape):
         self.name = type_name(cls)
         self._classes = (cls, *_PROMOTED.get(cls, ()))
         self._kinds = frozenset(kind for kind in BUILT_IN if issubclass(kind, self._classes))
-        self.direct, self._leaves = self._kinds & ATOMS, self._kinds & LEAF_TYPES
+        self.direct, self.leaves = self._kinds & ATOMS, self._kinds & LEAF_TYPES
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
-        if type(value) in self._leaves:
+        if type(value) in self.leaves:
             return leaves.dump_leaf(value)
         if type(value) in self._kinds:
             return ANY.dump(value, depth, walk)
@@ -147,7 +150,7 @@ class InstanceOf(Shape):
             return ANY.load(tree, depth, walk)
         if walk.is_raw and float in self._kinds and type(tree) is Ext and tree.code == wire.DECIMAL:
             return float(value)  # it was read exactly for the sake of another member of a union
-        if walk.reads_json and self._leaves and type(tree) in (str, int, float):
+        if walk.reads_json and self.leaves and type(tree) in (str, int, float):
             with contextlib.suppress(TypeError, ValueError):
                 return leaves.from_json(self._classes[0], tree)
         return self.load_other(tree, depth, walk)
