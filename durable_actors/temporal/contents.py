@@ -77,7 +77,9 @@ class Contents(msgspec.Struct, omit_defaults=True):
                 self.state = base if self.state is None else self.state
 
     def check_room(self, address: Address, changes: Changes, base: State) -> None:
-        """Raise if they would grow beyond the limit."""
+        """Raise if the changes would take them beyond a limit."""
+        for alarm in filter(None, (changes.alarms or {}).values()):
+            mail.check_value(alarm.call.arguments, f"the call of {alarm.call.name!r}")
         before = msgspec.msgpack.encode(self)
         after = msgspec.msgpack.decode(before, type=Contents)
         after.apply(changes, base, "", 0.0)

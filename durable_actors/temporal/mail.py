@@ -224,8 +224,8 @@ def refusal(error: errors.DurableError) -> Outcome:
 def check_value(data: bytes, what: str) -> None:
     if len(data) > MAX_MESSAGE_BYTES:
         raise errors.BadValue(
-            f"{what} takes {len(data):,} bytes, and on Temporal an actor's messages and results "
-            f"have at most {MAX_MESSAGE_BYTES:,}; keep the data elsewhere and pass a reference"
+            f"{what} takes {len(data):,} bytes, and on Temporal a message, result or stream item "
+            f"has at most {MAX_MESSAGE_BYTES:,}; keep the data elsewhere and pass a reference"
         )
 
 

@@ -250,6 +250,7 @@ class Entity:
         held = HeldActor(self._address, state, replace(actor.stored.contents, state=None))
         carried = Carried(view, options=launch.options, actor=msgspec.msgpack.encode(held))
         arguments = payloads.wrap(launch.arguments or message.call.arguments)
+        self._budget.spend(Cost(1, payloads.size(arguments) + len(carried.actor)))
         try:
             child = await workflow.start_child_workflow(
                 name,
@@ -320,6 +321,7 @@ class Entity:
             bundle = payloads.pack(_Bundle(stored, list(self._mailbox)[count:]))
             self._budget.check_bequest(total := total + payloads.size(bundle))
             if payloads.size(bundle) <= _INPUT_BYTES:
+                self._budget.spend(Cost(1, payloads.size(bundle)))
                 return replace(successor, rest=bundle.payload.data)
             stored, count = None, len(self._mailbox)
             successor.parcels.append(await inheritance.leave(bundle, len(successor.parcels)))

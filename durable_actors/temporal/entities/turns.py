@@ -143,7 +143,7 @@ class Turns:
         try:
             if turn.fitted is not None:
                 contents.check_room(message.address, Changes(turn.fitted), {})
-        except errors.Refused as error:
+        except errors.DurableError as error:
             return Turn(reason=str(error))
         if not method.is_async:
             return self._run(asked, turn, method, arguments, fitted, on_begin)
@@ -175,6 +175,10 @@ class Turns:
         try:
             turn.told = _messages_of(done, message.id)
             mail.check_value(done.results[0], method.result_label)
+            for told in turn.told:
+                mail.check_value(told.call.arguments, f"the call of {told.call.method!r}")
+            for item in turn.published:
+                mail.check_value(item.value, f"the value for stream {item.stream!r}")
             if turn.changes is not None:
                 contents.check_room(message.address, turn.changes, fitted)
             check_effects(turn, str(method))
@@ -210,7 +214,6 @@ def _messages_of(done: Transaction, cause: str) -> list[Message]:
     for number, told in enumerate(done.told):
         seed = ids.derive(cause, "message", number)
         if isinstance(told, MethodTold):
-            mail.check_value(told.call.arguments, f"the call of {told.call.name!r}")
             messages.append(Message(told.call, seed.hex(), delay=told.delay))
             continue
         call = MethodCall("", told.id or ids.seeded_run(seed), told.name, told.arguments)

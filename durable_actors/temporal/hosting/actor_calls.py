@@ -66,9 +66,7 @@ class ActorCalls:
             events.CancelCall: lambda event: self._awaited.discard(event.call),
         }
         if held is not None:
-            self.routes[events.Published] = lambda event: self._tell_own(
-                mail.Publication(event.stream, event.value)
-            )
+            self.routes[events.Published] = self._publish
 
     @property
     def is_busy(self) -> bool:
@@ -92,6 +90,11 @@ class ActorCalls:
     def _tell_own(self, item: Item) -> None:
         assert self._held is not None
         self._add(mail.entity_id(self._held.address), item)
+
+    def _publish(self, event: events.Published) -> None:
+        """What this raises blocks the method."""
+        mail.check_value(event.value, f"the value for stream {event.stream!r}")
+        self._tell_own(mail.Publication(event.stream, event.value))
 
     # Asks and tells.
 
@@ -121,8 +124,7 @@ class ActorCalls:
         if message.is_ask:
             self._asks[command.call] = message
         try:
-            if message.call.actor:
-                mail.check_value(message.call.arguments, f"the call of {message.call.name!r}")
+            mail.check_value(message.call.arguments, f"the call of {wait.name!r}")
             if excess := self._calls.refusals.pop(command.call, ""):
                 raise mail.full(message.address, excess)
         except errors.DurableError as error:

@@ -1,5 +1,9 @@
 """Actors as entity workflows: what is refused, and what only a cluster can meet."""
 
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
 import pytest
 
 from durable_actors import (
@@ -12,6 +16,7 @@ from durable_actors import (
     Refused,
     StreamTrimmed,
     Table,
+    Unreachable,
     method,
     workflow,
 )
@@ -56,7 +61,18 @@ class Bin(Actor):
     @method
     def take(self, ctx: Context, number: int, data: bytes) -> None:
         self.taken.append(number)
-        ctx.publish("data", data)
+        if number < 3:
+            ctx.publish("data", data)
+
+    @method
+    def hoard(self, ctx: Context, how: str) -> None:
+        data = bytes(500_001)
+        if how == "alarm":
+            ctx.set_alarm("big", self.spoil(data), 0)
+        elif how == "tell":
+            ctx.tell(self.spoil(data))
+        else:
+            ctx.publish("data", data)
 
     @method
     def spoil(self, ctx: Context, data: bytes) -> None:
@@ -89,7 +105,7 @@ def test_what_only_one_process_can_do_is_refused_by_name(host, ann):
 
 
 def test_an_entity_continues_as_new_and_loses_nothing(host, ann):
-    engine = host.open(Ledger, transfer, history_events=200)
+    engine = host.open(Ledger, transfer, history_events=400)
     assert ask(engine, ann.deposit(50), "first") == 50
     engine.tell_many([ann.deposit(-99), ann.remind("bell", "rang", 3600), ann.pay_out(1)])
     engine.tell(ann.note("much later"), delay=3600)
@@ -112,7 +128,7 @@ def test_an_entity_continues_as_new_and_loses_nothing(host, ann):
 
 def test_a_backlog_that_fits_in_no_input_waits_for_a_worker(host):
     bin = Bin.at(host.id("bin"))
-    with host.make((), history_bytes=8 * 1024 * 1024) as client:
+    with host.make((), history_bytes=6 * 1024 * 1024) as client:
         count = 0
         with pytest.raises(Refused, match="would take the run of actor Bin"):
             while True:
@@ -121,7 +137,7 @@ def test_a_backlog_that_fits_in_no_input_waits_for_a_worker(host):
     assert count > 10
     engine = host.open(Bin)
     info_once(engine, bin, lambda info: info.state["taken"] == [*range(count)])
-    with pytest.raises(StreamTrimmed, match=f"from the offset {count - 2}"):
+    with pytest.raises(StreamTrimmed, match="from the offset 1"):
         next(engine.actor(bin).stream("data"))
 
 
@@ -140,8 +156,9 @@ def test_what_is_too_large_is_refused_and_changes_nothing(host):
         engine.tell(bin.take(0, bytes(500_001)))
     with pytest.raises(BadValue, match="send fewer at a time"):
         engine.tell_many([bin.take(0, bytes(450_000))] * 5)
-    with pytest.raises(ActorFailed, match="at most 500,000"):
-        ask(engine, bin.put(1, 500_001))
+    for call in (bin.put(1, 500_001), *map(bin.hoard, ("alarm", "tell", "publish"))):
+        with pytest.raises(ActorFailed, match="at most 500,000"):
+            ask(engine, call)
     assert engine.start(sender()).result(PATIENCE) == 400_000
     ask(engine, bin.put(900_000))
     with pytest.raises(ActorFailed, match="at most 1,000,000"):
@@ -179,6 +196,35 @@ def test_keys_go_only_when_they_are_many_and_old(host, monkeypatch):
     assert engine.actor(bin).redrive() == 2
     assert [ask(engine, bin.put(1), key) for key in "cb"] == [b"", bytes(1_000)]
     assert engine.actor(bin).info().rows == {"rows": 4}
+
+
+def test_a_tell_that_no_client_could_check_is_kept(host, ann, monkeypatch):
+    typo = Actor.named("Leger").at(ann.id)
+    with host.client() as client:
+        client.tell_many([Actor.named("Ledger").at(ann.id).depost(1), typo.deposit(1)])
+        with monkeypatch.context() as patch, pytest.raises(Unreachable, match="no worker answered"):
+            patch.setattr("durable_actors.temporal.client.entities._QUERY_TIMEOUT", timedelta(0, 1))
+            client.actor(ann).info()
+        host.open(Ledger)
+        assert "no method 'depost'" in failed(client, ann)[0].failure.message
+        info = info_once(client, typo, lambda info: info.status == "blocked")
+        assert ("'Leger' is not registered" in info.reason, info.inbox) == (True, 1)
+
+
+def test_a_stuck_method_fails_alone(host, ann, gate, monkeypatch):
+    class Stuck(Ledger, name="Stuck"):
+        @method
+        def wait(self, ctx: Context) -> None:
+            self.balance += 1
+            gate.wait()
+
+    monkeypatch.setattr(
+        "durable_actors.temporal.connection.replace", partial(replace, step_limit=1)
+    )
+    engine, stuck = host.open(Stuck), Stuck.at(ann.id)
+    with pytest.raises(ActorFailed, match="ran for 1 s"):
+        ask(engine, stuck.wait())
+    assert ask(engine, stuck.deposit(5)) == 5
 
 
 def test_an_entity_that_keeps_nothing_ends_and_begins_again(host, ann, monkeypatch):
