@@ -171,7 +171,8 @@ class ActorCheck:
     def _try_state(self, known: ActorType, stored: StoredActor) -> None:
         assert stored.state is not None
         self._stored.check_plain(stored.state)
-        known.fit(stored.state, stored.record.version, stored.record.lengths or {})
+        record = stored.record
+        known.fit(stored.state, record.version, record.lengths or {}, record.retired)
 
     def _try_call(self, call: MethodCall, is_atomic: bool = False) -> None:
         method = self._registry.method(call)
