@@ -21,7 +21,7 @@ from durable_actors.temporal.client.chains import CLOSED, Chains, Stage
 from durable_actors.temporal.client.entities import Entities, NoWorker
 from durable_actors.temporal.client.starts import Starts
 from durable_actors.temporal.headroom import Addition, Headroom
-from durable_actors.temporal.mail import Message, MethodEnded
+from durable_actors.temporal.mail import Message, MethodReport
 
 
 class Couriers:
@@ -80,7 +80,7 @@ class Couriers:
                 reason = (await self._starts.outcome(run)).reason
                 return payloads.pack([mail.terminated(instance_id, reason)])
         lost = errors.NotFound(f"instance {instance_id!r} is gone, and has left no outcome")
-        return payloads.pack([MethodEnded(instance_id, failure=Failure.of(lost))])
+        return payloads.pack([MethodReport(instance_id, failure=Failure.of(lost))])
 
     @activity.defn(name=mail.TRACE)
     async def _trace(self, given: RawValue) -> RawValue:
@@ -88,7 +88,7 @@ class Couriers:
         try:
             return payloads.pack(await self._entities.progress(address, message_id, False))
         except (NoWorker, errors.Blocked):
-            return payloads.pack(mail.Progress(is_pending=True))
+            return payloads.pack(mail.MessageProgress(is_pending=True))
 
 
 def _start_of(message: Message) -> Start:

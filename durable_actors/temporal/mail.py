@@ -1,8 +1,8 @@
 """What clients, runs and actors send each other, and what they ask of an actor.
 
 An actor is an *entity workflow*: one that has the actor's name as its id, and continues as new for
-as long as it keeps anything. All that is sent to one, or that one sends, is an item in a `Batch`,
-which travels as one signal.
+as long as it keeps anything. All that is sent to one, or that one sends, is an item in a
+`MailBatch`, which travels as one signal.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class _Item(_Record, tag=True):
     pass
 
 
-class Caller(_Record):
+class Asker(_Record):
     """The call of a run that waits for a message's outcome."""
 
     instance_id: str
@@ -58,7 +58,7 @@ class Message(_Item):
     id: str
     is_ask: bool = False
     key: str | None = None
-    caller: Caller | None = None
+    caller: Asker | None = None
     delay: float = 0.0
     #: The module and digest of the method that a client called, if that is known.
     home: str = ""
@@ -78,7 +78,7 @@ class Message(_Item):
         return entity_id(self.address) if self.call.actor else self.call.id
 
 
-class Outcome(_Record):
+class MethodOutcome(_Record):
     value: bytes = b""
     failure: Failure | None = None
     attempts: int = 1
@@ -93,7 +93,7 @@ class Answer(_Item):
 
     call: int
     message_id: str
-    outcome: Outcome
+    outcome: MethodOutcome
     #: One that has failed, for its actor to keep if the run has closed. It is not sent.
     message: Message | None = None
 
@@ -102,7 +102,7 @@ class Unheard(_Item):
     """An ask has failed, and its run has ended, so its actor is to keep it."""
 
     message: Message
-    outcome: Outcome
+    outcome: MethodOutcome
 
 
 class Undelivered(_Item):
@@ -112,7 +112,7 @@ class Undelivered(_Item):
     failure: Failure
 
 
-class MethodEnded(_Item):
+class MethodReport(_Item):
     instance_id: str
     changes: Changes | None = None
     failure: Failure | None = None
@@ -129,7 +129,7 @@ class Publication(_Item):
     value: bytes
 
 
-class Probe(_Item):
+class CycleProbe(_Item):
     """It follows waits from run to run. One that comes back to its first run has found a cycle."""
 
     #: The id and the name of each run that it has passed.
@@ -161,15 +161,15 @@ Item = (
     | Answer
     | Unheard
     | Undelivered
-    | MethodEnded
+    | MethodReport
     | Publication
-    | Probe
+    | CycleProbe
     | Withdrawal
     | Order
 )
 
 
-class Batch(_Record):
+class MailBatch(_Record):
     #: Temporal drops a repeated signal only within one run, so an entity does that by this id.
     id: str
     items: list[Item]
@@ -185,17 +185,17 @@ class EntityInput(_Record):
     rest: bytes = b""
 
 
-class Progress(_Record):
+class MessageProgress(_Record):
     """How far a message has come. With nothing, the actor does not know of it."""
 
-    outcome: Outcome | None = None
+    outcome: MethodOutcome | None = None
     is_pending: bool = False
     #: Why the actor is blocked, and the instance that holds it.
     reason: str = ""
     running: str | None = None
 
 
-class Reply(_Record):
+class QueryReply(_Record):
     """The answer to a query. With nothing, the entity is to be asked again."""
 
     value: bytes = b""
@@ -217,8 +217,8 @@ def size_of(record: object) -> int:
     return len(msgspec.msgpack.encode(record))
 
 
-def refusal(error: errors.DurableError) -> Outcome:
-    return Outcome(failure=Failure.of(error), is_refusal=True)
+def refusal(error: errors.DurableError) -> MethodOutcome:
+    return MethodOutcome(failure=Failure.of(error), is_refusal=True)
 
 
 def check_value(data: bytes, what: str) -> None:
@@ -244,6 +244,6 @@ def full(address: Address, excess: str = "") -> errors.Refused:
     )
 
 
-def terminated(instance_id: str, reason: str) -> MethodEnded:
+def terminated(instance_id: str, reason: str) -> MethodReport:
     error = errors.WorkflowTerminated(f"the method was terminated{reason and ': '}{reason}")
-    return MethodEnded(instance_id, failure=Failure.of(error), is_stopped=True)
+    return MethodReport(instance_id, failure=Failure.of(error), is_stopped=True)

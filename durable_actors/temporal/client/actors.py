@@ -29,7 +29,7 @@ from durable_actors.temporal.client.entities import Entities, NoEntity, NoWorker
 from durable_actors.temporal.client.listing import quoted
 from durable_actors.temporal.contents import checked
 from durable_actors.temporal.headroom import Addition, Headroom
-from durable_actors.temporal.mail import Item, Message, Outcome
+from durable_actors.temporal.mail import Item, Message, MethodOutcome
 from durable_actors.workflow.registry import Registry
 
 T = TypeVar("T")
@@ -169,7 +169,9 @@ class TemporalActors:
         message.is_ask = message.is_readonly = True
         while True:
             try:
-                outcome = await self._entities.query(message.address, mail.READ, message, Outcome)
+                outcome = await self._entities.query(
+                    message.address, mail.READ, message, MethodOutcome
+                )
                 return _result_of(outcome)
             except NoEntity:  # only a worker is sure to have the class
                 await self._entities.open(message.address)
@@ -252,7 +254,9 @@ class TemporalActors:
         """Nothing is sent unless a worker is there to carry it out."""
         order = mail.Order(uuid.uuid4().hex, kind, number)
         try:
-            await self._entities.query(address, mail.PROGRESS, (order.id, False), mail.Progress)
+            await self._entities.query(
+                address, mail.PROGRESS, (order.id, False), mail.MessageProgress
+            )
         except NoWorker as error:
             raise errors.Unreachable(str(error)) from None
         async with self._in_order([address]):
@@ -299,7 +303,7 @@ def _pauses() -> Iterator[float]:
         pause = min(1.5 * pause, _LONGEST_PAUSE)
 
 
-def _result_of(outcome: Outcome) -> MethodResult:
+def _result_of(outcome: MethodOutcome) -> MethodResult:
     if (failure := outcome.failure) is not None and outcome.is_refusal:
         raise errors.BY_NAME.get(failure.type, errors.Refused)(failure.message)
     return MethodResult(outcome.value, failure)

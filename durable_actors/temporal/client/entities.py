@@ -17,7 +17,7 @@ from durable_actors.model.actors.changes import Address, actor_label
 from durable_actors.temporal import mail, payloads
 from durable_actors.temporal.client.chains import POLL, Stage, is_task_failing
 from durable_actors.temporal.client.messages import SIGNAL_LIMIT
-from durable_actors.temporal.mail import Batch, Item, Progress, Reply
+from durable_actors.temporal.mail import Item, MailBatch, MessageProgress, QueryReply
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Entities:
         """Start its workflow unless that is open, and in the same call send it `items`."""
         signal: dict[str, Any] = {}
         if items:
-            batch = payloads.pack(Batch(uuid.uuid4().hex, items))
+            batch = payloads.pack(MailBatch(uuid.uuid4().hex, items))
             signal = {"start_signal": mail.SIGNAL, "start_signal_args": [batch]}
         while True:
             try:
@@ -62,14 +62,14 @@ class Entities:
             await asyncio.sleep(POLL)
 
     async def query(self, address: Address, name: str, given: object, kind: type[T]) -> T:
-        reply = Reply()
+        reply = QueryReply()
         while not (reply := await self._query(address, name, given, reply.ticket)).value:
             if (rejected := reply.rejected) is not None:
                 raise errors.BY_NAME.get(rejected.error, errors.Refused)(rejected.message)
             await asyncio.sleep(0 if reply.ticket else POLL / 2)
         return msgspec.msgpack.decode(reply.value, type=kind)
 
-    async def _query(self, address: Address, name: str, given: object, ticket: str) -> Reply:
+    async def _query(self, address: Address, name: str, given: object, ticket: str) -> QueryReply:
         try:
             answer = await self._client.get_workflow_handle(mail.entity_id(address)).query(
                 name,
@@ -80,7 +80,7 @@ class Entities:
             )
         except sdk.WorkflowQueryRejectedError as error:
             if error.status is Stage.CONTINUED_AS_NEW:
-                return Reply()
+                return QueryReply()
             raise NoEntity from None
         except sdk.WorkflowQueryFailedError as error:
             raise errors.Blocked(f"{actor_label(address)} is blocked: {error}") from None
@@ -98,15 +98,15 @@ class Entities:
                     f"on the task queue {self._task_queue!r}"
                 ) from None
             raise
-        return payloads.unpack(answer, Reply)
+        return payloads.unpack(answer, QueryReply)
 
-    async def progress(self, address: Address, key: str, is_users: bool) -> Progress:
+    async def progress(self, address: Address, key: str, is_users: bool) -> MessageProgress:
         """That of a message which has arrived. One that the actor has lost has a refusal."""
         for pause in (POLL, 10 * POLL, 0):  # a query may overtake a signal
             try:
-                found = await self.query(address, mail.PROGRESS, (key, is_users), Progress)
+                found = await self.query(address, mail.PROGRESS, (key, is_users), MessageProgress)
             except NoEntity:
-                found = Progress()
+                found = MessageProgress()
             if found.outcome is not None or found.is_pending:
                 return found
             await asyncio.sleep(pause)
@@ -114,4 +114,4 @@ class Entities:
             f"{actor_label(address)} no longer knows of the message, which may have taken effect: "
             "its workflow was terminated, or the outcome was not fetched in time"
         )
-        return Progress(mail.refusal(lost))
+        return MessageProgress(mail.refusal(lost))

@@ -22,7 +22,7 @@ from durable_actors.temporal.entities import outcomes
 from durable_actors.temporal.entities.outcomes import Kept, Outcomes
 from durable_actors.temporal.entities.turns import Turn
 from durable_actors.temporal.hosting.post import Outgoing
-from durable_actors.temporal.mail import Item, Message, Outcome, Publication
+from durable_actors.temporal.mail import Item, Message, MethodOutcome, Publication
 
 #: Beyond this, the oldest items of its longest stream go.
 STREAM_BYTES = 1024 * 1024
@@ -33,9 +33,9 @@ _MOST_PROBES = 1_000
 _ITEM_BYTES = 5
 
 
-class Failed(msgspec.Struct, omit_defaults=True):
+class KeptFailure(msgspec.Struct, omit_defaults=True):
     message: Message
-    outcome: Outcome
+    outcome: MethodOutcome
     wall: float
     #: It was never taken: its receiver has refused it, or there was no room for its key.
     is_untaken: bool = False
@@ -50,7 +50,7 @@ class Running(msgspec.Struct):
     probes: int = 0
 
 
-class Stream(msgspec.Struct):
+class KeptStream(msgspec.Struct):
     #: The offset of the first value.
     first: int = 0
     values: list[bytes] = []
@@ -61,13 +61,13 @@ class Stored(msgspec.Struct, omit_defaults=True):
     """It goes from each run to the next. Add fields only with a default."""
 
     contents: Contents = msgspec.field(default_factory=Contents)
-    streams: dict[str, Stream] = {}
+    streams: dict[str, KeptStream] = {}
     #: By their ids, in order. The read-only calls of runs wait for nothing else.
     inbox: dict[str, Message] = {}
     reads: dict[str, Message] = {}
     #: A heap.
     delayed: list[Timed] = []
-    failed: dict[int, Failed] = {}
+    failed: dict[int, KeptFailure] = {}
     #: The last number that a delayed or failed message was given.
     serial: int = 0
     running: Running | None = None
@@ -81,7 +81,7 @@ class Stored(msgspec.Struct, omit_defaults=True):
     active_at: float = 0.0
 
 
-class StoredActor:
+class CarriedActor:
     def __init__(
         self,
         address: Address,
@@ -122,7 +122,7 @@ class StoredActor:
 
     # Mail.
 
-    def take(self, batch: mail.Batch) -> None:
+    def take(self, batch: mail.MailBatch) -> None:
         """What it has sent itself has no id."""
         if batch.id in self.stored.batches:
             return
@@ -136,25 +136,27 @@ class StoredActor:
         match item:
             case Message():
                 self._accept(item)
-            case mail.MethodEnded():
+            case mail.MethodReport():
                 self._end_method(item)
             case Publication() if stored.running is not None:
                 self._publish(item, stored.running.state)
             case mail.Unheard() if not self._has_failed(item.message, item.outcome):
-                self._keep(Failed(item.message, item.outcome, self.now))
+                self._keep(KeptFailure(item.message, item.outcome, self.now))
             case mail.Undelivered(item=Message() as message):
-                self._keep(Failed(message, Outcome(failure=item.failure), self.now, True))
+                self._keep(
+                    KeptFailure(message, MethodOutcome(failure=item.failure), self.now, True)
+                )
             case mail.Undelivered(item=mail.Answer() as answer):  # its run will look for it
                 self.outcomes.put_answer(answer.message_id, Kept(self.now, answer.outcome))
-            case mail.Probe():
+            case mail.CycleProbe():
                 self._pass_on(item)
             case mail.Withdrawal() if item.message_id in stored.inbox:
-                refusal = Outcome(failure=item.failure, is_refusal=True)
+                refusal = MethodOutcome(failure=item.failure, is_refusal=True)
                 self.conclude(stored.inbox.pop(item.message_id), refusal)
             case mail.Order():
                 self._obey(item)
 
-    def _has_failed(self, message: Message, outcome: Outcome) -> bool:
+    def _has_failed(self, message: Message, outcome: MethodOutcome) -> bool:
         """Only a method that owes undos is kept before its caller is known to have gone."""
         kept = self.stored.failed.values() if outcome.instance_id else ()
         return any(each.message.id == message.id for each in kept)
@@ -182,9 +184,9 @@ class StoredActor:
         if message.is_ask:
             self.conclude(message, mail.refusal(error))
         else:
-            self._keep(Failed(message, mail.refusal(error), self.now, is_untaken=True))
+            self._keep(KeptFailure(message, mail.refusal(error), self.now, is_untaken=True))
 
-    def _pass_on(self, probe: mail.Probe) -> None:
+    def _pass_on(self, probe: mail.CycleProbe) -> None:
         """The message waits for the running method, if that is its own or if it is in the inbox."""
         running = self.stored.running
         if running is None or running.probes >= _MOST_PROBES:
@@ -253,19 +255,19 @@ class StoredActor:
             self._send(Outgoing(told.target, told))
         self.conclude(message, turn.outcome)
 
-    def _end_method(self, ended: mail.MethodEnded) -> None:
+    def _end_method(self, ended: mail.MethodReport) -> None:
         stored, running = self.stored, self.stored.running
         if running is None or running.instance_id != ended.instance_id:
             return
         stored.running, stored.active_at, message = None, self.now, running.message
-        outcome = Outcome(b"", ended.failure, ended.attempts, instance_id=ended.instance_id)
+        outcome = MethodOutcome(b"", ended.failure, ended.attempts, instance_id=ended.instance_id)
         if ended.changes is not None:
             self._apply(ended.changes, running.state, message.id)
-            outcome = Outcome(ended.changes.result)
+            outcome = MethodOutcome(ended.changes.result)
         self._answer(message, outcome)
         is_unheard = ended.failure is not None and not (message.is_ask or ended.is_stopped)
         if is_unheard or ended.has_undos_left:
-            self._keep(Failed(message, outcome, self.now, has_undos_left=ended.has_undos_left))
+            self._keep(KeptFailure(message, outcome, self.now, has_undos_left=ended.has_undos_left))
 
     def _apply(self, changes: Changes, state: State, cause: str) -> None:
         stored = self.stored
@@ -283,7 +285,7 @@ class StoredActor:
     def _publish(self, item: Publication, state: State) -> None:
         contents, streams = self.stored.contents, self.stored.streams
         contents.state = state if contents.state is None else contents.state
-        stream = streams.setdefault(item.stream, Stream())
+        stream = streams.setdefault(item.stream, KeptStream())
         stream.values.append(item.value)
         stream.size += len(item.value) + _ITEM_BYTES
         while sum(each.size for each in streams.values()) > STREAM_BYTES:
@@ -291,12 +293,12 @@ class StoredActor:
             longest.size -= len(longest.values.pop(0)) + _ITEM_BYTES
             longest.first += 1
 
-    def conclude(self, message: Message, outcome: Outcome) -> None:
+    def conclude(self, message: Message, outcome: MethodOutcome) -> None:
         self._answer(message, outcome)
         if outcome.failure is not None and not message.is_ask:
-            self._keep(Failed(message, outcome, self.now))
+            self._keep(KeptFailure(message, outcome, self.now))
 
-    def _answer(self, message: Message, outcome: Outcome) -> None:
+    def _answer(self, message: Message, outcome: MethodOutcome) -> None:
         kept, key = Kept(self.now, outcome), message.key
         if key is not None and message.is_ask and outcome.is_refusal:
             self.outcomes.free_key(key)
@@ -311,7 +313,7 @@ class StoredActor:
         elif message.is_ask:
             self.outcomes.put_answer(message.id, kept)
 
-    def _keep(self, failed: Failed) -> None:
+    def _keep(self, failed: KeptFailure) -> None:
         failed.message = replace(failed.message, is_ask=False, caller=None)
         self.stored.serial += 1
         self.stored.failed[self.stored.serial] = failed
@@ -331,9 +333,9 @@ class StoredActor:
                 self._delete()
             is_about_failed = order.kind in ("redrive", "discard")
             page = self._each_failed(order) if is_about_failed else None
-            outcome = Outcome(msgspec.msgpack.encode(page))
+            outcome = MethodOutcome(msgspec.msgpack.encode(page))
         except errors.DurableError as error:
-            outcome = Outcome(failure=Failure(type(error).__name__, str(error), ""))
+            outcome = MethodOutcome(failure=Failure(type(error).__name__, str(error), ""))
         self.outcomes.put_answer(order.id, Kept(self.now, outcome))
 
     def _delete(self) -> None:
@@ -359,7 +361,7 @@ class StoredActor:
                 self._redrive(each)
         return page
 
-    def _redrive(self, failed: Failed) -> None:
+    def _redrive(self, failed: KeptFailure) -> None:
         message = replace(failed.message, alarm=None)
         if failed.is_untaken:
             return self._send(Outgoing(message.target, message))
@@ -368,7 +370,7 @@ class StoredActor:
         self.stored.inbox[message.id] = message
 
 
-def _objection(order: mail.Order, failed: Failed) -> str:
+def _objection(order: mail.Order, failed: KeptFailure) -> str:
     instance = f"instance {failed.outcome.instance_id!r}"
     if order.kind == "redrive" and failed.outcome.instance_id is not None:
         return str(limits.unsupported(f"redrive() of an async method, which {instance} ran,"))

@@ -34,13 +34,20 @@ from durable_actors.model.requests import rejection
 from durable_actors.temporal import limits, mail, payloads
 from durable_actors.temporal.contents import HeldActor, State
 from durable_actors.temporal.entities import outcomes, views
-from durable_actors.temporal.entities.actor import Running, Stored, StoredActor
+from durable_actors.temporal.entities.actor import CarriedActor, Running, Stored
 from durable_actors.temporal.entities.turns import TURN, Launch, Turn, TurnInput, Turns
 from durable_actors.temporal.hosting import inheritance, journal
 from durable_actors.temporal.hosting.budget import EVENT_BYTES, Budget, Cost
 from durable_actors.temporal.hosting.commands import MOMENT
 from durable_actors.temporal.hosting.post import Outgoing, Post, by_courier, let_others_go_first
-from durable_actors.temporal.mail import Batch, EntityInput, Item, Message, Progress, Reply
+from durable_actors.temporal.mail import (
+    EntityInput,
+    Item,
+    MailBatch,
+    Message,
+    MessageProgress,
+    QueryReply,
+)
 from durable_actors.temporal.payloads import Carried, InstanceView
 from durable_actors.workflow.registry import Registry
 
@@ -79,16 +86,16 @@ class _Bundle(msgspec.Struct, omit_defaults=True):
     """What a run inherits. Only the first has `stored`, and the rest have mail that came later."""
 
     stored: Stored | None
-    mailbox: list[Batch]
+    mailbox: list[MailBatch]
 
 
 class Entity:
     def __init__(self, services: EntityServices, given: EntityInput) -> None:
         self._services, self._given, self._address = services, given, (given.actor, given.id)
-        self._mailbox: deque[Batch] = deque()
+        self._mailbox: deque[MailBatch] = deque()
         self._post = Post(self._on_sent)
         self._budget = Budget(services.history_limit, lambda _: 0, lambda: 0)
-        self._actor = StoredActor(self._address, Stored(), self._send, _warn)
+        self._actor = CarriedActor(self._address, Stored(), self._send, _warn)
         self._inherited_bytes = len(given.rest) + sum(p.size for b in given.parcels for p in b)
         self._has_inherited = self._is_woken = False
         self._timer: asyncio.TimerHandle | None = None
@@ -113,13 +120,13 @@ class Entity:
 
     def on_mail(self, raw: RawValue) -> None:
         try:
-            self._mailbox.append(payloads.unpack(raw, Batch))
+            self._mailbox.append(payloads.unpack(raw, MailBatch))
         except msgspec.MsgspecError as error:
             _warn(f"{self._actor} got a signal that no engine has sent, and ignores it: {error}")
 
     def _send(self, outgoing: Outgoing) -> None:
         if outgoing.target == workflow.info().workflow_id:  # Temporal refuses such a signal
-            self._mailbox.append(Batch("", [outgoing.item]))
+            self._mailbox.append(MailBatch("", [outgoing.item]))
         else:
             self._post.add(outgoing)
 
@@ -127,9 +134,9 @@ class Entity:
         if failure is None or not isinstance(item, Message | mail.Answer):
             return
         if isinstance(item, Message) or failure.type != errors.NotFound.__name__:
-            self._mailbox.append(Batch("", [mail.Undelivered(item, failure)]))
+            self._mailbox.append(MailBatch("", [mail.Undelivered(item, failure)]))
         elif item.message is not None:
-            self._mailbox.append(Batch("", [mail.Unheard(item.message, item.outcome)]))
+            self._mailbox.append(MailBatch("", [mail.Unheard(item.message, item.outcome)]))
 
     async def _pump(self) -> EntityInput | None:
         await self._inherit()
@@ -263,7 +270,7 @@ class Entity:
             )
         except exceptions.FailureError as error:
             failure = Failure.of(errors.Refused(f"instance {instance_id!r} cannot start: {error}"))
-            self._mailbox.append(Batch("", [mail.MethodEnded(instance_id, failure=failure)]))
+            self._mailbox.append(MailBatch("", [mail.MethodReport(instance_id, failure=failure)]))
         else:
             self._begin_watch(instance_id, child)
 
@@ -277,7 +284,7 @@ class Entity:
         def is_running() -> bool:
             running = self._actor.stored.running
             has_reported = any(
-                isinstance(item, mail.MethodEnded) and item.instance_id == instance_id
+                isinstance(item, mail.MethodReport) and item.instance_id == instance_id
                 for batch in self._mailbox
                 for item in batch.items
             )
@@ -286,8 +293,8 @@ class Entity:
         if child is not None:
             await asyncio.gather(child, return_exceptions=True)
         while is_running():
-            for ended in await by_courier(mail.WATCH, instance_id, list[mail.MethodEnded]):
-                return self._mailbox.append(Batch("", [ended]))
+            for ended in await by_courier(mail.WATCH, instance_id, list[mail.MethodReport]):
+                return self._mailbox.append(MailBatch("", [ended]))
             await workflow.sleep(WATCH_EVERY)
 
     # From one run to the next.
@@ -302,7 +309,7 @@ class Entity:
         self._given, self._has_inherited = EntityInput(*self._address), True
         if not bundles or (stored := bundles[0].stored) is None:
             return
-        self._actor = StoredActor(self._address, stored, self._send, _warn)
+        self._actor = CarriedActor(self._address, stored, self._send, _warn)
         self._mailbox.extendleft(reversed([b for bundle in bundles for b in bundle.mailbox]))
         unsent, stored.outbox = stored.outbox, []
         for outgoing in unsent:
@@ -336,13 +343,13 @@ class Entity:
 
     def on_query(self, name: str, args: Sequence[RawValue]) -> RawValue:
         if not self._has_inherited:
-            return payloads.pack(Reply())
+            return payloads.pack(QueryReply())
         try:
-            reply = Reply(msgspec.msgpack.encode(self._show(name, args[0])))
+            reply = QueryReply(msgspec.msgpack.encode(self._show(name, args[0])))
         except errors.DurableError as error:
-            reply = Reply(rejected=rejection(error))
+            reply = QueryReply(rejected=rejection(error))
         ticket = self._budget.admit_answer(len(reply.value), payloads.unpack(args[1], str))
-        return payloads.pack(Reply(ticket=ticket) if ticket else reply)
+        return payloads.pack(QueryReply(ticket=ticket) if ticket else reply)
 
     def _show(self, name: str, raw: RawValue) -> object:
         actor, unpack = self._actor, payloads.unpack
@@ -356,13 +363,13 @@ class Entity:
         }
         return shows[name]()
 
-    def _progress(self, key: str, is_users: bool) -> Progress:
+    def _progress(self, key: str, is_users: bool) -> MessageProgress:
         actor, stored = self._actor, self._actor.stored
         kept, running = actor.outcomes.find(key, is_users), stored.running
         outcome = kept.outcome if kept else None
         # A refusal may be that of an earlier ask with this key.
         if outcome and not (is_users and outcome.is_refusal and self._mailbox):
-            return Progress(outcome)
+            return MessageProgress(outcome)
         answers = (each.item for each in self._post.unsent())
         is_pending = (
             bool(kept or self._mailbox or key in stored.inbox or key in stored.reads)
@@ -372,9 +379,9 @@ class Entity:
         # The reason of the last try says nothing while the next is under way.
         reason = actor.clog or ("" if self._retry_at is None else stored.reason)
         instance_id = running.instance_id if running else None
-        return Progress(None, is_pending, "" if self._mailbox else reason, instance_id)
+        return MessageProgress(None, is_pending, "" if self._mailbox else reason, instance_id)
 
-    def _read(self, message: Message) -> mail.Outcome:
+    def _read(self, message: Message) -> mail.MethodOutcome:
         contents = self._actor.stored.contents
         turn = self._services.turns.decide(TurnInput(message, contents, time.time()))
         if turn.outcome is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from durable_actors.temporal import mail
-from durable_actors.temporal.mail import Outcome
+from durable_actors.temporal.mail import MethodOutcome
 
 #: Keys are kept until they take this much. Then the oldest go, once they have reached this age.
 KEY_BYTES, KEY_AGE = 8 * 1024 * 1024, 24 * 3600.0
@@ -17,7 +17,7 @@ _ANSWER_BYTES = 4 * 1024 * 1024
 class Kept(msgspec.Struct, array_like=True):
     wall: float
     #: None until its message has ended.
-    outcome: Outcome | None = None
+    outcome: MethodOutcome | None = None
 
 
 class Outcomes:

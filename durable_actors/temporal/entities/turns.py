@@ -31,7 +31,7 @@ from durable_actors.model.settings import Settings
 from durable_actors.temporal import limits, mail, payloads
 from durable_actors.temporal.contents import CarriedRows, Contents, State, check_effects, checked
 from durable_actors.temporal.headroom import Addition, Headroom
-from durable_actors.temporal.mail import Message, Outcome, Publication
+from durable_actors.temporal.mail import Message, MethodOutcome, Publication
 from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.machine import MethodTold, Transaction, Unfit
 from durable_actors.workflow.registry import Registry
@@ -58,7 +58,7 @@ class Launch(msgspec.Struct, omit_defaults=True):
 class Turn(msgspec.Struct, omit_defaults=True):
     """It has an `outcome`, a `launch`, or the `reason` why the actor is blocked."""
 
-    outcome: Outcome | None = None
+    outcome: MethodOutcome | None = None
     launch: Launch | None = None
     reason: str = ""
     #: The class's version, and the state as that has it if it is not the stored one.
@@ -112,7 +112,7 @@ class Turns:
                 return Turn(reason=f"its migration or validation ran for over {limit:g} s")
             begun[0].run.disabled = True
             late = errors.TimedOut(f"the method ran for {limit:g} s; move that into an activity")
-            return Turn(Outcome(failure=Failure.of(late)))
+            return Turn(MethodOutcome(failure=Failure.of(late)))
 
     def decide(
         self, asked: TurnInput, on_begin: Callable[[Transaction], None] = lambda _: None
@@ -170,7 +170,10 @@ class Turns:
             return Turn(reason=problem.reason)
         if problem is not None:
             return _failed(turn, problem)
-        turn.outcome, turn.changes = Outcome(done.results[0]), done.changes.get(message.address)
+        turn.outcome, turn.changes = (
+            MethodOutcome(done.results[0]),
+            done.changes.get(message.address),
+        )
         turn.published = [Publication(each.stream, each.value) for _, each in done.published]
         try:
             turn.told = _messages_of(done, message.id)
@@ -205,7 +208,10 @@ class Turns:
 
 def _failed(turn: Turn, failure: Failure) -> Turn:
     return Turn(
-        Outcome(failure=failure), version=turn.version, fitted=turn.fitted, retired=turn.retired
+        MethodOutcome(failure=failure),
+        version=turn.version,
+        fitted=turn.fitted,
+        retired=turn.retired,
     )
 
 

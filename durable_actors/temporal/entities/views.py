@@ -11,7 +11,7 @@ from durable_actors.model.actors.info import ActorInfo, ActorStatus, MessageInfo
 from durable_actors.model.requests import StreamPage
 from durable_actors.temporal import mail
 from durable_actors.temporal.contents import CarriedRows
-from durable_actors.temporal.entities.actor import Stored, StoredActor, Stream
+from durable_actors.temporal.entities.actor import CarriedActor, KeptStream, Stored
 from durable_actors.temporal.mail import Message
 
 _PAGE, _MOST_SHOWN = 200, 1_000
@@ -24,13 +24,13 @@ def _moment(wall: float) -> datetime:
     return datetime.fromtimestamp(min(wall, _LAST_MOMENT), UTC)
 
 
-def _found(actor: StoredActor) -> Stored:
+def _found(actor: CarriedActor) -> Stored:
     if not actor.exists:
         raise mail.missing(actor.address)
     return actor.stored
 
 
-def describe(actor: StoredActor) -> ActorInfo:
+def describe(actor: CarriedActor) -> ActorInfo:
     stored = _found(actor)
     contents, running, reason = stored.contents, stored.running, actor.clog or stored.reason
     status = ActorStatus.RUNNING if running else ActorStatus.IDLE
@@ -54,7 +54,7 @@ def describe(actor: StoredActor) -> ActorInfo:
     )
 
 
-def messages(actor: StoredActor, request: asked.ListMessages) -> asked.MessagePage:
+def messages(actor: CarriedActor, request: asked.ListMessages) -> asked.MessagePage:
     stored, start = _found(actor), int.from_bytes(request.start or b"")
     if request.kind == "failed":
         return _page_of(_failed(stored), start, _PAGE)
@@ -91,15 +91,15 @@ def _page_of(found: Iterable[tuple[int, MessageInfo]], start: int, most: int) ->
     return asked.MessagePage(infos, None)
 
 
-def rows(actor: StoredActor, request: asked.ListRows) -> asked.RowPage:
+def rows(actor: CarriedActor, request: asked.ListRows) -> asked.RowPage:
     stored = CarriedRows(_found(actor).contents, 0)
     found = stored.page(request.table, request.start, False, _MOST_SHOWN)
     after = found[-1][0] + b"\0" if found else None
     return asked.RowPage([key for key, _ in found], [value for _, value in found], after)
 
 
-def stream(actor: StoredActor, name: str, start: int) -> StreamPage:
-    kept = actor.stored.streams.get(name, Stream())
+def stream(actor: CarriedActor, name: str, start: int) -> StreamPage:
+    kept = actor.stored.streams.get(name, KeptStream())
     if start < kept.first:
         return StreamPage([], False, first=kept.first)
     return StreamPage(kept.values[start - kept.first :], False)

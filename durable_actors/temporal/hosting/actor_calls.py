@@ -1,7 +1,7 @@
 """A run's side of actors: its asks and tells, and its ties to the actor whose method it runs.
 
 A run that holds an actor, or descends from one that does, may be part of a cycle of waits. It sends
-a `Probe` after each ask that it awaits, and passes on those of others.
+a `CycleProbe` after each ask that it awaits, and passes on those of others.
 """
 
 from __future__ import annotations
@@ -26,7 +26,14 @@ from durable_actors.temporal.contents import HeldActor, check_effects
 from durable_actors.temporal.hosting.commands import OpenCalls
 from durable_actors.temporal.hosting.journal import Stepped
 from durable_actors.temporal.hosting.post import Outgoing, Post, by_courier, let_others_go_first
-from durable_actors.temporal.mail import Answer, Item, Message, MethodEnded, Outcome, Probe
+from durable_actors.temporal.mail import (
+    Answer,
+    CycleProbe,
+    Item,
+    Message,
+    MethodOutcome,
+    MethodReport,
+)
 from durable_actors.workflow.machine import Drift
 from durable_actors.workflow.registry import Registry
 
@@ -108,7 +115,7 @@ class ActorCalls:
         if command.kind == "ask":
             method = self._registry.methods.get(call.name)
             message.is_ask, message.is_readonly = True, bool(method and method.is_readonly)
-            message.caller = mail.Caller(info.workflow_id, info.run_id, command.call)
+            message.caller = mail.Asker(info.workflow_id, info.run_id, command.call)
         wait = Wait("actor", command.name, command.line, detail=actor_label(message.address))
         self._send(command, wait, message)
 
@@ -133,7 +140,7 @@ class ActorCalls:
             self._add(message.target, message)
 
     def _on_sent(self, item: Item, failure: Failure | None) -> None:
-        if isinstance(item, MethodEnded):
+        if isinstance(item, MethodReport):
             if failure is not None and failure.type != errors.NotFound.__name__:
                 asyncio.get_running_loop().call_later(_REPORT_AGAIN, self._tell_own, item)
             else:
@@ -157,16 +164,16 @@ class ActorCalls:
 
     def on_mail(self, args: Sequence[RawValue]) -> None:
         try:
-            batch = payloads.unpack(args[0], mail.Batch)
+            batch = payloads.unpack(args[0], mail.MailBatch)
         except (IndexError, msgspec.MsgspecError):
             return log.warning("a signal that no actor has sent is ignored: %s", mail.SIGNAL)
         for item in batch.items:
             if isinstance(item, Answer):
                 self._answer(item.call, item.outcome)
-            elif isinstance(item, Probe) and not self._is_over:
+            elif isinstance(item, CycleProbe) and not self._is_over:
                 self._on_probe(item)
 
-    def _answer(self, call: int, outcome: Outcome) -> None:
+    def _answer(self, call: int, outcome: MethodOutcome) -> None:
         if (message := self._asks.pop(call, None)) is None:
             return
         if (failure := outcome.failure) is None:
@@ -198,7 +205,7 @@ class ActorCalls:
             for call in oldest:
                 if (message := self._asks.get(call)) is not None and not self._is_over:
                     asked = message.address, message.id
-                    found = await by_courier(mail.TRACE, asked, mail.Progress)
+                    found = await by_courier(mail.TRACE, asked, mail.MessageProgress)
                     if found.outcome is not None:
                         self._answer(call, found.outcome)
             pause = 2 * pause if oldest and oldest[0] in self._asks else TRACE_AFTER
@@ -212,9 +219,9 @@ class ActorCalls:
             outputs = (each for share, _ in stepped.shares for each in share)
             begun = {each.call for each in outputs if isinstance(each, events.ChildScheduled)}
             self._awaited.update(stepped.awaited)
-            self._pass_on(Probe([]), (call for call in stepped.awaited if call not in begun))
+            self._pass_on(CycleProbe([]), (call for call in stepped.awaited if call not in begun))
 
-    def _on_probe(self, probe: Probe) -> None:
+    def _on_probe(self, probe: CycleProbe) -> None:
         passed = [instance_id for instance_id, _ in probe.path]
         if (own := workflow.info().workflow_id) not in passed:
             self._pass_on(probe, sorted(self._awaited))
@@ -224,7 +231,7 @@ class ActorCalls:
             error = errors.Deadlock(f"this would be a deadlock: {first} waits for {cycle}")
             self._add(probe.victim[1], mail.Withdrawal(probe.victim[0], Failure.of(error)))
 
-    def _pass_on(self, probe: Probe, calls: Iterable[int]) -> None:
+    def _pass_on(self, probe: CycleProbe, calls: Iterable[int]) -> None:
         info = workflow.info()
         name = f"instance {info.workflow_id!r}"
         if self._held is not None:
@@ -232,9 +239,9 @@ class ActorCalls:
         path = [*probe.path, (info.workflow_id, name)]
         for call in calls:
             if (message := self._asks.get(call)) is not None:
-                self._add(message.target, Probe(path, message.id, probe.victim))
+                self._add(message.target, CycleProbe(path, message.id, probe.victim))
             elif (child := self._calls.child_id(call)) is not None:
-                self._add(child, Probe(path, "", probe.victim))
+                self._add(child, CycleProbe(path, "", probe.victim))
 
     # The end of an async method.
 
@@ -254,7 +261,7 @@ class ActorCalls:
         """Tell the actor, if the run holds one."""
         if self._held is None:
             return
-        ended = MethodEnded(workflow.info().workflow_id, None, closed.failure, attempts)
+        ended = MethodReport(workflow.info().workflow_id, None, closed.failure, attempts)
         ended.has_undos_left = closed.has_undos_left
         if closed.ending == "completed":
             ended.changes = closed.changes

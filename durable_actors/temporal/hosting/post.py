@@ -26,7 +26,7 @@ from durable_actors.model.errors import NotFound
 from durable_actors.model.failures.failure import Failure
 from durable_actors.temporal import limits, mail, payloads
 from durable_actors.temporal.hosting.commands import SIGNAL_LIMIT
-from durable_actors.temporal.mail import Answer, Batch, Item, Message, Unheard
+from durable_actors.temporal.mail import Answer, Item, MailBatch, Message, Unheard
 
 T = TypeVar("T")
 
@@ -132,7 +132,7 @@ class Post:
     async def _send(self, target: str, run_id: str | None, items: list[Item]) -> None:
         await self._fit_answers(target, run_id, items)
         sent = [replace(each, message=None) if isinstance(each, Answer) else each for each in items]
-        batch = payloads.pack(Batch(f"{workflow.info().run_id} {next(self._numbers)}", sent))
+        batch = payloads.pack(MailBatch(f"{workflow.info().run_id} {next(self._numbers)}", sent))
         address, failure = _address_in(items), None
         while True:
             try:
