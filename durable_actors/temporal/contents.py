@@ -48,8 +48,9 @@ class Contents(msgspec.Struct, omit_defaults=True):
     def lengths(self) -> dict[str, int]:
         return {name: len(rows) for name, rows in self.tables.items()}
 
-    def snapshot(self, address: Address, state: State) -> ActorSnapshot:
-        return ActorSnapshot(*address, state, self.lengths)
+    def snapshot(self, address: Address, state: State, version: int) -> ActorSnapshot:
+        """`version` is that of the class which `state` fits."""
+        return ActorSnapshot(*address, state, self.lengths, version)
 
     def apply(self, changes: Changes, base: State, cause: str, now: float) -> None:
         """`base` is the state to which they add, and `cause` the id of the method's message."""

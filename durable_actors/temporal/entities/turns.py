@@ -164,7 +164,9 @@ class Turns:
         message, contents, size = asked.message, asked.contents, self._settings.max_value_size
         done = Transaction(self._registry, asked.wall, size, message.id.encode)
         on_begin(done)
-        snapshot, rows = contents.snapshot(message.address, fitted), CarriedRows(contents, size)
+        version = self._registry.actors[message.call.actor].version
+        snapshot = contents.snapshot(message.address, fitted, version)
+        rows = CarriedRows(contents, size)
         problem = done.carry_out([(method, arguments, snapshot, rows)])
         if isinstance(problem, Unfit):
             return Turn(reason=problem.reason)

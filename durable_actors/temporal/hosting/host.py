@@ -80,7 +80,7 @@ class Host:
         held, rows = None, None
         if carried.actor:
             held = msgspec.msgpack.decode(carried.actor, type=HeldActor)
-            created.actor = held.contents.snapshot(held.address, held.state)
+            created.actor = held.contents.snapshot(held.address, held.state, held.contents.version)
             rows = CarriedRows(held.contents, settings.max_value_size)
         is_under_method = held is not None or carried.is_under_method
         self._calls = OpenCalls(
