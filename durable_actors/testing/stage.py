@@ -28,7 +28,7 @@ class Stage:
         self, path: Path, clock: Clock, registry: Registry, settings: Settings, random: Random
     ) -> None:
         self._clock = clock
-        self.store = Store(path)
+        self.store = Store(path, settings.max_size)
         self.queues = Queues(settings.lease)
         watchdog = Watchdog(None, lambda: None)  # never started: a debugger may hold a step up
         settings = replace(settings, queues=None)  # its worker serves every queue

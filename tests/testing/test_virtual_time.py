@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from durable_actors import BadValue, Context, Refused, Retry, Signal, activity, workflow
+from durable_actors import BadValue, Context, Refused, Retry, Signal, StoreFull, activity, workflow
 from durable_actors.testing import Stuck, VirtualEngine
 
 go = Signal("go", str)
@@ -197,3 +197,11 @@ def test_closing_deletes_the_store_and_refuses_further_use():
 def test_bad_options_are_refused(options):
     with pytest.raises(BadValue):
         VirtualEngine([], **options)
+
+
+def test_max_size_bounds_the_store():
+    @workflow
+    def keep(ctx: Context, data: bytes) -> None: ...
+
+    with VirtualEngine([keep], max_size=2 * 2**20) as engine, pytest.raises(StoreFull):
+        engine.start(keep(bytes(2**20)))
