@@ -23,6 +23,13 @@ def test_the_rollout_upgrades_its_fleet(tmp_path):
     assert output_of("rollout.py", tmp_path) == "Approved by ops; upgraded 5 of 5 devices.\n"
 
 
+def test_the_bank_pays_an_invoice_once_and_declines_a_transfer_whole(tmp_path):
+    output = output_of("bank.py", tmp_path)
+    assert output.count("ann has 7500, and bob has 2500") == 2
+    assert "Declined: the account of cy is frozen." in output
+    assert output.endswith(" 7000 left\n")
+
+
 @pytest.mark.timeout(240)
 def test_the_demo_survives_its_kill_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
