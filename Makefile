@@ -13,7 +13,7 @@ VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: test test-slow test-bundle test-temporal api-docs lint pytest demo bench bench-bounds bench-peers simulate
+.PHONY: test test-slow test-bundle test-mqtt test-temporal api-docs lint pytest demo bench bench-bounds bench-peers simulate
 .NOTPARALLEL:
 
 test: lint pytest
@@ -36,6 +36,10 @@ test-bundle: $(VENV)/bundle-installed
 $(VENV)/bundle-installed: $(VENV)/dev-installed
 	$(INSTALL) '.[bundle]'
 	@touch $@
+
+# This needs the program mosquitto, of which Debian and conda-forge have a package.
+test-mqtt: $(VENV)/dev-installed
+	$(BIN)/python -m pytest -m mqtt tests/examples $(ARGS)
 
 # The tox environment installs Temporal's server for itself.
 test-temporal: $(VENV)/dev-installed

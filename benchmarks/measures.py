@@ -20,6 +20,24 @@ def bytes_written(pid="self"):
     return _field("io", "write_bytes", pid)
 
 
+def bytes_passed_to_write(pid="self"):
+    """Unlike `bytes_written`, this does not count a whole large folio for each dirty page."""
+    return _field("io", "wchar", pid)
+
+
+def cpu_seconds(pid="self"):
+    return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def anonymous_megabytes(pid="self"):
+    """Without the pages of mapped files, which the kernel takes back when it needs them."""
+    return _field("status", "RssAnon", pid) * 1024 / 1e6
+
+
+def peak_megabytes(pid="self"):
+    return _field("status", "VmHWM", pid) * 1024 / 1e6
+
+
 def resident_megabytes(pid="self"):
     return _field("status", "VmRSS", pid) * 1024 / 1e6
 

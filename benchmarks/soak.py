@@ -33,20 +33,15 @@ class Server:
 def sample(store):
     return {
         "resident MB": measures.resident_megabytes(),
-        "anonymous MB": measures._field("status", "RssAnon") * 1024 / 1e6,
+        "anonymous MB": measures.anonymous_megabytes(),
         "threads": len(os.listdir("/proc/self/task")),
         "open files": len(os.listdir("/proc/self/fd")),
         "store MB": (store / "data.mdb").stat().st_size / 1e6,
     }
 
 
-def bytes_passed_to_write():
-    """Not `write_bytes`, which counts a whole large folio for each page that is made dirty."""
-    return measures._field("io", "wchar")
-
-
 def one_period(engine, handle, server, store, rate, period):
-    began, written, peaks = time.monotonic(), bytes_passed_to_write(), {}
+    began, written, peaks = time.monotonic(), measures.bytes_passed_to_write(), {}
     for index in range(rate * period):
         time.sleep(max(0, began + index / rate - time.monotonic()))
         was_online, server.is_online = server.is_online, index >= rate * period * OFFLINE
@@ -55,7 +50,7 @@ def one_period(engine, handle, server, store, rate, period):
         handle.send(reading, Reading("boiler", time.time(), index / 10))
         if index % rate == 0:
             peaks = {name: max(n, peaks.get(name, 0)) for name, n in sample(store).items()}
-    return peaks | {"written MB": (bytes_passed_to_write() - written) / 1e6}
+    return peaks | {"written MB": (measures.bytes_passed_to_write() - written) / 1e6}
 
 
 def soak(periods, period, rate, max_size):
