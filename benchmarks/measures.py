@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -32,6 +33,25 @@ def cpu_seconds(pid="self"):
 def anonymous_megabytes(pid="self"):
     """Without the pages of mapped files, which the kernel takes back when it needs them."""
     return _field("status", "RssAnon", pid) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def anonymous_peak():
+    """Samples `anonymous_megabytes` during the block. What it gives returns the highest."""
+    highest, is_over = anonymous_megabytes(), threading.Event()
+
+    def sample():
+        nonlocal highest
+        while not is_over.wait(0.02):
+            highest = max(highest, anonymous_megabytes())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield lambda: highest
+    finally:
+        is_over.set()
+        sampler.join()
 
 
 def peak_megabytes(pid="self"):

@@ -26,7 +26,7 @@ def shared(workload, size, tiny, subjects=SUBJECTS):
 
 
 def alone(workload, function, size, tiny, every=1):
-    return Case(workload, "engine", *function.split("."), size, tiny, every)
+    return Case(workload, "engine", *function.rsplit(".", 1), size, tiny, every)
 
 
 CASES = [
@@ -61,5 +61,16 @@ CASES = [
     alone("listing", "stress.listing", 1_000_000, 5000, every=5),
     alone("cpu", "scaling.cpu", 100, 2, every=5),
     alone("waiting", "scaling.waiting", 160, 2, every=5),
+    # These sizes are the calls of each caller. Restate gets fewer, and still takes longer.
+    alone("asks", "actors.counter.asks", 100, 2),
+    *shared("asks", 20, 2, ("restate",)),
+    alone("lone_ask", "actors.counter.lone_ask", 1000, 5),
+    *shared("lone_ask", 1000, 5, ("restate",)),
+    alone("hot_actor", "actors.counter.hot_actor", 500, 2),
+    *shared("hot_actor", 30, 2, ("restate",)),
+    alone("tell_many", "actors.counter.tell_many", 10, 1),
+    alone("old_actor", "actors.growth.old_actor", 1_000_000, 1000, every=5),
+    alone("large_table", "actors.growth.large_table", 1_000_000, 1000, every=5),
+    alone("many_actors", "actors.growth.many_actors", 1_000_000, 1000, every=5),
 ]
 WORKLOADS = list(dict.fromkeys(case.workload for case in CASES))

@@ -66,6 +66,16 @@ def of_dbos(name, unit, limit):
     return Target(f"{name} / DBOS", top, bottom, "at most", limit)
 
 
+def over_restate(name, workload, limit):
+    top, bottom = Median(workload, "calls/s"), Median(workload, "calls/s", ("restate",))
+    return Target(f"{name} / Restate", top, bottom, "at least", limit)
+
+
+def stays_flat(name, workload):
+    top, bottom = Median(workload, "large CPU µs/call"), Median(workload, "small CPU µs/call")
+    return Target(name, top, bottom, "at most", "1.5")
+
+
 TARGETS = [
     Target("`chain` / the floor", rate("chain"), rate("chain", ("floor",)), "at least", "1/5"),
     Target("`chain` / best peer", rate("chain"), rate("chain", PEERS), "at least", "12"),
@@ -112,6 +122,27 @@ TARGETS = [
     of_chain("beside a CPU-bound activity", "beside_cpu", "0.15"),
     of_dbos("start to first result", "start s", "1/3"),
     of_dbos("idle memory", "idle MB", "1/2"),
+    over_restate("`asks`", "asks", "15"),
+    Target(
+        "`lone_ask` p50, Restate / ours",
+        Median("lone_ask", "p50 ms", ("restate",)),
+        Median("lone_ask", "p50 ms"),
+        "at least",
+        "10",
+    ),
+    over_restate("`hot_actor`", "hot_actor", "50"),
+    Target(
+        "`tell_many` / `chain`", Median("tell_many", "messages/s"), rate("chain"), "at least", "1.5"
+    ),
+    stays_flat("cost of a call, after a million messages / at first", "old_actor"),
+    stays_flat("cost of a call, with a million rows / ten", "large_table"),
+    Target(
+        "random calls of a million actors / cached calls",
+        Median("many_actors", "random calls/s"),
+        Median("many_actors", "cached calls/s"),
+        "at least",
+        "1/3",
+    ),
 ]
 
 

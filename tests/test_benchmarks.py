@@ -34,6 +34,18 @@ def test_a_workload_runs_on_the_engine_and_the_floor(workload, tmp_path):
     assert list(subjects) == ["engine", "floor"]
 
 
+@pytest.mark.parametrize(
+    "workload", [case.workload for case in CASES if case.module.startswith("actors.")]
+)
+def test_a_workload_on_actors_gives_the_figures_that_its_target_needs(workload, tmp_path):
+    file = tmp_path / "run.json"
+    done = bench(workload, "--only=engine", f"--json={file}")
+    assert done.returncode == 0, done.stderr
+    medians = [median for each in targets.TARGETS for median in (each.top, each.bottom)]
+    needed = {median.unit for median in medians if median.workload == workload}
+    assert needed and needed <= json.loads(file.read_text())["samples"][workload].keys()
+
+
 def test_a_peer_that_is_not_installed_is_reported_as_such(tmp_path):
     if Path(sys.executable).with_name("restate-server").exists():
         pytest.skip("Restate is installed beside this interpreter")

@@ -5,12 +5,14 @@ import contextlib
 import itertools
 import logging
 import signal
+import tempfile
 from pathlib import Path
 
 import aiohttp
 import restate
 import uvloop
 
+from benchmarks.actors import callers
 from benchmarks.peers import servers, workloads
 
 CONFIG = """
@@ -26,6 +28,7 @@ bind-address = "127.0.0.1:{ingress}"
 """
 
 sequence, fan = restate.Workflow("sequence"), restate.Workflow("fan")
+counter = restate.VirtualObject("counter")
 
 
 async def add(x: int) -> int:
@@ -45,6 +48,13 @@ async def run_fan(ctx: restate.WorkflowContext, arguments: list) -> int:
     x, width = arguments
     done = await restate.gather(*(ctx.run_typed("add", add, x=x + i) for i in range(width)))
     return sum([await future for future in done])
+
+
+@counter.handler(name="add")
+async def add_to_counter(ctx: restate.ObjectContext, amount: int) -> int:
+    count = (await ctx.get("count") or 0) + amount
+    ctx.set("count", count)
+    return count
 
 
 def orders_workflow():
@@ -68,7 +78,7 @@ def orders_workflow():
 @contextlib.asynccontextmanager
 async def service(port, has_orders):
     logging.disable(logging.INFO)  # An access log would slow it down.
-    app = restate.app([sequence, fan, *([orders_workflow()] if has_orders else [])])
+    app = restate.app([sequence, fan, counter, *([orders_workflow()] if has_orders else [])])
     serving = asyncio.create_task(restate.serve(app, host="127.0.0.1", port=port))
     yield
     signal.raise_signal(signal.SIGTERM)  # This is how `restate.serve` is told to return.
@@ -99,6 +109,8 @@ async def peer(folder, has_orders):
         def run(workflow, x, n):
             if workflow == "orders":
                 return run_orders(x, n)
+            if workflow == "counter":
+                return post(ingress, f"counter/{x}/add", n)
             return post(ingress, f"{workflow}/w{next(ids)}/run", [x, n])
 
         with servers.server(command, folder, AWS_EC2_METADATA_DISABLED="true"):
@@ -109,3 +121,26 @@ async def peer(folder, has_orders):
 
 
 chain, chain_model, latency, fanout, long, footprint = workloads.on(peer, uvloop.run)
+
+
+async def _on_counter(workload, calls):
+    with tempfile.TemporaryDirectory() as folder:
+        async with peer(folder, has_orders=False) as run:
+
+            def add(id):
+                return run("counter", id, 1)
+
+            await callers.warm_up(add)
+            return await workload(add, calls)
+
+
+def asks(calls=20):
+    return uvloop.run(_on_counter(callers.asks, calls))
+
+
+def hot_actor(calls=30):
+    return uvloop.run(_on_counter(callers.hot_actor, calls))
+
+
+def lone_ask(calls=1000):
+    return uvloop.run(_on_counter(callers.lone_ask, calls))
