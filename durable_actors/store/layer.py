@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import msgspec
 
+_TABLE_ROWS = 2
+
 
 class Stretch(msgspec.Struct, array_like=True, gc=False):
     """Consecutive entries of one log."""
@@ -29,18 +31,29 @@ class Layer(msgspec.Struct, array_like=True):
         self.logs.pop(name, None)
         self.dropped.add(name)
 
-    def absorb(self, newer: Layer) -> None:
+    def count_rows(self) -> int:
+        """Deletions are rows too, and a table takes the memory of a few."""
+        return sum(map(len, self.rows.values())) + _TABLE_ROWS * len(self.rows)
+
+    def absorb(self, newer: Layer) -> int:
+        """Returns the most that this has added to `count_rows`."""
+        added = 0
         for name in newer.dropped:
             self.drop(name)
         for name, rows in newer.rows.items():
             ours = self.rows.setdefault(name, rows)
-            if ours is not rows:
+            if ours is rows:
+                added += len(rows) + _TABLE_ROWS
+            else:
+                before = len(ours)
                 ours.update(rows)
+                added += len(ours) - before
         logs = self.logs
         for name, stretch in newer.logs.items():
             known = logs.setdefault(name, stretch)
             if known is not stretch:
                 known.entries += stretch.entries
+        return added
 
 
 decode_layer = msgspec.msgpack.Decoder(Layer).decode

@@ -37,6 +37,8 @@ from durable_actors.store.view import View
 FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
 FOLD_RECORDS = 20_000
+#: A small row takes several times its bytes in memory, about 200 in all.
+FOLD_ROWS = 60_000
 #: How many transactions may squeeze logs for one write.
 _MOST_SQUEEZES = 16
 
@@ -92,6 +94,7 @@ class Store(View):
 
     def _begin_writing(self) -> None:
         self._tail, self._tail_bytes = self._read_journal()
+        self._tail_rows = self._tail.count_rows()
         self._env.reader_check()
         self._pending = Layer()
         self._fold: Fold | None = None
@@ -238,7 +241,7 @@ class Store(View):
         self._tail_bytes += len(record)
         self.accounts.note_commit(pending, len(record), need)
         self._order.note(self._tail, pending)
-        self._tail.absorb(pending)
+        self._tail_rows += self._tail.absorb(pending)
 
     def _append_record(self, key: bytes, record: bytearray) -> None:
         def append(txn: lmdb.Transaction[bytes]) -> None:
@@ -294,6 +297,7 @@ class Store(View):
     def _is_tail_full(self) -> bool:
         return (
             self._tail_bytes >= FOLD_BYTES
+            or self._tail_rows >= FOLD_ROWS
             or len(self._tail.logs) >= FOLD_LOGS
             or self._head.last - self._tail_start >= FOLD_RECORDS
             or self.accounts.tail_need * 4 >= (self.space.max_size or 2**62)
@@ -310,7 +314,7 @@ class Store(View):
         if self._fold is None:
             self._env.reader_check()  # a reader that was killed would pin every freed page
             self._fold = Fold(self._tail, self._head.last)
-            self._tail, self._tail_bytes = Layer(), 0
+            self._tail, self._tail_bytes, self._tail_rows = Layer(), 0, 0
             self.accounts.fold_need, self.accounts.tail_need = self.accounts.tail_need, 0
             self._tail_start = self._head.last
             self._layers.insert(1, self._tail)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import subprocess
 import sys
@@ -144,3 +145,24 @@ def test_a_reader_in_another_process_sees_whole_commits_during_folds(
         while reader.poll() is None:
             engine.start_many([count(), count()])[0].result()
     assert reader.returncode == 0
+
+
+def test_the_rows_in_memory_are_bounded_however_small_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "FOLD_ROWS", 100)
+
+    def write(store, keys):
+        for key in keys:
+            store.put(b"a", bytes([key]), None if key % 2 else b"")
+        store.commit()
+
+    with contextlib.closing(Store(tmp_path / "state")) as store:
+        for _ in range(5):
+            write(store, range(90))  # a row that is written again takes no more
+        assert not store.wants_fold
+        write(store, range(90, 100))
+        assert store.wants_fold
+    with contextlib.closing(Store(tmp_path / "state")) as store:
+        assert store.wants_fold
+        store.fold()
+        write(store, range(90))
+        assert not store.wants_fold
