@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -94,8 +95,10 @@ class DirectStep:
         problem = f"ran for {limit:g} s (step_limit) at {line}; move that work into an activity"
         self._fail(Failure.of(TimedOut(f"the method {problem}")))
 
-    def _seed(self) -> bytes:
-        return answers.seed_of(self._line, self._message)
+    @property
+    def _seed(self) -> partial[bytes]:
+        """A bound method would make a cycle with the transaction, and work for the collector."""
+        return partial(answers.seed_of, self._line, self._message)
 
     def _fail(self, failure: Failure) -> None:
         for actor, method, _ in self._parts:

@@ -89,6 +89,8 @@ class Table(MutableMapping[K, V]):
         self._values: dict[bytes, Any] = {}
         #: In order, the keys that have a value and no stored row.
         self._added: list[bytes] = []
+        #: A key and its stored row, so that `rows[key] += 1` reads the store once.
+        self._last_read: tuple[bytes | None, bytes | None] = None, None
 
     def __len__(self) -> int:
         return self._length
@@ -189,7 +191,11 @@ class Table(MutableMapping[K, V]):
             self._run.halt(f"the rows of {self._type.label} cannot be read: {error}")
 
     def _stored(self, code: bytes) -> bytes | None:
-        return self._read(self._rows.get, code) if self._has_stored else None
+        if not self._has_stored:
+            return None
+        if self._last_read[0] != code:
+            self._last_read = code, self._read(self._rows.get, code)
+        return self._last_read[1]
 
     def _load(self, code: bytes, data: bytes) -> Any:
         try:
