@@ -52,6 +52,8 @@ class Fold:
         self._ahead: list[Write] = []
         self._done = 0
         self._most = _SLICE_WRITES
+        #: How many have been committed.
+        self.slices = 0
 
     @property
     def is_written(self) -> bool:
@@ -97,6 +99,7 @@ class Fold:
     def advance(self) -> None:
         """Move on, once the current slice is committed."""
         del self._ahead[: self._done]
+        self.slices += 1
 
     def shrink(self) -> bool:
         """Make slices smaller, since each needs free pages to copy those that it changes."""

@@ -39,6 +39,8 @@ FOLD_LOGS = 10_000
 FOLD_RECORDS = 20_000
 #: A small row takes several times its bytes in memory, about 200 in all.
 FOLD_ROWS = 60_000
+#: A fold does a slice for so many new rows, and so ends before the next tail has grown large.
+_ROWS_PER_SLICE = 250
 #: How many transactions may squeeze logs for one write.
 _MOST_SQUEEZES = 16
 
@@ -307,7 +309,9 @@ class Store(View):
         """Do a short piece of folding. Commits may come between two slices."""
         self._fold_one_slice()
         # Commits that bring more than a slice takes away would let the tail grow without bound.
-        while self._fold is not None and self._is_tail_full:
+        while self._fold is not None and (
+            self._is_tail_full or self._fold.slices < self._tail_rows // _ROWS_PER_SLICE
+        ):
             self._fold_one_slice()
 
     def _fold_one_slice(self) -> None:

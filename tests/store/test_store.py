@@ -166,3 +166,20 @@ def test_the_rows_in_memory_are_bounded_however_small_they_are(tmp_path, monkeyp
         store.fold()
         write(store, range(90))
         assert not store.wants_fold
+
+
+def test_a_fold_keeps_pace_with_large_commits_and_is_never_done_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "FOLD_ROWS", 12_000)
+    held, transactions = [], []
+    with contextlib.closing(Store(tmp_path / "state")) as store:
+        for first in range(0, 40_000, 1_000):
+            for number in range(first, first + 1_000):
+                store.put(b"a", number.to_bytes(4), b"")
+            store.commit()
+            held.append(sum(layer.count_rows() for layer in store._layers))
+            before = store._head.serial
+            if store.wants_fold:
+                store.fold_slice()
+            transactions.append(store._head.serial - before)
+    assert max(held) < 17_000
+    assert 1 < max(transactions) <= 5
