@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from durable_actors.client.arguments import ticket
-from durable_actors.client.channels import BaseChannel
+from durable_actors.client.channels import BaseChannel, Exchange
 from durable_actors.client.faces import (
     AsyncFace,
     Paging,
@@ -17,7 +17,6 @@ from durable_actors.client.faces import (
     Steps,
     SyncFace,
     ask,
-    ask_within,
     operation,
     paged_operation,
 )
@@ -105,7 +104,9 @@ class ActorOperations:
         `TimeoutError` if this wait runs out, which does not take the message back.
         """
         registry, method = self._channel.registry, method_of(call, "ask")
-        homes, limit = _homes([call], registry, "ask"), optional_seconds(timeout, "the timeout")
+        is_own = registry.methods.get(method.name) is method
+        homes = None if is_own else _homes([call], registry, "ask")
+        limit = optional_seconds(timeout, "the timeout")
         request: asked.ReadActor | asked.AskActor
         if method.is_readonly:
             request = asked.ReadActor(NOBODY, ticket(), method_call(call), None, homes)
@@ -181,7 +182,7 @@ def _outcome(
     request: asked.AskActor | asked.ReadActor, limit: float | None, ticks: Callable[[], float]
 ) -> Steps[bytes]:
     ends = None if limit is None else ticks() + limit
-    result: MethodResult | None = yield from ask_within(request, limit)
+    result: MethodResult | None = yield Exchange(request, limit)
     key = None
     while result is not None and result.wait is not None and isinstance(request, asked.AskActor):
         key = key or request.key or result.key
@@ -189,7 +190,7 @@ def _outcome(
         actors = list(dict.fromkeys((call.actor, call.id) for call in request.calls))
         is_kept = request.key is not None
         wait = asked.AwaitAnswer(result.wait, ticket(), actors, key, is_kept, request.is_atomic)
-        result = yield from ask_within(wait, ends and max(ends - ticks(), 0))
+        result = yield Exchange(wait, ends and max(ends - ticks(), 0))
     if result is not None and result.failure is None:
         return result.value
     call = request.call if isinstance(request, asked.ReadActor) else request.calls[0]

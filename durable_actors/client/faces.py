@@ -145,12 +145,11 @@ def _async_method(function: Callable[..., Any], is_paged: bool) -> Callable[...,
                 yield item
             step = _resume(steps)
 
-    start = _started(function, items if is_paged else drive)
-
     async def method(self: AsyncFace, /, *args: Any, **kwargs: Any) -> Any:
-        return await start(self, *args, **kwargs)
+        steps = function(self, *args, **kwargs)
+        return await drive(self, steps, _resume(steps))
 
-    return start if is_paged else method
+    return _started(function, items) if is_paged else method
 
 
 def _started(function: Callable[..., Any], driver: Callable[..., Any]) -> Callable[..., Any]:

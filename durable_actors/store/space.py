@@ -12,6 +12,7 @@ import errno
 import mmap
 import os
 import sys
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Space:
     @property
     def capacity(self) -> int:
         """A file that is larger than `max_size` does not shrink, but is not filled either."""
-        return min(self.size, self.max_size or self.size)
+        return self.size if self.max_size is None else min(self.size, self.max_size)
 
     @property
     def limit(self) -> int:
@@ -62,7 +63,7 @@ class Space:
         return (self.max_size or 2**62) // _GRAIN * _GRAIN
 
     def margin(self, urgency: Urgency) -> int:
-        return urgency * min(max(self.capacity // 64, _LEAST_MARGIN), _MOST_MARGIN)
+        return _margin(self.capacity, urgency)
 
     def grow(self, by: int) -> bool:
         """Try to add at least `by` bytes. Returns whether any were added."""
@@ -105,6 +106,11 @@ class Space:
             self.remedy = "free some of the disk"
             return False
         return True
+
+
+@lru_cache(maxsize=64)  # Each request that writes asks for it.
+def _margin(capacity: int, urgency: Urgency) -> int:
+    return urgency * min(max(capacity // 64, _LEAST_MARGIN), _MOST_MARGIN)
 
 
 def allocate(descriptor: int, size: int) -> None:

@@ -40,8 +40,10 @@ def size_of(changes: Changes) -> tuple[int, int]:
 
 def make_room(actor: LiveActor, changes: Changes) -> bool:
     """Whether they delete rows, or all of the actor."""
-    lengths, tables = actor.record.lengths or {}, changes.tables or {}
-    return changes.is_deleted or any(t.length < lengths.get(name, 0) for name, t in tables.items())
+    if changes.is_deleted or not changes.tables:
+        return changes.is_deleted
+    lengths = actor.record.lengths or {}
+    return any(table.length < lengths.get(name, 0) for name, table in changes.tables.items())
 
 
 def apply(

@@ -143,7 +143,7 @@ class ActorRecords(Generic[V]):
     ) -> None:
         """`old` is what is stored, from which the indexes were made. None is no actor."""
         store, key = self._store, key_of(address)
-        was, now = (each.record if each else _NO_RECORD for each in (old, new))
+        was, now = old.record if old else _NO_RECORD, new.record if new else _NO_RECORD
         number = (was.number or now.number).to_bytes(8)
         old_state, state = old and old.state, new and new.state
         is_apart = _is_apart(state)
