@@ -23,7 +23,7 @@ from examples import gateway as example
 
 OFFLINE, KILL, ONLINE = 0.2, 0.4, 0.6
 #: The sensors publish this many times a second, and the gateway's memory is read as often.
-TICKS = 100
+TICKS = 50
 
 
 class Gateway:

@@ -102,13 +102,15 @@ async def _large_table(rows):
 
 
 async def _many_actors(actors):
-    def add(key):
-        return Counter.at(f"counter-{key}").add(1)
+    def add(key, amount=1):
+        return Counter.at(f"counter-{key}").add(amount)
 
     async with new_engine() as few, new_engine() as many:
         with measures.anonymous_peak() as peak:
             for batch in batches(actors):
                 await many.tell_many(map(add, batch))
+                # This waits until the last has been handled, so no backlog is left to be timed.
+                measures.check(await many.ask(add(batch[-1], 0)), 1)
             cached, scattered = Load(few, add, IDS), Load(many, add, actors, 1)
             costs = await in_turns(cached, scattered, IDS, actors)
         measures.check((await many.status()).actors["Counter"].count, actors)
