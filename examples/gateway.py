@@ -47,9 +47,9 @@ SILENCE = 60
 #: A reading that is further back than this is no repeat: its sensor's clock has been set.
 LONGEST_REPEAT = 3600
 #: Readings are gathered for this long, and share one commit. That spares the flash.
-GATHER = 0.25
+GATHER = 0.5
 #: The most readings in one commit, and the most parcels in one upload.
-MOST_READINGS, MOST_PARCELS = 1_000, 50
+MOST_READINGS, MOST_PARCELS = 1_000, 25
 #: The seconds between two uploads. They double while the uplink is down.
 SHORTEST_PAUSE, LONGEST_PAUSE = 2, 120
 MAX_SIZE = 2 * 2**30
