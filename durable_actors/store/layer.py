@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import msgspec
 
-_TABLE_ROWS = 2
-
 
 class Stretch(msgspec.Struct, array_like=True, gc=False):
     """Consecutive entries of one log."""
@@ -32,8 +30,8 @@ class Layer(msgspec.Struct, array_like=True):
         self.dropped.add(name)
 
     def count_rows(self) -> int:
-        """Deletions are rows too, and a table takes the memory of a few."""
-        return sum(map(len, self.rows.values())) + _TABLE_ROWS * len(self.rows)
+        """Deletions are rows too, and a table counts as one."""
+        return sum(map(len, self.rows.values())) + len(self.rows)
 
     def absorb(self, newer: Layer) -> int:
         """Returns the most that this has added to `count_rows`."""
@@ -43,7 +41,7 @@ class Layer(msgspec.Struct, array_like=True):
         for name, rows in newer.rows.items():
             ours = self.rows.setdefault(name, rows)
             if ours is rows:
-                added += len(rows) + _TABLE_ROWS
+                added += len(rows) + 1
             else:
                 before = len(ours)
                 ours.update(rows)

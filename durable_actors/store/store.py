@@ -38,7 +38,7 @@ FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
 FOLD_RECORDS = 20_000
 #: A small row takes several times its bytes in memory, about 200 in all.
-FOLD_ROWS = 60_000
+FOLD_ROWS = 70_000
 #: A fold does a slice for so many new rows, and so ends before the next tail has grown large.
 _ROWS_PER_SLICE = 250
 #: How many transactions may squeeze logs for one write.
