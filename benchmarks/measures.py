@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,43 @@ def percentiles(seconds):
 
 def bytes_written(pid="self"):
     return _field("io", "write_bytes", pid)
+
+
+def bytes_passed_to_write(pid="self"):
+    """Unlike `bytes_written`, this does not count a whole large folio for each dirty page."""
+    return _field("io", "wchar", pid)
+
+
+def cpu_seconds(pid="self"):
+    return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def anonymous_megabytes(pid="self"):
+    """Without the pages of mapped files, which the kernel takes back when it needs them."""
+    return _field("status", "RssAnon", pid) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def anonymous_peak():
+    """Samples `anonymous_megabytes` during the block. What it gives returns the highest."""
+    highest, is_over = anonymous_megabytes(), threading.Event()
+
+    def sample():
+        nonlocal highest
+        while not is_over.wait(0.02):
+            highest = max(highest, anonymous_megabytes())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield lambda: highest
+    finally:
+        is_over.set()
+        sampler.join()
+
+
+def peak_megabytes(pid="self"):
+    return _field("status", "VmHWM", pid) * 1024 / 1e6
 
 
 def resident_megabytes(pid="self"):

@@ -29,18 +29,29 @@ class Layer(msgspec.Struct, array_like=True):
         self.logs.pop(name, None)
         self.dropped.add(name)
 
-    def absorb(self, newer: Layer) -> None:
+    def count_rows(self) -> int:
+        """Deletions are rows too, and a table counts as one."""
+        return sum(map(len, self.rows.values())) + len(self.rows)
+
+    def absorb(self, newer: Layer) -> int:
+        """Returns the most that this has added to `count_rows`."""
+        added = 0
         for name in newer.dropped:
             self.drop(name)
         for name, rows in newer.rows.items():
             ours = self.rows.setdefault(name, rows)
-            if ours is not rows:
+            if ours is rows:
+                added += len(rows) + 1
+            else:
+                before = len(ours)
                 ours.update(rows)
+                added += len(ours) - before
         logs = self.logs
         for name, stretch in newer.logs.items():
             known = logs.setdefault(name, stretch)
             if known is not stretch:
                 known.entries += stretch.entries
+        return added
 
 
 decode_layer = msgspec.msgpack.Decoder(Layer).decode

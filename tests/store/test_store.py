@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import subprocess
 import sys
@@ -144,3 +145,41 @@ def test_a_reader_in_another_process_sees_whole_commits_during_folds(
         while reader.poll() is None:
             engine.start_many([count(), count()])[0].result()
     assert reader.returncode == 0
+
+
+def test_the_rows_in_memory_are_bounded_however_small_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "FOLD_ROWS", 100)
+
+    def write(store, keys):
+        for key in keys:
+            store.put(b"a", bytes([key]), None if key % 2 else b"")
+        store.commit()
+
+    with contextlib.closing(Store(tmp_path / "state")) as store:
+        for _ in range(5):
+            write(store, range(90))  # a row that is written again takes no more
+        assert not store.wants_fold
+        write(store, range(90, 100))
+        assert store.wants_fold
+    with contextlib.closing(Store(tmp_path / "state")) as store:
+        assert store.wants_fold
+        store.fold()
+        write(store, range(90))
+        assert not store.wants_fold
+
+
+def test_a_fold_keeps_pace_with_large_commits_and_is_never_done_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "FOLD_ROWS", 12_000)
+    held, transactions = [], []
+    with contextlib.closing(Store(tmp_path / "state")) as store:
+        for first in range(0, 40_000, 1_000):
+            for number in range(first, first + 1_000):
+                store.put(b"a", number.to_bytes(4), b"")
+            store.commit()
+            held.append(sum(layer.count_rows() for layer in store._layers))
+            before = store._head.serial
+            if store.wants_fold:
+                store.fold_slice()
+            transactions.append(store._head.serial - before)
+    assert max(held) < 17_000
+    assert 1 < max(transactions) <= 5

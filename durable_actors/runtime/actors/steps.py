@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -102,8 +103,10 @@ class DirectStep:
         problem = f"ran for {limit:g} s (step_limit) at {line}; move that work into an activity"
         self._fail(Failure.of(TimedOut(f"the method {problem}")))
 
-    def _seed(self) -> bytes:
-        return answers.seed_of(self._line, self._message)
+    @property
+    def _seed(self) -> partial[bytes]:
+        """A bound method would make a cycle with the transaction, and work for the collector."""
+        return partial(answers.seed_of, self._line, self._message)
 
     def _report(self, began: float, failure: Failure | None) -> None:
         calls = [(actor.address, method.attribute) for actor, method, _ in self._parts]
