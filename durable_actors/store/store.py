@@ -105,7 +105,7 @@ class Store(View):
         self.accounts = Accounts(self.path, self.space, self._shared)
         self.accounts.tail_need = need_of(self._tail, self._tail_bytes)
         #: The room that the latest new work needed, if it was refused.
-        self._last_refused: int | None = None
+        self._last_refused: tuple[int, Callable[[], int]] | None = None
         self._loose = LooseLogs(self)
         #: What the write under way can count on.
         self._room = Room.AMPLE
@@ -186,20 +186,22 @@ class Store(View):
     def has_changes(self) -> bool:
         return bool(self._pending)
 
-    def admit(self, size: int, spare: int = 0) -> None:
+    def admit(self, size: int, spare: Callable[[], int] = int) -> None:
         """Raise `StoreFull` unless new work of about this size fits in the next commit.
 
-        It must also leave `spare` bytes, which other work is free to take.
+        It must also leave as many bytes as `spare` gives, which other work is free to take.
         """
-        self._last_refused = 3 * size + spare
-        self._make_room(self.accounts.admitted + self._last_refused, Urgency.NEW_WORK)
+        self._last_refused = 3 * size, spare
+        self._make_room(self.accounts.admitted + 3 * size + spare(), Urgency.NEW_WORK)
         self._last_refused = None
         self.accounts.admitted += 3 * size
 
     def refuses_work(self) -> bool:
         """Whether the latest new work was refused, and would be again."""
-        size = self._last_refused
-        if size is not None and (size > self.space.limit or self.fits(size, Urgency.NEW_WORK)):
+        if self._last_refused is None:
+            return False
+        size = self._last_refused[0] + self._last_refused[1]()
+        if size > self.space.limit or self.fits(size, Urgency.NEW_WORK):
             self._last_refused = None  # what could never fit says nothing about the store
         return self._last_refused is not None
 

@@ -372,6 +372,7 @@ def test_the_commit_that_terminates_a_wide_parent_is_small(open_engine, monkeypa
     engine = open_engine(*CODE)
     parent = engine.start(tree(1_000))
     until(lambda: counts(engine) == {"running": 1_001})
+    until(lambda: all(each.waiting_on for each in engine.instances()))  # or they have yet to write
     monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 1)
     records.clear()
     parent.terminate()
@@ -529,7 +530,10 @@ def test_abandoning_a_large_call_needs_no_room(open_engine, caplog, how):
     gate.set()
 
 
-def test_a_child_whose_redrive_does_not_fit_waits_alone(open_engine, caplog):
+@pytest.fixture
+def waiting_redrive(open_engine):
+    """An engine, and a parent that has been redriven while there is no room for its child."""
+
     @activity(retry=None)
     def check() -> None:
         if not gate.is_set():
@@ -554,10 +558,61 @@ def test_a_child_whose_redrive_does_not_fit_waits_alone(open_engine, caplog):
     nearly_fill(engine)
     handle.redrive()
     assert "the redrive of its child 'child'" in blocked(handle)
+    return engine, handle
+
+
+def test_a_child_whose_redrive_does_not_fit_waits_alone(waiting_redrive, caplog):
+    engine, handle = waiting_redrive
     others_go_on(engine)
+    assert not any("Work rests" in each.message for each in caplog.get_records("setup"))
     assert "Work rests" not in caplog.text
-    engine.purge(status="completed")
+    engine.purge(all=True)  # which must leave the child
     assert outcome(handle) == MIB // 2
+
+
+@pytest.mark.parametrize("how", ["cancel", "terminate"])
+def test_it_does_not_run_once_its_parent_has_been_stopped(waiting_redrive, how):
+    engine, handle = waiting_redrive
+    getattr(handle, how)()
+    until(lambda: not handle.info().status.is_open)
+    engine.purge(status="completed")
+    assert engine.start(by_child(MIB // 2)).result(20) == MIB // 2  # behind it in the outbox
+    info = engine.get("child").info()
+    assert (info.status, info.run) == ("failed", 1)
+
+
+def test_earlier_runs_give_way_to_the_step_that_would_take_a_backlog(open_engine):
+    @workflow
+    async def carrier(ctx: Context, load: bytes, turns: int) -> int:
+        if not turns:
+            return len(load)
+        if turns == 1:
+            await ctx.receive("go")
+        ctx.continue_as_new(carrier(noise(MIB // 2 + turns)[turns:], turns - 1))
+
+    engine = open_engine(*CODE, carrier, max_size=6 * MIB, keep_runs=5)
+    handle = engine.start(carrier(b"", 5))
+    until(lambda: handle.info().run == 5)
+    handle.send_many("later", range(100))
+    nearly_fill(engine)
+    handle.send("go")
+    until(lambda: handle.info().status == "completed")
+
+
+def test_a_refusal_names_the_backlog_and_ends_with_it(open_engine):
+    @workflow
+    async def sink(ctx: Context) -> None:
+        while await ctx.receive("value"):
+            ctx.continue_as_new(sink())
+
+    engine = open_engine(sink, max_size=4 * MIB)
+    handle = engine.start(sink(), paused=True)
+    with pytest.raises(StoreFull, match="unread signals"):
+        while True:
+            handle.send("value", noise(300_000))
+    assert engine.status().refuses_work
+    handle.resume()
+    until(lambda: not engine.status().refuses_work)
 
 
 def test_status_says_that_the_store_is_full_also_in_a_turn_that_tries_again(

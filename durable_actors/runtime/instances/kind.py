@@ -53,7 +53,7 @@ def _load(cache: Cache, number: int) -> Instance | None:
         instance.last_active = run_state.written_at
         lifecycle.arm(instance, run_state)
         calls.restore(instance, run_state)
-        lifecycle.drop_surplus_runs(instance)
+        lifecycle.drop_surplus_runs(instance, cache.services.settings.keep_runs)
     if record.busy:
         activities.restore(instance, describe.activities_of(tables, number, record, run_state))
         blocks.restore(instance)

@@ -163,6 +163,8 @@ def on_room_changed(instance: Instance, message: RoomChanged) -> None:
         if is_ours:
             instance.transition(states.TryAgain())
     elif is_ours or instance.state in states.WITH_CODE | states.PASSING:
+        if instance.backlog is not None and instance.backlog.count():
+            drop_surplus_runs(instance, 1)  # the step that would do so may be what does not fit
         instance.block(State.OBSTACLE, reason)
 
 
@@ -337,11 +339,11 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
     open_run(instance, successor)
 
 
-def drop_surplus_runs(instance: Instance) -> None:
+def drop_surplus_runs(instance: Instance, keep: int) -> None:
     """A lowered `keep_runs` must make room now, as a full store may let no run come to its end."""
     services, record, oldest = instance.services, instance.record, instance.record.oldest_run
     with suppress(StoreDamaged):  # whoever reads that run will say so
-        while record.run - oldest >= services.settings.keep_runs and not services.is_offline:
+        while record.run - oldest >= keep and not services.is_offline:
             closing = services.tables.closing(instance.number, oldest)
             if closing is None or closing[0].ending != "continued":
                 break

@@ -12,7 +12,8 @@ from __future__ import annotations
 import logging
 import math
 
-from durable_actors.model.errors import Refused
+from durable_actors.model.errors import CodecFailed, Refused, StoreDamaged
+from durable_actors.model.events import Created
 from durable_actors.model.info import Status
 from durable_actors.model.labels import UNDO_TAG
 from durable_actors.model.ports import Reply
@@ -21,7 +22,7 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import Prune, Sweep
 from durable_actors.runtime.instances.states import State
-from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.tables.rows import CallRef, Record
 from durable_actors.runtime.turn.effects import (
     PlanSweep,
 )
@@ -131,7 +132,19 @@ def _is_needed(services: Services, record: Record, statuses: frozenset[Status]) 
     """Whether the run that started it is its parent's current one, and may yet need it."""
     if record.parent is None or (parent := services.tables.record(record.parent.number)) is None:
         return False
-    return (parent.status in statuses or _owes_undos(parent)) and parent.run == record.parent.run
+    if parent.status not in statuses and not _owes_undos(parent):
+        return False
+    return parent.run == record.parent.run or _is_redriven(services, record.parent, parent)
+
+
+def _is_redriven(services: Services, link: CallRef, parent: Record) -> bool:
+    """Whether the parent's run is a redrive of the link's. The child may have yet to hear of it."""
+    try:
+        opening = next(services.tables.history(link.number, link.run), None)
+    except (StoreDamaged, CodecFailed):
+        return True
+    created = opening and opening.events[0]
+    return isinstance(created, Created) and created.run_id == parent.run_id
 
 
 def _owes_undos(record: Record) -> bool:

@@ -58,7 +58,8 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
         return
     _check(instance, signals)
     size = sum(map(backlog.size_of, signals))
-    tables.admit(size, _room_to_drain(instance, size) if _may_queue(instance, signals) else 0)
+    spare = partial(backlog.room_to_drain, tables.store, size)
+    tables.admit(size, spare if _may_queue(instance, signals) else int)
     if len(signals) == 1:
         instance.offer(arrival(instance, signals[0]))
     else:

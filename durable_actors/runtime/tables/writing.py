@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -77,7 +77,7 @@ class WritableTables(Tables[Store]):
     def put_codec_name(self, name: str) -> None:
         self.store.put(keys.META, b"codec", name.encode())
 
-    def admit(self, size: int, spare: int = 0) -> None:
+    def admit(self, size: int, spare: Callable[[], int] = int) -> None:
         """Raise `StoreFull` unless new work fits, and leaves room to stop every open instance."""
         self._counted()
         self.store.admit(size, spare)

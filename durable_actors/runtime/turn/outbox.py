@@ -22,6 +22,7 @@ from durable_actors.model.actors.changes import Changes
 from durable_actors.model.errors import WorkflowCancelled
 from durable_actors.model.events import CallCompleted, CallFailed
 from durable_actors.model.failures.failure import Failure
+from durable_actors.model.info import Status
 from durable_actors.model.limits import Urgency
 from durable_actors.runtime.tables.messages import (
     CallActors,
@@ -73,8 +74,8 @@ class Outbox:
         self._again_after: int | None = None
         #: The first position that has not been looked at.
         self._next = 1
-        #: Of those that were passed over: each start by the child's id, with its position and
-        #: call; how many of them each parent has; and by target, the senders of signals.
+        #: Of those that were passed over: each start or redrive by the child's id, with its
+        #: position and call; how many of them each parent has; and by target, who sent signals.
         self._starts: dict[str, tuple[int, CallRef]] = {}
         self._parents = Counter[int]()
         self._signals: dict[str, set[int]] = {}
@@ -289,13 +290,20 @@ class Outbox:
 
     def _pass_over(self, position: int, message: Message) -> None:
         self._has_passed_over = self._is_choosy = True
-        if isinstance(message, StartChild) and message.command.id not in self._starts:
-            self._starts[message.command.id] = position, message.parent
-            self._parents[message.parent.number] += 1
+        if isinstance(message, StartChild | Rejoin):
+            if message.command.id not in self._starts and self._sets_going(message):
+                self._starts[message.command.id] = position, message.parent
+                self._parents[message.parent.number] += 1
         elif isinstance(message, Deliver):
             self._signals.setdefault(message.target, set()).add(message.sender.number)
         elif (caller := _caller(message)) is not None:
             self._callers.add(caller)
+
+    def _sets_going(self, message: StartChild | Rejoin) -> bool:
+        if isinstance(message, StartChild):
+            return True
+        record = self._tables.record(self._tables.number_of(message.command.id) or 0)
+        return record is not None and record.status in (Status.FAILED, Status.CANCELLED)
 
     def _claim(self, message: Message, cost: int) -> None:
         what, size = None, f"({_size(message):,} bytes)"

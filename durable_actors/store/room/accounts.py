@@ -113,7 +113,7 @@ class Accounts:
                 f"A reader in process {held.process} keeps {held.size:,} free bytes "
                 "from being used again. Let it finish, or end it.",
             )
-        if wanted > used:  # to empty the store would hardly help
+        if wanted > min(4 * used, max(used, space.limit)):  # to empty the store would hardly help
             return self.full(why, f"Write less at once, or {space.remedy}.")
         contents = self._contents(unfolded, used, serial)
         return self.full(why, f"{contents} Or {space.remedy}." if contents else _MAKE_ROOM)
