@@ -327,6 +327,18 @@ def test_ids_confirm_no_guess_at_encrypted_arguments(open_engine, bank, is_encry
     assert (child.run_id == ids.run_after(parent.run_id, 1, guess)) is not is_encrypted
 
 
+def test_a_firing_that_was_purged_takes_over_its_children(tmp_path, bank):
+    start = datetime(2024, 1, 1, tzinfo=UTC)
+    with Engine(tmp_path, [*CODE, bank]) as engine:
+        engine.schedules.create("billing", pay_later(order("alice")), cron="0 0 1 1 *")
+        for _ in range(2):
+            assert engine.schedules.backfill("billing", start, start + timedelta(days=1)) == 1
+            fired = engine.get("billing@2024-01-01T00:00:00Z")
+            assert fired.result(10) == "alice"
+            fired.purge()
+    assert len(bank.charges) == 1
+
+
 def test_a_check_on_a_parameter_does_not_change_a_key():
     def loose(cents: int): ...
     def checked(cents: PositiveInt): ...

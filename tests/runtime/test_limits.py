@@ -168,6 +168,11 @@ def test_each_page_of_alarms_begins_where_the_last_ended():
     assert starts == [(0, 0), *((5, page * alarms.PAGE) for page in (1, 2, 3))]
 
 
+def test_an_alarm_that_is_still_stored_rings_again_after_the_clock_was_set_back():
+    clock = alarms.Alarms(lambda start: (each for each in [(5.0, 1)] if each >= start))
+    assert [clock.pop_due(now) for now in (6, 7, 4, 6)] == [[1], [], [], [1]]
+
+
 def test_deadlines_that_were_cleared_do_not_pile_up():
     deadlines = Deadlines()
     deadlines.set(Deadline("timeout"), 1)

@@ -22,6 +22,11 @@ class Attempts:
         self.recorded = {}
         self._rated = []
 
+    def forget(self, run_id):
+        """A schedule's firing that was purged and is backfilled has the same run id again."""
+        for key in [key for key in self.recorded if key[0] == run_id]:
+            self.recorded[object(), key[1]] = self.recorded.pop(key)
+
     def on_scheduled(self, number, run, call):
         self._oracle.outside.calls += 1
         self._current[number, run, call] = 1

@@ -92,6 +92,8 @@ class Histories:
         is_redriven = last is not None and last.id == created.run_id
         is_retried = last is not None and not is_redriven and last.closed.ending == "failed"
         require(not (is_retried and last.undos.left), "no undo is lost in silence", created)
+        if not is_redriven:
+            self._oracle.attempts.forget(created.run_id)
         runs.append(Run(created.run_id, created.workflow, is_redriven, is_copying=is_redriven))
         self.signals.on_created(number, runs, created)
 

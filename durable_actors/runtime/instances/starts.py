@@ -170,6 +170,7 @@ def _start(
     if bequest.legacy is not None:
         since = services.batch.now.uptime if bequest.keys_since is None else bequest.keys_since
         services.tables.note_expiring(KEYS, instance.number, since)
+        services.tables.requeued.add(instance.number)
     if request.paused:
         administration.on_pause(instance, Pause(instance.ref))
         instance.amend(is_unreleased=True)
@@ -321,6 +322,10 @@ def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
         link, ours = instance.record.parent, (message.parent.number, message.parent.call)
         if isinstance(message, Rejoin) and link and (link.number, link.call) == ours:
             return instance.tell(message)
+        # Only a firing that was purged and is backfilled comes to the same generated id again.
+        is_orphan = link is not None and services.tables.record(link.number) is None
+        if is_orphan and command.options.id is None:
+            return instance.tell(Rejoin(message.parent, message.parent_id, command, True))
         clash = AlreadyExists(f"the child's id {command.id!r} belongs to another instance")
         signals.refuse(services, message.parent, clash)
         return

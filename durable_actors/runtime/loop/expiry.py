@@ -66,6 +66,8 @@ class Expiry:
         return max(self._due, self._not_before)
 
     def ask_if_due(self) -> None:
+        """At the beginning of each turn."""
+        self._tables.requeued.clear()
         if self._lifetimes and self.due() <= self._services.batch.now.uptime:
             self._is_asked = True
             self._services.ask_self(Expire(), self._on_answer)
@@ -75,7 +77,7 @@ class Expiry:
         for _ in range(SLICE + min(_PER_NEW_ROW * new, 40 * SLICE)):
             if self._pass is None:
                 due, kind, number = self._next()
-                if due > self._services.batch.now.uptime:
+                if due > self._services.batch.now.uptime or number in self._tables.requeued:
                     return
                 self._pass = self._go_through(kind, number)
             if next(self._pass, True):

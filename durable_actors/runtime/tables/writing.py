@@ -61,6 +61,8 @@ class WritableTables(Tables[Store]):
         store.accounts.explain = partial(usage.explain, self)
         #: How many keys and stream items have been written since it was opened.
         self.expiring_rows = 0
+        #: Instances that this turn has queued with old rows, before their records are written.
+        self.requeued: set[int] = set()
         #: How many instances have each status, if that has been read.
         self._counts: dict[str, int] | None = None
         self._promised = 0
@@ -253,6 +255,7 @@ class WritableTables(Tables[Store]):
             if any(any(self.store.scan(table + key)) for table in (kind, *others)):
                 self.expiring_rows += 1
                 self.move_expiring(kind, number, 0.0)
+                self.requeued.add(number)
 
     def put_key(self, number: int, key: str, now: Now) -> None:
         self.store.put(keys.KEYS + number.to_bytes(8), key.encode(), keys.stamp(now.uptime))

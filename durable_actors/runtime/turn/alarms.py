@@ -25,6 +25,7 @@ class Alarms:
         self._horizon = -1.0
         #: Where the next page begins. Those before were deleted, which a scan must step over.
         self._next = _FIRST
+        self._last_rung = -math.inf
 
     def add(self, due: float, number: int) -> None:
         """Learn of an alarm that has been committed."""
@@ -46,10 +47,15 @@ class Alarms:
 
     def pop_due(self, now: float, most: int = PAGE) -> list[int]:
         """At most a page, so that a backlog does not make one endless turn."""
+        if now < self._last_rung:  # the clock was set back, maybe before that actor had its turn
+            self._last_rung = -math.inf
+            self.forget()
         self.earliest()  # reads the next page from the store, if the last is used up
         heap, numbers = self._heap, list[int]()
         while heap and heap[0][0] <= now and len(numbers) < min(most, PAGE):
-            numbers.append(heapq.heappop(heap)[1])
+            due, number = heapq.heappop(heap)
+            self._last_rung = max(self._last_rung, due)
+            numbers.append(number)
         return numbers
 
 
