@@ -73,7 +73,7 @@ def test_a_field_is_encoded_by_its_type_and_not_by_its_name():
 #: value can get into it. Otherwise, make it a `UserText`.
 CLEAR = {
     "the names of code": "name workflow line type bases homes home stored never never_homes",
-    "the names of actors' classes, methods and alarms": "actor actors parked method alarm",
+    "the names in actors' code": "actor actors parked method alarm retired",
     "ids and keys": "id run_id parent_id instance_id key target",
     "what is there to be searched or traced": "tags headers",
     "settings": "queue cron zone",

@@ -61,7 +61,7 @@ def work(store, *flows, until=lambda: False, **settings):
     stage = Stage(store, clock, Registry(flows), Settings.checked(settings), Random(0))
     while (wait := stage.time_to_wait()) < 3600 and not until():
         clock.advance(wait)
-        stage.turn(lambda: None, lambda: None)
+        stage.turn(lambda: True, lambda: None)
         assert not stage.loop.cache.live
     stage.crash()
     return clock.ticks()

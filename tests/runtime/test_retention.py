@@ -187,7 +187,7 @@ def test_retention_keeps_up_when_every_turn_closes_hundreds(store, clock, retent
         for _ in range(16):
             request = arguments.Starting([(None, call) for call in calls]).request
             stage.loop.requests.append((request, lambda answer: None, None))
-            stage.turn(lambda: None, lambda: None)
+            stage.turn(lambda: True, lambda: None)
             clock.advance(0.01)
             stored.append(sum(map(tables.count, Status)))
         assert max(stored) <= 4 * 401, stored

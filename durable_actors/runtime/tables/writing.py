@@ -114,6 +114,7 @@ class WritableTables(Tables[Store]):
     def roll_back(self) -> None:
         """Forget what was worked out from writes that the store has not taken."""
         self._counts, self._promised, self._done_from = None, 0, bytes(1)
+        self._recounts.clear()
         self._counted()
 
     def put_meta(self, meta: Meta) -> None:
