@@ -417,6 +417,8 @@ class Loop:
                 self._carry_out(effect)
         services.tables.roll_back()
         services.outbox.roll_back()
+        if services.blob_io is not None:  # what was taken out of the trash is back in it
+            services.blob_io.references.may_have_trash = True
         self._expiry.roll_back()
         services.sweep.plan_soon(uptime)
         for alarms in services.alarms.values():
