@@ -494,7 +494,7 @@ class Instance(Hosted):
             has_work_done |= self.services.room.has_claim(self.number, STEP)
             is_awaited = self.services.pending.has(self.number, NEXT_RUN)
             return "pinned" if has_work_done or is_awaited else "busy"
-        if self.number in self.batch.asked_again:
+        if self.number in self.batch.asked_again and self.state is not _PURGED:
             return "pinned"
         if self.unfinished is not None and self.services.pacing.is_waiting(self.number):
             return "pinned"
