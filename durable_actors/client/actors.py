@@ -219,9 +219,10 @@ def each_failed(request: asked.AboutFailed) -> Steps[int]:
 
 
 def deletion(request: asked.DeleteActor) -> Steps[None]:
-    yield from ask(request)
+    cannot_purge = yield from ask(request)
     yield from each_failed(asked.DiscardMessages(request.actor, request.id, seen=request.seen))
-    if len((tag := f"{request.actor}/{request.id}").encode()) <= MAX_NAME_BYTES:
+    tag = f"{request.actor}/{request.id}"
+    if not cannot_purge and len(tag.encode()) <= MAX_NAME_BYTES:
         matching = ListInstances(tags={ACTOR_TAG: tag})
         while (start := (yield from ask(PurgeMatching(matching))).next) is not None:
             matching = replace(matching, start=start)

@@ -204,7 +204,9 @@ class ResumeActor(AboutActor[None]):
     seen: Count | None = None
 
 
-class DeleteActor(AboutActor[None]):
+class DeleteActor(AboutActor[bool | None]):
+    """The answer is true if the host cannot purge, and leaves closed methods to its retention."""
+
     traits = Traits(is_offline=True, urgency=Urgency.PURGING)
     #: As for failed messages.
     seen: Count | None = None

@@ -68,7 +68,7 @@ class TemporalActors:
             asked.RedriveMessages: lambda request: self._each_failed(request, "redrive"),
             asked.DiscardMessages: lambda request: self._each_failed(request, "discard"),
             asked.ResumeActor: lambda request: self._steer(request, "resume"),
-            asked.DeleteActor: lambda request: self._steer(request, "delete"),
+            asked.DeleteActor: self._delete,
             asked.TerminateMethod: self._terminate,
         }
 
@@ -242,7 +242,11 @@ class TemporalActors:
             raise mail.missing((request.actor, request.id)) from None
         return msgspec.msgpack.decode(answer, type=asked.FailedPage)
 
-    async def _steer(self, request: asked.AboutActor[None], kind: Any) -> None:
+    async def _delete(self, request: asked.DeleteActor) -> bool:
+        await self._steer(request, "delete")
+        return True
+
+    async def _steer(self, request: asked.AboutActor[Any], kind: Any) -> None:
         try:
             await self._order((request.actor, request.id), kind)
         except NoEntity:
