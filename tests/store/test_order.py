@@ -2,6 +2,8 @@ from contextlib import closing
 from itertools import islice
 from random import Random
 
+import pytest
+
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.store.order import KeyOrder
 from durable_actors.store.store import Store
@@ -43,7 +45,9 @@ def test_short_scans_of_a_growing_table_do_not_sort_it_again():
     assert len(comparisons) < 2000 * 40
 
 
-def test_letting_go_of_blobs_does_not_pass_over_those_already_let_go(store, monkeypatch):
+@pytest.fixture
+def passed(monkeypatch):
+    """The rows that scans have gone over."""
     passed, scan = [], KeyOrder.scan
 
     def counted(*arguments):
@@ -52,6 +56,10 @@ def test_letting_go_of_blobs_does_not_pass_over_those_already_let_go(store, monk
             yield row
 
     monkeypatch.setattr(KeyOrder, "scan", counted)
+    return passed
+
+
+def test_letting_go_of_blobs_does_not_pass_over_those_already_let_go(store, passed):
     with closing(Store(store)) as opened:
         references = BlobReferences(opened)
         for number in range(1, 501):
@@ -62,15 +70,7 @@ def test_letting_go_of_blobs_does_not_pass_over_those_already_let_go(store, monk
         assert list(references.held()) == []
 
 
-def test_the_head_of_a_queue_is_found_without_passing_over_what_has_left_it(store, monkeypatch):
-    passed, scan = [], KeyOrder.scan
-
-    def counted(*arguments):
-        for row in scan(*arguments):
-            passed.append(row)
-            yield row
-
-    monkeypatch.setattr(KeyOrder, "scan", counted)
+def test_the_head_of_a_queue_is_found_without_passing_over_what_has_left_it(store, passed):
     with closing(Store(store)) as opened:
         for number in range(1, 600):
             opened.put(b"q", number.to_bytes(8), b"")
