@@ -10,6 +10,7 @@ import uuid
 import warnings
 from dataclasses import dataclass, field, make_dataclass, replace
 from datetime import date, datetime
+from functools import partial
 
 import pytest
 from pydantic import (
@@ -558,3 +559,77 @@ def test_such_a_hook_does_not_run_for_an_unchanged_class():
     data, runs = shape_of(old := hooked(hook)).pack(old(3)), len(RUNS)
     assert shape_of(hooked(hook)).unpack(data).x_twice == 6
     assert len(RUNS) == runs
+
+
+class Doubler:
+    def apply(self, order):
+        order.double = order.x * 2
+
+    __call__ = apply
+
+
+DOUBLER, STEPS, BY_KIND = Doubler(), [partial(set_up, 2)], {"order": Doubler().apply}
+FACTORS, SEEN = {}, {}
+
+
+def asks_an_object(self):
+    DOUBLER.apply(self)
+
+
+def calls_an_object(self):
+    DOUBLER(self)
+
+
+def runs_a_list(self):
+    for step in STEPS:
+        step(self)
+
+
+def looks_up_a_function(self):
+    BY_KIND["order"](self)
+
+
+@pytest.mark.parametrize(
+    "hook", [asks_an_object, calls_an_object, runs_a_list, looks_up_a_function]
+)
+def test_an_attribute_may_be_set_by_a_function_that_a_variable_holds(hook):
+    assert replayed(Old, Old(3), hooked(hook)).double == 6
+
+
+def test_an_attribute_may_be_set_by_a_function_that_the_class_lists():
+    new = hooked(lambda self: [step(self) for step in self.ALL])
+    new.ALL = [Doubler()]
+    assert replayed(Old, Old(3), new).double == 6
+
+
+def sets_each_factor(self):
+    for name, factor in FACTORS.items():
+        setattr(self, name, self.x * factor)
+
+
+def takes_all_factors(self):
+    vars(self).update(FACTORS)
+
+
+@pytest.mark.parametrize(("hook", "triple"), [(sets_each_factor, 9), (takes_all_factors, 3)])
+def test_an_attribute_may_get_its_name_from_data(hook, triple, monkeypatch):
+    monkeypatch.setitem(FACTORS, "double", 2)
+    old = hooked(hook)
+    data = shape_of(old).pack(old(3))
+    monkeypatch.setitem(FACTORS, "triple", 3)
+    assert shape_of(hooked(hook)).unpack(data, walk=Walk(is_replay=True)).triple == triple
+
+
+def test_a_cache_that_has_filled_is_no_change_of_a_hook(monkeypatch):
+    runs = []
+
+    def hook(self):
+        runs.append(SEEN.get(f"order{self.x}"))
+        for name in ("double",):
+            setattr(self, name, self.x * 2)
+
+    old = hooked(hook)
+    data = shape_of(old).pack(old(3))
+    monkeypatch.setitem(SEEN, "order3", True)
+    assert shape_of(hooked(hook)).unpack(data, walk=Walk(is_replay=True)).double == 6
+    assert runs == [None]

@@ -11,14 +11,15 @@ import dis
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
 from enum import Enum
+from functools import partial
 from inspect import getattr_static
-from itertools import pairwise
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
+from itertools import islice, pairwise
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 from zlib import crc32
 
@@ -32,6 +33,8 @@ _LIBRARIES = ("pydantic", "pydantic_core", "durable_actors", "dataclasses", "log
 _RECORD_MARKS = ("__dataclass_fields__", "__pydantic_fields__")
 #: A hook may call into a large library, which is read only this far.
 _MOST_HELPERS = 200
+#: After a collection is loaded, these steps and methods read all of it. A cache is not used so.
+_READS_WHOLE = ("GET_ITER", "PRECALL", "CALL", "DICT_MERGE", "DICT_UPDATE", "items", "keys")
 _CLOCKS = (
     "time",
     "ctime",
@@ -89,19 +92,36 @@ def _methods(cls: type, name: str, is_inherited: bool = False) -> Iterator[Funct
     )
 
 
-def _helpers(function: FunctionType) -> Iterator[FunctionType]:
-    """What it may call by name, also in a module or a class, as in `Base.__post_init__(self)`."""
+def _named(cls: type, function: FunctionType) -> list[tuple[str, Any]]:
+    """What its names may stand for: in its closure, its module, a module that it names or `cls`."""
     names = _names(function)
-    found = [function.__globals__.get(name) for name in names]
-    for cell in function.__closure__ or ():
+    found = [(name, function.__globals__.get(name)) for name in names]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is empty
-            found.append(cell.cell_contents)
-    for each in found:
-        yield from _functions(each)
-        if type(each) is ModuleType:
-            yield from (part for name in names for part in _functions(vars(each).get(name)))
-        elif issubclass(type(each), type):
-            yield from (part for name in names for part in _methods(each, name))  # type: ignore[arg-type]
+            found.append((name, cell.cell_contents))
+    modules = [vars(each) for _, each in found if type(each) is ModuleType]
+    found += ((name, module.get(name)) for module in modules for name in names)
+    found += ((name, getattr_static(cls, name, None)) for name in names if name[:2] != "__")
+    return [(name, each) for name, each in found if each is not None]
+
+
+def _helpers(cls: type, function: FunctionType) -> Iterator[FunctionType]:
+    """What it may call by way of a name, as in `Base.__post_init__(self)` or `STEPS[0](self)`."""
+    names = _names(function)
+    for _, each in _named(cls, function):
+        parts = each.values() if type(each) is dict else each
+        is_collection = type(each) in (dict, list, tuple, set, frozenset)
+        for part in list(islice(parts, _MOST_HELPERS)) if is_collection else [each]:
+            yield from _called(part, names)
+
+
+def _called(held: Any, names: list[str]) -> Iterator[FunctionType]:
+    """The functions that may run if code with these names calls something, or a method of it."""
+    while type(held) in (partial, MethodType):
+        held = held.func if type(held) is partial else held.__func__
+    yield from _functions(held)
+    kind = held if issubclass(type(held), type) else type(held)
+    yield from (each for name in (*names, "__call__") for each in _methods(kind, name))
 
 
 def _methods_of_parts(cls: type, function: FunctionType) -> Iterator[FunctionType]:
@@ -161,10 +181,11 @@ def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...
         own = found[function] = code.co_varnames[:count]
         pending += ((each, 1) for name in used for each in _methods(cls, name, "super" in used))
         if is_wide:
-            called = [*_helpers(function), *_methods_of_parts(cls, function)]
+            called = [*_helpers(cls, function), *_methods_of_parts(cls, function)]
             called = [each for each in called if _is_beside(each, function)]
         else:
-            called = [*_helpers(function)] if any(_hands_on(c, own) for c in codes_of(code)) else []
+            is_handed_on = any(_hands_on(each, own) for each in codes_of(code))
+            called = [*_helpers(cls, function)] if is_handed_on else []
         if helpers < _MOST_HELPERS:
             called = [each for each in dict.fromkeys(called) if each not in found]
             pending += ((each, max(each.__code__.co_argcount, 1)) for each in called)
@@ -239,12 +260,25 @@ def indirect(cls: type) -> set[str]:
         )
     for function in functions if found.intersection(_REFLECTION) else ():
         found |= _words(each for code in codes_of(function.__code__) for each in code.co_consts)
-        # Such names are often listed in a constant. It may hold secrets, so it is not spelled out.
-        for name in _names(function):
-            listed = function.__globals__.get(name, getattr_static(cls, name, None))
-            if type(listed) in (tuple, frozenset) and (words := sorted(_words([listed]))):
-                found.add(f"{name}#{crc32(ascii(words).encode()) & 0xFFFF:x}")
+        # Such names are often listed somewhere. That may hold secrets, so it is not spelled out.
+        whole = _read_whole(function)
+        for name, listed in _named(cls, function):
+            is_fixed = type(listed) in (tuple, frozenset)
+            is_list = is_fixed or (name in whole and isinstance(listed, list | set | Mapping))
+            if is_list and (words := sorted(_words(list(listed)))):
+                found.add(f"{name}#{crc32(ascii(words).encode()):x}")
     return found
+
+
+def _read_whole(function: FunctionType) -> set[str]:
+    """The names of what it loops over, or passes on."""
+    steps = (pair for code in codes_of(function.__code__) for pair in pairwise(steps_of(code)))
+    return {
+        step.argval
+        for step, after in steps
+        if type(step.argval) is str
+        and (after.opname in _READS_WHOLE or after.argval in _READS_WHOLE)
+    }
 
 
 def _is_standard(function: FunctionType) -> bool:
