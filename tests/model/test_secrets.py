@@ -93,6 +93,7 @@ def test_quotes_escapes_and_brackets_do_not_end_a_value_early(secret, write):
     "text",
     [
         "bad token: expired",
+        "Unexpected token: '}' at line 3",
         "InvalidTokenError: Signature has expired",
         "login() argument password: found int, expected str",
         '{"max_tokens": 1000000, "token": null}',
@@ -210,6 +211,9 @@ ERRORS = {
     "in a record": lambda: Declined(f"bad {S}", authorization={"id": 1, "token": {"value": S}}),
     "access": lambda: Declined(f"bad {S}", token={"access": S}),
     "credentials": lambda: Declined(f"bad {S}", authorization={"credentials": S}),
+    "pair": lambda: Declined(tags=[{"name": "Cookie", "value": S}]),
+    "capitals": lambda: Declined(tags=[{"Key": "db_password", "Value": S}]),
+    "prefix": lambda: Declined(stack=[{"ParameterKey": "DbPassword", "ParameterValue": S}]),
     "key": lambda: Declined(token=S, uses={S: 1}),
     "cut short": lambda: Declined(f"bad {S[:14]}...", token=S),
     "encoded": lambda: Declined(quote_plus(f"/{S}/"), token=f"/{S}/"),

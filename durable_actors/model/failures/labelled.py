@@ -146,9 +146,12 @@ def _value(text: str, label: re.Match[str], name: str, claim: Claim) -> Span:
             return nothing
         span = opening.end(), _closing(text, opening.end(), quote)
         return span if name.startswith("-") or _is_credential(text, *span, claim) else nothing
-    if opening and quote:
-        return opening.end(), _closing(text, opening.end(), quote)
     is_bare_colon = label["joint"] == ":" and not label["quote"]
+    if opening and quote:
+        start, end = opening.end(), _closing(text, opening.end(), quote)
+        # A parser's error quotes a token too.
+        is_symbol = is_bare_colon and end - start < 4 and not any(map(str.isalnum, text[start:end]))
+        return nothing if is_symbol else (start, end)
     if opening:
         # The fields of a payment's record, and an error that a sentence quotes, are read on.
         is_list = _LIST_OF_STRINGS.match(text, start) is not None

@@ -45,6 +45,7 @@ _ATOMS = frozenset({int, float, bool, type(None)})
 #: One cookie in a header, or one parameter of an authorization.
 _PART = re.compile(r'(?<![^\s;,])([^\s;,=]++)=\s*+"?([^\s;,"]++)')
 _DOTS = re.compile(r" ?(?:\.\.\.|…) ?")
+_VALUE_KEY = re.compile(r"(?i)(\w{0,40})value")
 _NAME = re.compile(r"(?i)(?:api key|[^\s=:])++")
 
 
@@ -211,10 +212,15 @@ def _entries(mapping: Mapping[Any, Any], claim: Claim) -> Iterator[tuple[object,
 
 
 def _name_in(mapping: Mapping[Any, Any], key: object) -> object:
-    """In `{"name": "Cookie", "value": ...}`, a value's name is another value."""
-    is_value = type(key) is str and key == "value"
-    name = mapping.get("name", mapping.get("key")) if is_value else None
-    return name if _is_name(name) else key
+    """In `{"name": "Cookie", "value": ...}`, a value's name is another value.
+
+    Those two keys may have capitals and a prefix, as `ParameterKey` and `ParameterValue` do.
+    """
+    if type(key) is str and (label := _VALUE_KEY.fullmatch(key)):
+        for word in ("name", "key", "Name", "Key", "NAME", "KEY"):
+            if _is_name(name := mapping.get(label[1] + word)):
+                return name
+    return key
 
 
 def _items(items: Any) -> Iterator[tuple[object, object]]:
