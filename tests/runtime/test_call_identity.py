@@ -157,6 +157,43 @@ def test_a_run_that_takes_other_signals_draws_other_values(tmp_path, other):
     assert not {*drawn[0]} & {*drawn[2]}
 
 
+@workflow
+async def tokens(ctx, how: str) -> dict[str, str]:
+    made = {}
+
+    async def make(who: str) -> None:
+        await ctx.sleep(0)
+        made[who] = str(ctx.uuid())
+
+    ctx.on_signal("note", lambda: None)
+    if how == "handler":
+        ctx.on_signal("order", make)
+    elif how == "both":
+        await ctx.receive("order"), await ctx.receive("order")
+        await make("a"), await make("b")
+    for _ in "ab" if how in ("loop", "branch") else "":
+        who = await ctx.receive("order")
+        await (make(who) if how == "loop" else ctx.gather(make(who)))
+    await ctx.wait_until(lambda: len(made) == 2)
+    return made
+
+
+@pytest.mark.parametrize("how", ["handler", "loop", "branch", "both"])
+def test_a_uuid_stays_with_its_request_however_that_and_others_come(tmp_path, how):
+    store, copy, made = tmp_path / "state", tmp_path / "copy", []
+    with Engine(store, [tokens]) as engine:
+        engine.start(tokens(how), "it")
+    maintenance.backup(store, copy)
+    for sent in ("ab", "-b-a", "cd"):
+        with Engine(store, [tokens]) as engine:
+            for who in sent:
+                engine.get("it").send(*(("note",) if who == "-" else ("order", who)))
+            made.append(engine.get("it").result(10))
+        maintenance.restore(copy, store)
+    assert made[0] == made[1]
+    assert len({*made[0].values(), *made[2].values()}) == 4
+
+
 @pytest.mark.parametrize("limit", [None, 2])
 def test_a_uuid_stays_with_its_branch_whatever_the_results_and_their_order(tmp_path, limit):
     store, copy, drawn = tmp_path / "state", tmp_path / "copy", []

@@ -169,7 +169,6 @@ class Branch(Task[Any]):
         "_depth",
         "_handling",
         "_lineage",
-        "_offspring",
         "_pending",
         "_starter",
         "_variables",
@@ -180,7 +179,7 @@ class Branch(Task[Any]):
     def __init__(self, starter: Starter, line: str, body: Body, variables: Context | None) -> None:
         """With no context `variables` of its own, the branch shares those of the machine."""
         Task.__init__(self, starter.run, line)
-        self._lineage, self._offspring = self._run.next_lineage(), 0
+        self._lineage = self._run.next_lineage()
         self._variables = variables
         self._handling = None
         self._starter = starter

@@ -63,7 +63,7 @@ class Gather(_Combination):
         if len(things) > most and not limit and sum(type(each) is Call for each in things) > most:
             run.overflow()
         super().__init__(run, line)
-        self._lineage, self._offspring = run.next_lineage(), 0
+        self._lineage = run.next_lineage()
         self._start = start
         self._limit = limit
         self._return_exceptions = return_exceptions

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from random import Random
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
 
-from durable_actors.model import events, labels
+from durable_actors.model import events, ids, labels
 from durable_actors.model.actors.changes import Alarm
 from durable_actors.model.errors import BadValue, NotFound, Refused
 from durable_actors.model.limits import (
@@ -93,19 +93,20 @@ class Context:
     @property
     def random(self) -> Random:
         """Random numbers that are seeded by the run. They are not fit for secrets or references."""
-        self._run.check()
-        if self._run.random is None:
-            self._run.random = Random(self._run.derive("random", 0))
-        return self._run.random
+        run = self._run
+        run.check()
+        if run.random is None:
+            run.random = Random(ids.derive(run.run_id, "random", 0, run.lineage()))
+        return run.random
 
     def uuid(self) -> uuid.UUID:
         """A new UUID, which is the same on replay."""
         run = self._run
         run.check()
-        lineage = b"" if run.rules == 1 or run.branch is None else run.branch._lineage
+        lineage = run.lineage()
         run.uuids = counts = run.uuids or {}
         counts[lineage] = counts.get(lineage, 0) + 1
-        return uuid.UUID(bytes=run.derive("uuid", counts[lineage], lineage), version=4)
+        return uuid.UUID(bytes=ids.derive(run.run_id, "uuid", counts[lineage], lineage), version=4)
 
     def record(self, fn: Callable[[], T]) -> Task[T]:
         """Run a quick `fn` now and store its result. Replay gets that result instead."""

@@ -30,6 +30,7 @@ from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
 from durable_actors.workflow.machine.combinators import discard
 from durable_actors.workflow.machine.delivery import deliver, validated
+from durable_actors.workflow.machine.lineage import mark_of
 from durable_actors.workflow.names import QueryOrUpdate, Signal
 
 _NOTHING = b"", b""
@@ -74,12 +75,13 @@ class _HandlerBranch(Branch):
         handlers: Handlers,
         handler: _SignalHandler | _RequestHandler,
         arguments: Sequence[Any],
+        mark: int,
         on_end: Callable[[Branch], None],
     ) -> None:
         handlers.run.branch = None  # it inherits no shield from whatever ran last
         body = call_plain(partial(handler.fn, *arguments))
         super().__init__(handlers.starter, handler.line, body, handlers.variables_for(handler))
-        self._origin = self
+        self._origin, self._lineage.taken = self, mark
         self._on_end = on_end
         self._running = handlers.running
         self._running.add(self)
@@ -197,12 +199,12 @@ class Handlers:
         if name is None:
             return False
         handler, returned = self._signals[name], mailbox.return_of(name)
-        for value in mailbox.take(handler.signal, handler.shape, 0, handler.line):
+        for value, mark in mailbox.take(handler.signal, handler.shape, 0, handler.line):
             arguments = [value] if handler.takes_value else []
             self._watch()
             self._unfinished[returned.signal], self._returnable[returned.signal] = name, returned
             on_end = partial(self._on_signal_handled, name, returned.signal, self.run.calls)
-            _HandlerBranch(self, handler, arguments, on_end)
+            _HandlerBranch(self, handler, arguments, mark, on_end)
         return True
 
     def _on_signal_handled(self, name: str, number: int, calls: int, branch: Branch) -> None:
@@ -251,7 +253,8 @@ class Handlers:
             done.failure = None if error is None else Failure.of(error)
             run.outputs.append(done)
 
-        _HandlerBranch(self, handler, arguments, on_end)
+        mark = mark_of(event.name, event.arguments, run.occurrences)
+        _HandlerBranch(self, handler, arguments, mark, on_end)
 
     def query(self, name: str, data: bytes) -> bytes | Failure:
         """The packed answer, or how the query failed. Raises if it cannot even be asked."""

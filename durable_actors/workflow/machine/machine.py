@@ -312,7 +312,6 @@ class Machine:
         elif isinstance(event, events.CancelRequested):
             run.cancel(event.cause)
         elif isinstance(event, events.UpdateAccepted):
-            run.note_request(event.name, event.arguments)
             self._handlers().start_update(event)
             self.bytes_seen += len(event.arguments)
         elif self._closing is not None:  # what is left is a redrive of the undos

@@ -35,6 +35,7 @@ from durable_actors.workflow import bugs
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.expectations import has_changed, has_class
 from durable_actors.workflow.machine.delivery import deliver
+from durable_actors.workflow.machine.lineage import mark_of
 from durable_actors.workflow.machine.tasks import Answer, Operation, Run
 from durable_actors.workflow.names import Signal
 
@@ -219,8 +220,10 @@ class Mailbox:
         """What would undo taking the oldest signal of a name."""
         return SignalReturned(self._unread[name][0].number, name)
 
-    def take(self, signal: Signal[Any], shape: Shape, call: int, line: str) -> list[Any]:
-        """The value of the oldest such signal, or nothing if that is set aside."""
+    def take(
+        self, signal: Signal[Any], shape: Shape, call: int, line: str
+    ) -> list[tuple[Any, int]]:
+        """The value and the mark of the oldest such signal, or nothing if that is set aside."""
         name = signal.name
         run, unread = self._run, self._unread[name].popleft()
         if not self._unread[name]:
@@ -250,9 +253,8 @@ class Mailbox:
                 run.check_for_bug(slip, line)
             run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
             return []
-        run.note_request(name, unread.value)
         run.outputs.append(SignalTaken(call, line, name, unread.number))
-        return [value]
+        return [(value, mark_of(name, unread.value, run.occurrences))]
 
     def report(self) -> None:
         """Mark in the history which receives are now waited for."""
@@ -303,7 +305,10 @@ class Receive(Operation):
 
     def _take(self) -> None:
         tick = self._mailbox.tick_of(self._signal.name)
-        for value in self._mailbox.take(self._signal, self._signal.shape, self._call, self._line):
+        signal = self._signal
+        for value, mark in self._mailbox.take(signal, signal.shape, self._call, self._line):
+            if self._origin is not None:
+                self._origin._lineage.taken += mark
             self._run.pending.pop(self._call, None)
             self._settle(value, at=tick)
 

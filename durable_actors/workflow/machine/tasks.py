@@ -11,19 +11,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, TypeVar
-from zlib import crc32
 
-from durable_actors.model import ids
 from durable_actors.model.errors import BadValue, Refused, TaskCancelled
 from durable_actors.model.events import CancelCall, Event, Opening, Settlement, TimerFired
 from durable_actors.workflow import bugs
 from durable_actors.workflow.calls import Call
+from durable_actors.workflow.machine.lineage import Lineage
 from durable_actors.workflow.run import BaseRun, Halt
 
 T_co = TypeVar("T_co", covariant=True)
-
-_MOST_SUMMED = 4096
-_LONGEST_LINEAGE = 64
 
 Cause = Literal["cancel", "timeout"]
 #: An input that settles one operation.
@@ -40,14 +36,9 @@ class Run(BaseRun):
 
     #: How many positions in the history it has given to operations.
     calls: int = 0
-    #: A checksum of the signals and updates that it has taken.
-    requests: int = 0
     #: How many UUIDs it has made, by the lineage of the branch.
     uuids: dict[bytes, int] | None = None
-    #: As in a branch, for those that no other has started.
-    _lineage: ClassVar[bytes] = b""
-    _offspring: int = 0
-    #: How many calls it has made with each digest.
+    #: How many calls it has made, and how many requests it has taken, with each digest.
     occurrences: dict[bytes, int] = field(init=False, default_factory=dict)
     #: Orders everything that settles, so that a race can tell what came first.
     tick: int = 0
@@ -88,23 +79,13 @@ class Run(BaseRun):
         if self.branch is not None and self.branch._handling is not None:
             bugs.deal_with(self.branch._handling, self.run_id)
 
-    def note_request(self, name: str, value: bytes) -> None:
-        """A signal or an update has been taken."""
-        self.requests = crc32(name.encode(), self.requests + len(value))
-        # Reading all of a large value would slow every signal.
-        self.requests = crc32(value[-_MOST_SUMMED:], crc32(value[:_MOST_SUMMED], self.requests))
+    def lineage(self) -> bytes:
+        """That of the branch that is running. Under the rules of format 1, there is none."""
+        return b"" if self.rules == 1 or self.branch is None else self.branch._lineage.current()
 
-    def derive(self, purpose: str, count: int, lineage: bytes = b"") -> bytes:
-        """After a restore, a run that is asked other things gets other bytes than the lost run."""
-        detail = b"" if self.rules == 1 else b"%d %s" % (self.requests, lineage)
-        return ids.derive(self.run_id, purpose, count, detail)
-
-    def next_lineage(self) -> bytes:
-        """Tells a new branch or gather from all others, in whatever order those have run."""
-        origin = self if self.branch is None else self.branch
-        origin._offspring += 1
-        lineage = b"%s.%d" % (origin._lineage, origin._offspring)
-        return lineage if len(lineage) < _LONGEST_LINEAGE else ids.derive("", "lineage", 0, lineage)
+    def next_lineage(self) -> Lineage:
+        """For a new branch or gather."""
+        return Lineage() if self.branch is None else self.branch._lineage.fork()
 
     def next_tick(self) -> int:
         self.tick += 1
@@ -144,9 +125,8 @@ class Task(Generic[T_co]):
     _reports_failure: ClassVar[bool] = True
     #: For a branch or gather, the error that was being handled when it was started.
     _handling: BaseException | None = None
-    #: For a branch or gather, its `Run.next_lineage`, and how many of those it has started.
-    _lineage: bytes
-    _offspring: int
+    #: Only a branch or gather has one.
+    _lineage: Lineage
 
     def __init__(self, run: Run, line: str) -> None:
         self._run = run
