@@ -13,13 +13,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import lmdb
 import msgspec
 
-from durable_actors.model.errors import Refused, StoreDamaged, StoreFull
+from durable_actors.model.errors import StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.store import folder, head, inspection, keys
 from durable_actors.store.checksums import SEAL_BYTES, seal_in_place
@@ -27,12 +27,12 @@ from durable_actors.store.environment import DAMAGE, Environment, open_environme
 from durable_actors.store.fold import Fold, sealed_rows, trim
 from durable_actors.store.head import Head
 from durable_actors.store.layer import Layer, Stretch
-from durable_actors.store.pages import Pages
 from durable_actors.store.pieces.writing import Pieces, Room
 from durable_actors.store.room.accounts import Accounts, need_of
 from durable_actors.store.room.squeezing import LooseLogs
 from durable_actors.store.space import Space
 from durable_actors.store.view import View
+from durable_actors.store.writer import Writer
 
 FOLD_BYTES = 16 * 1024 * 1024
 FOLD_LOGS = 10_000
@@ -79,8 +79,7 @@ class Store(View):
             undo.callback(self.space.file.close)
             shared = Environment.acquire(self.path, self.space.size, writable=True)
             undo.callback(shared.release)
-            #: The last good transaction, while the header after it is still to be erased.
-            self._mend_after: int | None = None
+            self._writer = Writer(self.path, self.space, shared, self._end_reading)
             version = folder.require_store(self.path)
             shared.open_trees(version)
             super().__init__(shared, version)
@@ -160,7 +159,7 @@ class Store(View):
     def close(self) -> None:
         with self._holdings, contextlib.suppress(OSError, lmdb.Error):
             self._end_reading()
-            self._mend()
+            self._writer.mend()
 
     def put(self, table: bytes, key: bytes, value: bytes | None) -> None:
         """Write a row, or with None delete it."""
@@ -405,7 +404,7 @@ class Store(View):
         self._measure()
         squeezes = _MOST_SQUEEZES if urgency in (Urgency.PROGRESS, Urgency.STOPPING) else 0
         while (short := self.accounts.shortfall(size, urgency)) > 0:
-            if not self._grow(short):
+            if not self._writer.grow(short):
                 if self.accounts.held.size >= short:
                     # A fold would only leave more pages to the reader.
                     if not self._shared.evict_oldest():
@@ -421,16 +420,6 @@ class Store(View):
     def _measure(self) -> None:
         self.accounts.measure(self._reader(), (self._data, self._keys, self._journal))
 
-    def _grow(self, by: int) -> bool:
-        before = self.space.size
-        if self.space.grow(by):
-            self._end_reading()
-            try:
-                self._shared.fit(self.space.size, self.space.limit)
-            except lmdb.Error:
-                self.space.give_back(before)
-        return self.space.size > before
-
     def _write(self, change: Change, **progress: int) -> None:
         nudges, self._room = 0, Room.BOUNDED if self.space.max_size else Room.AMPLE
         while True:
@@ -438,7 +427,7 @@ class Store(View):
                 return self._transact(change, progress)
             except lmdb.MapFullError:
                 self._env.reader_check()
-                if self._grow(1) or self._shared.evict_oldest():
+                if self._writer.grow(1) or self._shared.evict_oldest():
                     continue
                 if nudges == 2 and self._room is not Room.CRAMPED:
                     self._room = Room.CRAMPED
@@ -454,8 +443,9 @@ class Store(View):
         self._end_reading()
         serial, folded, last = self._head
         new = Head(serial + 1, progress.get("folded", folded), progress.get("last", last))
+        ahead = None if self._fold is None else self._fold_reach
         try:
-            with self._shared.lock, self._writing() as txn:
+            with self._shared.lock, self._writer.transaction(ahead) as txn:
                 change(txn)
                 txn.put(head.KEY, new.sealed())
         except lmdb.MapFullError:
@@ -465,44 +455,10 @@ class Store(View):
         except (lmdb.Error, OSError) as error:
             raise self.accounts.full(f"its disk refused a write ({error})") from error
         self._head = new
-        if self._shared.is_wide:
-            self.space.cover(self._end_of_pages())
+        self._writer.cover()
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[lmdb.Transaction[bytes]]:
-        if self.space.file.closed:  # a reader may have kept the environment open
-            raise Refused(f"the store at {self.path} is closed")
-        self._mend()
-        self._shared.fit(self.space.size, self.space.limit)
-        if self._shared.is_wide and self._fold is not None:
-            # A wide map does not stop LMDB at the end of the file, so the file keeps ahead of it.
-            end = self._end_of_pages()
-            if (
-                short := end + min(end + self.accounts.fold_need, FOLD_BYTES) - self.space.size
-            ) > 0:
-                self._grow(short)
-        last_good = self._env.info()["last_txnid"]
-        try:
-            with self._env.begin(write=True) as txn:
-                yield txn
-        except lmdb.Error:
-            if self._shared.has_panicked():
-                self._mend_after = last_good
-                with contextlib.suppress(OSError):  # the next write tries again
-                    self._mend()
-            raise
-
-    def _mend(self) -> None:
-        """Undo a failed write of a header. Nothing more is written until that is on disk."""
-        if self._mend_after is not None:
-            try:
-                Pages(self.space.file).disown_after(self._mend_after)
-            finally:
-                self._shared.reopen()
-            self._mend_after = None
-
-    def _end_of_pages(self) -> int:
-        return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
+    def _fold_reach(self, used: int) -> int:
+        return min(used + self.accounts.fold_need, FOLD_BYTES)
 
     def _out_of_room(self, wanted: int = 0) -> StoreFull:
         self._lacks_room = True

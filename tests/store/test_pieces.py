@@ -14,6 +14,7 @@ from durable_actors.store.pieces import manifests
 from durable_actors.store.pieces.writing import Room
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.store.store import Store
+from durable_actors.store.writer import Writer
 
 MB = 2**20
 TABLES, LOGS = [b"a", b"b", b"c"], [b"l1", b"l2", b"l3"]
@@ -265,7 +266,7 @@ def test_more_pages_than_one_can_list_are_freed_in_steps(tmp_path, monkeypatch, 
         store.commit()
         model = contents(store)
     monkeypatch.setattr(Store, "_transact", without_runs)
-    monkeypatch.setattr(Store, "_grow", lambda store, by: False)
+    monkeypatch.setattr(Writer, "grow", lambda writer, by: False)
     assert fold(model) == [b"l1" + bytes(8)]
     assert max(steps) <= 500
     assert sum(step > 0 for step in steps) >= 4
