@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from dataclasses import FrozenInstanceError
+from decimal import DivisionByZero
 from opcode import opmap
 
 from durable_actors.model.errors import BadValue, Refused
@@ -19,11 +21,14 @@ from durable_actors.model.failures.failure import MAX_CHAIN, ActivityFailed, Fai
 from durable_actors.model.limits import printable
 from durable_actors.workflow import lines
 
-#: Only these classes themselves: a user's subclass of one is meant to be raised.
+#: Only these classes themselves: a user's subclass of one is meant to be raised. Two are what
+#: the standard library raises for the same mistakes, in a `Decimal` and in a frozen dataclass.
 BUGS = frozenset(
     {
         AssertionError,
         AttributeError,
+        DivisionByZero,
+        FrozenInstanceError,
         ImportError,
         IndexError,
         KeyError,
