@@ -26,6 +26,7 @@ from durable_actors.model.requests import Request
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.kind import INSTANCES
 from durable_actors.runtime.tables.actors.records import ActorRecord
 from durable_actors.testing import explanations
 from durable_actors.testing.attempts import close_event_loop
@@ -228,4 +229,5 @@ class Director:
 
 
 def _is_busy(hosted: Instance | LiveActor) -> bool:
-    return hosted.record.busy if isinstance(hosted, LiveActor) else hosted.residency() == "busy"
+    is_actor = isinstance(hosted, LiveActor)
+    return hosted.record.busy if is_actor else INSTANCES.residency(hosted) == "busy"

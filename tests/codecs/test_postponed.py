@@ -3,8 +3,8 @@
 from itertools import cycle
 
 from durable_actors import Engine, workflow
-from durable_actors.runtime.instances.payloads import Transfers
 from durable_actors.runtime.instances.states import State
+from durable_actors.runtime.instances.transfers import Transfers
 from durable_actors.runtime.turn.pacing import Pacing
 from tests.waiting import until, waiting_on
 

@@ -211,3 +211,25 @@ def test_a_workflows_source_is_all_of_the_application_that_it_imports(
     finally:
         for name in FILES:
             del sys.modules[name]
+
+
+def test_the_time_for_cleanup_starts_again_after_a_rollback(open_engine, clock):
+    @workflow(cleanup_timeout=100)
+    async def tidy(ctx):
+        try:
+            await ctx.receive("go")
+        finally:
+            await ctx.receive("never")
+
+    handle = open_engine(tidy).start(tidy(), id="a")
+    waiting_on(handle, "signal", "go")
+    handle.cancel()
+    waiting_on(handle, "signal", "never")
+    engine = open_engine()
+    until(lambda: engine.status().instances["blocked"])
+    clock.advance(200)
+    assert [engine.status().instances["blocked"] for _ in range(2)] == [1, 1]
+    engine = open_engine(tidy)
+    until(lambda: engine.status().instances["running"])
+    clock.advance(200)
+    until(lambda: engine.status().instances["cancelled"])

@@ -18,7 +18,7 @@ from durable_actors.model.info import Status
 from durable_actors.model.settings import MIN_STORE_BYTES, Retention, Settings
 from durable_actors.runtime.background import chores, code_check, strays
 from durable_actors.runtime.hosting import cache, sizes
-from durable_actors.runtime.instances import purging, signals
+from durable_actors.runtime.instances import purging, replays, signals
 from durable_actors.runtime.loop import expiry, loop
 from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.turn import alarms, loading, outbox, overflow, pacing
@@ -219,6 +219,8 @@ class World:
             value = small[0] if "small bounds" in self.stress else self.random.choice(small + usual)
             self.note(name, value)
             undo.enter_context(patch.object(module, name, value))
+        if not loading.EVENTS_PER_TURN:
+            undo.enter_context(patch.multiple(replays, AHEAD=3, MOST_FETCHED=1))
         self.note(replace(self.settings, codec=self.blobs.codec and self.blobs.codec.name))
 
     def _boot(self):

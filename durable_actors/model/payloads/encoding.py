@@ -26,7 +26,7 @@ from durable_actors.model.errors import CodecFailed
 from durable_actors.model.limits import printable
 from durable_actors.model.payloads import deltas, outages
 from durable_actors.model.payloads.codec import Codec
-from durable_actors.model.payloads.fields import Secrecy, secrecy_of
+from durable_actors.model.payloads.fields import Secrecy, fields_with
 from durable_actors.model.payloads.homes import NoEngine
 from durable_actors.model.payloads.outages import Outage
 
@@ -57,18 +57,18 @@ def rewrite(
     `secrecy` is that of the field which holds `item`.
     """
     new: Any = item
-    if isinstance(item, bytes | str):
+    if isinstance(item, (bytes, str)):
         new = change(item) if secrecy >= least and item else item
     elif isinstance(item, msgspec.Struct):
-        for name, its in secrecy_of(type(item)).items():
+        for name, its in fields_with(type(item), least):
             old = getattr(item, name)
-            if (field := rewrite(old, change, least, its)) is not old:
+            if old is not None and (field := rewrite(old, change, least, its)) is not old:
                 new = copy.copy(item) if new is item else new
                 force_setattr(new, name, field)
     elif isinstance(item, dict):
         fields = {key: rewrite(old, change, least, secrecy) for key, old in item.items()}
         new = item if all(fields[key] is old for key, old in item.items()) else fields
-    elif isinstance(item, list | tuple):
+    elif isinstance(item, (list, tuple)):
         parts = [rewrite(old, change, least, secrecy) for old in item]
         if any(part is not old for part, old in zip(parts, item, strict=True)):
             new = type(item)(parts)

@@ -7,9 +7,10 @@ that is stored so, and fails for a new one.
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 from functools import cache
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 
 class Secrecy(IntEnum):
@@ -26,12 +27,31 @@ Payload = Annotated[bytes, Secrecy.PAYLOAD]
 UserText = Annotated[str, Secrecy.PRIVATE]
 EngineBytes = Annotated[bytes, Secrecy.CLEAR]
 
+_SCALARS = (NoneType, int, float, str, bytes, Enum)
+_GROUPS = (Union, UnionType, list, tuple, dict)
+
 
 @cache
 def secrecy_of(struct: Any) -> dict[str, Secrecy]:
     """By field. That of a container is that of its items."""
     hints = get_type_hints(struct, include_extras=True)
     return {name: _secrecy(hints[name]) for name in struct.__struct_fields__}
+
+
+@cache
+def fields_with(struct: Any, least: Secrecy) -> list[tuple[str, Secrecy]]:
+    """Those that are at `least` so secret, or that may hold a struct, whose fields may be."""
+    hints = get_type_hints(struct)
+    pairs = secrecy_of(struct).items()
+    return [(name, its) for name, its in pairs if its >= least or not _is_flat(hints[name])]
+
+
+def _is_flat(annotation: Any) -> bool:
+    if get_origin(annotation) is Literal or annotation is ...:
+        return True
+    if parts := get_args(annotation):
+        return get_origin(annotation) in _GROUPS and all(map(_is_flat, parts))
+    return isinstance(annotation, type) and issubclass(annotation, _SCALARS)
 
 
 def _secrecy(annotation: Any) -> Secrecy:

@@ -16,7 +16,7 @@ from durable_actors.runtime.actors import administration, arrivals, deadlocks, l
 from durable_actors.runtime.actors.line import ANSWERED, ActorLine, Arrival, NextTurn, build
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.cache import Cache, Kind
-from durable_actors.runtime.hosting.protocol import Ask, Handlers, Wake
+from durable_actors.runtime.hosting.protocol import Ask, Handlers, Residency, Wake
 from durable_actors.runtime.tables import messages
 
 
@@ -30,6 +30,12 @@ def _load_actor(cache: Cache, number: int) -> LiveActor | None:
         text = "%s is blocked: its record cannot be read: %s"
         cache.services.batch.log(logging.ERROR, text, actor_label(address), str(damage))
         return None
+
+
+def _residency(actor: LiveActor) -> Residency:
+    if actor.number in actor.batch.asked_again:
+        return "pinned"
+    return "cheap" if actor.is_stored else "done"
 
 
 def _load_line(cache: Cache, number: int) -> ActorLine | None:
@@ -71,7 +77,9 @@ _MESSAGES: Handlers = {
     messages.FindDeadlock: deadlocks.on_search,
 }
 
-ACTORS = Kind(LiveActor, {Wake: turns.on_wake}, _load_actor, requests={}, messages={})
+ACTORS = Kind(
+    LiveActor, {Wake: turns.on_wake}, _load_actor, requests={}, messages={}, residency=_residency
+)
 LINE = Kind(
     ActorLine,
     handlers={

@@ -14,7 +14,7 @@ from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
 from durable_actors.model.requests import Outcome
 from durable_actors.runtime.hosting.cache import Cache
-from durable_actors.runtime.hosting.protocol import Handlers, Hosted, Residency
+from durable_actors.runtime.hosting.protocol import Handlers, Hosted
 from durable_actors.runtime.tables.actors.inboxes import Inbox
 from durable_actors.runtime.tables.actors.records import ActorRecord, State, StoredActor
 from durable_actors.runtime.tables.actors.table_rows import TableRows
@@ -68,6 +68,10 @@ class LiveActor(Hosted):
     @property
     def exists(self) -> bool:
         return self.state is not None or self.record.is_in_use
+
+    @property
+    def is_stored(self) -> bool:
+        return self._stored is not None
 
     def snapshot(self) -> ActorSnapshot:
         assert self.fitted is not None
@@ -128,11 +132,6 @@ class LiveActor(Hosted):
             record.due = None if due == math.inf else due
             if record.due is not None:
                 self.batch.add(SetAlarm(ELAPSED, due, self.number))
-
-    def residency(self) -> Residency:
-        if self.number in self.batch.asked_again:
-            return "pinned"
-        return "cheap" if self._stored is not None else "done"
 
     def weigh(self) -> int:
         return _BASE_BYTES + (sum(map(len, self.state.values())) if self.state else 0)

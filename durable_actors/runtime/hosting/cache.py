@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from durable_actors.model.info import CacheInfo
 from durable_actors.model.ports import Reply
-from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Wake
+from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency, Wake
 from durable_actors.runtime.hosting.thrashing import Thrashing
 from durable_actors.runtime.turn.loading import StillLoading
 from durable_actors.runtime.turn.services import Services
@@ -47,6 +47,8 @@ class Kind(NamedTuple):
     #: By type, what finds the actor for a request or for another actor's message, and tells it.
     requests: Mapping[type, Callable[[Cache, Any, Reply], None]]
     messages: Mapping[type, Callable[[Cache, Any], None]]
+    #: How much reason there is to keep one in memory after a turn.
+    residency: Callable[[Any], Residency] = lambda actor: "done"
 
 
 class Cache:
@@ -167,7 +169,7 @@ class Cache:
         newcomers: list[tuple[float, int]] = []
         reloaded = 0
         for number, actor in self._touched.items():
-            residency = actor.residency()
+            residency = self._kinds[type(actor)].residency(actor)
             if not actor.weight and actor.last_active > self.services.opened_at:
                 reloaded += actor.load_cost()
             if residency == "done":

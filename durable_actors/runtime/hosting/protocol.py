@@ -5,7 +5,7 @@ An actor has a number, which no actor of any kind shares, and no thread. Its lif
     load    its `Kind` reads it from the store, when something arrives for it
     handle  `run` works through its inbox. It may write to the tables, post and add effects
     flush   before the commit, it writes whatever it has only in memory
-    evict   after any commit, and after a failed one, the cache may let go of it
+    evict   after a commit the cache may let go of it, if its `Kind` allows, and after a failed one
 """
 
 from __future__ import annotations
@@ -69,9 +69,6 @@ class Hosted(ThreadlessActor):
 
     def flush(self) -> None:
         raise NotImplementedError
-
-    def residency(self) -> Residency:
-        return "done"
 
     def weigh(self) -> int:
         """A quick guess at its bytes."""

@@ -20,14 +20,14 @@ from msgspec.structs import replace
 from durable_actors.model import events
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.errors import CodecFailed
-from durable_actors.model.events import Created, Entry, Event, Held, Input, Released
+from durable_actors.model.events import Entry, Event, Held, Input, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import outages
 from durable_actors.model.payloads.allocator import LARGE_BYTES
 from durable_actors.model.requests import Outcome, Ref
 from durable_actors.runtime.hosting.deadlines import Deadline, Deadlines
-from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency
+from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted
 from durable_actors.runtime.hosting.sizes import Scale
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.internal import (
@@ -38,9 +38,9 @@ from durable_actors.runtime.instances.internal import (
     Unblocked,
     needs_code,
 )
-from durable_actors.runtime.instances.payloads import NotYet, Transfers
 from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import WITH_CODE, State
+from durable_actors.runtime.instances.transfers import NotYet, Transfers
 from durable_actors.runtime.run_state import APPLY, RunState
 from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.keys import ELAPSED, WALL
@@ -53,10 +53,6 @@ from durable_actors.runtime.turn.watchdog import fingerprint, too_slow
 from durable_actors.store.store import Store
 from durable_actors.workflow.machine import SHARED, Bug, Drift, Machine, block_reason
 
-#: A parent with this many open children counts as busy.
-MANY_CHILDREN = 16
-#: So does one whose timer is due in this many seconds, unless it has fewer events than this.
-SOON, SHORT_HISTORY = 1.0, 24
 #: About what an open call takes in memory, besides its arguments.
 _CALL_BYTES = 1_000
 #: Arguments of this size, in each step of a turn, could not add up to much.
@@ -290,9 +286,11 @@ class Instance(Hosted):
             return self.block(State.OBSTACLE, record.reason, record.slow_code)
         if run_state.events > 1 and not services.pacing.may_replay():
             return self._postpone()
+        replay, self.unfinished = self.unfinished, None
         try:
-            replay, self.unfinished = self.unfinished, None
-            replay = replay or Replay(services, record, *self._past(run_state))
+            replay = replay or Replay(
+                services, record, run_state.created, self._past(run_state), self.transfers
+            )
             self._scale = replay.scale
             machine = self.machine = replay.machine
             if not replay.take_slice(self):
@@ -300,6 +298,9 @@ class Instance(Hosted):
                 return self._postpone()
             if run_state.started_at is None and self.state in _TRYING:
                 services.watchdog.run(self, machine.check_arguments)
+        except NotYet as waiting:
+            self.machine, self.unfinished = None, replay
+            return self._halt(waiting)
         except Exception as error:
             return self._halt(error)
         if run_state.events > 1:
@@ -312,15 +313,12 @@ class Instance(Hosted):
         if self.backlog is not None:
             self.wanted = run_state.wanted or machine.wanted
 
-    def _past(self, run_state: RunState) -> tuple[Created, Iterable[Entry]]:
-        history: Iterable[Entry] = ()
-        if run_state.events > 1:
-            stored = stored_entries(self.services, self.number, self.record.run, run_state.entries)
-            now, unwritten = self.batch.now, list(self._unwritten)
-            history = chain(stored, [Entry(events.VERSION, now.wall, now.elapsed, unwritten)])
-        if self.transfers is None:
-            return run_state.created, history
-        return self.transfers.fetched((run_state.created, list(history)))
+    def _past(self, run_state: RunState) -> Iterable[Entry]:
+        if run_state.events <= 1:
+            return ()
+        stored = stored_entries(self.services, self.number, self.record.run, run_state.entries)
+        now, unwritten = self.batch.now, list(self._unwritten)
+        return chain(stored, [Entry(events.VERSION, now.wall, now.elapsed, unwritten)])
 
     def _step(self, machine: Machine, run_state: RunState) -> None:
         services, is_held = self.services, self._fresh is None
@@ -454,8 +452,12 @@ class Instance(Hosted):
 
     def _needs_engine(self) -> bool:
         record, run_state = self.record, self.run_state
-        return run_state is not None and (
-            (record.status is Status.BLOCKED and not record.is_blocked_by_check)
+        if run_state is None:
+            return False
+        # The check unblocks what it has blocked, but cannot start the time for cleanup again.
+        is_left_to_check = record.is_blocked_by_check and not run_state.stopping
+        return (
+            (record.status is Status.BLOCKED and not is_left_to_check)
             or run_state.waits_to_retry
             or (bool(run_state.held or run_state.wanted) and not record.is_paused)
             or (record.awaited == {} and not record.is_paused)  # it has yet to say what it awaits
@@ -484,35 +486,6 @@ class Instance(Hosted):
         self.drop_machine()
         self.batch.add(WakeRequests(self.number, NEXT_RUN))  # a query may be waiting for a replay
         self.transition(states.Delete())
-
-    def residency(self) -> Residency:
-        if self.transfers is not None and self.transfers.is_awaited(self.state):
-            return "pinned"
-        if self.state is _POSTPONED:
-            has_work_done = self.machine is not None or self.unfinished is not None
-            # Loaded anew, one that waits for room would run its step again, only to be refused.
-            has_work_done |= self.services.room.has_claim(self.number, STEP)
-            is_awaited = self.services.pending.has(self.number, NEXT_RUN)
-            return "pinned" if has_work_done or is_awaited else "busy"
-        if self.number in self.batch.asked_again and self.state is not _PURGED:
-            return "pinned"
-        if self.unfinished is not None and self.services.pacing.is_waiting(self.number):
-            return "pinned"
-        run_state = self.run_state
-        if self.activities and not (self.parked and self._waits_for_a_worker()):
-            return "busy"
-        if run_state is None:
-            return "cheap" if self.activities else "done"
-        if run_state.children >= MANY_CHILDREN:
-            return "busy"
-        if run_state.events < SHORT_HISTORY:
-            return "cheap"
-        due = self.record.due
-        return "busy" if due is not None and due < self.batch.now.elapsed + SOON else "idle"
-
-    def _waits_for_a_worker(self) -> bool:
-        is_offered = self.services.transport.is_offered
-        return not any(is_offered(*queue.route[:2]) for queue in self.parked or ())
 
     def weigh(self) -> int:
         machine, run_state = self.machine, self.run_state

@@ -1,4 +1,4 @@
-"""Instances as a kind of actor: how one is found and loaded, and which part handles what."""
+"""Instances as a kind of actor: how one is found, loaded and kept, and which part handles what."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from durable_actors.model.info import Info, Status
 from durable_actors.model.ports import Reply, Report
 from durable_actors.runtime.hosting.cache import Cache, Kind
 from durable_actors.runtime.hosting.deadlines import Deadline
-from durable_actors.runtime.hosting.protocol import Ask, Handlers, Wake
+from durable_actors.runtime.hosting.protocol import Ask, Handlers, Residency, Wake
 from durable_actors.runtime.instances import (
     activities,
     administration,
@@ -35,8 +35,15 @@ from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.tables import messages
 from durable_actors.runtime.turn.effects import AnswerRequests, ParkCalls, RemoveTask
 from durable_actors.runtime.turn.pending import Deferred
-from durable_actors.runtime.turn.room import RoomChanged
+from durable_actors.runtime.turn.room import STEP, RoomChanged
 from durable_actors.runtime.visibility import describe, reads
+
+#: A parent with this many open children counts as busy.
+MANY_CHILDREN = 16
+#: So does one whose timer is due in this many seconds, unless it has fewer events than this.
+SOON, SHORT_HISTORY = 1.0, 24
+# Looking a member up on its enum is slow, and this is needed for each instance in each turn.
+_POSTPONED = State.POSTPONED
 
 
 def _load(cache: Cache, number: int) -> Instance | None:
@@ -62,6 +69,38 @@ def _load(cache: Cache, number: int) -> Instance | None:
             instance.block(State.OBSTACLE, reason)
         reports.retry_after_restart(instance)
     return instance
+
+
+def _residency(instance: Instance) -> Residency:
+    services, number, state = instance.services, instance.number, instance.state
+    if instance.transfers is not None and instance.transfers.is_awaited(state):
+        return "pinned"
+    if state is _POSTPONED:
+        has_work_done = instance.machine is not None or instance.unfinished is not None
+        # Loaded anew, one that waits for room would run its step again, only to be refused.
+        has_work_done |= services.room.has_claim(number, STEP)
+        is_awaited = services.pending.has(number, internal.NEXT_RUN)
+        return "pinned" if has_work_done or is_awaited else "busy"
+    if number in services.batch.asked_again and state is not State.PURGED:
+        return "pinned"
+    if instance.unfinished is not None and services.pacing.is_waiting(number):
+        return "pinned"
+    run_state = instance.run_state
+    if instance.activities and not (instance.parked and _waits_for_a_worker(instance)):
+        return "busy"
+    if run_state is None:
+        return "cheap" if instance.activities else "done"
+    if run_state.children >= MANY_CHILDREN:
+        return "busy"
+    if run_state.events < SHORT_HISTORY:
+        return "cheap"
+    due = instance.record.due
+    return "busy" if due is not None and due < services.batch.now.elapsed + SOON else "idle"
+
+
+def _waits_for_a_worker(instance: Instance) -> bool:
+    is_offered = instance.services.transport.is_offered
+    return not any(is_offered(*queue.route[:2]) for queue in instance.parked or ())
 
 
 def route_report(cache: Cache, report: Report) -> None:
@@ -250,4 +289,5 @@ INSTANCES = Kind(
         messages.StopChild: _route_stop,
         messages.StopScheduled: _route_by_number,
     },
+    residency=_residency,
 )

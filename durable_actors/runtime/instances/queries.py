@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFound, Refused
-from durable_actors.model.events import Entry, UpdateAccepted, UpdateCompleted
+from durable_actors.model.events import UpdateAccepted, UpdateCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import check_size
@@ -22,9 +22,9 @@ from durable_actors.runtime.hosting.deadlines import MOMENT
 from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.internal import NEXT_RUN
-from durable_actors.runtime.instances.payloads import NotYet
 from durable_actors.runtime.instances.replays import Replay, stored_entries
 from durable_actors.runtime.instances.states import PASSING, State
+from durable_actors.runtime.instances.transfers import NotYet
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.turn.effects import (
     WakeRequests,
@@ -104,21 +104,20 @@ def _replay_closed(instance: Instance, reply: Reply) -> Machine | None:
         if replay is None:
             created, _ = tables.creation(instance.number, record.run)
             length = tables.history_length(instance.number, record.run)
-            past: Iterable[Entry] = stored_entries(services, instance.number, record.run, length)
-            if instance.transfers is not None:
-                created, past = instance.transfers.fetched((created, list(past)))
-            replay = Replay(services, record, created, past)
+            past = stored_entries(services, instance.number, record.run, length)
+            replay = Replay(services, record, created, past, instance.transfers)
         services.spent.append(replay.machine)  # which also holds if its code gets stuck
         if replay.take_slice(_Inquiry(instance, replay.machine, reply)):
             return replay.machine
+        services.pacing.postpone(instance.number, _inquiries_of(instance))
     except NotYet:
-        return None
+        services.batch.asked_again.add(instance.number)  # however soon the transfer ends
     except Exception as error:
         reason = block_reason(error)
         raise Blocked(f"{instance} cannot be replayed to answer a query: {reason}") from None
-    services.spent.pop()
-    instance.unfinished = replay
-    services.pacing.postpone(instance.number, _inquiries_of(instance))
+    if replay is not None:
+        services.spent.pop()
+        instance.unfinished = replay
     return None
 
 

@@ -2,28 +2,79 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created, Entry, Input, Output
+from durable_actors.model.payloads import encoding
 from durable_actors.runtime.hosting.sizes import Scale
+from durable_actors.runtime.instances.transfers import Transfers
 from durable_actors.runtime.tables.rows import Record
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.turn.watchdog import Subject
 from durable_actors.workflow.replay import replaying
-from durable_actors.workflow.steps import Steps
+from durable_actors.workflow.steps import Step, Steps
+
+#: With a codec, a replay reads this many steps ahead, or fewer if so many of them have blobs.
+AHEAD, MOST_FETCHED = 200, 16
+_ENDED = object()
+
+
+class _Fetched:
+    """Steps as workflow code is to see them. Only those that are next are in memory."""
+
+    def __init__(self, steps: Steps, transfers: Transfers) -> None:
+        self._source, self._transfers = iter(steps), transfers
+        self._next: deque[Step] = deque()
+        self._unfetched: list[Step] = []
+
+    def __iter__(self) -> Iterator[Step]:
+        while self._next:
+            yield self._next.popleft()
+
+    def prepare(self) -> None:
+        """Call this before each step is taken. It raises `NotYet` while blobs are on their way."""
+        for step in () if self._next else islice(self._source, AHEAD):
+            self._next.append(step)
+            if encoding.encoded_fields((step.event, step.events)):
+                self._unfetched.append(step)
+                if len(self._unfetched) == MOST_FETCHED:
+                    break
+        if self._unfetched:
+            plain = self._transfers.fetched([(s.event, s.events) for s in self._unfetched])
+            for step, parts in zip(self._unfetched, plain, strict=True):
+                step.event, step.events = parts
+            self._unfetched = []
 
 
 class Replay:
-    """A machine that is part of the way through its history."""
+    """A machine that is part of the way through its history.
+
+    With `transfers`, making one and each slice may raise `NotYet`. Ask again when that has ended.
+    """
 
     def __init__(
-        self, services: Services, record: Record, created: Created, past: Iterable[Entry]
+        self,
+        services: Services,
+        record: Record,
+        created: Created,
+        past: Iterable[Entry],
+        transfers: Transfers | None,
     ) -> None:
         self._services = services
+        if transfers is not None:
+            created = transfers.fetched(created)
         self.machine = services.new_machine(record, created)
         self.scale = Scale(services.ratios, created.workflow)
-        self._steps = replaying(self.machine, Steps(past), self._step) if past else None
+        self._steps: Iterator[object] | None = None
+        if past and transfers is not None:
+            self._fetched = _Fetched(Steps(past), transfers)
+            self._replaying = replaying(self.machine, self._fetched, self._step)
+            self._steps = iter(self._next_fetched, _ENDED)
+        elif past:
+            self._steps = replaying(self.machine, Steps(past), self._step)
 
     def take_slice(self, subject: Subject) -> bool:
         """Returns whether the replay has ended. `subject` hears if a step gets stuck."""
@@ -31,6 +82,10 @@ class Replay:
             return True
         self._subject = subject
         return self._services.pacing.replay_slice(self._steps)
+
+    def _next_fetched(self) -> object:
+        self._fetched.prepare()
+        return next(self._replaying, _ENDED)
 
     def _step(self, event: Input, wall: float) -> list[Output]:
         return self._services.watchdog.run(self._subject, self.machine.step, event, wall)

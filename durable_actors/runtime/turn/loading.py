@@ -14,6 +14,8 @@ from durable_actors.runtime.tables.writing import WritableTables
 
 #: How many events a turn reads for those that can wait, and how many each may read besides.
 EVENTS_PER_TURN, LEAST_EVENTS = 50_000, 1_000
+#: An event that a codec decodes takes about as long as this many others.
+_DECODED = 10
 
 
 class StillLoading(Exception):
@@ -32,7 +34,8 @@ class Loading:
         self._events_left = 0
 
     def begin_turn(self) -> None:
-        self._events_left = EVENTS_PER_TURN
+        has_codec = self._tables.pipeline.codec is not None
+        self._events_left = EVENTS_PER_TURN // _DECODED if has_codec else EVENTS_PER_TURN
         self._put_off.clear()
 
     def run_state(self, number: int, run: int) -> RunState:

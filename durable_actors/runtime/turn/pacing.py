@@ -126,14 +126,15 @@ class Pacing:
         self._was_cut_short |= not may_go_on
         return may_go_on
 
-    def replay_slice(self, steps: Iterator[None]) -> bool:
+    def replay_slice(self, steps: Iterator[object]) -> bool:
         """Take steps until they end or the slice does. Returns whether they have ended."""
         began = self._ticks()
         ends = began + max(SLICE - self._replayed_for, LEAST_SLICE)
-        has_ended = all(self._ticks() < ends for _ in steps)
-        self._replayed_for += self._ticks() - began
-        self._was_cut_short |= self._replayed_for >= SLICE
-        return has_ended
+        try:
+            return all(self._ticks() < ends for _ in steps)
+        finally:
+            self._replayed_for += self._ticks() - began
+            self._was_cut_short |= self._replayed_for >= SLICE
 
     def postpone(self, number: int, workflow: str | None = None) -> None:
         if number not in self._waiting:
