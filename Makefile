@@ -58,7 +58,7 @@ BENCH := $(if $(wildcard .peers/venv/installed)$(filter bench-peers,$(MAKECMDGOA
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
-bench-bounds: $(VENV)/installed
+bench-bounds: $(VENV)/dev-installed
 	$(VENV)/bin/python -m benchmarks.bounds $(ARGS)
 
 bench-peers: .peers/venv/installed

@@ -29,7 +29,7 @@ from durable_actors import (
     activity,
     workflow,
 )
-from durable_actors.codecs import Offload
+from durable_actors.codecs import Encrypt, Offload
 
 MB = 10**6
 STEP_LIMIT = 1.0
@@ -293,16 +293,20 @@ def slow_steps(n=12):
     return stuck_steps(n, 0.8 * STEP_LIMIT)
 
 
-def long_replay(n=300_000):
+def long_replay(n=300_000, codec=None):
     """So many signals, which are three events each."""
     with tempfile.TemporaryDirectory() as folder:
-        with Engine(folder, CODE) as engine:
+        with Engine(folder, CODE, codec=codec) as engine:
             handle = engine.start(sensor(), id="long")
             for _ in range(n // 25):
                 handle.send_many("reading", range(15))
-        with Engine(folder, CODE, step_limit=STEP_LIMIT) as engine:
+        with Engine(folder, CODE, codec=codec, step_limit=STEP_LIMIT) as engine:
             handle = engine.get("long")
             return beside(engine, lambda: handle.send("reading", None) or handle.result())
+
+
+def long_coded_replay(n=100_000):
+    return long_replay(n, Encrypt({"key": os.urandom(32)}, "key"))
 
 
 def big_backlog(n=50_000):
@@ -379,7 +383,7 @@ GROWTH = {
     terminate: 2_000,
 }
 NEIGHBOURS = [
-    *(stuck_steps, slow_steps, long_replay, big_backlog),
+    *(stuck_steps, slow_steps, long_replay, long_coded_replay, big_backlog),
     *(codec_error, deep_redrive, unfit_result, many_waits),
 ]
 LIMITS = {

@@ -318,8 +318,10 @@ def follow_stream(request: requests.ReadStream | ReadActorStream, owner: str) ->
             replace(request, ticket=ticket(), name=name, start=start, published=published)
         )
         if page.first is not None:
+            last = page.first - 1
+            gone = f"item {last:,}" if last == start else f"items {start:,} to {last:,}"
             raise StreamTrimmed(
-                f"retention has deleted items {start:,} to {page.first - 1:,} of stream "
+                f"retention has deleted {gone} of stream "
                 f"{name!r} of {owner}; read on from the offset {page.first}",
                 page.first,
             )

@@ -7,7 +7,8 @@ from random import Random
 
 import pytest
 
-from durable_actors import Actor, Context, Retention, StoreFull, Table, method, workflow
+from durable_actors import Actor, Context, Engine, Retention, StoreFull, Table, method, workflow
+from durable_actors.hosts.reader import Reader
 from durable_actors.runtime.tables import usage
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.store.pages import Pages
@@ -254,3 +255,9 @@ def test_the_work_is_bounded_and_is_not_repeated_for_each_refusal(open_engine, m
     assert [cause for _, cause in sizes] == ["open", "closed"]
     assert 1.5 < float(sizes[0][0]) / float(sizes[1][0]) < 6
     assert 0 < reads["_read"] < 100 and 0 < reads["record"] <= 40
+
+
+def test_the_bound_is_shown_while_no_engine_runs(store):
+    Engine(store, [], max_size=8_000_000).close()
+    with Reader(store) as reader:
+        assert reader.status().max_size == 8_000_000

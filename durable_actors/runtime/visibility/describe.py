@@ -22,6 +22,7 @@ from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.backlog import Backlog
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import PendingActivity, Record, Schedule
+from durable_actors.store import folder
 
 #: Whether some worker offers an activity on a queue, or with "" on any.
 IsOffered = Callable[[str, str], bool]
@@ -187,7 +188,8 @@ def describe_stored(
 def status(tables: Tables[Any]) -> EngineStatus:
     counts = {status: tables.count(status) for status in Status}
     size, actors = tables.store.file_size(), ActorRecords(tables).counts()
-    return EngineStatus(False, counts, size, damage=tables.damage(), actors=actors)
+    most = folder.max_size_of(tables.store.path)
+    return EngineStatus(False, counts, size, most, damage=tables.damage(), actors=actors)
 
 
 def schedules(tables: Tables[Any]) -> list[ScheduleInfo]:
