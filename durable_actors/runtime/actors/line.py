@@ -25,7 +25,7 @@ from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.tables.actors.records import StoredActor
 from durable_actors.runtime.turn.services import Services
 
-#: However quick they are, a turn runs no more methods, since its commit has all that they write.
+#: However quick they are, so many methods end a turn's slice: its commit has all that they write.
 MOST_STEPS = 20_000
 #: Beyond this many actors, a turn writes those that it has touched and lets go of them.
 _MOST_TOUCHED = 4_000
@@ -124,20 +124,24 @@ class ActorLine(Hosted):
             actor.is_in_line = True
             self.inbox.append(NextTurn(actor.address))
 
-    def must_wait(self, *methods: str) -> bool:
+    def must_wait(self, *methods: str, is_ask: bool = False) -> bool:
         """Whether a step with these methods must wait for a later turn. If not, it is counted.
 
-        Ask once for a step, since only the first of a turn is sure to be let through.
+        Ask once for a step, since only the first of a lane is sure to be let through. Each class
+        has a lane for its asks, and one for all else.
         """
         services = self.services
         pacing, room = services.pacing, services.room
-        is_late = not pacing.has_time() and self._steps > 0
-        if is_late or self._steps >= MOST_STEPS or services.is_offline:
+        if services.is_offline:
             return True
         if (pacing.is_strict and self.is_suspect(*methods)) or room.urgency is not _PROGRESS:
             return True
         if room.is_rationed and room.is_spent:
             return True
+        if not pacing.has_time() or self._steps >= MOST_STEPS:
+            actor_class = methods[0].rpartition(".")[0] if methods else ""
+            if not pacing.has_overtime((actor_class, is_ask)):
+                return True
         self._steps += 1
         return False
 
@@ -147,7 +151,8 @@ class ActorLine(Hosted):
 
     def postpone(self, actor: Hosted, *methods: str) -> None:
         """Have it woken when a step with these methods need no longer wait."""
-        self.services.pacing.postpone(actor.number, self._suspect(methods))
+        actor_class = actor.address[0] if isinstance(actor, LiveActor) else ""
+        self.services.pacing.postpone(actor.number, self._suspect(methods), actor_class)
 
     def _suspect(self, methods: Iterable[str]) -> str | None:
         """The first that has just been stuck, or its class if the migration of that has."""

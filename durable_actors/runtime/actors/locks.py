@@ -69,13 +69,13 @@ def _try(line: ActorLine, claim: ActorClaim, reply: Reply | None, is_new: bool) 
     actors = [line.actor(address) for address in claim.actors]
     methods = [*{call.name: None for call in claim.calls}]
     # Thousands may be parked, so even a try that comes to nothing counts as a step.
-    if claim.parked is not None and line.must_wait(*methods):
+    if claim.parked is not None and line.must_wait(*methods, is_ask=True):
         return line.postpone(line.actor(claim.parked[0]), *methods)
     pairs = zip(actors, claim.after, strict=True)
     obstacle = next((actor for actor, after in pairs if not _is_free(actor, claim, after)), None)
     is_late = False
     if obstacle is None and claim.kind == "atomic":
-        is_late = is_new and line.must_wait(*methods)
+        is_late = is_new and line.must_wait(*methods, is_ask=True)
         unfit = (actor for actor in actors if not fitting.fits(line, actor))
         obstacle = actors[0] if is_late else next(unfit, None)
     if claim.parked is not None:

@@ -44,7 +44,8 @@ def may_run(line: ActorLine, actor: LiveActor, message: ActorMessage) -> bool:
         is_first = record.held_head == record.held_tail and not record.running
         is_free = is_first and actor.messages.is_from_holder(message.sender)
     name = f"{actor.address[0]}.{message.method}"
-    return is_free and not line.must_wait(name) and fitting.fits(line, actor)
+    is_due = is_free and not line.must_wait(name, is_ask=message.is_ask)
+    return is_due and fitting.fits(line, actor)
 
 
 def run_now(line: ActorLine, actor: LiveActor, message: ActorMessage, reply: Reply | None) -> None:
@@ -95,7 +96,7 @@ def on_proceed(line: ActorLine, item: NextTurn) -> None:
         return
     if actor.is_blocked or (message := actor.messages.first()) is None:
         return
-    if line.must_wait(name := f"{actor.address[0]}.{message.method}"):
+    if line.must_wait(name := f"{actor.address[0]}.{message.method}", is_ask=message.is_ask):
         return line.postpone(actor, name)
     if not fitting.fits(line, actor):
         return

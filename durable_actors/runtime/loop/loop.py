@@ -20,6 +20,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from durable_actors.model.actor_requests import TellActors
 from durable_actors.model.errors import CodecFailed, DurableError, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.model.logs import loggable
@@ -244,7 +245,7 @@ class Loop:
             else:
                 route_report(cache, report)
         if is_working and intake.asked:
-            intake.put_off(self._waits_for_loading)
+            intake.put_off(self._must_wait)
         for asked in list(intake.asked):
             request, reply, request_id = asked
             if request_id is None:
@@ -256,7 +257,10 @@ class Loop:
                 self._routed.append((request, receipt, request_id))
                 self._router.route_request(request, receipt)
 
-    def _waits_for_loading(self, request: object) -> bool:
+    def _must_wait(self, request: object) -> bool:
+        """Whether its instance is still loading, or it would add to a crowd of actors."""
+        if (crowded := self.services.pacing.crowded) and isinstance(request, TellActors):
+            return any(call.actor in crowded for call in request.calls)
         try:
             if isinstance(request, Addressed) and type(request) in INSTANCES.requests:
                 return self.cache.is_loading(Instance, request.number)

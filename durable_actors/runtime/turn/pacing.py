@@ -7,12 +7,17 @@ gives everyone else some turns of their own.
 A workflow whose steps are only slow is treated alike, but the others still run in that turn, and it
 waits for less. A long replay is done in slices, with a turn for each, and so is *catching up*: the
 steps for held inputs and for a backlog.
+
+Actors' methods share that slice. So that a flood of messages holds up only its own *lane*, each
+lane has a little time after the slice. A class with very many actors that wait is *crowded*, and
+clients' tells for it wait too.
 """
 
 from __future__ import annotations
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from durable_actors.model.settings import Settings
@@ -28,6 +33,8 @@ PER_TURN, MOST_PER_TURN = 20, 1_000
 LEAST_STEPS, MOST_STEPS = 8, 1_000
 #: The bytes that one turn may move out of backlogs. A small store gets a share of its size.
 _MOST_BYTES, _SHARE = 1024 * 1024, 256
+#: A class is crowded while this many of its actors wait.
+CROWD = 10_000
 _LEAST_LOADED = _MOST_SENT = 16 * 1024 * 1024
 
 
@@ -47,6 +54,7 @@ class Pacing:
         self._slow: dict[str, float] = {}
         self._replayed_for = 0.0
         self._catching_up_ends: float | None = None
+        self._overtime_ends: dict[object, float] = {}
         self._bytes_per_turn = min(_MOST_BYTES, (settings.max_size or 2**62) // _SHARE)
         self._bytes_left = self._bytes_per_turn
         #: The cache lets go of actors only between turns, so one turn must not load too many.
@@ -54,9 +62,12 @@ class Pacing:
         self._sent = self._replays = 0
         self._per_turn = PER_TURN
         self._was_cut_short = False
-        #: The numbers of the actors that wait, and the same in order of when they may go on.
-        self._waiting: set[int] = set()
+        #: The numbers of those that wait, each with any class, and in order of when they may go on.
+        self._waiting: dict[int, str] = {}
         self._line: list[tuple[float, int]] = []
+        self._crowds: Counter[str] = Counter()
+        #: As this turn began.
+        self.crowded: set[str] = set()
 
     def begin_turn(self, now: float, is_urgent: bool = False) -> None:
         """An urgent turn replays to the end, as a full store may have no room for a later one."""
@@ -65,6 +76,9 @@ class Pacing:
         self._replayed_for, self._is_over, self._was_cut_short = 0.0, False, False
         self._catching_up_ends, self._bytes_left = None, self._bytes_per_turn
         self._loaded = self._sent = self._replays = 0
+        if self._waiting or self.crowded or self._overtime_ends:
+            self.crowded = {name for name, count in self._crowds.items() if name and count >= CROWD}
+            self._overtime_ends = {}
         if is_urgent:
             self._replayed_for = -math.inf
         if self.is_strict:
@@ -119,6 +133,12 @@ class Pacing:
         self._catching_up_ends = ends = self._catching_up_ends or now + SLICE
         return now < ends
 
+    def has_overtime(self, lane: object) -> bool:
+        """Once the slice has ended. The first to ask for a lane in a turn always has."""
+        if (ends := self._overtime_ends.get(lane)) is None:
+            self._overtime_ends[lane] = self._ticks() + LEAST_SLICE
+        return ends is None or self._ticks() < ends
+
     def may_catch_up(self, steps: int) -> bool:
         """Whether an instance that has taken so many such steps in this turn may take another."""
         has_time = (self.has_time() and steps < MOST_STEPS) or steps < LEAST_STEPS
@@ -136,9 +156,10 @@ class Pacing:
             self._replayed_for += self._ticks() - began
             self._was_cut_short |= self._replayed_for >= SLICE
 
-    def postpone(self, number: int, workflow: str | None = None) -> None:
+    def postpone(self, number: int, workflow: str | None = None, actor_class: str = "") -> None:
         if number not in self._waiting:
-            self._waiting.add(number)
+            self._waiting[number] = actor_class
+            self._crowds[actor_class] += 1
             until = None if workflow is None else self._suspects.get(workflow)
             heapq.heappush(self._line, (until or self._elapsed(), number))
 
@@ -152,5 +173,5 @@ class Pacing:
         numbers: list[int] = []
         while self._line and self._line[0][0] <= now and len(numbers) < self._per_turn:
             numbers.append(heapq.heappop(self._line)[1])
-        self._waiting.difference_update(numbers)
+            self._crowds[self._waiting.pop(numbers[-1])] -= 1
         return numbers

@@ -1,10 +1,15 @@
 """What a call costs, in counts of work and never in time."""
 
 import gc
+import threading
+
+import pytest
 
 from durable_actors import Actor, Context, Table, method
 from durable_actors.runtime.tables.actors.table_rows import TableRows
+from durable_actors.runtime.turn import pacing
 from durable_actors.workflow.machine import Transaction
+from tests.waiting import until
 
 
 class Tally(Actor):
@@ -36,3 +41,43 @@ def test_a_row_that_is_read_and_then_written_is_fetched_once(open_engine, monkey
     monkeypatch.setattr(TableRows, "get", lambda *given: fetched.append(given) or get(*given))
     assert [engine.ask(Tally.at("it").add(word)) for word in "abab"] == [2, 1, 3, 2]
     assert len(fetched) == 4
+
+
+@pytest.fixture
+def one_step_a_lane(monkeypatch):
+    monkeypatch.setattr(pacing, "SLICE", 0)
+    monkeypatch.setattr(pacing, "LEAST_SLICE", 0)
+
+
+def test_a_sender_that_outruns_the_loop_is_slowed(open_engine, one_step_a_lane, monkeypatch):
+    monkeypatch.setattr(pacing, "CROWD", 10)
+    engine = open_engine(Tally)
+    waiting, most = engine._parts.driver.loop.services.pacing._waiting, 0
+    for batch in range(10):
+        engine.tell_many(Tally.at(f"{batch}-{n}").add("a") for n in range(20))
+        most = max(most, len(waiting))
+    assert most <= 30
+    assert [engine.ask(Tally.at(f"{batch}-19").add("a")) for batch in range(10)] == [2] * 10
+
+
+@pytest.mark.parametrize("is_ask", [True, False])
+def test_a_flood_of_tells_holds_up_only_its_like(open_engine, one_step_a_lane, is_ask):
+    order = []
+
+    class Door(Actor):
+        @method
+        def knock(self, ctx: Context) -> None:
+            order.append(self.id)
+            if len(order) == 2:
+                sender.start()
+                until(lambda: engine._parts.driver.loop.requests)
+
+    class Gate(Door): ...
+
+    engine = open_engine(Door, Gate)
+    send, kind = (engine.ask, Door) if is_ask else (engine.tell, Gate)
+    sender = threading.Thread(target=send, args=[kind.at("x").knock()])
+    engine.tell_many(Door.at(str(n)).knock() for n in range(50))
+    until(lambda: len(order) == 51)
+    sender.join()
+    assert order.index("x") < 5
