@@ -11,9 +11,11 @@ import warnings
 from dataclasses import dataclass, field, make_dataclass, replace
 from datetime import date, datetime
 from functools import partial
+from typing import Annotated
 
 import pytest
 from pydantic import (
+    AfterValidator,
     Base64Str,
     BaseModel,
     Field,
@@ -26,6 +28,7 @@ from pydantic import (
     root_validator,
     validator,
 )
+from pydantic.alias_generators import to_camel
 
 from durable_actors import BadValue
 from durable_actors.model.values import Walk, divergence, shape_of
@@ -633,3 +636,65 @@ def test_a_cache_that_has_filled_is_no_change_of_a_hook(monkeypatch):
     monkeypatch.setitem(SEEN, "order3", True)
     assert shape_of(hooked(hook)).unpack(data, walk=Walk(is_replay=True)).double == 6
     assert runs == [None]
+
+
+def taxed(lines):
+    for line in lines:
+        line.total = 19
+    return lines
+
+
+@pytest.mark.parametrize("style", ["decorated", "annotated", "on each", "private"])
+def test_a_holders_field_validator_fills_what_an_object_inside_has_gained(style):
+    class Item(BaseModel):
+        x: int
+        total: int = 0
+
+    class Noted(BaseModel):
+        x: int
+        _note: str
+
+    def note(line):
+        line._note = "seen"
+        return line
+
+    kind, more = list[Item], {}
+    if style == "decorated":
+        more = {"__validators__": {"tax": field_validator("lines")(taxed)}}
+    elif style == "annotated":
+        kind = Annotated[kind, AfterValidator(taxed)]
+    elif style == "on each":
+        kind = list[Annotated[Item, AfterValidator(lambda line: taxed([line])[0])]]
+    else:
+        kind = list[Annotated[Noted, AfterValidator(note)]]
+    old = create_model("Cart", lines=list[create_model("Item", x=int)])
+    [line] = replayed(old, old(lines=[{"x": 1}]), create_model("Cart", lines=kind, **more)).lines
+    assert line._note == "seen" if style == "private" else line.total == 19
+
+
+@pytest.mark.parametrize("stamp", [0, Field(default_factory=uuid.uuid4)])
+def test_a_hook_sees_which_fields_were_set(stamp):
+    old = create_model("Patch", name=str, email=(str | None, None), stamp=(object, stamp))
+
+    class Patch(old):
+        _changes: dict
+
+        def model_post_init(self, context):
+            self._changes = self.model_dump(exclude_unset=True)
+
+    assert replayed(old, old(name="Ada"), Patch)._changes == {"name": "Ada"}
+
+
+@pytest.mark.parametrize("keys", [("unitPrice", "priceCents"), ("unit_price", "price_cents")])
+def test_a_hook_on_the_input_finds_aliases_or_names(keys):
+    class Pay(BaseModel, alias_generator=to_camel, populate_by_name=True):
+        unit_price: int
+
+    class New(Pay):
+        price_cents: int = 0
+
+        @model_validator(mode="before")
+        def fill(cls, data):
+            return {keys[1]: 100 * data.get(keys[0], 0)} | data
+
+    assert replayed(Pay, Pay(unit_price=5), New).price_cents == 500

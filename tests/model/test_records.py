@@ -719,3 +719,10 @@ def test_compiled_code_gives_what_the_general_way_does(base):
     rows[1].price = moment if base == "dataclass" else range(3)
     with pytest.raises(BadValue, match=r"\[1\]\.price"):
         shape.pack(rows)
+
+
+def test_a_dataclass_with_items_of_its_own_is_refused():
+    kind = make_dataclass("Bag", [("name", str)], bases=(dict,))
+    (bag := kind("mine"))["key"] = 1
+    with pytest.raises(BadValue, match="Bag has items besides its fields"):
+        shape_of(kind).pack(bag)

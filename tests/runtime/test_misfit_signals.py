@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID
 
 import pytest
-from pydantic import AfterValidator, PositiveInt, create_model
+from pydantic import AfterValidator, Field, PositiveInt, create_model
 
 from durable_actors import Blocked, Engine, Signal, workflow
 from durable_actors.workflow.expectations import expected
@@ -96,6 +96,7 @@ def model(**fields):
 
 
 Refund = make_dataclass("Refund", [("reason", str)])
+positive = make_dataclass("Pay", [("cents", PositiveInt)])
 STYLES = pytest.mark.parametrize("style", [inline, declared, handled])
 
 
@@ -114,6 +115,9 @@ STYLES = pytest.mark.parametrize("style", [inline, declared, handled])
         (model(account=str), model(account=int), {"account": "A-7"}),
         (model(account=str), model(account=UUID), {"account": "A-7"}),
         (int, PositiveInt, -5),
+        (model(cents=(int, Field(le=9))), model(cents=(int, Field(le=4))), {"cents": 5}),
+        (model(all=list[int]), model(all=list[PositiveInt]), {"all": [-5]}),
+        (make_dataclass("Pay", [("cents", int)]), positive, {"cents": -5}),
         (Refund, Any, Refund("late")),
     ],
 )

@@ -139,6 +139,9 @@ class DataclassShape(_Declared, Deriving):
             yield lambda stored: self._construct(stored, {})
 
     def _state(self, value: Any) -> Any:
+        if self._needs_hook and isinstance(value, dict | list | set) and value:
+            problem = f"{self.name} has items besides its fields, and those cannot be stored"
+            raise Misfit(problem, "Put them in a field")
         state = attributes_of(value)
         state |= {name: getattr(value, name) for name in self._declared if hasattr(value, name)}
         if isinstance(value, BaseException) and value.args:

@@ -195,7 +195,7 @@ class Deriving(RecordShape):
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
-        is_behind = plan.lacks or plan.hints or (walk.grown and self._has_hooks)
+        is_behind = plan.lacks or plan.hints or (walk.grown and self._sees_parts)
         if is_behind and not walk.skips_hooks and (made := self._catch_up(plan, state, walk)):
             [value], walk.has_validated = made, True
         elif plan.header.is_partial and not walk.skips_hooks:
@@ -221,9 +221,26 @@ class Deriving(RecordShape):
         return hooks.exist(self._cls)
 
     @cached_property
+    def _sees_parts(self) -> bool:  # type: ignore[override]
+        return self._has_hooks or hooks.see_parts(self._cls)
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        """By field, the key that its input has in place of its name."""
+        infos = getattr(self._cls, "__pydantic_fields__", {}).items()
+        keys = (
+            (name, getattr(info.validation_alias, "choices", [info.validation_alias])[0])
+            for name, info in infos
+        )
+        return {name: key for name, key in keys if type(key) is str and key != name}
+
+    @cached_property
     def _written(self) -> set[str]:
+        spelled = hooks.written(self._cls)
         validated = (name for name in self._fields if hooks.validates_default(self._cls, name))
-        return hooks.written(self._cls).union(validated)
+        return spelled.union(
+            validated, (name for name, key in self._aliases.items() if key in spelled)
+        )
 
     @cached_property
     def _used(self) -> set[str]:
@@ -273,7 +290,10 @@ class Deriving(RecordShape):
     def _try_hooks(
         self, plan: Layout, stored: State, defaults: State, inner: Grown
     ) -> _Outcome | None:
-        """By the first way that keeps what is stored, or else by the first that runs at all."""
+        """By the first way that keeps what is stored, or else by the first that runs at all.
+
+        A hook may look for aliases or for names, so there a way that adds nothing is not the last.
+        """
         first, known = None, {*stored, *plan.header.unset, *plan.linked}
         # A hook that has changed may also have put something new on an object further in.
         old = plan.header.indirect if plan.hints or plan.lacks else None
@@ -290,9 +310,9 @@ class Deriving(RecordShape):
                 for _, new in divergences(part, held.get(name, Derived), inner, old):
                     (made if new else spoilt).append(new or name)
             outcome = _Outcome(remake, held, made, spoilt, varies)
-            if not spoilt:
+            if not spoilt and (made or not self._aliases):
                 return outcome
-            first = first or outcome
+            first = outcome if first is None or (first.spoilt and not spoilt) else first
         return first
 
     def _behind(self, name: str, why: str) -> Misfit:

@@ -23,7 +23,7 @@ from types import CodeType, FrameType, FunctionType, MemberDescriptorType, Metho
 from typing import Any
 from zlib import crc32
 
-from durable_actors.model.values.scope import own_annotations
+from durable_actors.model.values.scope import annotation_parts, own_annotations
 
 _PADDING = ("EXTENDED_ARG", "PUSH_NULL")
 _SETTERS = ("setattr", "__setattr__")
@@ -163,16 +163,28 @@ def _hands_on(code: CodeType, variables: tuple[str, ...]) -> bool:
     )
 
 
+def _field_validators(cls: Any) -> list[FunctionType]:
+    if (decorators := getattr(cls, "__pydantic_decorators__", None)) is None:
+        return []
+    found = [*decorators.field_validators.values(), *decorators.validators.values()]
+    for info in getattr(cls, "__pydantic_fields__", {}).values():
+        for part in (*info.metadata, *annotation_parts(info.annotation, True)):
+            found += [part] if type(part).__name__.endswith("Validator") else []
+    return [function for each in found for function in _called(getattr(each, "func", None), [])]
+
+
 def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...]]:
     """The hooks and what they call, each with its parameters that may be the object.
 
-    The application's helpers that are not handed the object are among them only if `is_wide`.
+    What is not handed the object is among them only if `is_wide`: the validators of its fields,
+    and the application's other helpers.
     """
     found: dict[FunctionType, tuple[str, ...]] = {}
     decorators = getattr(cls, "__pydantic_decorators__", None)
     names = ["__init__", "__post_init__", "model_post_init"]
     names += (*decorators.model_validators, *decorators.root_validators) if decorators else ()
     pending = [(each, 1) for name in names for each in _methods(cls, name)]
+    pending += ((each, 0) for each in (_field_validators(cls) if is_wide else ()))
     helpers = 0
     for function, count in pending:
         if function in found:
@@ -195,6 +207,22 @@ def _hooks(cls: Any, is_wide: bool = False) -> dict[FunctionType, tuple[str, ...
 
 def exist(cls: type) -> bool:
     return bool(_hooks(cls))
+
+
+def see_parts(cls: type) -> bool:
+    """Whether any of its code, a field's validator too, is given the objects that it holds."""
+    return bool(_hooks(cls, True))
+
+
+def set_in_fields(cls: type) -> bool:
+    """Whether a field's validator assigns an attribute."""
+    return any(next(_writes(each, ()), None) for each in _field_validators(cls))
+
+
+def ask_what_was_set(cls: type) -> bool:
+    functions = _hooks(cls) | _hooks(cls, True)
+    words = {name for function in functions for name in _names(function)} | written(cls)
+    return any("fields_set" in word or word == "exclude_unset" for word in words)
 
 
 def used(cls: type) -> set[str]:

@@ -103,6 +103,8 @@ class RecordShape(Shape):
     _derived: Collection[str] = ()
     #: See `hooks.indirect`.
     _indirect: tuple[str, ...] = ()
+    #: See `hooks.see_parts`.
+    _sees_parts = False
 
     def __init__(
         self, cls: Any, fields: Callable[[], dict[str, Field]], attribute: Shape = ANY
@@ -188,7 +190,7 @@ class RecordShape(Shape):
                 if (quick := plan.quick or plan.use()) and walk.is_quick:
                     try:
                         value = quick.load(tree, depth, walk)
-                        if not (walk.grown and self._has_hook_for(())):
+                        if not (walk.grown and self._sees_parts):
                             return value
                     except Misfit:
                         pass
@@ -228,7 +230,7 @@ class RecordShape(Shape):
     def outline(self) -> tuple[object, Sequence[Shape]]:
         fields = sorted(self._fields.items())
         names = [(name, field.required, field.default is None) for name, field in fields]
-        return (self.name, names), [field.shape for _, field in fields]
+        return (self.name, names), [field.checked or field.shape for _, field in fields]
 
     def marks(self) -> set[str]:
         return {self.name}
@@ -266,7 +268,7 @@ class RecordShape(Shape):
             return None
         walk.is_typed = True
         values = quick.load_table(tree, deeper(depth), walk)
-        if walk.grown and self._has_hook_for(()):
+        if walk.grown and self._sees_parts:
             walk.is_quick = False  # compiled code runs no hook
             return None
         return values

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
-from typing import Any, ForwardRef
+from typing import Any, ForwardRef, get_args, get_origin, get_type_hints
 
 from durable_actors.model.values.shape import Shape
 
@@ -120,3 +121,17 @@ def innermost(fn: Any) -> Any:
         else:
             break
     return fn
+
+
+def annotation_parts(annotation: Any, has_keys: bool, seen: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """An annotation and all that it is made of, and if `has_keys` the keys of typed dicts too."""
+    yield annotation
+    inner, origin = list(get_args(annotation)), get_origin(annotation) or annotation
+    if all(origin is not each for each in seen):
+        with contextlib.suppress(NameError, TypeError):
+            if type(origin).__name__ == "TypeAliasType":
+                inner.append(origin.__value__)
+            elif has_keys and hasattr(origin, "__required_keys__"):
+                inner += get_type_hints(origin, include_extras=True).values()
+    for each in inner:
+        yield from annotation_parts(each, has_keys, (*seen, origin))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime
 from functools import cached_property
 from types import GenericAlias
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 from durable_actors.model.values import wire
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.pydantic_types.validation import reported
+from durable_actors.model.values.scope import annotation_parts
 from durable_actors.model.values.shape import Misfit, Shape, Walk
 
 _CONVERTERS = ("BeforeValidator", "WrapValidator", "PlainValidator")
@@ -31,7 +33,9 @@ def stands_for(cls: Any) -> Any:
 
 def checked(shape: Shape, annotation: Any) -> Shape | None:
     """`shape` with the checks of an annotation outside a model, such as `PositiveInt`, if any."""
-    has_checks = "pydantic" in sys.modules and any(map(_is_check, _parts_of(annotation, True)))
+    has_checks = "pydantic" in sys.modules and any(
+        map(_is_check, annotation_parts(annotation, True))
+    )
     return Checked(shape, annotation) if has_checks else None
 
 
@@ -40,7 +44,7 @@ class Checked(Shape):
 
     def __init__(self, shape: Shape, annotation: Any) -> None:
         self.name, self._shape, self._annotation = shape.name, shape, annotation
-        self._checks = [part for part in _parts_of(annotation, False) if _is_check(part)]
+        self._checks = [part for part in annotation_parts(annotation, False) if _is_check(part)]
         self.converts = any(type(each).__name__ in _CONVERTERS for each in self._checks)
 
     @cached_property
@@ -59,7 +63,7 @@ class Checked(Shape):
         return self._shape
 
     def outline(self) -> tuple[object, Sequence[Shape]]:
-        return "", [self._shape]
+        return constraints_of(self._annotation), [self._shape]
 
     def _check(self, value: Any) -> Any:
         try:
@@ -85,18 +89,13 @@ class Checked(Shape):
         return self._check(value) if is_input else value
 
 
-def _parts_of(annotation: Any, has_keys: bool, seen: tuple[Any, ...] = ()) -> Iterator[Any]:
-    """An annotation and all that it is made of, and if `has_keys` the keys of typed dicts too."""
-    yield annotation
-    inner, origin = list(get_args(annotation)), get_origin(annotation) or annotation
-    if all(origin is not each for each in seen):
-        with contextlib.suppress(NameError, TypeError):
-            if type(origin).__name__ == "TypeAliasType":
-                inner.append(origin.__value__)
-            elif has_keys and hasattr(origin, "__required_keys__"):
-                inner += get_type_hints(origin, include_extras=True).values()
-    for each in inner:
-        yield from _parts_of(each, has_keys, (*seen, origin))
+def constraints_of(*annotations: Any) -> list[str]:
+    """Such as a bound or a pattern, in words that are the same in any process."""
+    checks = [part for each in annotations for part in annotation_parts(each, False)]
+    checks = [
+        each for part in filter(_is_check, checks) for each in getattr(part, "metadata", [part])
+    ]
+    return [re.sub(" at 0x\\w+", "", repr(each)) for each in checks if not hasattr(each, "func")]
 
 
 def _is_check(part: Any) -> bool:

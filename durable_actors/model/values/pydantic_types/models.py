@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property, partial
+from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +19,9 @@ from durable_actors.model.values import hooks, wire
 from durable_actors.model.values.classes import BY_NAME, DataclassShape
 from durable_actors.model.values.compiled import Recipe
 from durable_actors.model.values.derived import Deriving
+from durable_actors.model.values.equality import alike
 from durable_actors.model.values.plain import Plain
+from durable_actors.model.values.pydantic_types.checks import constraints_of
 from durable_actors.model.values.pydantic_types.validation import is_model, keys_of, validated
 from durable_actors.model.values.records import (
     Field,
@@ -85,7 +88,10 @@ class ModelShape(Deriving):
 
     def outline(self) -> tuple[object, Sequence[Shape]]:
         own, parts = super().outline()
-        keys = [keys_of(*each) for each in sorted(self._cls.model_fields.items())]
+        infos = sorted(self._cls.model_fields.items())
+        keys = [
+            (keys_of(name, info), constraints_of(info, info.annotation)) for name, info in infos
+        ]
         return (own, keys, self._cls.model_config.get("extra")), parts
 
     def _is_ours(self, kind: Any) -> bool:
@@ -145,13 +151,18 @@ class ModelShape(Deriving):
 
     def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
         """A field may not pass its validation twice: a check may lapse, and `Json` takes text."""
-        yield partial(self._revalidate, plan, False)
-        yield partial(self._revalidate, plan, True)
+        for gives_all, as_input, aliases in product(
+            (False, True) if self._fields.keys() & plan.header.unset else (False,),
+            (False, True),
+            (self._aliases, {}) if self._aliases else ({},),
+        ):
+            yield partial(self._revalidate, plan, gives_all, as_input, aliases)
         decorators = self._cls.__pydantic_decorators__
         if not (
             any(each.info.mode != "after" for each in decorators.model_validators.values())
             or decorators.root_validators
             or self._cls.__pydantic_custom_init__
+            or hooks.set_in_fields(self._cls)
             or any(hooks.validates_default(self._cls, name) for name in plan.gained)
         ):
             yield partial(self._finish, plan)
@@ -177,16 +188,29 @@ class ModelShape(Deriving):
             value = each.func(value)
         return value
 
-    def _revalidate(self, plan: Layout, as_input: bool, stored: State) -> Any:
+    def _revalidate(
+        self, plan: Layout, gives_all: bool, as_input: bool, aliases: dict[str, str], stored: State
+    ) -> Any:
         given = {name: part for name, part in stored.items() if name not in plan.header.hidden}
+        for name in given.keys() & plan.header.unset:
+            # One that a factory or an earlier default has filled in must be given, to stay so.
+            if (
+                not gives_all
+                and (default := self._fields[name].default)
+                and alike(default(), given[name])
+            ):
+                del given[name]
+            elif hooks.ask_what_was_set(self._cls):
+                raise LookupError(f"the hooks would take {name!r} for a field that was set")
         if as_input:
             model = self._unhooked(plan, stored)
             dumped = model.model_dump(round_trip=True, by_alias=False, warnings=False)
             dumped = {"root": dumped} if self.is_root else dumped
             # Only what became text is taken, so that the objects inside stay as they are.
             given |= {n: dumped[n] for n in given if type(dumped.get(n)) in (str, bytes)}
-        data = given["root"] if self.is_root else given
-        value = plan.cls.model_validate(data, strict=False, by_name=True, by_alias=False)
+        keyed = {aliases.get(name, name): part for name, part in given.items()}
+        data = keyed.get("root", stored["root"]) if self.is_root else keyed
+        value = plan.cls.model_validate(data, strict=False, by_name=True, by_alias=bool(aliases))
         value.model_fields_set.difference_update(plan.header.unset)
         return value
 
