@@ -8,10 +8,13 @@ import threading
 import time
 import uuid
 import warnings
-from dataclasses import dataclass, field, make_dataclass, replace
+from dataclasses import InitVar, dataclass, field, make_dataclass, replace
 from datetime import date, datetime
+from decimal import localcontext
+from enum import Enum
 from functools import partial
-from typing import Annotated
+from types import SimpleNamespace
+from typing import Annotated, NamedTuple
 
 import pytest
 from pydantic import (
@@ -698,3 +701,69 @@ def test_a_hook_on_the_input_finds_aliases_or_names(keys):
             return {keys[1]: 100 * data.get(keys[0], 0)} | data
 
     assert replayed(Pay, Pay(unit_price=5), New).price_cents == 500
+
+
+class Rate(NamedTuple):
+    name: str
+    factor: int
+
+
+@pytest.mark.parametrize(
+    ("table", "name_of"),
+    [
+        (lambda names: [Rate(name, 1) for name in names], lambda row: row.name),
+        (lambda names: [{"name": name} for name in names], lambda row: row["name"]),
+        (lambda names: [SimpleNamespace(name=name) for name in names], lambda row: row.name),
+        (lambda names: Enum("Rates", names), lambda row: row.name),
+        (lambda names: [int(name[1:]) for name in names], lambda row: f"p{row}"),
+    ],
+)
+def test_an_attribute_may_be_named_in_a_row_of_a_table(table, name_of):
+    def version(*names):
+        rows = table(list(names))
+
+        def hook(self):
+            for row in rows:
+                setattr(self, name_of(row), self.x)
+
+        return hooked(hook)
+
+    old = version("p50")
+    assert replayed(old, old(3), version("p50", "p95")).p95 == 3
+
+
+STATS = SimpleNamespace(calls=0)
+
+
+def rounds_in_a_context(number):
+    with localcontext() as context:
+        context.prec = 50
+
+
+def counts_its_calls(number):
+    STATS.calls += number
+
+
+@pytest.mark.parametrize("helper", [rounds_in_a_context, counts_its_calls])
+def test_a_helper_that_sets_something_elsewhere_blocks_nothing(helper):
+    def version(help):
+        def hook(self, seed):
+            help(self.x)
+
+        fields = [("x", int), ("seed", InitVar[int])]
+        return hooked(hook, fields=fields)
+
+    old = version(abs)
+    assert replayed(old, old(3, 1), version(helper)).x == 3
+
+
+def test_a_list_that_a_hook_only_checks_against_may_change():
+    def version(allowed):
+        def hook(self):
+            if None in vars(self).values() or self.x not in allowed:
+                raise ValueError
+
+        return hooked(hook)
+
+    old = version(("eur", 3))
+    assert replayed(old, old(3), version(("eur", "nok"))).x == 3

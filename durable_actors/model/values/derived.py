@@ -243,6 +243,10 @@ class Deriving(RecordShape):
         )
 
     @cached_property
+    def _far(self) -> set[str]:
+        return hooks.far_from_object(self._cls)
+
+    @cached_property
     def _used(self) -> set[str]:
         return hooks.used(self._cls)
 
@@ -264,7 +268,8 @@ class Deriving(RecordShape):
             for name in (*lacks, *theirs):
                 if name in self._written or name in at_stake:
                     raise self._behind(name, "its hook cannot run on what is stored")
-            if words := ", ".join(map(repr, plan.hints[:5])):
+            near = [word.partition("#")[0] for word in plan.hints if word not in self._far]
+            if words := ", ".join(map(repr, near[:5])):
                 problem = f"a hook of {self.name} may now set {words}, and it cannot run"
                 raise Misfit(f"{problem} on what is stored", "Make what is new a property")
             return []

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
-from enum import Enum
+from enum import Enum, EnumType
 from functools import partial
 from inspect import getattr_static
 from itertools import islice, pairwise
@@ -35,6 +35,10 @@ _RECORD_MARKS = ("__dataclass_fields__", "__pydantic_fields__")
 _MOST_HELPERS = 200
 #: After a collection is loaded, these steps and methods read all of it. A cache is not used so.
 _READS_WHOLE = ("GET_ITER", "PRECALL", "CALL", "DICT_MERGE", "DICT_UPDATE", "items", "keys")
+#: After the dict of an object's attributes is loaded, these methods change nothing.
+_LOOKS = ("values", "items", "keys", "get", "copy")
+#: A variable that is set after one of these holds what a call or a `with` has given.
+_MAKES = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "BEFORE_WITH")
 _CLOCKS = (
     "time",
     "ctime",
@@ -289,24 +293,71 @@ def indirect(cls: type) -> set[str]:
     for function in functions if found.intersection(_REFLECTION) else ():
         found |= _words(each for code in codes_of(function.__code__) for each in code.co_consts)
         # Such names are often listed somewhere. That may hold secrets, so it is not spelled out.
-        whole = _read_whole(function)
+        uses = _uses(function)
         for name, listed in _named(cls, function):
-            is_fixed = type(listed) in (tuple, frozenset)
-            is_list = is_fixed or (name in whole and isinstance(listed, list | set | Mapping))
-            if is_list and (words := sorted(_words(list(listed)))):
-                found.add(f"{name}#{crc32(ascii(words).encode()):x}")
+            is_fixed = type(listed) in (tuple, frozenset) and uses.get(name) != {"CONTAINS_OP"}
+            is_whole = not uses.get(name, set()).isdisjoint(_READS_WHOLE)
+            if (is_fixed or is_whole) and (entries := sorted(_entries(listed))):
+                found.add(f"{name}#{crc32(ascii(entries).encode()):x}")
     return found
 
 
-def _read_whole(function: FunctionType) -> set[str]:
-    """The names of what it loops over, or passes on."""
-    steps = (pair for code in codes_of(function.__code__) for pair in pairwise(steps_of(code)))
-    return {
-        step.argval
-        for step, after in steps
-        if type(step.argval) is str
-        and (after.opname in _READS_WHOLE or after.argval in _READS_WHOLE)
-    }
+def far_from_object(cls: type) -> set[str]:
+    """The words of `indirect` that are only ever set on a global or on something newly made."""
+    near, far = set[str](), set[str]()
+    for function in _hooks(cls) | _hooks(cls, True):
+        for code in codes_of(function.__code__):
+            steps = steps_of(code)
+            made = {
+                b.argval for a, b in pairwise(steps) if a.opname in _MAKES and "STORE" in b.opname
+            }
+            for index, step in enumerate(steps):
+                if step.opname == "STORE_ATTR":
+                    # In `a.b.c += 1` too, the last variable that is loaded before `c` is its owner.
+                    first = next(
+                        (i for i in range(index, 0, -1) if _rereads(steps, i, step)), index
+                    )
+                    owner = next(each for each in steps[first::-1] if _is_variable(each))
+                    is_far = owner.opname == "LOAD_GLOBAL" or _loads(owner, tuple(made))
+                    (far if is_far else near).add(step.argval)
+    return far - near
+
+
+def _rereads(steps: list[dis.Instruction], index: int, store: dis.Instruction) -> bool:
+    """Whether an augmented assignment reads its attribute here."""
+    step = steps[index]
+    return (
+        step.opname == "LOAD_ATTR"
+        and step.argval == store.argval
+        and steps[index - 1].opname == "COPY"
+    )
+
+
+def _is_variable(step: dis.Instruction) -> bool:
+    return "LOAD_FAST" in step.opname or step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "RESUME")
+
+
+def _uses(function: FunctionType) -> dict[str, set[object]]:
+    """For each name that it loads, the steps and the attributes that come next."""
+    found: dict[str, set[object]] = {}
+    for code in codes_of(function.__code__):
+        for step, after in pairwise(steps_of(code)):
+            if type(step.argval) is str:
+                is_attribute = after.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                found.setdefault(step.argval, set()).add(
+                    after.argval if is_attribute else after.opname
+                )
+    return found
+
+
+def _entries(listed: Any) -> Iterator[str]:
+    """For each entry of a collection or an enum, what a name could be made of."""
+    if not isinstance(listed, (tuple, frozenset, list, set, Mapping, EnumType)):
+        return
+    for each in list(listed):
+        parts = [each, *each] if isinstance(each, tuple | list) else [each]
+        parts += each.values() if isinstance(each, dict) else getattr(each, "__dict__", {}).values()
+        yield ascii(each) if type(each) is int else " ".join(sorted(_words(parts)))
 
 
 def _is_standard(function: FunctionType) -> bool:
@@ -321,6 +372,10 @@ def _writes(function: FunctionType, own: tuple[str, ...]) -> Iterator[tuple[str,
             if step.opname == "STORE_ATTR":
                 yield step.argval, _loads(steps[index - 1], own)
             elif step.opname.startswith("LOAD_") and step.argval in _REFLECTION:
+                # That is `self.__dict__.values()` or `vars(self).values()`.
+                rest = (s for s in steps[index + 1 :] if not ("CALL" in s.opname or _loads(s, own)))
+                if step.argval not in _SETTERS and next(rest).argval in _LOOKS:
+                    continue
                 is_own = step.argval in _SETTERS and _loads(steps[index + 1], own)
                 name = _text_argument(steps[index + 2 :]) if is_own else ""
                 yield name or step.argval, bool(name)
