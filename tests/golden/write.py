@@ -1,4 +1,4 @@
-"""Writes the golden store of this release's format: `python -m tests.golden.write`.
+"""Writes the golden stores of this release's format: `python -m tests.golden.write`.
 
 It is run once for each format. Its output is what later releases must open, so it is never redone.
 """
@@ -16,7 +16,7 @@ from durable_actors.model.errors import Blocked
 from durable_actors.model.failures.failure import WorkflowFailed
 from durable_actors.runtime.clock import SystemClock
 from durable_actors.store.folder import FORMAT
-from tests.golden import flows
+from tests.golden import actor_flows, flows
 from tests.waiting import until, waiting_on
 
 #: 2025-01-01T00:00:00Z, which the clock says when the store is begun.
@@ -102,6 +102,28 @@ def write(store):
             write_journal_part(engine)
 
 
+def write_actors(store):
+    """With a backlog and a value in pieces, which format 1 did not have either."""
+    ann, bob, cat, dan, eve = map(actor_flows.Account.at, ("ann", "bob", "cat", "dan", "eve"))
+    code = [*actor_flows.CODE, flows.Outside(is_up=False)]
+    with clock_at(WRITTEN_AT), Engine(store, code, max_size=actor_flows.MAX_SIZE) as engine:
+        engine.ask(ann.deposit(100), key="once")
+        engine.tell_many([ann.order(flows.Order("bolt", 2)), ann.pay(30), ann.deposit(5)])
+        engine.tell_many([bob.deposit(-1), cat.deposit(7), eve.deposit(3), eve.bill()])
+        engine.tell(bob.deposit(10), delay=flows.DAY)
+        waiting_on(engine.start(actor_flows.sweep("cat", "dan"), id="holder"), "signal")
+        waiting_on(engine.start(actor_flows.sweep("dan", "cat"), id="waiter"), "lock")
+        engine.tell(dan.deposit(2))
+        with contextlib.suppress(TimeoutError):
+            engine.atomic(ann.deposit(-10), dan.deposit(10), key="move", timeout=0.1)
+        waiting_on(engine.get(engine.actor(ann).info().instance_id), "signal")
+        until(lambda: engine.status().actors["Account"].failed_messages == 2)
+        tally = engine.start(actor_flows.tally(0), id="tally")
+        tally.send_many("part", [*[b"x"] * 50, actor_flows.LARGE, b""])
+        tally.send("go")
+        until(lambda: len(tally.runs()) == 2)
+
+
 def anonymous(member):
     member.mtime, member.uid, member.gid, member.uname, member.gname = 0, 0, 0, "", ""
     return member
@@ -110,13 +132,16 @@ def anonymous(member):
 def main():
     logging.disable()
     # Stored tracebacks name files as they were compiled, and must not say where this tree is.
-    exec(compile(Path(flows.__file__).read_text(), "flows.py", "exec"), vars(flows))
-    target = Path(__file__).with_name(f"format-{FORMAT}.tar.xz")
-    with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder, "state"))
-        with tarfile.open(target, "x:xz") as archive:
-            for name in ("format", "data.mdb"):
-                archive.add(Path(folder, "state", name), name, filter=anonymous)
+    for module in (flows, actor_flows):
+        source = Path(module.__file__)
+        exec(compile(source.read_text(), source.name, "exec"), vars(module))
+    for suffix, fill in (("", write), ("-actors", write_actors)):
+        target = Path(__file__).with_name(f"format-{FORMAT}{suffix}.tar.xz")
+        with tempfile.TemporaryDirectory() as folder:
+            fill(Path(folder, "state"))
+            with tarfile.open(target, "x:xz") as archive:
+                for name in ("format", "data.mdb"):
+                    archive.add(Path(folder, "state", name), name, filter=anonymous)
 
 
 if __name__ == "__main__":
