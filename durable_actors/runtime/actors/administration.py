@@ -17,6 +17,7 @@ from durable_actors.runtime.actors.line import ANSWERED, ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.instances import purging, starts
+from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.tables.actors.inboxes import FailedMessage
 from durable_actors.runtime.visibility import actors
@@ -103,6 +104,8 @@ def _pass_on(
 
 def on_terminate(line: ActorLine, request: asked.TerminateMethod, reply: Reply) -> object:
     actor = _find(line, request)
+    if actor.record.running is not None:
+        line.services.outbox.fail_ending(actor.record.running, commands.terminated(request.reason))
     is_passed_on = _pass_on(line, actor, reply, lambda each: Terminate(each.ref, request.reason))
     return ANSWERED if is_passed_on else None
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from durable_actors.model import ids
-from durable_actors.model.errors import Refused, StoreDamaged
+from durable_actors.model.errors import Refused, StoreDamaged, WorkflowTerminated
 from durable_actors.model.events import Created
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
@@ -153,7 +153,7 @@ def _after_failure(
         or instance.state is State.PURGED
         or instance.record.status is Status.COMPLETED
     ):
-        if not answers.is_heard(line, message):
+        if not (failure.type == WorkflowTerminated.__name__ or answers.is_heard(line, message)):
             answers.keep(line, actor, replace(message, is_again=True), failure)
         return
     record = instance.record

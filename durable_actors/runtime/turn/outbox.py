@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from durable_actors.model.actors.changes import Changes
 from durable_actors.model.errors import WorkflowCancelled
@@ -81,6 +82,8 @@ class Outbox:
         self._signals: dict[str, set[int]] = {}
         #: And the instances that have sent actors something.
         self._callers: set[int] = set()
+        #: And by the number of its instance, the position of each method's ending.
+        self._endings: dict[int, int] = {}
         self._has_passed_over = False
 
     def roll_back(self) -> None:
@@ -172,6 +175,15 @@ class Outbox:
         """A signal that waits for room needs none to be refused."""
         for sender in self._signals.get(instance_id, ()):
             self._room.doubt(sender)
+
+    def fail_ending(self, number: int, failure: Failure) -> None:
+        """Drop the changes of a method that has returned, if they have found no room."""
+        if (position := self._endings.get(number)) is not None:
+            _, ending = next(self._tables.messages(position))
+            assert isinstance(ending, MethodEnded)
+            if ending.changes is not None:
+                self._tables.put_message(position, replace(ending, changes=None, failure=failure))
+            self.look_again()
 
     def _store(self, message: Message | StopChildren) -> None:
         self._last_stored += 1
@@ -298,6 +310,8 @@ class Outbox:
             self._signals.setdefault(message.target, set()).add(message.sender.number)
         elif (caller := _caller(message)) is not None:
             self._callers.add(caller)
+            if isinstance(message, MethodEnded):
+                self._endings[caller] = position
 
     def _sets_going(self, message: StartChild | Rejoin) -> bool:
         if isinstance(message, StartChild):

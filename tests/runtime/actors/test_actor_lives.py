@@ -329,3 +329,22 @@ def test_a_restore_gives_a_stored_message_the_same_keys(restart, store, tmp_path
     assert (len(bank.attempts), len(bank.transfers)) == (2, 1)
     with pytest.raises(NotFound):
         restart().actor(bob).info()
+
+
+def test_a_method_whose_changes_do_not_fit_can_be_terminated(restart):
+    class Hoard(Spool):
+        @method
+        async def gather(self, ctx) -> None:
+            await ctx.receive("go")
+            self.rows[-1] = bytes(300_000)
+
+    engine, hoard = restart(Hoard, max_size=4 * 2**20), Hoard.at("h")
+    outbox = engine._parts.driver.loop.services.outbox
+    engine.tell(hoard.gather())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(outbox, "post", outbox._store)
+        patch.setattr(outbox, "_cost", lambda message: 2**30 * bool(getattr(message, "changes", 0)))
+        held(engine, hoard).send("go")
+        until(lambda: outbox._endings)
+        engine.actor(hoard).terminate()
+        until(lambda: not list(engine.actors(Hoard)))

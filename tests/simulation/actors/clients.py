@@ -260,6 +260,9 @@ class ActorClient(Client):
             for number, record in oracle.records.items():
                 if record.status.is_open and world.random.random() < 0.3:
                     self.ask(requests.Terminate(oracle.handle(number), "the store is full"))
+            for id, (record, _) in oracle.accounts.items():
+                if record.running is not None and record.running not in oracle.records:
+                    self.ask(asked.TerminateMethod(*address_of(id)))  # its changes do not fit
 
     def purge_all(self):
         oracle = self.world.oracle

@@ -81,8 +81,10 @@ class Ledger:
         token = entry.token
         if token.endswith("!") and not is_late:
             owner = self.entries[token[:-1]].account
-            is_set = self._alarms.get(owner) == token or token in self._passed_on
-            require(is_set and now.elapsed >= self._due[token] - _ROUNDING, ALARMS, entry, now)
+            is_due = (
+                self._alarms.get(owner) == token and now.elapsed >= self._due[token] - _ROUNDING
+            )
+            require(is_due or token in self._passed_on, ALARMS, entry, now)
         if token in self._witness.alarms:
             target, delay = self._witness.alarms[token]
             self._take_alarm_back(entry.account, now)

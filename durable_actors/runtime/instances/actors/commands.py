@@ -52,13 +52,16 @@ def release(instance: Instance, call: int = 0) -> None:
     instance.services.outbox.post(ReleaseLocks(CallRef(instance.number, instance.record.run, call)))
 
 
+def terminated(reason: str) -> Failure:
+    return Failure.of(WorkflowTerminated(f"the method was terminated{reason and ': '}{reason}"))
+
+
 def report_end(instance: Instance, run_state: RunState, closed: Closed) -> None:
     record, began = instance.record, run_state.created.actor
     assert record.method is not None
     changes, failure = closed.changes, closed.failure
     if closed.ending == "terminated":
-        why = f": {closed.reason}" if closed.reason else ""
-        failure = Failure.of(WorkflowTerminated(f"the method was terminated{why}"))
+        failure = terminated(closed.reason)
     elif closed.ending == "cancelled":
         failure = Failure.of(WorkflowCancelled("the method was cancelled"))
     defaults = began.state if began is not None and not record.method.revision else None
