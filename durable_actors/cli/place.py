@@ -22,16 +22,16 @@ from durable_actors.hosts.offline import Offline
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.errors import NotFound, Refused, StoreLocked, Unreachable
 from durable_actors.model.payloads.codec import Codec
-from durable_actors.model.settings import EngineSettings, GivenSettings
+from durable_actors.model.settings import EngineSettings, GivenSettings, Settings
 from durable_actors.store.folder import is_store, require_store
 from durable_broker import addresses
 
 T = TypeVar("T")
 
-#: How long an engine may be silent before a command does without it.
-LOCAL_PATIENCE = 3.0
-#: Over a network there is nothing to fall back on, so this is longer.
-REMOTE_PATIENCE = 10.0
+#: How long an engine may be silent before a command does without it. A stuck step silences it.
+PATIENCE = (Settings.step_limit or 0) + 5
+#: How long another command may have the store.
+LOCK_PATIENCE = 3.0
 
 _WITHOUT_APP_OPTION = frozenset(
     {"run", "start", "schedule create", "serve", "worker", "check"}
@@ -76,16 +76,18 @@ class Place:
         """A client of the engine, or None if no engine answers at the store."""
         codec = codec or self.settings.get("codec")
         if self.address is not None:
-            return Client(self.address, self.key_file, timeout=REMOTE_PATIENCE, codec=codec)
+            return Client(self.address, self.key_file, timeout=PATIENCE, codec=codec)
         if not self.store.strip() or not _is_listening(links.socket_of(self.store)):
             return None
         with contextlib.ExitStack() as undo, contextlib.suppress(Unreachable):
-            client = undo.enter_context(Client(self.target, timeout=LOCAL_PATIENCE, codec=codec))
+            client = undo.enter_context(Client(self.target, timeout=PATIENCE, codec=codec))
             # The system accepts connections for a frozen engine too, so only an answer counts.
             with contextlib.suppress(NotFound):
                 client.get("anyone there?")
             undo.pop_all()
             return client
+        if _is_listening(links.socket_of(self.store)):
+            click.echo(f"An engine runs, but has not answered for {PATIENCE:g} s.", err=True)
         return None
 
     def reader(self) -> Client | Reader:
@@ -139,7 +141,7 @@ class Place:
 
 def once_unlocked(attempt: Callable[[], T]) -> T:
     """Outwait a command that has the store for a moment, or an engine that opens or closes."""
-    deadline = time.monotonic() + LOCAL_PATIENCE
+    deadline = time.monotonic() + LOCK_PATIENCE
     while True:
         try:
             return attempt()

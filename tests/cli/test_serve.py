@@ -110,6 +110,7 @@ def test_an_engine_that_dies_is_an_error(cli):
     assert "Error: the engine has stopped: ZeroDivisionError" in stderr
 
 
+@pytest.mark.slow
 def test_reading_does_without_a_frozen_or_killed_engine(cli):
     server, _ = cli.serve("app")
     cli("run", "app", "echo", "a", "--id", "a")
@@ -119,6 +120,20 @@ def test_reading_does_without_a_frozen_or_killed_engine(cli):
     server.wait()
     assert cli.json("show", "a")["result"] == "a 0"
     assert "no engine answers" in cli("workers", code=6).stderr
+
+
+@pytest.mark.slow
+def test_a_command_outwaits_a_stuck_step(cli):
+    (cli.folder / "stuck.py").write_text(
+        "import pathlib, time, durable_actors\n"
+        "@durable_actors.workflow\n"
+        "def nap(ctx): pathlib.Path('napping').touch(); time.sleep(8)\n"
+    )
+    cli.serve("stuck")
+    starting = cli.start("start", "stuck", "nap", "--id", "a")
+    until((cli.folder / "napping").exists)
+    assert cli.json("status")["is_running"]
+    starting.wait()
 
 
 def test_keys_give_their_roles_over_tcp_until_revoked(cli):
