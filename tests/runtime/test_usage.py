@@ -214,7 +214,7 @@ def test_children_that_a_purge_would_leave(open_engine):
     handle = engine.start(dispatcher(), id="boss")
     text = refusal(lambda n: handle.send("job", n))
     assert "MB in closed children of open instances of 'dispatcher'" in text
-    assert "terminate and purge the parent" in text
+    assert "terminate the parent and purge it and them" in text
     assert engine.purge(all=True) == 0
     handle.terminate()
     engine.purge(all=True)

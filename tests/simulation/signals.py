@@ -169,7 +169,9 @@ class Signals:
                 oracle.count("repeat of an expired key")
             require(token in oracle.outside.keyed and is_forgotten, _ONCE, number, token)
         # A replacement takes its own signal, however many it has inherited.
-        has_room = len(box.unread) < self._settings.max_unread_signals
+        # Beyond the limit, it also takes one of each name that it waits for.
+        names = {signal.name for signal in box.unread.values()}
+        has_room = len(box.unread) < self._settings.max_unread_signals + len(names)
         require(has_room or (token == box.first and is_fresh), "mailboxes are bounded", number)
 
     def _may_have_expired(self, token):

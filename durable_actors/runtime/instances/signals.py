@@ -11,10 +11,11 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 
-from durable_actors.model.errors import DurableError, InstanceClosed, Refused
+from durable_actors.model.errors import DurableError, InstanceClosed, Refused, StoreFull
 from durable_actors.model.events import (
     CallCompleted,
     CallFailed,
+    ReceiveStarted,
     SignalQueued,
     SignalReceived,
     SignalSent,
@@ -41,6 +42,8 @@ from durable_actors.workflow.expectations import expected
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
 #: From its arrival in a batch until it is taken, a signal adds at most this many events.
 _EVENTS_EACH = 7
+#: A workflow's signal must leave room for at most this many times the backlog that it joins.
+_SHARE_OF_OWN = 8
 
 
 def on_send(instance: Instance, request: Send) -> None:
@@ -59,7 +62,12 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
     _check(instance, signals)
     size = sum(map(backlog.size_of, signals))
     spare = partial(backlog.room_to_drain, tables.store, size)
-    tables.admit(size, spare if _may_queue(instance, signals) else int)
+    try:
+        tables.admit(size, spare if _may_queue(instance, len(signals), size) else int)
+    except StoreFull:
+        if not _is_awaited(instance, signals):
+            raise
+        tables.admit(size)
     if len(signals) == 1:
         instance.offer(arrival(instance, signals[0]))
     else:
@@ -68,10 +76,27 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
         tables.put_key(instance.number, key, instance.batch.now)
 
 
-def _may_queue(instance: Instance, signals: list[SignalReceived]) -> bool:
+def _may_queue(instance: Instance, count: int, size: int) -> bool:
     run_state = instance.run_state
     assert run_state is not None
-    return len(signals) > 1 or bool(run_state.unread or run_state.set_aside or instance.backlog)
+    is_much = count > _MOST_IN_HISTORY or (count > 1 and size >= _MOST_BYTES_IN_HISTORY)
+    return is_much or bool(run_state.unread or run_state.set_aside or instance.backlog)
+
+
+def _is_awaited(instance: Instance, signals: list[SignalReceived]) -> bool:
+    """Whether this is the one signal that the workflow waits for or has a handler for.
+
+    It may be what lets the workflow take the others, so those must not shut it out.
+    """
+    run_state, name = instance.run_state, signals[0].name
+    assert run_state is not None
+    if len(signals) > 1 or name in run_state.unread_counts() | run_state.set_aside_counts():
+        return False
+    if instance.backlog is not None and instance.backlog.has(name):
+        return False
+    receives = (each for each, _ in run_state.open.values() if isinstance(each, ReceiveStarted))
+    is_handled = instance.machine is not None and instance.machine.has_signal_handler(name)
+    return is_handled or any(each.name == name for each in receives)
 
 
 def _room_to_drain(instance: Instance, size: int = 0) -> int:
@@ -88,10 +113,15 @@ def lacks_room_to_drain(instance: Instance) -> bool:
 
 
 def _check_room(instance: Instance, signal: SignalReceived) -> None:
-    """For a signal from a workflow, which has no use for `StoreFull`."""
+    """For a signal from a workflow, which has no use for `StoreFull`.
+
+    A refusal may well fail it. So a small backlog does not answer for the room that others need.
+    """
     if instance.backlog is not None and instance.backlog.count():
         size = backlog.size_of(signal)
-        if not instance.tables.fits(3 * size + _room_to_drain(instance, size), Urgency.NEW_WORK):
+        spare = min(_room_to_drain(instance, size), _SHARE_OF_OWN * instance.backlog.size())
+        is_short = not instance.tables.fits(3 * size + spare, Urgency.NEW_WORK)
+        if is_short and not _is_awaited(instance, [signal]):
             raise Refused(
                 f"the store has no room for more unread signals of {instance}; send again once "
                 "it has taken some"
@@ -105,7 +135,8 @@ def _check(instance: Instance, signals: list[SignalReceived]) -> None:
     for signal in signals:
         check_size(signal.value, settings.max_value_size, f"the value of signal {signal.name!r}")
     unread = run_state.count_untaken() + (instance.backlog.count() if instance.backlog else 0)
-    if unread + len(signals) > (most := settings.max_unread_signals):
+    most = settings.max_unread_signals
+    if unread + len(signals) > most and not _is_awaited(instance, signals):
         if len(signals) > most:
             raise Refused(f"{len(signals):,} signals are more than max_unread_signals ({most:,})")
         raise Refused(

@@ -79,6 +79,12 @@ class Backlog(Generic[V]):
     def count(self) -> int:
         return int.from_bytes((self._store.get(self._table, b"") or b"")[:8])
 
+    def size(self) -> int:
+        return int.from_bytes((self._store.get(self._table, b"") or b"")[8:])
+
+    def has(self, name: str) -> bool:
+        return self._queue(name) is not None
+
     def queues(self) -> Iterator[SignalQueue]:
         read = self._pipeline.reader(SignalQueue)
         return (read(data) for _, data in self._store.scan(self._table, _QUEUES, within=_QUEUES))

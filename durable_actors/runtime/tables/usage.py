@@ -38,8 +38,8 @@ class _Cause(Enum):
     CLOSED = "closed instances", "Purge closed instances, or set a shorter retention"
     CHILDREN = (
         "closed children of open instances of {!r}",
-        "Children stay while their parent's run is open: terminate and purge the parent, or have "
-        "it call ctx.continue_as_new",
+        "Children stay while their parent's run is open: terminate the parent and purge it and "
+        "them, or have it call ctx.continue_as_new",
     )
     SIGNALS = (
         "unread signals",

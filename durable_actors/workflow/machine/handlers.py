@@ -139,6 +139,9 @@ class Handlers:
         handler = _RequestHandler(fn, line, name, parameters, result, validate, variables)
         self._requests[name.kind][name.name] = handler
 
+    def takes_signal(self, name: str) -> bool:
+        return name in self._signals
+
     def variables_for(self, handler: _SignalHandler | _RequestHandler) -> Context | None:
         return None if handler.variables is None else handler.variables.run(self.run.copy_variables)
 

@@ -259,6 +259,10 @@ class Machine:
         """Have later steps run nothing that could have an effect."""
         self._run.is_rehearsal = True
 
+    def has_signal_handler(self, name: str) -> bool:
+        handlers = self._registered.handlers
+        return handlers is not None and handlers.takes_signal(name)
+
     def has_patch(self, name: str) -> bool:
         return self._run.patches.get(name, False)
 
