@@ -10,6 +10,7 @@ from durable_actors.client import payloads
 from durable_actors.client.channels import Channel
 from durable_actors.client.instances import Instances
 from durable_actors.hosts.stored_actors import StoredActors
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
 from durable_actors.model.payloads import encoding
@@ -21,7 +22,7 @@ from durable_actors.runtime.payloads import ownership
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import opening
 from durable_actors.runtime.tables.rows import Record
-from durable_actors.runtime.visibility import listing, reads
+from durable_actors.runtime.visibility import describe, listing, reads
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.registry import Registry
@@ -79,11 +80,15 @@ class Reader(Instances):
                     return record.id
         return None
 
-    def open_runs(self) -> Iterator[tuple[Record, list[Entry]]]:
-        """Each open instance, newest first, with the history of its current run."""
+    def open_runs(self) -> Iterator[tuple[Record, list[Entry] | str]]:
+        """Each open instance, newest first, with its current history or why that is unreadable."""
         for number, record in self._open():
-            history = list(self._tables.history(number, record.run))
-            yield record, encoding.fetched(self._codec, history) if self._codec else history
+            try:
+                history = list(self._tables.history(number, record.run))
+            except StoreDamaged as damage:
+                yield record, describe.unreadable(damage)
+            else:
+                yield record, encoding.fetched(self._codec, history) if self._codec else history
 
     def scheduled_calls(self) -> Iterator[tuple[str, str, bytes]]:
         """The id of each schedule, with the workflow and the arguments that it starts."""

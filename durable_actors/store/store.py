@@ -195,6 +195,11 @@ class Store(View):
         self._last_refused = None
         self.accounts.admitted += 3 * size
 
+    @property
+    def has_refused(self) -> bool:
+        """Whether the latest new work was refused."""
+        return self._last_refused is not None
+
     def refuses_work(self) -> bool:
         """Whether the latest new work was refused, and would be again."""
         if self._last_refused is None:

@@ -729,3 +729,65 @@ def test_one_long_run_drains_a_backlog_that_has_filled_the_store(open_engine, si
             count += 30_000 // size
     handle.send("count", count)
     assert handle.result(50) == count * size > 2**20
+
+
+@workflow
+async def forward(ctx: Context, has_handler: bool) -> None:
+    news = []
+    if has_handler:
+        ctx.on_signal("online", news.append)
+    await (ctx.wait_until(lambda: news) if has_handler else ctx.receive("online"))
+    await ctx.receive("item")
+
+
+def fill_up(handle):
+    for count in (500, 20, 1):
+        with pytest.raises((StoreFull, Refused)):
+            while True:
+                handle.send_many("item", [os.urandom(100) for _ in range(count)])
+
+
+@pytest.mark.no_audit
+@pytest.mark.parametrize("has_handler", [False, True])
+@pytest.mark.parametrize("bound", [{"max_size": 3 * 2**20}, {"max_unread_signals": 600}])
+def test_a_backlog_does_not_shut_out_the_signal_that_is_awaited(open_engine, bound, has_handler):
+    handle = open_engine(forward, **bound).start(forward(has_handler))
+    fill_up(handle)
+    with pytest.raises((StoreFull, Refused)):
+        handle.send("other", os.urandom(100))
+    handle.send("online", os.urandom(100))
+    handle.result(20)
+
+
+@pytest.mark.no_audit
+def test_a_full_backlog_fails_no_workflow_that_sends_to_another(open_engine):
+    @workflow
+    async def produce(ctx: Context) -> None:
+        for number in range(50):
+            await ctx.send("slow", "item", number)
+
+    engine = open_engine(forward, produce, max_size=3 * 2**20)
+    fill_up(engine.start(forward(False)))
+    engine.start(forward(False), id="slow").send_many("item", [1, 2])
+    engine.start(produce()).result(20)
+    assert engine.get("slow").info().unread_signals == {"item": 52}
+
+
+@pytest.mark.no_audit
+def test_a_lowered_keep_runs_makes_room_although_the_instances_sleep(open_engine):
+    @workflow
+    async def poll(ctx: Context, data: bytes, left: int) -> None:
+        if left:
+            ctx.continue_as_new(poll(os.urandom(len(data)) if left > 1 else b"", left - 1))
+        await ctx.sleep(86_400)
+
+    def start():
+        with contextlib.suppress(StoreFull):
+            return waiting_on(engine.start(poll(os.urandom(100_000), 3)), "timer")
+
+    engine = open_engine(poll, max_size=6 * 2**20, keep_runs=9)
+    while start():
+        pass
+    engine = open_engine(poll, max_size=6 * 2**20, keep_runs=1)
+    for _ in range(3):
+        until(start)

@@ -104,5 +104,11 @@ def _check_record(oracle, number, record):
         or (bool(run_state.held or run_state.wanted) and not record.is_paused)
         or (record.status is Status.BLOCKED and not record.is_blocked_by_check)
     )
-    require(record.busy == (has_jobs or needs_code), _AGREE, record)
+    # One that the check has blocked in its cleanup is busy from the next time that it is loaded.
+    may_need_code = is_open and record.is_blocked_by_check and bool(run_state.stopping)
+    require(
+        record.busy in {has_jobs or needs_code, has_jobs or needs_code or may_need_code},
+        _AGREE,
+        record,
+    )
     require((record.done_at is None) == (is_open or has_jobs), _AGREE, record)

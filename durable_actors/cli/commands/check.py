@@ -58,7 +58,10 @@ def check(output: Output, store: str, app_name: str) -> None:
                 checked += 1
                 tie, size = record.method, settings.max_value_size
                 rows = actors.rows(tie.number, size) if actors and tie else None
-                reason = _Trial(app, settings, watchdog, record.id, history, rows).run()
+                if isinstance(history, str):
+                    reason = history
+                else:
+                    reason = _Trial(app, settings, watchdog, record.id, history, rows).run()
                 if reason and tie is not None:
                     reason = f"{record.workflow} (instance {record.id!r}): {reason}"
                     findings.add(Finding("method", (tie.actor, tie.id), reason))

@@ -13,7 +13,7 @@ from durable_actors.cli.place import Place
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.cli.rendering.progress import Progress
 from durable_actors.hosts.reader import Reader
-from durable_actors.model.errors import DurableError, Unreachable
+from durable_actors.model.errors import Blocked, DurableError, Unreachable
 from durable_actors.model.info import Status
 
 
@@ -29,6 +29,8 @@ def result(output: Output, place: Place, instance_id: str, timeout: float | None
         if isinstance(source, Reader) and info.status in (Status.RUNNING, Status.PAUSED):
             serve = place.command("serve", "APP")
             raise StillOpen(f"instance {info.id!r} is still open, and needs an engine: {serve}")
+        if isinstance(source, Reader) and info.status is Status.BLOCKED:
+            raise Blocked(f"instance {info.id!r} is blocked: {info.reason}")
         try:
             value = Progress().result(handle, timeout)
         except Unreachable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +20,7 @@ from durable_actors.cli.rendering.output import Output, say
 from durable_actors.cli.rendering.phrases import counted
 from durable_actors.cli.rendering.progress import working
 from durable_actors.client.handles import Handle
-from durable_actors.model.errors import NotFound, Refused
+from durable_actors.model.errors import NotFound, Refused, StoreDamaged
 from durable_actors.model.info import Info, Status
 from durable_actors.model.labels import UNDO_TAG
 
@@ -214,15 +213,24 @@ def _stop_many(
 ) -> None:
     if not chosen:
         return
-    count = 0
+    count, damaged = 0, []
     with place.writer() as source, working("Stopping", len(chosen)) as advance:
         # Oldest first: a parent that outlived its child would act on the child's end.
         for instance_id, (created, _) in reversed(chosen.items()):
-            with contextlib.suppress(NotFound):
+            try:
                 handle = source.get(instance_id)
                 info = handle.info()
                 if info.created == created and info.status.is_open:
                     stop(handle)
                     count += 1
+            except NotFound:
+                pass
+            except StoreDamaged:
+                damaged.append(repr(instance_id))
             advance(1)
-    announce(output, source, news.format(counted(count, "instance")), count=count)
+    done = news.format(counted(count, "instance"))
+    if damaged:
+        output.subject["count"] = count
+        left = f"{counted(len(damaged), 'instance')} ({', '.join(damaged[:_EXAMPLES])})"
+        raise StoreDamaged(f"{done} Damage has kept this from {left}; `show` says what it is")
+    announce(output, source, done, count=count)

@@ -256,6 +256,7 @@ class Cache:
 
     def roll_back(self) -> None:
         """After a failed commit: forget the actors that are ahead of the store."""
+        self._created = None
         self.evict(list(self._touched))
 
     def evict(self, numbers: list[int]) -> None:

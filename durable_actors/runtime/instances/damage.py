@@ -6,7 +6,7 @@ Nothing can be added to that history, so the instance takes no input but `termin
 from __future__ import annotations
 
 from durable_actors.model import requests
-from durable_actors.model.errors import StoreDamaged
+from durable_actors.model.errors import Refused, StoreDamaged
 from durable_actors.model.events import Created
 from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.instances import lifecycle, signals
@@ -16,7 +16,7 @@ from durable_actors.runtime.instances.internal import Quarantined, Refill, TaskR
 from durable_actors.runtime.instances.starts import SignalWithStart
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
-from durable_actors.runtime.tables.messages import Deliver, StopChild
+from durable_actors.runtime.tables.messages import Deliver, Rejoin, StopChild
 from durable_actors.runtime.visibility import describe
 
 
@@ -36,10 +36,10 @@ def on_quarantined(instance: Instance, quarantined: Quarantined) -> None:
         instance.on_receive(message)
     elif isinstance(message, Ask | SignalWithStart) and not _needs_no_history(message.request):
         instance.batch.answer(message.request, message.reply, requests.rejection(damage))
-    elif isinstance(message, Ask | TaskReport | Refill):
+    elif isinstance(message, Ask | TaskReport | Refill | Rejoin):
         instance.on_receive(message)
     elif isinstance(message, Deliver):
-        signals.refuse(instance.services, message.sender, damage)
+        signals.refuse(instance.services, message.sender, Refused(str(damage)))
 
 
 def _needs_no_history(request: requests.Request[object]) -> bool:

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 
 from durable_actors.model import events, labels
 from durable_actors.model.actors.changes import actor_label
-from durable_actors.model.errors import Refused, WorkflowCancelled
+from durable_actors.model.errors import Refused, StoreDamaged, WorkflowCancelled
 from durable_actors.model.events import Closed, Entry
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
@@ -391,7 +391,7 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
 
 def on_rejoin(instance: Instance, message: Rejoin) -> None:
     """Become the child of the parent's new run."""
-    services, record = instance.services, instance.record
+    services = instance.services
     if instance.state is State.PURGED:
         return signals.refuse(services, message.parent, starts.purged_child(message.command))
     instance.amend(parent=message.parent)
@@ -399,15 +399,25 @@ def on_rejoin(instance: Instance, message: Rejoin) -> None:
         if services.registry.actors:  # it may be waiting for one that its parent now holds
             services.outbox.post(FindDeadlock(message.parent.number, [message.parent.call]))
         return
+    try:
+        answer = _plan_or_ending(instance, message)
+    except Refused as refusal:
+        return signals.refuse(services, message.parent, refusal)
+    except StoreDamaged as damage:
+        lost = Refused(f"{instance} cannot be taken up again: {describe.unreadable(damage)}")
+        return signals.refuse(services, message.parent, lost)
+    if isinstance(answer, Closed):
+        return lifecycle.tell_parent(instance, answer)
+    _carry_out(instance, answer)
+
+
+def _plan_or_ending(child: Instance, message: Rejoin) -> _Plan | Closed:
+    tables, record = child.tables, child.record
     if message.is_redriven and message.command.is_again and _has_gone_wrong(record):
-        try:
-            plan = _plan_undo_child(services.tables, instance.number, record)
-        except Refused as refusal:
-            return signals.refuse(services, message.parent, refusal)
-        return _carry_out(instance, plan)
+        return _plan_undo_child(tables, child.number, record)
     if message.is_redriven and record.status in _REDRIVEN_WITH_PARENT:
         with suppress(Refused):  # then its ending stands
-            return _carry_out(instance, _plan(services.tables, instance.number, record))
-    closing = services.tables.closing(instance.number, record.run)
+            return _plan(tables, child.number, record)
+    closing = tables.closing(child.number, record.run)
     assert closing is not None
-    lifecycle.tell_parent(instance, closing[0])
+    return closing[0]

@@ -21,7 +21,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from durable_actors.model.actor_requests import TellActors
-from durable_actors.model.errors import CodecFailed, DurableError, StoreFull
+from durable_actors.model.errors import CodecFailed, DurableError, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import encoding
@@ -34,6 +34,7 @@ from durable_actors.runtime.background.chores import Background, Chore
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.background.scrub import Scrub
 from durable_actors.runtime.background.strays import Strays
+from durable_actors.runtime.background.surplus_runs import SurplusRuns
 from durable_actors.runtime.clock import EngineClock
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
@@ -163,6 +164,7 @@ class Loop:
         self._recover_from = 1
         self._code_check = CodeCheck(self.cache)
         chores: list[Chore] = [self._code_check, Scrub(services), IdleCheck(self.cache)]
+        chores.append(SurplusRuns(self.cache))
         if services.blob_io is not None:
             chores.append(Strays(services, services.blob_io))
         self._background = Background(chores, lambda: self._clock.read().uptime)
@@ -171,6 +173,8 @@ class Loop:
         self._screen_until = -math.inf
         #: How many actors this turn has woken.
         self._woken = 0
+        #: Whether this turn has met damage halfway through a step, and all instances that have.
+        self._is_spoilt, self._reloaded = False, set[int]()
 
     @property
     def is_backing_off(self) -> bool:
@@ -289,7 +293,17 @@ class Loop:
 
     def step(self) -> None:
         """Run actors until all are idle. After a stuck step, a new thread calls this again."""
-        self._run_actors()
+        try:
+            self._run_actors()
+        except StoreDamaged:
+            # An instance in memory finds its history damaged only when it reads that again. Loaded
+            # anew, it is blocked alone. If that has not helped, the damage is not only its own.
+            culprit = self.cache.ready[0] if self.cache.ready else None
+            if not isinstance(culprit, Instance) or culprit.number in self._reloaded:
+                raise
+            self._reloaded.add(culprit.number)
+            self._is_spoilt = True
+            return
         if self._may_do_chores:
             self._may_do_chores = False
             self._background.work(self.services.batch.now.uptime, self._run_actors)
@@ -313,10 +327,16 @@ class Loop:
     def commit(self, is_last: bool = False) -> bool:
         """The last commit stores the time even if nothing changed, so that uptime counts."""
         services = self.services
-        self.cache.flush()
-        services.outbox.flush()
         self._deduplication.write()
         routed, self._routed = self._routed, []
+        if self._is_spoilt:
+            self._is_spoilt = False
+            self._store.rollback()
+            self._roll_back()
+            self._intake.take_back()
+            return False
+        self.cache.flush()
+        services.outbox.flush()
         if services.blob_io is not None:
             self._discard_unused(routed, services.blob_io)
         if self._store.has_changes or self._clock.has_stepped or is_last:
