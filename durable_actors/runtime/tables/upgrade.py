@@ -56,6 +56,7 @@ def finish(tables: WritableTables) -> None:
     try:
         if tables.upgraded_at() is None:
             _begin_expiry(tables, numbers)
+        numbers = [number for number in numbers if _is_old(tables, number)]
         _for_each(tables, numbers, _move_signals)
         _for_each(tables, tables.schedule_numbers(), _move_arguments)
         for remedy in (_condense, _drop_earlier_runs):
@@ -74,6 +75,15 @@ def _for_each(
         with contextlib.suppress(StoreDamaged, CodecFailed):
             change(tables, number)
         tables.store.rollback()
+
+
+def _is_old(tables: WritableTables, number: int) -> bool:
+    """Others may have been started since an opening that could not note the end of this."""
+    with contextlib.suppress(StoreDamaged):
+        record = tables.record(number)
+        first = record and next(tables.history(number, record.oldest_run), None)
+        return first is not None and first.version == 1
+    return False
 
 
 def _is_short(tables: WritableTables) -> bool:
