@@ -90,8 +90,9 @@ def release(instance: Instance, run_state: RunState, terminate: bool) -> None:
         elif not isinstance(command, ChildScheduled):
             timers.disarm(instance, call)
         elif (policy := command.options.on_parent_close) != "abandon":
-            harshly = terminate or policy == "terminate"
-            instance.services.outbox.post(StopChild(_link(instance, command), command.id, harshly))
+            outbox, harshly = instance.services.outbox, terminate or policy == "terminate"
+            post = outbox.post_terminate if terminate else outbox.post
+            post(StopChild(_link(instance, command), command.id, harshly))
 
 
 def _link(instance: Instance, command: ChildScheduled) -> CallRef:

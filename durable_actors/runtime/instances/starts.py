@@ -5,13 +5,21 @@ from __future__ import annotations
 import logging
 import operator
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from durable_actors.model import ids
-from durable_actors.model.errors import AlreadyExists, BadValue, DurableError, NotFound, Refused
+from durable_actors.model.errors import (
+    AlreadyExists,
+    BadValue,
+    DurableError,
+    NotFound,
+    Refused,
+    StoreDamaged,
+)
 from durable_actors.model.events import (
     CallCompleted,
     ChildScheduled,
@@ -40,8 +48,8 @@ from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.keys import KEYS
-from durable_actors.runtime.tables.messages import Rejoin, Settle, StartChild, StartTold
-from durable_actors.runtime.tables.rows import Origin, Record
+from durable_actors.runtime.tables.messages import Rejoin, Settle, StartChild, StartTold, StopChild
+from durable_actors.runtime.tables.rows import CallRef, Origin, Record
 from durable_actors.runtime.turn.services import Services
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.definitions import Definition
@@ -318,10 +326,13 @@ def purged_child(command: ChildScheduled) -> Refused:
 
 def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
     services, command = cache.services, message.command
+    is_late = command.options.on_parent_close != "abandon" and _is_terminated(cache, message.parent)
     if (instance := find(cache, command.id)) is not None:
         link, ours = instance.record.parent, (message.parent.number, message.parent.call)
         if isinstance(message, Rejoin) and link and (link.number, link.call) == ours:
-            return instance.tell(message)
+            return instance.tell(StopChild(link, command.id, True) if is_late else message)
+        if is_late:
+            return
         # Only a firing that was purged and is backfilled comes to the same generated id again.
         is_orphan = link is not None and services.tables.record(link.number) is None
         if is_orphan and command.options.id is None:
@@ -331,6 +342,8 @@ def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
         return
     if isinstance(message, Rejoin):
         return signals.refuse(services, message.parent, purged_child(command))
+    if is_late:
+        return
     known = services.registry.workflow(command.name, command.version)
     created = Created(
         command.name,
@@ -344,6 +357,18 @@ def on_start_child(cache: Cache, message: StartChild | Rejoin) -> None:
     )
     record = Record(command.id, command.name, created.run_id, services.batch.now.wall)
     create(cache, replace(record, parent=message.parent, parent_id=message.parent_id), created)
+
+
+def _is_terminated(cache: Cache, parent: CallRef) -> bool:
+    """Whether a run's stops may have gone ahead of its starts. If it is purged, they may."""
+    tables, live = cache.services.tables, cache.live.get(parent.number)
+    record = live.record if isinstance(live, Instance) else tables.record(parent.number)
+    if record is None or record.run == parent.run:
+        return record is None or record.status is Status.TERMINATED
+    with suppress(StoreDamaged):  # it may have been redriven for its undos
+        closing = tables.closing(parent.number, parent.run)
+        return closing is not None and closing[0].ending == "terminated"
+    return False
 
 
 def on_start_told(cache: Cache, message: StartTold) -> None:

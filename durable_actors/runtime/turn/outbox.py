@@ -8,6 +8,9 @@ must not overtake it. They keep their places, and the others go on.
 
 The news that a child has been stopped goes ahead of the stored stops of its siblings, or a cascade
 would need room for all that news at once. It never goes ahead of a signal.
+
+A terminate goes ahead of all stored messages, or it would never catch a tree that is still growing.
+So the start of a child may come after its stop, and must then see that the parent is terminated.
 """
 
 from __future__ import annotations
@@ -62,6 +65,13 @@ class Outbox:
         #: How many stops this turn has taken from the store whose news has not been posted.
         self._news_budget = 0
         self._stops: list[StopChild] = []
+        #: How many stops may still go ahead in this turn.
+        self._terminate_budget = 0
+        #: Those that could not, and the positions of their rows. After a restart they wait in line.
+        self._late_terminates: list[StopChild] = []
+        self._terminates: deque[int] = deque()
+        #: In a full store all keep their order, since what is passed over relies on that.
+        self._is_roomy = False
         self._last_stored = tables.last_message()
         #: No signal is stored after this position.
         self._last_signal = tables.last_signal()
@@ -89,6 +99,7 @@ class Outbox:
     def roll_back(self) -> None:
         self.due.clear()
         self._stops, self._last_stored = [], self._tables.last_message()
+        self._terminates, self._late_terminates = deque(), []
         self._next = self._began_at
         if self._has_passed_over:  # positions are not used again in the middle of a pass
             self._last_stored = max(self._last_stored, self._next - 1)
@@ -121,7 +132,13 @@ class Outbox:
         self._began_at = self._next
         self._budget = 0 if self._next <= self._last_stored or self._is_offline else most
         self._is_choosy = self._has_passed_over or self._room.urgency < Urgency.PROGRESS
-        if take_stored and self._next <= self._last_stored:
+        self._is_roomy = not (self._is_choosy or self._room.is_rationed or self._is_offline)
+        self._terminate_budget = most
+        if not self._is_roomy:
+            self._terminates.clear()
+        if take_stored and self._terminates:
+            self._take_terminates(most)
+        elif take_stored and self._next <= self._last_stored:
             self._take_stored(most)
             if self._next > self._last_stored and not (self._is_choosy or self._has_passed_over):
                 self._budget = max(most - self.count, 0)  # or a long chain takes a commit a link
@@ -147,6 +164,24 @@ class Outbox:
         if isinstance(message, StartChild):
             self._tables.promise(CHILD_BYTES + len(message.command.arguments))
 
+    def post_terminate(self, stop: StopChild) -> None:
+        """For the child of an instance that has been terminated."""
+        if self._budget or not self._is_roomy:
+            self.post(stop)
+        elif self._terminate_budget:
+            self._terminate_budget -= 1
+            self.due.append(stop)
+        else:
+            self._late_terminates.append(stop)
+
+    def _take_terminates(self, most: int) -> None:
+        while self._terminates and self.count < most:
+            position, row = next(self._tables.messages(self._terminates.popleft()))
+            assert isinstance(row, StopChildren)
+            self._tables.put_message(position, None)
+            self.due += self._unpacked(stops := row.stops())
+            self.count += len(stops)
+
     def put_off(self, message: Message) -> None:
         """Have one that has been delivered come again in the next turn."""
         self._budget = 0
@@ -155,9 +190,18 @@ class Outbox:
     def flush(self) -> None:
         """Store the stops that wait. They are packed, so that a wide cascade takes little room."""
         if self._stops:
-            stops, self._stops = list(map(self._packed, self._stops)), []
-            for first in range(0, len(stops), _STOPS_PER_ROW):
-                self._store(StopChildren.of(stops[first : first + _STOPS_PER_ROW]))
+            stops, self._stops = self._stops, []
+            self._store_stops(stops)
+        if self._late_terminates:
+            stops, self._late_terminates = self._late_terminates, []
+            self._terminates += self._store_stops(stops)
+
+    def _store_stops(self, stops: list[StopChild]) -> range:
+        """Returns the positions of their rows."""
+        packed, before = list(map(self._packed, stops)), self._last_stored
+        for first in range(0, len(packed), _STOPS_PER_ROW):
+            self._store(StopChildren.of(packed[first : first + _STOPS_PER_ROW]))
+        return range(before + 1, self._last_stored + 1)
 
     def _packed(self, stop: StopChild) -> PackedStop:
         number = self._tables.number_of(stop.id) or 0
