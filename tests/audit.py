@@ -43,7 +43,7 @@ def machine_state(machine):
 
 def run_state_state(run_state, codec=None):
     state = {name: getattr(run_state, name) for name in RunState.__slots__}
-    state |= {"held": list(run_state.held), "written_at": None}
+    state |= {"held": list(run_state.held), "written_at": None, "last_input": None}
     return encoding.decoded(codec, state) if codec else state
 
 

@@ -6,7 +6,9 @@ import pytest
 
 from durable_actors import Engine, workflow
 from durable_actors.codecs import Encrypt, Offload
+from durable_actors.hosts.offline import Offline
 from durable_actors.runtime.background.code_check import CodeCheck
+from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.instances import replays
 from durable_actors.runtime.turn import loading, pacing
 from tests.codecs.sample import KEYS
@@ -77,3 +79,26 @@ def test_only_the_next_blobs_are_fetched_and_each_once(store, blobs, is_closed, 
         until(lambda: engine.status().cache.count == (not is_closed))
     assert Counter(log) == {"get": 60, "step": 60}
     assert "get" * 4 not in "".join(log)
+
+
+def test_only_a_few_replays_are_in_memory_at_once(store, blobs, monkeypatch):
+    codec, names, most = Offload(blobs, threshold=1000), [f"n{n}" for n in range(12)], []
+    with Engine(store, [collect], codec=codec) as engine:
+        for handle in engine.start_many({name: collect() for name in names}):
+            for _ in range(3):
+                handle.send("part", bytes(2000))
+                handle.query("total")
+    with Offline(store, codec=codec) as offline:
+        for name in names:
+            offline.get(name).send("part", b"")
+    monkeypatch.setattr(pacing, "SEATS", 2)
+    tidy = Cache.tidy
+
+    def counted(cache):
+        most.append(sum(bool(getattr(each, "unfinished", None)) for each in cache.live.values()))
+        tidy(cache)
+
+    monkeypatch.setattr(Cache, "tidy", counted)
+    with Engine(store, [collect], codec=codec) as engine:
+        assert [engine.get(name).result(20) for name in names] == [6000] * 12
+    assert max(most) == 2

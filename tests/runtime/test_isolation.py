@@ -23,7 +23,7 @@ from durable_actors.model.values import ANY
 from durable_actors.runtime.background.code_check import CodeCheck
 from durable_actors.runtime.instances import redrive
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.runtime.turn import loading, pacing
+from durable_actors.runtime.turn import loading, outbox, pacing
 from durable_actors.runtime.visibility import listing
 from durable_actors.workflow.machine.mailbox import Mailbox
 from tests.waiting import kinds, until, waiting_on
@@ -441,3 +441,35 @@ def test_a_query_is_answered_if_its_closed_instance_is_purged_meanwhile(
     purges.append(None)
     with pytest.raises(NotFound):
         handle.query("total")
+
+
+@pytest.mark.no_audit
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_terminate_catches_a_tree_that_is_still_growing(open_engine, monkeypatch, width):
+    @workflow
+    async def crawl(ctx: Context) -> None:
+        await ctx.gather(*(crawl() for _ in range(width)))
+
+    def counts():
+        return engine.status().instances
+
+    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 20)
+    handle = (engine := open_engine(crawl)).start(crawl())
+    until(lambda: counts()["running"] > 200)
+    handle.terminate()
+    then = sum(counts().values())
+    until(lambda: not counts()["running"])
+    assert counts()["terminated"] == then
+
+
+@pytest.mark.no_audit
+def test_a_waiting_instance_does_not_keep_its_last_input(open_engine):
+    @workflow
+    async def measure(ctx: Context) -> None:
+        await ctx.sleep(len(await ctx.receive("data")))
+
+    engine = open_engine(measure)
+    (handle := engine.start(measure())).send("data", bytes(1_000_000))
+    waiting_on(handle, "timer")
+    [instance] = engine._parts.driver.loop.cache.live.values()
+    assert instance.run_state.last_input is None

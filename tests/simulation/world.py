@@ -221,7 +221,7 @@ class World:
             undo.enter_context(patch.object(module, name, value))
         if not loading.EVENTS_PER_TURN:
             undo.enter_context(patch.multiple(replays, AHEAD=3, MOST_FETCHED=1))
-            undo.enter_context(patch.object(pacing, "CROWD", 1))
+            undo.enter_context(patch.multiple(pacing, CROWD=1, SEATS=1))
         self.note(replace(self.settings, codec=self.blobs.codec and self.blobs.codec.name))
 
     def _boot(self):

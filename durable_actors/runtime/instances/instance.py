@@ -192,6 +192,8 @@ class Instance(Hosted):
                 break
         if self.record.awaited is not None:
             self.on_receive(CaughtUp())
+        if pacing.seats and self.state not in states.PASSING:
+            pacing.seats.discard(self.number)
         if transfers is not None and transfers.is_in_vain(self.record):
             self.drop_machine()
 
@@ -265,6 +267,7 @@ class Instance(Hosted):
 
     def drop_machine(self) -> None:
         self.wanted = None
+        self.services.pacing.seats.discard(self.number)
         if self.unfinished is not None:
             self.machine, self.unfinished = self.unfinished.machine, None
         if self.state is _POSTPONED:
@@ -294,13 +297,12 @@ class Instance(Hosted):
             self._scale = replay.scale
             machine = self.machine = replay.machine
             if not replay.take_slice(self):
-                self.machine, self.unfinished = None, replay
-                return self._postpone()
+                return self._interrupt(replay, None)
+            services.pacing.seats.discard(self.number)
             if run_state.started_at is None and self.state in _TRYING:
                 services.watchdog.run(self, machine.check_arguments)
         except NotYet as waiting:
-            self.machine, self.unfinished = None, replay
-            return self._halt(waiting)
+            return self._interrupt(replay, waiting)
         except Exception as error:
             return self._halt(error)
         if run_state.events > 1:
@@ -312,6 +314,15 @@ class Instance(Hosted):
             machine.share_commit(lambda: self._unwritten)
         if self.backlog is not None:
             self.wanted = run_state.wanted or machine.wanted
+
+    def _interrupt(self, replay: Replay | None, waiting: NotYet | None) -> None:
+        """A replay that needs a later turn is pinned in memory, so only a few may be under way."""
+        self.machine, self.unfinished = None, replay
+        if not self.services.pacing.take_seat(self.number):
+            self.drop_machine()
+        elif waiting is not None:
+            return self._halt(waiting)
+        self._postpone()
 
     def _past(self, run_state: RunState) -> Iterable[Entry]:
         if run_state.events <= 1:
@@ -438,6 +449,8 @@ class Instance(Hosted):
             self.tables.requeue_children(self.number)
             return self.delete()  # its actor has all that is left of it
         self.flush_history()
+        if self.run_state is not None:
+            self.run_state.last_input = None  # it may be large, and no later turn holds it
         if not (record.busy and self.activities):
             self._file(bool(self.activities) or self._needs_engine())
         if self.deadlines.active or record.due is not None or record.due_wall is not None:

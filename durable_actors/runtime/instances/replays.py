@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+import msgspec
+
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created, Entry, Input, Output
 from durable_actors.model.payloads import encoding
@@ -17,8 +19,8 @@ from durable_actors.runtime.turn.watchdog import Subject
 from durable_actors.workflow.replay import replaying
 from durable_actors.workflow.steps import Step, Steps
 
-#: With a codec, a replay reads this many steps ahead, or fewer if so many of them have blobs.
-AHEAD, MOST_FETCHED = 200, 16
+#: To fetch several blobs at once, a replay reads ahead: so many steps, bytes and steps with blobs.
+AHEAD, _BYTES_AHEAD, MOST_FETCHED = 200, 64 * 1024, 4
 _ENDED = object()
 
 
@@ -36,12 +38,15 @@ class _Fetched:
 
     def prepare(self) -> None:
         """Call this before each step is taken. It raises `NotYet` while blobs are on their way."""
+        size = 0
         for step in () if self._next else islice(self._source, AHEAD):
             self._next.append(step)
-            if encoding.encoded_fields((step.event, step.events)):
+            if encoding.encoded_fields(parts := (step.event, step.events)):
                 self._unfetched.append(step)
-                if len(self._unfetched) == MOST_FETCHED:
-                    break
+            if not 0 < len(self._unfetched) < MOST_FETCHED:
+                break
+            if (size := size + len(msgspec.msgpack.encode(parts))) > _BYTES_AHEAD:
+                break
         if self._unfetched:
             plain = self._transfers.fetched([(s.event, s.events) for s in self._unfetched])
             for step, parts in zip(self._unfetched, plain, strict=True):

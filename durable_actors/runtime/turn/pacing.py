@@ -6,7 +6,8 @@ gives everyone else some turns of their own.
 
 A workflow whose steps are only slow is treated alike, but the others still run in that turn, and it
 waits for less. A long replay is done in slices, with a turn for each, and so is *catching up*: the
-steps for held inputs and for a backlog.
+steps for held inputs and for a backlog. A replay that goes on in a later turn needs one of a few
+*seats*, or else begins again when one is free.
 
 Actors' methods share that slice. So that a flood of messages holds up only its own *lane*, each
 lane has a little time after the slice. A class with very many actors that wait is *crowded*, and
@@ -17,7 +18,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
 from durable_actors.model.settings import Settings
@@ -33,6 +34,7 @@ PER_TURN, MOST_PER_TURN = 20, 1_000
 LEAST_STEPS, MOST_STEPS = 8, 1_000
 #: The bytes that one turn may move out of backlogs. A small store gets a share of its size.
 _MOST_BYTES, _SHARE = 1024 * 1024, 256
+SEATS = 16
 #: A class is crowded while this many of its actors wait.
 CROWD = 10_000
 _LEAST_LOADED = _MOST_SENT = 16 * 1024 * 1024
@@ -65,6 +67,9 @@ class Pacing:
         #: The numbers of those that wait, each with any class, and in order of when they may go on.
         self._waiting: dict[int, str] = {}
         self._line: list[tuple[float, int]] = []
+        self.seats: set[int] = set()
+        #: Those that wait for a seat, in place of a time.
+        self._standing: deque[int] = deque()
         self._crowds: Counter[str] = Counter()
         #: As this turn began.
         self.crowded: set[str] = set()
@@ -163,14 +168,29 @@ class Pacing:
             until = None if workflow is None else self._suspects.get(workflow)
             heapq.heappush(self._line, (until or self._elapsed(), number))
 
+    def take_seat(self, number: int) -> bool:
+        """If there is none, it is postponed until there is. An urgent turn has no limit."""
+        if number in self.seats or len(self.seats) < SEATS or self._replayed_for == -math.inf:
+            self.seats.add(number)
+            return True
+        if number not in self._waiting:
+            self._waiting[number] = ""
+            self._crowds[""] += 1
+            self._standing.append(number)
+        return False
+
     def is_waiting(self, number: int) -> bool:
         return number in self._waiting
 
     def earliest(self) -> float:
+        if self._standing and len(self.seats) < SEATS:
+            return -math.inf
         return self._line[0][0] if self._line else math.inf
 
     def pop_due(self, now: float) -> list[int]:
         numbers: list[int] = []
+        for _ in range(min(len(self._standing), SEATS - len(self.seats))):
+            heapq.heappush(self._line, (-math.inf, self._standing.popleft()))
         while self._line and self._line[0][0] <= now and len(numbers) < self._per_turn:
             numbers.append(heapq.heappop(self._line)[1])
             self._crowds[self._waiting.pop(numbers[-1])] -= 1
