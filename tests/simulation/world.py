@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache as cache_results
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -23,6 +24,7 @@ from durable_actors.runtime.loop import expiry, loop
 from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.turn import alarms, loading, outbox, overflow, pacing
 from durable_actors.store import blobs, fold, store
+from durable_actors.workflow import expectations
 from durable_broker import requester
 from tests.simulation import indexes, releases
 from tests.simulation.backups import Backups
@@ -37,6 +39,8 @@ from tests.simulation.violation import require
 from tests.simulation.workers import Worker
 
 _MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
+#: Each boot has new functions with the same code, and reading that took a fifth of all the time.
+_steps_of = cache_results(expectations.steps_of)
 _STORM_STEPS = 300
 #: Far more than the longest program needs, with every back-off at its cap.
 _CALM_SECONDS, _CALM_ROUNDS = 5_000, 20_000
@@ -219,6 +223,7 @@ class World:
             value = small[0] if "small bounds" in self.stress else self.random.choice(small + usual)
             self.note(name, value)
             undo.enter_context(patch.object(module, name, value))
+        undo.enter_context(patch.object(expectations, "steps_of", _steps_of))
         if not loading.EVENTS_PER_TURN:
             undo.enter_context(patch.multiple(replays, AHEAD=3, MOST_FETCHED=1))
             undo.enter_context(patch.multiple(pacing, CROWD=1, SEATS=1))

@@ -287,7 +287,8 @@ class Instance(Hosted):
         services, record = self.services, self.record
         if record.slow_code and record.slow_code == code_fingerprint(services, record):
             return self.block(State.OBSTACLE, record.reason, record.slow_code)
-        if run_state.events > 1 and not services.pacing.may_replay():
+        pacing = services.pacing
+        if pacing.is_standing(self.number) or (run_state.events > 1 and not pacing.may_replay()):
             return self._postpone()
         replay, self.unfinished = self.unfinished, None
         try:
@@ -298,7 +299,7 @@ class Instance(Hosted):
             machine = self.machine = replay.machine
             if not replay.take_slice(self):
                 return self._interrupt(replay, None)
-            services.pacing.seats.discard(self.number)
+            pacing.seats.discard(self.number)
             if run_state.started_at is None and self.state in _TRYING:
                 services.watchdog.run(self, machine.check_arguments)
         except NotYet as waiting:
@@ -306,7 +307,7 @@ class Instance(Hosted):
         except Exception as error:
             return self._halt(error)
         if run_state.events > 1:
-            services.pacing.note_loaded(self.weigh())
+            pacing.note_loaded(self.weigh())
         # Each call adds two events, so a run could not finish more calls than this.
         machine.limit_outputs(services.settings.max_events // 2)
         # A step that is offloaded is committed later than the ones before it.

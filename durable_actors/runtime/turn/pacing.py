@@ -168,9 +168,17 @@ class Pacing:
             until = None if workflow is None else self._suspects.get(workflow)
             heapq.heappush(self._line, (until or self._elapsed(), number))
 
+    def _has_seat_for(self, number: int) -> bool:
+        """An urgent turn has no limit."""
+        return number in self.seats or len(self.seats) < SEATS or self._replayed_for == -math.inf
+
+    def is_standing(self, number: int) -> bool:
+        """Whether it waits, and would find no seat if it tried again now."""
+        return number in self._waiting and not self._has_seat_for(number)
+
     def take_seat(self, number: int) -> bool:
-        """If there is none, it is postponed until there is. An urgent turn has no limit."""
-        if number in self.seats or len(self.seats) < SEATS or self._replayed_for == -math.inf:
+        """If there is none, it is postponed until there is."""
+        if self._has_seat_for(number):
             self.seats.add(number)
             return True
         if number not in self._waiting:
