@@ -1,6 +1,5 @@
 """A store that an earlier release wrote must open, show what it holds and finish its work."""
 
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from durable_actors import WorkflowCancelled, WorkflowFailed, maintenance
 from durable_actors.hosts.reader import Reader
 from tests.golden import flows
-from tests.golden.write import WRITTEN_AT, clock_at
+from tests.golden.write import WRITTEN_AT, clock_at, unpack
 from tests.waiting import until
 
 #: Each instance's status, and the kinds of what it waits on.
@@ -66,10 +65,7 @@ ARCHIVES = sorted(Path(__file__).parent.glob("format-?.tar.xz"))
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name, autouse=True)
 def golden(request, store):
-    store.mkdir(mode=0o700)
-    with tarfile.open(request.param) as archive:
-        for member in archive:
-            (store / member.name).write_bytes(archive.extractfile(member).read())
+    unpack(request.param, store)
 
 
 def test_it_is_sound_and_can_be_read_without_its_code(store):

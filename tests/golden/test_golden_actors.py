@@ -1,6 +1,5 @@
 """A store with actors, locks, a backlog and a value in pieces opens, and its work finishes."""
 
-import tarfile
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from durable_actors.store.pieces import manifests
 from durable_actors.store.snapshot import Snapshot
 from tests.golden import flows
 from tests.golden.actor_flows import CODE, LARGE, Account
-from tests.golden.write import WRITTEN_AT, clock_at
+from tests.golden.write import WRITTEN_AT, clock_at, unpack
 from tests.waiting import until
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-?-actors.tar.xz"))
@@ -20,10 +19,7 @@ ARCHIVES = sorted(Path(__file__).parent.glob("format-?-actors.tar.xz"))
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name, autouse=True)
 def golden(request, store):
-    store.mkdir(mode=0o700)
-    with tarfile.open(request.param) as archive:
-        for member in archive:
-            (store / member.name).write_bytes(archive.extractfile(member).read())
+    unpack(request.param, store)
 
 
 def test_it_is_sound_and_can_be_read_without_its_code(store):

@@ -124,6 +124,13 @@ def write_actors(store):
         until(lambda: len(tally.runs()) == 2)
 
 
+def unpack(path, store):
+    store.mkdir(mode=0o700)
+    with tarfile.open(path) as archive:
+        for member in archive:
+            (store / member.name).write_bytes(archive.extractfile(member).read())
+
+
 def anonymous(member):
     member.mtime, member.uid, member.gid, member.uname, member.gname = 0, 0, 0, "", ""
     return member
