@@ -51,7 +51,7 @@ from tests.simulation.world import World
 pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("seed", [*range(36), 202039, 204832, 205704, 301270])
+@pytest.mark.parametrize("seed", [*range(36), 202039, 204832, 205704, 301270, 300364, 300439])
 def test_the_guarantees_hold_under_faults(seed):
     World(seed).run()
 

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 
 from durable_actors.model.settings import Settings
@@ -69,7 +69,7 @@ class Pacing:
         self._line: list[tuple[float, int]] = []
         self.seats: set[int] = set()
         #: Those that wait for a seat, in place of a time.
-        self._standing: deque[int] = deque()
+        self._standing: OrderedDict[int, None] = OrderedDict()
         self._crowds: Counter[str] = Counter()
         #: As this turn began.
         self.crowded: set[str] = set()
@@ -180,11 +180,14 @@ class Pacing:
         """If there is none, it is postponed until there is."""
         if self._has_seat_for(number):
             self.seats.add(number)
+            if number in self._standing:  # or it would wait for its own seat
+                del self._standing[number]
+                heapq.heappush(self._line, (-math.inf, number))
             return True
         if number not in self._waiting:
             self._waiting[number] = ""
             self._crowds[""] += 1
-            self._standing.append(number)
+            self._standing[number] = None
         return False
 
     def is_waiting(self, number: int) -> bool:
@@ -198,7 +201,7 @@ class Pacing:
     def pop_due(self, now: float) -> list[int]:
         numbers: list[int] = []
         for _ in range(min(len(self._standing), SEATS - len(self.seats))):
-            heapq.heappush(self._line, (-math.inf, self._standing.popleft()))
+            heapq.heappush(self._line, (-math.inf, self._standing.popitem(last=False)[0]))
         while self._line and self._line[0][0] <= now and len(numbers) < self._per_turn:
             numbers.append(heapq.heappop(self._line)[1])
             self._crowds[self._waiting.pop(numbers[-1])] -= 1

@@ -69,6 +69,10 @@ class ActorOracle(Oracle):
         if b"" not in layer.rows.get(keys.META, ()):  # that of an opening
             return
         self._check_clocks(now := self.tables.meta().now)
+        for _, message in self.tables.messages() if keys.OUTBOX in layer.rows else ():
+            # A method whose changes wait for room can still be terminated.
+            if isinstance(message, MethodEnded) and message.failure is not None:
+                ledger.failed |= {entry.token for entry in [self._methods[message.number]] if entry}
         for number in map(int.from_bytes, layer.rows.get(keys.RECORDS, ())):
             self.records[number] = self.tables.record(number)
         self.records = {number: record for number, record in sorted(self.records.items()) if record}
