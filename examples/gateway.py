@@ -44,8 +44,8 @@ from durable_actors import (
 HOT, COOLED = 80.0, 75.0
 #: The seconds without a reading after which a sensor is silent.
 SILENCE = 60
-#: A reading that is further back than this is no repeat: its sensor's clock has been set.
-LONGEST_REPEAT = 3600
+#: A shadow knows a repeat by so many of its latest times. An earlier time may be a clock's doing.
+RECENT = 8
 #: Readings are gathered for this long, and share one commit. That spares the flash.
 GATHER = 0.5
 #: The most readings in one commit, and the most parcels in one upload.
@@ -109,7 +109,8 @@ class Outbox(Actor):
         oldest = dict(itertools.islice(self.parcels.items(), MOST_PARCELS))
         try:
             await Uplink.upload(list(oldest.values()))
-        except ActivityFailed:
+        except ActivityFailed as error:
+            ctx.log.warning("the upload has failed, and will be tried again: %s", error.failure)
             self.pause = min(2 * self.pause, LONGEST_PAUSE)
             ctx.set_alarm("upload", self.upload(), self.pause)
             return
@@ -132,15 +133,16 @@ class Sensor(Actor):
     """A shadow: what the gateway knows of one sensor."""
 
     latest: Reading | None = None
+    recent: tuple[float, ...] = ()
     is_hot: bool = False
     is_silent: bool = False
 
     @method
     def record(self, ctx: Context, reading: Reading) -> None:
-        if self.latest and 0 <= self.latest.time - reading.time < LONGEST_REPEAT:
+        if reading.time in self.recent:
             return  # The broker has sent it again.
-        self.latest = reading
-        ctx.set_alarm("watchdog", self.fall_silent(), SILENCE)  # This replaces the last one.
+        self.latest, self.recent = reading, (reading.time, *self.recent[: RECENT - 1])
+        self.watch(ctx)
         if self.is_silent:
             self.is_silent = False
             self.alert(ctx, "back")
@@ -149,8 +151,14 @@ class Sensor(Actor):
             self.is_hot = is_hot
             self.alert(ctx, "hot" if is_hot else "cooled")
 
+    def watch(self, ctx: Context) -> None:
+        due = ctx.now().timestamp() + SILENCE
+        ctx.set_alarm("watchdog", self.fall_silent(due), SILENCE)  # This replaces the last one.
+
     @method
-    def fall_silent(self, ctx: Context) -> None:
+    def fall_silent(self, ctx: Context, due: float) -> None:
+        if ctx.now().timestamp() > due + SILENCE / 10:
+            return self.watch(ctx)  # The gateway was down, so the silence may be its own.
         self.is_silent = True
         self.alert(ctx, "silent")
 
@@ -251,10 +259,17 @@ def from_broker(host: str, port: int, name: str = "gateway") -> Iterator[list[Re
         client.disconnect()
 
 
+class NoRedirects(urllib.request.HTTPRedirectHandler):
+    """It would be followed without the readings, and a login page's 200 is no receipt."""
+
+    def redirect_request(self, *arguments: object) -> None:
+        return None
+
+
 def post(url: str, records: list[Record]) -> None:
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(records).encode(), headers)
-    urllib.request.urlopen(request, timeout=20).close()
+    urllib.request.build_opener(NoRedirects).open(request, timeout=20).close()
 
 
 def show(records: list[Record]) -> None:
@@ -269,6 +284,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=1883, help="default: %(default)s")
     parser.add_argument("--upload", metavar="URL", help="default: print what would be posted")
     options = parser.parse_args()
+    if options.upload and not options.upload.lower().startswith(("http://", "https://")):
+        parser.error("--upload takes a URL that begins with http:// or https://")
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
 

@@ -2,7 +2,10 @@ import random
 import signal
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
+from urllib.error import HTTPError
 
 import pytest
 
@@ -80,6 +83,36 @@ def test_a_sensor_whose_clock_was_far_ahead_is_still_heard(engine, server):
     store(engine, boiler(60, start=365 * DAY) + boiler(90))
     engine.advance(10)
     assert server.alerts == ["hot"]
+
+
+def test_so_is_one_whose_clock_was_set_back_a_little(engine, server):
+    store(engine, boiler(60, start=1_000) + boiler(90))
+    engine.advance(10)
+    assert server.alerts == ["hot"]
+
+
+def test_the_gateways_own_downtime_is_no_silence(engine, server):
+    store(engine, boiler(60))
+    engine.restart(downtime=2 * SILENCE)
+    engine.advance(SILENCE - 1)
+    assert server.alerts == []
+    engine.advance(10)
+    assert server.alerts == ["silent"]
+
+
+def test_a_redirect_is_no_receipt():
+    class Portal(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(302)
+            self.send_header("Location", "/login")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Portal) as portal:
+        threading.Thread(target=portal.handle_request).start()
+        with pytest.raises(HTTPError, match="302") as caught:
+            gateway.post(f"http://127.0.0.1:{portal.server_port}/", [])
+        caught.value.close()
 
 
 def test_the_watchdog_reports_a_silence_once_and_then_its_end(engine, server):
