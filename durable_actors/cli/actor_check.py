@@ -187,8 +187,7 @@ def _try_rows(table: TableType, page: list[tuple[bytes, bytes]]) -> None:
     for code, data in page:
         key = row_keys.decode(code)
         try:
-            if type(key) not in table.keys.direct:
-                table.keys.pack(key, f"a key of {table.label}")
+            table.check_key(code)
             exactly(table.values, data, f"a row of {table.label}")
         except BadValue as error:
             raise BadValue(f"the row at {key!r} does not fit its annotation: {error}") from None

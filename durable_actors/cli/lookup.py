@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from durable_actors.client.handles import Handle
 from durable_actors.client.instances import Instances
 from durable_actors.model.actors.info import ActorInfo
 from durable_actors.model.errors import NotFound
+from durable_actors.model.info import Info
 from durable_actors.workflow.actors.classes import Actor
 
 #: A suggestion is not worth reading a large store to its end.
@@ -46,3 +48,10 @@ def class_hint(source: Instances, name: str) -> str:
     if name in (known := source.status().actors):
         return ""
     return f"; classes that have actors: {', '.join(known) or 'none'}{suggestion(name, known)}"
+
+
+def info_after(handle: Handle[Any]) -> Info | None:
+    """None if what was just done has ended it, and it has gone at once, as a method's does."""
+    with contextlib.suppress(NotFound):
+        return handle.info()
+    return None

@@ -30,8 +30,8 @@ T = TypeVar("T")
 
 #: How long an engine may be silent before a command does without it. A stuck step silences it.
 PATIENCE = (Settings.step_limit or 0) + 5
-#: How long another command may have the store.
-LOCK_PATIENCE = 3.0
+#: How long another command may have the store, and an engine that has gone may take to be back.
+_MOMENT = 3.0
 
 _WITHOUT_APP_OPTION = frozenset(
     {"run", "start", "schedule create", "serve", "worker", "check"}
@@ -77,17 +77,18 @@ class Place:
         codec = codec or self.settings.get("codec")
         if self.address is not None:
             return Client(self.address, self.key_file, timeout=PATIENCE, codec=codec)
-        if not self.store.strip() or not _is_listening(links.socket_of(self.store)):
-            return None
-        with contextlib.ExitStack() as undo, contextlib.suppress(Unreachable):
-            client = undo.enter_context(Client(self.target, timeout=PATIENCE, codec=codec))
-            # The system accepts connections for a frozen engine too, so only an answer counts.
-            with contextlib.suppress(NotFound):
-                client.get("anyone there?")
-            undo.pop_all()
-            return client
-        if _is_listening(links.socket_of(self.store)):
-            click.echo(f"An engine runs, but has not answered for {PATIENCE:g} s.", err=True)
+        deadline = time.monotonic() + PATIENCE
+        while self.store.strip() and _is_listening(links.socket_of(self.store)):
+            if time.monotonic() >= deadline:
+                click.echo(f"An engine runs, but has not answered for {PATIENCE:g} s.", err=True)
+                break
+            with contextlib.ExitStack() as undo, contextlib.suppress(Unreachable):
+                client = undo.enter_context(Client(self.target, timeout=_MOMENT, codec=codec))
+                # The system accepts connections for a frozen engine too, so only an answer counts.
+                with contextlib.suppress(NotFound):
+                    client.get("anyone there?")
+                undo.pop_all()
+                return client
         return None
 
     def reader(self) -> Client | Reader:
@@ -141,7 +142,7 @@ class Place:
 
 def once_unlocked(attempt: Callable[[], T]) -> T:
     """Outwait a command that has the store for a moment, or an engine that opens or closes."""
-    deadline = time.monotonic() + LOCK_PATIENCE
+    deadline = time.monotonic() + _MOMENT
     while True:
         try:
             return attempt()

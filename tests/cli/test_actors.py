@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from durable_actors import Actor, Client
+from tests.command import read_until
 from tests.waiting import until, waiting_on
 
 BANK = """
@@ -105,6 +106,17 @@ def test_ask_converts_arguments_and_needs_no_running_engine(cli, actor, store):
     failed = cli.json(*ask, "-5", code=1)["error"]
     assert (failed["type"], failed["failure"]["message"]) == ("ActorFailed", "overdrawn")
     assert actor("ask", "bank.py", *ANN, "total").stdout == '"1.10"\n'
+
+
+@pytest.mark.slow
+def test_ask_opens_the_store_if_its_engine_goes(cli, client):
+    client.tell(Account.at("ann").hold())
+    asking = cli.start("actor", "ask", "flows.py", *ANN, "deposit", "5")
+    info = until(lambda: (info := client.actor(Account.at("ann")).info()).inbox and info)
+    stop(client)
+    read_until(asking.stderr, "The engine has gone")
+    cli("send", info.instance_id, "go", '"now"')
+    assert '"balance": "5"' in cli.finish(asking, 0).stdout
 
 
 def test_bad_input_names_its_cause_and_makes_no_store(cli, actor, store):

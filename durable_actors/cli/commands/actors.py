@@ -30,11 +30,12 @@ from durable_actors.cli.rendering.changes import announce
 from durable_actors.cli.rendering.output import Output, read_ahead, say, show_logs
 from durable_actors.client.actors import ActorHandle
 from durable_actors.client.instances import Instances
+from durable_actors.hosts.engine import Engine
 from durable_actors.hosts.offline import Offline
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.actors.changes import actor_label
 from durable_actors.model.actors.info import ActorStatus
-from durable_actors.model.errors import Blocked, NotFound, Refused
+from durable_actors.model.errors import Blocked, NotFound, Refused, Unreachable
 from durable_actors.model.limits import check_name, check_size
 from durable_actors.model.settings import Settings
 from durable_actors.model.values import ANY
@@ -239,25 +240,37 @@ def ask(
     is_readonly = app.method(name, method).is_readonly
     if is_readonly and place.address is None:
         existing_store(place.store)  # or a mistyped store would answer with the defaults
-    if key is None and timeout is not None and not is_readonly:
-        key = output.subject["key"] = uuid.uuid4().hex  # or there would be no way to learn more
-    again = f"; to wait again, repeat the command with --key {key}" if key else ""
     show_logs()
-    with place.engine(app.code, app.own_settings) as engine:
-        try:
-            result = engine.ask(call, key, timeout)
-        except TimeoutError as error:
-            raise StillOpen(f"{error}{again}") from None
-        except Interrupted as stop:
-            parting = f"Stopped waiting. The message may still take effect{again}."
-            raise Interrupted(stop.signal, parting) from None
-        # As the store holds it, so that a user's class looks as it does in `actor show`.
-        result = ANY.unpack(call.definition.result.pack(result, call.definition.result_label))
-        if output.as_json:
-            output.document(output.subject | {"result": result})
-        else:
-            output.value(result)
-        output.flush()
+    while True:
+        with place.engine(app.code, app.own_settings) as engine:
+            is_own = isinstance(engine, Engine)
+            if key is None and not is_readonly and (timeout is not None or not is_own):
+                key = output.subject["key"] = uuid.uuid4().hex  # or it could not be asked again
+            again = f"; to wait again, repeat the command with --key {key}" if key else ""
+            try:
+                return _answer(output, call, engine.ask(call, key, timeout))
+            except TimeoutError as error:
+                raise StillOpen(f"{error}{again}") from None
+            except Interrupted as stop:
+                parting = f"Stopped waiting. The message may still take effect{again}."
+                raise Interrupted(stop.signal, parting) from None
+            except Unreachable as error:
+                if place.address or is_own:
+                    raise Unreachable(
+                        f"{error}. The message may still take effect{again}"
+                    ) from None
+        # It may have been another `ask`, which leaves when it has its own answer.
+        say("The engine has gone, so this command opens the store.")
+
+
+def _answer(output: Output, call: Call[Any], result: object) -> None:
+    # As the store holds it, so that a user's class looks as it does in `actor show`.
+    result = ANY.unpack(call.definition.result.pack(result, call.definition.result_label))
+    if output.as_json:
+        output.document(output.subject | {"result": result})
+    else:
+        output.value(result)
+    output.flush()
 
 
 @engine_command(cls=TakesArguments)

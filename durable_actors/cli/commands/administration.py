@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from durable_actors.cli.lookup import find
+from durable_actors.cli.lookup import find, info_after
 from durable_actors.cli.parsing.options import engine_command, id_argument, optional_id_argument
 from durable_actors.cli.place import Place
 from durable_actors.cli.rendering.changes import announce
@@ -39,7 +39,8 @@ def resume(output: Output, place: Place, instance_id: str) -> None:
             news = f"Instance {instance_id!r} is neither paused nor blocked."
             return output.report(news, deferred=False)
         handle.resume()
-        if not isinstance(source, Offline) and (info := handle.info()).status is Status.BLOCKED:
+        info = None if isinstance(source, Offline) else info_after(handle)
+        if info is not None and info.status is Status.BLOCKED:
             raise Blocked(f"instance {instance_id!r} is still blocked: {info.reason}")
     announce(output, source, f"Resumed {instance_id!r}.")
 

@@ -64,6 +64,8 @@ def add(
     if role != "caller" and scope:
         option = "--workflow" if workflows else "--actor"
         raise click.UsageError(f"{option} limits only a key with --role caller")
+    for each in (each for each in (*workflows, *actors) if "," in each):
+        raise click.UsageError(f"{each!r} looks like a list; repeat the option for each name")
     with _keyring(store) as keyring:
         keyring.add(name, role, out, scope)
     say(f"Wrote the {role} key {name!r} to {out}. Keep it secret, and give it as --key-file.")

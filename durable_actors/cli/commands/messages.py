@@ -7,7 +7,7 @@ import uuid
 import click
 
 from durable_actors.cli.exits import StillOpen
-from durable_actors.cli.lookup import find
+from durable_actors.cli.lookup import find, info_after
 from durable_actors.cli.parsing.arguments import TakesArguments, json_value
 from durable_actors.cli.parsing.options import engine_command, id_argument, timeout_option
 from durable_actors.cli.place import Place
@@ -32,8 +32,10 @@ def send(
         handle = find(source, instance_id)
         before = handle.info()
         handle.send(signal, value, key)
-        after = handle.info()
+        after = info_after(handle)
     announce(output, source, f"Sent {signal!r} to {instance_id!r}.", id=instance_id, signal=signal)
+    if after is None:
+        return
     if after.set_aside_signals.get(signal, 0) > before.set_aside_signals.get(signal, 0):
         show = place.command("show", instance_id)
         say(f"Its value does not fit, so it was set aside. For the reason: {show}")

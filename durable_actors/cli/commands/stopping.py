@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from durable_actors.cli.lookup import find
+from durable_actors.cli.lookup import find, info_after
 from durable_actors.cli.parsing.filters import Filter, filter_options
 from durable_actors.cli.parsing.options import engine_command, optional_id_argument
 from durable_actors.cli.place import Place
@@ -196,9 +196,9 @@ def _stop_one(
             ended = f"Instance {instance_id!r} has already ended ({status})."
             return output.report(ended, count=0, deferred=False)
         stop(handle)
-        status = handle.info().status
+        after = info_after(handle)
     announce(output, source, news.format(repr(instance_id)), count=1)
-    if status in (Status.PAUSED, Status.BLOCKED):
+    if after is not None and (status := after.status) in (Status.PAUSED, Status.BLOCKED):
         say(
             f"It is {status}, and cleans up only once it runs: {place.command('show', instance_id)}"
         )
