@@ -171,6 +171,7 @@ class RunState:
 
     def _open_actors(self, event: events.ActorsCalled, elapsed: float) -> None:
         self.open[event.call] = (event, elapsed)
+        self.had_children |= event.kind == "ask"  # a method's instance is kept as a child is
         if event.kind == "lock":
             self.locks = self.locks or set()
             self.locks.add(event.call)

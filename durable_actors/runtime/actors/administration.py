@@ -120,11 +120,14 @@ def on_resume(line: ActorLine, request: asked.ResumeActor, reply: Reply) -> obje
 
 def on_delete(line: ActorLine, request: asked.DeleteActor, reply: Reply) -> None:
     actor = _find(line, request)
+    advice = "wait for that, or terminate it first"
+    if line.services.is_offline:
+        advice += ". Either needs an engine to run"
     if actor.record.running is not None:
         method = actor.messages.running().method
-        raise Refused(f"{actor} is running {method!r}; wait for that, or terminate it first")
+        raise Refused(f"{actor} is running {method!r}; {advice}")
     if (holder := actor.record.holder) is not None:
         by = line.cache.get(Instance, holder.number) or "a run that has just ended"
-        raise Refused(f"{actor} is locked by {by}; wait for that, or terminate it first")
+        raise Refused(f"{actor} is locked by {by}; {advice}")
     changes.wipe(actor)
     line.give_turn(actor)

@@ -41,6 +41,7 @@ def begin(
     fitting.adopt(actor)
     run_id = ids.seeded_run(answers.seed_of(line, message))
     instance_id = f"{method.name}/{run_id}"
+    carry_out = None
     if message.is_again or line.tables.number_of(instance_id) is not None:
         try:
             instance, carry_out = plan_redrive(line, actor, instance_id)
@@ -52,6 +53,9 @@ def begin(
             if not answers.is_heard(line, message):
                 answers.keep(line, actor, message, failure, instance_id)
             return False
+        if carry_out is None:
+            purging.on_purge(instance)
+    if carry_out is not None:
         assert instance.record.method is not None
         tie = replace(instance.record.method, number=actor.number, is_kept=True)
         instance.amend(method=tie, parent=message.sender if message.is_ask else None)
@@ -97,8 +101,8 @@ def _start(
 
 def plan_redrive(
     line: ActorLine, actor: LiveActor, instance_id: str
-) -> tuple[Instance, Callable[[], None]]:
-    """Raises `Refused` unless a failed method can go on from where it failed."""
+) -> tuple[Instance, Callable[[], None] | None]:
+    """Raises `Refused` unless a failed method can go on from where it failed, or begin anew."""
     instance = starts.find(line.cache, instance_id)
     if instance is None or (tie := instance.record.method) is None:
         raise Refused(f"instance {instance_id!r}, which had the method's history, has been purged")

@@ -50,6 +50,12 @@ _OUTWARD = (
     events.ActorsCalled,
     events.WorkflowTold,
 )
+_NOT_REPEATABLE = (
+    events.Published,
+    events.SignalReceived,
+    events.SignalQueued,
+    events.UpdateAccepted,
+)
 _REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
 
 
@@ -87,17 +93,32 @@ def on_redrive(instance: Instance, request: Redrive) -> None:
     _carry_out(instance, plan)
 
 
-def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None]:
-    """What redrives a failed method, or else `Refused`. `has_changed` is of its actor's state."""
+def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None] | None:
+    """What redrives a failed method, or else `Refused`. `has_changed` is of its actor's state.
+
+    None says that it is to begin anew on that state, since nothing of it stands.
+    """
     tables, record = instance.tables, instance.record
     if record.status not in _REDRIVEN_WITH_PARENT:
         raise Refused(f"{instance} is {record.status}, so it cannot be redriven")
     if (plan := _plan_undos(tables, instance)) is None:
         plan = _plan(tables, instance.number, record)
         _check_descendants(tables, instance.number, plan)
+        if has_changed and _has_done_nothing(plan):
+            return None
         if has_changed:
-            raise Refused(f"{instance} cannot be redriven: its actor's state has changed since")
+            why = f"its actor's state has changed since it failed with {record.reason}"
+            raise Refused(f"{instance} cannot be redriven: {why}")
     return partial(_carry_out, instance, plan)
+
+
+def _has_done_nothing(plan: _Plan) -> bool:
+    """Whether it has had no signal or update, and its only calls were activities that failed."""
+    for event in (event for entry in plan.history for event in entry.events):
+        is_failed = isinstance(event, events.ActivityScheduled) and event.call in plan.failed
+        if isinstance(event, _OUTWARD + _NOT_REPEATABLE) and not is_failed:
+            return False
+    return True
 
 
 def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:

@@ -1,5 +1,7 @@
 """An `async def` method is a run that holds its actor, and whose changes show when it returns."""
 
+import contextlib
+import math
 import threading
 
 import pytest
@@ -150,15 +152,19 @@ def test_a_redrive_that_would_be_wrong_is_refused(restart, bank, why):
 
 
 def test_a_change_while_a_redriven_message_waits_fails_it_again(restart, bank):
-    bank.is_up = False
-    engine = restart()
-    engine.tell(ann.pay_out(50))
-    failed(engine)
-    engine.tell_many([ann.hold(), ann.deposit(1)])
-    engine.actor(ann).redrive()
-    held(engine := restart()).send("go")
-    assert "state has changed" in failed(engine)[0].failure.message
-    assert len(bank.attempts) == 1
+    class Held(Order):
+        hold = Account.hold
+
+    bank.is_up, it = False, Held.at("it")
+    engine = restart(Held)
+    engine.tell(it.pay())
+    failed(engine, it)
+    engine.tell_many([it.hold(), it.touch()])
+    engine.actor(it).redrive()
+    held(engine := restart(), it).send("go")
+    message = failed(engine, it)[0].failure.message
+    assert "state has changed" in message and "the bank is down" in message
+    assert len(bank.attempts) == 2
 
 
 def test_an_undo_that_is_still_owed_keeps_even_an_ask(restart, bank):
@@ -365,3 +371,33 @@ def test_a_failed_call_of_a_def_method_is_made_again_by_a_redrive(restart):
     engine.get("s").redrive()
     assert engine.get("s").result(10) == [1, 2]
     assert state(engine, bob)["balance"] == 2
+
+
+def test_all_methods_that_an_outage_has_failed_can_be_redriven(restart, bank):
+    bank.is_up = False
+    (engine := restart()).tell_many([ann.pay_out(cents) for cents in (10, 20, 30)])
+    failed(engine, count=3)
+    bank.is_up = True
+    engine = restart()
+    assert engine.actor(ann).redrive() == 3
+    assert engine.ask(ann.deposit(100)) == 40
+    assert len({key for *_, key in bank.attempts}) == len(bank.transfers) == 3
+    assert engine.actor(ann).info().failed == list(engine.instances()) == []
+
+
+def test_retention_takes_a_failed_method_once_its_caller_has_continued(restart, bank, clock):
+    @workflow
+    async def endless(ctx, is_first: bool):
+        with contextlib.suppress(ActorFailed):
+            await (ann.pay_out(50) if is_first else ctx.receive("never"))
+        await ctx.receive("go")
+        ctx.continue_as_new(endless(False))
+
+    bank.is_up = False
+    engine = restart(endless, retention=Retention(0))
+    waiting_on(handle := engine.start(endless(True)), "signal", "go")
+    sweep = engine._parts.driver.loop.services.sweep
+    until(lambda: clock.advance(5) or (engine.status() and sweep.due == math.inf))
+    assert engine.status().instances["failed"] == 1
+    handle.send("go")
+    until(lambda: clock.advance(5) or not engine.status().instances["failed"])
