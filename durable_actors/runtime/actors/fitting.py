@@ -49,6 +49,8 @@ def fits(line: ActorLine, actor: LiveActor) -> bool:
             check_plain(services, state)
             arguments = known.fit, state, record.version, record.lengths or {}, record.retired
             actor.fitted = services.watchdog.run(_Fitting(line, actor), Context().run, *arguments)
+        if record.lengths:
+            known.check_keys(record.lengths, actor.rows)
         if actor.fitted is not state:
             services.tables.pipeline.screen(actor.fitted)
     except DurableError as error:

@@ -14,8 +14,9 @@ from durable_actors.runtime.hosting.cache import Cache
 _CURSOR = "idle"
 _PAGE = 100
 
-#: By class: the `idle_ttl` that its actors have, or that they are getting from this id on.
-_Known = dict[str, tuple[float, str | None]]
+#: By class: the `idle_ttl` that its actors have, or that they are getting from this id on, and the
+#: uptime since which it has had one. Before that, a message that changed nothing left no trace.
+_Known = dict[str, tuple[float, str | None, float]]
 
 
 class IdleCheck:
@@ -29,22 +30,25 @@ class IdleCheck:
         self._known: _Known = {}
         for name, known in self._services.registry.actors.items():
             if (ttl := known.idle_ttl) is not None:
-                before, start = self._stored.get(name, (math.inf, None))
-                self._known[name] = ttl, "" if ttl < before else start
+                first = self._services.idle_since.get(name, self._services.batch.now.uptime)
+                before, start, since = self._stored.get(name, (math.inf, None, first))
+                self._known[name] = ttl, "" if ttl < before else start, since
+                self._services.idle_since[name] = since
 
     def due(self) -> float:
-        is_done = all(start is None for _, start in self._known.values())
+        is_done = all(start is None for _, start, _ in self._known.values())
         return math.inf if is_done and self._known == self._stored else 0.0
 
     def work(self, has_time: Callable[[], bool]) -> None:
-        for name, (ttl, start) in self._known.items():
+        for name, (ttl, start, since) in self._known.items():
             if start is not None:
                 try:
                     page = list(islice(self._services.actors.scan(name, start=start), _PAGE + 1))
                 except StoreDamaged:  # no scan gets past it, so the next engine tries again
                     del self._known[name]
                     break
-                self._known[name] = ttl, page.pop()[0][1] if len(page) > _PAGE else None
+                rest = page.pop()[0][1] if len(page) > _PAGE else None
+                self._known[name] = ttl, rest, since
                 for _, stored in page:
                     self._cache.wake(stored.record.number)
                 break

@@ -106,7 +106,7 @@ class LiveActor(Hosted):
         known = self.services.registry.actors.get(self.address[0])
         if known is None or known.idle_ttl is None or self.state is None or self.record.is_in_use:
             return math.inf
-        return self.record.active_at + known.idle_ttl
+        return max(self.record.active_at, self.services.idle_since[known.name]) + known.idle_ttl
 
     def flush(self) -> None:
         record, stored = self.record, self._stored

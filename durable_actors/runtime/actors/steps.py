@@ -12,7 +12,7 @@ import msgspec
 
 from durable_actors.model import ids
 from durable_actors.model.actor_requests import NOBODY
-from durable_actors.model.errors import AlreadyExists, DurableError, StoreFull, TimedOut
+from durable_actors.model.errors import AlreadyExists, Blocked, DurableError, StoreFull, TimedOut
 from durable_actors.model.events import Created, WorkflowTold
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size
@@ -71,6 +71,8 @@ class DirectStep:
         problem = services.watchdog.run(self, done.carry_out, calls)
         if isinstance(problem, Unfit):
             blocked = line.actor(problem.address)
+            if self._reply is not None and all(each.is_readonly for _, each, _ in self._parts):
+                raise Blocked(f"{self} cannot run: {problem.reason}")  # and changes nothing
             blocked.block(problem.reason)
             return blocked
         if problem is not None:

@@ -75,6 +75,8 @@ class Services:
     ratios: dict[str, float]
     #: The numbers of the live actors that are called by id.
     numbers: dict[Address, int]
+    #: By the name of a class with an `idle_ttl`, the uptime from which its actors' idleness counts.
+    idle_since: dict[str, float] = field(default_factory=dict)
     #: Each is given the number of an async method's instance as that closes. It is the last moment
     #: at which the method can be replayed, since its actor's rows are about to change.
     method_auditors: list[Callable[[int], None]] = field(default_factory=list)

@@ -125,6 +125,7 @@ class Turns:
             if contents.state is not None:
                 stored = contents.state, contents.version, contents.lengths, contents.retired
                 fitted = Context().run(known.fit, *stored)
+                known.check_keys(contents.lengths, CarriedRows(contents, 0))
         except errors.DurableError as error:
             # A client that asks for an unknown class has likely misspelt it.
             if contents.state is None and message.is_ask and message.caller is None:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, MutableSet
+from contextlib import suppress
+from itertools import product
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from durable_actors.model.actors.changes import MAX_CLASS_BYTES, Address, actor_label
-from durable_actors.model.errors import BadValue
+from durable_actors.model.errors import BadValue, StoreDamaged
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import Duration, check_count, check_name, optional_seconds
 from durable_actors.model.values import ANY
+from durable_actors.model.values.scope import own_annotations
 from durable_actors.workflow.actors import fields
 from durable_actors.workflow.actors.fields import NO_DEFAULT, Declared, StateField
 from durable_actors.workflow.actors.methods import Method
-from durable_actors.workflow.actors.tables import TableType, exactly
+from durable_actors.workflow.actors.migration import Migration
+from durable_actors.workflow.actors.tables import Rows, TableType, exactly
 
 _RESERVED = ("id", "at", "named", "migrate", "_address", "_draft", "_type")
 
@@ -65,6 +70,14 @@ class ActorType:
                 raise TypeError(f"{label} is a Table, which begins empty and takes no default")
             if not fields.is_table(declared) and not has_default:
                 raise TypeError(f"{label} needs a default, since no call makes an actor")
+        for name, value in vars(self.cls).items():
+            is_mutable = isinstance(value, MutableSequence | MutableMapping | MutableSet)
+            is_known = name in self.declared or name in own_annotations(self.cls)
+            if is_mutable and not (is_known or name.isupper() or name.startswith("__")):
+                raise TypeError(
+                    f"{self.name}.{name} has no annotation, so all actors would share it and none "
+                    "would store it; annotate it with its type, or else with ClassVar"
+                )
         if self.cls.__init__ is not Actor.__init__ and "__init__" in vars(self.cls):
             raise TypeError(f"{self} has an __init__, which would never run; give defaults instead")
 
@@ -107,7 +120,7 @@ class ActorType:
                 f"{self.version}; deploy the later code again"
             )
         if version < self.version:
-            return self._migrate(state, version)
+            return self.migrated(state, version)
         advice = "Put it back, or raise the class's version= and write migrate"
         for name, data in state.items():
             if (field := self.fields.get(name)) is None:
@@ -120,25 +133,35 @@ class ActorType:
             raise BadValue(f"the stored table {name!r} has rows and is not one of {self}. {advice}")
         return state if len(state) == len(self.fields) else self.defaults | state
 
+    def check_keys(self, lengths: Mapping[str, int], rows: Rows) -> None:
+        """A key of another type would only seem absent. Each type sorts apart from the others."""
+        for name, is_last in product(lengths.keys() & self.tables.keys(), (False, True)):
+            with suppress(StoreDamaged):  # whoever needs that row will say so
+                for code, _ in rows.page(name, None, is_last, 1)[:1]:
+                    self.tables[name].check_key(code)
+
     def lacks(self, tables: Iterable[str]) -> tuple[str, ...]:
         """Those of the tables that it does not declare."""
         return tuple(sorted(name for name in tables if name not in self.tables))
 
-    def _migrate(self, state: dict[str, bytes], version: int) -> dict[str, bytes]:
+    def migrated(self, state: dict[str, bytes], version: int) -> dict[str, bytes]:
         subject = f"{self.name}.migrate, from version {version},"
-        plain = {name: ANY.unpack(data) for name, data in state.items()}
+        migration = Migration(state)
         try:
-            given = self.cls.migrate(plain, version)
+            given = self.cls.migrate(migration.plain, version)
         except (Exception, SystemExit) as error:
             raise BadValue(f"{subject} raised {Failure.of(error)}") from None
         if not isinstance(given, dict):
             raise BadValue(f"{subject} must return the state as a dict, not {type(given).__name__}")
         fitted = dict(self.defaults)
         for name, value in given.items():
+            if name in self.tables:
+                advice = "give the table another name, and move the data in a method"
+                raise BadValue(f"{subject} gave {name!r}, and cannot write rows; {advice}")
             if name not in self.fields:
                 raise BadValue(f"{subject} gave {name!r}, which is no field; have it drop that")
             try:
-                fitted[name] = fields.migrated(self.fields[name], value, state.get(name))
+                fitted[name] = migration.packed(name, self.fields[name], value)
             except BadValue as error:
                 raise BadValue(f"what {subject} gave does not fit: {error}") from None
         return fitted
@@ -172,7 +195,7 @@ class Actor:
 
     Its annotated fields are its state, and each but a `Table` has a default. `name` is stored in
     place of the class's own. Raise `version` to have `migrate` change stored state. `idle_ttl`
-    deletes an actor that has had no message for that long.
+    deletes an actor that has had no message for that long. A subclass inherits those two.
 
     >>> class Account(Actor):
     ...     balance: int = 0
@@ -189,12 +212,23 @@ class Actor:
     def __init_subclass__(
         cls,
         name: str | None = None,
-        version: int = 1,
-        idle_ttl: Duration | None = None,
+        version: int | None = None,
+        idle_ttl: Duration | EllipsisType | None = ...,
         **options: Any,
     ) -> None:
         super().__init_subclass__(**options)
-        known = cls._type = ActorType(cls, name, version, idle_ttl)
+        bases = [base._type for base in cls.__mro__[1:] if is_actor_class(base)]  # type: ignore[attr-defined]
+        inherited = max((base.version for base in bases), default=1)
+        if idle_ttl is ...:
+            idle_ttl = bases[0].idle_ttl if bases else None
+        known = cls._type = ActorType(
+            cls, name, inherited if version is None else version, idle_ttl
+        )
+        if known.version < inherited and "migrate" not in vars(cls):
+            raise TypeError(
+                f"{known} has version {known.version} and inherits the code of version "
+                f"{inherited}, so its state would not be migrated; raise its version too"
+            )
         for key, declared in known.declared.items():
             setattr(cls, key, _Attribute(key, declared.default))
         for key, each in known.methods.items():
@@ -313,6 +347,8 @@ def is_actor_class(thing: object) -> bool:
 def type_of(cls: Any) -> ActorType:
     if not is_actor_class(cls):
         raise TypeError(f"this needs a subclass of Actor, not {cls!r}")
+    if "__dataclass_fields__" in vars(cls):
+        raise TypeError(f"{cls.__name__} is an actor, so it must not be a @dataclass as well")
     known: ActorType = cls._type
     return known
 

@@ -6,6 +6,7 @@ So a change that was made in place is noticed, and one that is not wanted is sim
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +51,22 @@ class Draft:
         try:
             if name not in snapshot.state and self._needs_migration():
                 raise BadValue(f"it has no {field.label}, and is migrated only after this method")
-            return exactly(field.shape, snapshot.state.get(name, field.default), field.label)
+            value = exactly(field.shape, snapshot.state.get(name, field.default), field.label)
+        except BadValue as error:
+            self._run.halt(f"the state that it began with does not fit {known}: {error}")
+        if snapshot.version != known.version:
+            self._check_unmigrated(snapshot.state, [name])
+        return value
+
+    def _check_unmigrated(self, state: dict[str, bytes], names: Iterable[str]) -> None:
+        """Today's code may use a field of another version only if that means the same in both."""
+        known, version = self._type, self._snapshot.version
+        try:
+            if version > known.version:
+                raise BadValue(f"that is of version {version}; deploy the later code again")
+            migrated = known.migrated(state, version)
+            for name in (name for name in names if migrated[name] != state[name]):
+                raise BadValue(f"migrate changes {known.name}.{name}, but only after this method")
         except BadValue as error:
             self._run.halt(f"the state that it began with does not fit {known}: {error}")
 
@@ -87,6 +103,8 @@ class Draft:
                     tables = (tables or {}) | {name: rows}
             elif name not in ("_address", "_draft") and not self._is_cached(name):
                 raise BadValue(f"{self._type} has no field {name!r}, so that would not be stored")
+        if state and self._snapshot.version != self._type.version:
+            self._check_unmigrated(stored | state, state)
         return Changes(state, tables, self.alarms, self._is_deleted)
 
     def _is_cached(self, name: str) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, get_args, get_origin
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.values import ANY, Shape, Walk
+from durable_actors.model.values import Shape
 from durable_actors.model.values.annotations import resolve
 from durable_actors.model.values.scope import Unresolved, own_annotations, scope_of, text_of
-from durable_actors.workflow.actors.tables import Table, TableType, exactly
+from durable_actors.workflow.actors.tables import Table, TableType
 
 NO_DEFAULT: Any = object()
 _QUOTED = re.compile(r"\s*(?:\w+\.)*(Table|ClassVar)\b")
@@ -71,22 +71,3 @@ def field_of(label: str, declared: Declared) -> StateField:
     if any(each != first for each in others):
         raise BadValue(f"the default of {label} differs each time; set that field in a method")
     return StateField(shape, label, first)
-
-
-def migrated(field: StateField, value: object, stored: bytes | None) -> bytes:
-    """The stored form of what `migrate` has given for a field: its class, or plain data."""
-    try:
-        # Plain data lacks what is no field of an object, so what was left alone is kept as it is.
-        if stored is not None and ANY.pack(ANY.unpack(stored)) == ANY.pack(value):
-            exactly(field.shape, stored, field.label)
-            return stored
-    except BadValue:
-        pass
-    try:
-        return field.shape.pack(value, field.label)
-    except BadValue as unfit:
-        try:
-            plain = ANY.pack(value)
-        except BadValue:
-            raise unfit from None
-    return field.shape.pack(field.shape.unpack(plain, field.label, Walk(is_first=True)))

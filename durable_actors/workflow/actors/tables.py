@@ -58,6 +58,11 @@ class TableType(NamedTuple):
     keys: Shape
     values: Shape
 
+    def check_key(self, code: bytes) -> None:
+        """Raise `BadValue` unless a stored key fits."""
+        if type(key := row_keys.decode(code)) not in self.keys.direct:
+            self.keys.pack(key, f"a key of {self.label}")
+
 
 def exactly(shape: Shape, data: bytes, what: str) -> Any:
     """A stored value, which is never validated again and never guessed at."""
@@ -155,7 +160,10 @@ class Table(MutableMapping[K, V]):
         self._was, self._values, self._added = {}, {}, []
 
     def scan(
-        self, start: K | None = None, stop: K | None = None, reverse: bool = False
+        self,
+        start: K | tuple[Any, ...] | None = None,
+        stop: K | tuple[Any, ...] | None = None,
+        reverse: bool = False,
     ) -> Iterator[tuple[K, V]]:
         """The pairs whose keys are at least `start` and less than `stop`, read as they are needed.
 

@@ -1,0 +1,158 @@
+"""A deploy never gives an actor a guess: its state stays as it was, or the actor is blocked."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pytest
+from pydantic import BaseModel, create_model, field_validator
+
+from durable_actors import Actor, Blocked, Table, method
+from tests.runtime.actors.bank import held, state
+from tests.waiting import until
+
+it = Actor.named("Thing").at("it")
+
+
+def thing(fields, version=1, migrate=None, **methods):
+    """Each field is an annotation and its default, if it has one."""
+    names = {name: given[1] for name, given in fields.items() if given[1:]}
+    names |= {"__annotations__": {name: given[0] for name, given in fields.items()}}
+    names |= {"migrate": classmethod(lambda cls, state, version: migrate(state))} if migrate else {}
+    names |= {name: method(each) for name, each in methods.items()}
+    return type("Thing", (Actor,), names, version=version)
+
+
+def touch(self, ctx): ...
+
+
+class Login(BaseModel):
+    password: str
+    _tries: int = 0
+
+    @field_validator("password")
+    @classmethod
+    def hashed(cls, text):
+        return f"hash({text})"
+
+
+def sign_up(self, ctx):
+    for name in "abcd":
+        self.logins[name] = login = Login(password=name)
+        login._tries = 7
+    self.recent = list(self.logins.values())
+
+
+LOGINS = {"logins": (dict[str, Login], {}), "recent": (list[Login], [])}
+
+
+def test_an_object_that_migrate_leaves_alone_stays_as_it_was(open_engine):
+    def migrate(old):
+        return {"users": old["logins"] | {"root": Login(password="r")}, "last": old["recent"][1:]}
+
+    open_engine(thing(LOGINS, sign_up=sign_up)).ask(it.sign_up())
+    new = {"users": LOGINS["logins"], "last": LOGINS["recent"]}
+    (engine := open_engine(thing(new, 2, migrate, touch=touch))).ask(it.touch())
+    found = state(engine, it)
+    seen = [(each.password, each._tries) for each in (*found["users"].values(), *found["last"])]
+    old = [(f"hash({name})", 7) for name in "abcd"]
+    assert seen == [*old, ("hash(r)", 0), *old[1:]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "migrate"),
+    [
+        (Login, lambda old: {"logins": {"a": dict(old["logins"]["a"])}}),
+        (create_model("Login", secret=(str, "")), lambda old: {"logins": old["logins"]}),
+    ],
+    ids=["alters", "drops"],
+)
+def test_plain_data_that_its_class_would_change_blocks(open_engine, kind, migrate):
+    open_engine(thing(LOGINS, sign_up=sign_up)).ask(it.sign_up())
+    engine = open_engine(thing({"logins": (dict[str, kind], {})}, 2, migrate, touch=touch))
+    with pytest.raises(Blocked, match="have migrate make that object"):
+        engine.ask(it.touch())
+
+
+@pytest.mark.parametrize("dollars", [100, 0])
+def test_a_running_method_does_not_mix_two_versions_of_a_field(open_engine, dollars):
+    def version(factor):
+        async def pay(self, ctx):
+            await ctx.receive("go")
+            self.balance -= 5 * factor
+
+        def open(self, ctx):
+            self.balance, self.is_open = dollars, True
+
+        def migrate(old):
+            return old | {"balance": old["balance"] * factor}
+
+        fields = {"balance": (int, 0), "is_open": (bool, False)}
+        return thing(fields, 1 + (factor > 1), migrate, pay=pay, open=open, touch=touch)
+
+    open_engine(version(1)).tell_many([it.open(), it.pay()])
+    held(engine := open_engine(version(100)), it).send("go")
+    until(lambda: "migrate changes Thing.balance" in engine.actor(it).info().reason)
+    open_engine(version(1)).ask(it.touch())
+    (engine := open_engine(version(100))).ask(it.touch())
+    assert state(engine, it)["balance"] == (dollars - 5) * 100
+
+
+def test_a_subclass_inherits_the_version_and_the_lifetime():
+    class Base(Actor, version=2, idle_ttl=60): ...
+
+    class Plain(Base): ...
+
+    class Lasting(Base, idle_ttl=None): ...
+
+    assert (Plain._type.version, Plain._type.idle_ttl, Lasting._type.idle_ttl) == (2, 60, None)
+    with pytest.raises(TypeError, match="raise its version too"):
+
+        class Behind(Base, version=1): ...
+
+
+def test_a_class_that_would_lose_changes_is_refused():
+    with pytest.raises(TypeError, match=r"Cart\.items has no annotation"):
+        type("Cart", (Actor,), {"items": []})
+    type("Cart", (Actor,), {"RATES": {}, "seen": [], "__annotations__": {"seen": ClassVar[list]}})
+    with pytest.raises(TypeError, match="must not be a @dataclass"):
+        dataclass(thing({"count": (int, 0)})).at("it")
+
+
+def add(self, ctx):
+    self.rows[42] = "paid"
+
+
+def test_a_table_whose_keys_no_longer_fit_blocks(open_engine):
+    open_engine(thing({"rows": (Table[int, str],)}, add=add)).ask(it.add())
+    with pytest.raises(Blocked, match=r"a key of Thing\.rows: found int"):
+        open_engine(thing({"rows": (Table[str, str],)}, touch=touch)).ask(it.touch())
+    open_engine(thing({"rows": (Table[int | str, str],)}, touch=touch)).ask(it.touch())
+
+
+def test_a_read_that_meets_an_unfit_row_blocks_nobody_else(open_engine):
+    class Reading(thing({"rows": (Table[int, int],)}, touch=touch), name="Thing"):
+        @method(readonly=True)
+        def look(self, ctx):
+            return self.rows[42]
+
+    open_engine(thing({"rows": (Table[int, str],)}, add=add)).ask(it.add())
+    with pytest.raises(Blocked, match="does not fit"):
+        (engine := open_engine(Reading)).ask(Reading.at("it").look())
+    engine.ask(it.touch())
+
+
+def test_a_new_lifetime_counts_from_its_deploy(open_engine, clock):
+    old = thing({"rows": (Table[int, str],)}, add=add)
+
+    class Brief(old, name="Thing", idle_ttl=100): ...
+
+    (engine := open_engine(old)).ask(it.add())
+    clock.advance(1_000)
+    engine.ask(it.add())
+    engine = open_engine(Brief)
+    until(lambda: engine._parts.driver.loop._background.due() > 10_000)
+    clock.advance(60)
+    engine = open_engine(Brief)
+    assert [len(engine.status().actors) for _ in range(3)] == [1, 1, 1]
+    clock.advance(60)
+    until(lambda: not engine.status().actors)
