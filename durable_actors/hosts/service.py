@@ -179,7 +179,7 @@ def _status(broker: Dispatcher, loop: Loop) -> EngineStatus:
         max_size=loop.services.settings.max_size,
         cache=loop.cache.info(),
         is_full=loop.is_backing_off,
-        refuses_work=loop.services.tables.store.refuses_work(),
+        refuses_work=loop.is_backing_off or loop.services.tables.store.refuses_work(),
         queues=[
             QueueInfo(queue, name, count, broker.is_offered(name, queue))
             for (name, queue), count in sorted(depths.items())

@@ -150,15 +150,15 @@ class Signals:
         if box.owed:
             require(signal == box.owed.pop(0), _ORDER, number, signal, box.owed)
         else:
-            self._check_new(number, box, signal.token)
+            self._check_new(number, box, signal)
             self.holders.setdefault(signal.token, []).append(number)
             self._arrivals[signal.token] = self._oracle.uptime
             self._new.append((box, box.last + 1))
         box.last += 1
         box.arrived[box.last] = box.unread[box.last] = signal
 
-    def _check_new(self, number, box, token):
-        oracle = self._oracle
+    def _check_new(self, number, box, new):
+        oracle, token = self._oracle, new.token
         is_fresh = all(token != signal.token for signal in box.arrived.values())
         if holders := self.holders.get(token):
             # A key goes with its instance. After that, a repeated start is a new one.
@@ -171,7 +171,7 @@ class Signals:
         # A replacement takes its own signal, however many it has inherited.
         # Beyond the limit, it also takes one of each name that it waits for.
         names = {signal.name for signal in box.unread.values()}
-        has_room = len(box.unread) < self._settings.max_unread_signals + len(names)
+        has_room = len(box.unread) < self._settings.max_unread_signals or new.name not in names
         require(has_room or (token == box.first and is_fresh), "mailboxes are bounded", number)
 
     def _may_have_expired(self, token):

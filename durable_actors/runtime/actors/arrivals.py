@@ -196,7 +196,7 @@ def on_call(line: ActorLine, item: CallActors) -> None:
             if fitting.fits(line, actor) and not step.take():
                 return
         if not (is_ask and turns.may_run(line, actor, message)):
-            changes.check_inbox(actor, 1)
+            changes.check_inbox(actor, 0 if item.is_unheeded else 1)
     except DurableError as error:
         if command.kind == "tell":
             return signals.refuse_told(services, sender, f"method {command.name!r}", error)

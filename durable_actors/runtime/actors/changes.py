@@ -20,7 +20,7 @@ def check_inbox(actor: LiveActor, more: int) -> None:
     record, most = actor.record, actor.services.settings.max_inbox
     if actor.damage is not None:
         raise actor.damage
-    if record.messages + more > most:
+    if more and record.messages + more > most:
         raise Refused(
             f"{actor} may keep {most:,} messages (max_inbox), and cannot take {more:,} more: it "
             f"has {record.queued:,} in its inbox, {record.delayed:,} delayed, {record.alarms:,} "

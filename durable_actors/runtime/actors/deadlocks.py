@@ -113,9 +113,14 @@ def _edges(line: ActorLine, instance: Instance, call: int) -> Iterator[_Edge]:
 
 
 def _break(line: ActorLine, cycle: list[_Edge]) -> None:
-    """The call that came last is the one that has closed it."""
-    waiting = [n for n, edge in enumerate(cycle) if edge.claim and not edge.is_running]
-    last = max(waiting, key=lambda n: getattr(cycle[n].claim, "order", 0))
+    """The call that came last has closed it. But an undo is owed, so any other goes first."""
+
+    def rank(n: int) -> tuple[bool, int]:
+        run_state, claim = cycle[n].waiter.run_state, cycle[n].claim
+        assert run_state is not None and claim is not None
+        return not (run_state.is_undoing or run_state.created.options.is_undo), claim.order
+
+    last = max((n for n, edge in enumerate(cycle) if edge.claim and not edge.is_running), key=rank)
     claim = cycle[last].claim
     assert claim is not None
     if claim.kind == "ask":

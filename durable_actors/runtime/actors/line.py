@@ -29,6 +29,8 @@ from durable_actors.runtime.turn.services import Services
 MOST_STEPS = 20_000
 #: Beyond this many actors, a turn writes those that it has touched and lets go of them.
 _MOST_TOUCHED = 4_000
+#: The same two bounds, in bytes.
+_MOST_WRITTEN = _MOST_LOADED = 16 * 1024 * 1024
 #: In place of a request's answer: whoever it was passed on to gives that.
 ANSWERED = object()
 
@@ -58,7 +60,9 @@ class ActorLine(Hosted):
         self._touched: dict[Address, LiveActor] = {}
         #: Those that it has let go of while they were blocked. One try is enough for a turn.
         self._blocked: set[Address] = set()
-        self._steps = 0
+        self._steps = self._loaded = 0
+        #: About how many bytes its methods have written.
+        self.written = 0
 
     @classmethod
     def of(cls, cache: Cache) -> ActorLine:
@@ -76,12 +80,12 @@ class ActorLine(Hosted):
         while inbox:
             item = self.current = inbox.popleft()
             handlers[type(item)](self, item)
-            if len(self._touched) > _MOST_TOUCHED:
+            if len(self._touched) > _MOST_TOUCHED or self._loaded > _MOST_LOADED:
                 self._let_go()
         self.current = None
 
     def _let_go(self) -> None:
-        touched, self._touched = self._touched, {}
+        touched, self._touched, self._loaded = self._touched, {}, 0
         for actor in touched.values():
             if not actor.is_ready:
                 self.cache.let_go(actor)
@@ -98,6 +102,7 @@ class ActorLine(Hosted):
             live = None if number is None else self.cache.live[number]
             if not isinstance(live, LiveActor):
                 live = load(self.cache, address)
+                self._loaded += live.weigh() if self._touched else 0  # one alone may stay
                 if address in self._blocked:
                     self._blocked.remove(address)
                     live.is_blocked = bool(live.record.reason)
@@ -107,7 +112,8 @@ class ActorLine(Hosted):
 
     def messages_of(self, address: Address) -> int:
         """How many it keeps. To ask this of very many actors does not fill the memory."""
-        if address in self.services.numbers or len(self._touched) < _MOST_TOUCHED:
+        has_room = len(self._touched) < _MOST_TOUCHED and self._loaded < _MOST_LOADED
+        if has_room or address in self.services.numbers:
             if (actor := self.actor(address)).damage is not None:
                 raise actor.damage
             return actor.record.messages
@@ -138,8 +144,10 @@ class ActorLine(Hosted):
             return True
         if room.is_rationed and room.is_spent:
             return True
-        if not pacing.has_time() or self._steps >= MOST_STEPS:
+        if not pacing.has_time() or self._steps >= MOST_STEPS or self.written > _MOST_WRITTEN:
             actor_class = methods[0].rpartition(".")[0] if methods else ""
+            if self.written > _MOST_WRITTEN:
+                pacing.cut_short()  # to wake as many again would only load their state in vain
             if not pacing.has_overtime((actor_class, is_ask)):
                 return True
         self._steps += 1

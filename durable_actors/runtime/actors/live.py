@@ -141,3 +141,4 @@ class LiveActor(Hosted):
 
     def evict(self) -> None:
         del self.services.numbers[self.address]
+        self.state = self.fitted = self._stored = None  # it is in a cycle, and may not go for long

@@ -186,7 +186,7 @@ class DirectStep:
             makes_room = makes_room or changes.make_room(line.actor(address), each)
         if self._reply is not None and size and not makes_room:
             line.tables.admit(size + _ROW_BYTES * rows)
-        elif room.is_rationed and not room.take(cost_of(size, rows)):
+        elif room.is_rationed and not room.take(cost_of(size, rows), makes_room, makes_room):
             problem = f"{NO_ROOM}{self}, which writes {size:,} bytes"
             if self._reply is not None:
                 raise StoreFull(f"{problem}; purge instances, raise max_size or free the disk")
@@ -203,6 +203,8 @@ class DirectStep:
             self._note_message(actor)
             base = known.defaults if each.is_deleted or actor.fitted is None else actor.fitted
             changes.apply(line, actor, each, base, self._message)
+            line.written += actor.weigh() if each.state else 0
+            line.written += changes.size_of(each)[0] if each.tables else 0
             if actor.state is not None:
                 actor.fitted, actor.record.version = actor.state, known.version
         for address, notice in done.published:

@@ -28,7 +28,7 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Addressed, Rejection, Start
 from durable_actors.model.settings import Settings
-from durable_actors.runtime.actors.idleness import IdleCheck
+from durable_actors.runtime.actors.idleness import ExpireIdle, IdleCheck, IdleExpiry
 from durable_actors.runtime.actors.kind import ACTORS, LINE
 from durable_actors.runtime.background.chores import Background, Chore
 from durable_actors.runtime.background.code_check import CodeCheck
@@ -154,6 +154,8 @@ class Loop:
         others[ExpireReceipts] = self._deduplication.on_expire
         self._expiry = Expiry(services)
         others[Expire] = self._expiry.on_expire
+        self._idle_expiry = IdleExpiry(self.cache)
+        others[ExpireIdle] = self._idle_expiry.on_expire
         self._router = Router(self.cache, KINDS, others)
         transport.restore(tables.recovery_state(), self._clock.elapsed)
         self._intake = Intake(self.requests)
@@ -351,6 +353,8 @@ class Loop:
                 if self._shortage.narrow(self._breadth()) and not is_last:
                     self._intake.take_back()
                 else:
+                    if not self._intake.is_backing_off:  # once for each try of the usual work
+                        self._idle_expiry.ask()
                     self._refuse(error, _NO_ROOM.format(error))
                 return False
             except CodecFailed as error:

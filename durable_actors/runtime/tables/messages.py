@@ -80,6 +80,8 @@ class CallActors(_Message, tag=8):
     headers: Headers
     #: The calls of the locks on its actor that its run waits for.
     locks: list[int]
+    #: Its run would not hear of a refusal, so a full inbox must take it all the same.
+    is_unheeded: bool = False
 
 
 class StartTold(_Message, tag=9):

@@ -138,6 +138,10 @@ class Pacing:
         self._catching_up_ends = ends = self._catching_up_ends or now + SLICE
         return now < ends
 
+    def cut_short(self) -> None:
+        """Have the next turn wake only a few of those that wait."""
+        self._was_cut_short = True
+
     def has_overtime(self, lane: object) -> bool:
         """Once the slice has ended. The first to ask for a lane in a turn always has."""
         if (ends := self._overtime_ends.get(lane)) is None:

@@ -259,6 +259,11 @@ class Machine:
         """Have later steps run nothing that could have an effect."""
         self._run.is_rehearsal = True
 
+    def waits_for(self, call: int) -> bool:
+        """Whether anything in the run is waiting for a call now."""
+        operation = self._run.pending.get(call)
+        return operation is not None and bool(operation._waiters)
+
     def has_signal_handler(self, name: str) -> bool:
         handlers = self._registered.handlers
         return handlers is not None and handlers.takes_signal(name)

@@ -6,6 +6,9 @@ import threading
 import pytest
 
 from durable_actors import Actor, Context, Table, method
+from durable_actors.model.actor_requests import NOBODY
+from durable_actors.runtime.actors import line
+from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.turn import pacing
 from durable_actors.workflow.machine import Transaction
@@ -81,3 +84,35 @@ def test_a_flood_of_tells_holds_up_only_its_like(open_engine, one_step_a_lane, i
     until(lambda: len(order) == 51)
     sender.join()
     assert order.index("x") < 5
+
+
+def test_a_turn_holds_only_so_many_bytes_of_state(open_engine, monkeypatch):
+    class Album(Actor):
+        photo: bytes = b""
+        views: int = 0
+
+        @method
+        def view(self, ctx: Context) -> int:
+            self.photo, self.views = self.photo or bytes(50_000), self.views + 1
+            return self.views
+
+    albums, live, written = [Album.at(str(n)) for n in range(60)], [], []
+    engine = open_engine(Album, cache_memory=0)
+    for each in albums:
+        engine.ask(each.view())
+    flush = Cache.flush
+
+    def counted(cache):
+        live.append(len(cache.live))
+        written.append(getattr(cache.live.get(NOBODY.number), "written", 0))
+        flush(cache)
+
+    monkeypatch.setattr(pacing, "LEAST_SLICE", 0)
+    monkeypatch.setattr(pacing, "MOST_PER_TURN", 5)
+    monkeypatch.setattr(pacing, "PER_TURN", 5)
+    monkeypatch.setattr(line, "_MOST_LOADED", 200_000)
+    monkeypatch.setattr(line, "_MOST_WRITTEN", 200_000)
+    monkeypatch.setattr(Cache, "flush", counted)
+    engine.tell_many(each.view() for each in albums)
+    assert [engine.ask(each.view()) for each in albums] == [3] * 60
+    assert max(live) < 20 and max(written) < 400_000

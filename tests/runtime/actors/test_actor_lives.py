@@ -1,5 +1,6 @@
 """What time, deploys and a full store do to an actor."""
 
+import os
 import time
 from dataclasses import dataclass
 
@@ -348,3 +349,26 @@ def test_a_method_whose_changes_do_not_fit_can_be_terminated(restart):
         until(lambda: outbox._endings)
         engine.actor(hoard).terminate()
         until(lambda: not list(engine.actors(Hoard)))
+
+
+@pytest.mark.no_audit
+def test_idle_actors_expire_while_a_full_store_rests(restart, clock):
+    class Session(Spool, idle_ttl=DAY): ...
+
+    class Log(Spool):
+        @method
+        def tick(self, ctx) -> None:
+            self.rows[len(self.rows)] = os.urandom(3_000)
+            if len(self.rows) < 400:
+                ctx.set_alarm("tick", self.tick(), 0)
+
+    engine, log = restart(Session, Log, max_size=4 * 2**20), Log.at("log")
+    with pytest.raises(StoreFull):
+        for number in range(1000):
+            engine.ask(Session.at(str(number)).add(0, 20_000))
+    for number in range(5):
+        engine.actor(Session.at(str(number))).delete()
+    engine.tell(log.tick())
+    until(lambda: (status := engine.status()).is_full and status.refuses_work)
+    clock.advance(2 * DAY)
+    until(lambda: engine.actor(log).info().rows == {"rows": 400})

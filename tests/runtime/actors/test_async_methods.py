@@ -10,6 +10,7 @@ from durable_actors import (
     Actor,
     ActorFailed,
     Blocked,
+    Deadlock,
     Refused,
     Retention,
     Retry,
@@ -401,3 +402,38 @@ def test_retention_takes_a_failed_method_once_its_caller_has_continued(restart, 
     assert engine.status().instances["failed"] == 1
     handle.send("go")
     until(lambda: clock.advance(5) or not engine.status().instances["failed"])
+
+
+def test_a_full_inbox_refuses_only_a_tell_that_is_awaited(restart):
+    @workflow
+    async def flood(ctx):
+        for _ in range(5):
+            ctx.tell(ann.deposit(1))
+        with pytest.raises(Refused, match="max_inbox"):
+            await ctx.tell(ann.deposit(100))
+
+    (engine := restart(flood, max_inbox=2)).tell(ann.hold())
+    engine.start(flood()).result(10)
+    held(engine := restart()).send("go")
+    until(lambda: not engine.actor(ann).info().inbox)
+    assert engine.ask(ann.deposit(0)) == 5
+
+
+def test_an_undo_is_not_the_one_to_give_way_in_a_deadlock(restart):
+    class Wallet(Account):
+        @method
+        async def share(self, ctx, other: str) -> None:
+            await Wallet.at(other).deposit(10)
+            ctx.undo(Wallet.at(other).deposit(-10))
+            await ctx.receive("go")
+            raise ValueError
+
+    one, two = Wallet.at("one"), Wallet.at("two")
+    (engine := restart(Wallet)).tell(one.share("two"))
+    first = held(engine, one)
+    engine.tell(two.share("one"))
+    until(lambda: engine.actor(one).info().inbox)
+    first.send("go")
+    assert failed(engine, two)[0].failure.matches(Deadlock)
+    failed(engine, one)
+    assert [engine.ask(each.deposit(0)) for each in (one, two)] == [0, 0]

@@ -242,7 +242,7 @@ class ActorClient(Client):
         """It ends nothing, unless the store is full. So a deadlock that was missed stays."""
         world, oracle = self.world, self.world.oracle
         for number, record in oracle.records.items():
-            if record.is_paused:
+            if record.is_paused or "step_limit" in record.reason:
                 self.ask(requests.Resume(oracle.handle(number)))
         for id, (record, _) in oracle.accounts.items():
             if "step_limit" in record.reason:

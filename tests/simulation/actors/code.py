@@ -18,14 +18,18 @@ from durable_actors import (
     method,
     workflow,
 )
+from durable_actors.model.values import ANY
 from tests.simulation.workflows import Planned, free, padding
 
 IDS = ("a", "b", "c", "d")
 #: The accounts of the class that has an `idle_ttl`.
 FLEETING = ("d",)
 IDLE_TTL = 6
-#: Each version keeps its balances higher by this, so one migration more or less shows.
-OFFSET = 1_000_000
+
+
+def cents_in(state, version):
+    """The balance in stored state. It is wrong if that has not had each migration once."""
+    return ANY.unpack(state["balance"]) + ANY.unpack(state["level"]) - version if state else 0
 
 
 class Release(NamedTuple):
@@ -69,7 +73,9 @@ def define(release, witness, idle_ttl=IDLE_TTL, pause=free):
     code = {}
 
     class Base(Actor):
-        balance: int = OFFSET * version
+        balance: int = 0
+        #: Each migration adds to it, so one more or less shows. A running method must not use it.
+        level: int = version
         journal: Table[int, tuple]
 
         @classmethod
@@ -77,7 +83,7 @@ def define(release, witness, idle_ttl=IDLE_TTL, pause=free):
             witness.on_migration()
             if bug == "migrate":
                 raise KeyError("total")
-            return {"balance": state["balance"] + OFFSET * (version - stored)}
+            return {"balance": state["balance"], "level": state["level"] + version - stored}
 
         def write(self, entry):
             self.balance += entry.cents
@@ -125,7 +131,7 @@ def define(release, witness, idle_ttl=IDLE_TTL, pause=free):
         @method(readonly=True)
         def total(self, ctx):
             self.journal[-1] = ()  # nobody may ever see this
-            return self.balance - OFFSET * version
+            return self.balance + self.level - version
 
         @method
         async def work(self, ctx, data, program):

@@ -9,7 +9,7 @@ from durable_actors.runtime.tables.actors.inboxes import FailedMessage
 from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.messages import MethodEnded, ReleaseLocks
 from durable_actors.workflow.actors import row_keys
-from tests.simulation.actors.code import OFFSET, entry_of
+from tests.simulation.actors.code import cents_in, entry_of
 from tests.simulation.actors.ledger import EXCLUSION, MONEY, Ledger
 from tests.simulation.actors.waits import Waits
 from tests.simulation.oracle import Oracle
@@ -149,7 +149,7 @@ class ActorOracle(Oracle):
         ledger = self.ledger
         for id in sorted({*self.accounts, *ledger.journals}):
             record, state = self.accounts.get(id, (None, None))
-            cents = ANY.unpack(state["balance"]) - OFFSET * record.version if state else 0
+            cents = cents_in(state, record and record.version)
             rows = (record.lengths or {}).get("journal", 0) if record else 0
             wanted = ledger.balances[id], len(ledger.journals[id])
             require((cents, rows) == wanted, MONEY, id, cents, rows, wanted)

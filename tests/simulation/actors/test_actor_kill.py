@@ -31,7 +31,7 @@ from durable_actors.runtime.tables.messages import ReleaseLocks
 from durable_actors.store import store as store_module
 from durable_actors.workflow.actors import row_keys
 from tests import audit
-from tests.simulation.actors.code import IDS, OFFSET, Entry, Release, address_of, define, entry_of
+from tests.simulation.actors.code import IDS, Entry, Release, address_of, cents_in, define, entry_of
 from tests.simulation.actors.ledger import Ledger
 from tests.simulation.actors.oracle import entry_in
 from tests.simulation.actors.programs import Programs
@@ -200,8 +200,7 @@ class Judge:
         ledger.end_commit(new)
         assert self._done <= ledger.entries.keys()
         for (_, id), (record, state) in accounts.items():
-            cents = ANY.unpack(state["balance"]) - OFFSET * record.version if state else 0
-            assert cents == ledger.balances[id]
+            assert cents_in(state, record.version) == ledger.balances[id]
         return kept
 
     def _check_holder(self, tables, holder):

@@ -29,7 +29,9 @@ def post(instance: Instance, command: ActorsCalled | WorkflowTold) -> None:
         outbox.post(StartTold(sender, command, seed, created.headers))
     else:
         locks = _locks_in_the_way(run_state, command) if run_state.locks else []
-        outbox.post(CallActors(sender, command, seed, created.headers, locks))
+        machine = instance.machine
+        is_unheeded = command.kind == "tell" and not (machine and machine.waits_for(command.call))
+        outbox.post(CallActors(sender, command, seed, created.headers, locks, is_unheeded))
 
 
 def _locks_in_the_way(run_state: RunState, command: ActorsCalled) -> list[int]:
