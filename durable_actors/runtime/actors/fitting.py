@@ -57,7 +57,7 @@ def fits(line: ActorLine, actor: LiveActor) -> bool:
         actor.block(str(error))
         return False
     if record.reason:  # whoever has ended its block, what waits must now go on
-        record.reason, actor.retry_at = "", math.inf
+        record.reason, actor.retry_at, record.active_at = "", math.inf, line.batch.now.uptime
         line.give_turn(actor)
     return True
 

@@ -106,6 +106,8 @@ class LiveActor(Hosted):
         known = self.services.registry.actors.get(self.address[0])
         if known is None or known.idle_ttl is None or self.state is None or self.record.is_in_use:
             return math.inf
+        if self.record.reason:  # it is refusing the messages that would keep it
+            return math.inf
         return max(self.record.active_at, self.services.idle_since[known.name]) + known.idle_ttl
 
     def flush(self) -> None:

@@ -108,8 +108,8 @@ def plan_redrive(
         raise Refused(f"instance {instance_id!r}, which had the method's history, has been purged")
     is_same = (tie.number, tie.revision) == (actor.number, actor.record.revision)
     known = line.services.registry.actors.get(actor.address[0])
-    is_same &= known is None or known.version == tie.version  # or it is about to be migrated
     has_changed = not is_same if tie.revision else actor.state is not None
+    has_changed |= known is not None and known.version != tie.version  # it is to be migrated
     return instance, redrive.plan_method(instance, has_changed)
 
 

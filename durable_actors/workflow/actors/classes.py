@@ -38,6 +38,8 @@ class ActorType:
         self.cls, self.name = cls, check_class_name(cls.__name__ if name is None else name)
         self.version = check_count(version, f"the version of {self}", 1)
         self.idle_ttl = optional_seconds(idle_ttl, f"the idle_ttl of {self}")
+        #: Its `idle_ttl` was given, and not inherited.
+        self.has_own_ttl = False
         self.declared: dict[str, Declared] = {}
         for base in reversed(cls.__mro__[1:]):
             if base is not Actor:
@@ -219,15 +221,19 @@ class Actor:
         super().__init_subclass__(**options)
         bases = [base._type for base in cls.__mro__[1:] if is_actor_class(base)]  # type: ignore[attr-defined]
         inherited = max((base.version for base in bases), default=1)
-        if idle_ttl is ...:
-            idle_ttl = bases[0].idle_ttl if bases else None
+        has_own_ttl = idle_ttl is not ...
+        if isinstance(idle_ttl, EllipsisType):
+            idle_ttl = next((base.idle_ttl for base in bases if base.has_own_ttl), None)
         known = cls._type = ActorType(
             cls, name, inherited if version is None else version, idle_ttl
         )
-        if known.version < inherited and "migrate" not in vars(cls):
+        known.has_own_ttl = has_own_ttl
+        is_ahead = known.version > inherited and "migrate" in vars(cls)
+        if version is not None and inherited > 1 and not is_ahead:
             raise TypeError(
-                f"{known} has version {known.version} and inherits the code of version "
-                f"{inherited}, so its state would not be migrated; raise its version too"
+                f"{known} has a version of its own, so its state may miss the migration of its "
+                f"base to version {inherited}; leave version= out, or give it a higher one and a "
+                "migrate that includes that step"
             )
         for key, declared in known.declared.items():
             setattr(cls, key, _Attribute(key, declared.default))

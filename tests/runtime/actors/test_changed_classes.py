@@ -1,13 +1,14 @@
 """A deploy never gives an actor a guess: its state stays as it was, or the actor is blocked."""
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import ClassVar
 
 import pytest
 from pydantic import BaseModel, create_model, field_validator
 
 from durable_actors import Actor, Blocked, Table, method
-from tests.runtime.actors.bank import held, state
+from tests.runtime.actors.bank import Bank, failed, held, state
 from tests.waiting import until
 
 it = Actor.named("Thing").at("it")
@@ -62,14 +63,15 @@ def test_an_object_that_migrate_leaves_alone_stays_as_it_was(open_engine):
     ("kind", "migrate"),
     [
         (Login, lambda old: {"logins": {"a": dict(old["logins"]["a"])}}),
+        (Login, lambda old: old["logins"]["a"].update(password="x") or {"logins": old["logins"]}),
         (create_model("Login", secret=(str, "")), lambda old: {"logins": old["logins"]}),
     ],
-    ids=["alters", "drops"],
+    ids=["alters", "resets", "drops"],
 )
 def test_plain_data_that_its_class_would_change_blocks(open_engine, kind, migrate):
     open_engine(thing(LOGINS, sign_up=sign_up)).ask(it.sign_up())
     engine = open_engine(thing({"logins": (dict[str, kind], {})}, 2, migrate, touch=touch))
-    with pytest.raises(Blocked, match="have migrate make that object"):
+    with pytest.raises(Blocked, match="ave migrate make that object"):
         engine.ask(it.touch())
 
 
@@ -100,14 +102,16 @@ def test_a_running_method_does_not_mix_two_versions_of_a_field(open_engine, doll
 def test_a_subclass_inherits_the_version_and_the_lifetime():
     class Base(Actor, version=2, idle_ttl=60): ...
 
-    class Plain(Base): ...
+    class Mixin(Actor): ...
+
+    class Plain(Mixin, Base): ...
 
     class Lasting(Base, idle_ttl=None): ...
 
     assert (Plain._type.version, Plain._type.idle_ttl, Lasting._type.idle_ttl) == (2, 60, None)
-    with pytest.raises(TypeError, match="raise its version too"):
+    with pytest.raises(TypeError, match="may miss the migration of its base"):
 
-        class Behind(Base, version=1): ...
+        class Behind(Base, version=2): ...
 
 
 def test_a_class_that_would_lose_changes_is_refused():
@@ -156,3 +160,65 @@ def test_a_new_lifetime_counts_from_its_deploy(open_engine, clock):
     assert [len(engine.status().actors) for _ in range(3)] == [1, 1, 1]
     clock.advance(60)
     until(lambda: not engine.status().actors)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_version_does_not_make_one_member_of_an_enum_into_another(open_engine, is_inside):
+    def version(number, names, migrate=None):
+        stage = Enum("Stage", names)
+        order = create_model("Order", stage=stage)
+
+        def pay(self, ctx):
+            self.it = order(stage=stage.PAID) if is_inside else stage.PAID
+
+        fields = {"it": ((order if is_inside else stage) | None, None)}
+        return thing(fields, number, migrate, pay=pay, touch=touch)
+
+    open_engine(version(1, "NEW PAID")).ask(it.pay())
+    with pytest.raises(Blocked, match="has another value now"):
+        open_engine(version(2, "NEW CANCELLED PAID")).ask(it.touch())
+
+    def shift(old):
+        return {"it": {"stage": old["it"]["stage"] + 1} if is_inside else old["it"] + 1}
+
+    (engine := open_engine(version(2, "NEW CANCELLED PAID", shift))).ask(it.touch())
+    assert "PAID" in repr(state(engine, it))
+
+
+def test_a_blocked_actor_does_not_expire(open_engine, clock):
+    def version(field):
+        def fill(self, ctx):
+            setattr(self, field, 2)
+
+        class Cart(
+            thing({field: (int, 0)}, fill=fill, touch=touch), name="Thing", idle_ttl=100
+        ): ...
+
+        return Cart
+
+    open_engine(version("items")).ask(it.fill())
+    engine = open_engine(version("lines"))
+    for _ in range(4):
+        with pytest.raises(Blocked):
+            engine.ask(it.touch())
+        clock.advance(60)
+    engine = open_engine(version("items"))
+    until(lambda: not engine.actor(it).info().reason)
+    clock.advance(60)
+    assert [state(engine, it) for _ in range(3)] == [{"items": 2}] * 3
+
+
+def test_a_first_message_that_is_redriven_meets_todays_version(open_engine, bank):
+    def version(number, fee):
+        async def charge(self, ctx):
+            await Bank.transfer(self.id, self.fee)
+
+        return thing({"fee": (int, fee)}, number, charge=charge, touch=touch)
+
+    bank.is_up = False
+    (engine := open_engine(version(1, 5), bank)).tell(it.charge())
+    failed(engine, it)
+    bank.is_up = True
+    (engine := open_engine(version(2, 500), bank)).actor(it).redrive()
+    engine.ask(it.touch())
+    assert list(bank.transfers.values()) == [500]
