@@ -1,5 +1,6 @@
 """`check`, on a store that has actors."""
 
+import gc
 import runpy
 import tracemalloc
 
@@ -191,19 +192,27 @@ def test_memory_does_not_grow_with_the_actors_that_do_not_fit(store):
     class After(Actor, name="Meter"):
         total: int = 0
 
-    def peak_with(count):
+    def held_with(count):
         with Engine(store, [Before]) as engine:
             engine.atomic(*(Before.at(str(n)).add() for n in range(count)))
-        findings, watchdog = Findings(), Watchdog(None, lambda: None)
+        findings, watchdog, held = Findings(), Watchdog(None, lambda: None), []
+
+        def advance(done):
+            """At the last actor. A peak would count garbage, and other tests' threads too."""
+            if findings.counts["Meter"]["checked"] == count:
+                gc.collect()
+                ours = tracemalloc.Filter(True, "*/durable_actors/*")
+                traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
+                held.append(sum(trace.size for trace in traces))
+
         with Reader(store) as reader:
             stored = reader.stored_actors()
             next(stored.of_class("Meter"))  # which sorts the journal's keys
             tracemalloc.start()
-            ActorCheck(stored, Registry([After]), findings, lambda done: None).run(watchdog)
-            peak = tracemalloc.get_traced_memory()[1]
+            ActorCheck(stored, Registry([After]), findings, advance).run(watchdog)
             tracemalloc.stop()
         assert (findings.counts["Meter"]["actor"], len(findings.named)) == (count, MOST_NAMED)
-        return peak
+        return held[0]
 
-    few = peak_with(500)
-    assert peak_with(3_000) - few < 2_500 * 20
+    few = held_with(500)
+    assert held_with(3_000) - few < 2_500 * 20
