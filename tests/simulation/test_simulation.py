@@ -51,7 +51,10 @@ from tests.simulation.world import World
 pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("seed", [*range(36), 202039, 204832, 205704, 301270, 300364, 300439])
+@pytest.mark.parametrize(
+    "seed",
+    [*range(36), 202039, 204832, 205704, 301270, 300364, 300439, 307119, 308689, 309340, 317599],
+)
 def test_the_guarantees_hold_under_faults(seed):
     World(seed).run()
 

@@ -70,8 +70,9 @@ def announce_block(services: Services, number: int, record: Record, is_news: boo
         services.batch.log(logging.ERROR, "instance %r is blocked: %s", record.id, reason)
     outcome = Outcome(Status.BLOCKED, record.workflow, reason=record.reason)
     services.batch.add(AnswerRequests(number, outcome))
+    if record.method is not None or services.pending.would_ask_again(number):
+        services.batch.asked_again.add(number)  # loaded anew, it would try its code again
     if record.method is not None:  # those who wait for its actor ask again
-        services.batch.asked_again.add(number)
         services.batch.add(AnswerRequests(record.method.number, outcome))
         services.batch.add(AnswerRequests(NOBODY.number, outcome))
 

@@ -83,9 +83,13 @@ class Intake:
         """Tasks leave only once every earlier report is safe."""
         return not self.is_backing_off and not self._in_hand
 
-    def succeed(self, others: Callable[[], int]) -> None:
-        """`others` gives the most that the turn had of any kind besides requests and reports."""
-        if self.width < _ALL and max(len(self.asked), len(self.reports), others()) >= self.width:
+    def succeed(self, others: Callable[[], int], is_proof: bool) -> None:
+        """`others` gives the most that the turn had of any kind besides requests and reports.
+
+        A turn that has only put its work off is no proof that so much fits.
+        """
+        may_grow = is_proof and self.width < _ALL
+        if may_grow and max(len(self.asked), len(self.reports), others()) >= self.width:
             # Slowly, since each failure makes all the actors of its turn replay.
             self.width += self.width // 8 + 1
         self.asked, self.reports = [], []

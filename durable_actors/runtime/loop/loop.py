@@ -175,6 +175,7 @@ class Loop:
         self._screen_until = -math.inf
         #: How many actors this turn has woken.
         self._woken = 0
+        self._has_written = False
         #: Whether this turn has met damage halfway through a step, and all instances that have.
         self._is_spoilt, self._reloaded = False, set[int]()
 
@@ -281,7 +282,7 @@ class Loop:
         services, now = self.services, self.services.batch.now
         numbers = services.alarms[ELAPSED].pop_due(now.elapsed, most)
         numbers += services.alarms[WALL].pop_due(now.wall, most)
-        numbers += services.pacing.pop_due(now.elapsed)
+        numbers += services.pacing.pop_due(now.elapsed, most)
         if services.blob_io is not None:
             numbers += services.blob_io.take_finished()
         if self._recover_from == 1 or self._clock.has_stepped:
@@ -341,7 +342,8 @@ class Loop:
         services.outbox.flush()
         if services.blob_io is not None:
             self._discard_unused(routed, services.blob_io)
-        if self._store.has_changes or self._clock.has_stepped or is_last:
+        self._has_written = self._store.has_changes
+        if self._has_written or self._clock.has_stepped or is_last:
             began = self._clock.elapsed() if services.settings.interceptors else None
             if not services.is_offline:
                 self._code_check.note_code()
@@ -400,8 +402,9 @@ class Loop:
         if services.blob_io is not None:
             services.blob_io.release_results(self._intake.reports, transport)
         # Only now, or an error above would leave its callers waiting.
-        self._intake.succeed(self._breadth)
-        if self._shortage.stopping or services.pacing.earliest() < math.inf:
+        has_postponed = services.pacing.earliest() < math.inf
+        self._intake.succeed(self._breadth, is_proof=self._has_written or not has_postponed)
+        if self._shortage.stopping or has_postponed:
             self._shortage.note_stopping()
         self.cache.tidy()
         services.overflow.tidy()

@@ -202,11 +202,11 @@ class Pacing:
             return -math.inf
         return self._line[0][0] if self._line else math.inf
 
-    def pop_due(self, now: float) -> list[int]:
-        numbers: list[int] = []
+    def pop_due(self, now: float, most: int) -> list[int]:
+        numbers, most = list[int](), min(most, self._per_turn)
         for _ in range(min(len(self._standing), SEATS - len(self.seats))):
             heapq.heappush(self._line, (-math.inf, self._standing.popitem(last=False)[0]))
-        while self._line and self._line[0][0] <= now and len(numbers) < self._per_turn:
+        while self._line and self._line[0][0] <= now and len(numbers) < most:
             numbers.append(heapq.heappop(self._line)[1])
             self._crowds[self._waiting.pop(numbers[-1])] -= 1
         return numbers

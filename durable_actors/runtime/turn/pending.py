@@ -42,6 +42,11 @@ class PendingRequests:
     def has(self, number: int, topic: object) -> bool:
         return (number, topic) in self._by_topic
 
+    def would_ask_again(self, number: int) -> bool:
+        """Whether `notify` would leave any of them unanswered."""
+        waits = self.by_number.get(number, {}).values()
+        return any(type(request) is not AwaitOutcome for request, _, _ in waits)
+
     def wake(self, number: int, topic: object) -> None:
         for ticket in list(self._by_topic.get((number, topic), ())):
             self._requests.append((*self._pop(number, ticket), None))

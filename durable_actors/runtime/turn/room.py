@@ -216,8 +216,13 @@ class StoreRoom:
             elif claim.what and not claim.is_overdue and self._has_waited_enough(claim):
                 claim.is_overdue = True
                 numbers.append(number)
-            elif claim.is_overdue and self._shows_as_running(number):
-                numbers.append(number)
+            elif claim.is_overdue:
+                # A failed commit may have taken its block, or the redrive that made the claim.
+                record = self._tables.record(number)
+                if key == STEP and not (record and record.status.is_open):
+                    self.withdraw(number, key)
+                elif record and record.status is Status.RUNNING:
+                    numbers.append(number)
         self._least_refused = math.inf
         if numbers:
             self._rationed_until = self._uptime + RATION_FOR
@@ -227,11 +232,6 @@ class StoreRoom:
         wait = min(max(quiet_for / 4, shortest), longest)
         self.due = self._uptime + wait if self.claims else math.inf
         return Review(reports, numbers, has_messages)
-
-    def _shows_as_running(self, number: int) -> bool:
-        """Its block may have gone with a failed commit."""
-        record = self._tables.record(number)
-        return record is not None and record.status is Status.RUNNING
 
     def _has_waited_enough(self, claim: _Claim) -> bool:
         """While large writes get in one after another, its own turn may yet come."""
