@@ -56,7 +56,8 @@ class Pacing:
         self._slow: dict[str, float] = {}
         self._replayed_for = 0.0
         self._catching_up_ends: float | None = None
-        self._overtime_ends: dict[object, float] = {}
+        #: By lane, when it ends and the steps so far. A virtual clock would never reach the end.
+        self._overtimes: dict[object, tuple[float, int]] = {}
         self._bytes_per_turn = min(_MOST_BYTES, (settings.max_size or 2**62) // _SHARE)
         self._bytes_left = self._bytes_per_turn
         #: The cache lets go of actors only between turns, so one turn must not load too many.
@@ -81,9 +82,9 @@ class Pacing:
         self._replayed_for, self._is_over, self._was_cut_short = 0.0, False, False
         self._catching_up_ends, self._bytes_left = None, self._bytes_per_turn
         self._loaded = self._sent = self._replays = 0
-        if self._waiting or self.crowded or self._overtime_ends:
+        if self._waiting or self.crowded or self._overtimes:
             self.crowded = {name for name, count in self._crowds.items() if name and count >= CROWD}
-            self._overtime_ends = {}
+            self._overtimes = {}
         if is_urgent:
             self._replayed_for = -math.inf
         if self.is_strict:
@@ -144,9 +145,9 @@ class Pacing:
 
     def has_overtime(self, lane: object) -> bool:
         """Once the slice has ended. The first to ask for a lane in a turn always has."""
-        if (ends := self._overtime_ends.get(lane)) is None:
-            self._overtime_ends[lane] = self._ticks() + LEAST_SLICE
-        return ends is None or self._ticks() < ends
+        ends, steps = self._overtimes.get(lane) or (self._ticks() + LEAST_SLICE, 0)
+        self._overtimes[lane] = ends, steps + 1
+        return not steps or (steps < MOST_STEPS and self._ticks() < ends)
 
     def may_catch_up(self, steps: int) -> bool:
         """Whether an instance that has taken so many such steps in this turn may take another."""
