@@ -11,7 +11,7 @@ from durable_actors.client.actors import ActorHandle
 from durable_actors.client.handles import Handle
 from durable_actors.client.instances import Instances
 from durable_actors.model.actors.info import ActorInfo
-from durable_actors.model.errors import NotFound
+from durable_actors.model.errors import NotFound, Unreachable
 from durable_actors.model.info import Info
 from durable_actors.workflow.actors.classes import Actor
 
@@ -51,7 +51,10 @@ def class_hint(source: Instances, name: str) -> str:
 
 
 def info_after(handle: Handle[Any]) -> Info | None:
-    """None if what was just done has ended it, and it has gone at once, as a method's does."""
-    with contextlib.suppress(NotFound):
+    """None if what was just done has ended it, and it has gone at once, as a method's does.
+
+    The engine may have gone with it, as that of `run` does. The command has still succeeded.
+    """
+    with contextlib.suppress(NotFound, Unreachable):
         return handle.info()
     return None

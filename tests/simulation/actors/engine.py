@@ -64,6 +64,7 @@ class ActorEngine(Engine):
 
     def _audit(self):
         super()._audit()
+        self._world.outside.is_stuck = False  # the audit's own replays have no watchdog
         for actor in self.loop.cache.touched(LiveActor):
             try:
                 audit.check_actor(actor)
