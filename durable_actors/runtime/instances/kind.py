@@ -81,7 +81,9 @@ def _residency(instance: Instance) -> Residency:
         has_work_done |= services.room.has_claim(number, STEP)
         is_awaited = services.pending.has(number, internal.NEXT_RUN)
         return "pinned" if has_work_done or is_awaited else "busy"
-    if number in services.batch.asked_again and state is not State.PURGED:
+    # Those who ask again of a method that has ended ask its actor, so nobody would unpin it.
+    has_gone = state is State.PURGED or (state is State.CLOSED and instance.record.method)
+    if number in services.batch.asked_again and not has_gone:
         return "pinned"
     if instance.unfinished is not None and services.pacing.is_waiting(number):
         return "pinned"
