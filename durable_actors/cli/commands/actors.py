@@ -266,10 +266,7 @@ def ask(
 def _answer(output: Output, call: Call[Any], result: object) -> None:
     # As the store holds it, so that a user's class looks as it does in `actor show`.
     result = ANY.unpack(call.definition.result.pack(result, call.definition.result_label))
-    if output.as_json:
-        output.document(output.subject | {"result": result})
-    else:
-        output.value(result)
+    output.result(result)
     output.flush()
 
 

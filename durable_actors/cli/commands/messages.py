@@ -54,7 +54,7 @@ def query(
     values = [json_value(word) for word in words]
     output.subject = {"id": instance_id, "query": name}
     with place.client() as client:
-        _answer(output, find(client, instance_id).query(name, *values))
+        output.result(find(client, instance_id).query(name, *values))
 
 
 @engine_command(cls=TakesArguments)
@@ -84,11 +84,4 @@ def update(
             raise StillOpen(
                 f"update {name!r} has no answer yet; to wait again, repeat it with --key {key}"
             ) from None
-    _answer(output, answer)
-
-
-def _answer(output: Output, value: object) -> None:
-    if output.as_json:
-        output.document(output.subject | {"result": value})
-    else:
-        output.value(value)
+    output.result(answer)

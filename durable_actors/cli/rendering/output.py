@@ -86,6 +86,13 @@ class Output:
         if self.as_json:
             self.document(self.subject | document)
 
+    def result(self, value: object) -> None:
+        """The answer to what the subject names."""
+        if self.as_json:
+            self.document(self.subject | {"result": value})
+        else:
+            self.value(value)
+
     def value(self, value: object) -> None:
         """A string as it is, None as nothing, and the rest as JSON."""
         if value is not None:
