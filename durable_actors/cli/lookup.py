@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from durable_actors.cli.exits import suggestion
 from durable_actors.client.actors import ActorHandle
@@ -12,8 +13,9 @@ from durable_actors.client.handles import Handle
 from durable_actors.client.instances import Instances
 from durable_actors.model.actors.info import ActorInfo
 from durable_actors.model.errors import NotFound, Unreachable
-from durable_actors.model.info import Info
 from durable_actors.workflow.actors.classes import Actor
+
+T = TypeVar("T")
 
 #: A suggestion is not worth reading a large store to its end.
 _CANDIDATES = 1_000
@@ -50,11 +52,11 @@ def class_hint(source: Instances, name: str) -> str:
     return f"; classes that have actors: {', '.join(known) or 'none'}{suggestion(name, known)}"
 
 
-def info_after(handle: Handle[Any]) -> Info | None:
+def info_after(info: Callable[[], T]) -> T | None:
     """None if what was just done has ended it, and it has gone at once, as a method's does.
 
     The engine may have gone with it, as that of `run` does. The command has still succeeded.
     """
     with contextlib.suppress(NotFound, Unreachable):
-        return handle.info()
+        return info()
     return None

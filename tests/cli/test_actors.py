@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from durable_actors import Actor, Client
+from durable_actors.client.actors import ActorHandle
 from tests.command import read_until
 from tests.waiting import until, waiting_on
 
@@ -320,3 +321,15 @@ def test_a_worker_takes_an_app_with_actors_and_a_bundle_implies_it(cli, actor):
         command = [sys.executable, "-c", program, "actor", *words]
         done = subprocess.run(command, cwd=cli.folder, capture_output=True, text=True, check=True)
     assert "paid=1" in done.stdout
+
+
+def test_a_resume_has_succeeded_though_its_engine_goes_right_after(cli, client, monkeypatch):
+    client.ask(Account.at("ann").deposit(1))
+    resume = ActorHandle.resume
+
+    def resume_and_stop(handle):
+        resume(handle)
+        stop(client)
+
+    monkeypatch.setattr(ActorHandle, "resume", resume_and_stop)
+    assert "is not blocked" in cli("actor", "resume", *ANN).stdout

@@ -384,10 +384,9 @@ def resume(output: Output, place: Place, name: str, actor_id: str) -> None:
     with _changing(output, place, name, actor_id) as (source, handle, label):
         was_blocked = handle.info().status is ActorStatus.BLOCKED
         handle.resume()
-        if not isinstance(source, Offline):
-            with contextlib.suppress(NotFound):  # its next message may have deleted it
-                if reason := handle.info().reason:
-                    raise Blocked(f"{label} is {'still ' * was_blocked}blocked: {reason}")
+        after = None if isinstance(source, Offline) else lookup.info_after(handle.info)
+        if after is not None and after.reason:
+            raise Blocked(f"{label} is {'still ' * was_blocked}blocked: {after.reason}")
     if was_blocked:
         announce(output, source, f"Resumed {label}.")
     else:

@@ -39,7 +39,7 @@ def resume(output: Output, place: Place, instance_id: str) -> None:
             news = f"Instance {instance_id!r} is neither paused nor blocked."
             return output.report(news, deferred=False)
         handle.resume()
-        info = None if isinstance(source, Offline) else info_after(handle)
+        info = None if isinstance(source, Offline) else info_after(handle.info)
         if info is not None and info.status is Status.BLOCKED:
             raise Blocked(f"instance {instance_id!r} is still blocked: {info.reason}")
     announce(output, source, f"Resumed {instance_id!r}.")

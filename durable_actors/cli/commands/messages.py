@@ -32,7 +32,7 @@ def send(
         handle = find(source, instance_id)
         before = handle.info()
         handle.send(signal, value, key)
-        after = info_after(handle)
+        after = info_after(handle.info)
     announce(output, source, f"Sent {signal!r} to {instance_id!r}.", id=instance_id, signal=signal)
     if after is None:
         return

@@ -196,7 +196,7 @@ def _stop_one(
             ended = f"Instance {instance_id!r} has already ended ({status})."
             return output.report(ended, count=0, deferred=False)
         stop(handle)
-        after = info_after(handle)
+        after = info_after(handle.info)
     announce(output, source, news.format(repr(instance_id)), count=1)
     if after is not None and (status := after.status) in (Status.PAUSED, Status.BLOCKED):
         say(
