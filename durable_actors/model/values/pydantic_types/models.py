@@ -86,6 +86,14 @@ class ModelShape(Deriving):
     def _private(self) -> dict[str, Field]:
         return self._find_private()
 
+    @cached_property
+    def _sets_in_fields(self) -> bool:
+        return hooks.set_in_fields(self._cls)
+
+    @cached_property
+    def _asks_what_was_set(self) -> bool:
+        return hooks.ask_what_was_set(self._cls)
+
     def outline(self) -> tuple[object, Sequence[Shape]]:
         own, parts = super().outline()
         infos = sorted(self._cls.model_fields.items())
@@ -162,7 +170,7 @@ class ModelShape(Deriving):
             any(each.info.mode != "after" for each in decorators.model_validators.values())
             or decorators.root_validators
             or self._cls.__pydantic_custom_init__
-            or hooks.set_in_fields(self._cls)
+            or self._sets_in_fields
             or any(hooks.validates_default(self._cls, name) for name in plan.gained)
         ):
             yield partial(self._finish, plan)
@@ -200,7 +208,7 @@ class ModelShape(Deriving):
                 and alike(default(), given[name])
             ):
                 del given[name]
-            elif hooks.ask_what_was_set(self._cls):
+            elif self._asks_what_was_set:
                 raise LookupError(f"the hooks would take {name!r} for a field that was set")
         if as_input:
             model = self._unhooked(plan, stored)
