@@ -23,7 +23,6 @@ from msgspec.structs import astuple
 from durable_actors.model.actor_requests import TellActors
 from durable_actors.model.errors import CodecFailed, DurableError, StoreDamaged, StoreFull
 from durable_actors.model.limits import Urgency
-from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import encoding
 from durable_actors.model.ports import Clock, Transport
 from durable_actors.model.requests import Addressed, Rejection, Start
@@ -40,11 +39,11 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.expiry import Expire, Expiry
 from durable_actors.runtime.loop.intake import Intake
+from durable_actors.runtime.loop.rollbacks import NO_ROOM, Rollbacks
 from durable_actors.runtime.loop.shortage import Shortage
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.schedules.kind import SCHEDULES, ahead_of_clock
@@ -73,9 +72,6 @@ LONGEST_WAIT = 60.0
 #: And this often while timers wait for it to be corrected.
 _WAIT_IN_DOUBT = 1.0
 RECOVER_PER_TURN = 1_000
-#: For how long values are screened after the codec has refused one.
-SCREEN_FOR = 600.0
-_NO_ROOM = "{} Work rests until there is room."
 
 
 class _Unwinding:
@@ -172,12 +168,11 @@ class Loop:
         self._background = Background(chores, lambda: self._clock.read().uptime)
         #: This turn has yet to give the background work its chance.
         self._may_do_chores = False
-        self._screen_until = -math.inf
         #: How many actors this turn has woken.
         self._woken = 0
         self._has_written = False
-        #: Whether this turn has met damage halfway through a step, and all instances that have.
-        self._is_spoilt, self._reloaded = False, set[int]()
+        others_back = self._expiry.roll_back, self._background.roll_back, self._recover_anew
+        self._rollbacks = Rollbacks(self.cache, self._router, self._intake, others_back)
 
     @property
     def is_backing_off(self) -> bool:
@@ -219,7 +214,7 @@ class Loop:
         intake.take(reports, arrived, now.uptime, self._shortage.has_cascade)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
-        services.tables.pipeline.is_screening = now.uptime < self._screen_until
+        services.tables.pipeline.is_screening = now.uptime < self._rollbacks.screen_until
         services.pacing.begin_turn(now.elapsed, is_urgent=intake.urgency < Urgency.PROGRESS)
         services.loading.begin_turn()
         services.room.begin(now.uptime, intake.urgency)
@@ -299,13 +294,8 @@ class Loop:
         try:
             self._run_actors()
         except StoreDamaged:
-            # An instance in memory finds its history damaged only when it reads that again. Loaded
-            # anew, it is blocked alone. If that has not helped, the damage is not only its own.
-            culprit = self.cache.ready[0] if self.cache.ready else None
-            if not isinstance(culprit, Instance) or culprit.number in self._reloaded:
+            if not self._rollbacks.blame_instance():
                 raise
-            self._reloaded.add(culprit.number)
-            self._is_spoilt = True
             return
         if self._may_do_chores:
             self._may_do_chores = False
@@ -332,11 +322,8 @@ class Loop:
         services = self.services
         self._deduplication.write()
         routed, self._routed = self._routed, []
-        if self._is_spoilt:
-            self._is_spoilt = False
-            self._store.rollback()
-            self._roll_back()
-            self._intake.take_back()
+        if self._rollbacks.is_spoilt:
+            self._rollbacks.on_spoilt()
             return False
         self.cache.flush()
         services.outbox.flush()
@@ -351,18 +338,16 @@ class Loop:
                 services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
                 self._store.commit(services.room.urgency)
             except StoreFull as error:
-                self._roll_back()
+                self._rollbacks.roll_back()
                 if self._shortage.narrow(self._breadth()) and not is_last:
                     self._intake.take_back()
                 else:
                     if not self._intake.is_backing_off:  # once for each try of the usual work
                         self._idle_expiry.ask()
-                    self._refuse(error, _NO_ROOM.format(error))
+                    self._rollbacks.refuse(error, NO_ROOM.format(error))
                 return False
             except CodecFailed as error:
-                self._store.rollback()
-                self._roll_back()
-                self._on_codec_failure(error)
+                self._rollbacks.on_codec_failure(error)
                 return False
             services.tables.end_commit()
             self._clock.has_stepped = False
@@ -412,7 +397,7 @@ class Loop:
             try:
                 self._store.fold_slice()
             except StoreFull as error:
-                self._intake.back_off(_NO_ROOM.format(error), services.batch.now.uptime)
+                self._intake.back_off(NO_ROOM.format(error), services.batch.now.uptime)
         if services.blob_io is not None:
             services.blob_io.empty_trash()
 
@@ -438,44 +423,11 @@ class Loop:
             case effects.Observe():
                 effect.tell()
 
-    def _roll_back(self) -> None:
-        """Put the live state back to what the store holds."""
-        services, uptime = self.services, self.services.batch.now.uptime
-        self.cache.roll_back()
-        for effect in services.batch.take()[0]:
-            # These requests waited for a transfer or a replay, which the eviction has ended.
-            if isinstance(effect, effects.WakeRequests) and effect.topic == NEXT_RUN:
-                self._carry_out(effect)
-        services.tables.roll_back()
-        services.outbox.roll_back()
-        if services.blob_io is not None:  # what was taken out of the trash is back in it
-            services.blob_io.references.may_have_trash = True
-        self._expiry.roll_back()
-        services.sweep.plan_soon(uptime)
-        for alarms in services.alarms.values():
-            alarms.forget()
-        self._background.roll_back()
+    def _recover_anew(self) -> None:
         self._recover_from = 1
 
     def _breadth(self) -> int:
         return max(self._woken, self.services.outbox.count)
-
-    def _refuse(self, error: StoreFull | CodecFailed, why: str) -> None:
-        blob_io = self.services.blob_io
-        for request, reply, request_id in self._intake.fail(why, self.services.batch.now.uptime):
-            self._router.answer_without_commit(request, reply, error)
-            if blob_io is not None and request_id is None and request.traits.offloads:
-                blob_io.release(encoding.references(request))
-
-    def _on_codec_failure(self, error: CodecFailed) -> None:
-        """If screening has not helped, the codec cannot even encode why an instance is blocked."""
-        services = self.services
-        self._screen_until = services.batch.now.uptime + SCREEN_FOR
-        if services.tables.pipeline.is_screening:
-            why = loggable(services.settings.codec, str(error))
-            self._refuse(error, f"work rests until the codec can encode again: {why}")
-        else:
-            self._intake.take_back()
 
     def unload(self) -> None:
         """Let go of every workflow, as the engine stops. The collector would do that noisily."""
