@@ -1,3 +1,4 @@
+import gc
 import sys
 import threading
 import time
@@ -74,6 +75,33 @@ def test_a_stuck_step_is_blocked_until_resumed_and_others_go_on(open_engine, sna
     assert "activity_scheduled" not in kinds(handle)
     handle.resume()
     assert handle.result() == 7
+
+
+@pytest.mark.parametrize("how", ["spin", "block"])
+def test_a_thread_that_comes_back_unwinds_the_other_branches(open_engine, snag, how):
+    unwound_on = []
+
+    @workflow
+    async def stuck(ctx: Context) -> None:
+        async def waiting():
+            try:
+                await ctx.receive("never")
+            finally:
+                unwound_on.append(threading.current_thread())
+
+        ctx.spawn(waiting())
+        await mark()
+        getattr(snag, how)()
+
+    gc.disable()
+    try:
+        with pytest.raises(Blocked, match="step_limit"):
+            open_engine(stuck, mark, step_limit=LIMIT).start(stuck()).result()
+        snag.free()
+        until(lambda: not snag.threads[0].is_alive())
+    finally:
+        gc.enable()
+    assert unwound_on == snag.threads
 
 
 def test_changed_code_is_tried_without_a_resume(open_engine):

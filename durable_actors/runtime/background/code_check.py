@@ -101,6 +101,7 @@ class CodeCheck:
         trial, self._trial = self._trial, None
         if trial is not None and trial.machine is not None:
             trial.machine.disown_thread()
+            self._services.watchdog.leave(trial.machine.dispose)
             self._conclude(
                 trial, too_slow(self._services.settings.step_limit or 0, line), is_slow=True
             )

@@ -250,8 +250,8 @@ class Instance(Hosted):
 
     def give_up(self, line: str) -> None:
         if self.machine is not None:
-            # The stuck thread is still inside it, so it cannot even be unwound.
             self.machine.disown_thread()
+            self.services.watchdog.leave(self.machine.dispose)
             self.machine = None
         self.services.pacing.on_stuck(self.record.workflow)
         reason = too_slow(self.services.settings.step_limit or 0, line)

@@ -3,8 +3,8 @@
 Workflow code runs on the loop's thread, so a step that never ends would stop every instance.
 A thread cannot be stopped from outside, so the watchdog gives it up instead: it *claims* the
 step, and has a new thread take over the loop. Exactly one of the watchdog and the stepping thread
-gets the claim. If the old thread ever comes back, it finds the claim gone and exits without
-touching anything.
+gets the claim. If the old thread ever comes back, it finds the claim gone, unwinds the
+code that it was running, and exits without touching the loop.
 
 For that to be safe, the loop keeps no state in local variables while workflow code runs.
 """
@@ -67,6 +67,8 @@ class Watchdog:
         #: The running step, by its serial number. Whoever pops it from here has the claim.
         self._steps: dict[int, tuple[Subject, float]] = {}
         self._claiming = threading.Lock()
+        #: By thread that was given up, what it is to do if it comes back.
+        self._left: dict[int, Callable[[], None]] = {}
         self._is_parked = False
         self._woken = threading.Event()
         self._closed = False
@@ -98,7 +100,13 @@ class Watchdog:
                 with self._claiming:  # stay until the watchdog is done with this thread's id
                     # A `Halt` still on its way could strike after the thread's last handler.
                     _raise_in(threading.get_ident(), None)
-                    raise Superseded
+                if (unwind := self._left.pop(threading.get_ident(), None)) is not None:
+                    unwind()
+                raise Superseded
+
+    def leave(self, unwind: Callable[[], None]) -> None:
+        """For `give_up`: have the stuck thread call this if it comes back. No other thread may."""
+        self._left[self.watched] = unwind
 
     def _watch(self) -> None:
         seen, warned, ran_for = 0, 0, 0.0

@@ -44,6 +44,9 @@ class _Watchdog:
                 self._witness.is_stuck = False
                 raise _Stuck(subject)
 
+    def leave(self, unwind):
+        unwind()
+
 
 class ActorEngine(Engine):
     store_type = _Store
