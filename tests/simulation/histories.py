@@ -129,7 +129,7 @@ class Histories:
             case _ if isinstance(event, events.Opening):
                 run.open[event.call] = event, entry
                 if isinstance(event, events.SignalSent):
-                    self.signals.on_sent(event)
+                    self.signals.on_sent(number, event)
                 if isinstance(event, events.ActivityScheduled) and (
                     event.options.on_parent_close != "abandon"
                 ):

@@ -54,6 +54,8 @@ class Signals:
         self._set_aside = set()
         #: The name under which workflows have sent each.
         self._names = {}
+        #: The instances that have sent each. A firing that is purged and backfilled sends anew.
+        self._senders = {}
         #: The number of the instance that has each id.
         self._numbers = {}
         #: Keys that an instance lacks if a purge came just before it, each with its number.
@@ -109,8 +111,9 @@ class Signals:
                 if may_be_gone or (token, old) in self._doubtful:
                     self._doubtful.add((token, number))
 
-    def on_sent(self, event):
-        self._names[ANY.unpack(event.value)] = event.name
+    def on_sent(self, number, event):
+        self._names[token := ANY.unpack(event.value)] = event.name
+        self._senders.setdefault(token, set()).add(number)
 
     def on_event(self, number, run, event):
         box = run.mailbox
@@ -160,7 +163,8 @@ class Signals:
     def _check_new(self, number, box, new):
         oracle, token = self._oracle, new.token
         is_fresh = all(token != signal.token for signal in box.arrived.values())
-        if holders := self.holders.get(token):
+        holders = self.holders.get(token, ())
+        if len(holders) >= max(len(self._senders.get(token, ())), 1):
             # A key goes with its instance. After that, a repeated start is a new one.
             last = holders[-1]
             is_forgotten = last != number and oracle.histories.runs[last][-1].has_ended

@@ -24,6 +24,7 @@ from durable_actors.runtime.loop import loop
 from durable_actors.runtime.loop.deduplication import Deduplication
 from durable_actors.runtime.loop.expiry import Expiry
 from durable_actors.runtime.loop.loop import Loop
+from durable_actors.runtime.loop.rollbacks import Rollbacks
 from durable_actors.runtime.payloads.blob_io import BlobIO
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.payloads.references import BlobReferences
@@ -53,7 +54,20 @@ pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
 
 @pytest.mark.parametrize(
     "seed",
-    [*range(36), 202039, 204832, 205704, 301270, 300364, 300439, 307119, 308689, 309340, 317599],
+    [
+        *range(36),
+        202039,
+        204832,
+        205704,
+        301270,
+        300364,
+        300439,
+        307119,
+        308689,
+        309340,
+        317599,
+        500357,
+    ],
 )
 def test_the_guarantees_hold_under_faults(seed):
     World(seed).run()
@@ -109,14 +123,14 @@ def no_fencing(monkeypatch):
 
 
 def no_rollback_of_live_state(monkeypatch):
-    roll_back = Loop._roll_back
+    roll_back = Rollbacks.roll_back
 
-    def forgetful(loop):
+    def forgetful(rollbacks):
         with monkeypatch.context() as meanwhile:
             meanwhile.setattr(Cache, "evict", lambda cache, numbers: None)
-            roll_back(loop)
+            roll_back(rollbacks)
 
-    monkeypatch.setattr(Loop, "_roll_back", forgetful)
+    monkeypatch.setattr(Rollbacks, "roll_back", forgetful)
 
 
 def lost_receipts(monkeypatch):
