@@ -8,8 +8,11 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from durable_actors import Actor, Client
+from durable_actors.cli.main import commands
+from durable_actors.cli.rendering.output import Output
 from durable_actors.client.actors import ActorHandle
 from tests.command import read_until
 from tests.waiting import until, waiting_on
@@ -323,7 +326,7 @@ def test_a_worker_takes_an_app_with_actors_and_a_bundle_implies_it(cli, actor):
     assert "paid=1" in done.stdout
 
 
-def test_a_resume_has_succeeded_though_its_engine_goes_right_after(cli, client, monkeypatch):
+def test_a_resume_has_succeeded_though_its_engine_goes_right_after(store, client, monkeypatch):
     client.ask(Account.at("ann").deposit(1))
     resume = ActorHandle.resume
 
@@ -332,4 +335,6 @@ def test_a_resume_has_succeeded_though_its_engine_goes_right_after(cli, client, 
         stop(client)
 
     monkeypatch.setattr(ActorHandle, "resume", resume_and_stop)
-    assert "is not blocked" in cli("actor", "resume", *ANN).stdout
+    words = ["actor", "resume", *ANN, "--store", str(store)]
+    result = CliRunner().invoke(commands, words, obj=Output(as_json=False))
+    assert (result.exception, result.output) == (None, "The actor Account 'ann' is not blocked.\n")
