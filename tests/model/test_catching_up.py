@@ -221,11 +221,13 @@ class OldTree:
     kids: "list[OldTree]"
 
 
-def test_objects_inside_one_another_catch_up_from_the_inside():
+def test_objects_inside_one_another_catch_up_from_the_inside(monkeypatch):
     tree = OldTree([])
     for _ in range(24):
         tree = OldTree([tree])
-    back = replayed(OldTree, tree, Tree)
+    data = shape_of(OldTree).pack(tree)
+    monkeypatch.delitem(globals(), "OldTree")
+    back = shape_of(Tree).unpack(data, walk=Walk(is_replay=True, is_typed=True))
     assert back.size == 25
     assert back.by_size[24] is back.kids[0]
 

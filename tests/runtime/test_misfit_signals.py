@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass, make_dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cache, partial
 from itertools import repeat
+from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID
 
 import pytest
-from pydantic import AfterValidator, Field, PositiveInt, create_model
+from pydantic import AfterValidator, BaseModel, Field, HttpUrl, PositiveInt, create_model
 
 from durable_actors import Blocked, Engine, Signal, workflow
 from durable_actors.workflow.expectations import expected
@@ -340,3 +342,56 @@ def test_the_digest_is_the_same_in_another_process():
     code = f"from {__name__} import *; print(expected(with_a_set, 'pay').hex())"
     printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
     assert printed.strip() == expected(with_a_set, "pay").hex()
+
+
+def with_private(name, kind, value):
+    return type(BaseModel)("Pay", (BaseModel,), {"__annotations__": {name: kind}, name: value})
+
+
+def deriving(name):
+    exec(f"def hook(self): self.{name} = 7", hooks := {})
+    return make_dataclass("Pay", [], namespace={"__post_init__": hooks["hook"]})
+
+
+Before, After = (create_model("Part", **{name: (int, 1)}) for name in "ab")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "given"),
+    [
+        (with_private("_a", int, 1), with_private("_b", int, 1), {}),
+        (with_private("_a", Before, Before()), with_private("_a", After, After()), {}),
+        (deriving("a"), deriving("b"), {}),
+        (model(url=(HttpUrl, ...)), model(url=(str, ...)), {"url": "http://a.example"}),
+    ],
+    ids=["private", "private class", "derived", "url"],
+)
+def test_a_change_to_more_than_the_fields_blocks_too(tmp_path, old, new, given):
+    with Engine(tmp_path, [flow := declared(old)]) as engine:
+        engine.start(flow(), "it").send(Signal("pay", old), value := old(**given))
+    with Engine(tmp_path, [declared(new)]) as engine:
+        engine.get("it").send("go")
+        with pytest.raises(Blocked, match="no longer fits"):
+            engine.get("it").result(10)
+    with Engine(tmp_path, [flow]) as engine:
+        assert engine.get("it").result(10) == repr(value)
+
+
+def test_one_whose_hook_must_run_and_has_a_lapsed_check_blocks_and_names_the_attribute(tmp_path):
+    @dataclass
+    class Upload:
+        path: Path
+
+        def __post_init__(self):
+            if not self.path.exists():
+                raise ValueError
+            self.lock = threading.Lock()
+
+    (path := tmp_path / "file").touch()
+    with Engine(tmp_path / "state", [flow := declared(Upload)]) as engine:
+        handle = engine.start(flow())
+        handle.send(Signal("pay", Upload), Upload(path))
+        path.unlink()
+        handle.send("go")
+        with pytest.raises(Blocked, match="since 'lock' cannot be stored"):
+            handle.result(10)

@@ -15,7 +15,14 @@ from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
 from durable_actors.model.values.pydantic_types.checks import stands_for
 from durable_actors.model.values.pydantic_types.validation import check_whole, keys_of
-from durable_actors.model.values.shape import Shape, Walk, is_outdated, is_rejected, is_unreadable
+from durable_actors.model.values.shape import (
+    Shape,
+    Walk,
+    findings,
+    is_outdated,
+    is_rejected,
+    is_unreadable,
+)
 
 __all__ = [
     "ANY",
@@ -26,6 +33,7 @@ __all__ = [
     "check_whole",
     "difference",
     "divergence",
+    "findings",
     "is_outdated",
     "is_rejected",
     "is_unreadable",

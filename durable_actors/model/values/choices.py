@@ -35,6 +35,8 @@ def _names(member: Enum) -> str:
 class EnumShape(Shape):
     """A member of an enum, or a combination of flags, stored as its value."""
 
+    is_marked = True
+
     def __init__(self, cls: type[Enum]) -> None:
         self.name, self._cls = cls.__name__, cls
         self._trees: dict[str, list[Any]] = {}
@@ -59,13 +61,17 @@ class EnumShape(Shape):
         names, after, rivals, *_ = f"{wire.detail(tree)}[[".split("[")
         if self.name in rivals.split() and wire.class_name(tree) != self.name:
             raise self.wrong_tree(tree)
+        if (name := wire.class_name(tree)) not in ("", self.name) and not may_have_been(
+            self._cls, name
+        ):
+            self.take_for_ours(name, walk)
         try:
             member = self._find(tree, depth, walk.is_typed)
             if names and names != _names(member) and not self._was_renamed(member, names, after):
                 problem = f"a member of {self.name} is gone, or has another value now"
                 raise Misfit(problem, "Put it back")
         except Misfit as misfit:
-            name, spelled = wire.class_name(tree), f"{names}|{after}".split("|")
+            spelled = f"{names}|{after}".split("|")
             is_akin = any(self._named(each) is not None for each in spelled)
             misfit.is_outdated = name == self.name or (is_akin and may_have_been(self._cls, name))
             raise

@@ -162,12 +162,15 @@ class DataclassShape(_Declared, Deriving):
         if self._is_constructible and not self._declared.keys() & left.keys():
             yield dict
 
-    def _may_drop(self, name: str, was: object, now: object, leads_back: bool) -> bool:
+    def _may_drop(
+        self, name: str, was: object, now: object, leads_back: bool, has_run: bool
+    ) -> bool:
         """A handle that was attached later, such as a connection, may be left behind. Data not."""
         has_no_equals = getattr_static(type(was), "__eq__") is object.__eq__ and not parts_of(was)
         is_handle = leads_back or has_no_equals or type(was) is weakref.ref
         is_args = name == "args" and issubclass(self._cls, BaseException)
-        return is_args or not self._is_constructible or (is_handle and (now is None or now == []))
+        is_attached = (now is None or now == []) and (has_run or name not in self._derived)
+        return is_args or not self._is_constructible or (is_handle and is_attached)
 
     def _run_hook(self, plan: Layout, state: State) -> Any:
         fields = {name: state[name] for name in self._declared if name in state}

@@ -30,6 +30,7 @@ from durable_actors.model.values.equality import (
     divergence,
     divergences,
     equal,
+    helpers_data,
     is_record,
 )
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
@@ -97,8 +98,10 @@ class Deriving(RecordShape):
         """Further cells, any of which may let the hook give back the attributes in `left`."""
         raise NotImplementedError
 
-    def _may_drop(self, name: str, was: object, now: object, leads_back: bool) -> bool:
-        """Whether an attribute may be left behind, if no hook gives it back."""
+    def _may_drop(
+        self, name: str, was: object, now: object, leads_back: bool, has_run: bool
+    ) -> bool:
+        """Whether an attribute may be left behind, if no hook gives it back or could run."""
         return False
 
     @cached_property
@@ -140,7 +143,8 @@ class Deriving(RecordShape):
             if name in self._fields or name == wire.EXTRA:
                 raise misfit
             was, now = getattr(value, name), getattr(trial and trial.back, name, None)
-            may_drop = self._may_drop(name, was, now, mark is not None and mark.leads_back)
+            leads_back = mark is not None and mark.leads_back
+            may_drop = self._may_drop(name, was, now, leads_back, trial is not None)
             graph.debts.append(Debt(home, name, was, None if may_drop else misfit))
             walk.is_quick = False  # compiled code further out would not try its hook
         if trial and (trial.paid or self._needs_hook or any(_has(trial.back, n) for n in left)):
@@ -175,9 +179,11 @@ class Deriving(RecordShape):
         for aid in self._aids(value, left):
             with contextlib.suppress(Exception):
                 tree = _partial_tree(plan.header, cells | aid(), True)
-                back = self.load(wire.decode(wire.encode(tree)), 0, Walk())
+                remake = partial(self._read_back, wire.encode(tree))
+                back = remake()
                 if not (left or debts) or equal(back, value):
                     missing = [n for n in left if not _is_back(back, n, _attribute(value, n))]
+                    missing += (n for n in left if _forgets(value, back, remake, n))
                     follow = partial(Graph(back).follow, ())
                     paid = [
                         debt
@@ -192,6 +198,9 @@ class Deriving(RecordShape):
                     best = best or trial
         return best
 
+    def _read_back(self, data: bytes) -> Any:
+        return self.load(wire.decode(data), 0, Walk())
+
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
@@ -199,7 +208,7 @@ class Deriving(RecordShape):
         if is_behind and not walk.skips_hooks and (made := self._catch_up(plan, state, walk)):
             [value], walk.has_validated = made, True
         elif plan.header.is_partial and not walk.skips_hooks:
-            value = self._run_hook(plan, state)
+            value = self._rerun_hook(plan, state)
             self._restore(value, plan, tree, depth, walk)
         else:
             value = self._build(plan, state)
@@ -208,6 +217,18 @@ class Deriving(RecordShape):
             put = partial(self._put_linked, value, name, cell, above or None)
             put(Graph(value)) if above == 0 else Graph.of(walk).waiting.append(put)
         return value
+
+    def _rerun_hook(self, plan: Layout, state: State) -> Any:
+        """The object was valid when it was stored, so a hook that raises now is at fault."""
+        try:
+            return self._run_hook(plan, state)
+        except Misfit as misfit:
+            if plan.header.name != self.name:  # a sender's own class has other checks
+                raise
+            if names := [name for name in plan.header.unset if name not in self._fields]:
+                misfit.problem += f", and its hook has to run, since {names[0]!r} cannot be stored"
+                misfit.advice = "Make that a cached_property, or make the hook accept the object"
+            raise misfit.as_unreadable() from None
 
     def _is_left_to_hook(self, name: str) -> bool:
         is_bare = name in self._private and self._private[name].required
@@ -395,6 +416,18 @@ def _has(value: object, name: str) -> bool:
 
 def _is_back(back: object, name: str, was: object) -> bool:
     return alike(_attribute(back, name), was)
+
+
+def _forgets(value: object, back: object, remake: Callable[[], object], name: str) -> bool:
+    """Whether a helper object holds data that a new one lacks, as a counter does.
+
+    What differs in each new one, such as the time of its making, is not data.
+    """
+    held, new = (helpers_data(_attribute(each, name)) for each in (value, back))
+    if not (lost := [path for path in held if not equal(held[path], new.get(path, Derived))]):
+        return False
+    again = helpers_data(_attribute(remake(), name))
+    return any(equal(new.get(path, Derived), again.get(path, Derived)) for path in lost)
 
 
 def _partial_tree(header: wire.Header, cells: State, is_partial: bool) -> list[Any]:

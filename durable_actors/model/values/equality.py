@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections import Counter, deque
 from collections.abc import Container, Hashable, Iterable, Iterator
 from datetime import datetime, time
@@ -24,6 +25,7 @@ from durable_actors.model.values.shape import Shape, Walk
 
 CONTAINERS = (list, tuple, set, frozenset, dict, deque)
 _SCALARS = BUILT_IN.difference(CONTAINERS)
+_MOST_HELD = 10_000
 
 
 def equal(a: object, b: object) -> bool:
@@ -138,6 +140,34 @@ def attributes_of(record: Any) -> dict[str, Any]:
     held: Any = object.__getstate__(record)  # a dict, or with slots a pair of them
     parts = held if type(held) is tuple else [held]
     return {name: each for part in parts for name, each in (part or {}).items()}
+
+
+def helpers_data(attribute: object) -> dict[tuple[object, ...], object]:
+    """By path, the built-in values inside objects of the application's own classes with no `==`."""
+    found: dict[tuple[object, ...], object] = {}
+    pending: list[tuple[tuple[object, ...], Any, bool]] = [((), attribute, False)]
+    seen = set[int]()
+    while pending and len(seen) < _MOST_HELD:
+        path, part, is_held = pending.pop()
+        if type(part) in _SCALARS or isinstance(part, Enum):
+            found |= {path: part} if is_held else {}
+        elif id(part) not in seen:
+            seen.add(id(part))
+            if isinstance(part, CONTAINERS) or is_record(part):
+                found |= {path: len(part)} if is_held and isinstance(part, CONTAINERS) else {}
+                parts = () if isinstance(part, set | frozenset) else parts_of(part)
+                pending += (((*path, key), each, is_held) for key, each in parts)
+            elif _is_helper(type(part)):
+                pending += (((*path, n), each, True) for n, each in attributes_of(part).items())
+    return found
+
+
+def _is_helper(kind: type) -> bool:
+    """A library's object is taken for a handle, whose counts and caches nobody wants back."""
+    package = kind.__module__.partition(".")[0]
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_library = package in sys.stdlib_module_names or "-packages" in file
+    return kind.__eq__ is object.__eq__ and not is_library  # type: ignore[comparison-overlap]
 
 
 def covers(actual: Any, stored: Any) -> bool:

@@ -77,6 +77,8 @@ class Layout:
         self.lacks: list[str] = []
         #: The words of `hooks.indirect` that are new, for which the hooks have to be tried too.
         self.hints: list[str] = []
+        #: The header names a class that the module still has beside this one.
+        self.is_other = False
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
         self._uses = 0
@@ -93,7 +95,7 @@ _ANY_RECORD = compiled.Recipe("s, g = state_of(v)", "g != given", "v = build({})
 
 
 class RecordShape(Shape):
-    is_root = False
+    is_marked, is_root = True, False
     #: For objects that have only fields, and what it uses besides `cls` and `given`.
     _recipe: compiled.Recipe | None = None
     _ingredients: Mapping[str, Any] = {}
@@ -195,6 +197,8 @@ class RecordShape(Shape):
                     except Misfit:
                         pass
                     walk.is_quick = False
+                if plan.is_other:
+                    self.take_for_ours(wire.class_name(tree), walk)
                 value = self._assemble(plan, tree, depth, walk)
                 if plan.gained:
                     walk.grown = walk.grown or {}
@@ -228,9 +232,10 @@ class RecordShape(Shape):
         return is_other and self.can_hold(header.fields)
 
     def outline(self) -> tuple[object, Sequence[Shape]]:
-        fields = sorted(self._fields.items())
+        fields = sorted((self._fields | self._private).items())
         names = [(name, field.required, field.default is None) for name, field in fields]
-        return (self.name, names), [field.checked or field.shape for _, field in fields]
+        own = self.name, names, self._derived, self._indirect
+        return own, [field.checked or field.shape for _, field in fields]
 
     def marks(self) -> set[str]:
         return {self.name}
@@ -307,6 +312,8 @@ class RecordShape(Shape):
                     else shape.load(cell, depth, walk)
                 )
         except Misfit as misfit:
+            if misfit.is_outdated and plan.header.name == self.name and name in plan.header.hidden:
+                raise misfit.as_unreadable().within(f".{name}") from None  # no digest has its class
             raise misfit.within(f".{name}") from None
         if plan.changes:
             return {n: make() if make else state[n] for n, make in plan.changes.items()}
@@ -363,7 +370,9 @@ class RecordShape(Shape):
         if gained and self._has_hook_for(gained):
             plan.lacks = gained
         plan.hints = [word for word in self._indirect if word not in header.indirect]
-        is_general = plan.changes or plan.lacks or plan.hints or header.is_partial
+        name = header.name.partition("[")[0]
+        plan.is_other = name != self._bare_name and not may_have_been(self._cls, name)
+        is_general = plan.changes or plan.lacks or plan.hints or header.is_partial or plan.is_other
         return plan if is_general else self._compile(plan, plan.given)
 
     def _is_left_to_hook(self, name: str) -> bool:

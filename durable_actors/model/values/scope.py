@@ -86,7 +86,8 @@ def _type_parameters(owner: object) -> dict[str, Any]:
 
 def may_have_been(cls: type, name: str) -> bool:
     """Whether `cls` may be the class that had this name, since its module has no other by it."""
-    return getattr(sys.modules.get(cls.__module__), name, cls) is cls
+    other = _module_names(cls.__module__).get(name, cls)
+    return other is cls or not isinstance(other, type)
 
 
 def scope_of(owner: Any) -> Scope:

@@ -93,6 +93,11 @@ class Misfit(Exception):
         misfit.path, misfit.is_outdated = (step, *self.path), self.is_outdated
         return misfit
 
+    def as_unreadable(self) -> Misfit:
+        misfit = Unreadable(self.problem, self.advice)
+        misfit.path, misfit.is_outdated = self.path, self.is_outdated
+        return misfit
+
 
 class WrongType(Misfit):
     """The value is not even the right kind of thing, so a union looks elsewhere."""
@@ -103,7 +108,7 @@ class WrongType(Misfit):
 
 
 class Unreadable(Misfit):
-    """The reader's annotation cannot be resolved, which is no fault of the value's."""
+    """The reader's code is at fault and not the value, as if an annotation cannot be resolved."""
 
 
 class Invalid(Misfit):
@@ -181,6 +186,8 @@ class Shape:
     #: Types whose values all fit and are one extension each, which compiled code makes by itself.
     leaves: frozenset[type] = frozenset()
 
+    #: It writes its name into its trees.
+    is_marked = False
     #: It reads any object as plain data.
     takes_objects = False
     #: A validator may make its value out of input of any other type.
@@ -223,6 +230,11 @@ class Shape:
     def marks(self) -> set[str]:
         """The names of the outermost classes in its values, by which a union tells them apart."""
         return {name for part in self.outline()[1] for name in part.marks()}
+
+    def all_names(self) -> set[str]:
+        """Those of its classes and other types, at any depth."""
+        _digest(self, known := dict[Shape, str]())
+        return {shape.name.partition("[")[0] for shape in known if shape.is_marked}
 
     @cached_property
     def has_classes(self) -> bool:
@@ -326,6 +338,17 @@ class Shape:
             raise Misfit(problem, "Put its annotation back")
         walk.stripped = wire.class_name(tree) or self.name
         return self.load(wire.unmarked(tree), depth, walk)
+
+    def take_for_ours(self, name: str, walk: Walk) -> None:
+        """For an object of another class that is still there, and so was not renamed to ours.
+
+        A sender may have a class of its own. What was stored under an earlier annotation would be
+        a guess.
+        """
+        if walk.is_replay or walk.is_own:
+            problem = f"found {name}, which is another class than {self.name}"
+            raise Misfit(problem, f"Put its type back, or if it was renamed, delete {name}")
+        walk.has_validated = True
 
     def wrong_tree(self, tree: Any) -> Misfit:
         found = wire.LEAF_NAMES[tree.code] if type(tree) is Ext else type_name(wire.kind_of(tree))

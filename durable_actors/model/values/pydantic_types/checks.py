@@ -69,7 +69,9 @@ class Checked(Shape):
         try:
             return self._adapter.validate_python([value])[0] if self._adapter else value
         except sys.modules["pydantic_core"].ValidationError as error:
-            raise reported(error, self.name, None, None) from None
+            misfit = reported(error, self.name, None, [value])
+            misfit.path = misfit.path[1:]
+            raise misfit from None
         except Exception as error:
             raise Misfit(f"checking it raised {type(error).__name__}") from None
 

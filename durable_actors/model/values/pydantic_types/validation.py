@@ -37,6 +37,8 @@ def keys_of(name: str, info: Any) -> list[Any]:
 class Parsed(Shape):
     """A type such as a URL. With a class, only objects of that are looked at."""
 
+    is_marked = True
+
     def __init__(self, name: str, annotation: Any, cls: type = object) -> None:
         self.name, self._annotation, self._cls = name, annotation, cls
 
@@ -150,11 +152,13 @@ def reported(error: Any, name: str, schema: object, plain: Any) -> Misfit:
     first = error.errors()[0]
     misfit = misfit_for(error)(f"pydantic reports {first['type']!r} for {name}")
     declared = {name or alias for name, alias in re.findall(_FIELD_NAME, repr(schema))}
-    for step in first["loc"]:
+    for index, step in enumerate(steps := first["loc"], 1):
         if isinstance(plain, list) and type(step) is int:
             misfit.path += (f"[{step}]",)
             plain = plain[step] if step < len(plain) else None
-        elif isinstance(plain, dict) and (step in declared or step in plain):
+        elif isinstance(plain, dict) and (
+            step in plain or (step in declared and index == len(steps))
+        ):
             misfit.path += (f".{step}" if step in declared else "[<key>]",)
             plain = plain.get(step)
     return misfit
