@@ -234,7 +234,9 @@ def _blobs(
         return
     source, known = ownership.BlobSource(store, references, codec), blob_deed.read(store)
     is_holder = is_strict and known is not None and known.is_held_by(store)
-    get_other = source.get_saved if is_strict and known and known.carries_blobs else source.get
+    get_other = source.get
+    if known is not None and known.carries_blobs:
+        get_other = source.get_saved if is_strict else source.get_saved_or_kept
     for number, reference in references.held():
         get = source.get_kept if is_holder and not references.is_borrowed(reference) else get_other
         try:

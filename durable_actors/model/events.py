@@ -109,6 +109,8 @@ class SignalReceived(_Event, tag=6):
     headers: Headers = None
     #: A digest of the type that the workflow expected when it arrived, if that was known.
     expected: EngineBytes = b""
+    #: See `ids.of_key`.
+    key: int = 0
 
 
 class CancelRequested(_Event, tag=7):
@@ -144,9 +146,10 @@ class SignalRead(_Event, tag=11):
     value: Payload = b""
     headers: Headers = None
     expected: EngineBytes = b""
+    key: int = 0
 
     def as_received(self) -> SignalReceived:
-        return SignalReceived(self.name, self.value, self.headers, self.expected)
+        return SignalReceived(self.name, self.value, self.headers, self.expected, self.key)
 
 
 # Commands. `line` is the source line that issued one, as "file.py:12".
@@ -263,6 +266,13 @@ class Closed(_Event, tag=29):
     has_undos_left: bool = False
     #: Those of an async method that has returned, with its result.
     changes: Changes | None = None
+    #: A child has ended with undos left, or with such a child of its own.
+    has_owing_child: bool = False
+
+    @property
+    def owes_undos(self) -> bool:
+        """Another attempt would then build on what this one has left half undone."""
+        return self.has_undos_left or self.has_owing_child
 
 
 class WaitStarted(_Event, tag=30):

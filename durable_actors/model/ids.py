@@ -63,3 +63,9 @@ def idempotency_key(run_id: str, count: int, digest: bytes = b"") -> str:
 def call_digest(name: str, arguments: bytes) -> bytes:
     """`arguments` are in their canonical form."""
     return blake2b(name.encode() + b"\0" + arguments).digest()[:16]
+
+
+def of_key(key: str | None) -> int:
+    """Stands for the key of a signal or an update. It is 0 for none."""
+    data = None if key is None else key.encode("utf-8", "surrogatepass")
+    return 0 if data is None else int.from_bytes(blake2b(data, digest_size=8).digest())

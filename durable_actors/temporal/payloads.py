@@ -20,6 +20,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
+from durable_actors.model import ids
 from durable_actors.model.events import SignalReceived
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Wait
@@ -261,11 +262,11 @@ def unwrap_many(raw: RawValue) -> list[bytes]:
 def new_signals(name: str, args: Sequence[RawValue], keys: set[str]) -> list[SignalReceived | None]:
     """The signals that were sent with `args`, or None for each if their key is in `keys`."""
     values = unwrap_many(args[0]) if args else [ANY.pack(None)]
-    if len(args) > 1:
-        if (key := key_text(args[1])) in keys:
+    if (key := key_text(args[1]) if len(args) > 1 else None) is not None:
+        if key in keys:
             return [None] * len(values)
         keys.add(key)
-    return [SignalReceived(name, value) for value in values]
+    return [SignalReceived(name, value, key=ids.of_key(key)) for value in values]
 
 
 def detail(plain: object, kind: type[T]) -> T:

@@ -12,17 +12,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from dataclasses import FrozenInstanceError
-from decimal import DivisionByZero
+from decimal import ConversionSyntax, DivisionByZero, InvalidOperation
 from opcode import opmap
 
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.failures.classes import OURS, name_of
 from durable_actors.model.failures.failure import MAX_CHAIN, ActivityFailed, Failure, leaves
 from durable_actors.model.limits import printable
+from durable_actors.model.values import findings
 from durable_actors.workflow import lines
 
-#: Only these classes themselves: a user's subclass of one is meant to be raised. Two are what
-#: the standard library raises for the same mistakes, in a `Decimal` and in a frozen dataclass.
+#: Only these classes themselves: a user's subclass of one is meant to be raised. Some are what
+#: Python raises for the same mistakes in a `Decimal`, a frozen dataclass or a module's text.
 BUGS = frozenset(
     {
         AssertionError,
@@ -30,6 +31,7 @@ BUGS = frozenset(
         DivisionByZero,
         FrozenInstanceError,
         ImportError,
+        IndentationError,
         IndexError,
         KeyError,
         MemoryError,
@@ -37,6 +39,8 @@ BUGS = frozenset(
         NameError,
         NotImplementedError,
         RecursionError,
+        SyntaxError,
+        TabError,
         TypeError,
         UnboundLocalError,
         ZeroDivisionError,
@@ -44,6 +48,7 @@ BUGS = frozenset(
 )
 
 _BUG_NAMES = frozenset(each.__name__ for each in BUGS)
+_BAD_ASSIGNMENTS = ("frozen_instance", "frozen_field", "no_such_attribute")
 
 _RECORDED = "_durable_recorded"
 _CALLS, _DEALT_WITH, _WAITED = "_durable_calls", "_durable_dealt_with", "_durable_waited"
@@ -81,7 +86,17 @@ def _is_mistake(error: BaseException) -> bool:
     if type(error) in (BadValue, Refused):
         # Neither the user's own, nor the engine's answer to a call that was made.
         return lines.package_that_raised(error) == lines.PACKAGE and _CALLS not in vars(error)
-    return type(error) in BUGS or _RECORDED in vars(error)
+    return type(error) in BUGS or _RECORDED in vars(error) or _stands_for_bug(error)
+
+
+def _stands_for_bug(error: BaseException) -> bool:
+    """A library may have one class for bad data and for a mistake, such as a misspelt field."""
+    if type(error) is InvalidOperation:
+        return any(type(each) is list and ConversionSyntax not in each for each in error.args)
+    if found := findings(error):
+        return all(each["type"] in _BAD_ASSIGNMENTS for each in found)
+    is_pydantics = type(error) is ValueError and lines.package_that_raised(error) == "pydantic"
+    return is_pydantics and "object has no field" in str(error)
 
 
 def note_recorded(

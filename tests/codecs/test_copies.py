@@ -182,6 +182,15 @@ def test_the_live_blobs_do_not_hide_what_a_backup_has_lost(store, codec, tmp_pat
     finish(store, codec)
 
 
+def test_a_restore_says_that_it_is_the_backup_which_lacks_a_blob(store, blobs, codec, tmp_path):
+    begin(store, codec)
+    maintenance.backup(store, backup := tmp_path / "backup")
+    for path in files(blobs) + files(backup / "saved-blobs"):
+        path.unlink()
+    with pytest.raises(StoreDamaged, match=r"missing from .*saved-blobs"):
+        maintenance.restore(backup, store)
+
+
 def test_any_codecs_blobs_are_backed_up_through_it(store, tmp_path):
     codec = Shelf()
     begin(store, codec)

@@ -1,12 +1,15 @@
 """Undos that fail, errors in groups, secrets in errors, and stops that are no failures."""
 
+import contextlib
 import os
+import re
 import signal
 import time
 
 import pytest
 
 from durable_actors import (
+    ChildFailed,
     NonRetryable,
     Retry,
     RetryLater,
@@ -71,6 +74,39 @@ def test_an_undo_that_still_fails_is_named_and_tagged_and_stops_a_retry(host, en
     assert "the bank says no" in info.reason
     assert ("out of stock" in info.reason) == (ending == "failed")
     until(lambda: [i.id for i in host.engine.instances(tags={UNDO_TAG: "failed"})] == [handle.id])
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_parent_is_not_retried_while_a_child_owes_an_undo(host, depth):
+    charges = []
+
+    @activity
+    def charge():
+        charges.append(1)
+
+    @activity
+    def refund():
+        raise NonRetryable("the bank says no")
+
+    @workflow
+    async def pay(ctx, depth):
+        if depth > 1:
+            await pay(depth - 1)
+        ctx.undo(refund())
+        await charge()
+        raise ValueError("out of stock")
+
+    @workflow(retry=Retry(attempts=3, first_delay=0.01))
+    async def order(ctx):
+        with contextlib.suppress(ChildFailed):
+            await pay(depth)
+        raise ValueError("not paid")
+
+    handle = host.start(order(), pay, charge, refund)
+    with pytest.raises(WorkflowFailed, match="not paid"):
+        handle.result(PATIENCE)
+    assert (charges, handle.info().run) == ([1], 1)
+    assert re.search("workflow 'pay' .* ended with undos left", handle.info().reason)
 
 
 def test_an_undo_that_cleanup_timeout_cuts_short_is_named(host):

@@ -194,6 +194,35 @@ def test_a_uuid_stays_with_its_request_however_that_and_others_come(tmp_path, ho
     assert len({*made[0].values(), *made[2].values()}) == 4
 
 
+@pytest.mark.parametrize("how", ["update", "send", "send_many", "backlog"])
+def test_equal_requests_with_other_keys_get_other_uuids(tmp_path, how):
+    store, copy, made = tmp_path / "state", tmp_path / "copy", []
+
+    @workflow
+    async def wallet(ctx) -> str:
+        drawn = []
+        ctx.on_update("top", lambda cents: drawn.append(ctx.uuid()))
+        await ctx.receive("go")
+        ctx.on_signal("top", lambda cents: drawn.append(ctx.uuid()))
+        await ctx.wait_until(lambda: drawn)
+        return str(drawn[0])
+
+    with Engine(store, [wallet]) as engine:
+        handle = engine.start(wallet(), "it")
+        if how == "backlog":
+            handle.send_many("unread", range(40))
+    maintenance.backup(store, copy)
+    for key in ("monday", "monday", "tuesday"):
+        with Engine(store, [wallet]) as engine:
+            handle = engine.get("it")
+            request = handle.send if how == "backlog" else getattr(handle, how)
+            request("top", [1000] if how == "send_many" else 1000, key=key)
+            handle.send("go")
+            made.append(handle.result(10))
+        maintenance.restore(copy, store)
+    assert made[0] == made[1] != made[2]
+
+
 @pytest.mark.parametrize("limit", [None, 2])
 def test_a_uuid_stays_with_its_branch_whatever_the_results_and_their_order(tmp_path, limit):
     store, copy, drawn = tmp_path / "state", tmp_path / "copy", []

@@ -99,6 +99,9 @@ def test_a_failure_says_which_handlers_it_cut_short(tmp_path):
         for who in ("alice", "bob", None):
             handle.send("pay", who)
         assert handle.info().notes == ["the failure cut short the handling of 2 of signal 'pay'"]
+        new = engine.start(till(), handle.id, if_exists="replace", signal=("pay", "carol"))
+        [note] = new.info().notes
+    assert "this one replaced, the failure cut short the handling of 2 of signal 'pay'" in note
 
 
 def test_a_bug_that_has_waited_in_a_finally_block_is_fixed_as_its_reason_says(tmp_path):

@@ -1,5 +1,8 @@
 """A bug blocks; a failure fails."""
 
+from decimal import Decimal
+
+import pydantic
 import pytest
 
 from durable_actors import (
@@ -335,3 +338,40 @@ def test_cancellation_is_seen_through_a_group(start, in_branch, also, status):
     handle = start(flow())
     handle.cancel()
     reaches(handle, status)
+
+
+class Order(pydantic.BaseModel):
+    paid: bool = False
+
+
+class Checked(Order, validate_assignment=True):
+    pass
+
+
+class Fixed(Order, frozen=True):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("act", "status"),
+    [
+        (lambda: setattr(Order(), "piad", True), "blocked"),
+        (lambda: setattr(Checked(), "piad", True), "blocked"),
+        (lambda: setattr(Fixed(), "paid", True), "blocked"),
+        (lambda: Decimal(0) / 0, "blocked"),
+        (lambda: Decimal(5) % 0, "blocked"),
+        (lambda: compile("if", "late.py", "exec"), "blocked"),
+        (lambda: setattr(Checked(), "paid", "perhaps"), "failed"),
+        (lambda: Order(paid="perhaps"), "failed"),
+        (lambda: Decimal("five"), "failed"),
+    ],
+)
+def test_a_mistake_blocks_whatever_class_a_library_gives_it_and_bad_data_fails(start, act, status):
+    @workflow
+    def flow(ctx):
+        act()
+
+    handle = start(flow())
+    with pytest.raises((Blocked, WorkflowFailed)):
+        handle.result()
+    assert handle.info().status == status

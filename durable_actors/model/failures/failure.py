@@ -69,6 +69,8 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     #: The home of each of `bases`. A failure of format 1 has none, and matches by name alone.
     homes: tuple[str, ...] = ()
     members: tuple[Member, ...] = ()
+    #: It has ended a child that has undos left, its own or those of a child of its own.
+    owes_undos: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:

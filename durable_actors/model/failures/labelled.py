@@ -10,6 +10,7 @@ A sentence has colons too. So after a bare colon, a value must also look like a 
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from durable_actors.model.failures.likeness import SHORTEST, Claim, claim_of, looks_secret
@@ -20,6 +21,7 @@ _QUOTE = r"""\\{0,7}+['"]"""
 _LABEL = re.compile(
     rf"""(?ix) (?<![\w.-]) (?:
         (?P<name> (?:api[ ](?=key))? [\w.-]++ ) (?P<quote> {_QUOTE} )?+ \]?+
+        (?: [ ] (?:provided|supplied|given|received) (?=:) )?+
         (?: [ \t]*+ (?P<joint> =>|=(?!=)|:(?!//) ) | (?P<comma> , ) )
       | (?P<option> -[\w.-]++ ) (?=[ \t])
     ) [ \t]*+"""
@@ -51,6 +53,8 @@ _NEXT_ITEM = re.compile(rf",(?:\s|\\++n)*+b?({_QUOTE})")
 _BARE_ITEM = re.compile(r"(?i)\[((?:basic|bearer) [^\s\[\],]++)\]")
 _COUNT = re.compile(r"\d++(?!\w)")
 _REST_OF_LINE = re.compile(r"[^\r\n]*+")
+#: Of `"`, `'`, `:`, `=`, `?`, `[`, `]`, `{` and `}`.
+_ESCAPE = re.compile(r"(?i)%(?:2[27]|3[adf]|[57][bd])")
 _PUNCTUATION = ".,;:)]}\\"
 
 Span = tuple[int, int]
@@ -62,6 +66,18 @@ def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
     if is_secret(text):
         yield from _in_elements(text)
         yield from _after_labels(text)
+        if "%" in text:
+            yield from _percent_encoded(text)
+
+
+def _percent_encoded(text: str) -> Iterator[tuple[Span, Claim]]:
+    """In a form or a query, the brackets and quotes around a name may be encoded."""
+    # By its position in the decoded text, each character that took three.
+    shrunk = [found.start() - 2 * count for count, found in enumerate(_ESCAPE.finditer(text))]
+    decoded = _ESCAPE.sub(lambda found: chr(int(found[0][1:], 16)), text)
+    for span, claim in _after_labels(decoded) if shrunk else ():
+        start, end = (at + 2 * bisect_left(shrunk, at) for at in span)
+        yield (start, end), claim
 
 
 def _in_elements(text: str) -> Iterator[tuple[Span, Claim]]:

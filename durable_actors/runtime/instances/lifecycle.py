@@ -279,6 +279,7 @@ def _overrule(closed: Closed, run_state: RunState) -> Closed:
 def _imposed(own: Closed, closed: Closed) -> Closed:
     closed.notes, closed.is_imposed = own.notes, True
     closed.reason, closed.has_undos_left = own.reason, own.has_undos_left
+    closed.has_owing_child = own.has_owing_child
     return closed
 
 
@@ -300,8 +301,7 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
         closed.failure is None
         or retry is None
         or run_state.cancel_requested
-        # Another attempt would build on what the last has left half undone.
-        or closed.has_undos_left
+        or closed.owes_undos
         or run_state.is_reopened
         or not retry.allows(created.attempt, closed.failure)
     ):
@@ -397,10 +397,10 @@ def _news_for_parent(instance: Instance, parent: CallRef, closed: Closed) -> Set
     if closed.ending == "completed":
         return CallCompleted(parent.call, closed.value)
     if closed.failure is not None:
-        return CallFailed(parent.call, closed.failure, instance.record.attempts)
-    if closed.ending == "terminated":
+        failure, attempts = closed.failure, instance.record.attempts
+    elif closed.ending == "terminated":
         why = f": {closed.reason}" if closed.reason else ""
-        return CallFailed(
-            parent.call, Failure.of(WorkflowTerminated(f"{instance} was terminated{why}"))
-        )
-    return CallFailed(parent.call, Failure.of(WorkflowCancelled(f"{instance} was cancelled")))
+        failure, attempts = Failure.of(WorkflowTerminated(f"{instance} was terminated{why}")), 1
+    else:
+        failure, attempts = Failure.of(WorkflowCancelled(f"{instance} was cancelled")), 1
+    return CallFailed(parent.call, replace(failure, owes_undos=closed.owes_undos), attempts)

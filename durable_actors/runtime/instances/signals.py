@@ -11,6 +11,7 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 
+from durable_actors.model import ids
 from durable_actors.model.errors import DurableError, InstanceClosed, Refused, StoreFull
 from durable_actors.model.events import (
     CallCompleted,
@@ -69,9 +70,9 @@ def _accept_once(instance: Instance, signals: list[SignalReceived], key: str | N
             raise
         tables.admit(size)
     if len(signals) == 1:
-        instance.offer(arrival(instance, signals[0]))
+        instance.offer(arrival(instance, signals[0], key))
     else:
-        _hold_all(instance, signals)
+        _hold_all(instance, signals, key)
     if key is not None:
         tables.put_key(instance.number, key, instance.batch.now)
 
@@ -152,30 +153,32 @@ def _check(instance: Instance, signals: list[SignalReceived]) -> None:
         )
 
 
-def stamped(instance: Instance, signal: SignalReceived) -> SignalReceived:
-    """A new signal, with what today's code expects of it."""
+def stamped(instance: Instance, signal: SignalReceived, key: str | None) -> SignalReceived:
+    """A new signal, with what today's code expects of it, and its key."""
     assert instance.run_state is not None
     created = instance.run_state.created
     known = instance.services.registry.workflow(created.workflow, created.version)
     digest = b"" if known is None else expected(known, signal.name)
-    return SignalReceived(signal.name, signal.value, signal.headers, digest)
+    return SignalReceived(signal.name, signal.value, signal.headers, digest, ids.of_key(key))
 
 
-def arrival(instance: Instance, signal: SignalReceived) -> SignalReceived | SignalQueued:
+def arrival(
+    instance: Instance, signal: SignalReceived, key: str | None = None
+) -> SignalReceived | SignalQueued:
     """The input that the history is to have for a new signal."""
     run_state = instance.run_state
     assert run_state is not None
-    signal = stamped(instance, signal)
+    signal = stamped(instance, signal, key)
     if not (run_state.unread or run_state.set_aside) or not _is_crowded(run_state):
         return signal
     instance.need_backlog().add([(run_state.signals + 1, signal)])
     return SignalQueued(signal.name)
 
 
-def _hold_all(instance: Instance, signals: list[SignalReceived]) -> None:
+def _hold_all(instance: Instance, signals: list[SignalReceived], key: str | None) -> None:
     run_state, queued = instance.run_state, Numbered()
     assert run_state is not None
-    for signal in map(partial(stamped, instance), signals):
+    for signal in map(partial(stamped, instance, key=key), signals):
         if queued or _is_crowded(run_state):
             queued.append((run_state.signals + 1, signal))
         instance.hold(SignalQueued(signal.name) if queued else signal)

@@ -123,8 +123,9 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
         services.tables.admit(size)
     refs: list[Ref] = []
     for new, instance, call in zip(request.instances, found, checked, strict=True):
-        bequest = _NOTHING
+        bequest, loose_ends = _NOTHING, list[str]()
         if instance is not None and _is_replaced(instance, request):
+            loose_ends = _loose_ends(instance)
             if last_run is None:
                 _report_dropped(instance)
             else:
@@ -132,7 +133,10 @@ def on_start(cache: Cache, request: Start, reply: Reply) -> None:
             purging.on_purge(instance)
             instance = None
         if instance is None:
-            cache.spill(instance := _start(cache, request, new, call, bequest))
+            instance = _start(cache, request, new, call, bequest)
+            for text in loose_ends:
+                metadata.note(instance, text, "has replaced one that failed with work undone")
+            cache.spill(instance)
         refs.append(instance.ref)
     services.batch.answer(request, reply, refs)
 
@@ -183,7 +187,7 @@ def _start(
         administration.on_pause(instance, Pause(instance.ref))
         instance.amend(is_unreleased=True)
     if request.signal is not None:
-        instance.write(signals.stamped(instance, request.signal))
+        instance.write(signals.stamped(instance, request.signal, request.signal_key))
         if request.signal_key is not None:
             services.tables.put_key(instance.number, request.signal_key, services.batch.now)
     return instance
@@ -218,6 +222,16 @@ def _bequeath(old: Instance, last_run: RunState, untaken: dict[int, SignalReceiv
     # Or the purge would delete them.
     old.amend(legacy=None, backlog=None if last_signal else old.record.backlog)
     return _Bequest(legacy, backlog, last_signal, keys_since)
+
+
+def _loose_ends(old: Instance) -> list[str]:
+    """What a failure has left undone, such as a handler that it cut short, must stay on record."""
+    closing = None
+    if old.record.status is Status.FAILED and old.record.notes:
+        with suppress(StoreDamaged):  # that must not stand in the way of its replacement
+            closing = old.tables.closing(old.number, old.record.run)
+    notes = closing[0].notes if closing else ()
+    return [f"in the failed instance that this one replaced, {each}" for each in notes]
 
 
 def _report_dropped(old: Instance) -> None:

@@ -159,16 +159,17 @@ class BlobSource:
         return _holding(nearby, self._references)
 
     def get(self, reference: str) -> bytes:
-        current = self._references.current(reference)
-        for name in (reference, current):
-            if name in self.saved:
-                try:
-                    return self.saved.get(name)
-                except (ValueError, OSError) as damage:
-                    with contextlib.suppress(Exception):
-                        return self.get_kept(reference)
-                    raise damage
-        return self.get_kept(reference)
+        is_saved = any(n in self.saved for n in (reference, self._references.current(reference)))
+        return (self.get_saved_or_kept if is_saved else self.get_kept)(reference)
+
+    def get_saved_or_kept(self, reference: str) -> bytes:
+        """If neither place has it, the error is about the saved one."""
+        try:
+            return self.get_saved(reference)
+        except (LookupError, ValueError, OSError) as damage:
+            with contextlib.suppress(Exception):
+                return self.get_kept(reference)
+            raise damage
 
     def get_saved(self, reference: str) -> bytes:
         """For a backup, which must not need the blobs of the store that it was made of."""

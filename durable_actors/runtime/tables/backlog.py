@@ -111,7 +111,9 @@ class Backlog(Generic[V]):
                 if first <= number <= wanted.last:
                     signal = self._pipeline.read(stored)
                     expected = NEVER_FITTED if number <= queue.set_aside_up_to else signal.expected
-                    return SignalRead(name, number, signal.value, signal.headers, expected)
+                    return SignalRead(
+                        name, number, signal.value, signal.headers, expected, signal.key
+                    )
         if is_known:
             raise StoreDamaged(MISSING)
         return SignalRead(name)

@@ -429,15 +429,15 @@ class Host:
         self._unread()
         self._metadata.close(closed)
         if closed.failure is not None:
-            raise payloads.error_of(closed.failure, self._carried.attempt)
+            failure = replace(closed.failure, owes_undos=closed.owes_undos)
+            raise payloads.error_of(failure, self._carried.attempt)
         if closed.ending == "cancelled":
             raise exceptions.CancelledError
         return payloads.wrap(closed.value)
 
     def _retry_delay(self, closed: Closed) -> float | None:
         retry, carried, failure = self._options.retry, self._carried, closed.failure
-        # Another attempt would build on what the last has left half undone.
-        if closed.has_undos_left and self._stepper.version > 1:
+        if closed.owes_undos and self._stepper.version > 1:
             return None
         if not (failure and retry and retry.allows(carried.attempt, failure)) or self._is_cancelled:
             return None

@@ -53,7 +53,7 @@ class Updates:
     async def handle(self, name: str, args: Sequence[RawValue]) -> RawValue:
         key, kept = _key(), self._keys.updates
         if (result := kept.get(key)) is None:
-            self._deliver(UpdateAccepted(key, name, self._arguments(args)))
+            self._deliver(UpdateAccepted(key, name, self._arguments(args), len(args) > 1))
             await workflow.wait_condition(lambda: self.is_over or bool(self._endings.get(key)))
             ending = self._endings.pop(key, Declined()) or Declined(HandlerResult(ending="cut off"))
             if (result := ending.answer) is None or result.ending == "rejected":

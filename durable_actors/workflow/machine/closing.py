@@ -168,6 +168,10 @@ class Closing:
             closed = self._with_changes(closed, draft)
         if self._is_undoing and (undos := self._registered.undos):
             closed.reason, closed.has_undos_left = describe_left(undos), True
+        if run.owing_child and (run.cancelled or closed.ending in ("failed", "cancelled")):
+            news = printable(f"{run.owing_child} ended with undos left")
+            closed.reason = "; ".join(filter(None, (closed.reason, news)))
+            closed.has_owing_child = True
         if (run.unseen or run.pending or self._cut_short) and not self._has_closed_before:
             notes = list(self._loose_ends())
             if len(notes) > MAX_NOTES:

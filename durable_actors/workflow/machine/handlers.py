@@ -20,7 +20,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
-from durable_actors.model import events
+from durable_actors.model import events, ids
 from durable_actors.model.errors import BadValue, NotFound, Refused, TaskCancelled
 from durable_actors.model.events import Delivered, Noted, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failures.failure import Failure
@@ -256,7 +256,8 @@ class Handlers:
             done.failure = None if error is None else Failure.of(error)
             run.outputs.append(done)
 
-        mark = mark_of(event.name, event.arguments, run.occurrences)
+        key = ids.of_key(event.key) if event.is_kept else 0
+        mark = mark_of(event.name, event.arguments, key, run.occurrences)
         _HandlerBranch(self, handler, arguments, mark, on_end)
 
     def query(self, name: str, data: bytes) -> bytes | Failure:

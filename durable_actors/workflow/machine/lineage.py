@@ -20,10 +20,10 @@ def _digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=16).digest()
 
 
-def mark_of(name: str, value: bytes, occurrences: dict[bytes, int]) -> int:
+def mark_of(name: str, value: bytes, key: int, occurrences: dict[bytes, int]) -> int:
     """Tells a request from all others of its run, in whatever order they come."""
     ends = value[:_MOST_READ], value[-_MOST_READ:]
-    digest = _digest(b"%d %s\0%s%s" % (len(value), name.encode(), *ends))
+    digest = _digest(b"%d %d %s\0%s%s" % (key, len(value), name.encode(), *ends))
     occurrences[digest] = count = occurrences.get(digest, 0) + 1
     return int.from_bytes(_digest(b"%d %s" % (count, digest)))
 

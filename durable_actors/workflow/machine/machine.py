@@ -313,7 +313,7 @@ class Machine:
         elif isinstance(event, events.Started):
             self._start()
         elif isinstance(event, events.SignalReceived):
-            self._starter.mailbox.add(event.name, event.value, event.expected)
+            self._starter.mailbox.add(event.name, event.value, event.expected, event.key)
         elif isinstance(event, events.SignalQueued):
             self._starter.mailbox.add(event.name, None)
         elif isinstance(event, events.SignalRead):

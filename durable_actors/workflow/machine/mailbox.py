@@ -46,6 +46,7 @@ class _Unread(NamedTuple):
     #: None while it is in the backlog.
     value: bytes | None
     expected: bytes
+    key: int
 
 
 class _Handler(Protocol):
@@ -83,10 +84,10 @@ class Mailbox:
         #: Receives that a branch began or ceased to be blocked on in this step.
         self._changed: dict[Receive, None] = {}
 
-    def add(self, name: str, value: bytes | None, expected: bytes = b"") -> None:
+    def add(self, name: str, value: bytes | None, expected: bytes = b"", key: int = 0) -> None:
         self._count += 1
         queue = self._unread.setdefault(name, deque())
-        queue.append(_Unread(self._run.next_tick(), self._count, value, expected))
+        queue.append(_Unread(self._run.next_tick(), self._count, value, expected, key))
         if len(queue) == 1:
             self._note_if_wanted(name)
         self.flush()
@@ -98,12 +99,12 @@ class Mailbox:
             self.put_off = None
         if number > self._inherited:
             queue = self._unread[name]
-            queue[0] = queue[0]._replace(value=read.value, expected=read.expected)
+            queue[0] = queue[0]._replace(value=read.value, expected=read.expected, key=read.key)
         else:
             self._read_up_to[name] = number or self._inherited
             if number:
                 queue = self._unread.setdefault(name, deque())
-                queue.appendleft(_Unread(number, number, read.value, read.expected))
+                queue.appendleft(_Unread(number, number, read.value, read.expected, read.key))
                 self._note_if_wanted(name)
         self.flush()
 
@@ -199,7 +200,7 @@ class Mailbox:
 
     def _has_value(self, name: str, line: str) -> bool:
         """If the oldest signal of a name is in the backlog, this asks for it."""
-        _, number, value, _ = self._unread[name][0]
+        _, number, value, *_ = self._unread[name][0]
         if value is None and not self._want(SignalWanted(name, line, number, number)):
             news = f"the code now takes signal {name!r} at {line}, and the history does not"
             self._run.halt(printable(news))
@@ -254,7 +255,7 @@ class Mailbox:
             run.outputs.append(SignalSetAside(call, line, name, unread.number, str(error)))
             return []
         run.outputs.append(SignalTaken(call, line, name, unread.number))
-        return [(value, mark_of(name, unread.value, run.occurrences))]
+        return [(value, mark_of(name, unread.value, unread.key, run.occurrences))]
 
     def report(self) -> None:
         """Mark in the history which receives are now waited for."""

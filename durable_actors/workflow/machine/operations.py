@@ -118,8 +118,10 @@ class Invocation(Operation):
                 value = deliver(self._run, -self._call, shape, event.value, _RESULT, is_own)
             except BadValue as error:
                 self._halt_on(error)
-            self._settle(value)
-        elif not isinstance(event, CallFailed) or (
+            return self._settle(value)
+        if isinstance(event, CallFailed) and event.failure.owes_undos:
+            self._run.owing_child = self._run.owing_child or repr(self)
+        if not isinstance(event, CallFailed) or (
             self._is_stopping and event.failure.type == WorkflowCancelled.__name__
         ):
             Task._cancel(self)
