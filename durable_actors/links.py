@@ -13,14 +13,14 @@ from durable_actors.model.errors import BadValue, Refused
 from durable_broker import BrokerError, Key, Link, addresses
 
 #: A store's folder, or an address such as "tcp://engine.local:7233".
-Place = str | os.PathLike[str]
+PathOrAddress = str | os.PathLike[str]
 
 SOCKET = "engine.sock"
 
 _HOST_AND_PORT = re.compile(r"[^/]+:\d+")
 
 
-def socket_of(store: Place) -> str:
+def socket_of(store: PathOrAddress) -> str:
     return f"ipc://{Path(store).expanduser().absolute() / SOCKET}"
 
 
@@ -31,7 +31,9 @@ def check_tcp(address: str) -> None:
         raise BadValue(str(error)) from None
 
 
-def open_link(place: Place, key_file: Place | None) -> tuple[Link, Callable[[], None]]:
+def open_link(
+    place: PathOrAddress, key_file: PathOrAddress | None
+) -> tuple[Link, Callable[[], None]]:
     """A link that is not yet running, and what to call once it has stopped."""
     if not os.fspath(place).strip():
         raise BadValue("the engine's place is empty; give a store's folder or tcp://HOST:PORT")

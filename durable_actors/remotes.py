@@ -22,7 +22,6 @@ engine no longer has, it runs under the keys that it had.
 from __future__ import annotations
 
 import copy
-import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -33,10 +32,11 @@ from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from durable_actors.client.arguments import Starting
-from durable_actors.client.faces import Steps, ask, operation
+from durable_actors.client.faces import Exchanges, ask, operation
 from durable_actors.client.handles import AsyncHandle
 from durable_actors.client.instances import EngineOperations
 from durable_actors.client.remote import AsyncClient
+from durable_actors.links import PathOrAddress
 from durable_actors.model import ids, labels, requests
 from durable_actors.model.errors import (
     AlreadyExists,
@@ -60,11 +60,10 @@ from durable_actors.model.values import Shape, Walk
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.decorators import activity, workflow
 from durable_actors.workflow.definitions import Definition
-from durable_actors.workflow.machine import Context
+from durable_actors.workflow.machine import Context, run_of
 
 T = TypeVar("T")
 
-Place = str | os.PathLike[str]
 
 #: Seconds between a watch's looks. Each is a commit, so they grow rarer as a call ages.
 _FIRST_LOOK, _RAREST_LOOK = 1.0, 600.0
@@ -157,7 +156,7 @@ async def _relay(ctx: Context, engine: str, name: str, version: int, arguments: 
 
 def _particulars(ctx: Context) -> list[Any]:
     """Whether the call is an undo, and its seed. The histories of format 1 have neither."""
-    run = ctx._run
+    run = run_of(ctx)
     if run.salt is None:
         return [True] if run.is_undo else []
     # Neither the relay's id nor its salt is in the other engine's store.
@@ -208,21 +207,21 @@ class _Relaying(EngineOperations):
     @operation
     def prepare(
         self, call: Call[Any], id: str, if_exists: IfExists, is_undo: bool, seed: str
-    ) -> Steps[Any]:
+    ) -> Exchanges[Any]:
         starting = Starting([(id, call)], if_exists, paused=True)
         starting.request.is_undo, starting.request.seed = is_undo, seed
         return (yield from self._start(starting))[0]
 
     @operation
-    def redrive(self, ref: requests.Ref) -> Steps[None]:
+    def redrive(self, ref: requests.Ref) -> Exchanges[None]:
         yield from ask(requests.Redrive(ref, is_with_caller=True))
 
     @operation
-    def cancel(self, ref: requests.Ref) -> Steps[None]:
+    def cancel(self, ref: requests.Ref) -> Exchanges[None]:
         yield from ask(requests.Cancel(ref, is_from_caller=True))
 
     @operation
-    def release(self, ref: requests.Ref) -> Steps[None]:
+    def release(self, ref: requests.Ref) -> Exchanges[None]:
         yield from ask(requests.Resume(ref, is_release=True))
 
 
@@ -258,7 +257,7 @@ class Remotes:
 
     def __init__(
         self,
-        engines: Mapping[str, tuple[Place, Place | None]],
+        engines: Mapping[str, tuple[PathOrAddress, PathOrAddress | None]],
         *,
         codecs: Mapping[str, Codec] | None = None,
     ) -> None:

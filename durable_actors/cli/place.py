@@ -65,7 +65,7 @@ class Place:
         return str(self.target)
 
     @property
-    def target(self) -> links.Place:
+    def target(self) -> links.PathOrAddress:
         """What a `Worker` or `Client` takes."""
         if self.address is not None:
             return self.address

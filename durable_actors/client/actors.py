@@ -12,9 +12,9 @@ from durable_actors.client.arguments import ticket
 from durable_actors.client.channels import BaseChannel, Exchange
 from durable_actors.client.faces import (
     AsyncFace,
+    Exchanges,
     Paging,
     R,
-    Steps,
     SyncFace,
     ask,
     operation,
@@ -99,7 +99,7 @@ class ActorOperations:
     @operation
     def ask(
         self, call: Call[R], key: str | None = None, timeout: Duration | None = None
-    ) -> Steps[R]:
+    ) -> Exchanges[R]:
         """Have an actor run a method, and return its result once that is durable.
 
         A repeated `key` gives the first outcome. Raises `ActorFailed` or `Blocked`, or
@@ -121,7 +121,7 @@ class ActorOperations:
     @operation
     def atomic(
         self, *calls: Call[R], key: str | None = None, timeout: Duration | None = None
-    ) -> Steps[list[R]]:
+    ) -> Exchanges[list[R]]:
         """Run `def` methods of any actors in one commit, and return all their results.
 
         If one raises, this raises `ActorFailed` and nothing has changed.
@@ -142,14 +142,14 @@ class ActorOperations:
     @operation
     def tell(
         self, call: Call[Any], key: str | None = None, delay: Duration | None = None
-    ) -> Steps[None]:
+    ) -> Exchanges[None]:
         """Send an actor a message, and return once that is durable. A repeated `key` is ignored."""
         homes = _homes([call], self._channel.registry, "tell")
         length = optional_seconds(delay, "the delay") or 0.0
         yield from ask(asked.TellActors([method_call(call)], _key(key), None, homes, length))
 
     @operation
-    def tell_many(self, calls: Iterable[Call[Any]]) -> Steps[None]:
+    def tell_many(self, calls: Iterable[Call[Any]]) -> Exchanges[None]:
         """Send all of these messages in one commit, in order, or none."""
         if isinstance(calls, Call):
             calls.used = True
@@ -182,7 +182,7 @@ class ActorOperations:
 
 def _outcome(
     request: asked.AskActor | asked.ReadActor, limit: float | None, ticks: Callable[[], float]
-) -> Steps[bytes]:
+) -> Exchanges[bytes]:
     ends = None if limit is None else ticks() + limit
     result: MethodResult | None = yield Exchange(request, limit)
     key = None
@@ -204,7 +204,7 @@ def _outcome(
     raise ActorFailed(subject, result.failure)
 
 
-def each_failed(request: asked.AboutFailed) -> Steps[int]:
+def each_failed(request: asked.AboutFailed) -> Exchanges[int]:
     """Redrive or discard failed messages a page at a time, and count them."""
     count, refusal = 0, ""
     while True:
@@ -218,7 +218,7 @@ def each_failed(request: asked.AboutFailed) -> Steps[int]:
     return count
 
 
-def deletion(request: asked.DeleteActor) -> Steps[None]:
+def deletion(request: asked.DeleteActor) -> Exchanges[None]:
     cannot_purge = yield from ask(request)
     yield from each_failed(asked.DiscardMessages(request.actor, request.id, seen=request.seen))
     tag = f"{request.actor}/{request.id}"
@@ -243,7 +243,7 @@ class ActorHandleOperations:
         return f"<{type(self).__name__} {self._address[0]} {self.id!r}>"
 
     @operation
-    def info(self) -> Steps[ActorInfo]:
+    def info(self) -> Exchanges[ActorInfo]:
         """Its status, its state, and what it keeps. Raises `NotFound` if it does not exist."""
         return _shown((yield from ask(asked.DescribeActor(*self._address))), self._type)
 
@@ -283,7 +283,7 @@ class ActorHandleOperations:
         yield from follow_stream(request, actor_label(self._address))
 
     @operation
-    def redrive(self, number: int | None = None) -> Steps[int]:
+    def redrive(self, number: int | None = None) -> Exchanges[int]:
         """Put its failed messages, or the one with this number, back in its inbox, and count them.
 
         Those that cannot be redriven stay. If that is all of them, it raises `Refused`.
@@ -291,31 +291,31 @@ class ActorHandleOperations:
         return (yield from self._each_failed(asked.RedriveMessages(*self._address), number))
 
     @operation
-    def discard(self, number: int | None = None) -> Steps[int]:
+    def discard(self, number: int | None = None) -> Exchanges[int]:
         """Delete its failed messages, or the one with this number, and count them.
 
         One whose method still owes undos goes only by its number.
         """
         return (yield from self._each_failed(asked.DiscardMessages(*self._address), number))
 
-    def _each_failed(self, request: asked.AboutFailed, number: int | None) -> Steps[int]:
+    def _each_failed(self, request: asked.AboutFailed, number: int | None) -> Exchanges[int]:
         if number is not None:
             request.first = request.last = check_count(number, "the message's number", 1)
             request.is_by_number = True
         return (yield from each_failed(request))
 
     @operation
-    def terminate(self, reason: str = "") -> Steps[None]:
+    def terminate(self, reason: str = "") -> Exchanges[None]:
         """End its running method at once, if it has one. That method's changes are dropped."""
         yield from ask(asked.TerminateMethod(*self._address, storable(str(reason))[:MAX_REASON]))
 
     @operation
-    def resume(self) -> Steps[None]:
+    def resume(self) -> Exchanges[None]:
         """Try a blocked actor again."""
         yield from ask(asked.ResumeActor(*self._address))
 
     @operation
-    def delete(self) -> Steps[None]:
+    def delete(self) -> Exchanges[None]:
         """Delete its state, rows, alarms, streams and failed messages. Others meet fresh state.
 
         The closed instances of its async methods are purged, since they have its state too.

@@ -3,7 +3,7 @@
 An operation is a generator with no I/O. It yields each request and is sent the answer:
 
     @operation
-    def runs(self) -> Steps[list[RunInfo]]:
+    def runs(self) -> Exchanges[list[RunInfo]]:
         return (yield from ask(requests.ListRuns(self._ref)))
 
 A class that derives from a class of operations and from `SyncFace` or `AsyncFace` gets an ordinary
@@ -35,18 +35,18 @@ else:
     R = TypeVar("R")
 
 #: An operation that returns a `T`.
-Steps = Generator[Exchange, Any, T]
+Exchanges = Generator[Exchange, Any, T]
 #: An operation whose caller iterates. Between its requests it yields pages of `T`.
 Paging = Generator[Exchange | Iterable[T], Any, None]
 Awaited = Coroutine[Any, Any, T]
 
 
-def ask(request: Request[T]) -> Steps[T]:
+def ask(request: Request[T]) -> Exchanges[T]:
     answer: T = yield Exchange(request, None)
     return answer
 
 
-def ask_within(request: Request[T], timeout: float | None) -> Steps[T | None]:
+def ask_within(request: Request[T], timeout: float | None) -> Exchanges[T | None]:
     """The answer, or None if it has not come in time."""
     answer: T | None = yield Exchange(request, timeout)
     return answer
@@ -71,7 +71,7 @@ class ClientOperation(Generic[Sync_co, Async_co]):
 
 
 def operation(
-    steps: Callable[Concatenate[Any, P], Steps[R]],
+    steps: Callable[Concatenate[Any, P], Exchanges[R]],
 ) -> ClientOperation[Callable[P, R], Callable[P, Awaited[R]]]:
     return ClientOperation(steps)
 
@@ -112,7 +112,7 @@ def _resume(steps: Generator[Any, Any, Any], answer: object = None) -> Any:
 
 
 def _sync_method(function: Callable[..., Any], is_paged: bool) -> Callable[..., Any]:
-    def drive(self: SyncFace, steps: Steps[Any], step: object) -> Any:
+    def drive(self: SyncFace, steps: Exchanges[Any], step: object) -> Any:
         try:
             while isinstance(step, Exchange):
                 step = _resume(steps, self._channel.perform(step))
@@ -121,7 +121,7 @@ def _sync_method(function: Callable[..., Any], is_paged: bool) -> Callable[..., 
             raise
         return step
 
-    def items(self: SyncFace, steps: Steps[Any], step: object) -> Iterator[Any]:
+    def items(self: SyncFace, steps: Exchanges[Any], step: object) -> Iterator[Any]:
         while (page := drive(self, steps, step)) is not None:
             yield from page
             step = _resume(steps)
@@ -130,7 +130,7 @@ def _sync_method(function: Callable[..., Any], is_paged: bool) -> Callable[..., 
 
 
 def _async_method(function: Callable[..., Any], is_paged: bool) -> Callable[..., Any]:
-    async def drive(self: AsyncFace, steps: Steps[Any], step: object) -> Any:
+    async def drive(self: AsyncFace, steps: Exchanges[Any], step: object) -> Any:
         try:
             while isinstance(step, Exchange):
                 step = _resume(steps, await self._channel.perform(step))
@@ -139,7 +139,7 @@ def _async_method(function: Callable[..., Any], is_paged: bool) -> Callable[...,
             raise
         return step
 
-    async def items(self: AsyncFace, steps: Steps[Any], step: object) -> AsyncIterator[Any]:
+    async def items(self: AsyncFace, steps: Exchanges[Any], step: object) -> AsyncIterator[Any]:
         while (page := await drive(self, steps, step)) is not None:
             for item in page:
                 yield item

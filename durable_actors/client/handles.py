@@ -14,9 +14,9 @@ from durable_actors.client.faces import (
     AsyncFace,
     Awaited,
     ClientOperation,
+    Exchanges,
     Paging,
     R,
-    Steps,
     SyncFace,
     ask,
     ask_within,
@@ -56,7 +56,7 @@ class ReadAhead:
         #: The index that comes next, if they are being read in turn.
         self._next: int | None = None
 
-    def outcome(self, index: int, timeout: float | None) -> Steps[Outcome | None]:
+    def outcome(self, index: int, timeout: float | None) -> Exchanges[Outcome | None]:
         is_in_turn, self._next = index == self._next, None
         try:
             if is_in_turn and index not in self._fetched:
@@ -69,7 +69,7 @@ class ReadAhead:
             self._next = index + 1
 
 
-def _wait(ref: requests.Ref, timeout: float | None) -> Steps[Outcome | None]:
+def _wait(ref: requests.Ref, timeout: float | None) -> Exchanges[Outcome | None]:
     wait = requests.AwaitOutcome(ref, ticket())
     if outcome := (yield from ask_within(wait, timeout)):
         return outcome
@@ -88,7 +88,7 @@ class _SendMethod(Protocol[T_co]):
 
 
 def _send_operation(
-    steps: Callable[..., Steps[None]],
+    steps: Callable[..., Exchanges[None]],
 ) -> ClientOperation[_SendMethod[None], _SendMethod[Awaited[None]]]:
     return ClientOperation(steps)
 
@@ -100,7 +100,7 @@ class _SendManyMethod(Protocol[T_co]):
 
 
 def _send_many_operation(
-    steps: Callable[..., Steps[None]],
+    steps: Callable[..., Exchanges[None]],
 ) -> ClientOperation[_SendManyMethod[None], _SendManyMethod[Awaited[None]]]:
     return ClientOperation(steps)
 
@@ -127,7 +127,7 @@ class HandleOperations(Generic[T_co]):
         return f"<{type(self).__name__} {self.id!r}>"
 
     @operation
-    def result(self, timeout: Duration | None = None) -> Steps[T_co]:
+    def result(self, timeout: Duration | None = None) -> Exchanges[T_co]:
         """Wait for the instance to end, and return its result.
 
         Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowTerminated` or `Blocked`, or
@@ -139,33 +139,33 @@ class HandleOperations(Generic[T_co]):
         return result
 
     @operation
-    def _packed_result(self) -> Steps[bytes]:
+    def _packed_result(self) -> Exchanges[bytes]:
         """The result as it is stored, for a caller that only passes it on."""
         outcome = yield from self._outcome(None)
         arguments.result_of(self._target, outcome, self._channel.registry, None)  # may raise
         assert outcome is not None
         return outcome.value
 
-    def _outcome(self, limit: float | None) -> Steps[Outcome | None]:
+    def _outcome(self, limit: float | None) -> Exchanges[Outcome | None]:
         ahead, self._read_ahead = self._read_ahead, None
         return _wait(self._ref, limit) if ahead is None else ahead.outcome(self._index, limit)
 
     @operation
-    def info(self) -> Steps[Info]:
+    def info(self) -> Exchanges[Info]:
         """Its status, and what it waits for."""
         return (yield from ask(requests.Describe(self._ref)))
 
     @_send_operation
     def send(
         self, signal: Signal[Any] | str, value: Any = None, key: str | None = None
-    ) -> Steps[None]:
+    ) -> Exchanges[None]:
         """Send a signal, and return once it is durable. A repeated `key` is ignored."""
         yield from ask(arguments.send(self._target, signal, value, key))
 
     @_send_many_operation
     def send_many(
         self, signal: Signal[Any] | str, values: Iterable[Any], key: str | None = None
-    ) -> Steps[None]:
+    ) -> Exchanges[None]:
         """Send a signal for each value, in order and in one commit: all or none.
 
         If `key` is a repeat, all are ignored.
@@ -185,7 +185,7 @@ class HandleOperations(Generic[T_co]):
             request = requests.ReadHistory(self._ref, page.run, page.next)
 
     @operation
-    def export(self, run: RunInfo | int | str | None = None) -> Steps[bytes]:
+    def export(self, run: RunInfo | int | str | None = None) -> Exchanges[bytes]:
         """The history of a run, with all its values, as JSON for `testing.replay`."""
         request, export = requests.ReadEntries(self._ref, _run(run)), Export(self.id, [])
         while True:
@@ -205,7 +205,7 @@ class HandleOperations(Generic[T_co]):
         yield from follow_stream(request, f"instance {self.id!r}")
 
     @operation
-    def query(self, name: Query[R] | str, *args: object) -> Steps[R]:
+    def query(self, name: Query[R] | str, *args: object) -> Exchanges[R]:
         """Ask the workflow, open or closed, without changing it. Raises `QueryFailed`."""
         query = Query.of(name)
         request = requests.AskQuery(self._ref, ticket(), query.name, query.pack(args))
@@ -218,7 +218,7 @@ class HandleOperations(Generic[T_co]):
         *args: object,
         key: str | None = None,
         timeout: Duration | None = None,
-    ) -> Steps[R]:
+    ) -> Exchanges[R]:
         """Run an update's handler and return its result. A repeated `key` gives the same again.
 
         Raises `UpdateRejected`, `UpdateFailed`, or `InstanceClosed` if the run closes first.
@@ -233,7 +233,7 @@ class HandleOperations(Generic[T_co]):
     @operation
     def update_result(
         self, key: str, name: Update[R] | str | None = None, timeout: Duration | None = None
-    ) -> Steps[R]:
+    ) -> Exchanges[R]:
         """Wait for the outcome of the update that had this key. `name` gives it its type."""
         request = requests.AwaitUpdate(self._ref, ticket(), check_name(key, "the update's key"))
         return (yield from self._handler_result(Update.of(name or key), request, timeout))
@@ -243,7 +243,7 @@ class HandleOperations(Generic[T_co]):
         name: Query[T] | Update[T],
         request: requests.Request[HandlerResult],
         timeout: Duration | None,
-    ) -> Steps[T]:
+    ) -> Exchanges[T]:
         result = yield from ask_within(request, optional_seconds(timeout, "the timeout"))
         if result is None and isinstance(request, requests.AwaitUpdate):
             look = replace(request, ticket=ticket(), waits=False)
@@ -261,42 +261,42 @@ class HandleOperations(Generic[T_co]):
         raise (QueryFailed if isinstance(name, Query) else UpdateFailed)(subject, result.failure)
 
     @operation
-    def pause(self) -> Steps[None]:
+    def pause(self) -> Exchanges[None]:
         """Run no more of its code and start no more attempts. What comes for it is kept."""
         yield from ask(requests.Pause(self._ref))
 
     @operation
-    def redrive(self) -> Steps[None]:
+    def redrive(self) -> Exchanges[None]:
         """Run a failed instance again from its failed call, with the same keys."""
         yield from ask(requests.Redrive(self._ref))
 
     @operation
-    def retry_now(self) -> Steps[int]:
+    def retry_now(self) -> Exchanges[int]:
         """End the back-off of its waiting retries, and count them."""
         return (yield from ask(requests.RetryNow(self._ref)))
 
     @operation
-    def runs(self) -> Steps[list[RunInfo]]:
+    def runs(self) -> Exchanges[list[RunInfo]]:
         """The runs whose histories are kept, oldest first."""
         return (yield from ask(requests.ListRuns(self._ref)))
 
     @operation
-    def cancel(self) -> Steps[None]:
+    def cancel(self) -> Exchanges[None]:
         """Raise `Cancelled` in the workflow, so that it can clean up."""
         yield from ask(requests.Cancel(self._ref))
 
     @operation
-    def resume(self) -> Steps[None]:
+    def resume(self) -> Exchanges[None]:
         """End a pause, or try a blocked instance again."""
         yield from ask(requests.Resume(self._ref))
 
     @operation
-    def terminate(self, reason: str = "") -> Steps[None]:
+    def terminate(self, reason: str = "") -> Exchanges[None]:
         """End the instance at once, without running its code."""
         yield from ask(arguments.terminate(self._target, reason))
 
     @operation
-    def purge(self) -> Steps[None]:
+    def purge(self) -> Exchanges[None]:
         """Delete a closed instance, and free its id."""
         self._read_ahead = None
         yield from ask(requests.Purge(self._ref))

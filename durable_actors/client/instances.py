@@ -13,8 +13,8 @@ from durable_actors.client.faces import (
     AsyncFace,
     Awaited,
     ClientOperation,
+    Exchanges,
     Paging,
-    Steps,
     SyncFace,
     ask,
     operation,
@@ -36,13 +36,13 @@ T = TypeVar("T")
 
 # These two are `operation`, but tell a type checker that the async face gives async handles.
 def _handle_operation(
-    steps: Callable[Concatenate[Any, P], Steps[Handle[T]]],
+    steps: Callable[Concatenate[Any, P], Exchanges[Handle[T]]],
 ) -> ClientOperation[Callable[P, Handle[T]], Callable[P, Awaited[AsyncHandle[T]]]]:
     return ClientOperation(steps)
 
 
 def _handles_operation(
-    steps: Callable[Concatenate[Any, P], Steps[list[Handle[T]]]],
+    steps: Callable[Concatenate[Any, P], Exchanges[list[Handle[T]]]],
 ) -> ClientOperation[Callable[P, list[Handle[T]]], Callable[P, Awaited[list[AsyncHandle[T]]]]]:
     return ClientOperation(steps)
 
@@ -63,7 +63,7 @@ class EngineOperations:
         signal: SignalAndValue | None = None,
         paused: bool = False,
         signal_key: str | None = None,
-    ) -> Steps[Handle[T]]:
+    ) -> Exchanges[Handle[T]]:
         """Start a workflow, and return once that is durable.
 
         If the id exists, `"same"` gives its handle when the workflow and arguments match,
@@ -77,11 +77,11 @@ class EngineOperations:
     @_handles_operation
     def start_many(
         self, calls: Iterable[Call[T]] | Mapping[str, Call[T]]
-    ) -> Steps[list[Handle[T]]]:
+    ) -> Exchanges[list[Handle[T]]]:
         """Start all of these in one commit, or none. With `{id: call}` it is safe to repeat."""
         return (yield from self._start(Starting.many(calls)))
 
-    def _start(self, starting: Starting) -> Steps[list[Handle[Any]]]:
+    def _start(self, starting: Starting) -> Exchanges[list[Handle[Any]]]:
         channel = self._channel
         refs = yield from ask(starting.checked(channel.registry))
         ahead = ReadAhead(refs) if len(refs) > 1 else None
@@ -89,7 +89,7 @@ class EngineOperations:
         return [self._handle_type(channel, target, ahead, index) for index, target in targets]
 
     @_handle_operation
-    def get(self, id: str) -> Steps[Handle[Any]]:
+    def get(self, id: str) -> Exchanges[Handle[Any]]:
         """The instance with this id. Raises `NotFound`."""
         ref = yield from ask(arguments.lookup(id))
         handle: Handle[Any] = self._handle_type(self._channel, Target(id, ref))
@@ -114,7 +114,7 @@ class EngineOperations:
             request.start = page.next
 
     @operation
-    def retry_now(self) -> Steps[int]:
+    def retry_now(self) -> Exchanges[int]:
         """End the back-off of every waiting retry, as when an uplink is back, and count them."""
         tally, count = requests.Tally(0, 0), 0
         while tally.next is not None:
@@ -134,7 +134,7 @@ class EngineOperations:
         *,
         closed_since: datetime | None = None,
         all: bool = False,
-    ) -> Steps[int]:
+    ) -> Exchanges[int]:
         """Delete the closed instances that match, and count them.
 
         `closed_since` and `closed_by` bound the time of the close. With no filter, `all=True` is
@@ -150,17 +150,19 @@ class EngineOperations:
                 return count
 
     @operation
-    def status(self) -> Steps[EngineStatus]:
+    def status(self) -> Exchanges[EngineStatus]:
         """Counts of instances, the store's size, queues and workers."""
         return (yield from ask(requests.GetStatus()))
 
     @operation
-    def workers(self) -> Steps[list[WorkerInfo]]:
+    def workers(self) -> Exchanges[list[WorkerInfo]]:
         """The workers that the engine knows, its own among them."""
         return (yield from ask(requests.ListWorkers()))
 
     @operation
-    def drain(self, id: str | None = None, *, build: str | None = None) -> Steps[list[WorkerInfo]]:
+    def drain(
+        self, id: str | None = None, *, build: str | None = None
+    ) -> Exchanges[list[WorkerInfo]]:
         """Have one worker, or all of one build, finish their tasks and leave."""
         return (yield from ask(arguments.drain_workers(id, build)))
 

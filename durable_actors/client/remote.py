@@ -13,7 +13,7 @@ from durable_actors.client import payloads
 from durable_actors.client.arguments import accepted
 from durable_actors.client.channels import AsyncChannel, BaseChannel, Channel
 from durable_actors.client.instances import AsyncInstances, Instances
-from durable_actors.links import Place, open_link
+from durable_actors.links import PathOrAddress, open_link
 from durable_actors.model import requests, wire
 from durable_actors.model.errors import DurableError, Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
@@ -46,7 +46,11 @@ class _Remote:
     """A connection that is kept up by a thread of its own."""
 
     def __init__(
-        self, place: Place, key_file: Place | None, timeout: Duration | None, codec: Codec | None
+        self,
+        place: PathOrAddress,
+        key_file: PathOrAddress | None,
+        timeout: Duration | None,
+        codec: Codec | None,
     ) -> None:
         self._codec_name = name_of(check_codec(codec))
         patience = optional_seconds(timeout, "the client's timeout")
@@ -164,8 +168,8 @@ class _BaseClient:
 
     def __init__(
         self,
-        place: Place,
-        key_file: Place | None = None,
+        place: PathOrAddress,
+        key_file: PathOrAddress | None = None,
         *,
         timeout: Duration | None = 30,
         code: Iterable[object] = (),

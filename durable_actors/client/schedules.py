@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 
 from durable_actors.client import arguments
 from durable_actors.client.channels import BaseChannel
-from durable_actors.client.faces import AsyncFace, Steps, SyncFace, ask, operation
+from durable_actors.client.faces import AsyncFace, Exchanges, SyncFace, ask, operation
 from durable_actors.model import requests
 from durable_actors.model.errors import BadValue
-from durable_actors.model.info import CatchUp, Firing, Overlap, ScheduleInfo
+from durable_actors.model.info import CatchUpPolicy, Firing, Overlap, ScheduleInfo
 from durable_actors.model.limits import Duration, check_name, optional_seconds
 from durable_actors.model.options import choice
 from durable_actors.model.timetable import Timetable
@@ -33,9 +33,9 @@ class ScheduleOperations:
         every: Duration | None = None,
         tz: str | ZoneInfo | timezone = "UTC",
         overlap: Overlap = "skip",
-        catch_up: CatchUp = "latest",
+        catch_up: CatchUpPolicy = "latest",
         replace: bool = False,
-    ) -> Steps[None]:
+    ) -> Exchanges[None]:
         """Start `call` by `cron` in the zone `tz`, or `every` so often from now on.
 
         Creating the same schedule again changes nothing. A different one with this id raises
@@ -64,23 +64,23 @@ class ScheduleOperations:
         yield from ask(request)
 
     @operation
-    def pause(self, id: str) -> Steps[None]:
+    def pause(self, id: str) -> Exchanges[None]:
         yield from ask(requests.PauseSchedule(_id(id), True))
 
     @operation
-    def resume(self, id: str) -> Steps[None]:
+    def resume(self, id: str) -> Exchanges[None]:
         """What fell due during the pause is not caught up."""
         yield from ask(requests.PauseSchedule(_id(id), False))
 
     @operation
-    def trigger(self, id: str, overlap: Overlap | None = None) -> Steps[Firing]:
+    def trigger(self, id: str, overlap: Overlap | None = None) -> Exchanges[Firing]:
         """Fire now, even if the schedule is paused."""
         return (yield from ask(requests.TriggerSchedule(_id(id), _or_own(overlap))))
 
     @operation
     def backfill(
         self, id: str, start: datetime, end: datetime, overlap: Overlap | None = None
-    ) -> Steps[int]:
+    ) -> Exchanges[int]:
         """Fire the past times from `start` up to `end` that have no instance, and count them."""
         first, last = arguments.wall(start, "start"), arguments.wall(end, "end")
         if not 0 <= first <= last:
@@ -89,12 +89,12 @@ class ScheduleOperations:
         return (yield from ask(request))
 
     @operation
-    def delete(self, id: str) -> Steps[None]:
+    def delete(self, id: str) -> Exchanges[None]:
         """Its instances are left as they are."""
         yield from ask(requests.DeleteSchedule(_id(id)))
 
     @operation
-    def list(self) -> Steps[list[ScheduleInfo]]:
+    def list(self) -> Exchanges[list[ScheduleInfo]]:
         return (yield from ask(requests.ListSchedules()))
 
 

@@ -27,7 +27,7 @@ from durable_broker.dispatcher import Dispatcher
 Enqueue = Callable[[Request[Any], Reply, bytes | None], None]
 
 #: An instance, and the ticket of a wait for it.
-Wait = tuple[requests.Ref, bytes]
+WaitKey = tuple[requests.Ref, bytes]
 
 #: How many waits of one key are kept, and how many bytes of them. Both are well below the
 #: broker's limits on open requests, so waits never keep other requests out.
@@ -40,11 +40,11 @@ class _Waits:
 
     def __init__(self) -> None:
         #: The size and caller of each, oldest first.
-        self._kept: OrderedDict[Wait, tuple[int, Connection]] = OrderedDict()
-        self._by_caller: defaultdict[Connection, dict[Wait, None]] = defaultdict(dict)
+        self._kept: OrderedDict[WaitKey, tuple[int, Connection]] = OrderedDict()
+        self._by_caller: defaultdict[Connection, dict[WaitKey, None]] = defaultdict(dict)
         self._bytes = 0
 
-    def add(self, caller: Connection, wait: Wait, size: int) -> list[Wait]:
+    def add(self, caller: Connection, wait: WaitKey, size: int) -> list[WaitKey]:
         """Returns those that have to make room."""
         self.remove(wait)
         self._kept[wait], self._by_caller[caller][wait] = (size, caller), None
@@ -55,14 +55,14 @@ class _Waits:
             self.remove(evicted[-1])
         return evicted
 
-    def remove(self, wait: Wait) -> bool:
+    def remove(self, wait: WaitKey) -> bool:
         """Returns whether it was still kept."""
         if (kept := self._kept.pop(wait, None)) is not None:
             self._bytes -= kept[0]
             del self._by_caller[kept[1]][wait]
         return kept is not None
 
-    def remove_all(self, caller: Connection) -> list[Wait]:
+    def remove_all(self, caller: Connection) -> list[WaitKey]:
         waits = list(self._by_caller[caller])
         for wait in waits:
             self.remove(wait)
@@ -129,11 +129,11 @@ class RequestService:
         services = self._loop.services
         return bool(receipt and services.tables.receipt(services.batch.now, receipt))
 
-    def _withdraw(self, waits: Iterable[Wait]) -> None:
+    def _withdraw(self, waits: Iterable[WaitKey]) -> None:
         for wait in waits:
             self._enqueue(requests.PeekOutcome(*wait), lambda answer: None, None)
 
-    def _end_wait(self, caller: Connection, ticket: int, wait: Wait, answer: object) -> None:
+    def _end_wait(self, caller: Connection, ticket: int, wait: WaitKey, answer: object) -> None:
         if caller.is_closed:
             return
         if self._waits[caller.account].remove(wait):

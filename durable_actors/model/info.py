@@ -100,7 +100,7 @@ class Info(msgspec.Struct, frozen=True):
 
 
 Overlap = Literal["skip", "queue", "allow", "cancel"]
-CatchUp = Literal["latest", "all", "none"]
+CatchUpPolicy = Literal["latest", "all", "none"]
 
 
 class Firing(msgspec.Struct, frozen=True):
@@ -121,7 +121,7 @@ class ScheduleInfo(msgspec.Struct, frozen=True):
     every: float | None
     tz: str
     overlap: Overlap
-    catch_up: CatchUp
+    catch_up: CatchUpPolicy
     paused: bool
     next: datetime | None
     running: int

@@ -16,7 +16,7 @@ from durable_actors.model.errors import DurableError
 from durable_actors.model.events import Entry, Headers, SignalReceived
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import (
-    CatchUp,
+    CatchUpPolicy,
     EngineStatus,
     Firing,
     HistoryEvent,
@@ -270,7 +270,7 @@ class CreateSchedule(Request[None]):
     arguments: Payload
     timetable: Timetable
     overlap: Overlap
-    catch_up: CatchUp
+    catch_up: CatchUpPolicy
     replace: bool
     home: str = ""
 

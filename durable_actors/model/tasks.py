@@ -75,11 +75,11 @@ class AttemptInterrupted(Failed):
 
 
 #: An attempt ends with its packed result, or with a failure.
-Ending = bytes | Failure
+AttemptEnding = bytes | Failure
 
 encode = msgspec.msgpack.Encoder().encode
 decode_task = msgspec.msgpack.Decoder(ActivityTask).decode
-_decode_ending = msgspec.msgpack.Decoder(Ending).decode
+_decode_ending = msgspec.msgpack.Decoder(AttemptEnding).decode
 
 #: Far more than `Failure.of` makes.
 _MAX_FAILURE_BYTES = 1024 * 1024
@@ -89,10 +89,10 @@ _MAX_FAILURE_BYTES = 1024 * 1024
 CANCELLED = b"\xc1"
 
 
-def decode_ending(payload: bytes, max_value_size: int) -> Ending:
+def decode_ending(payload: bytes, max_value_size: int) -> AttemptEnding:
     """What a worker sent. Anything that we could not store becomes a failure."""
     try:
-        ending: Ending = _decode_ending(payload[1:] if payload[:1] == CANCELLED else payload)
+        ending: AttemptEnding = _decode_ending(payload[1:] if payload[:1] == CANCELLED else payload)
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return Failure.of(BadValue("the worker's result cannot be read"))
     if isinstance(ending, bytes):

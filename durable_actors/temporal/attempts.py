@@ -34,7 +34,7 @@ from durable_actors.model.events import VERSION
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.options import Policy
 from durable_actors.model.settings import Settings
-from durable_actors.model.tasks import ActivityTask, Ending
+from durable_actors.model.tasks import ActivityTask, AttemptEnding
 from durable_actors.temporal import limits, payloads
 from durable_actors.temporal.headroom import SMALL_RESULT_BYTES, Addition, Headroom
 from durable_actors.temporal.heartbeats import Heartbeats
@@ -157,7 +157,7 @@ class Attempts:
 
     async def _watch(
         self, attempt: Attempt, heartbeats: Heartbeats, retry: Policy | None
-    ) -> Ending:
+    ) -> AttemptEnding:
         running = asyncio.create_task(self._run(attempt))
         try:
             while not running.done():
@@ -206,8 +206,8 @@ class Attempts:
             await self._stay_alive(heartbeats)
         raise _lost()
 
-    async def _run(self, attempt: Attempt) -> Ending:
-        ended: Future[Ending] = Future()
+    async def _run(self, attempt: Attempt) -> AttemptEnding:
+        ended: Future[AttemptEnding] = Future()
         ended.set_running_or_notify_cancel()
         if inspect.iscoroutinefunction(attempt.activity.fn):
             self._loop.call_soon_threadsafe(self._call, attempt, ended, context=Context())
@@ -218,7 +218,7 @@ class Attempts:
             threading.Thread(target=Context().run, args=arguments, daemon=True).start()
             return await asyncio.wrap_future(ended)
 
-    def _call(self, attempt: Attempt, ended: Future[Ending]) -> None:
+    def _call(self, attempt: Attempt, ended: Future[AttemptEnding]) -> None:
         attempt.started = attempt.heard = monotonic()
         try:
             if attempt.cancelled:
@@ -232,7 +232,7 @@ class Attempts:
             ended.set_result(Failure.of(error))
 
     async def _await(
-        self, attempt: Attempt, result: Awaitable[bytes], ended: Future[Ending]
+        self, attempt: Attempt, result: Awaitable[bytes], ended: Future[AttemptEnding]
     ) -> None:
         task = asyncio.current_task()
         assert task is not None

@@ -24,7 +24,7 @@ MAX_CONTENTS_BYTES = 1_000_000
 #: All that a method has done travels in one of Temporal's payloads.
 MAX_EFFECT_BYTES = 1_900_000
 
-State = dict[str, bytes]
+PackedFields = dict[str, bytes]
 
 
 class Timed(msgspec.Struct, order=True, array_like=True):
@@ -36,7 +36,7 @@ class Timed(msgspec.Struct, order=True, array_like=True):
 
 class Contents(msgspec.Struct, omit_defaults=True):
     #: None until a message changes it.
-    state: State | None = None
+    state: PackedFields | None = None
     version: int = 0
     tables: dict[str, dict[bytes, bytes]] = {}
     #: Those that its last migration has left behind.
@@ -48,11 +48,11 @@ class Contents(msgspec.Struct, omit_defaults=True):
     def lengths(self) -> dict[str, int]:
         return {name: len(rows) for name, rows in self.tables.items()}
 
-    def snapshot(self, address: Address, state: State, version: int) -> ActorSnapshot:
+    def snapshot(self, address: Address, state: PackedFields, version: int) -> ActorSnapshot:
         """`version` is that of the class which `state` fits."""
         return ActorSnapshot(*address, state, self.lengths, version)
 
-    def apply(self, changes: Changes, base: State, cause: str, now: float) -> None:
+    def apply(self, changes: Changes, base: PackedFields, cause: str, now: float) -> None:
         """`base` is the state to which they add, and `cause` the id of the method's message."""
         if changes.is_deleted:
             self.state, self.tables, self.alarms = None, {}, {}
@@ -77,7 +77,7 @@ class Contents(msgspec.Struct, omit_defaults=True):
                 self.alarms[name] = Timed(now + alarm.delay, number, message)
                 self.state = base if self.state is None else self.state
 
-    def check_room(self, address: Address, changes: Changes, base: State) -> None:
+    def check_room(self, address: Address, changes: Changes, base: PackedFields) -> None:
         """Raise if the changes would take them beyond a limit."""
         for alarm in filter(None, (changes.alarms or {}).values()):
             mail.check_value(alarm.call.arguments, f"the call of {alarm.call.name!r}")
@@ -122,7 +122,7 @@ class HeldActor(msgspec.Struct):
     """The actor as the run of an async method finds it. The state fits the class."""
 
     address: Address
-    state: State
+    state: PackedFields
     contents: Contents
 
 

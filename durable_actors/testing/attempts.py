@@ -59,7 +59,7 @@ class Performance:
         self.length = 0.0
         self.checkpoints: dict[float, bytes] = {}
         #: None if it is lost.
-        self.ending: tasks.Ending | None = None
+        self.ending: tasks.AttemptEnding | None = None
         self.error: BaseException | None = None
         self._takes = 0
         self._heard = 0.0

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from durable_actors.client.access import ask, has_reader_key
-from durable_actors.client.faces import Steps
+from durable_actors.client.faces import Exchanges
 from durable_actors.client.instances import AsyncInstances, Instances
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.requests import Request
@@ -32,7 +32,7 @@ class Access:
         answer: A = self._ask(request)
         return answer
 
-    def carry_out(self, steps: Steps[A]) -> A:
+    def carry_out(self, steps: Exchanges[A]) -> A:
         """A client's operation that takes several requests, none of which waits."""
         try:
             exchange = next(steps)

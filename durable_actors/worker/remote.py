@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable
 from typing import Self, TypedDict, Unpack
 
-from durable_actors.links import Place, open_link
+from durable_actors.links import PathOrAddress, open_link
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.interceptors import Interceptor, check_interceptors
 from durable_actors.model.lazy import asyncio
@@ -25,7 +25,7 @@ class WorkerSettings(TypedDict, total=False):
     #: The queues to serve, or "*" for all. By default it is only "default".
     queues: Iterable[str] | None
     threads: int
-    key_file: Place | None
+    key_file: PathOrAddress | None
     #: A label for this version of the code, by which its workers can be drained together.
     build: str | None
     interceptors: Iterable[Interceptor]
@@ -37,12 +37,12 @@ class _WorkerParts:
 
     def __init__(
         self,
-        place: Place,
+        place: PathOrAddress,
         code: Iterable[object],
         *,
         queues: Iterable[str] | None = None,
         threads: int = Settings.threads,
-        key_file: Place | None = None,
+        key_file: PathOrAddress | None = None,
         build: str | None = None,
         interceptors: Iterable[Interceptor] = (),
         codec: Codec | None = None,
@@ -95,7 +95,7 @@ class Worker:
     """
 
     def __init__(
-        self, place: Place, code: Iterable[object], **settings: Unpack[WorkerSettings]
+        self, place: PathOrAddress, code: Iterable[object], **settings: Unpack[WorkerSettings]
     ) -> None:
         self._parts = _WorkerParts(place, code, **settings)
         self._parts.start(None)
@@ -123,7 +123,7 @@ class AsyncWorker:
     """A `Worker` whose async activities run on the caller's loop."""
 
     def __init__(
-        self, place: Place, code: Iterable[object], **settings: Unpack[WorkerSettings]
+        self, place: PathOrAddress, code: Iterable[object], **settings: Unpack[WorkerSettings]
     ) -> None:
         self._parts = _WorkerParts(place, code, **settings)
         # One that is made outside a loop, as a module's global is, starts at its first use.

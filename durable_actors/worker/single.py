@@ -12,7 +12,7 @@ from durable_actors.model.errors import BadValue
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.lazy import asyncio
 from durable_actors.model.limits import MAX_VALUE_BYTES
-from durable_actors.model.tasks import ActivityTask, Ending
+from durable_actors.model.tasks import ActivityTask, AttemptEnding
 from durable_actors.worker.attempt import Attempt
 from durable_actors.worker.stops import Stop
 from durable_actors.workflow.decorators import Activity
@@ -58,7 +58,7 @@ async def run_attempt(
         stop.close()
 
 
-async def _run(single: _Single) -> Ending:
+async def _run(single: _Single) -> AttemptEnding:
     variables = Context()
     try:
         if inspect.iscoroutinefunction(single.activity.fn):
@@ -79,13 +79,13 @@ class _Single(Attempt):
     def key(self) -> str:
         return self.given_key
 
-    def begin(self) -> Ending | Awaitable[bytes]:
+    def begin(self) -> AttemptEnding | Awaitable[bytes]:
         try:
             return self.run(_refuse_checkpoint, MAX_VALUE_BYTES)
         except BaseException as error:  # even SystemExit, which would stop the host
             return Failure.of(error)
 
-    async def finish(self, result: Awaitable[bytes]) -> Ending:
+    async def finish(self, result: Awaitable[bytes]) -> AttemptEnding:
         try:
             return await result
         except BaseException as error:

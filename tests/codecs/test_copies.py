@@ -19,9 +19,11 @@ from durable_actors import (
     Engine,
     Refused,
     StoreDamaged,
+    StoreFull,
     Unreachable,
     Worker,
     maintenance,
+    workflow,
 )
 from durable_actors.codecs import Offload
 from durable_actors.hosts.offline import Offline
@@ -319,3 +321,26 @@ def test_a_request_that_outlives_its_store_offloads_again(
         with Engine(store, CODE, codec=codec) as engine:
             starting.result(20)
             assert engine.get("late").result(20) == BIG + "!"
+
+
+@pytest.mark.slow
+@pytest.mark.no_audit
+def test_a_copy_of_a_full_store_opens_and_can_be_purged(store, blobs, tmp_path, caplog):
+    @workflow
+    async def hold(ctx):
+        await ctx.receive("never")
+
+    settings = {"codec": Offload(blobs, threshold=1000), "max_size": 2**21}
+    with Engine(store, [hold], **settings) as engine, pytest.raises(StoreFull):
+        while True:
+            handle = engine.start(hold())
+            handle.send_many("unread", [os.urandom(1100) for _ in range(50)])
+            handle.terminate()
+    maintenance.backup(store, tmp_path / "backup")
+    maintenance.restore(tmp_path / "backup", store)
+    with Engine(store, [hold], **settings) as engine:
+        assert "past max_size" in caplog.text
+        assert engine.purge(all=True) > 20
+        until(lambda: len(files(store / "saved-blobs")) <= 50, 60)
+        engine.start(hold())
+    assert (store / "data.mdb").stat().st_size < 1.5 * 2**21

@@ -30,7 +30,7 @@ class Held:
     serial: int
     #: None until it has started.
     ends_at: float | None = None
-    ending: tasks.Ending | None = None
+    ending: tasks.AttemptEnding | None = None
     is_cancelled: bool = False
     #: How often its result could not be offloaded.
     tries: int = 0

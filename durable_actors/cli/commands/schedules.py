@@ -20,7 +20,7 @@ from durable_actors.cli.rendering.changes import announce
 from durable_actors.cli.rendering.output import Output, say
 from durable_actors.client.instances import Instances
 from durable_actors.model.errors import NotFound
-from durable_actors.model.info import CatchUp, Overlap, ScheduleInfo
+from durable_actors.model.info import CatchUpPolicy, Overlap, ScheduleInfo
 
 _OVERLAPS = click.Choice(get_args(Overlap), case_sensitive=False)
 _id = click.argument("schedule_id", metavar="ID")
@@ -40,7 +40,7 @@ _overlap = click.option("--overlap", type=_OVERLAPS, help="In place of the sched
 )
 @click.option(
     "--catch-up",
-    type=click.Choice(get_args(CatchUp), case_sensitive=False),
+    type=click.Choice(get_args(CatchUpPolicy), case_sensitive=False),
     default="latest",
     show_default=True,
     help="Which missed times fire.",
@@ -57,7 +57,7 @@ def create(
     every: float | None,
     tz: str,
     overlap: Overlap,
-    catch_up: CatchUp,
+    catch_up: CatchUpPolicy,
     replace: bool,
 ) -> None:
     """Create a schedule. APP and each ARG are as for `run`."""

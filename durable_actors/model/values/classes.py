@@ -19,7 +19,7 @@ from durable_actors.model.values.derived import Derived, Deriving
 from durable_actors.model.values.equality import attributes_of, equal, parts_of
 from durable_actors.model.values.links import late_fields
 from durable_actors.model.values.plain import ANY, InstanceOf
-from durable_actors.model.values.records import Field, Layout, Left, RecordShape, State
+from durable_actors.model.values.records import Attributes, Field, Layout, Left, RecordShape
 from durable_actors.model.values.scope import signature_of
 from durable_actors.model.values.shape import Misfit, Shape, Untouched, Walk, deeper
 
@@ -35,7 +35,7 @@ class _Declared(RecordShape):
         """What its plain data may have."""
         return self._fields
 
-    def _convert(self, step: str, parts: State, depth: int, walk: Walk) -> State:
+    def _convert(self, step: str, parts: Attributes, depth: int, walk: Walk) -> Attributes:
         for name, field in self._fields.items():
             if field.required and name not in parts:
                 self._default(name, field)
@@ -49,7 +49,7 @@ class _Declared(RecordShape):
             [done[name]] = shape.each(getattr(shape, step), [part], depth, walk, label)
         return done
 
-    def _plain_fields(self, tree: Any, depth: int, walk: Walk) -> State:
+    def _plain_fields(self, tree: Any, depth: int, walk: Walk) -> Attributes:
         if wire.kind_of(tree) is not dict:
             raise self.wrong_tree(tree)
         parts = BY_NAME.load(tree, depth, walk)
@@ -88,7 +88,7 @@ class NamedTupleShape(_Declared):
     def _state(self, value: Any) -> Any:
         return dict(zip(self._fields, value, strict=False)), None
 
-    def _build(self, plan: Any, state: State) -> Any:
+    def _build(self, plan: Any, state: Attributes) -> Any:
         # Not the constructor, which a subclass may have given other parameters.
         return tuple.__new__(self._cls, [state[name] for name in self._fields])
 
@@ -134,7 +134,7 @@ class DataclassShape(_Declared, Deriving):
     def _inputs(self) -> dict[str, Field]:
         return self._fields | self._find_init_vars()
 
-    def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
+    def _remakes(self, plan: Layout) -> Iterator[Callable[[Attributes], Any]]:
         if self._is_constructible and self._inputs.keys() == self._fields.keys():
             yield lambda stored: self._construct(stored, {})
 
@@ -148,17 +148,17 @@ class DataclassShape(_Declared, Deriving):
             state["args"] = value.args
         return self._mark_derived(state), None
 
-    def _build(self, plan: Layout, state: State) -> Any:
+    def _build(self, plan: Layout, state: Attributes) -> Any:
         return self._set(self._cls.__new__(self._cls), state)
 
-    def _set(self, value: Any, state: State) -> Any:
+    def _set(self, value: Any, state: Attributes) -> Any:
         for name, part in state.items():
             if not self._needs_hook or getattr(value, name, Derived) is not part:
                 with contextlib.suppress(*([] if name in self._declared else [AttributeError])):
                     object.__setattr__(value, name, part)
         return value
 
-    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
+    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], Attributes]]:
         if self._is_constructible and not self._declared.keys() & left.keys():
             yield dict
 
@@ -172,11 +172,11 @@ class DataclassShape(_Declared, Deriving):
         is_attached = (now is None or now == []) and (has_run or name not in self._derived)
         return is_args or not self._is_constructible or (is_handle and is_attached)
 
-    def _run_hook(self, plan: Layout, state: State) -> Any:
+    def _run_hook(self, plan: Layout, state: Attributes) -> Any:
         fields = {name: state[name] for name in self._declared if name in state}
         return self._set(self._construct(fields, {}), fields)
 
-    def _overwrite(self, value: Any, state: State) -> None:
+    def _overwrite(self, value: Any, state: Attributes) -> None:
         self._set(value, state)
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
@@ -201,7 +201,7 @@ class DataclassShape(_Declared, Deriving):
             state |= {n: part for n, part in tidy.items() if equal(getattr(again, n), part)}
         return self._set(value, state)
 
-    def _construct(self, state: State, init_vars: State) -> Any:
+    def _construct(self, state: Attributes, init_vars: Attributes) -> Any:
         """Lets `__post_init__` check and derive."""
         try:
             if (

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from msgspec.msgpack import Ext
 
 from durable_actors.model.values import leaves, wire
-from durable_actors.model.values.shape import Shape, Step
+from durable_actors.model.values.shape import DumpOrLoad, Shape
 
 MOST_COLUMNS = 64
 
@@ -33,10 +33,10 @@ class Recipe(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    dump: Step
-    dump_table: Step
-    load: Step
-    load_table: Step
+    dump: DumpOrLoad
+    dump_table: DumpOrLoad
+    load: DumpOrLoad
+    load_table: DumpOrLoad
 
 
 _SOURCE = """

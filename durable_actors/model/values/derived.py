@@ -34,7 +34,7 @@ from durable_actors.model.values.equality import (
     is_record,
 )
 from durable_actors.model.values.links import Debt, Graph, is_immutable, is_within, late_fields
-from durable_actors.model.values.records import Layout, Left, RecordShape, State
+from durable_actors.model.values.records import Attributes, Layout, Left, RecordShape
 from durable_actors.model.values.shape import Misfit, Walk, findings, misfit_for
 
 _FOLLOWS = Misfit("it follows from the fields, and the class's hook gives another")
@@ -60,8 +60,8 @@ class _Trial(NamedTuple):
 class _Outcome(NamedTuple):
     """What the hooks make of a copy of what is stored."""
 
-    remake: Callable[[State], Any]
-    held: State
+    remake: Callable[[Attributes], Any]
+    held: Attributes
     #: The new attributes, of the object or of those inside it, that they change or set.
     made: list[str]
     #: The stored attributes that they do not keep.
@@ -83,18 +83,18 @@ class Deriving(RecordShape):
     def _indirect(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(sorted(hooks.indirect(self._cls)))
 
-    def _run_hook(self, plan: Layout, state: State) -> Any:
+    def _run_hook(self, plan: Layout, state: Attributes) -> Any:
         """Make an object in the way that lets its class derive what is not stored."""
         raise NotImplementedError
 
-    def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
+    def _remakes(self, plan: Layout) -> Iterator[Callable[[Attributes], Any]]:
         """Ways to make an object of the stored fields, with its class's hooks. Each may raise."""
         raise NotImplementedError
 
-    def _overwrite(self, value: Any, state: State) -> None:
+    def _overwrite(self, value: Any, state: Attributes) -> None:
         raise NotImplementedError
 
-    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
+    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], Attributes]]:
         """Further cells, any of which may let the hook give back the attributes in `left`."""
         raise NotImplementedError
 
@@ -108,7 +108,7 @@ class Deriving(RecordShape):
     def _given_fields(self) -> frozenset[str]:
         return frozenset({*self._fields, wire.EXTRA}).difference(late_fields(self._cls))
 
-    def _mark_derived(self, state: State) -> State:
+    def _mark_derived(self, state: Attributes) -> Attributes:
         """Leave out what is cached, and put `Derived` for a hash, which differs by process."""
         for name in state.keys() - self._fields.keys():
             if isinstance(getattr(self._cls, name, None), cached_property):
@@ -118,7 +118,7 @@ class Deriving(RecordShape):
                 state[name] = state[name] if is_digest else Derived()
         return state
 
-    def _flat_state(self, value: Any) -> tuple[State, set[str] | None]:
+    def _flat_state(self, value: Any) -> tuple[Attributes, set[str] | None]:
         state, given = self._state(value)
         is_flat = all(is_immutable(state[name]) for name in state.keys() - self._given_fields)
         return state if is_flat and not self._needs_hook else {}, given
@@ -152,7 +152,7 @@ class Deriving(RecordShape):
             return trial.tree
         return _partial_tree(plan.header, cells, False)
 
-    def _link(self, value: Any, state: State, name: str, depth: int, walk: Walk) -> None:
+    def _link(self, value: Any, state: Attributes, name: str, depth: int, walk: Walk) -> None:
         """If an attribute points at other parts of the value, put a cell of links for it."""
         graph = Graph.of(walk)
         reach, home = graph.reach(value, name, state[name]), graph.places.get(id(value))
@@ -173,7 +173,7 @@ class Deriving(RecordShape):
                 del state[name]
 
     def _best_trial(
-        self, value: Any, plan: Layout, cells: State, left: Left, home: Any, debts: list[Debt]
+        self, value: Any, plan: Layout, cells: Attributes, left: Left, home: Any, debts: list[Debt]
     ) -> _Trial | None:
         best = None
         for aid in self._aids(value, left):
@@ -218,7 +218,7 @@ class Deriving(RecordShape):
             put(Graph(value)) if above == 0 else Graph.of(walk).waiting.append(put)
         return value
 
-    def _rerun_hook(self, plan: Layout, state: State) -> Any:
+    def _rerun_hook(self, plan: Layout, state: Attributes) -> Any:
         """The object was valid when it was stored, so a hook that raises now is at fault."""
         try:
             return self._run_hook(plan, state)
@@ -271,7 +271,7 @@ class Deriving(RecordShape):
     def _used(self) -> set[str]:
         return hooks.used(self._cls)
 
-    def _catch_up(self, plan: Layout, state: State, walk: Walk) -> list[Any]:
+    def _catch_up(self, plan: Layout, state: Attributes, walk: Walk) -> list[Any]:
         """The object that the hooks make, or none if they leave what it lacks to the defaults."""
         stored = _flat({name: part for name, part in state.items() if not plan.changes.get(name)})
         lacks = [name for name in plan.lacks if name not in stored]
@@ -314,7 +314,7 @@ class Deriving(RecordShape):
         return [value]
 
     def _try_hooks(
-        self, plan: Layout, stored: State, defaults: State, inner: Grown
+        self, plan: Layout, stored: Attributes, defaults: Attributes, inner: Grown
     ) -> _Outcome | None:
         """By the first way that keeps what is stored, or else by the first that runs at all.
 
@@ -381,14 +381,14 @@ class Deriving(RecordShape):
         return misfit.within(f".{first}") if first in self._fields else misfit
 
 
-def _flat(state: State) -> State:
+def _flat(state: Attributes) -> Attributes:
     """The attributes that have a value, with a model's extra fields among them."""
     names = (name for name in state if name not in (wire.EXTRA, wire.WHOLE))
     held = {name: state[name] for name in names if type(state[name]) is not Derived}
     return {**held, **state.get(wire.EXTRA, {})}
 
 
-def _grown_within(stored: State, grown: Grown) -> Grown:
+def _grown_within(stored: Attributes, grown: Grown) -> Grown:
     found, seen, pending = {}, {}, list(stored.values())
     while pending:
         if id(part := pending.pop()) not in seen:
@@ -430,7 +430,7 @@ def _forgets(value: object, back: object, remake: Callable[[], object], name: st
     return any(equal(new.get(path, Derived), again.get(path, Derived)) for path in lost)
 
 
-def _partial_tree(header: wire.Header, cells: State, is_partial: bool) -> list[Any]:
+def _partial_tree(header: wire.Header, cells: Attributes, is_partial: bool) -> list[Any]:
     """A field that cannot be stored keeps its place, with a mark, and the hook supplies it."""
     fields = [cells.pop(name, wire.named(wire.WHOLE, None)) for name in header.fields]
     unset = (*header.unset, *(name for name in header.hidden if name not in cells))

@@ -29,7 +29,7 @@ from durable_actors.model.values.shape import (
     deeper,
 )
 
-State = dict[str, Any]
+Attributes = dict[str, Any]
 #: The attributes that cannot be stored, and why not.
 Left = dict[str, Misfit]
 #: The default factories that give the same on every replay.
@@ -128,15 +128,15 @@ class RecordShape(Shape):
         """Attributes that the class declares, and that are not fields."""
         return {}
 
-    def _state(self, value: Any) -> tuple[State, set[str] | None]:
+    def _state(self, value: Any) -> tuple[Attributes, set[str] | None]:
         """Also the fields that were given, if the class keeps track of that."""
         raise NotImplementedError
 
-    def _flat_state(self, value: Any) -> tuple[State, set[str] | None]:
+    def _flat_state(self, value: Any) -> tuple[Attributes, set[str] | None]:
         """For compiled code. It is empty if the object has to go the general way."""
         return self._state(value)
 
-    def _build(self, plan: Layout, state: State) -> Any:
+    def _build(self, plan: Layout, state: Attributes) -> Any:
         raise NotImplementedError
 
     def _validate(self, tree: Any, depth: int, walk: Walk) -> Any:
@@ -169,7 +169,9 @@ class RecordShape(Shape):
             raise misfit
         return [plan.mark, *cells.values()]
 
-    def _dump_cells(self, plan: Layout, state: State, depth: int, walk: Walk) -> tuple[State, Left]:
+    def _dump_cells(
+        self, plan: Layout, state: Attributes, depth: int, walk: Walk
+    ) -> tuple[Attributes, Left]:
         cells, left = {}, {}
         for name, shape in plan.cells:
             part = state[name]
@@ -278,7 +280,7 @@ class RecordShape(Shape):
             return None
         return values
 
-    def _plan(self, value: Any, state: State, given: set[str] | None) -> Layout:
+    def _plan(self, value: Any, state: Attributes, given: set[str] | None) -> Layout:
         plan = self._writer(type(value), given if given is None else frozenset(given), *state)
         if plan.cls is self._cls and not plan.header.hidden:
             self._latest = plan.use() or self._latest
@@ -302,7 +304,7 @@ class RecordShape(Shape):
 
     def _load_state(
         self, plan: Layout, tree: list[Any], depth: int, walk: Walk, only: Collection[str] = ()
-    ) -> State:
+    ) -> Attributes:
         state = {}
         try:
             for (name, shape), cell in zip(plan.cells, tree[1:], strict=True):

@@ -76,7 +76,7 @@ class Walk(msgspec.Struct):
     choices: dict[object, Any] | None = None
 
 
-Step = Callable[[Any, int, Walk], Any]
+DumpOrLoad = Callable[[Any, int, Walk], Any]
 
 
 class Misfit(Exception):
@@ -314,7 +314,7 @@ class Shape:
         return self.each(self.load, wire.rows(tree), depth, walk)
 
     def each(
-        self, step: Step, items: Collection[Any], depth: int, walk: Walk, label: str = ""
+        self, step: DumpOrLoad, items: Collection[Any], depth: int, walk: Walk, label: str = ""
     ) -> list[Any]:
         """Apply `step`, which is `dump` or `load`, to items at `depth`."""
         direct, done = self.direct, list[Any]()

@@ -12,7 +12,7 @@ from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.deadlines import MOMENT
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
-from durable_actors.runtime.tables.actors.records import State
+from durable_actors.runtime.tables.actors.records import PackedState
 from durable_actors.runtime.turn.effects import WakeRequests
 
 
@@ -49,7 +49,7 @@ def make_room(actor: LiveActor, changes: Changes) -> bool:
 
 
 def apply(
-    line: ActorLine, actor: LiveActor, changes: Changes, base: State, cause: ActorMessage
+    line: ActorLine, actor: LiveActor, changes: Changes, base: PackedState, cause: ActorMessage
 ) -> None:
     """`base` is the state to which they add, if they make the actor exist or it does."""
     record = actor.record
@@ -75,7 +75,7 @@ def apply(
         bring_about(actor, base)
 
 
-def bring_about(actor: LiveActor, defaults: State) -> None:
+def bring_about(actor: LiveActor, defaults: PackedState) -> None:
     if actor.state is None:
         actor.state, actor.record.active_at = defaults, actor.batch.now.uptime
         actor.record.revision += 1

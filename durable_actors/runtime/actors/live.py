@@ -16,7 +16,7 @@ from durable_actors.model.requests import Outcome
 from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.protocol import Handlers, Hosted
 from durable_actors.runtime.tables.actors.inboxes import Inbox
-from durable_actors.runtime.tables.actors.records import ActorRecord, State, StoredActor
+from durable_actors.runtime.tables.actors.records import ActorRecord, PackedState, StoredActor
 from durable_actors.runtime.tables.actors.table_rows import TableRows
 from durable_actors.runtime.tables.keys import ELAPSED
 from durable_actors.runtime.turn.effects import AnswerRequests, SetAlarm
@@ -43,7 +43,7 @@ class LiveActor(Hosted):
         #: A change makes a new dict.
         self.state = None if stored is None else stored.state
         #: The state as today's class has it, once that has been worked out.
-        self.fitted: State | None = None
+        self.fitted: PackedState | None = None
         #: Today's code has failed it. A stored block is tried again whenever the actor is loaded.
         self.is_blocked = False
         #: It is blocked by damage to its messages. Its timers rest, or they would meet that again.

@@ -17,6 +17,7 @@ SHARE = 0.03
 SLICE = 0.005
 #: A rest is cut at this, or one stuck slice would put the chores off for many minutes.
 _LONGEST_REST = 60.0
+_MOST_SETBACKS = 10
 
 
 class Chore(Protocol):
@@ -35,6 +36,8 @@ class Background:
         self._chores = list(chores)
         self._uptime = uptime
         self._rests_until = 0.0
+        #: Failed commits make slices shorter and rests longer, and each slice undoes some of that.
+        self._setbacks = 0
 
     def due(self) -> float:
         """The uptime of the next slice, or infinity."""
@@ -56,7 +59,8 @@ class Background:
 
     def roll_back(self) -> None:
         """Chores then rest, so that they take no room from work that somebody waits for."""
-        self._rests_until = self._uptime() + _LONGEST_REST
+        self._setbacks = min(self._setbacks + 2, _MOST_SETBACKS)
+        self._rests_until = self._uptime() + _LONGEST_REST / 2 ** (_MOST_SETBACKS - self._setbacks)
         for chore in self._chores:
             chore.roll_back()
 
@@ -64,6 +68,7 @@ class Background:
         began = self._uptime()
         # Set first, because a slice that is stuck in workflow code never returns.
         self._rests_until = began + _LONGEST_REST
-        chore.work(lambda: self._uptime() < began + SLICE)
+        ends, self._setbacks = began + SLICE / 2**self._setbacks, max(self._setbacks - 1, 0)
+        chore.work(lambda: self._uptime() < ends)
         finish()
         self._rests_until = began + min((self._uptime() - began) / SHARE, _LONGEST_REST)

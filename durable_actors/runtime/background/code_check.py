@@ -9,6 +9,7 @@ Instances that are in memory or busy are left out, because the engine replays th
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,6 +20,7 @@ import msgspec
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created, Entry
 from durable_actors.model.info import Status
+from durable_actors.model.limits import Urgency
 from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import ListInstances
 from durable_actors.runtime.background import sources
@@ -27,6 +29,7 @@ from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.instance import Instance, announce_block, code_fingerprint
 from durable_actors.runtime.instances.replays import stored_entries
 from durable_actors.runtime.tables.rows import Record
+from durable_actors.runtime.turn.room import LARGE
 from durable_actors.runtime.turn.watchdog import too_slow
 from durable_actors.runtime.visibility import describe, listing
 from durable_actors.workflow.machine import Machine, block_reason
@@ -35,6 +38,7 @@ from durable_actors.workflow.rehearsal import rehearse
 _CURSOR = "code"
 #: The place is stored this often, in seconds. A restart repeats no more than that much.
 _STORE_EVERY = 30.0
+_LOOK_FOR_ROOM = 10.0
 _PAGE = 100
 _OPEN = [status for status in Status if status.is_open]
 
@@ -61,7 +65,7 @@ class CodeCheck:
         self._cache, self._services = cache, cache.services
         self._progress: _Progress | None = None
         self._trial: _Trial | None = None
-        self._stored_at = 0.0
+        self._stored_at = self._not_before = 0.0
         #: The numbers that come next, last first. One stays until `next` has passed it.
         self._page: list[int] = []
         self._digests: dict[str, bytes] | None = None
@@ -70,7 +74,7 @@ class CodeCheck:
         return f"instance {self._trial.record.id!r}" if self._trial else "a workflow"
 
     def due(self) -> float:
-        return 0.0 if self._progress is None or self._progress.next else math.inf
+        return self._not_before if self._progress is None or self._progress.next else math.inf
 
     def note_code(self) -> None:
         """Each commit must follow this, so that the store knows of all code that has run on it."""
@@ -88,7 +92,7 @@ class CodeCheck:
                 self._look_ahead(progress)
             else:
                 self._go_on(self._trial, has_time)
-            if not has_time():
+            if not has_time() or self._not_before > self._services.batch.now.uptime:
                 break
         if not progress.next or self._services.batch.now.uptime > self._stored_at + _STORE_EVERY:
             self._store(progress)
@@ -206,9 +210,22 @@ class CodeCheck:
         if trial is not None and trial.machine is not None and trial.machine.retire():
             self._services.spent.append(trial.machine)
 
+    def _has_room(self) -> bool:
+        """Reasons must not take the last room from work that somebody waits for."""
+        if self._services.tables.fits(2 * LARGE, Urgency.PROGRESS):
+            return True
+        if not self._not_before:
+            news = "the check of open instances against changed code waits for room in the store"
+            self._services.batch.log(logging.WARNING, "%s, so more may be blocked than show", news)
+        self._not_before = self._services.batch.now.uptime + _LOOK_FOR_ROOM
+        return False
+
     def _conclude(self, trial: _Trial, reason: str, is_slow: bool = False) -> None:
         services, number, record = self._services, trial.number, trial.record
         assert self._progress is not None
+        if reason and not record.reason and not is_slow and not self._has_room():
+            self._progress.next = number
+            return
         self._progress.next = number - 1
         if reason == record.reason:
             return

@@ -136,6 +136,7 @@ def _stop(instance: Instance, event: CancelRequested) -> None:
         close(instance, Closed("cancelled", is_imposed=True))
         return
     instance.offer(event)
+    instance.amend(is_stopping=True)
     if (
         instance.record.status is Status.BLOCKED
         and run_state.events > instance.services.settings.max_events

@@ -78,6 +78,7 @@ class Bookkeeping(TypedDict, total=False):
     is_unreleased: bool
     method: MethodRef
     awaited: dict[int, list[int]] | None
+    is_stopping: bool
 
 
 class Transition(msgspec.Struct, gc=False):
@@ -107,6 +108,7 @@ class BeginRun(Transition):
             version=run.version,
             awaited=None,
             cleanup_until=None,
+            is_stopping=False,
         )
 
 
@@ -186,6 +188,7 @@ class End(Transition):
             is_blocked_by_check=False,
             slow_code=None,
             cleanup_until=None,
+            is_stopping=False,
         )
 
 
@@ -211,17 +214,17 @@ def _with_undo_tag(record: Record, is_owed: bool) -> Record:
 
 
 #: Besides a state: the one that the record calls for, the same as before, or that of a `Block`.
-Target = State | Literal["onward", "same", "blocked"]
-ONWARD: Target = "onward"
-SAME: Target = "same"
-BLOCKED: Target = "blocked"
+NextState = State | Literal["onward", "same", "blocked"]
+ONWARD: NextState = "onward"
+SAME: NextState = "same"
+BLOCKED: NextState = "blocked"
 
-_OPEN: dict[type, Target] = {BeginRun: ONWARD, End: State.CLOSED, SetPause: SAME}
+_OPEN: dict[type, NextState] = {BeginRun: ONWARD, End: State.CLOSED, SetPause: SAME}
 _WITH_CODE = _OPEN | {Block: BLOCKED, AwaitPayloads: State.PAYLOAD_IO, Postpone: State.POSTPONED}
 _TRYING = _WITH_CODE | {CatchUp: ONWARD, TryAgain: State.RESUMING}
 _BLOCKED = _OPEN | {Block: BLOCKED, TryAgain: State.RESUMING}
 
-TRANSITIONS: Mapping[State, Mapping[type, Target]] = {
+TRANSITIONS: Mapping[State, Mapping[type, NextState]] = {
     State.RUNNING: _WITH_CODE | {SetPause: ONWARD},
     State.PAUSED: _WITH_CODE | {SetPause: ONWARD},
     State.RETRYING: _TRYING,

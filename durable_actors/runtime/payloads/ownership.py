@@ -17,7 +17,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from durable_actors.model.errors import Refused
-from durable_actors.model.limits import printable
+from durable_actors.model.limits import Urgency, printable
 from durable_actors.model.payloads import homes
 from durable_actors.model.payloads.codec import Codec
 from durable_actors.model.payloads.homes import Home, LocalFolder
@@ -27,6 +27,8 @@ from durable_actors.store.blob_deed import Deed, Identity
 from durable_actors.store.store import Store
 
 _COMMIT_EVERY = 100
+#: More than the rows of so many blobs take, with their fold.
+_COMMIT_BYTES = 256 * 1024
 #: This many of a store's blobs are looked for, to tell which folder is its own.
 _SAMPLE = 20
 
@@ -41,7 +43,8 @@ def note_original(path: Path) -> None:
 def take_over(references: BlobReferences[Store], codec: Codec) -> tuple[Codec, Deed]:
     """Returns the codec as it is to be used for this store, and the store's deed."""
     path, local = references.store.path, homes.local_folder(codec)
-    old = blob_deed.read(path)
+    space, old = references.store.space, blob_deed.read(path)
+    size = space.size
     new = old or blob_deed.new(path)
     place = local and _folder_for(local, path, old, references)
     is_copy = not (old and (old.is_held_by(path) or (place and old.came_along(path, place))))
@@ -66,7 +69,21 @@ def take_over(references: BlobReferences[Store], codec: Codec) -> tuple[Codec, D
         _write(path, new)
     codec = homes.at(codec, lambda: Home(new.owner, new.folder))
     _adopt(references, codec)
+    if (most := space.max_size) is not None and space.size > max(most, size):
+        news = "the store at %s has grown to %s bytes, past max_size, to note its copies of blobs"
+        log.warning(news, path, f"{space.size:,}")
     return codec, new
+
+
+def _commit(store: Store) -> None:
+    """A copy of a full store has no room for the rows of its blobs, and must open to be purged."""
+    space, most = store.space, store.space.max_size
+    try:
+        if most is not None and not store.fits(_COMMIT_BYTES, Urgency.STOPPING):
+            space.max_size = max(most, space.size) + 2 * _COMMIT_BYTES
+        store.commit(Urgency.STOPPING)
+    finally:
+        space.max_size = most
 
 
 def _write(path: Path, new: Deed) -> None:
@@ -103,10 +120,10 @@ def _holding(folders: Iterable[Path], references: BlobReferences[Any]) -> Path |
 
 def _borrow_all(references: BlobReferences[Store]) -> None:
     held = {reference for _, reference in references.held()}
-    for reference in held:
+    for count, reference in enumerate(held, 1):
         references.borrow(reference)
-    if held:
-        references.store.commit()
+        if count % _COMMIT_EVERY == 0 or count == len(held):
+            _commit(references.store)
     blobs.Saved(references.store.path).keep_only(held | set(map(references.current, held)))
 
 
@@ -126,7 +143,7 @@ def _adopt(references: BlobReferences[Store], codec: Codec) -> None:
             source.saved.rename(references.current(reference), reference)
             references.adopt(reference, own)
         if references.store.has_changes and (count % _COMMIT_EVERY == 0 or count == len(borrowed)):
-            references.store.commit()
+            _commit(references.store)
     if failures:
         why = printable(str(failures[0]))
         log.error("%d blobs of the store at %s could not be copied: %s", len(failures), path, why)

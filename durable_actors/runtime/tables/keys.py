@@ -52,7 +52,7 @@ OWNED_TABLES = (PENDING, KEYS, UPDATES, STREAMS)
 OWNED_ROWS = (RECORDS, ORIGINS, PROGRESS)
 #: The tables, and with `STATES` the keys, that begin with an actor's number.
 ACTOR_TABLES = (STATES, INBOX, TIMERS, ALARMS, FAILED, PARKED, ROWS)
-#: How many instances have each status.
+#: How many instances have each status, and how many are stopping.
 COUNTS = b"n"
 _DERIVED = (
     COUNTS,

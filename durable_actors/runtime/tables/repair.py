@@ -171,8 +171,10 @@ def rebuild(
 
 
 def _paused(record: Record, doubt: str) -> Record:
+    """As the transition `SetPause` does, it ends no block."""
+    status = record.status if record.status is Status.BLOCKED else Status.PAUSED
     notes = [*record.notes, _BEHIND.format(doubt)]
-    return replace(record, is_paused=True, status=Status.PAUSED, notes=notes)
+    return replace(record, is_paused=True, status=status, notes=notes)
 
 
 def _requeue_expiring(tables: WritableTables, number: int) -> None:

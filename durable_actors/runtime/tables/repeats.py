@@ -23,7 +23,7 @@ from durable_actors.model.events import Entry
 from durable_actors.model.payloads import deltas, encoding
 
 #: The index of an entry, and of an event in it.
-Place = tuple[int, int]
+Position = tuple[int, int]
 
 LARGE = 2048
 PREFIX = deltas.PREFIX
@@ -53,7 +53,7 @@ _FROM_WORKFLOW = events.ActivityScheduled, events.ChildScheduled, events.SignalS
 
 
 class _Delta(msgspec.Struct, array_like=True):
-    base: Place | None
+    base: Position | None
     #: How many deltas lead from a whole value to this one.
     chain: int
     patch: bytes
@@ -61,7 +61,7 @@ class _Delta(msgspec.Struct, array_like=True):
 
 @dataclass(eq=False, slots=True)
 class _Base:
-    place: Place
+    place: Position
     chain: int
     sketch: deltas.Sketch
 
@@ -80,7 +80,7 @@ def _large_values(entry: Entry) -> list[tuple[int, Any, str, bytes]]:
     return found
 
 
-def _delta(value: bytes, place: Place) -> _Delta | None:
+def _delta(value: bytes, place: Position) -> _Delta | None:
     if not value.startswith(PREFIX):
         return None
     with contextlib.suppress(msgspec.MsgspecError):
@@ -98,14 +98,16 @@ class StoredHistory(NamedTuple):
     decode: Callable[[bytes], bytes]
     encode: Callable[[bytes], bytes] = bytes
 
-    def value_at(self, place: Place) -> bytes:
+    def value_at(self, place: Position) -> bytes:
         for index, _, _, value in _large_values(self.fetch(place[0])):
             if index == place[1]:
                 return value
         raise StoreDamaged("a value that a later one of its history repeats is missing")
 
 
-def _whole(place: Place, value: bytes, known: dict[Place, bytes], source: StoredHistory) -> bytes:
+def _whole(
+    place: Position, value: bytes, known: dict[Position, bytes], source: StoredHistory
+) -> bytes:
     patches = []
     while (delta := _delta(value, place)) is not None:
         patches.append(delta.patch)
@@ -120,7 +122,7 @@ def expanded(
     stored: Iterable[bytes], start: int, read: Callable[[bytes], Entry], source: StoredHistory
 ) -> Iterator[Entry]:
     """Entries from the index `start` on, with their values whole."""
-    known: dict[Place, bytes] = {}
+    known: dict[Position, bytes] = {}
     for position, data in enumerate(stored, start):
         entry = read(data)
         is_of_note = source.has_codec or len(data) >= LARGE or data.find(PREFIX) >= 0
@@ -134,7 +136,7 @@ def expanded(
         yield entry
 
 
-def condense_commands(entry: Entry, bases: Iterable[Place], source: StoredHistory) -> None:
+def condense_commands(entry: Entry, bases: Iterable[Position], source: StoredHistory) -> None:
     """Change a stored entry of format 1, so that its commands do not repeat these whole values."""
     for _, event, name, stored in _large_values(entry):
         if not isinstance(event, _FROM_WORKFLOW) or (value := source.decode(stored))[:1] == b"\xc1":
@@ -215,7 +217,7 @@ class Bases:
 
     def _look_back(self, end: int, source: StoredHistory) -> list[_Base]:
         bases: list[_Base] = []
-        superseded: set[Place | None] = set()
+        superseded: set[Position | None] = set()
         with contextlib.suppress(StoreDamaged):
             for position in reversed(range(max(end - _LOOK_BACK, 0), end)):
                 if (
@@ -233,7 +235,7 @@ class Bases:
                     superseded.update([delta.base] if delta else [])
         return bases
 
-    def _keep(self, place: Place, delta: _Delta | None, value: bytes) -> _Base:
+    def _keep(self, place: Position, delta: _Delta | None, value: bytes) -> _Base:
         base = _Base(place, delta.chain if delta else 0, deltas.sketch(value))
         self._values[base] = value
         self._size += len(value)

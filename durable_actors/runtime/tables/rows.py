@@ -6,7 +6,7 @@ import msgspec
 
 from durable_actors.model.events import ActivityScheduled
 from durable_actors.model.failures.failure import Failure
-from durable_actors.model.info import CatchUp, Firing, Overlap, Status
+from durable_actors.model.info import CatchUpPolicy, Firing, Overlap, Status
 from durable_actors.model.labels import Tag, tag_text
 from durable_actors.model.payloads.fields import EngineBytes, Payload, UserText
 from durable_actors.model.requests import HandlerResult, Ref
@@ -97,6 +97,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     method: MethodRef | None = None
     #: Once its run may be part of a deadlock: the calls that it awaits, by goal; see `waits.py`.
     awaited: dict[int, list[int]] | None = None
+    #: Its run has been cancelled or has timed out, and is cleaning up.
+    is_stopping: bool = False
 
     def ref(self, number: int) -> Ref:
         return Ref(number, self.created)
@@ -118,7 +120,7 @@ class Schedule(msgspec.Struct, array_like=True):
     arguments: Payload
     timetable: Timetable
     overlap: Overlap
-    catch_up: CatchUp
+    catch_up: CatchUpPolicy
     #: When it was created.
     anchor: float
     #: Every nominal time up to this one has been dealt with.

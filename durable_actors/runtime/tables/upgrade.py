@@ -144,8 +144,8 @@ def _condense(tables: WritableTables, number: int) -> None:
     tables.store.fold()
     source = tables.stored_history(number, record.run)
     signal = tables.creation(number, record.run)[0].last_signal
-    large: dict[int, repeats.Place] = {}
-    taken = deque[repeats.Place](maxlen=_BASES)
+    large: dict[int, repeats.Position] = {}
+    taken = deque[repeats.Position](maxlen=_BASES)
     for piece in _pieces(tables, name):
         entries = _entries(piece)
         for index, entry in enumerate(entries, piece[0].first):

@@ -41,6 +41,8 @@ PART_BYTES = 4_096
 _REQUEUED_AT_ONCE = 20
 
 _OPEN = frozenset(str(status) for status in Status if status.is_open)
+#: These are counted beside the statuses.
+_STOPPING = "stopping"
 
 _NO_ARGUMENTS = b"\x90"
 _NO_RECORD = Record("", "", "", 0.0)
@@ -99,15 +101,16 @@ class WritableTables(Tables[Store]):
 
     def _counted(self) -> dict[str, int]:
         if self._counts is None:
-            self._counts = {str(status): self.count(status) for status in Status}
+            self._counts = {str(each): self.count(each) for each in (*Status, _STOPPING)}
             self._keep_reserve(self._counts)
         return self._counts
 
     def _keep_reserve(self, counts: dict[str, int]) -> None:
-        still_open = sum(map(counts.__getitem__, _OPEN))
+        # One that is stopping gives up half of its share, or its undos could never be recorded.
+        still_open = sum(map(counts.__getitem__, _OPEN)) - counts[_STOPPING] // 2
         self.store.accounts.reserve = Reserve(
             still_open * _STOPPING_BYTES + self._promised,
-            still_open / (sum(counts.values()) or 1),
+            still_open / ((sum(counts.values()) - counts[_STOPPING]) or 1),
             still_open * _SPLIT_BYTES,
         )
 
@@ -164,6 +167,8 @@ class WritableTables(Tables[Store]):
         key = number.to_bytes(8)
         if old.busy != new.busy:
             self.store.put(keys.BUSY, key, b"" if new.busy else None)
+        if old.is_stopping != new.is_stopping:
+            self._recounts[_STOPPING] += new.is_stopping - old.is_stopping
         if old.due != new.due:
             self.move_alarm(keys.ELAPSED, number, old.due, new.due)
         if old.due_wall != new.due_wall:

@@ -12,7 +12,7 @@ from durable_actors.runtime.clock import Now
 from durable_actors.runtime.turn.effects import DeferRequest, Effect, Observe
 from durable_actors.runtime.turn.pending import Deferred
 
-Answer = tuple[Reply, object]
+ReadyAnswer = tuple[Reply, object]
 
 log = logging.getLogger("durable_actors.engine")
 
@@ -23,7 +23,7 @@ class Batch:
         self.now = now
         self.effects: list[Effect] = []
         self.add = self.effects.append
-        self.answers: list[Answer] = []
+        self.answers: list[ReadyAnswer] = []
         #: The actors that woken requests will ask again in the next turn.
         self.asked_again: set[int] = set()
 
@@ -41,7 +41,7 @@ class Batch:
     def log(self, level: int, text: str, *arguments: object, **fields: object) -> None:
         self.add(Observe(partial(log.log, level, text, *arguments, extra=fields)))
 
-    def take(self) -> tuple[list[Effect], list[Answer]]:
+    def take(self) -> tuple[list[Effect], list[ReadyAnswer]]:
         """Empty the batch, to carry it out or, if its commit has failed, to forget it."""
         taken, self.answers = (self.effects.copy(), self.answers), []
         self.effects.clear()

@@ -17,7 +17,7 @@ from durable_actors.model.actor_requests import FailedPage
 from durable_actors.model.actors.changes import Address, Changes, actor_label
 from durable_actors.model.failures.failure import Failure
 from durable_actors.temporal import limits, mail
-from durable_actors.temporal.contents import Contents, State, Timed
+from durable_actors.temporal.contents import Contents, PackedFields, Timed
 from durable_actors.temporal.entities import outcomes
 from durable_actors.temporal.entities.outcomes import Kept, Outcomes
 from durable_actors.temporal.entities.turns import Turn
@@ -46,7 +46,7 @@ class Running(msgspec.Struct):
     message: Message
     instance_id: str
     #: The state that it began with.
-    state: State
+    state: PackedFields
     probes: int = 0
 
 
@@ -231,7 +231,7 @@ class CarriedActor:
 
     # Turns.
 
-    def begin_turn(self, message: Message, turn: Turn) -> State:
+    def begin_turn(self, message: Message, turn: Turn) -> PackedFields:
         """Take a message out, and return the state that its method has found."""
         stored, contents = self.stored, self.stored.contents
         del (stored.reads if message.is_readonly else stored.inbox)[message.id]
@@ -244,7 +244,7 @@ class CarriedActor:
             contents.state = None if contents.state is None else state
         return state
 
-    def end_turn(self, message: Message, turn: Turn, state: State) -> None:
+    def end_turn(self, message: Message, turn: Turn, state: PackedFields) -> None:
         """That of a `def` method."""
         assert turn.outcome is not None
         if turn.changes is not None:
@@ -269,7 +269,7 @@ class CarriedActor:
         if is_unheard or ended.has_undos_left:
             self._keep(KeptFailure(message, outcome, self.now, has_undos_left=ended.has_undos_left))
 
-    def _apply(self, changes: Changes, state: State, cause: str) -> None:
+    def _apply(self, changes: Changes, state: PackedFields, cause: str) -> None:
         stored = self.stored
         for name, alarm in stored.contents.alarms.items():
             if changes.is_deleted or name in (changes.alarms or ()):
@@ -282,7 +282,7 @@ class CarriedActor:
         """Delete its state, rows, alarms and streams. Its messages stay, and meet fresh state."""
         self._apply(Changes({}, is_deleted=True), {}, "")
 
-    def _publish(self, item: Publication, state: State) -> None:
+    def _publish(self, item: Publication, state: PackedFields) -> None:
         contents, streams = self.stored.contents, self.stored.streams
         contents.state = state if contents.state is None else contents.state
         stream = streams.setdefault(item.stream, KeptStream())

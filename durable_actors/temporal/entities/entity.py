@@ -32,7 +32,7 @@ from durable_actors.model.labels import ACTOR_TAG
 from durable_actors.model.limits import MAX_NAME_BYTES
 from durable_actors.model.requests import rejection
 from durable_actors.temporal import limits, mail, payloads
-from durable_actors.temporal.contents import HeldActor, State
+from durable_actors.temporal.contents import HeldActor, PackedFields
 from durable_actors.temporal.entities import outcomes, views
 from durable_actors.temporal.entities.actor import CarriedActor, Running, Stored
 from durable_actors.temporal.entities.turns import TURN, Launch, Turn, TurnInput, Turns
@@ -247,7 +247,7 @@ class Entity:
         else:
             await self._launch(message, turn.launch, state)
 
-    async def _launch(self, message: Message, launch: Launch, state: State) -> None:
+    async def _launch(self, message: Message, launch: Launch, state: PackedFields) -> None:
         actor, name = self._actor, message.call.name
         instance_id = f"{name}/{ids.seeded_run(message.id.encode())}"
         actor.stored.running = Running(message, instance_id, state)

@@ -29,7 +29,13 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.options import Options
 from durable_actors.model.settings import Settings
 from durable_actors.temporal import limits, mail, payloads
-from durable_actors.temporal.contents import CarriedRows, Contents, State, check_effects, checked
+from durable_actors.temporal.contents import (
+    CarriedRows,
+    Contents,
+    PackedFields,
+    check_effects,
+    checked,
+)
 from durable_actors.temporal.headroom import Addition, Headroom
 from durable_actors.temporal.mail import Message, MethodOutcome, Publication
 from durable_actors.workflow.actors.methods import Method
@@ -63,7 +69,7 @@ class Turn(msgspec.Struct, omit_defaults=True):
     reason: str = ""
     #: The class's version, and the state as that has it if it is not the stored one.
     version: int = 0
-    fitted: State | None = None
+    fitted: PackedFields | None = None
     retired: tuple[str, ...] = ()
     changes: Changes | None = None
     told: list[Message] = []
@@ -159,7 +165,7 @@ class Turns:
         turn: Turn,
         method: Method[..., Any],
         arguments: bytes,
-        fitted: State,
+        fitted: PackedFields,
         on_begin: Callable[[Transaction], None],
     ) -> Turn:
         message, contents, size = asked.message, asked.contents, self._settings.max_value_size

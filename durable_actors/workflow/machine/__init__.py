@@ -7,7 +7,7 @@ from durable_actors.workflow.machine.actor_calls import check_atomic, method_cal
 from durable_actors.workflow.machine.asyncio_trap import as_running_loop
 from durable_actors.workflow.machine.closing import cut_short
 from durable_actors.workflow.machine.combinators import discard
-from durable_actors.workflow.machine.context import Context
+from durable_actors.workflow.machine.context import Context, run_of
 from durable_actors.workflow.machine.delivery import repacked, validated
 from durable_actors.workflow.machine.direct import MethodTold, Transaction, Unfit
 from durable_actors.workflow.machine.machine import SHARED, Bug, Drift, Machine, block_reason
@@ -32,5 +32,6 @@ __all__ = [
     "discard",
     "method_call",
     "repacked",
+    "run_of",
     "validated",
 ]

@@ -26,7 +26,7 @@ from durable_actors.workflow.actors.methods import Method
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.operations import Timer, other_arguments, refusal
-from durable_actors.workflow.machine.tasks import Answer, Operation, Run, Task
+from durable_actors.workflow.machine.tasks import Operation, Run, SettlingInput, Task
 from durable_actors.workflow.registry import Registry
 
 _decode_results = msgspec.msgpack.Decoder(list[bytes]).decode
@@ -137,7 +137,7 @@ class ActorCall(_Counted):
             return f"method {command.calls[0].method!r} of {actors}"
         return f"the {command.kind} of {actors}"
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         kind, value = self._command.kind, None
         if isinstance(event, CallFailed):
             failed = ActorFailed(self._label(), event.failure, event.attempts)
@@ -253,7 +253,7 @@ class TellWorkflow(_Counted):
     def _label(self) -> str:
         return f"the start of {self._definition}"
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         is_refused = isinstance(event, CallFailed)
         self._settle(error=self._blamed(refusal(event.failure)) if is_refused else None)  # type: ignore[union-attr]
 

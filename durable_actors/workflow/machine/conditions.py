@@ -8,7 +8,7 @@ from typing import Any
 
 from durable_actors.model.errors import TimedOut
 from durable_actors.model.events import Listening, WaitEnded, WaitStarted
-from durable_actors.workflow.machine.tasks import Answer, Operation, Run
+from durable_actors.workflow.machine.tasks import Operation, Run, SettlingInput
 from durable_actors.workflow.run import PREDICATE, Halt
 
 
@@ -54,7 +54,7 @@ class Condition(Operation):
         variables = self._variables
         return bool(self._predicate() if variables is None else variables.run(self._predicate))
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         self._settle(error=self._blamed(TimedOut(f"{self!r} timed out")))
 
     def _rejoin(self) -> None:

@@ -47,7 +47,7 @@ from durable_actors.workflow.machine.handlers import Handlers
 from durable_actors.workflow.machine.mailbox import Receive
 from durable_actors.workflow.machine.operations import RecordValue, SendSignal, Timer
 from durable_actors.workflow.machine.registrations import Registrations
-from durable_actors.workflow.machine.tasks import Task
+from durable_actors.workflow.machine.tasks import Run, Task
 from durable_actors.workflow.machine.undos import Undo
 from durable_actors.workflow.names import Query, Signal, Update
 
@@ -410,3 +410,8 @@ class Context:
             hint = "; unpack it with *" if isinstance(wrong, list | tuple | set) else ""
             kind = type(wrong).__name__
             raise TypeError(f"{owner} takes calls, tasks and branches, not a {kind}{hint}")
+
+
+def run_of(ctx: Context) -> Run:
+    """For our own workflows, which need to know more of their run than a user's may."""
+    return ctx._run

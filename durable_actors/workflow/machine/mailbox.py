@@ -36,7 +36,7 @@ from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.expectations import has_changed, has_class
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.lineage import mark_of
-from durable_actors.workflow.machine.tasks import Answer, Operation, Run
+from durable_actors.workflow.machine.tasks import Operation, Run, SettlingInput
 from durable_actors.workflow.names import Signal
 
 
@@ -297,7 +297,7 @@ class Receive(Operation):
             self._watchers += change
             self._mailbox.listen(self, self._watchers > 0)
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         self._expired_at = self._run.next_tick()
         self._mailbox.decide_at(self, self._expired_at)
 

@@ -28,7 +28,7 @@ from durable_actors.workflow import lines
 from durable_actors.workflow.bugs import note_recorded
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.machine.delivery import Unpacker, deliver
-from durable_actors.workflow.machine.tasks import Answer, Cause, Operation, Run, Task
+from durable_actors.workflow.machine.tasks import Cause, Operation, Run, SettlingInput, Task
 from durable_actors.workflow.names import Signal
 from durable_actors.workflow.namesakes import has_body
 
@@ -110,7 +110,7 @@ class Invocation(Operation):
     def _label(self) -> str:
         return str(self._definition)
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         if type(event) is CallCompleted:
             try:
                 shape = self._definition.result
@@ -178,7 +178,7 @@ class SendSignal(Operation):
     def _label(self) -> str:
         return f"the send of {self._signal} to {self._command.target!r}"
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         error = self._blamed(refusal(event.failure)) if isinstance(event, CallFailed) else None
         self._settle(error=error)
 

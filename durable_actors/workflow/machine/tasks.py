@@ -23,7 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 Cause = Literal["cancel", "timeout"]
 #: An input that settles one operation.
-Answer = Settlement | TimerFired
+SettlingInput = Settlement | TimerFired
 
 
 class Runnable(Protocol):
@@ -263,7 +263,7 @@ class Operation(Task[Any]):
         self._call = position
         run.pending[position] = self
 
-    def _on_input(self, event: Answer) -> None:
+    def _on_input(self, event: SettlingInput) -> None:
         """Take the input that the engine answered the command with."""
         self._settle()
 

@@ -24,10 +24,10 @@ from durable_actors.model.values.plain import Plain
 from durable_actors.model.values.pydantic_types.checks import constraints_of
 from durable_actors.model.values.pydantic_types.validation import is_model, keys_of, validated
 from durable_actors.model.values.records import (
+    Attributes,
     Field,
     Layout,
     Left,
-    State,
 )
 from durable_actors.model.values.shape import Shape, Walk
 
@@ -116,7 +116,7 @@ class ModelShape(Deriving):
         state = state | (private or {}) | ({wire.EXTRA: extra} if extra else {})
         return self._mark_derived(state), given
 
-    def _build(self, plan: Layout, state: State) -> Any:
+    def _build(self, plan: Layout, state: Attributes) -> Any:
         extra = state.pop(wire.EXTRA, {} if self._takes_extra else None)
         private = {name: state.pop(name) for name in self._private if name in state}
         parts = state, plan.given.union(extra or ()), extra, private if self._private else None
@@ -128,7 +128,7 @@ class ModelShape(Deriving):
                 object.__setattr__(value, name, part)
         return value
 
-    def _promote(self, state: State, extra: State) -> None:
+    def _promote(self, state: Attributes, extra: Attributes) -> None:
         """An extra field may have been declared since."""
         for name in extra.keys() & self._fields.keys():
             shape, tree = (
@@ -137,14 +137,14 @@ class ModelShape(Deriving):
             )
             [state[name]] = shape.each(shape.load, [tree], 0, Walk(is_exact=True), f".{name}")
 
-    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], State]]:
+    def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], Attributes]]:
         """Nothing, if `model_post_init` will do, or else data to validate."""
         if not self._fields.keys() & left.keys():
             yield dict
         yield lambda: {wire.WHOLE: _INPUT.dump(value, 0, Walk())}
         yield lambda: {wire.WHOLE: value.model_dump(mode="json", round_trip=True, warnings=False)}
 
-    def _run_hook(self, plan: Layout, state: State) -> Any:
+    def _run_hook(self, plan: Layout, state: Attributes) -> Any:
         try:
             if wire.WHOLE in state:
                 value = self._cls.model_validate(state[wire.WHOLE], strict=False, by_name=True)
@@ -157,7 +157,7 @@ class ModelShape(Deriving):
         object.__setattr__(value, _PARTS[1], plan.given.union(value.model_extra or ()))
         return value
 
-    def _remakes(self, plan: Layout) -> Iterator[Callable[[State], Any]]:
+    def _remakes(self, plan: Layout) -> Iterator[Callable[[Attributes], Any]]:
         """A field may not pass its validation twice: a check may lapse, and `Json` takes text."""
         for gives_all, as_input, aliases in product(
             (False, True) if self._fields.keys() & plan.header.unset else (False,),
@@ -175,7 +175,7 @@ class ModelShape(Deriving):
         ):
             yield partial(self._finish, plan)
 
-    def _unhooked(self, plan: Layout, stored: State) -> Any:
+    def _unhooked(self, plan: Layout, stored: Attributes) -> Any:
         """A model of the stored fields and the new ones' defaults, with no private attributes."""
         new = {name: make() for name, make in plan.changes.items() if make}
         fields = {
@@ -188,7 +188,7 @@ class ModelShape(Deriving):
             object.__setattr__(value, _PARTS[-1], None)  # or pydantic would set no defaults
         return value
 
-    def _finish(self, plan: Layout, stored: State) -> Any:
+    def _finish(self, plan: Layout, stored: Attributes) -> Any:
         """Run only the hooks that follow the validation of the fields."""
         value = self._unhooked(plan, stored)
         value.model_post_init(None)
@@ -197,7 +197,12 @@ class ModelShape(Deriving):
         return value
 
     def _revalidate(
-        self, plan: Layout, gives_all: bool, as_input: bool, aliases: dict[str, str], stored: State
+        self,
+        plan: Layout,
+        gives_all: bool,
+        as_input: bool,
+        aliases: dict[str, str],
+        stored: Attributes,
     ) -> Any:
         given = {name: part for name, part in stored.items() if name not in plan.header.hidden}
         for name in given.keys() & plan.header.unset:
@@ -222,7 +227,7 @@ class ModelShape(Deriving):
         value.model_fields_set.difference_update(plan.header.unset)
         return value
 
-    def _overwrite(self, value: Any, state: State) -> None:
+    def _overwrite(self, value: Any, state: Attributes) -> None:
         for name, part in state.items():
             if name == wire.EXTRA:
                 object.__setattr__(value, _PARTS[2], part)

@@ -20,7 +20,7 @@ from durable_actors.store.view import View
 
 V = TypeVar("V", bound=View, covariant=True)
 
-State = dict[str, bytes]
+PackedState = dict[str, bytes]
 
 #: A larger state has a row of its own, so that a message which only waits does not rewrite it.
 _MOST_INLINE = 1024
@@ -99,7 +99,7 @@ class DamagedState(_Apart):
 
 class ActorRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     record: ActorRecord
-    state: State | None = None
+    state: PackedState | None = None
     is_state_apart: bool = False
 
 
@@ -109,14 +109,14 @@ _decode_row = msgspec.msgpack.Decoder(ActorRow).decode
 class StoredActor(NamedTuple):
     record: ActorRecord
     #: None until a message has changed it, and after its deletion.
-    state: State | None
+    state: PackedState | None
 
 
 def key_of(address: Address) -> bytes:
     return f"{address[0]}\0{address[1]}".encode()
 
 
-def _is_apart(state: State | None) -> bool:
+def _is_apart(state: PackedState | None) -> bool:
     if type(state) is not dict:
         return isinstance(state, _Apart)
     return sum(map(len, state.values())) > _MOST_INLINE
@@ -140,7 +140,7 @@ class ActorRecords(Generic[V]):
                 raise StoreDamaged("the state of an actor is missing from the store")
         except StoreDamaged as damage:
             return StoredActor(row.record, DamagedState(damage))
-        state = self._pipeline.reader(State)(data)
+        state = self._pipeline.reader(PackedState)(data)
         return StoredActor(row.record, state if _is_apart(state) else _Apart(state or {}))
 
     def address_of(self, number: int) -> Address | None:

@@ -159,7 +159,7 @@ def test_a_full_disk_loses_nothing_and_work_carries_on_by_itself(small_disk, rel
 OPENER = """
 import pathlib, shutil, sys
 from durable_actors import Engine, StoreFull
-from tests.runtime.test_full_store import CODE, fill_disk, keep
+from tests.runtime.loop.test_full_store import CODE, fill_disk, keep
 
 disk = pathlib.Path(sys.argv[1])
 with Engine(disk / "old", CODE) as engine:
@@ -190,3 +190,22 @@ def test_creating_or_opening_on_a_full_disk_works_or_says_so(small_disk, pytestc
     subprocess.run(
         [sys.executable, "-c", OPENER, small_disk], check=True, cwd=pytestconfig.rootpath
     )
+
+
+def test_sagas_that_have_filled_the_store_and_are_all_cancelled_run_their_undos(store):
+    @workflow
+    async def saga(ctx: Context, n: int) -> None:
+        for step in range(3):
+            ctx.undo(produce(3 * n + step, 0))
+        await ctx.receive("never")
+
+    gate.set()
+    with Engine(store, [saga, produce], max_size=3 * MIB, retention=Retention(count=1)) as engine:
+        handles = []
+        with contextlib.suppress(StoreFull):
+            while True:
+                handles.append(engine.start(saga(len(handles))))
+        for handle in handles:
+            handle.cancel()
+        until(lambda: not engine.status().instances["running"], 60)
+    assert len(runs) == 3 * len(handles) > 3_000

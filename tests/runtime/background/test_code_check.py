@@ -233,3 +233,17 @@ def test_the_time_for_cleanup_starts_again_after_a_rollback(open_engine, clock):
     until(lambda: engine.status().instances["running"])
     clock.advance(200)
     until(lambda: engine.status().instances["cancelled"])
+
+
+@pytest.mark.slow
+def test_in_a_full_store_the_check_leaves_room_for_work_and_a_rollback_clears_it(store, caplog):
+    flow = version(1)
+    with Engine(store, [echo, flow], max_size=2**21) as engine, pytest.raises(StoreFull):
+        while True:
+            waiting_on(last := engine.start(flow()), "signal")
+    with Engine(store, [version(2)], max_size=2**21) as engine:
+        until(lambda: "waits for room" in caplog.text, 60)
+        assert engine.status().instances["blocked"] > 10
+        engine.get(last.id).pause()
+    with Engine(store, [flow], max_size=2**21) as engine:
+        until(lambda: not engine.status().instances["blocked"], 50)

@@ -5,7 +5,8 @@ import typing
 
 import pytest
 
-from durable_actors import Status
+from durable_actors import Engine, Status, maintenance, workflow
+from durable_actors.hosts.reader import Reader
 from durable_actors.model.events import Closed, Created
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.states import TRANSITIONS, State
@@ -78,3 +79,19 @@ def test_a_state_is_made_from_nothing_that_can_be_amended():
     assert amendable.isdisjoint({"status", "reason", "is_paused", "slow_code", "closed"})
     with pytest.raises(AttributeError):
         NEW.status = Status.PAUSED
+
+
+def test_the_pause_of_a_salvage_ends_no_block(tmp_path):
+    @workflow
+    async def buggy(ctx, word):
+        return {}[word]
+
+    with Engine(tmp_path / "old", [buggy]) as engine:
+        engine.start(buggy("sound"), "blocked")
+        engine.start(buggy("word-of-b"), "damaged")
+        engine.start(buggy("sound"), "last")
+    data = tmp_path / "old" / "data.mdb"
+    data.write_bytes(data.read_bytes().replace(b"word-of-b", b"WORD-OF-B"))
+    assert "blocked" in maintenance.salvage(tmp_path / "old", tmp_path / "new").paused
+    with Reader(tmp_path / "new") as reader:
+        assert reader.get("blocked").info().status == "blocked"

@@ -21,7 +21,7 @@ from durable_actors.runtime.loop import intake
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.turn import outbox, room
 from durable_actors.store.store import Store
-from tests.runtime.test_full_store import MIB, fill, small_disk  # noqa: F401
+from tests.runtime.loop.test_full_store import MIB, fill, small_disk  # noqa: F401
 from tests.waiting import until
 
 pytestmark = pytest.mark.no_audit
