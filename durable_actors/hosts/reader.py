@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 from durable_actors.client import payloads
 from durable_actors.client.channels import Channel
 from durable_actors.client.instances import Instances
 from durable_actors.hosts.stored_actors import StoredActors
-from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
 from durable_actors.model.payloads import encoding
@@ -22,7 +22,7 @@ from durable_actors.runtime.payloads import ownership
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import opening
 from durable_actors.runtime.tables.rows import Record
-from durable_actors.runtime.visibility import describe, listing, reads
+from durable_actors.runtime.visibility import listing, reads
 from durable_actors.store.snapshot import Snapshot
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.registry import Registry
@@ -80,15 +80,12 @@ class Reader(Instances):
                     return record.id
         return None
 
-    def open_runs(self) -> Iterator[tuple[Record, list[Entry] | str]]:
-        """Each open instance, newest first, with its current history or why that is unreadable."""
+    def open_runs(self) -> Iterator[tuple[Record, Iterator[Entry]]]:
+        """Each open instance, newest first, with its current history, which is read as it goes."""
         for number, record in self._open():
-            try:
-                history = list(self._tables.history(number, record.run))
-            except StoreDamaged as damage:
-                yield record, describe.unreadable(damage)
-            else:
-                yield record, encoding.fetched(self._codec, history) if self._codec else history
+            history = self._tables.history(number, record.run)
+            codec = self._codec
+            yield record, map(partial(encoding.fetched, codec), history) if codec else history
 
     def scheduled_calls(self) -> Iterator[tuple[str, str, bytes]]:
         """The id of each schedule, with the workflow and the arguments that it starts."""

@@ -15,6 +15,7 @@ Tags and field order are the stored format. Add fields at the end, with a defaul
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -396,6 +397,16 @@ class Validated(_Event, tag=51):
     arguments: Payload
 
 
+class Recalled(_Event, tag=52):
+    """As `Delivered`, by a step that a bug or a redrive has undone.
+
+    The step validates the data anew. It takes this form only if a check has lapsed meanwhile.
+    """
+
+    key: int | str
+    value: Payload
+
+
 class SignalReturned(_Event, tag=49):
     """A failure cut its handler short before that had any effect, so it is unread again."""
 
@@ -468,7 +479,9 @@ Metadata = ProgressSet | TagsSet | MemoSet | Published | Noted
 #: The marks that the workflow's steps make.
 Mark = Listening | PatchMarked | Undoing | Matched | Delivered | SignalReturned | SignalWanted
 Output = Command | Mark | Metadata
-Event = Created | Input | Command | Mark | Held | Released | Redriven | Hastened | Validated
+Event = (
+    Created | Input | Command | Mark | Held | Released | Redriven | Hastened | Validated | Recalled
+)
 
 INPUTS = frozenset(Input.__args__)
 COMMANDS = frozenset(Command.__args__)
@@ -479,6 +492,11 @@ def is_one_way(command: object) -> bool:
     if isinstance(command, ActorsCalled):
         return command.kind == "tell"
     return isinstance(command, SignalSent | WorkflowTold)
+
+
+def recalled(undone: Iterable[object]) -> list[Recalled]:
+    marks = (each for each in undone if isinstance(each, Delivered))
+    return [Recalled(each.key, each.value) for each in marks if each.value]
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):

@@ -36,6 +36,7 @@ class RunState:
         "locks",
         "muted",
         "open",
+        "recalled",
         "returned",
         "set_aside",
         "signals",
@@ -75,6 +76,8 @@ class RunState:
         self.set_aside: dict[int, tuple[SignalReceived, str]] = {}
         #: The names of signals that were taken and are unread again. The history has their values.
         self.returned: dict[int, str] | None = None
+        #: By their keys, the `Recalled` that no step has taken since.
+        self.recalled: dict[int | str, events.Recalled] | None = None
         #: The last step has ended early, for a signal from the backlog.
         self.wanted: events.SignalWanted | None = None
         #: Updates whose handlers have not ended, by key.
@@ -109,6 +112,15 @@ class RunState:
     @property
     def waits_to_retry(self) -> bool:
         return self.started_at is None and self.created.attempt > 1
+
+    def held_cancel(self) -> events.CancelRequested | None:
+        """It came after the input that the workflow is taking, so it is for the next run."""
+        requests = (each for each in self.held if isinstance(each, events.CancelRequested))
+        return next((each for each in requests if each.cause == "cancel"), None)
+
+    @property
+    def has_heard_cancel(self) -> bool:
+        return self.cancel_requested and self.held_cancel() is None
 
     def times_out_at(self) -> float | None:
         """The earlier of the run's two timeouts. Neither applies once it is stopping."""
@@ -154,7 +166,12 @@ class RunState:
     def _reopen(self, event: events.UndosRedriven, elapsed: float) -> None:
         self.last_input, self.is_reopened = event, True
 
+    def _recall(self, event: events.Recalled, elapsed: float) -> None:
+        self.recalled = {**(self.recalled or {}), event.key: event}
+
     def _deliver(self, event: events.Delivered, elapsed: float) -> None:
+        if self.recalled:
+            self.recalled.pop(event.key, None)
         if event.key == 0 and event.value:
             self.arguments = event.value
 
@@ -329,6 +346,7 @@ APPLY: dict[type, Callable[[RunState, Any, float], None]] = {
     events.Hastened: RunState._hasten,
     events.Matched: RunState._ignore,
     events.Validated: RunState._ignore,
+    events.Recalled: RunState._recall,
     events.Delivered: RunState._deliver,
     events.SignalReturned: RunState._return,
     events.Held: RunState._hold,

@@ -145,8 +145,8 @@ def describe(error: BaseException, fallback_line: str, step: object) -> str:
         cure = "That failure is in its history, so catch it and record again, and it carries on"
     failure = first.failure if isinstance(first, ActivityFailed) else Failure.of(first)
     return printable(
-        f"the workflow has a bug at {where}: {failure}. {cure}; to have it fail instead, "
-        f"add {failure.type} to the workflow's fail_on"
+        f"the workflow has a bug at {where}: {str(failure).removesuffix('.')}. {cure}; "
+        f"to have it fail instead, add {failure.type} to the workflow's fail_on"
     )
 
 

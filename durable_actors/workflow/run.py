@@ -80,6 +80,8 @@ class BaseRun:
     now: float = 0.0
     #: Set while the machine replays.
     past: Past | None = None
+    #: By key, what undone steps have validated; see `events.Recalled`.
+    recalled: dict[int | str, bytes] | None = None
     #: The step is only tried out, so it must run nothing that could have an effect.
     is_rehearsal: bool = False
     #: A disabled run issues, logs and warns of nothing, for good.

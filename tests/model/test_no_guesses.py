@@ -1,6 +1,7 @@
 """What would come back changed is refused, and what is stored is not taken for another class."""
 
 import logging
+import re
 import time
 from dataclasses import dataclass
 from datetime import date
@@ -102,3 +103,47 @@ def test_a_refusal_of_pydantics_has_the_whole_path(kind, plain, path):
     with pytest.raises(BadValue) as refused:
         shape_of(kind).unpack(ANY.pack(plain), walk=Walk(is_first=True))
     assert str(refused.value).startswith(f"value{path}: ")
+
+
+class Job(BaseModel):
+    needs: "list[Job]" = []
+
+
+def pipeline(stages):
+    jobs = []
+    for _ in range(stages):
+        jobs = [Job(needs=jobs) for _ in range(3)]
+    return Job(needs=jobs)
+
+
+def test_shared_parts_that_stand_for_millions_are_refused_at_once():
+    assert replayed(Job, pipeline(7), Job) == pipeline(7)
+    with pytest.raises(BadValue, match="shared part"):
+        shape_of(Job).pack(pipeline(30))
+    pair = []
+    for _ in range(60):
+        pair = [pair, pair]
+    with pytest.raises(BadValue, match="shared part"):
+        ANY.pack(pair)
+
+
+RUNS = []
+
+
+@dataclass
+class Node:
+    kids: "list[Node]"
+
+    def __post_init__(self):
+        RUNS.append(self)
+        self.pattern = re.compile("a")
+
+
+def test_packing_runs_the_hook_of_each_object_once_however_deep_it_lies():
+    tree = Node([])
+    for _ in range(20):
+        tree = Node([tree, Node([])])
+    RUNS.clear()
+    data = shape_of(Node).pack(tree)
+    assert len(RUNS) == 41
+    assert shape_of(Node).unpack(data).kids[0].kids[1].pattern.match("a")

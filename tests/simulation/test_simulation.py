@@ -67,6 +67,7 @@ pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
         309340,
         317599,
         500357,
+        504144,
     ],
 )
 def test_the_guarantees_hold_under_faults(seed):
@@ -278,7 +279,7 @@ def backlog_skips_a_signal(monkeypatch):
 
 def batch_loses_its_last_signal(monkeypatch):
     hold_all = signals._hold_all
-    monkeypatch.setattr(signals, "_hold_all", lambda instance, all: hold_all(instance, all[:-1]))
+    monkeypatch.setattr(signals, "_hold_all", lambda it, all, key: hold_all(it, all[:-1], key))
 
 
 def parked_call_is_never_refilled(monkeypatch):

@@ -6,7 +6,9 @@ import contextlib
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import click
 
@@ -18,11 +20,13 @@ from durable_actors.cli.place import existing_store
 from durable_actors.cli.rendering.output import Output
 from durable_actors.cli.rendering.progress import working
 from durable_actors.hosts.reader import Reader
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import VERSION, Created, Entry
 from durable_actors.model.options import NO_OPTIONS
 from durable_actors.model.payloads import encoding
 from durable_actors.model.settings import Settings
 from durable_actors.runtime.turn.watchdog import Superseded, Watchdog, too_slow
+from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.actors.tables import Rows
 from durable_actors.workflow.machine import Machine, block_reason
 from durable_actors.workflow.rehearsal import rehearse
@@ -58,10 +62,7 @@ def check(output: Output, store: str, app_name: str) -> None:
                 checked += 1
                 tie, size = record.method, settings.max_value_size
                 rows = actors.rows(tie.number, size) if actors and tie else None
-                if isinstance(history, str):
-                    reason = history
-                else:
-                    reason = _Trial(app, settings, watchdog, record.id, history, rows).run()
+                reason = _Trial(app, settings, watchdog, record.id, history, rows).run()
                 if reason and tie is not None:
                     reason = f"{record.workflow} (instance {record.id!r}): {reason}"
                     findings.add(Finding("method", (tie.actor, tie.id), reason))
@@ -78,7 +79,7 @@ def check(output: Output, store: str, app_name: str) -> None:
             created.rules = VERSION
             if known := app.registry.workflows.get(workflow):
                 created.version = known.version
-            history = [Entry(VERSION, time.time(), 0.0, [created])]
+            history = iter([Entry(VERSION, time.time(), 0.0, [created])])
             if reason := _Trial(app, settings, watchdog, schedule_id, history).run():
                 facts = {"id": schedule_id, "workflow": workflow, "version": created.version}
                 blocked.append(facts | {"status": _SCHEDULE, "reason": reason})
@@ -144,7 +145,7 @@ class _Trial:
         settings: Settings,
         watchdog: Watchdog,
         instance_id: str,
-        history: list[Entry],
+        history: Iterator[Entry],
         rows: Rows | None = None,
     ) -> None:
         self._app = app
@@ -187,18 +188,20 @@ class _Trial:
             self._ended.set()
 
     def _attempt(self) -> str:
-        created = self._history[0].events[0]
-        assert isinstance(created, Created)
         size = encoding.size_limit(self._settings.codec, self._settings.max_value_size)
         try:
+            if (first := next(self._history, None)) is None:
+                raise StoreDamaged("the history of an open instance is missing from the store")
+            created, history = first.events[0], chain([first], self._history)
+            assert isinstance(created, Created)
             machine = self._machine = Machine(
                 self._app.registry, self._id, created, size, self._rows
             )
             # What blocked an instance is often its answer to an input that it still holds.
-            for _ in rehearse(
-                machine, self._history, partial(self._watchdog.run, self), time.time()
-            ):
+            for _ in rehearse(machine, history, partial(self._watchdog.run, self), time.time()):
                 pass
+        except StoreDamaged as damage:
+            return describe.unreadable(damage)
         except Exception as error:
             return block_reason(error)
         return ""

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from durable_actors.model.values import compiled, wire
+from durable_actors.model.values import compiled, copies, wire
 from durable_actors.model.values.shape import Misfit, Shape, Walk, WrongType, deeper, type_name
 
 SEQUENCES_AND_SETS: frozenset[type] = frozenset({list, tuple, set, frozenset})
@@ -60,6 +60,8 @@ class Items(Shape):
         kind, item = type(value), self._item
         if kind not in self._kinds:
             raise wrong_type(value, self._kinds, self.name)
+        if depth >= copies.DEEP and not walk.is_measured:
+            copies.check(walk)
         items, depth = list(value), deeper(depth)  # a copy: another thread may be changing it
         if kind is list:
             return item.dump_list(items, depth, walk)
@@ -126,6 +128,8 @@ class Pairs(Shape):
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
         if type(value) is not dict:
             raise wrong_type(value, [dict], self.name)
+        if depth >= copies.DEEP and not walk.is_measured:
+            copies.check(walk)
         # A copy, so that keys and values pair up even if another thread writes.
         pairs, key, item, depth = value.copy(), self._key, self._value, deeper(depth)
         if self._has_plain_keys(pairs):

@@ -136,7 +136,7 @@ class Deriving(RecordShape):
         graph = Graph.of(walk)
         home = graph.places.get(id(value))
         debts = [debt for debt in debts if (debt.owner, debt.name) not in graph.paid]
-        trial = self._best_trial(value, plan, cells, left, home, debts)
+        trial = self._best_trial(value, plan, cells, left, home, debts, graph)
         for name in trial.missing if trial else left:
             mark = state[name] if type(state[name]) is Derived else None
             misfit = left[name] if mark is None else _FOLLOWS.within(f".{name}")
@@ -149,6 +149,8 @@ class Deriving(RecordShape):
             walk.is_quick = False  # compiled code further out would not try its hook
         if trial and (trial.paid or self._needs_hook or any(_has(trial.back, n) for n in left)):
             graph.paid.update((debt.owner, debt.name) for debt in trial.paid)
+            if not (trial.missing or debts or plan.linked):
+                graph.rebuilt[id(trial.tree)] = trial.tree, trial.back
             return trial.tree
         return _partial_tree(plan.header, cells, False)
 
@@ -173,13 +175,20 @@ class Deriving(RecordShape):
                 del state[name]
 
     def _best_trial(
-        self, value: Any, plan: Layout, cells: Attributes, left: Left, home: Any, debts: list[Debt]
+        self,
+        value: Any,
+        plan: Layout,
+        cells: Attributes,
+        left: Left,
+        home: Any,
+        debts: list[Debt],
+        graph: Graph,
     ) -> _Trial | None:
         best = None
         for aid in self._aids(value, left):
             with contextlib.suppress(Exception):
                 tree = _partial_tree(plan.header, cells | aid(), True)
-                remake = partial(self._read_back, wire.encode(tree))
+                remake = partial(self._read_back, tree, graph)
                 back = remake()
                 if not (left or debts) or equal(back, value):
                     missing = [n for n in left if not _is_back(back, n, _attribute(value, n))]
@@ -198,10 +207,13 @@ class Deriving(RecordShape):
                     best = best or trial
         return best
 
-    def _read_back(self, data: bytes) -> Any:
-        return self.load(wire.decode(data), 0, Walk())
+    def _read_back(self, tree: list[Any], graph: Graph) -> Any:
+        """Parts that have had a trial of their own are not rebuilt again at each level."""
+        return self.load(tree, 0, Walk(rebuilt=graph.rebuilt))
 
     def _assemble(self, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> Any:
+        if walk.rebuilt and id(tree) in walk.rebuilt:
+            return walk.rebuilt[id(tree)][1]
         state = self._load_state(plan, tree, depth, walk)
         linked = {name: state.pop(wire.LINKED + name) for name in plan.linked}
         is_behind = plan.lacks or plan.hints or (walk.grown and self._sees_parts)
@@ -351,7 +363,7 @@ class Deriving(RecordShape):
 
     def _restore(self, value: Any, plan: Layout, tree: list[Any], depth: int, walk: Walk) -> None:
         """What the hook derives may refer to the fields, so those that it has not changed stay."""
-        stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True))
+        stored = self._load_state(plan, tree, depth, Walk(skips_hooks=True, rebuilt=walk.rebuilt))
         changed = {
             name
             for name, part in stored.items()

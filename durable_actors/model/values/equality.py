@@ -172,6 +172,8 @@ def _is_helper(kind: type) -> bool:
 
 def covers(actual: Any, stored: Any) -> bool:
     """Whether `actual` has all that `stored` has, down to attributes that are never compared."""
+    if actual is stored:
+        return True
     if type(actual) is type(stored) and is_record(stored):
         has, given = attributes_of(actual), attrgetter("__pydantic_fields_set__")
         return (not _is_model(type(stored)) or given(actual) == given(stored)) and all(

@@ -60,6 +60,8 @@ class Graph:
         self._repeated: set[Path | None] = set()
         self.debts: list[Debt] = []
         self.paid: set[tuple[Path | None, str]] = set()
+        #: See `Walk.rebuilt`. Only those that owe nothing are here.
+        self.rebuilt: dict[int, tuple[Any, Any]] = {}
         #: Each sets an attribute that has links.
         self.waiting: list[Callable[[Graph], None]] = []
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, get_origin
 from msgspec.msgpack import Ext
 from msgspec.structs import replace
 
-from durable_actors.model.values import compiled, wire
+from durable_actors.model.values import compiled, copies, wire
 from durable_actors.model.values.containers import wrong_type
 from durable_actors.model.values.plain import ANY
 from durable_actors.model.values.scope import may_have_been
@@ -150,6 +150,8 @@ class RecordShape(Shape):
         return False
 
     def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if depth >= copies.DEEP and not walk.is_measured:
+            copies.check(walk)
         inner = deeper(depth)
         if (latest := self._latest) and walk.is_quick:
             try:

@@ -72,6 +72,10 @@ class Walk(msgspec.Struct):
     links: Any = None
     #: The `equality.Grown` objects so far, which the hook of one further out may still complete.
     grown: Any = None
+    #: While an object is tried out: by the id of its tree, each part that has been rebuilt already.
+    rebuilt: dict[int, tuple[Any, Any]] | None = None
+    #: `copies.check` has seen the whole value.
+    is_measured: bool = False
     #: What the unions have worked out so far.
     choices: dict[object, Any] | None = None
 
@@ -119,6 +123,10 @@ class TurnedDown(Invalid):
     """A function of the user's has turned it down."""
 
 
+class TooManyCopies(RecursionError):
+    """Not a `Misfit`, since no other member of a union would do better."""
+
+
 def findings(error: Any) -> list[dict[str, Any]]:
     """What pydantic has found, if the error is one of its own."""
     is_pydantics = type(error).__name__ == "ValidationError" and hasattr(error, "error_count")
@@ -152,6 +160,11 @@ def refusal(error: Exception, what: str) -> BadValue:
     """For one of `REFUSED`."""
     if isinstance(error, Misfit):
         return BadValue(printable(f"{what}{''.join(error.path)}: {error.problem}. {error.advice}."))
+    if isinstance(error, TooManyCopies):
+        return BadValue(
+            f"{what}: each place that holds a shared part stores a copy of it, and these would "
+            "be far too many. Refer to such parts by their ids or names."
+        )
     if isinstance(error, RecursionError):
         return BadValue(
             f"{what}: it is over {MAX_DEPTH} levels deep, or contains itself. Flatten it."
@@ -247,7 +260,7 @@ class Shape:
 
     def dump_whole(self, value: Any, depth: int, walk: Walk) -> Any:
         """`dump` for a value of its own, outside of which no link leads."""
-        walk.root, walk.graph = value, None
+        walk.root, walk.graph, walk.is_measured = value, None, False
         tree = self.dump(value, depth, walk)
         if walk.graph is not None:
             walk.graph.close(value)

@@ -2,7 +2,8 @@
 
 The store keeps a digest of each workflow's source. When an engine opens with another, a *pass* goes
 through the open instances, newest first, and rehearses those of the workflows that changed. It
-never loads an instance's actor, and writes only its place and the statuses that it changes.
+never loads an instance's actor, and writes only its place and the statuses that it changes. Each
+engine tries again those that an earlier pass has blocked.
 
 Instances that are in memory or busy are left out, because the engine replays those itself.
 """
@@ -25,6 +26,7 @@ from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import ListInstances
 from durable_actors.runtime.background import sources
 from durable_actors.runtime.hosting.cache import Cache
+from durable_actors.runtime.hosting.deadlines import MOMENT
 from durable_actors.runtime.instances import states
 from durable_actors.runtime.instances.instance import Instance, announce_block, code_fingerprint
 from durable_actors.runtime.instances.replays import stored_entries
@@ -38,7 +40,7 @@ from durable_actors.workflow.rehearsal import rehearse
 _CURSOR = "code"
 #: The place is stored this often, in seconds. A restart repeats no more than that much.
 _STORE_EVERY = 30.0
-_LOOK_FOR_ROOM = 10.0
+_LOOK_FOR_ROOM, _LOOK_AGAIN = 10.0, 0.1
 _PAGE = 100
 _OPEN = [status for status in Status if status.is_open]
 
@@ -66,8 +68,11 @@ class CodeCheck:
         self._progress: _Progress | None = None
         self._trial: _Trial | None = None
         self._stored_at = self._not_before = 0.0
+        self._has_warned, self._woken = False, 0
         #: The numbers that come next, last first. One stays until `next` has passed it.
         self._page: list[int] = []
+        #: A pass that only tries blocked instances again keeps no place in the store.
+        self._has_begun = self._is_retry = False
         self._digests: dict[str, bytes] | None = None
 
     def __str__(self) -> str:
@@ -94,12 +99,13 @@ class CodeCheck:
                 self._go_on(self._trial, has_time)
             if not has_time() or self._not_before > self._services.batch.now.uptime:
                 break
-        if not progress.next or self._services.batch.now.uptime > self._stored_at + _STORE_EVERY:
+        is_due = self._services.batch.now.uptime > self._stored_at + _STORE_EVERY
+        if (is_due or not progress.next) and not self._is_retry:
             self._store(progress)
 
     def roll_back(self) -> None:
         self._drop_trial()
-        self._progress, self._page = None, []
+        self._progress, self._page, self._woken = None, [], 0
 
     def give_up(self, line: str) -> None:
         trial, self._trial = self._trial, None
@@ -116,7 +122,12 @@ class CodeCheck:
         data = tables.cursor(_CURSOR)
         known = msgspec.msgpack.decode(data, type=_Progress) if data else _Progress({}, None, 1)
         self._stored_at = self._services.batch.now.uptime
+        is_opening, self._has_begun, self._is_retry = not self._has_begun, True, False
         if data and known.digests == digests:
+            # What has blocked one may lie outside the source, as a library that was missing does.
+            if is_opening and not known.next and tables.count(Status.BLOCKED):
+                self._is_retry = True
+                return _Progress(digests, [], self._cache.last_number)
             return known
         changed = None
         if known.changed is not None or not known.next:
@@ -136,7 +147,8 @@ class CodeCheck:
         tables, page = self._services.tables, self._page
         if not page:
             # Beginning a scan can cost as much as a page of it.
-            found = listing.candidates(tables, ListInstances(_OPEN, start=progress.next))
+            statuses = [Status.BLOCKED] if self._is_retry else _OPEN
+            found = listing.candidates(tables, ListInstances(statuses, start=progress.next))
             page += reversed([number for number, _ in islice(found, _PAGE)])
             if not page:
                 progress.next = 0
@@ -148,13 +160,27 @@ class CodeCheck:
                 page.pop()
                 continue
             is_changed = progress.changed is None or record.workflow in progress.changed
-            if record.busy or not is_changed:
+            if record.busy or not (is_changed or record.is_blocked_by_check):
                 continue
             if (instance := self._cache.live.get(number)) is None:
                 progress.next = number
                 return self._begin_trial(number, record)
-            if isinstance(instance, Instance) and instance.machine is None:
-                self._cache.wake(number)
+            if isinstance(instance, Instance) and self._awaits_replay(instance):
+                progress.next = number  # or a restart could come before that replay
+                return None
+
+    def _awaits_replay(self, instance: Instance) -> bool:
+        """One that is in memory without its workflow is woken, so that the engine replays it."""
+        services, number = self._services, instance.number
+        if instance.machine is not None:
+            return False
+        if not (is_woken := self._woken == number):
+            self._woken = number
+            self._cache.wake(number)
+        elif instance.state is not states.State.POSTPONED or number in services.room.claims:
+            return False
+        self._not_before = services.batch.now.uptime + (_LOOK_AGAIN if is_woken else MOMENT)
+        return True
 
     def _begin_trial(self, number: int, record: Record) -> None:
         length = self._services.tables.history_length(number, record.run)
@@ -214,7 +240,8 @@ class CodeCheck:
         """Reasons must not take the last room from work that somebody waits for."""
         if self._services.tables.fits(2 * LARGE, Urgency.PROGRESS):
             return True
-        if not self._not_before:
+        if not self._has_warned:
+            self._has_warned = True
             news = "the check of open instances against changed code waits for room in the store"
             self._services.batch.log(logging.WARNING, "%s, so more may be blocked than show", news)
         self._not_before = self._services.batch.now.uptime + _LOOK_FOR_ROOM

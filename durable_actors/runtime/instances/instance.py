@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from durable_actors.model import events
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.errors import CodecFailed
-from durable_actors.model.events import Entry, Event, Held, Input, Released
+from durable_actors.model.events import Entry, Event, Held, Input, Recalled, Released
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import outages
@@ -293,8 +293,9 @@ class Instance(Hosted):
             return self._postpone()
         replay, self.unfinished = self.unfinished, None
         try:
+            recalled = [*run_state.recalled.values()] if run_state.recalled else ()
             replay = replay or Replay(
-                services, record, run_state.created, self._past(run_state), self.transfers
+                services, record, run_state.created, self._past(run_state), self.transfers, recalled
             )
             self._scale = replay.scale
             machine = self.machine = replay.machine
@@ -391,14 +392,27 @@ class Instance(Hosted):
             if self.state is State.RESUMING:
                 self._catch_up()  # or `result()` after `resume()` would get the old reason
             self.transition(states.AwaitPayloads())
+        elif isinstance(error, Bug):
+            undone = self.machine.undone() if self.machine else []
+            self.block(State.BUG, str(error))
+            self._recall(undone)
         elif isinstance(error, Drift):
-            self.block(State.BUG if isinstance(error, Bug) else State.DRIFT, str(error))
+            self.block(State.DRIFT, str(error))
         else:
             reason = str(error) if isinstance(error, CodecFailed) else block_reason(error)
             self.block(State.OBSTACLE, reason)
             if isinstance(error, outages.Outage):
                 due = self.batch.now.elapsed + outages.LONGEST_DELAY
                 self.deadlines.set(Deadline("outage"), due)
+
+    def _recall(self, undone: list[Recalled]) -> None:
+        """Not a form that would have to be offloaded, since a blocked instance has no transfer."""
+        assert self.run_state is not None
+        codec, known = self.services.settings.codec, self.run_state.recalled or ()
+        threshold = None if codec is None else codec.threshold
+        for form in undone:
+            if form.key not in known and (threshold is None or len(form.value) < threshold):
+                self.write(form)
 
     def _hold_fresh(self) -> None:
         if self._fresh is not None:

@@ -131,11 +131,15 @@ def _stop(instance: Instance, event: CancelRequested) -> None:
     run_state = instance.run_state
     assert run_state is not None
     instance.deadlines.clear(_TIMEOUT)
-    if run_state.started_at is None:
+    # A run that continues another has whatever that one would have had to clean up.
+    is_continued = (
+        event.cause == "cancel" and instance.record.run > 1 and run_state.created.attempt == 1
+    )
+    if run_state.started_at is None and not is_continued:
         instance.write(event)
         close(instance, Closed("cancelled", is_imposed=True))
         return
-    instance.offer(event)
+    (instance.hold if run_state.started_at is None else instance.offer)(event)
     instance.amend(is_stopping=True)
     if (
         instance.record.status is Status.BLOCKED
@@ -227,6 +231,7 @@ def close(instance: Instance, closed: Closed) -> None:
     """End the current run, and either begin the next or end the instance."""
     run_state = instance.run_state
     assert run_state is not None
+    unheard = run_state.held_cancel() if run_state.cancel_requested else None
     if run_state.stopping:
         closed = _overrule(closed, run_state)
     instance.write(closed)
@@ -252,12 +257,14 @@ def close(instance: Instance, closed: Closed) -> None:
         queries.cut_off(instance, run_state)
     if (successor := _successor(instance, run_state, closed)) is not None:
         _hand_over(instance, run_state, successor)
+        if unheard is not None:
+            _stop(instance, unheard)
     else:
         _end(instance, run_state, closed)
 
 
 def _overrule(closed: Closed, run_state: RunState) -> Closed:
-    """A timeout always ends in failure, and a cancel wins over continue-as-new."""
+    """A timeout always ends in failure, and a cancel that was heard wins over continue-as-new."""
     # If the timeout is still held, the run has ended on an earlier input, and so in time.
     is_late = run_state.stopping == "timeout" and CancelRequested("timeout") not in run_state.held
     if is_late and closed.ending != "terminated":
@@ -272,7 +279,7 @@ def _overrule(closed: Closed, run_state: RunState) -> Closed:
         failure = Failure.of(TimedOut(f"the workflow did not end within its {name}{length}"))
         failure = failure.caused_by(closed.failure)
         return _imposed(closed, Closed("failed", failure=failure))
-    if closed.ending == "continued" and run_state.cancel_requested:
+    if closed.ending == "continued" and run_state.has_heard_cancel:
         return _imposed(closed, Closed("cancelled"))
     return closed
 
@@ -301,7 +308,7 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
     if (
         closed.failure is None
         or retry is None
-        or run_state.cancel_requested
+        or run_state.has_heard_cancel
         or closed.owes_undos
         or run_state.is_reopened
         or not retry.allows(created.attempt, closed.failure)

@@ -50,7 +50,8 @@ def on_purge(instance: Instance, request: Purge | None = None) -> None:
 
 def check_purgeable(instance: Instance) -> None:
     if instance.run_state is not None:
-        raise Refused(f"{instance} is {instance.record.status}; cancel or terminate it first")
+        cure = "terminate" if instance.state is State.DAMAGE else "cancel or terminate"
+        raise Refused(f"{instance} is {instance.record.status}; {cure} it first")
     if instance.activities:
         raise Refused(f"{instance} has abandoned activities that still run; wait for them")
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from durable_actors.model.errors import BadValue, Blocked, InstanceClosed, NotFound, Refused
-from durable_actors.model.events import UpdateAccepted, UpdateCompleted
+from durable_actors.model.events import Started, UpdateAccepted, UpdateCompleted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
 from durable_actors.model.limits import check_size
@@ -131,6 +132,9 @@ def _is_early(instance: Instance, run_state: RunState, request: AskQuery | AskUp
     if instance.state in PASSING:
         return not _has_turn(instance, run_state, request)
     instance.places = None
+    is_unstarted = run_state.started_at is None or Started() in islice(run_state.held, 1)
+    if instance.state is State.PAUSED and is_unstarted:
+        raise Refused(f"{instance} is paused, and has not started its run yet")
     return run_state.started_at is None and instance.state is State.RUNNING
 
 

@@ -18,8 +18,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
-from typing import Any, NamedTuple, TypeGuard
+from itertools import chain, takewhile
+from typing import Any, NamedTuple, TypeGuard, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -37,11 +37,14 @@ from durable_actors.runtime.instances.actors import commands
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.run_state import RunState
+from durable_actors.runtime.tables import repeats
 from durable_actors.runtime.tables.messages import Deliver, FindDeadlock, Rejoin, Settle
 from durable_actors.runtime.tables.reading import Tables
-from durable_actors.runtime.tables.rows import CallRef, Origin, Record
+from durable_actors.runtime.tables.rows import CallRef, Record
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.steps import Step, Steps
+
+E = TypeVar("E")
 
 _OUTWARD = (
     events.ActivityScheduled,
@@ -60,8 +63,9 @@ _REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
 
 
 class _Plan(NamedTuple):
-    history: list[Entry]
-    kept: list[Step]
+    #: All steps of the run, as `_outline` gives them. The first `kept` are copied.
+    steps: list[Step]
+    kept: int
     held: list[events.Input]
     failed: frozenset[int]
     #: Calls that the workflow had cancelled before the failure.
@@ -112,9 +116,25 @@ def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None] | N
     return partial(_carry_out, instance, plan)
 
 
+def _outline(
+    tables: Tables[Any], number: int, run: int
+) -> tuple[list[Step], list[events.Input], Closed]:
+    """A closed run's steps without their large values, the inputs that it still held, and its end.
+
+    Values that are stored as their differences may take far more memory than the store has room.
+    """
+    steps, reading = [], Steps(tables.history(number, run))
+    for step in reading:
+        step.event, *step.events = map(repeats.without_value, (step.event, *step.events))
+        steps.append(step)
+    if (closing := tables.closing(number, run)) is None:
+        raise StoreDamaged("the end of a history is missing from the store")
+    return steps, list(reading.held), closing[0]
+
+
 def _has_done_nothing(plan: _Plan) -> bool:
     """Whether it has had no signal or update, and its only calls were activities that failed."""
-    for event in (event for entry in plan.history for event in entry.events):
+    for event in (*(step.event for step in plan.steps), *plan.held, *_commands(plan.steps)):
         is_failed = isinstance(event, events.ActivityScheduled) and event.call in plan.failed
         if isinstance(event, _OUTWARD + _NOT_REPEATABLE) and not is_failed:
             return False
@@ -131,10 +151,7 @@ def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:
 
 def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
     """None unless the instance has closed with undos that failed or were cut short."""
-    history = list(tables.history(instance.number, instance.record.run))
-    reading = Steps(history)
-    steps, closed = list(reading), history[-1].events[-1]
-    assert isinstance(closed, Closed)
+    steps, waiting, closed = _outline(tables, instance.number, instance.record.run)
     undos: dict[int, bool] = {}  # by call: whether it has failed
     owed: dict[int, object] = {}  # by call: the commands of those that have not succeeded
     is_undoing = False
@@ -161,8 +178,8 @@ def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
         and isinstance(command, events.ActivityScheduled | events.ChildScheduled)
         and command.options.on_parent_close == "abandon"
     }
-    held = [*reading.held, events.UndosRedriven()]
-    return _Plan(history, steps, held, frozenset(), _stopped(steps, opened) | abandoned)
+    held = [*waiting, events.UndosRedriven()]
+    return _Plan(steps, len(steps), held, frozenset(), _stopped(steps, opened) | abandoned)
 
 
 def _check_any_can_run(tables: Tables[Any], instance: Instance, undos: list[object]) -> None:
@@ -217,12 +234,9 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     """Raises `Refused` unless the instance itself can be redriven."""
     subject = f"instance {record.id!r} cannot be redriven"
     _check_idle(record)
-    history = list(tables.history(number, record.run))
-    reading = Steps(history)
-    steps, closed = list(reading), history[-1].events[-1]
-    assert isinstance(closed, Closed)
+    steps, waiting, closed = _outline(tables, number, record.run)
     failed = frozenset(closed.failed_calls)
-    if any(map(_is_from_outside, [*(step.event for step in steps), *reading.held])) and (
+    if any(map(_is_from_outside, [*(step.event for step in steps), *waiting])) and (
         closed.ending == "cancelled" or record.workflow == labels.RELAY
     ):
         raise Refused(f"{subject}: it was cancelled from outside; start a new instance")
@@ -237,7 +251,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     kept, dropped = steps[:cut], steps[cut:]
     if any(isinstance(event, events.Undoing) for event in _commands(steps)):
         raise Refused(f"{subject}: its undos have run; start a new instance")
-    if record.workflow == labels.RELAY and (plan := _plan_relay(history, steps)):
+    if record.workflow == labels.RELAY and (plan := _plan_relay(steps)):
         return plan
     for command in _commands(dropped):
         if isinstance(command, _OUTWARD):
@@ -246,7 +260,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     stopped = _stopped(kept, opened)
     held: list[events.Input] = [
         event
-        for event in [*(step.event for step in dropped), *reading.held]
+        for event in [*(step.event for step in dropped), *waiting]
         if not (is_failure(event) or isinstance(event, events.SignalRead))
         and (not hasattr(event, "call") or event.call in opened)
         and not (_is_cancellation(event) and event.call not in stopped)
@@ -266,7 +280,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     put_back = tuple(read for read in reads if read.signal in taken)
     failures = (step.event for step in dropped if isinstance(step.event, events.CallFailed))
     refused = frozenset(each.call for each in failures if each.refused)
-    return _Plan(history, kept, held, failed, stopped, tuple(children), put_back, refused)
+    return _Plan(steps, cut, held, failed, stopped, tuple(children), put_back, refused)
 
 
 def _check_actor_calls(
@@ -288,12 +302,12 @@ def _check_actor_calls(
             raise Refused(f"{subject}: {command.name!r} at {command.line} was still under way")
 
 
-def _plan_relay(history: list[Entry], steps: list[Step]) -> _Plan | None:
+def _plan_relay(whole: list[Step]) -> _Plan | None:
     """All that a relay does after a failure or a cancel is to tell its watch and the other engine.
 
     So it is put back into its last call before that, and goes round again when that call fails.
     """
-    steps = list(takewhile(lambda step: not isinstance(step.event, events.CancelRequested), steps))
+    steps = list(takewhile(lambda step: not isinstance(step.event, events.CancelRequested), whole))
     made = [each.call for each in _commands(steps) if isinstance(each, events.ActivityScheduled)]
     if not made:
         return None
@@ -304,7 +318,9 @@ def _plan_relay(history: list[Entry], steps: list[Step]) -> _Plan | None:
     stop = Failure.of(Refused("the call is redriven"))
     news = events.SignalReceived(labels.RELAY_REDRIVEN, ANY.pack(None))
     held: list[events.Input] = [news, events.CallFailed(made[-1], stop)]
-    return _Plan(history, list(takewhile(is_before_answer, steps)), held, frozenset(), frozenset())
+    return _Plan(
+        whole, len(list(takewhile(is_before_answer, steps))), held, frozenset(), frozenset()
+    )
 
 
 def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
@@ -342,33 +358,64 @@ def _is_child(record: Record, parent: int) -> bool:
     return record.parent is not None and record.parent.number == parent
 
 
+class _Copy:
+    """Writes the steps that a plan keeps into a new run, and reads what it needs of the others."""
+
+    def __init__(self, instance: Instance, plan: _Plan) -> None:
+        self._instance, self._plan, self._run = instance, plan, instance.record.run
+        self.validated: dict[int, events.Validated] = {}
+        self.recalled: list[events.Recalled] = []
+        self._whole: dict[int, Any] = {}
+
+    def entries(self) -> Iterator[Entry]:
+        tables, number = self._instance.tables, self._instance.number
+        for index, entry in enumerate(self._kept()):
+            tables.append(number, self._run + 1, index, entry)
+            yield entry
+
+    def whole(self, event: E) -> E:
+        """One of the plan's inputs with its value, once the entries are written."""
+        return cast(E, self._whole.get(id(event), event))
+
+    def _kept(self) -> Iterator[Entry]:
+        plan, history = self._plan, self._history()
+        opening = next(history)
+        yield replace(opening, events=[replace(opening.events[0], deadline=None)])
+        needed = {id(each) for each in (*plan.held, *plan.put_back)}
+        steps = zip(plan.steps, Steps(chain([opening], history)), strict=True)
+        for index, (outlined, step) in enumerate(steps):
+            if id(outlined.event) in needed:
+                self._whole[id(outlined.event)] = step.event
+            if index < plan.kept:
+                yield Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
+            else:
+                self.recalled += events.recalled(step.events)
+
+    def _history(self) -> Iterator[Entry]:
+        for entry in self._instance.tables.history(self._instance.number, self._run):
+            for event in entry.events:
+                if isinstance(event, events.Validated):
+                    self.validated[event.call] = event
+            yield entry
+
+
 def _carry_out(instance: Instance, plan: _Plan) -> None:
     services, record, number = instance.services, instance.record, instance.number
-    opening = plan.history[0]
-    created = opening.events[0]
-    assert isinstance(created, events.Created)
     if record.run == 1 and services.tables.stored_origin(number) is None:
-        services.tables.put_origin(number, Origin(created.workflow, created.arguments))
+        services.tables.put_origin(number, services.tables.origin(number))
     instance.drop_machine()  # a query may be replaying the run that has closed
-    refused = record.sends_refused
-    past = (event for entry in plan.history for event in entry.events)
-    validated = {event.call: event for event in past if isinstance(event, events.Validated)}
+    refused, copy = record.sends_refused, _Copy(instance, plan)
+    run_state = instance.run_state = RunState.of(copy.entries())
     instance.amend(run=record.run + 1, sends_refused=[])
     record = instance.record
-    entries = [replace(opening, events=[replace(created, deadline=None)])]
-    entries += (
-        Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
-        for step in plan.kept
-    )
-    for index, entry in enumerate(entries):
-        services.tables.append(number, record.run, index, entry)
-    run_state = instance.run_state = RunState.of(entries)
     instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))
     services.tables.requeue_expiring(number)
     instance.write(events.Redriven(tuple(sorted(plan.failed))))
-    for read in plan.put_back:
+    for mark in copy.recalled:
+        instance.write(mark)
+    for read in map(copy.whole, plan.put_back):
         instance.need_backlog().add([(read.signal, read.as_received())])
-    for event in plan.held:
+    for event in map(copy.whole, plan.held):
         instance.hold(event)
     for call in sorted(plan.stopped & run_state.open.keys()):
         if isinstance(run_state.open[call][0], events.ActivityScheduled):
@@ -377,7 +424,9 @@ def _carry_out(instance: Instance, plan: _Plan) -> None:
     calls.restore(instance, run_state)
     reopened = describe.activities_of(services.tables, number, record, run_state)
     for pending in reopened:
-        if form := validated.get(pending.command.call):  # under the same key, the same arguments
+        if form := copy.validated.get(
+            pending.command.call
+        ):  # under the same key, the same arguments
             instance.write(form)
             pending.validated = form.arguments
             activities.save(instance, pending)

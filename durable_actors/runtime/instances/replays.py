@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import msgspec
 
 from durable_actors.model.errors import StoreDamaged
-from durable_actors.model.events import Created, Entry, Input, Output
+from durable_actors.model.events import Created, Entry, Input, Output, Recalled
 from durable_actors.model.payloads import encoding
 from durable_actors.runtime.hosting.sizes import Scale
 from durable_actors.runtime.instances.transfers import Transfers
@@ -67,11 +67,14 @@ class Replay:
         created: Created,
         past: Iterable[Entry],
         transfers: Transfers | None,
+        recalled: Sequence[Recalled] = (),
     ) -> None:
         self._services = services
         if transfers is not None:
-            created = transfers.fetched(created)
+            created, recalled = transfers.fetched((created, recalled))
         self.machine = services.new_machine(record, created)
+        if recalled:
+            self.machine.recall(recalled)
         self.scale = Scale(services.ratios, created.workflow)
         self._steps: Iterator[object] | None = None
         if past and transfers is not None:

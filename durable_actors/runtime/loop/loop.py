@@ -258,6 +258,8 @@ class Loop:
             elif (receipt := self._deduplication.admit(request_id, reply)) is not None:
                 self._routed.append((request, receipt, request_id))
                 self._router.route_request(request, receipt)
+        while is_working and services.tables.unreadable:
+            cache.wake(services.tables.unreadable.pop())
 
     def _must_wait(self, request: object) -> bool:
         """Whether its instance is still loading, or it would add to a crowd of actors."""

@@ -29,6 +29,8 @@ _decode_meta = msgspec.msgpack.Decoder(Meta).decode
 class Tables(Generic[V]):
     def __init__(self, store: V, pipeline: Pipeline | None = None) -> None:
         self.store = store
+        #: The instances whose histories a listing could not read. An engine blocks them.
+        self.unreadable: set[int] = set()
         self.pipeline = pipeline = pipeline or Pipeline(BlobReferences(store))
         self._record: Callable[[bytes], Record] = pipeline.reader(Record)
         self._entry: Callable[[bytes], Entry] = pipeline.reader(Entry)

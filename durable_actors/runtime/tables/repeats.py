@@ -245,3 +245,9 @@ class Bases:
 
     def _let_go(self, base: _Base) -> None:
         self._size -= len(self._values.pop(base, b""))
+
+
+def without_value(event: Any) -> Any:
+    """For a reader that keeps many events, and has no use for what may be large in them."""
+    name = _FIELDS.get(type(event))
+    return event if name is None else msgspec.structs.replace(event, **{name: b""})

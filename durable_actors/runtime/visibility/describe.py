@@ -180,6 +180,7 @@ def describe_stored(
             RunState.of(tables.history(number, record.run)) if record.status.is_open else None
         )
     except StoreDamaged as damage:
+        tables.unreadable.add(number)
         run_state, record = None, replace(record, status=Status.BLOCKED, reason=unreadable(damage))
     activities = activities_of(tables, number, record, run_state) if record.busy else []
     return describe(tables, number, record, run_state, activities, now, is_offered)

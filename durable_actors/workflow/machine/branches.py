@@ -246,6 +246,12 @@ class Branch(Task[Any]):
         # Outside `except`, or what the ending starts would seem to be handling this error.
         self._end(value, error)
 
+    def _begin_cancelled(self, cause: Cause) -> None:
+        """Run as far as the first await, and raise `Cancelled` there, so that cleanup can run."""
+        self._woken_by = start = Task[None](self._run, self._line)
+        start._settle(None)
+        self._is_owed_cancel, self._pending = True, Cancelled(cause)
+
     def _block_on(self, task: Task[Any]) -> None:
         self._blocked_on = task
         task._waiters.append(self)

@@ -204,6 +204,6 @@ class Closing:
                 and not any(waiter._lost_race for waiter in task._and_waiters())
             ):
                 yield (
-                    f"{task!r} was cancelled because the run closed first; "
-                    "await it, or give it on_parent_close="
+                    f"{task!r} was cancelled because the run closed first, unless it had just "
+                    "ended; await it, or give it on_parent_close="
                 )

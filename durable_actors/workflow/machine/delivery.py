@@ -45,7 +45,16 @@ def deliver(
     past = run.past
     walk = Walk(past is None, is_own, run.rules == 1)
     if past is None:
-        value = unpacker.unpack(data, what, walk)
+        try:
+            value = unpacker.unpack(data, what, walk)
+        except BadValue:
+            if (form := (run.recalled or {}).get(key)) is None:
+                raise
+            value = unpacker.unpack(
+                form, what, Walk(is_replay=True, is_typed=True, may_strip=False)
+            )
+            run.outputs.append(Delivered(key, form))
+            return value
         if not (walk.has_validated or walk.stripped):
             return value
         if was_expected is not None:

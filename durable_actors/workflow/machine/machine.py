@@ -11,7 +11,7 @@ its host keeps the input, and tries again with a new machine.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context as Variables
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -255,6 +255,13 @@ class Machine:
         """Have later steps take their decisions from `past`, or with None make their own."""
         self._run.past = past
 
+    def recall(self, forms: Iterable[events.Recalled]) -> None:
+        self._run.recalled = {each.key: each.value for each in forms}
+
+    def undone(self) -> list[events.Recalled]:
+        """What the step that has met a bug had validated, unless that was a replay."""
+        return [] if self.is_replaying else events.recalled(self._run.outputs)
+
     def begin_rehearsal(self) -> None:
         """Have later steps run nothing that could have an effect."""
         self._run.is_rehearsal = True
@@ -390,6 +397,8 @@ class Machine:
         else:
             body = call_plain(lambda: fn(context, *args, **kwargs))
         self._root = Branch(self._starter, "its start", body, None)
+        if self._run.cancelled:
+            self._root._begin_cancelled(self._run.cancelled)
 
     def _doom_latecomers(self) -> None:
         tasks, self._run.latecomers = self._run.latecomers, []

@@ -100,13 +100,14 @@ def test_code_that_ran_while_the_check_rested_counts_as_a_deploy(store, monkeypa
     assert statuses(store) == {"a": "blocked"}
 
 
-def test_unchanged_code_is_not_replayed_and_writes_nothing(store):
-    fill(store, 3, version(1))
-    work(store, version(2))
+def test_unchanged_code_writes_nothing_and_replays_only_what_it_has_blocked(store):
+    fill(store, 3, version(1), other := version(1, "other"))
+    work(store, version(2), other)
     replayed.clear()
     before = (store / "data.mdb").read_bytes()
-    work(store, version(2))
-    assert (replayed, set(statuses(store).values())) == ([], {"blocked"})
+    work(store, version(2), other)
+    blocked = sorted(id for id, status in statuses(store).items() if status == "blocked")
+    assert sorted(replayed) == blocked == ["order-0", "order-1", "order-2"]
     assert (store / "data.mdb").read_bytes() == before
 
 
@@ -247,3 +248,18 @@ def test_in_a_full_store_the_check_leaves_room_for_work_and_a_rollback_clears_it
         engine.get(last.id).pause()
     with Engine(store, [flow], max_size=2**21) as engine:
         until(lambda: not engine.status().instances["blocked"], 50)
+
+
+def test_a_block_whose_cause_lay_outside_the_source_is_cleared_by_the_next_engine(
+    store, monkeypatch
+):
+    @workflow(name="order")
+    async def order(ctx):
+        await echo(int(os.environ["PRICE"]))
+        await ctx.receive("go")
+
+    fill(store, 2, version(1))
+    for price, status in (("2", "blocked"), ("1", "running")):
+        monkeypatch.setenv("PRICE", price)
+        work(store, order)
+        assert set(statuses(store).values()) == {status}

@@ -103,3 +103,13 @@ def test_a_redriven_parent_hears_that_its_child_is_lost(open_engine, store, poli
     engine.get("kid").terminate()
     with pytest.raises(WorkflowFailed, match=r"'kid' (was terminated|cannot be taken up)"):
         engine.get("p").result(10)
+
+
+def test_one_that_a_listing_finds_damaged_is_counted_as_blocked_from_then_on(open_engine, store):
+    alone(store)
+    spoil(store)
+    engine = open_engine(*CODE)
+    assert [info.id for info in engine.instances() if info.status == "blocked"] == ["kid"]
+    assert [info.id for info in engine.instances("blocked")] == ["kid"]
+    with pytest.raises(Refused, match="is blocked; terminate it first"):
+        engine.get("kid").purge()

@@ -5,7 +5,17 @@ import typing
 
 import pytest
 
-from durable_actors import Engine, Status, maintenance, workflow
+from durable_actors import (
+    Cancelled,
+    Engine,
+    Refused,
+    Retry,
+    Status,
+    WorkflowCancelled,
+    activity,
+    maintenance,
+    workflow,
+)
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.events import Closed, Created
 from durable_actors.runtime.instances import states
@@ -95,3 +105,59 @@ def test_the_pause_of_a_salvage_ends_no_block(tmp_path):
     assert "blocked" in maintenance.salvage(tmp_path / "old", tmp_path / "new").paused
     with Reader(tmp_path / "new") as reader:
         assert reader.get("blocked").info().status == "blocked"
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_cancel_reaches_the_cleanup_of_a_workflow_that_keeps_continuing(open_engine, is_paused):
+    released = []
+
+    @activity
+    def release(total: int) -> None:
+        released.append(total)
+
+    @workflow
+    async def counter(ctx, total: int):
+        try:
+            total += await ctx.receive("add")
+        except Cancelled:
+            await release(total)
+            raise
+        ctx.continue_as_new(counter(total))
+
+    handle = open_engine(counter, release).start(counter(0))
+    if is_paused:
+        handle.pause()
+    handle.send_many("add", [1] * 200)
+    handle.cancel()
+    if is_paused:
+        handle = open_engine(counter, release).get(handle.id)
+        handle.resume()
+    with pytest.raises(WorkflowCancelled):
+        handle.result(10)
+    assert released == [200 - handle.info().unread_signals.get("add", 0)]
+
+
+def test_a_cancel_that_is_held_behind_a_failure_ends_the_retry(open_engine):
+    @workflow(retry=Retry(attempts=3))
+    async def flow(ctx):
+        raise ValueError(await ctx.receive("fail"))
+
+    handle = open_engine(flow).start(flow())
+    handle.pause()
+    handle.send("fail")
+    handle.cancel()
+    handle.resume()
+    assert handle.info().status == "cancelled"
+
+
+def test_a_query_of_one_that_was_started_paused_is_refused(open_engine):
+    @workflow
+    async def flow(ctx):
+        ctx.on_query("q", lambda: 1)
+        await ctx.receive("never")
+
+    handle = open_engine(flow).start(flow(), paused=True)
+    with pytest.raises(Refused, match="is paused, and has not started"):
+        handle.query("q")
+    handle.resume()
+    assert handle.query("q") == 1

@@ -368,17 +368,22 @@ def test_stops_are_reached_behind_any_number_of_children_that_have_no_room(
     assert set(counts(engine)) == {"completed"}
 
 
-def test_the_commit_that_terminates_a_wide_parent_is_small(open_engine, monkeypatch, records):
-    engine = open_engine(*CODE)
-    parent = engine.start(tree(1_000))
-    until(lambda: counts(engine) == {"running": 1_001})
-    until(lambda: all(each.waiting_on for each in engine.instances()))  # or they have yet to write
-    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 1)
-    records.clear()
-    parent.terminate()
-    monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 300)
-    until(lambda: counts(engine) == {"terminated": 1_001})
-    assert records[0] < 2_000
+def test_the_commit_that_terminates_a_parent_does_not_grow_with_its_width(
+    open_engine, monkeypatch, records
+):
+    engine, sizes = open_engine(*CODE), []
+    for width in (300, 1_000):
+        parent = engine.start(tree(width))
+        until(lambda: counts(engine) == {"running": width + 1})  # noqa: B023
+        until(lambda: all(each.waiting_on for each in engine.instances()))  # or they write later
+        monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 1)
+        records.clear()
+        parent.terminate()
+        monkeypatch.setattr(outbox, "MESSAGES_PER_TURN", 300)
+        until(lambda: counts(engine) == {"terminated": width + 1})  # noqa: B023
+        sizes.append(records[0])
+        engine.purge(all=True)
+    assert sizes[1] < 1.1 * sizes[0] < 4096
 
 
 @pytest.mark.parametrize("size", [0, 300, 1_850])
