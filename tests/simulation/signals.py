@@ -4,6 +4,7 @@ A history does not have the value of a signal that was queued. That is learnt fr
 same commit wrote to the backlog, and from then on the backlog must have just what is due.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from durable_actors.model import events
@@ -55,7 +56,8 @@ class Signals:
         #: The name under which workflows have sent each.
         self._names = {}
         #: The instances that have sent each. A firing that is purged and backfilled sends anew.
-        self._senders = {}
+        self._senders, self._counts = {}, Counter()
+        self._from_workflows = []
         #: The number of the instance that has each id.
         self._numbers = {}
         #: Keys that an instance lacks if a purge came just before it, each with its number.
@@ -163,8 +165,10 @@ class Signals:
     def _check_new(self, number, box, new):
         oracle, token = self._oracle, new.token
         is_fresh = all(token != signal.token for signal in box.arrived.values())
-        holders = self.holders.get(token, ())
-        if len(holders) >= max(len(self._senders.get(token, ())), 1):
+        self._counts[token] += 1
+        if token in self._senders:  # whose history may come later in this commit
+            self._from_workflows.append(token)
+        elif holders := self.holders.get(token):
             # A key goes with its instance. After that, a repeated start is a new one.
             last = holders[-1]
             is_forgotten = last != number and oracle.histories.runs[last][-1].has_ended
@@ -207,6 +211,9 @@ class Signals:
             require(signal.name != name or signal.token in self._set_aside, _ORDER, number, signal)
 
     def end_commit(self):
+        while self._from_workflows:
+            token = self._from_workflows.pop()
+            require(self._counts[token] <= len(self._senders[token]), _ONCE, token)
         oracle = self._oracle
         for box, position in self._new:
             name, token = box.arrived[position]

@@ -68,6 +68,7 @@ pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
         317599,
         500357,
         504144,
+        506547,
     ],
 )
 def test_the_guarantees_hold_under_faults(seed):

@@ -108,7 +108,7 @@ def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None] | N
     if (plan := _plan_undos(tables, instance)) is None:
         plan = _plan(tables, instance.number, record)
         _check_descendants(tables, instance.number, plan)
-        if has_changed and _has_done_nothing(plan):
+        if has_changed and _has_done_nothing(tables, instance.number, record):
             return None
         if has_changed:
             why = f"its actor's state has changed since it failed with {record.reason}"
@@ -132,12 +132,17 @@ def _outline(
     return steps, list(reading.held), closing[0]
 
 
-def _has_done_nothing(plan: _Plan) -> bool:
-    """Whether it has had no signal or update, and its only calls were activities that failed."""
-    for event in (*(step.event for step in plan.steps), *plan.held, *_commands(plan.steps)):
-        is_failed = isinstance(event, events.ActivityScheduled) and event.call in plan.failed
-        if isinstance(event, _OUTWARD + _NOT_REPEATABLE) and not is_failed:
-            return False
+def _has_done_nothing(tables: Tables[Any], number: int, record: Record) -> bool:
+    """Whether no attempt had a signal or update, and its only calls were activities that failed."""
+    if record.oldest_run > 1:
+        return False
+    for run in range(1, record.run + 1):
+        steps, waiting, closed = _outline(tables, number, run)
+        for event in (*(step.event for step in steps), *waiting, *_commands(steps)):
+            if isinstance(event, events.ActivityScheduled) and event.call in closed.failed_calls:
+                continue
+            if isinstance(event, _OUTWARD + _NOT_REPEATABLE):
+                return False
     return True
 
 
