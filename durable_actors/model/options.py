@@ -155,6 +155,9 @@ class Options(msgspec.Struct, omit_defaults=True, frozen=True):
     rate: tuple[int, float] | None = None
     #: Of a child that is an undo, or that such a child has started.
     is_undo: bool = False
+    #: Of a child. An ancestor's undos must not overtake its calls, nor an ancestor's retry the
+    #: undos of its children. So if it goes wrong, it waits for those to stop before it closes.
+    waits_for: Literal["calls", "children"] | None = None
 
     def overlaid(self, given: Mapping[str, Any], allowed: frozenset[str], owner: str) -> Options:
         """These options with those that a user gave for `owner`, once checked."""

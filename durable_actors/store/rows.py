@@ -129,10 +129,11 @@ def sound_contents(store: Path, on_loss: OnLoss) -> Iterator[tuple[bytes, bytes]
 
 def problems(store: Path) -> list[str]:
     """What is wrong with any row or journal record. If an engine may run, hold a snapshot."""
-    found: list[str] = []
-    for _ in sound_contents(store, lambda problem, key: found.append(problem)):
-        pass
-    return found
+    found: list[tuple[str, bytes | None]] = []
+    contents = sound_contents(store, lambda problem, key: found.append((problem, key)))
+    # What has been purged is in the file until the next fold, and nobody reads it.
+    dropped = tuple(name for each in contents if isinstance(each, Layer) for name in each.dropped)
+    return [problem for problem, key in found if not (key and key.startswith(dropped))]
 
 
 def check_slice(store: Path, start: bytes) -> tuple[list[str], bytes | None]:

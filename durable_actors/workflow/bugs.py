@@ -13,7 +13,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import FrozenInstanceError
 from decimal import ConversionSyntax, DivisionByZero, InvalidOperation
-from opcode import opmap
+from opcode import opname
+from types import TracebackType
 
 from durable_actors.model.errors import BadValue, Refused
 from durable_actors.model.failures.classes import OURS, name_of
@@ -71,14 +72,11 @@ def slip_behind(refusal: BadValue) -> BaseException | None:
     cause: BaseException = refusal
     while cause.__context__ is not None and type(cause) not in BUGS:
         cause = cause.__context__
-    last = cause.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None or type(cause) not in BUGS:
+    if (last := _innermost(cause)) is None or type(cause) not in BUGS:
         return None
     package = lines.package_of(last.tb_frame)
     is_users = package not in (lines.PACKAGE, "pydantic") and package not in sys.stdlib_module_names
-    is_meant = last.tb_frame.f_code.co_code[last.tb_lasti] == opmap["RAISE_VARARGS"]
+    is_meant = _operation_at(last) == "RAISE_VARARGS"
     return cause if is_users and not is_meant else None
 
 
@@ -90,13 +88,27 @@ def _is_mistake(error: BaseException) -> bool:
 
 
 def _stands_for_bug(error: BaseException) -> bool:
-    """A library may have one class for bad data and for a mistake, such as a misspelt field."""
+    """One class may stand for bad data and for a mistake, such as a misspelt field."""
     if type(error) is InvalidOperation:
         return any(type(each) is list and ConversionSyntax not in each for each in error.args)
     if found := findings(error):
         return all(each["type"] in _BAD_ASSIGNMENTS for each in found)
-    is_pydantics = type(error) is ValueError and lines.package_that_raised(error) == "pydantic"
-    return is_pydantics and "object has no field" in str(error)
+    if type(error) is not ValueError or (last := _innermost(error)) is None:
+        return False
+    if lines.package_of(last.tb_frame) == "pydantic":
+        return "object has no field" in str(error)
+    return _operation_at(last).startswith(("UNPACK_", "FORMAT_"))
+
+
+def _innermost(error: BaseException) -> TracebackType | None:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last
+
+
+def _operation_at(place: TracebackType) -> str:
+    return opname[place.tb_frame.f_code.co_code[place.tb_lasti]]
 
 
 def note_recorded(

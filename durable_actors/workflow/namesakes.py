@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
@@ -200,7 +200,16 @@ def _differ(one: Any, other: Any, depth: int = 6) -> bool:
         if names := getattr(kind, marker, None):
             fields = ({name: getattr(each, name, None) for name in names} for each in (one, other))
             return _differ(next(fields), next(fields), depth)
-    return False
+    if kind is MethodType or kind is partial:
+        names = ("__func__", "__self__") if kind is MethodType else ("func", "args", "keywords")
+        return any(_differ(getattr(one, name), getattr(other, name), depth - 1) for name in names)
+    return _differ(_texts_of(one), _texts_of(other), 2)
+
+
+def _texts_of(value: object) -> dict[str, str]:
+    """Of any other object, only public text, such as a URL, is a setting. A number may count."""
+    held = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
+    return {name: part for name, part in held.items() if type(part) is str and name[:1] != "_"}
 
 
 def _given(fn: FunctionType) -> tuple[object, ...]:

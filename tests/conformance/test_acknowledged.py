@@ -311,3 +311,25 @@ def test_an_async_update_with_no_time_to_wait_outlives_its_engine(host):
 
     name = asyncio.run(main())
     assert finish(host.open(log).get(name)) == [4]
+
+
+@pytest.mark.parametrize("count", [3, 100])
+@pytest.mark.parametrize("rolls_over", [False, True])
+def test_a_receive_does_not_overtake_older_signals_that_have_a_handler(host, count, rolls_over):
+    @workflow
+    async def basket(ctx, is_first):
+        if is_first:
+            await ctx.receive("go")
+            if rolls_over:
+                ctx.continue_as_new(basket(False))
+        items = []
+        ctx.on_signal("item", items.append)
+        await ctx.receive("checkout")
+        return list(items)
+
+    handle = host.start(basket(True))
+    handle.send_many("item", range(count))
+    handle.send("checkout")
+    handle.send("item", "late")
+    handle.send("go")
+    assert handle.result(PATIENCE) == list(range(count))

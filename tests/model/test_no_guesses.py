@@ -3,15 +3,17 @@
 import logging
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from datetime import date
 from enum import IntEnum
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, PositiveInt, PrivateAttr
+from pydantic import BaseModel, Field, PositiveInt, PrivateAttr, create_model
 
 from durable_actors import BadValue
-from durable_actors.model.values import ANY, Walk, shape_of
+from durable_actors.model.values import ANY, Parameters, Walk, shape_of
+from durable_actors.workflow.actors.tables import exactly
 from tests.model.test_records import replayed
 
 
@@ -147,3 +149,50 @@ def test_packing_runs_the_hook_of_each_object_once_however_deep_it_lies():
     data = shape_of(Node).pack(tree)
     assert len(RUNS) == 41
     assert shape_of(Node).unpack(data).kids[0].kids[1].pattern.match("a")
+
+
+def priced(**fields):
+    return create_model("Priced", __config__={"extra": "allow"}, **fields)
+
+
+def test_an_extra_key_is_taken_for_a_field_only_if_that_is_new():
+    class Line(BaseModel, extra="allow"):
+        unit_price: int = Field(gt=0, alias="unitPrice")
+        _seen: bool = False
+
+    back = replayed(Line, Line.model_validate({"unitPrice": 5, "unit_price": -1}), Line)
+    assert (vars(back), back.model_extra) == ({"unit_price": 5}, {"unit_price": -1})
+    old, new = priced(), priced(user_id=(int, Field(0, alias="userId")))
+    back = replayed(old, old(userId=5), new)
+    assert (back.user_id, back.model_extra, back.model_fields_set) == (5, {}, {"user_id"})
+
+
+def test_a_default_that_only_has_a_secrets_name_is_kept():
+    def flow(token_limit=1000, use_token=True, api_key="sk-1a2B3c4", password=1234): ...
+
+    assert set(Parameters(flow, "flow").defaults) == {"token_limit", "use_token"}
+
+
+def test_a_senders_class_with_fewer_fields_is_validated_whatever_their_defaults():
+    mine = create_model("Mine", amount=int)
+    theirs = create_model("Pay", amount=PositiveInt, note=(str, ""))
+    with pytest.raises(BadValue, match="amount: pydantic reports 'greater_than'"):
+        shape_of(theirs).unpack(shape_of(mine).pack(mine(amount=-5)), walk=Walk(is_first=True))
+
+
+def test_a_member_of_a_union_that_is_replaced_is_not_taken_for_renamed():
+    cancel, charge = create_model("Cancel"), create_model("Charge", cents=int)
+    assert replayed(cancel | charge, cancel(), (stop := create_model("Stop")) | charge) == stop()
+    with pytest.raises(BadValue, match="found Cancel"):
+        replayed(cancel | charge, cancel(), create_model("Allow", by=(str, "")) | charge)
+
+
+def test_an_actors_plain_data_gets_no_made_up_id_from_a_class_that_it_is_given():
+    new = create_model("Row", a=int, id=(UUID, Field(default_factory=uuid4)))
+    with pytest.raises(BadValue, match=r"row\.id: it differs each time"):
+        exactly(shape_of(new), ANY.pack({"a": 1}), "row")
+
+
+def test_a_new_field_of_a_dataclass_takes_the_default_inside_pydantics_field():
+    old, new = make_dataclass("Part", []), make_dataclass("Part", [("b", int, Field(3, gt=0))])
+    assert replayed(old, old(), new).b == 3

@@ -56,6 +56,8 @@ TEXTS = [
     "q=%7B%22api_key%22%3A%22@%22%7D",
     "next=/cb%3Faccess_token%3D@",
     "Invalid API Key provided: @",
+    "https://@:" + "\0api.example/v1",
+    'Content-Disposition: form-data; name="password"\r\n\r\n@\r\n--b',
     "{'Authorization': ['Bearer @'], 'Accept': ['a/b2']}",
     '{"authorization": [\n  "none",\n  "Bearer @"\n]}',
     "[('Authorization', ['Bearer @'])]",
@@ -297,3 +299,8 @@ def test_the_work_grows_no_faster_than_the_text(unit):
         return len(events)
 
     assert calls(4_000) < 5 * calls(1_000)
+
+
+def test_a_bearer_token_needs_no_name():
+    assert S not in stored(ValueError(f"Invalid header value b'Bearer {S}\\n'"))
+    assert "Bearer of bad news" in stored(ValueError("Bearer of bad news"))

@@ -80,6 +80,7 @@ class Engine:
         self._wakes_at = world.clock.ticks() + wait
         is_asleep = wait > 0 and not (self.transfers.jobs or self.broker._is_woken)
         is_asleep &= not loop.services.room.claims
+        is_asleep &= loop._code_check._not_before <= loop.services.batch.now.uptime
         if is_asleep and has_rested and loop.services.pacing.earliest() == math.inf:
             self._check_asleep()
 

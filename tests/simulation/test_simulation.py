@@ -69,6 +69,7 @@ pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
         500357,
         504144,
         506547,
+        507308,
     ],
 )
 def test_the_guarantees_hold_under_faults(seed):

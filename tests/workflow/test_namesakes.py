@@ -278,6 +278,14 @@ class Gateway:
         return self.region
 
 
+class Connection:
+    def __init__(self, region):
+        self.region = region
+
+    def where(self):
+        return self.region
+
+
 def made_with(settings):
     return activity(lambda: settings["region"](), name="pay")
 
@@ -288,6 +296,8 @@ def made_with(settings):
         made_for,
         lambda region: Gateway(region).pay,
         lambda region: made_with({"region": lambda: region}),
+        lambda region: made_with({"region": Connection(region).where}),
+        lambda region: made_with({"region": functools.partial(str, region)}),
     ],
 )
 def test_a_copy_with_other_settings_is_a_namesake(open_engine, make):

@@ -35,6 +35,12 @@ _ELEMENT = re.compile(
 _URL_PASSWORD = re.compile(
     r"""://[^\s:/?#'"]*+:([^\s/?#'"]+|(?!\d++[/?#])[^\s@:'"\[\]]{1,200}+)@"""
 )
+#: A bearer token, and a key in place of a URL's user, need no name.
+_UNNAMED = re.compile(r"\bBearer ([\w.~+/=-]{1,4096}+)|://([\w.~+-]{1,200}+):@")
+_FORM_PART = re.compile(
+    rf"form-data; name={_QUOTE}(?P<name>[\w.\[\]-]++){_QUOTE}(?:\r\n|\\++r\\++n){{2}}"
+    r"(?P<value>[^\r\n\\]++)"
+)
 _OPENING = re.compile(rf"(?:[bru]|bytearray\(b)?(?P<quote>{_QUOTE})|(?P<bracket>[\w.]*+[(\[{{])")
 _NESTING = re.compile(rf"(?P<quote>{_QUOTE})|[(\[{{]|(?P<closer>[)\]}}])")
 _ANY_QUOTE = re.compile(r"""(?<!\\)\\*+['"]|[\r\n]""")
@@ -63,7 +69,13 @@ Span = tuple[int, int]
 def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
     """Where the secrets are, and what their names claim. Spans may overlap."""
     yield from ((found.span(1), Claim.PASSWORD) for found in _URL_PASSWORD.finditer(text))
+    for found in _UNNAMED.finditer(text):
+        if looks_secret(found[found.lastindex or 0], Claim.TOKEN):
+            yield found.span(found.lastindex or 0), Claim.TOKEN
     if is_secret(text):
+        for part in _FORM_PART.finditer(text):
+            if (claim := claim_of(part["name"])) >= Claim.TOKEN:
+                yield part.span("value"), claim
         yield from _in_elements(text)
         yield from _after_labels(text)
         if "%" in text:

@@ -249,9 +249,11 @@ def _dataclass_fields(cls: Any, args: tuple[Shape, ...], are_init_vars: bool) ->
     for field in declared:
         factory = field.default_factory
         default: Any = factory if is_empty_container(factory) else None
-        if field.default is not dataclasses.MISSING:
+        is_required = field.init and field.default is factory is dataclasses.MISSING
+        if type(field.default).__name__ == "FieldInfo":  # pydantic reads that inside a model
+            default = field_of(cls, field.default, ANY, shape_of).default
+        elif field.default is not dataclasses.MISSING:
             default = partial(getattr, field, "default")
-        is_required = field.init and not default and factory is dataclasses.MISSING
         info = infos.get(field.name)
         fields[field.name] = (
             field_of(cls, info, _field_shape(cls, field.name, scopes), shape_of)

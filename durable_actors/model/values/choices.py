@@ -273,6 +273,12 @@ class Union(Shape):
             is_record = wire.code_of(tree) == wire.RECORD
             rivals = wire.read_header(tree[0].data).rivals if is_record else ()
             members = [m for m in self._members if m.name not in rivals]
+            if is_record and len(self._members) > 1 and (walk.is_replay or walk.is_own):
+                # With another name and other fields, a member has been replaced and not renamed.
+                fields = {*wire.read_header(tree[0].data).fields}
+                members = [
+                    m for m in members if not (isinstance(m, RecordShape) and m.has_more(fields))
+                ]
         if not members:
             raise self.wrong_tree(tree)
         for walk.is_exact in (True, was_exact) if len(members) > 1 else (was_exact,):

@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import typing
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import cached_property
 from inspect import CO_VARARGS, CO_VARKEYWORDS, BoundArguments, Parameter, Signature
 from types import FunctionType, SimpleNamespace
@@ -176,7 +177,7 @@ class Parameters:
         """Those that can be stored, packed. A secret is not, and so may be rotated."""
         found = {}
         for name, each in self.signature.parameters.items():
-            if each.default is not Parameter.empty and not is_secret(name, each.default):
+            if each.default is not Parameter.empty and not _may_be_secret(name, each.default):
                 # A default such as that of `cents: int = None` does not fit its annotation.
                 for key, shape in ((name, self.shape(name)), (f"{name}?", ANY)):
                     with contextlib.suppress(BadValue):
@@ -295,3 +296,9 @@ def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
 
 #: For calls by name: any arguments, with no annotations.
 UNTYPED = Parameters(lambda *args, **kwargs: None, "call")
+
+
+def _may_be_secret(name: str, default: object) -> bool:
+    """A limit or a flag is none, whatever its name, unless that is a password's."""
+    is_harmless = isinstance(default, int | float | Enum) and "passw" not in name.lower()
+    return is_secret(name, default) and not is_harmless

@@ -79,6 +79,8 @@ class Layout:
         self.hints: list[str] = []
         #: The header names a class that the module still has beside this one.
         self.is_other = False
+        #: That, or its name differs and it lacks fields. Sent so, it is of a sender's own class.
+        self.is_foreign = False
         self.quick: compiled.Compiled | None = None
         self.compile: Callable[[], compiled.Compiled] | None = None
         self._uses = 0
@@ -192,6 +194,9 @@ class RecordShape(Shape):
             plan = None
             try:
                 plan = self._reader(tree[0].data)
+                if plan.is_foreign and walk.is_first and not walk.is_own:
+                    walk.has_validated = True
+                    return self._validate(wire.unmarked(tree), depth, walk)
                 depth, walk.is_typed = deeper(depth), True
                 if (quick := plan.quick or plan.use()) and walk.is_quick:
                     try:
@@ -246,6 +251,9 @@ class RecordShape(Shape):
 
     def can_hold(self, fields: Collection[str]) -> bool:
         return self._fields.keys() >= set(fields)
+
+    def has_more(self, fields: set[str]) -> bool:
+        return self._fields.keys() > fields
 
     def defaults(self) -> dict[str, Default | None]:
         """For each field, the default that a stored object would take if it lacked it."""
@@ -376,6 +384,8 @@ class RecordShape(Shape):
         plan.hints = [word for word in self._indirect if word not in header.indirect]
         name = header.name.partition("[")[0]
         plan.is_other = name != self._bare_name and not may_have_been(self._cls, name)
+        lacks_fields = name != self._bare_name and not self._fields.keys().isdisjoint(gained)
+        plan.is_foreign = plan.is_other or lacks_fields
         is_general = plan.changes or plan.lacks or plan.hints or header.is_partial or plan.is_other
         return plan if is_general else self._compile(plan, plan.given)
 
@@ -390,6 +400,7 @@ class RecordShape(Shape):
         if field.default is None:
             raise Misfit(
                 f"the field {name!r} of {self.name} is missing",
-                "Supply it, or give it a constant default or an empty built-in container",
+                "Supply it, or give it a constant default or an empty built-in container, as in "
+                "default_factory=list",
             )
         return field.default

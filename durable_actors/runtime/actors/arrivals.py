@@ -20,6 +20,7 @@ from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.actors.steps import DirectStep
 from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances import signals
+from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.tables.actors import outcomes
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.tables.messages import CallActors, Settle
@@ -33,8 +34,6 @@ from durable_actors.workflow.machine import check_atomic, validated
 #: About what a stored message takes besides its arguments.
 _MESSAGE_BYTES = 100
 _NONE = ANY.pack(None)
-#: The topic of the read-only calls that wait because their method has just been stuck.
-_LATER = "later"
 
 
 def checked(services: Services, call: MethodCall) -> tuple[Method[..., Any], bytes]:
@@ -142,13 +141,13 @@ def on_read(line: ActorLine, request: asked.ReadActor, reply: Reply) -> object:
         raise BadValue(f"{method} is not read-only in the engine's code")
     if line.is_suspect(method.name):
         line.postpone(line, method.name)
-        return Deferred(_LATER)
+        return Deferred(NEXT_RUN)
     message = ActorMessage(call.method, arguments, b"", True, headers=request.headers)
     return _read(line, line.actor((call.actor, call.id)), method, message, reply)
 
 
 def on_wake(line: ActorLine, message: Wake) -> None:
-    line.batch.add(WakeRequests(NOBODY.number, _LATER))
+    line.batch.add(WakeRequests(NOBODY.number, NEXT_RUN))
 
 
 def _read(

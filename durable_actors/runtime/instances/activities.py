@@ -144,6 +144,7 @@ def cancel(instance: Instance, call: int) -> None:
         pending.is_cancelling = True
         save(instance, pending)
         instance.batch.add(CancelTask(task))
+        instance.services.room.doubt(instance.number)  # its result may be waiting for room
     else:
         _end_later(instance, pending, CallCancelled(call))
 

@@ -13,7 +13,8 @@ from durable_actors.runtime.hosting.protocol import Ask
 from durable_actors.runtime.tables.messages import StopChild
 from durable_actors.runtime.turn.overflow import TaskQueue
 
-#: The topic of requests that wait for the next run to start, for blobs, or for a replay.
+#: The topic of requests that wait for the next run to start, for blobs, for a replay, or for
+#: code that is postponed. A failed commit does not take their waking back.
 NEXT_RUN = "run"
 
 

@@ -298,6 +298,8 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
         definition = services.registry.workflow(closed.name, closed.version)
         assert definition is not None, "the machine has checked"
         options = created.options if pinned else definition.options
+        if options.waits_for != created.options.waits_for:
+            options = replace(options, waits_for=created.options.waits_for)
         successor = Created(
             closed.name, closed.value, ids.run_after(created.run_id), MOMENT, options, pinned
         )

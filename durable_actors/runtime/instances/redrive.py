@@ -72,6 +72,8 @@ class _Plan(NamedTuple):
     stopped: frozenset[int]
     #: The ids of the children that failed it.
     failed_children: tuple[str, ...] = ()
+    #: And of those that the failure cancelled.
+    cancelled_children: tuple[str, ...] = ()
     #: Signals that the steps from the failure on have taken out of the backlog.
     put_back: tuple[events.SignalRead, ...] = ()
     #: The failed calls that the engine had refused, so that nothing of them has run.
@@ -273,19 +275,23 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     inputs = [*(step.event for step in kept), *held]
     settled = {event.call for event in inputs if isinstance(event, events.Settlement)}
     _check_actor_calls(subject, opened, kept, inputs, failed)
-    children = []
+    children, cancelled = [], []
     for call, command in opened.items():
         if isinstance(command, events.ChildScheduled) and call not in settled:
             if tables.number_of(command.id) is None:
                 raise Refused(f"{subject}: {starts.purged_child(command)}")
             if call in failed:
                 children.append(command.id)
+            elif call not in stopped:
+                cancelled.append(command.id)
     taken = {each.signal for each in _commands(dropped) if isinstance(each, events.SignalTaken)}
     reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
     put_back = tuple(read for read in reads if read.signal in taken)
     failures = (step.event for step in dropped if isinstance(step.event, events.CallFailed))
     refused = frozenset(each.call for each in failures if each.refused)
-    return _Plan(steps, cut, held, failed, stopped, tuple(children), put_back, refused)
+    return _Plan(
+        steps, cut, held, failed, stopped, tuple(children), tuple(cancelled), put_back, refused
+    )
 
 
 def _check_actor_calls(
@@ -331,12 +337,38 @@ def _plan_relay(whole: list[Step]) -> _Plan | None:
 def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
     """Raises `Refused` unless each child that failed its parent can be redriven, at any depth."""
     unchecked = [(root, child_id) for child_id in plan.failed_children]
+    cancelled = [(root, child_id) for child_id in plan.cancelled_children]
     while unchecked:
         parent, child_id = unchecked.pop()
         number = describe.lookup(tables, child_id)
         record = describe.record_of(tables, number)
         if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
-            unchecked += ((number, each) for each in _plan(tables, number, record).failed_children)
+            plan = _plan(tables, number, record)
+            unchecked += ((number, each) for each in plan.failed_children)
+            cancelled += ((number, each) for each in plan.cancelled_children)
+    _check_none_is_undone(tables, cancelled)
+
+
+def _check_none_is_undone(tables: Tables[Any], cancelled: list[tuple[int, str]]) -> None:
+    """The parent would go on as if what such a child has taken back still stood."""
+    while cancelled:
+        parent, child_id = cancelled.pop()
+        number = tables.number_of(child_id)
+        record = None if number is None else tables.record(number)
+        if number is None or record is None or not _is_child(record, parent):
+            continue
+        if not (record.is_stopping or record.status is Status.CANCELLED):
+            continue
+        with suppress(StoreDamaged):  # its parent hears of that when it rejoins
+            for entry in tables.history(number, record.run):
+                for event in entry.events:
+                    if isinstance(event, events.ChildScheduled):
+                        cancelled.append((number, event.id))
+                    elif isinstance(event, events.Undoing):
+                        raise Refused(
+                            f"instance {child_id!r} was cancelled and has run its undos, so its "
+                            "parent cannot be redriven; start a new instance"
+                        )
 
 
 def _commands(steps: list[Step]) -> Iterator[Any]:

@@ -143,7 +143,7 @@ class OpenCalls:
         carried = Carried(
             InstanceView(version=command.version), is_under_method=self._is_under_method
         )
-        carried.options = command.options if command.pinned else None
+        carried.options = command.options if command.pinned or command.options.waits_for else None
         try:
             child = await workflow.start_child_workflow(
                 command.name,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 from durable_actors.model.actors.changes import RowChanges
 from durable_actors.model.errors import BadValue
 from durable_actors.model.limits import check_size
-from durable_actors.model.values import Shape, Walk
+from durable_actors.model.values import Shape, Walk, divergence
 from durable_actors.model.values.wire import ATOMS
 from durable_actors.workflow.actors import row_keys
 from durable_actors.workflow.run import BaseRun, Halt
@@ -66,7 +66,15 @@ class TableType(NamedTuple):
 
 def exactly(shape: Shape, data: bytes, what: str) -> Any:
     """A stored value, which is never validated again and never guessed at."""
-    return shape.unpack(data, what, Walk(is_replay=True, is_typed=True, may_strip=False))
+    walk = Walk(is_replay=True, is_typed=True, may_strip=False)
+    value = shape.unpack(data, what, walk)
+    # Plain data that has been given a class since may get a made-up id.
+    if walk.has_validated and (path := divergence(value, shape.unpack(data, what))) is not None:
+        raise BadValue(
+            f"{what}{path}: it differs each time that the stored data is read. Give that field a "
+            "constant default, or fill it in with migrate."
+        )
+    return value
 
 
 class Table(MutableMapping[K, V]):

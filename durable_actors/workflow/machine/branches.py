@@ -91,6 +91,10 @@ class Starter:
                 options, pinned = replace(options, is_undo=True), True
             elif options.retry is None and "retry" not in (given or ()):
                 options = replace(options, retry=UNDO_RETRY)
+        if not is_usual and definition.kind == "workflow" and run.rules > 1:
+            waits_for = "calls" if run.has_had_undo else run.waits_for
+            if waits_for and options.on_parent_close != "abandon":
+                options = replace(options, waits_for=waits_for)
         home = None if is_usual else self._home_of(definition)
         task = Invocation(run, call, options, pinned, earlier, home)
         if call._handling is not None or (

@@ -3,7 +3,7 @@
 One that returns or continues waits for running handlers. One that is cancelled waits for its
 branches to clean up. One that does not complete, and has undos, first cancels all that is under
 way, waits for that to stop, and runs the undos. If some of those fail, a redrive reopens the run
-for them alone.
+for them alone. A child waits in the same way if an ancestor has undos, or may be retried.
 """
 
 from __future__ import annotations
@@ -110,7 +110,7 @@ class Closing:
         # A timeout overrules any ending, and a cancel overrules continue-as-new.
         is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
         went_wrong = is_overruled or ending in ("failed", "cancelled")
-        if went_wrong and (undos or self._is_undoing):
+        if went_wrong and (undos or self._is_undoing or self._is_waited_for()):
             if not run.cancelled:
                 run.is_failing = True
                 run.cancel("cancel")
@@ -147,9 +147,17 @@ class Closing:
     def _has_calls(self) -> bool:
         return next(self._open_calls(), None) is not None
 
+    def _is_waited_for(self) -> bool:
+        """Whether it has calls that an ancestor's undo, or a retry, must not overtake."""
+        if self._run.waits_for != "children":
+            return self._run.waits_for is not None and self._has_calls()
+        calls = (task for task in self._open_calls() if isinstance(task, Invocation))
+        return any(task._definition.kind == "workflow" for task in calls)
+
     def awaited(self) -> list[Task[Any]]:
         """What it waits for. Undos begin only once every call has ended, awaited or not."""
-        is_before_undos = self._run.cancelled and self._registered.undos and not self._is_undoing
+        has_reason = self._registered.undos or self._is_waited_for()
+        is_before_undos = self._run.cancelled and has_reason and not self._is_undoing
         return [*self._run.live, *(self._open_calls() if is_before_undos else ())]
 
     def _settle_signals(self) -> None:

@@ -307,6 +307,7 @@ class Context:
         """Have `call` made if the run fails, is cancelled or times out. Do this before the step."""
         self._check(call, (Call,), "ctx.undo takes a call of an activity or workflow")
         undo = Undo(self._starter, self._registered.undos, call, options)
+        self._run.has_had_undo = True
         if (handlers := self._registered.handlers) is not None:
             handlers.note_effect()
         return undo

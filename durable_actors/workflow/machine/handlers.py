@@ -122,6 +122,7 @@ class Handlers:
         self._signals[signal.name] = _SignalHandler(
             fn, line, signal, shape, first is not None, self.run.copy_variables()
         )
+        self.starter.mailbox.handlers = self._signals
 
     def on_request(
         self,

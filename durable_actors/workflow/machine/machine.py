@@ -116,6 +116,8 @@ class Machine:
             max_value_size,
             created.salt,
         )
+        if (options := created.options).waits_for or (options.retry and created.rules > 1):
+            self._run.waits_for = options.waits_for or "children"
         #: The packed size of all that its code has been given or has sent, and so may have kept.
         self.bytes_seen = len(created.arguments)
         #: The size of the arguments of the last step's calls.
@@ -337,7 +339,9 @@ class Machine:
             is_ending = root._at or run.successor is not None or run.handler_error is not None
             if is_ending and self._closing is None:
                 mailbox.is_sealed = run.step_rules > 1
-            if mailbox._deferred:
+            if is_ending and mailbox.handlers:
+                mailbox.handlers = {}
+            if mailbox._deferred or mailbox.gives_way:
                 mailbox.flush()
             if mailbox.wanted:
                 break

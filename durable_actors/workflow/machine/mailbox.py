@@ -75,6 +75,10 @@ class Mailbox:
         self.is_sealed = False
         #: What changed code would have asked for during its replay, and the history did not.
         self.put_off: SignalWanted | None = None
+        #: The handlers of signals, for as long as the run starts any.
+        self.handlers: Mapping[str, _Handler] = {}
+        #: A receive waits until older signals have gone to their handlers.
+        self.gives_way = False
         self._unread: dict[str, deque[_Unread]] = {}
         self._listeners: dict[str, dict[Receive, None]] = {}
         #: A heap of the names that had a listener and an unread signal, by that signal's tick.
@@ -130,6 +134,7 @@ class Mailbox:
         self._deferred.pop(task, None)
 
     def flush(self) -> None:
+        self.gives_way = False
         while self._listeners or self._deferred:
             if self.wanted or self.is_sealed or (self._inherited and self._asks_for_waiting()):
                 return
@@ -146,8 +151,20 @@ class Mailbox:
                 task._decide()
             elif name is None:
                 return
+            elif self.handlers and self._has_older_to_handle(self.tick_of(name)):
+                self.gives_way = True
+                return
             elif self._has_value(name, (receive := next(iter(self._listeners[name])))._line):
                 receive._take()
+
+    def _has_older_to_handle(self, tick: int) -> bool:
+        """Signals that have piled up are taken in the order in which they would have been live."""
+        if self._run.step_rules == 1:
+            return False
+        others = [name for name in self.handlers if name not in self._listeners]
+        if self._inherited and any(self._asks(name, self.handlers[name].line) for name in others):
+            return True
+        return any(name in self._unread and self.tick_of(name) < tick for name in others)
 
     def _note_if_wanted(self, name: str) -> None:
         if name in self._listeners:

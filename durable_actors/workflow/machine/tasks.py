@@ -62,6 +62,9 @@ class Run(BaseRun):
     is_failing: bool = False
     #: A signal handler's error, which ends the run as if it had left the workflow.
     handler_error: BaseException | None = None
+    #: What it is to wait for if it goes wrong, and has its children wait for; see `Options`.
+    waits_for: Literal["calls", "children"] | None = None
+    has_had_undo: bool = False
     #: The first child that has ended with undos left, its own or those of a child.
     owing_child: str = ""
     #: Gives the earlier events that will be committed together with this step, if the host knows.

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from durable_actors import Engine, Refused, StoreDamaged, WorkflowFailed, workflow
+from durable_actors import Engine, Refused, StoreDamaged, WorkflowFailed, maintenance, workflow
 from durable_actors.store.store import Store
 from tests.command import Shell
 from tests.waiting import until, waiting_on
@@ -113,3 +113,13 @@ def test_one_that_a_listing_finds_damaged_is_counted_as_blocked_from_then_on(ope
     assert [info.id for info in engine.instances("blocked")] == ["kid"]
     with pytest.raises(Refused, match="is blocked; terminate it first"):
         engine.get("kid").purge()
+
+
+def test_a_store_is_sound_again_once_the_damaged_instance_is_purged(store):
+    alone(store)
+    spoil(store)
+    assert maintenance.verify(store)
+    with Engine(store, CODE) as engine:
+        engine.get("kid").terminate()
+        engine.get("kid").purge()
+    assert maintenance.verify(store) == []

@@ -227,3 +227,31 @@ def test_a_call_that_a_worker_cannot_take_says_which_field_is_why(tmp_path):
         [wait] = handle.info().waiting_on
     assert (wait.attempt, "'coupon'" in wait.last_failure.message) == (1, True)
     assert "start a worker with the caller's" in wait.detail
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_redrive_is_refused_if_a_child_that_the_failure_cancelled_has_undone_its_work(
+    tmp_path, monkeypatch, depth
+):
+    @workflow
+    async def hold(ctx, depth):
+        if depth > 1:
+            await hold(depth - 1)
+        ctx.undo(refund())
+        await ctx.receive("never")
+
+    @workflow
+    async def shop(ctx):
+        paying = ctx.call(hold(depth))
+        if await ctx.receive("shipped"):
+            await paying
+        raise ValueError
+
+    monkeypatch.setitem(BANK, "is_up", True)
+    with Engine(tmp_path, [shop, hold, refund]) as engine:
+        handle = engine.start(shop())
+        until(lambda: len(list(engine.instances())) == depth + 1)
+        handle.send("shipped", False)
+        until(lambda: not list(engine.instances("running")))
+        with pytest.raises(Refused, match="has run its undos"):
+            handle.redrive()

@@ -645,3 +645,27 @@ def test_opening_does_not_read_every_stored_message(open_engine, monkeypatch):
     engine.close()
     monkeypatch.setattr(Tables, "messages", lambda *_: pytest.fail("they were read"))
     assert open_engine(*CODE)._parts.driver.loop.services.tables.last_signal() == 32
+
+
+def test_a_cancel_that_a_pause_has_held_still_drops_a_result_that_cannot_fit(open_engine):
+    @activity
+    def large() -> bytes:
+        return noise(3 * MIB)
+
+    @activity
+    def clean_up() -> None: ...
+
+    @workflow
+    async def flow(ctx):
+        try:
+            await large()
+        finally:
+            await clean_up()
+
+    handle = open_engine(flow, large, clean_up, max_size=4 * MIB).start(flow())
+    until(lambda: handle.info().status == "blocked")
+    handle.pause()
+    handle.cancel()
+    until(lambda: handle.info().is_paused)
+    handle.resume()
+    until(lambda: handle.info().status == "cancelled")

@@ -119,23 +119,26 @@ class ModelShape(Deriving):
     def _build(self, plan: Layout, state: Attributes) -> Any:
         extra = state.pop(wire.EXTRA, {} if self._takes_extra else None)
         private = {name: state.pop(name) for name in self._private if name in state}
-        parts = state, plan.given.union(extra or ()), extra, private if self._private else None
-        if extra and plan.changes:
-            self._promote(state, extra)
+        promoted = self._promote(plan, state, extra) if extra and plan.gained else ()
+        given = plan.given.union(extra or (), promoted)
+        parts = state, given, extra, private if self._private else None
         value = object.__new__(plan.cls)
         for name, part in zip(_PARTS, parts, strict=True):
             if not self.is_root or part is not None:  # it has None for these in its class
                 object.__setattr__(value, name, part)
         return value
 
-    def _promote(self, state: Attributes, extra: Attributes) -> None:
-        """An extra field may have been declared since."""
-        for name in extra.keys() & self._fields.keys():
-            shape, tree = (
-                self._shape(name),
-                self._extra.dump({name: extra.pop(name)}, 0, Walk())[name],
-            )
+    def _promote(self, plan: Layout, state: Attributes, extra: Attributes) -> list[str]:
+        """An extra field may have been declared since, under that name or with it as an alias."""
+        promoted = []
+        for name in filter(self._fields.__contains__, plan.gained):
+            keys = keys_of(name, self._cls.model_fields[name])
+            if (key := next((each for each in (*keys[1:], name) if each in extra), None)) is None:
+                continue
+            shape, tree = self._shape(name), self._extra.dump({key: extra.pop(key)}, 0, Walk())[key]
             [state[name]] = shape.each(shape.load, [tree], 0, Walk(is_exact=True), f".{name}")
+            promoted.append(name)
+        return promoted
 
     def _aids(self, value: Any, left: Left) -> Iterator[Callable[[], Attributes]]:
         """Nothing, if `model_post_init` will do, or else data to validate."""
