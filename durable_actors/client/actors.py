@@ -115,7 +115,12 @@ class ActorOperations:
         else:
             request = asked.AskActor([method_call(call)], _key(key), None, homes)
         data = yield from _outcome(request, limit, self._channel.ticks)
-        result: R = _result_of(call, registry, data)
+        try:
+            result: R = _result_of(call, registry, data)
+        except BadValue as error:
+            if key is None:
+                raise
+            raise BadValue(f"{error} Or the key {key!r} was first used for another call.") from None
         return result
 
     @operation
@@ -219,10 +224,13 @@ def each_failed(request: asked.AboutFailed) -> Exchanges[int]:
 
 
 def deletion(request: asked.DeleteActor) -> Exchanges[None]:
-    cannot_purge = yield from ask(request)
-    yield from each_failed(asked.DiscardMessages(request.actor, request.id, seen=request.seen))
+    deleted = yield from ask(request)
+    if last := deleted.last_failed:
+        yield from each_failed(
+            asked.DiscardMessages(request.actor, request.id, last=last, seen=request.seen)
+        )
     tag = f"{request.actor}/{request.id}"
-    if not cannot_purge and len(tag.encode()) <= MAX_NAME_BYTES:
+    if not deleted.cannot_purge and len(tag.encode()) <= MAX_NAME_BYTES:
         matching = ListInstances(tags={ACTOR_TAG: tag})
         while (start := (yield from ask(PurgeMatching(matching))).next) is not None:
             matching = replace(matching, start=start)

@@ -204,9 +204,14 @@ class ResumeActor(AboutActor[None]):
     seen: Count | None = None
 
 
-class DeleteActor(AboutActor[bool | None]):
-    """The answer is true if the host cannot purge, and leaves closed methods to its retention."""
+class Deleted(msgspec.Struct):
+    #: The failed messages up to this number are still to be discarded. Later ones are to stay.
+    last_failed: int = 0
+    #: The host leaves closed methods to its retention.
+    cannot_purge: bool = False
 
+
+class DeleteActor(AboutActor[Deleted]):
     traits = Traits(is_offline=True, urgency=Urgency.PURGING)
     #: As for failed messages.
     seen: Count | None = None

@@ -118,7 +118,7 @@ def on_resume(line: ActorLine, request: asked.ResumeActor, reply: Reply) -> obje
     return ANSWERED if _pass_on(line, actor, reply, lambda each: Resume(each.ref)) else None
 
 
-def on_delete(line: ActorLine, request: asked.DeleteActor, reply: Reply) -> None:
+def on_delete(line: ActorLine, request: asked.DeleteActor, reply: Reply) -> asked.Deleted:
     actor = _find(line, request)
     advice = "wait for that, or terminate it first"
     if line.services.is_offline:
@@ -131,3 +131,4 @@ def on_delete(line: ActorLine, request: asked.DeleteActor, reply: Reply) -> None
         raise Refused(f"{actor} is locked by {by}; {advice}")
     changes.wipe(actor)
     line.give_turn(actor)
+    return asked.Deleted(actor.record.serial if actor.record.failed else 0)

@@ -25,6 +25,7 @@ def quarantine(instance: Instance, damage: StoreDamaged) -> None:
     blank = Created(record.workflow, b"\x90", record.run_id, version=record.version)
     instance.run_state = RunState(blank, now.elapsed)
     instance.run_state.started_at = now.elapsed
+    instance.services.room.note_undoing(instance.number, False)
     instance.block(State.DAMAGE, describe.unreadable(damage))
 
 

@@ -20,7 +20,15 @@ from msgspec.structs import replace
 from durable_actors.model import events
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.errors import CodecFailed
-from durable_actors.model.events import Entry, Event, Held, Input, Recalled, Released
+from durable_actors.model.events import (
+    CancelRequested,
+    Entry,
+    Event,
+    Held,
+    Input,
+    Recalled,
+    Released,
+)
 from durable_actors.model.info import Status
 from durable_actors.model.logs import loggable
 from durable_actors.model.payloads import outages
@@ -348,6 +356,9 @@ class Instance(Hosted):
         stepped_at = None
         try:
             event = self._fresh or self._next_waiting(run_state)
+            is_stop = type(event) is CancelRequested
+            if is_stop and machine.has_undos and not room.may_begin_undos(self.number):
+                return self._postpone()
             if self.transfers is None:
                 outputs = services.watchdog.run(self, machine.step, event, self.batch.now.wall)
             else:

@@ -58,6 +58,8 @@ def _load(cache: Cache, number: int) -> Instance | None:
             damage.quarantine(instance, error)
             return instance
         instance.last_active = run_state.written_at
+        if run_state.is_undoing:
+            cache.services.room.note_undoing(number, True)
         lifecycle.arm(instance, run_state)
         calls.restore(instance, run_state)
         lifecycle.drop_surplus_runs(instance, cache.services.settings.keep_runs)
@@ -268,6 +270,7 @@ _COMMANDS: Handlers = {
     events.SignalSetAside: signals.on_set_aside,
     **dict.fromkeys(events.Mark.__args__, Instance.write),
     events.SignalWanted: signals.on_wanted,
+    events.Undoing: lifecycle.on_undoing,
 }
 
 INSTANCES = Kind(

@@ -153,6 +153,11 @@ def _stop(instance: Instance, event: CancelRequested) -> None:
         _time_cleanup(instance, run_state)
 
 
+def on_undoing(instance: Instance, mark: events.Undoing) -> None:
+    instance.write(mark)
+    instance.services.room.note_undoing(instance.number, True)
+
+
 def on_unblocked(instance: Instance, message: Unblocked) -> None:
     """Cleanup could not run while the instance was blocked, so its time starts again."""
     if instance.run_state is not None and instance.run_state.stopping:
@@ -239,6 +244,8 @@ def close(instance: Instance, closed: Closed) -> None:
     instance.drop_machine()
     if instance.number in instance.services.room.claims:
         instance.services.room.doubt(instance.number)
+    if run_state.is_undoing:
+        instance.services.room.note_undoing(instance.number, False)
     if instance.services.settings.interceptors:
         interceptors.run_closed(instance, run_state, closed)
     if run_state.open:

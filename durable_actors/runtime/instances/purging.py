@@ -129,6 +129,17 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
     services.batch.add(PlanSweep(0.0 if len(page) == most else math.inf))
 
 
+def check_replaceable(instance: Instance) -> None:
+    check_purgeable(instance)
+    if UNDO_TAG in instance.record.tags:
+        raise Refused(f"{instance} still owes undos; redrive or purge it before you replace it")
+    if _is_needed(instance.services, instance.record, frozenset()):
+        parent = f"instance {instance.record.parent_id!r}"
+        raise Refused(
+            f"{instance} is a child of {parent}, which still owes undos; redrive that first"
+        )
+
+
 def _is_needed(services: Services, record: Record, statuses: frozenset[Status]) -> bool:
     """Whether the run that started it is its parent's current one, and may yet need it."""
     if record.parent is None or (parent := services.tables.record(record.parent.number)) is None:

@@ -113,7 +113,7 @@ def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None] | N
         if has_changed and _has_done_nothing(tables, instance.number, record):
             return None
         if has_changed:
-            why = f"its actor's state has changed since it failed with {record.reason}"
+            why = f"its actor's version or state has changed since it failed with {record.reason}"
             raise Refused(f"{instance} cannot be redriven: {why}")
     return partial(_carry_out, instance, plan)
 
@@ -275,11 +275,15 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     inputs = [*(step.event for step in kept), *held]
     settled = {event.call for event in inputs if isinstance(event, events.Settlement)}
     _check_actor_calls(subject, opened, kept, inputs, failed)
-    children, cancelled = [], []
+    failures = (step.event for step in dropped if isinstance(step.event, events.CallFailed))
+    refused = frozenset(each.call for each in failures if each.refused)
+    children, cancelled, ran = [], [], failed - refused
     for call, command in opened.items():
         if isinstance(command, events.ChildScheduled) and call not in settled:
-            if tables.number_of(command.id) is None:
+            if (child := tables.number_of(command.id)) is None:
                 raise Refused(f"{subject}: {starts.purged_child(command)}")
+            if call in ran and not _is_child(describe.record_of(tables, child), number):
+                raise Refused(f"{subject}: the child {command.id!r} has been replaced")
             if call in failed:
                 children.append(command.id)
             elif call not in stopped:
@@ -287,8 +291,6 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     taken = {each.signal for each in _commands(dropped) if isinstance(each, events.SignalTaken)}
     reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
     put_back = tuple(read for read in reads if read.signal in taken)
-    failures = (step.event for step in dropped if isinstance(step.event, events.CallFailed))
-    refused = frozenset(each.call for each in failures if each.refused)
     return _Plan(
         steps, cut, held, failed, stopped, tuple(children), tuple(cancelled), put_back, refused
     )

@@ -29,7 +29,7 @@ from durable_actors.model.events import (
     WorkflowTold,
 )
 from durable_actors.model.info import Status
-from durable_actors.model.labels import CALLER_TAG, UNDO_TAG
+from durable_actors.model.labels import CALLER_TAG
 from durable_actors.model.limits import check_size
 from durable_actors.model.logs import is_private
 from durable_actors.model.payloads import encoding
@@ -307,9 +307,7 @@ def _check(
             return instance
         raise AlreadyExists(f"{instance} exists already, with {difference}; choose another id")
     if _is_replaced(instance, request):
-        purging.check_purgeable(instance)
-        if UNDO_TAG in instance.record.tags:
-            raise Refused(f"{instance} still owes undos; redrive or purge it before you replace it")
+        purging.check_replaceable(instance)
     return instance
 
 

@@ -79,6 +79,7 @@ class Rollbacks:
                 services.pending.wake(effect.number, NEXT_RUN)
         services.tables.roll_back()
         services.outbox.roll_back()
+        services.room.roll_back()
         if services.blob_io is not None:  # what was taken out of the trash is back in it
             services.blob_io.references.may_have_trash = True
         services.sweep.plan_soon(services.batch.now.uptime)

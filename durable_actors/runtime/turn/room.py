@@ -8,6 +8,8 @@ is simply full, and all work rests.
 
 Claims are only in memory. A worker keeps its result until that is acknowledged, and a step's input
 and a message stay in the store, so the next engine comes to the same claims.
+
+A cancel that sets off undos makes a claim too, unless all that have begun theirs have room to end.
 """
 
 from __future__ import annotations
@@ -40,6 +42,8 @@ MOST_WAITING_BYTES = 128 * 1024 * 1024
 LOOK_EVERY = 0.01, 1.0
 #: How long a size is not tried again that the store has refused against our estimate.
 _DISTRUST_FOR = 60.0
+#: The room that is allowed for one run's undos, with the failures of their attempts.
+_UNDO_BYTES = 8 * 1024
 #: The rows that a new instance has.
 _INSTANCE_ROWS = 6
 
@@ -74,6 +78,8 @@ class _Claim:
     is_overdue: bool = False
     #: It is taken again whether or not it fits, since it may no longer be wanted.
     is_in_doubt: bool = False
+    #: It waits for its turn to run undos, and not for `cost`.
+    is_for_undos: bool = False
 
 
 class StoreRoom:
@@ -93,8 +99,11 @@ class StoreRoom:
         self._least_refused = math.inf
         #: Free pages can be too scattered for a record that should fit. This is such a cost.
         self._ceiling, self._ceiling_until = math.inf, -math.inf
+        #: The instances that are running their undos, and those of them that began in this turn.
+        self._undoing, self._began_undoing = set[int](), list[int]()
 
     def begin(self, uptime: float, urgency: Urgency) -> None:
+        self._began_undoing.clear()
         self._uptime, self.urgency = uptime, urgency
         self._largest, self._least_refused = 0, math.inf
         self.is_rationed = False
@@ -166,6 +175,34 @@ class StoreRoom:
         self.claim(number, STEP, cost, what)
         return False
 
+    def note_undoing(self, number: int, is_undoing: bool) -> None:
+        if is_undoing:
+            self._undoing.add(number)
+            self._began_undoing.append(number)
+        else:
+            self._undoing.discard(number)
+
+    def roll_back(self) -> None:
+        """Those that are undoing after all say so when they are loaded again."""
+        self._undoing.difference_update(self._began_undoing)
+
+    def may_begin_undos(self, number: int) -> bool:
+        """If not, it has a claim. Were all to begin at once, none might have the room to end."""
+        if self._has_room_for_undos(0):
+            self.withdraw(number, STEP)
+            return True
+        self.claim(number, STEP, _UNDO_BYTES, None)
+        self.claims[number][STEP].is_for_undos = True
+        return False
+
+    def _has_room_for_undos(self, others: int) -> bool:
+        store, count = self._tables.store, len(self._undoing) + others
+        space = store.space
+        if not count or (space.max_size is None and not space.obstacle):
+            return True
+        unallocated = max((space.max_size or 0) - space.size, 0)
+        return store.free(Urgency.PROGRESS) + unallocated >= (count + 1) * _UNDO_BYTES
+
     def claim(
         self, number: int, key: object, cost: int, what: str | None, report: Report | None = None
     ) -> None:
@@ -205,9 +242,15 @@ class StoreRoom:
         """End the claims that fit, the smallest first, and note those that have waited too long."""
         reports, numbers, has_messages, total = list[Report](), list[int](), False, 0
         everyone = [(n, *each) for n, claims in self.claims.items() for each in claims.items()]
+        undoing, may_undo = 0, True
         for number, key, claim in sorted(everyone, key=lambda each: each[2].cost):
+            if claim.is_for_undos and not claim.is_in_doubt:
+                if may_undo := may_undo and self._has_room_for_undos(undoing):
+                    undoing += 1
+                    self.withdraw(number, key)
+                    numbers.append(number)
             # With a little to spare, or this turn's other writes would keep it out after all.
-            if claim.is_in_doubt or self._fits(total + claim.cost + LARGE):
+            elif claim.is_in_doubt or self._fits(total + claim.cost + LARGE):
                 total += 0 if claim.is_in_doubt else claim.cost
                 self.withdraw(number, key)
                 reports += filter(None, [claim.report])

@@ -242,9 +242,9 @@ class TemporalActors:
             raise mail.missing((request.actor, request.id)) from None
         return msgspec.msgpack.decode(answer, type=asked.FailedPage)
 
-    async def _delete(self, request: asked.DeleteActor) -> bool:
+    async def _delete(self, request: asked.DeleteActor) -> asked.Deleted:
         await self._steer(request, "delete")
-        return True
+        return asked.Deleted(cannot_purge=True)
 
     async def _steer(self, request: asked.AboutActor[Any], kind: Any) -> None:
         try:

@@ -331,6 +331,9 @@ class CarriedActor:
                 raise mail.missing(self.address)
             if order.kind == "delete":
                 self._delete()
+                discarded = self._each_failed(replace(order, kind="discard"))
+                if discarded.refusal and not discarded.count:
+                    raise errors.Refused(discarded.refusal)
             is_about_failed = order.kind in ("redrive", "discard")
             page = self._each_failed(order) if is_about_failed else None
             outcome = MethodOutcome(msgspec.msgpack.encode(page))

@@ -23,7 +23,7 @@ from temporalio import exceptions, workflow
 from temporalio.common import RawValue
 
 from durable_actors.model import events
-from durable_actors.model.errors import BadValue, NotFound, Refused, TimedOut
+from durable_actors.model.errors import BadValue, NotFound, Refused, TimedOut, WorkflowCancelled
 from durable_actors.model.events import CancelRequested, Closed, SignalReceived, UpdateAccepted
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Wait
@@ -428,6 +428,10 @@ class Host:
     def _close(self, closed: Closed) -> RawValue:
         self._unread()
         self._metadata.close(closed)
+        if closed.ending == "cancelled" and closed.owes_undos and self._options.waits_for:
+            # Temporal lets a cancelled child tell its parent nothing.
+            cancel = WorkflowCancelled(f"instance {workflow.info().workflow_id!r} was cancelled")
+            closed = replace(closed, failure=Failure.of(cancel))
         if closed.failure is not None:
             failure = replace(closed.failure, owes_undos=closed.owes_undos)
             raise payloads.error_of(failure, self._carried.attempt)

@@ -93,6 +93,7 @@ class Stepper:
         kept = payloads.read(await keep(payloads.write(today)), _Pinned)
         self.is_unsettled = False
         self.machine.defaults = kept.defaults
+        self.machine.heed(kept.options)
         return kept.options
 
     async def step(self, event: Input, objection: Objection, following: Following) -> Stepped:

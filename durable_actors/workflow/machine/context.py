@@ -183,7 +183,7 @@ class Context:
         draft.set_alarm(name, alarm)
 
     def clear_alarm(self, name: str) -> None:
-        """Take back the alarm of that name, if there is one, even if it is due already."""
+        """Take back the alarm of that name, if there is one, even if it is in the inbox."""
         self._draft("ctx.clear_alarm").set_alarm(name, None)
 
     def delete_actor(self) -> None:

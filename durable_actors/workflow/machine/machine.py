@@ -21,6 +21,7 @@ from durable_actors.model.errors import BadValue
 from durable_actors.model.events import Closed, Created, Input, Output, SignalReturned
 from durable_actors.model.failures.failure import JUDGE, Failure
 from durable_actors.model.limits import printable
+from durable_actors.model.options import Options
 from durable_actors.model.values import Parameters, Shape, same
 from durable_actors.workflow import lines
 from durable_actors.workflow.actors.classes import ActorType
@@ -116,8 +117,8 @@ class Machine:
             max_value_size,
             created.salt,
         )
-        if (options := created.options).waits_for or (options.retry and created.rules > 1):
-            self._run.waits_for = options.waits_for or "children"
+        if created.options.waits_for or created.options.retry:
+            self.heed(created.options)
         #: The packed size of all that its code has been given or has sent, and so may have kept.
         self.bytes_seen = len(created.arguments)
         #: The size of the arguments of the last step's calls.
@@ -134,6 +135,11 @@ class Machine:
         # Each run has its own context variables, so none leak between instances.
         self._variables = _BLANK.copy()
         self._variables.run(CURRENT.set, self._run)
+
+    def heed(self, options: Options) -> None:
+        """For a host that learns the run's options only after it has made the machine."""
+        if self._run.rules > 1:
+            self._run.waits_for = options.waits_for or ("children" if options.retry else None)
 
     def step(self, event: Input, wall: float) -> list[Output]:
         run = self._run
@@ -172,6 +178,11 @@ class Machine:
         if has_waiter:
             found[0] = awaited_by(self._closing.awaited() if self._closing else [self._root])
         return {goal: calls for goal, calls in found.items() if calls}
+
+    @property
+    def has_undos(self) -> bool:
+        """Whether it has any, and has yet to be told to stop."""
+        return bool(self._registered.undos) and not self._run.cancelled
 
     def undos_left(self) -> str:
         """Names the undos that would be lost if the run were cut short now, if there are any."""

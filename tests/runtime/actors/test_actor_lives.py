@@ -114,6 +114,32 @@ def test_after_its_deletion_an_actor_begins_afresh(restart):
     assert list(restart().actor(ann).rows("payouts")) == [(0, "sent 2")]
 
 
+@pytest.mark.parametrize("had_failed", [False, True])
+def test_a_message_that_fails_after_a_deletion_is_kept(restart, had_failed):
+    class Till(Actor, name="Till"):
+        cents: int = 0
+
+        @method
+        def add(self, ctx, cents: int) -> None:
+            if cents < 0:
+                raise ValueError(cents)
+            self.cents += cents
+
+    class Renamed(Actor, name="Till"):
+        @method
+        def add(self, ctx, cents: int) -> None:
+            raise ValueError(cents)
+
+    till = Till.at("a")
+    restart(Till).tell_many([till.add(1), *([till.add(-1)] if had_failed else [])])
+    engine = restart(Renamed)
+    engine.tell_many([Renamed.at("a").add(7), Renamed.at("a").add(8)])
+    assert engine.actor(Renamed.at("a")).info().status == "blocked"
+    engine.actor(Renamed.at("a")).delete()
+    kept = engine.actor(Renamed.at("a")).info().failed
+    assert [each.failure.message for each in kept] == ["7", "8"]
+
+
 @workflow
 async def locker(ctx, id: str):
     async with ctx.lock(Sensor.at(id)):

@@ -255,3 +255,29 @@ def test_a_redrive_is_refused_if_a_child_that_the_failure_cancelled_has_undone_i
         until(lambda: not list(engine.instances("running")))
         with pytest.raises(Refused, match="has run its undos"):
             handle.redrive()
+
+
+def test_a_child_that_is_an_owed_undo_is_not_replaced(tmp_path):
+    @workflow
+    async def saga(ctx):
+        ctx.undo(refunding(), id="kid")
+        raise ValueError
+
+    with Engine(tmp_path, [saga, refunding, refund, other]) as engine:
+        with pytest.raises(WorkflowFailed):
+            engine.start(saga()).result(10)
+        with pytest.raises(Refused, match="which still owes undos"):
+            engine.start(other(), "kid", if_exists="replace")
+
+
+def test_a_parent_whose_failed_child_has_been_replaced_is_not_redriven(tmp_path):
+    @workflow
+    async def parent(ctx):
+        await ctx.call(refunding(), id="kid")
+
+    with Engine(tmp_path, [parent, refunding, refund, other]) as engine:
+        with pytest.raises(WorkflowFailed):
+            (handle := engine.start(parent())).result(10)
+        engine.start(other(), "kid", if_exists="replace")
+        with pytest.raises(Refused, match="'kid' has been replaced"):
+            handle.redrive()

@@ -7,7 +7,16 @@ from random import Random
 
 import pytest
 
-from durable_actors import Context, Engine, Retention, StoreFull, activity, workflow
+from durable_actors import (
+    Context,
+    Engine,
+    Retention,
+    Retry,
+    StoreFull,
+    activity,
+    current_activity,
+    workflow,
+)
 from durable_actors.runtime.loop import intake
 from tests.machine import unavailable
 from tests.waiting import until
@@ -193,14 +202,19 @@ def test_creating_or_opening_on_a_full_disk_works_or_says_so(small_disk, pytestc
 
 
 def test_sagas_that_have_filled_the_store_and_are_all_cancelled_run_their_undos(store):
+    @activity(retry=Retry(first_delay=0.001))
+    def refund(n: int) -> None:
+        if n % 3 == 2 and current_activity().attempt == 1:
+            raise ConnectionError("the bank is down")
+        runs[n] += 1
+
     @workflow
     async def saga(ctx: Context, n: int) -> None:
         for step in range(3):
-            ctx.undo(produce(3 * n + step, 0))
+            ctx.undo(refund(3 * n + step))
         await ctx.receive("never")
 
-    gate.set()
-    with Engine(store, [saga, produce], max_size=3 * MIB, retention=Retention(count=1)) as engine:
+    with Engine(store, [saga, refund], max_size=3 * MIB, retention=Retention(count=1)) as engine:
         handles = []
         with contextlib.suppress(StoreFull):
             while True:
