@@ -112,6 +112,8 @@ class SignalReceived(_Event, tag=6):
     expected: EngineBytes = b""
     #: See `ids.of_key`.
     key: int = 0
+    #: The number under which it was set aside, if it is offered again because its type has changed.
+    replaces: int = 0
 
 
 class CancelRequested(_Event, tag=7):

@@ -222,6 +222,8 @@ class RunState:
         self.muted.discard(call)
 
     def _receive(self, event: SignalReceived, elapsed: float) -> None:
+        if event.replaces:
+            self.set_aside.pop(event.replaces, None)
         self.last_input = event
         self.signals += 1
         self.unread[self.signals] = event
@@ -237,6 +239,10 @@ class RunState:
         self.last_input, self.wanted = event, None
 
     def _take(self, event: events.SignalTaken, elapsed: float) -> None:
+        # This may be the corrected form of one that was set aside, so the run never gets that.
+        for number, (signal, reason) in self.set_aside.items():
+            if signal.name == event.name and signal.expected != events.NEVER_FITTED:
+                self.set_aside[number] = replace(signal, expected=events.NEVER_FITTED), reason
         self.unread.pop(event.signal, None)
         self._end_wait(event.call)
 

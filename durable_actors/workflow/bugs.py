@@ -9,6 +9,7 @@ What is known of an error is noted on the error itself, so that it goes when the
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import FrozenInstanceError
@@ -49,6 +50,12 @@ BUGS = frozenset(
 )
 
 _BUG_NAMES = frozenset(each.__name__ for each in BUGS)
+#: What Python itself says of mistakes for which it has no class of their own.
+_SLIPS = re.compile(
+    "format (code|character|specifier)|in format string|incomplete format|(size|mutated) during "
+    "iteration|already awaited|raised StopIteration",
+    re.IGNORECASE,
+)
 _BAD_ASSIGNMENTS = ("frozen_instance", "frozen_field", "no_such_attribute")
 
 _RECORDED = "_durable_recorded"
@@ -93,8 +100,10 @@ def _stands_for_bug(error: BaseException) -> bool:
         return any(type(each) is list and ConversionSyntax not in each for each in error.args)
     if found := findings(error):
         return all(each["type"] in _BAD_ASSIGNMENTS for each in found)
-    if type(error) is not ValueError or (last := _innermost(error)) is None:
+    if type(error) not in (ValueError, RuntimeError) or (last := _innermost(error)) is None:
         return False
+    if _operation_at(last) != "RAISE_VARARGS" and _SLIPS.search(str(error)):
+        return True
     if lines.package_of(last.tb_frame) == "pydantic":
         return "object has no field" in str(error)
     return _operation_at(last).startswith(("UNPACK_", "FORMAT_"))

@@ -73,6 +73,11 @@ def has_changed(
     return None if shape.has_classes and shape.all_names() - _digests(workflow).classes else False
 
 
+def is_other_type(then: bytes, now: bytes) -> bool:
+    """Whether two results of `expected` are both known, and may stand for different types."""
+    return len(then) == len(now) > len(NEVER_FITTED) and then[_DECLARED] != now[_DECLARED]
+
+
 def has_class(then: bytes, class_name: str) -> bool:
     """Whether what was expected may have included a class."""
     return bool(int.from_bytes(then[_CLASSES]) & _bit(class_name))

@@ -65,8 +65,9 @@ async def pay(ctx, depth: int, fails: bool):
 
 @workflow
 async def order(ctx, depth: int, fails: bool):
+    paying = ctx.call(pay(depth, fails))
     ctx.undo(do("refund"))
-    await pay(depth, fails)
+    await paying
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -56,6 +56,8 @@ TEXTS = [
     "q=%7B%22api_key%22%3A%22@%22%7D",
     "next=/cb%3Faccess_token%3D@",
     "Invalid API Key provided: @",
+    '[{"name": "X-Api-Key", "value": "@"}, {"name": "Accept", "value": "text/x-1"}]',
+    '<input name="password" value="@">',
     "https://@:" + "\0api.example/v1",
     'Content-Disposition: form-data; name="password"\r\n\r\n@\r\n--b',
     "{'Authorization': ['Bearer @'], 'Accept': ['a/b2']}",

@@ -363,6 +363,8 @@ class Fixed(Order, frozen=True):
         (lambda: compile("if", "late.py", "exec"), "blocked"),
         (lambda: [key for key, _ in [(1, 2, 3)]], "blocked"),
         (lambda: f"{1.5:d}", "blocked"),
+        (lambda: "{:.2d}".format(5), "blocked"),  # noqa: UP032
+        (lambda: [d.pop(key) for d in [{1: 1, 2: 2}] for key in d], "blocked"),
         (lambda: int("five"), "failed"),
         (lambda: setattr(Checked(), "paid", "perhaps"), "failed"),
         (lambda: Order(paid="perhaps"), "failed"),

@@ -132,18 +132,18 @@ def test_a_deadline_that_passed_during_downtime_comes_before_a_later_signal(star
     assert handle.result() == ("timed out", "late")
 
 
-def test_a_signal_that_does_not_fit_is_set_aside_even_if_later_code_would_take_it(start):
+def test_a_signal_that_was_sent_again_corrected_stays_aside_if_later_code_would_take_it(start):
     def version(kind):
         @workflow
         async def flow(ctx):
-            return await ctx.receive(Signal("a", kind), timeout=LONG)
+            return [await ctx.receive(Signal("a", kind), timeout=LONG) for _ in range(2)]
 
         return flow()
 
-    start(version(int)).send("a", "one")
+    start(version(int)).send_many("a", ["one", 1])
     handle = start(version(int | str))
     handle.send("a", 2)
-    assert handle.result() == 2
+    assert handle.result() == [1, 2]
     assert handle.info().set_aside_signals == {"a": 1}
     assert "signal 'a'" in handle.info().notes[0]
 

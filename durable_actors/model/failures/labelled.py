@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import chain
 
 from durable_actors.model.failures.likeness import SHORTEST, Claim, claim_of, looks_secret
 from durable_actors.model.redaction import is_secret
@@ -40,6 +41,11 @@ _UNNAMED = re.compile(r"\bBearer ([\w.~+/=-]{1,4096}+)|://([\w.~+-]{1,200}+):@")
 _FORM_PART = re.compile(
     rf"form-data; name={_QUOTE}(?P<name>[\w.\[\]-]++){_QUOTE}(?:\r\n|\\++r\\++n){{2}}"
     r"(?P<value>[^\r\n\\]++)"
+)
+#: As in a list of headers, or an HTML form.
+_NAME_AND_VALUE = re.compile(
+    rf"""(?ix) \b(?:name|key) (?:{_QUOTE})?+ [ ]?[:=][ ]? {_QUOTE} (?P<name> [\w.-]++ ) {_QUOTE}
+    ,?+[ ]?+ (?:{_QUOTE})?+ value (?:{_QUOTE})?+ [ ]?[:=][ ]? {_QUOTE} (?P<value> [^'"\\]++ )"""
 )
 _OPENING = re.compile(rf"(?:[bru]|bytearray\(b)?(?P<quote>{_QUOTE})|(?P<bracket>[\w.]*+[(\[{{])")
 _NESTING = re.compile(rf"(?P<quote>{_QUOTE})|[(\[{{]|(?P<closer>[)\]}}])")
@@ -73,7 +79,7 @@ def secret_spans(text: str) -> Iterator[tuple[Span, Claim]]:
         if looks_secret(found[found.lastindex or 0], Claim.TOKEN):
             yield found.span(found.lastindex or 0), Claim.TOKEN
     if is_secret(text):
-        for part in _FORM_PART.finditer(text):
+        for part in chain(_FORM_PART.finditer(text), _NAME_AND_VALUE.finditer(text)):
             if (claim := claim_of(part["name"])) >= Claim.TOKEN:
                 yield part.span("value"), claim
         yield from _in_elements(text)

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import typing
+import weakref
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cached_property
@@ -57,7 +58,8 @@ class Parameters:
         self._name = name
         self._skip = skip
         self._direct: set[tuple[type, ...]] = set()
-        self._canonical = canonical.Canonical(lambda: [s.shape for s in self._slots.values()])
+        this = weakref.proxy(self)  # a cycle would keep all that a handler closes over in memory
+        self._canonical = canonical.Canonical(lambda: [s.shape for s in this._slots.values()])
         self._layouts: dict[tuple[object, ...], list[_Slot]] = {}
 
     @classmethod

@@ -19,7 +19,7 @@ from itertools import islice
 import msgspec
 
 from durable_actors.model.errors import StoreDamaged
-from durable_actors.model.events import Created, Entry
+from durable_actors.model.events import Created, Entry, SignalSetAside
 from durable_actors.model.info import Status
 from durable_actors.model.limits import Urgency
 from durable_actors.model.payloads import encoding
@@ -59,6 +59,7 @@ class _Trial:
     def __init__(self, number: int, record: Record, length: int) -> None:
         self.number, self.record, self.length = number, record, length
         self.machine: Machine | None = None
+        self.has_set_aside = False
         self.steps: Iterator[None] = iter(())
 
 
@@ -211,6 +212,7 @@ class CodeCheck:
         for entry in stored_entries(services, trial.number, trial.record.run, trial.length):
             if services.blob_io is not None and encoding.encoded_fields(entry):
                 return
+            trial.has_set_aside |= any(type(each) is SignalSetAside for each in entry.events)
             yield entry
 
     def _go_on(self, trial: _Trial, has_time: Callable[[], bool]) -> None:
@@ -230,6 +232,8 @@ class CodeCheck:
                 reason = block_reason(error)
         self._drop_trial()
         self._conclude(trial, reason)
+        if trial.has_set_aside and not reason:
+            self._cache.wake(trial.number)  # the new code may take that signal
 
     def _drop_trial(self) -> None:
         trial, self._trial = self._trial, None

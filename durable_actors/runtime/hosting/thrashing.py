@@ -11,6 +11,8 @@ from durable_actors.model.settings import Settings
 WINDOW, LEAST_EVENTS, EVENTS_PER_STEP = 10.0, 50_000, 20
 #: Fewer events will do if they have taken this many seconds, in this many turns.
 LEAST_SECONDS, LEAST_TURNS = 1.0, 10
+#: Short histories count too if they have taken this many, as those with large values do.
+MANY_SECONDS = 3.0
 _LOG_EVERY = 600.0
 
 log = logging.getLogger("durable_actors.engine")
@@ -41,7 +43,8 @@ class Thrashing:
         self._turns += 1
         is_slow = self._seconds >= LEAST_SECONDS and self._turns >= LEAST_TURNS
         is_much = is_slow or self._events >= LEAST_EVENTS
-        if is_much and self._events >= EVENTS_PER_STEP * self._steps:
+        is_long = self._events >= EVENTS_PER_STEP * self._steps
+        if (is_much and is_long) or (is_slow and self._seconds >= MANY_SECONDS):
             self._until = now + 2 * WINDOW
             if now > self._logged_at + _LOG_EVERY:
                 self._logged_at = now

@@ -43,6 +43,7 @@ from durable_actors.runtime.instances.internal import (
     CaughtUp,
     Proceeded,
     Quarantined,
+    Replayed,
     Unblocked,
     needs_code,
 )
@@ -325,6 +326,8 @@ class Instance(Hosted):
             machine.share_commit(lambda: self._unwritten)
         if self.backlog is not None:
             self.wanted = run_state.wanted or machine.wanted
+        if run_state.set_aside and self._fresh is None:
+            self.on_receive(Replayed())
 
     def _interrupt(self, replay: Replay | None, waiting: NotYet | None) -> None:
         """A replay that needs a later turn is pinned in memory, so only a few may be under way."""

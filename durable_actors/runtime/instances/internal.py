@@ -49,6 +49,10 @@ class Quarantined(msgspec.Struct):
     message: object
 
 
+class Replayed(msgspec.Struct):
+    """Today's code has replayed a run that has signals which were set aside."""
+
+
 class Unblocked(msgspec.Struct):
     """The workflow has caught up with all that was held for it."""
 

@@ -231,6 +231,7 @@ _MESSAGES: Handlers = {
     internal.TaskReport: reports.on_report,
     internal.Refill: activities.on_refill,
     RoomChanged: lifecycle.on_room_changed,
+    internal.Replayed: signals.offer_again,
     internal.Unblocked: lifecycle.on_unblocked,
     internal.Proceeded: lifecycle.on_proceeded,
     internal.CaughtUp: waits.on_stepped,

@@ -347,7 +347,9 @@ def _hand_over(instance: Instance, run_state: RunState, successor: Created) -> N
     # A failed attempt's history is evidence, and is kept unless the retries are endless.
     retry = successor.options.retry
     if successor.attempt == 1 or (retry is not None and retry.attempts is None):
-        is_short = successor.last_signal and signals.lacks_room_to_drain(instance)
+        is_short = tables.store.is_short or (
+            successor.last_signal and signals.lacks_room_to_drain(instance)
+        )
         while run - oldest >= (1 if is_short else instance.services.settings.keep_runs):
             tables.drop_history(instance.number, oldest)
             oldest += 1

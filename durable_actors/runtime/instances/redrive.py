@@ -352,14 +352,19 @@ def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
 
 
 def _check_none_is_undone(tables: Tables[Any], cancelled: list[tuple[int, str]]) -> None:
-    """The parent would go on as if what such a child has taken back still stood."""
+    """Or the parent would go on as if what such a child has taken back still stood."""
     while cancelled:
         parent, child_id = cancelled.pop()
         number = tables.number_of(child_id)
         record = None if number is None else tables.record(number)
         if number is None or record is None or not _is_child(record, parent):
             continue
-        if not (record.is_stopping or record.status is Status.CANCELLED):
+        if record.is_stopping:  # its cancel could not be taken back, and would fail the new run
+            raise Refused(
+                f"instance {child_id!r} is {record.status}, and has yet to end after its cancel; "
+                "redrive its parent once it has"
+            )
+        if record.status is not Status.CANCELLED:
             continue
         with suppress(StoreDamaged):  # its parent hears of that when it rejoins
             for entry in tables.history(number, record.run):

@@ -11,6 +11,8 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 
+from msgspec.structs import replace
+
 from durable_actors.model import ids
 from durable_actors.model.errors import DurableError, InstanceClosed, Refused, StoreFull
 from durable_actors.model.events import (
@@ -31,13 +33,14 @@ from durable_actors.model.requests import Send, SendMany
 from durable_actors.model.values import ANY
 from durable_actors.runtime.instances import timers
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import Replayed
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import backlog
 from durable_actors.runtime.tables.backlog import Numbered
 from durable_actors.runtime.tables.messages import Deliver, Settle
 from durable_actors.runtime.tables.rows import CallRef
 from durable_actors.runtime.turn.services import Services
-from durable_actors.workflow.expectations import expected
+from durable_actors.workflow.expectations import expected, is_other_type
 
 #: Once a history has this many signals or bytes that are not taken, the next go into the backlog.
 _MOST_IN_HISTORY, _MOST_BYTES_IN_HISTORY = 32, 64 * 1024
@@ -215,6 +218,15 @@ def on_set_aside(instance: Instance, command: SignalSetAside) -> None:
     if instance.backlog is not None and _is_in_backlog(instance, command.signal):
         instance.backlog.set_aside(command)
     instance.write(command)
+
+
+def offer_again(instance: Instance, message: Replayed) -> None:
+    """It may have been the type that was wrong, as in a deploy that has since been rolled back."""
+    assert instance.run_state is not None
+    for number, (signal, _) in list(instance.run_state.set_aside.items()):
+        again = replace(stamped(instance, signal, None), key=signal.key, replaces=number)
+        if is_other_type(signal.expected, again.expected):
+            instance.hold(again)
 
 
 def _is_in_backlog(instance: Instance, number: int) -> bool:

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextvars import Context
 from datetime import timedelta
+from functools import cached_property
 from types import CoroutineType, GeneratorType
 from typing import Any
 
@@ -15,6 +16,7 @@ from durable_actors.model.errors import Cancelled, TaskCancelled
 from durable_actors.model.failures.failure import leaves
 from durable_actors.model.limits import is_negative
 from durable_actors.model.options import AT_ONCE, NO_OPTIONS, Options, Retry
+from durable_actors.model.values.hooks import codes_of
 from durable_actors.workflow import lines, namesakes
 from durable_actors.workflow.calls import Call
 from durable_actors.workflow.definitions import Definition
@@ -48,7 +50,7 @@ class Starter:
         self, run: Run, registry: Registry, workflow: Definition, last_signal: int
     ) -> None:
         self.run = run
-        self.registry = registry
+        self.registry, self._workflow = registry, workflow
         self.mailbox = Mailbox(run, workflow, last_signal)
 
     def start(self, thing: object) -> Task[Any]:
@@ -64,6 +66,12 @@ class Starter:
             return Gather(self.run, self._line(), thing, self.start)
         what = "asyncio or a bare yield" if thing is None else f"a {type(thing).__name__}"
         self.run.halt(f"{what} was awaited at {self._line()}: {ASYNCIO_ADVICE}")
+
+    @cached_property
+    def _may_undo(self) -> bool:
+        """Whether its code names `undo`, which it may come to after it has started a child."""
+        code = getattr(self._workflow.source, "__code__", None)
+        return code is not None and any("undo" in each.co_names for each in codes_of(code))
 
     def branch(self, line: str, body: Body) -> Branch:
         branch = Branch(self, line, body, self.run.copy_variables())
@@ -92,7 +100,7 @@ class Starter:
             elif options.retry is None and "retry" not in (given or ()):
                 options = replace(options, retry=UNDO_RETRY)
         if not is_usual and definition.kind == "workflow" and run.rules > 1:
-            waits_for = "calls" if run.has_had_undo else run.waits_for
+            waits_for = "calls" if run.has_had_undo or self._may_undo else run.waits_for
             if waits_for and options.on_parent_close != "abandon":
                 options = replace(options, waits_for=waits_for)
         home = None if is_usual else self._home_of(definition)

@@ -29,7 +29,7 @@ from durable_actors.workflow.machine.tasks import Shield, Task
 from durable_actors.workflow.machine.undos import describe_left, undo_all
 
 MAX_NOTES = 20
-_NONE = ANY.pack(None)
+_NONE, _NO_ARGUMENTS = ANY.pack(None), ANY.pack([])
 
 
 def _failed(error: BaseException) -> Closed:
@@ -65,6 +65,8 @@ class Closing:
             self._has_heard_handler, self.closed = True, _failed(run.handler_error)
         else:
             self.closed = self._ending_of(definition, root)
+        #: Its value was fixed while handlers could still change what that is made of.
+        self._is_early = registered.handlers is not None and bool(registered.handlers.running)
 
     def _ending_of(self, definition: Definition, root: Branch) -> Closed:
         run, error = self._run, root._see_error()
@@ -110,7 +112,7 @@ class Closing:
         # A timeout overrules any ending, and a cancel overrules continue-as-new.
         is_overruled = run.cancelled == "timeout" or (run.cancelled and ending == "continued")
         went_wrong = is_overruled or ending in ("failed", "cancelled")
-        if went_wrong and (undos or self._is_undoing or self._is_waited_for()):
+        if went_wrong and (undos or self._is_undoing or next(self._waited_for(), None) is not None):
             if not run.cancelled:
                 run.is_failing = True
                 run.cancel("cancel")
@@ -147,18 +149,23 @@ class Closing:
     def _has_calls(self) -> bool:
         return next(self._open_calls(), None) is not None
 
-    def _is_waited_for(self) -> bool:
-        """Whether it has calls that an ancestor's undo, or a retry, must not overtake."""
-        if self._run.waits_for != "children":
-            return self._run.waits_for is not None and self._has_calls()
-        calls = (task for task in self._open_calls() if isinstance(task, Invocation))
-        return any(task._definition.kind == "workflow" for task in calls)
+    def _waited_for(self) -> Iterator[Task[Any]]:
+        """The calls that an ancestor's undo, or a retry, must not overtake."""
+        if (which := self._run.waits_for) is None:
+            return iter(())
+        return (
+            task
+            for task in self._open_calls()
+            if which == "calls"
+            or (isinstance(task, Invocation) and task._definition.kind == "workflow")
+        )
 
     def awaited(self) -> list[Task[Any]]:
         """What it waits for. Undos begin only once every call has ended, awaited or not."""
-        has_reason = self._registered.undos or self._is_waited_for()
-        is_before_undos = self._run.cancelled and has_reason and not self._is_undoing
-        return [*self._run.live, *(self._open_calls() if is_before_undos else ())]
+        if not self._run.cancelled or self._is_undoing:
+            return [*self._run.live]
+        calls = self._open_calls() if self._registered.undos else self._waited_for()
+        return [*self._run.live, *calls]
 
     def _settle_signals(self) -> None:
         run, handlers = self._run, self._registered.handlers
@@ -185,6 +192,12 @@ class Closing:
             if len(notes) > MAX_NOTES:
                 notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
             closed.notes = tuple(notes)
+        if self._is_early and closed.value not in (b"", _NONE, _NO_ARGUMENTS):
+            what = "result" if closed.ending == "completed" else "next run's arguments"
+            closed.notes += (
+                f"handlers were still running when its {what} had been fixed; if they change "
+                "what that holds, first await ctx.wait_until(lambda: not ctx.is_handling)",
+            )
         self.is_over = True
         run.outputs.append(closed)
 

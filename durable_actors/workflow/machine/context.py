@@ -80,6 +80,12 @@ class Context:
         """True while the code runs again over what the history already holds."""
         return self._run.past is not None or self._run.disabled or self._run.is_rehearsal
 
+    @property
+    def is_handling(self) -> bool:
+        """Whether a handler of a signal or update has yet to end, and so may still change state."""
+        handlers = self._registered.handlers
+        return handlers is not None and bool(handlers.running)
+
     @cached_property
     def log(self) -> Log:
         """A logger that names the instance and is silent during replay."""

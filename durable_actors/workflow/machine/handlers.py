@@ -140,6 +140,11 @@ class Handlers:
         handler = _RequestHandler(fn, line, name, parameters, result, validate, variables)
         self._requests[name.kind][name.name] = handler
 
+    def forget(self) -> None:
+        self._signals.clear()
+        self.running.clear()
+        self._requests = {kind: {} for kind in self._requests}
+
     def takes_signal(self, name: str) -> bool:
         return name in self._signals
 

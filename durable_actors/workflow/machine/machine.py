@@ -213,6 +213,19 @@ class Machine:
         self._run.disabled = True
         for task in list(self._run.live):
             self._confine(type(task)._dispose, task)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """The run's parts refer to each other, so its values would wait for a full collection."""
+        run, registered = self._run, self._registered
+        for task in (*run.live, *run.pending.values()):
+            task._waiters.clear()
+        for held in (run.live, run.pending, run.ready, run.unseen, registered.undos):
+            held.clear()
+        run.branch = run.successor = None
+        self._starter.mailbox.forget()
+        if registered.handlers is not None:
+            registered.handlers.forget()
 
     def retire(self) -> bool:
         """Disable the run. Returns whether anything is suspended that `dispose` must unwind."""

@@ -112,6 +112,10 @@ class Mailbox:
                 self._note_if_wanted(name)
         self.flush()
 
+    def forget(self) -> None:
+        for held in (self._unread, self._listeners, self._deferred, self._changed):
+            held.clear()
+
     def listen(self, receive: Receive, active: bool) -> None:
         name = receive._signal.name
         if active:

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from durable_actors import Blocked, Engine, StoreFull, activity, workflow
+from durable_actors import Blocked, Engine, Signal, StoreFull, activity, workflow
 from durable_actors.codecs import Offload
 from durable_actors.hosts.reader import Reader
 from durable_actors.model.settings import Settings
@@ -263,3 +263,19 @@ def test_a_block_whose_cause_lay_outside_the_source_is_cleared_by_the_next_engin
         monkeypatch.setenv("PRICE", price)
         work(store, order)
         assert set(statuses(store).values()) == {status}
+
+
+def test_it_wakes_an_instance_whose_new_code_may_take_a_signal_that_was_set_aside(open_engine):
+    def typed(name):
+        kind = {"int": int, "str": str}[name]
+
+        @workflow
+        async def flow(ctx):
+            return name, await ctx.receive(Signal("shipped", kind))
+
+        return flow
+
+    open_engine(flow := typed("int")).start(flow(), "it").send("shipped", "TRK1")
+    engine = open_engine(typed("str"))
+    until(lambda: engine.status().instances["completed"])
+    assert engine.get("it").result() == ("str", "TRK1")

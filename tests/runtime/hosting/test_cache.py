@@ -1,7 +1,9 @@
 """The cache is bounded in bytes, resists a cycle over too many, and says when it is too small."""
 
+import gc
 import os
 import sys
+import weakref
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -209,3 +211,28 @@ def test_a_few_slow_replays_count_as_thrashing(open_engine, monkeypatch):
     info = engine.status().cache
     assert info.is_thrashing
     assert info.reloaded_events < thrashing.LEAST_EVENTS
+
+
+@pytest.mark.no_audit
+def test_what_an_evicted_workflow_held_is_freed_without_the_collector(open_engine):
+    class Readings(list):
+        pass
+
+    alive = []
+
+    @workflow
+    async def device(ctx):
+        alive.append(weakref.ref(kept := Readings()))
+        ctx.on_query("count", lambda: len(kept))
+        ctx.on_signal("note", lambda text: kept.append(text))
+        while True:
+            kept.append(await ctx.receive("reading"))
+
+    handle = open_engine(device, cache_size=0).start(device())
+    gc.disable()
+    try:
+        for number in range(5):
+            handle.send("reading", number)
+        until(lambda: len(alive) > 5 and not any(each() is not None for each in alive[1:]))
+    finally:
+        gc.enable()

@@ -783,7 +783,9 @@ def test_a_lowered_keep_runs_makes_room_although_the_instances_sleep(open_engine
 
     def start():
         with contextlib.suppress(StoreFull):
-            return waiting_on(engine.start(poll(os.urandom(100_000), 3)), "timer")
+            info = engine.start(poll(os.urandom(100_000), 3)).info
+            until(lambda: info().status == "blocked" or info().run == 4)
+            return info().run == 4
 
     engine = open_engine(poll, max_size=6 * 2**20, keep_runs=9)
     while start():

@@ -395,3 +395,16 @@ def test_one_whose_hook_must_run_and_has_a_lapsed_check_blocks_and_names_the_att
         handle.send("go")
         with pytest.raises(Blocked, match="since 'lock' cannot be stored"):
             handle.result(10)
+
+
+@STYLES
+def test_one_that_a_wrong_type_has_set_aside_is_taken_after_the_rollback(tmp_path, style):
+    with Engine(tmp_path, [flow := style(int)]) as engine:
+        (handle := engine.start(flow(), "it")).send("go")
+        handle.send("pay", "five")
+        assert handle.info().set_aside_signals == {"pay": 1}
+    with Engine(tmp_path, [style(float)]) as engine:
+        assert engine.get("it").info().set_aside_signals == {"pay": 1}
+    with Engine(tmp_path, [style(str)]) as engine:
+        assert not engine.get("it").info().set_aside_signals
+        assert engine.get("it").result(10) == "'five'"

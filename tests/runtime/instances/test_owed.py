@@ -281,3 +281,30 @@ def test_a_parent_whose_failed_child_has_been_replaced_is_not_redriven(tmp_path)
         engine.start(other(), "kid", if_exists="replace")
         with pytest.raises(Refused, match="'kid' has been replaced"):
             handle.redrive()
+
+
+def test_a_redrive_waits_for_a_child_that_still_holds_its_cancel(tmp_path, monkeypatch):
+    @workflow
+    async def kid(ctx):
+        return await ctx.receive("go")
+
+    @workflow
+    async def parent(ctx):
+        child = ctx.call(kid(), id="kid")
+        await ctx.receive("fail")
+        await refund()
+        return await child
+
+    with Engine(tmp_path, [parent, kid, refund]) as engine:
+        handle = engine.start(parent())
+        engine.get("kid").pause()
+        handle.send("fail")
+        with pytest.raises(WorkflowFailed):
+            handle.result(10)
+        with pytest.raises(Refused, match="'kid' is paused, and has yet to end"):
+            handle.redrive()
+        engine.get("kid").resume()
+        monkeypatch.setitem(BANK, "is_up", True)
+        handle.redrive()
+        engine.get("kid").send("go", "shipped")
+        assert handle.result(10) == "shipped"

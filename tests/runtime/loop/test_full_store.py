@@ -223,3 +223,27 @@ def test_sagas_that_have_filled_the_store_and_are_all_cancelled_run_their_undos(
             handle.cancel()
         until(lambda: not engine.status().instances["running"], 60)
     assert len(runs) == 3 * len(handles) > 3_000
+
+
+def test_a_run_that_has_drained_a_backlog_does_not_keep_the_store_full(store):
+    @workflow
+    async def pump(ctx: Context) -> None:
+        await ctx.receive("online")
+        waiting = []
+        ctx.on_signal("reading", waiting.append)
+        await ctx.sleep(0.001)
+        while waiting:
+            await upload([waiting.pop() for _ in range(10)])
+        ctx.continue_as_new(pump())
+
+    @activity
+    def upload(values: list[bytes]) -> None: ...
+
+    with Engine(store, [pump, upload], max_size=8 * MIB) as engine:
+        handle, random = engine.start(pump()), Random(0)
+        for _ in range(38):
+            handle.send_many("reading", [random.randbytes(10_000) for _ in range(10)])
+        handle.send("online")
+        until(lambda: handle.info().run == 2, 60)
+        assert [run.number for run in handle.runs()] == [2]
+        handle.send("reading", random.randbytes(10_000))
