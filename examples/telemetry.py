@@ -1,7 +1,8 @@
 """Uploads readings in batches, for ever, over an uplink that may be down for days.
 
 The store stays bounded, online or not: the backlog drops its oldest readings once it is full,
-and a new run with an empty history takes over after every so many readings.
+and a new run with an empty history takes over after every so many readings. Each run gets the
+whole backlog, so the default of 10,000 readings needs a `max_size` of 8 MiB.
 
 A call cannot move to a new run: it would be made again there, under another idempotency key. So
 the uploads belong to a second instance, which starts a new run only between two batches. A cancel
