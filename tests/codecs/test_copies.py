@@ -324,6 +324,7 @@ def test_a_request_that_outlives_its_store_offloads_again(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(240)  # it syncs 1,700 blobs four times
 @pytest.mark.no_audit
 def test_a_copy_of_a_full_store_opens_and_can_be_purged(store, blobs, tmp_path, caplog):
     @workflow
