@@ -70,6 +70,7 @@ pytestmark = [pytest.mark.no_audit, pytest.mark.slow]
         504144,
         506547,
         507308,
+        516448,
     ],
 )
 def test_the_guarantees_hold_under_faults(seed):

@@ -161,6 +161,8 @@ class CodeCheck:
                 page.pop()
                 continue
             is_changed = progress.changed is None or record.workflow in progress.changed
+            if record.busy and record.is_blocked_by_check:
+                self._cache.wake(number)  # it may have become busy since the engine looked at those
             if record.busy or not (is_changed or record.is_blocked_by_check):
                 continue
             if (instance := self._cache.live.get(number)) is None:
