@@ -387,12 +387,17 @@ def test_the_commit_that_terminates_a_parent_does_not_grow_with_its_width(
 
 
 @pytest.mark.parametrize("size", [0, 300, 1_850])
-def test_every_instance_on_a_full_disk_can_be_stopped(small_disk, size):  # noqa: F811
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_every_instance_on_a_full_disk_can_be_stopped(small_disk, size, is_slow):  # noqa: F811
+    """After a slow step, as when the collector ran in it, a cancel is stored and taken later."""
     (small_disk / "ballast").write_bytes(bytes(8 * MIB))
     with Engine(small_disk / "state", CODE) as engine:
         handles = fill(engine, lambda: wait(bytes(size)), 20)
+        if is_slow:
+            engine._parts.driver.loop.services.pacing.on_slow("wait", 4.0)
         for n, handle in enumerate(handles):
             handle.cancel() if n % 2 else handle.terminate()
+        until(lambda: "running" not in counts(engine))
         assert engine.purge(all=True) == len(handles) > 200
         engine.start(wait())
 
