@@ -249,25 +249,25 @@ def test_a_stream_carries_over_to_the_next_run(start):
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_what_a_running_handler_changes_is_waited_for_or_noted(start, waits):
+def test_a_result_that_a_running_handler_may_outdate_is_noted(start, waits):
     @workflow
-    async def wallet(ctx, balance: int, is_last: bool):
+    async def wallet(ctx):
+        balance = 0
+
         async def deposit(cents):
             nonlocal balance
             await ctx.receive("captured")
             balance += cents
 
-        if is_last:
-            return balance
         ctx.on_signal("deposit", deposit)
-        await ctx.receive("roll")
+        await ctx.receive("close")
         if waits:
             await ctx.wait_until(lambda: not ctx.is_handling)
-        ctx.continue_as_new(wallet(balance, True))
+        return balance
 
-    handle = start(wallet(0, False))
+    handle = start(wallet())
     handle.send("deposit", 50)
-    handle.send("roll")
+    handle.send("close")
     handle.send("captured")
     assert handle.result() == (50 if waits else 0)
     assert ["ctx.is_handling" in note for note in handle.info().notes] == ([] if waits else [True])

@@ -18,22 +18,29 @@ from durable_actors.model.events import Closed, Noted, Undoing
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size, printable
 from durable_actors.model.values import ANY
+from durable_actors.workflow import lines
 from durable_actors.workflow.actors.drafts import Draft
 from durable_actors.workflow.bugs import failed_calls
+from durable_actors.workflow.calls import Call
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.machine.actor_calls import ActorCall
 from durable_actors.workflow.machine.branches import Branch, Starter
+from durable_actors.workflow.machine.handover import Handover
 from durable_actors.workflow.machine.operations import Invocation
 from durable_actors.workflow.machine.registrations import Registrations
 from durable_actors.workflow.machine.tasks import Shield, Task
 from durable_actors.workflow.machine.undos import describe_left, undo_all
 
 MAX_NOTES = 20
-_NONE, _NO_ARGUMENTS = ANY.pack(None), ANY.pack([])
+_NONE = ANY.pack(None)
 
 
 def _failed(error: BaseException) -> Closed:
     return Closed("failed", failure=Failure.of(error), failed_calls=failed_calls(error))
+
+
+def _continued(call: Call[Any]) -> Closed:
+    return Closed("continued", call.arguments, name=call.name, version=call.definition.version)
 
 
 def cut_short(undos_left: str = "") -> Closed:
@@ -70,10 +77,8 @@ class Closing:
 
     def _ending_of(self, definition: Definition, root: Branch) -> Closed:
         run, error = self._run, root._see_error()
-        if (call := run.successor) is not None:
-            return Closed(
-                "continued", call.arguments, name=call.name, version=call.definition.version
-            )
+        if run.successor is not None:
+            return _continued(run.successor)
         if error is None:
             what = definition.result_label
             try:
@@ -132,7 +137,32 @@ class Closing:
                 return False
         elif ending != "failed" and handlers is not None and handlers.running:
             return False
+        elif ending == "continued" and handlers is not None and self._renew(handlers.handover):
+            return True
         self._close()
+        return False
+
+    def _renew(self, handover: Handover | None) -> bool:
+        """Bring the next run's arguments up to date. Returns whether the run has failed instead."""
+        run, call = self._run, self._run.successor
+        if handover is None or handover.call is not call or not handover.is_watched:
+            return False
+        line = lines.line(call.file, call.line)
+        if handover.make is not None:
+            try:
+                run.successor = handover.make()
+            except Exception as error:
+                run.check_for_bug(error, line)
+                self.closed = _failed(error)
+                return True
+            self.closed = _continued(run.successor)
+        elif run.past is None and not run.cancelled and (name := handover.changed()):
+            run.has_bug = True
+            run.halt(
+                f"the workflow has a bug at {line}: a handler changed `{name}` after that line had "
+                "fixed the next run's arguments, so the change would be lost. Write "
+                f"ctx.continue_as_new(lambda: {call.name}(...)) and the instance carries on"
+            )
         return False
 
     def _has_branches(self) -> bool:
@@ -192,10 +222,9 @@ class Closing:
             if len(notes) > MAX_NOTES:
                 notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
             closed.notes = tuple(notes)
-        if self._is_early and closed.value not in (b"", _NONE, _NO_ARGUMENTS):
-            what = "result" if closed.ending == "completed" else "next run's arguments"
+        if self._is_early and closed.ending == "completed" and closed.value != _NONE:
             closed.notes += (
-                f"handlers were still running when its {what} had been fixed; if they change "
+                "handlers were still running when its result had been fixed; if they change "
                 "what that holds, first await ctx.wait_until(lambda: not ctx.is_handling)",
             )
         self.is_over = True

@@ -9,7 +9,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from random import Random
-from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
+from types import FunctionType, MethodType
+from typing import Any, Literal, NoReturn, TypeVar, Unpack, cast, overload
 
 from durable_actors.model import events, ids, labels
 from durable_actors.model.actors.changes import Alarm
@@ -44,6 +45,7 @@ from durable_actors.workflow.machine.branches import BODIES, Continue, Shielding
 from durable_actors.workflow.machine.combinators import Gather, Race, discard
 from durable_actors.workflow.machine.conditions import Condition
 from durable_actors.workflow.machine.handlers import Handlers
+from durable_actors.workflow.machine.handover import Handover
 from durable_actors.workflow.machine.mailbox import Receive
 from durable_actors.workflow.machine.operations import RecordValue, SendSignal, Timer
 from durable_actors.workflow.machine.registrations import Registrations
@@ -358,8 +360,24 @@ class Context:
         self._run.check()
         return Shielding(self._run.branch)
 
-    def continue_as_new(self, call: Call[Any]) -> NoReturn:
-        """End this run. A new one with an empty history takes over the instance."""
+    def continue_as_new(self, call: Call[Any] | Callable[[], Call[Any]]) -> NoReturn:
+        """End this run. A new one with an empty history takes over the instance.
+
+        Given a function, it takes the call that this gives once running handlers have ended.
+        """
+        self._run.check()
+        make = (
+            partial(self._successor, call) if isinstance(call, FunctionType | MethodType) else None
+        )
+        made, handlers = self._successor(call), self._registered.handlers
+        if handlers is not None:
+            handlers.hand_over(Handover(made, sys._getframe(1), make))
+        raise Continue(made)
+
+    def _successor(self, given: Call[Any] | Callable[[], Call[Any]]) -> Call[Any]:
+        call: Any = given
+        if isinstance(given, FunctionType | MethodType):
+            call = self._run.host("a function given to ctx.continue_as_new", given)
         self._check(call, (Call,), "ctx.continue_as_new takes a call of a workflow")
         call.used = True
         if call.definition.kind != "workflow":
@@ -370,7 +388,7 @@ class Context:
         if self._registered.undos:
             raise Refused("undos cannot carry over to a new run; discard them before continuing")
         self._starter.workflow_of(call)
-        raise Continue(call)
+        return cast(Call[Any], call)
 
     def _draft(self, owner: str) -> Draft:
         self._run.check()

@@ -30,6 +30,7 @@ from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.machine.branches import Branch, Starter, call_plain
 from durable_actors.workflow.machine.combinators import discard
 from durable_actors.workflow.machine.delivery import deliver, validated
+from durable_actors.workflow.machine.handover import Handover
 from durable_actors.workflow.machine.lineage import mark_of
 from durable_actors.workflow.names import QueryOrUpdate, Signal
 
@@ -85,6 +86,8 @@ class _HandlerBranch(Branch):
         self._on_end = on_end
         self._running = handlers.running
         self._running.add(self)
+        if handlers.handover is not None:  # a `finally` block has put the run's end off
+            handlers.handover.watch()
 
     def _label(self) -> str:
         return "the handler"
@@ -101,6 +104,7 @@ class Handlers:
         self.starter = starter
         self.run = starter.run
         self.running: set[_HandlerBranch] = set()
+        self.handover: Handover | None = None
         #: By number, the names of the signals whose handlers have not come to their own end.
         self._unfinished: dict[int, str] = {}
         #: Those of them that have had no effect, as far as the step's first `_watched` outputs go.
@@ -143,7 +147,14 @@ class Handlers:
     def forget(self) -> None:
         self._signals.clear()
         self.running.clear()
+        self.handover = None
         self._requests = {kind: {} for kind in self._requests}
+
+    def hand_over(self, handover: Handover) -> None:
+        if self.run.successor is None:
+            self.handover = handover
+            if any(each is not self.run.branch for each in self.running):
+                handover.watch()
 
     def takes_signal(self, name: str) -> bool:
         return name in self._signals

@@ -1,0 +1,158 @@
+"""What a running handler changes after `continue_as_new` is never lost."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from durable_actors import Blocked, WorkflowFailed, workflow
+from tests.waiting import until
+from tests.workflow.scene import echo
+
+
+@dataclass
+class Books:
+    total: int = 0
+    entries: list[int] = field(default_factory=list)
+    is_busy: bool = False
+
+    def sum(self):
+        return self.total
+
+
+def wallet_with(way):
+    @workflow(name="wallet")
+    async def wallet(ctx, balance: int, is_last: bool = False):
+        books, entries, busy = Books(balance), [balance], 0
+
+        async def deposit(cents):
+            nonlocal balance, busy
+            books.is_busy, busy = True, busy + 1
+            await ctx.receive("captured")
+            books.is_busy, busy = False, busy - 1
+            if cents:
+                balance += cents
+                books.total += cents
+                entries.append(cents)
+
+        def current():
+            return balance
+
+        ctx.on_signal("deposit", deposit)
+        if is_last:
+            return balance
+        await ctx.receive("roll")
+        if way == "late":
+            ctx.continue_as_new(lambda: wallet(balance, True))
+        elif way == "variable" and busy < 9:
+            ctx.continue_as_new(wallet(balance + 0, True))
+        elif way == "attribute":
+            ctx.log.info("%d deposits are under way", busy)
+            ctx.continue_as_new(
+                wallet(books.total, True),
+            )
+        elif way == "list":
+            ctx.continue_as_new(wallet(sum(each for each in entries), True))
+        elif way == "closure":
+            ctx.continue_as_new(wallet(current(), True))
+        elif way == "temporary":
+            copied = []
+            for each in entries:
+                copied.append(each)
+            successor = wallet(sum(copied), True)
+            ctx.continue_as_new(successor)
+        ctx.continue_as_new(wallet(books.sum(), True))
+
+    return wallet
+
+
+WAYS = {
+    "variable": "balance",
+    "attribute": "books.total",
+    "list": "entries",
+    "closure": "current",
+    "temporary": "entries",
+    "method": "books.sum",
+}
+
+
+def roll_over_during(handle, cents):
+    handle.send("deposit", cents)
+    handle.send("roll")
+    handle.send("deposit", 0)  # which is left to the next run
+    handle.send("captured")
+
+
+def test_a_function_gives_the_arguments_as_the_handlers_have_left_them(start):
+    handle = start(wallet_with("late")(1))
+    roll_over_during(handle, 50)
+    assert handle.result() == 51
+
+
+@pytest.mark.parametrize(("way", "name"), WAYS.items())
+def test_a_change_that_would_be_lost_blocks_until_the_code_gives_a_function(open_engine, way, name):
+    handle = open_engine(buggy := wallet_with(way)).start(buggy(1), id="a")
+    roll_over_during(handle, 50)
+    with pytest.raises(Blocked, match=f"a handler changed `{name}`.*lambda: wallet"):
+        handle.result()
+    handle = open_engine(wallet_with("late")).get("a")
+    until(lambda: handle.info().status == "completed")
+    assert handle.result() == 51
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "method"])
+def test_a_handler_that_changes_only_other_things_blocks_nothing(start, way):
+    handle = start(wallet_with(way)(1))
+    roll_over_during(handle, 0)
+    assert (handle.result(), list(handle.info().notes)) == (1, [])
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_handler_that_starts_during_the_cleanup_counts_too(start, is_late):
+    @workflow
+    async def tally(ctx, seen: list[int]):
+        if seen:
+            return seen[1:]
+        seen.append(0)
+        ctx.on_signal("add", seen.append)
+        try:
+            ctx.continue_as_new((lambda: tally(seen)) if is_late else tally(seen))
+        finally:
+            await ctx.receive("cleaned")
+
+    handle = start(tally([]))
+    handle.send("add", 5)
+    handle.send("cleaned")
+    if is_late:
+        assert handle.result() == [5]
+    else:
+        with pytest.raises(Blocked, match="a handler changed `seen`"):
+            handle.result()
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(KeyError, Blocked), (ValueError, WorkflowFailed), (None, Blocked)]
+)
+def test_the_function_is_workflow_code_that_may_only_look(start, error, outcome):
+    @workflow
+    async def flow(ctx):
+        handled = []
+
+        async def handle():
+            handled.append(await ctx.receive("go"))
+
+        def successor():
+            if handled and error:
+                raise error
+            if handled:
+                ctx.call(echo(1))
+            return flow()
+
+        ctx.on_signal("work", handle)
+        await ctx.receive("roll")
+        ctx.continue_as_new(successor)
+
+    handle = start(flow())
+    for name in ("work", "roll", "go"):
+        handle.send(name)
+    with pytest.raises(outcome, match=error.__name__ if error else "cannot use"):
+        handle.result()
