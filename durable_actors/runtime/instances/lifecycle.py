@@ -219,7 +219,10 @@ def on_terminate(instance: Instance, request: Terminate) -> None:
             left = instance.machine.undos_left() if instance.machine else ""
             closed.reason = "; ".join(filter(None, (closed.reason, left or _UNDOS_CUT)))
             closed.has_undos_left = True
+        had_children = instance.run_state.had_children
         close(instance, closed)
+        if had_children:
+            instance.flush()  # so that those which close in this turn see that it needs no news
 
 
 def on_stop_child(instance: Instance, message: StopChild) -> None:

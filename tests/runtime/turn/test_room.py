@@ -383,7 +383,8 @@ def test_the_commit_that_terminates_a_parent_does_not_grow_with_its_width(
         until(lambda: counts(engine) == {"terminated": width + 1})  # noqa: B023
         sizes.append(records[0])
         engine.purge(all=True)
-    assert sizes[1] < 1.1 * sizes[0] < 4096
+    assert sizes[1] < 1.1 * sizes[0]
+    assert max(sizes) < 2_000
 
 
 @pytest.mark.parametrize("size", [0, 300, 1_850])
