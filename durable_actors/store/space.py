@@ -62,6 +62,11 @@ class Space:
         """How far the file may grow."""
         return (self.max_size or 2**62) // _GRAIN * _GRAIN
 
+    @property
+    def unallocated(self) -> int:
+        """What `max_size` allows beyond the file's size. Without that setting, nothing is sure."""
+        return max((self.max_size or 0) - self.size, 0)
+
     def margin(self, urgency: Urgency) -> int:
         return _margin(self.capacity, urgency)
 

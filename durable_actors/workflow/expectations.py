@@ -70,7 +70,7 @@ def has_changed(
     if then[part] != now[part]:
         return True
     # Its class may be where the walk does not lead, as behind an import in a function.
-    return None if shape.has_classes and shape.all_names() - _digests(workflow).classes else False
+    return None if shape.has_classes and shape.all_names - _digests(workflow).classes else False
 
 
 def is_other_type(then: bytes, now: bytes) -> bool:
@@ -127,7 +127,7 @@ class _Reach:
         if issubclass(kind, Signal):
             self.everything.add(f"{value.name} {value.shape.digest}")
             self.declared[value.name].add(value.shape.digest)
-            self.classes |= value.shape.all_names()
+            self.classes |= value.shape.all_names
         elif kind is FunctionType:
             yield vars(value).get("__wrapped__")
             if not is_library(value.__globals__, self._home):
@@ -147,7 +147,7 @@ class _Reach:
             yield value.__wrapped__
         elif _is_annotation(value):
             self.everything.add(shape_of(value).digest)
-            self.classes |= shape_of(value).all_names()
+            self.classes |= shape_of(value).all_names
             for base in value.__mro__ if issubclass(kind, type) else ():
                 yield from vars(base).values() if self._is_ours(base) else ()
         elif self._is_ours(kind):

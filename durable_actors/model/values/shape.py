@@ -244,10 +244,11 @@ class Shape:
         """The names of the outermost classes in its values, by which a union tells them apart."""
         return {name for part in self.outline()[1] for name in part.marks()}
 
-    def all_names(self) -> set[str]:
+    @cached_property
+    def all_names(self) -> frozenset[str]:
         """Those of its classes and other types, at any depth."""
         _digest(self, known := dict[Shape, str]())
-        return {shape.name.partition("[")[0] for shape in known if shape.is_marked}
+        return frozenset(shape.name.partition("[")[0] for shape in known if shape.is_marked)
 
     @cached_property
     def has_classes(self) -> bool:

@@ -19,8 +19,9 @@ from durable_actors.model.ports import Reply
 from durable_actors.runtime.actors import answers, changes, fitting, interceptors
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
-from durable_actors.runtime.instances import purging, redrive, starts
+from durable_actors.runtime.instances import purging, starts
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.redrive import redriving
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
@@ -110,7 +111,7 @@ def plan_redrive(
     known = line.services.registry.actors.get(actor.address[0])
     has_changed = not is_same if tie.revision else actor.state is not None
     has_changed |= known is not None and known.version != tie.version  # it is to be migrated
-    return instance, redrive.plan_method(instance, has_changed)
+    return instance, redriving.plan_method(instance, has_changed)
 
 
 def on_ended(line: ActorLine, ended: MethodEnded) -> None:

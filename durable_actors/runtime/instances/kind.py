@@ -22,7 +22,6 @@ from durable_actors.runtime.instances import (
     metadata,
     purging,
     queries,
-    redrive,
     reports,
     signals,
     starts,
@@ -31,6 +30,7 @@ from durable_actors.runtime.instances import (
 from durable_actors.runtime.instances.actors import commands, waits
 from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.redrive import redriving
 from durable_actors.runtime.instances.states import PASSING, State
 from durable_actors.runtime.tables import messages
 from durable_actors.runtime.turn.effects import AnswerRequests, ParkCalls, RemoveTask
@@ -204,7 +204,7 @@ _REQUESTS: Handlers = {
     requests.Pause: administration.on_pause,
     requests.Resume: administration.on_resume,
     requests.RetryNow: administration.on_retry_now,
-    requests.Redrive: redrive.on_redrive,
+    requests.Redrive: redriving.on_redrive,
     requests.Purge: purging.on_purge,
 }
 #: These get the reply too, since the watchdog answers in their place if the code gets stuck.
@@ -242,7 +242,7 @@ _MESSAGES: Handlers = {
     starts.SignalWithStart: starts.on_signal_with_start,
     messages.Deliver: signals.on_deliver,
     messages.Settle: calls.on_settle,
-    messages.Rejoin: redrive.on_rejoin,
+    messages.Rejoin: redriving.on_rejoin,
     messages.StopChild: lifecycle.on_stop_child,
     messages.StopScheduled: lifecycle.on_cancel,
 }

@@ -112,8 +112,7 @@ def lacks_room_to_drain(instance: Instance) -> bool:
     store = instance.tables.store
     if store.space.max_size is None and not instance.services.room.is_rationed:
         return False
-    unallocated = max((store.space.max_size or 0) - store.space.size, 0)
-    return store.free(Urgency.NEW_WORK) + unallocated < _room_to_drain(instance)
+    return store.free(Urgency.NEW_WORK) + store.space.unallocated < _room_to_drain(instance)
 
 
 def _check_room(instance: Instance, signal: SignalReceived) -> None:

@@ -200,8 +200,7 @@ class StoreRoom:
         space = store.space
         if not count or (space.max_size is None and not space.obstacle):
             return True
-        unallocated = max((space.max_size or 0) - space.size, 0)
-        return store.free(Urgency.PROGRESS) + unallocated >= (count + 1) * _UNDO_BYTES
+        return store.free(Urgency.PROGRESS) + space.unallocated >= (count + 1) * _UNDO_BYTES
 
     def claim(
         self, number: int, key: object, cost: int, what: str | None, report: Report | None = None

@@ -21,7 +21,7 @@ from durable_actors.model.events import SignalReceived
 from durable_actors.model.requests import Purge, Send
 from durable_actors.model.values import ANY
 from durable_actors.runtime.background.code_check import CodeCheck
-from durable_actors.runtime.instances import redrive
+from durable_actors.runtime.instances.redrive import plans as planning
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.turn import loading, outbox, pacing
 from durable_actors.runtime.visibility import listing
@@ -299,13 +299,13 @@ def chain(depth, is_broken):
 
 @pytest.mark.no_audit
 def test_a_deep_chain_is_redriven_with_two_looks_at_each_link(open_engine, monkeypatch):
-    is_broken, plans, plan = [True], [], redrive._plan
+    is_broken, plans, plan = [True], [], planning.plan_run
     link, leaf, call = chain(600, is_broken)
     handle = open_engine(link, leaf).start(call)
     with pytest.raises(WorkflowFailed):
         handle.result()
     is_broken.clear()
-    monkeypatch.setattr(redrive, "_plan", lambda *given: plans.append(given[1]) or plan(*given))
+    monkeypatch.setattr(planning, "plan_run", lambda *given: plans.append(given[1]) or plan(*given))
     handle.redrive()
     assert handle.result() == 600
     assert len(plans) == 2 * 600 + 1

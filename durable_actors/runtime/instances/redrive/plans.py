@@ -1,50 +1,25 @@
-"""Running a failed instance again from its failed call.
-
-A redrive is a new run with the old run's id, so keys and child ids stay the same. Its history is
-a copy of the old one up to the failure. The inputs that came from there on, less the failures, are
-held in it, so today's code answers them afresh. The calls that failed are then simply open again.
-So are those that the failure cancelled: such a child is redriven from its cancel. A cancel from
-outside is somebody's decision, and is never taken back.
-
-An instance whose undos did not all succeed is redriven for those alone. Its whole history is
-copied, the close too, and `UndosRedriven` has the workflow make them again under the same keys.
-
-The relay of a remote call has only passed on a failure or a cancel. It is told to redrive the
-remote instance, whose engine decides whether that can be done.
-"""
+"""Decides from a closed run's history what a redrive keeps and repeats, or why it is refused."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from itertools import chain, takewhile
-from typing import Any, NamedTuple, TypeGuard, TypeVar, cast
-
-from msgspec.structs import replace
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeGuard
 
 from durable_actors.model import events, labels
-from durable_actors.model.actors.changes import actor_label
 from durable_actors.model.errors import Refused, StoreDamaged, WorkflowCancelled
-from durable_actors.model.events import Closed, Entry
+from durable_actors.model.events import Closed
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.info import Status
-from durable_actors.model.labels import UNDO_TAG
-from durable_actors.model.requests import Redrive
 from durable_actors.model.values import ANY
-from durable_actors.runtime.instances import activities, calls, lifecycle, signals, starts, states
-from durable_actors.runtime.instances.actors import commands
+from durable_actors.runtime.instances import starts
 from durable_actors.runtime.instances.instance import Instance
-from durable_actors.runtime.instances.states import State
-from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables import repeats
-from durable_actors.runtime.tables.messages import Deliver, FindDeadlock, Rejoin, Settle
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import CallRef, Record
 from durable_actors.runtime.visibility import describe
 from durable_actors.workflow.steps import Step, Steps
-
-E = TypeVar("E")
 
 _OUTWARD = (
     events.ActivityScheduled,
@@ -59,10 +34,10 @@ _NOT_REPEATABLE = (
     events.SignalQueued,
     events.UpdateAccepted,
 )
-_REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
+REDRIVEN_WITH_PARENT = (Status.FAILED, Status.CANCELLED)
 
 
-class _Plan(NamedTuple):
+class RedrivePlan(NamedTuple):
     #: All steps of the run, as `_outline` gives them. The first `kept` are copied.
     steps: list[Step]
     kept: int
@@ -78,44 +53,6 @@ class _Plan(NamedTuple):
     put_back: tuple[events.SignalRead, ...] = ()
     #: The failed calls that the engine had refused, so that nothing of them has run.
     refused: frozenset[int] = frozenset()
-
-
-def on_redrive(instance: Instance, request: Redrive) -> None:
-    tables, record = instance.tables, instance.record
-    if (method := record.method) is not None:
-        actor = actor_label((method.actor, method.id))
-        raise Refused(f"{instance} has run a method of {actor}; redrive that actor, or its caller")
-    may_owe = record.status in _REDRIVEN_WITH_PARENT or (
-        not record.status.is_open and UNDO_TAG in record.tags
-    )
-    if may_owe and (plan := _plan_undos(tables, instance)):
-        return _carry_out(instance, plan)
-    if record.status not in (_REDRIVEN_WITH_PARENT if request.is_with_caller else [Status.FAILED]):
-        raise Refused(f"{instance} is {record.status}; only a failed one can be redriven")
-    if record.parent is not None and _has_taken(tables, record.parent):
-        raise Refused(f"the parent of {instance} has taken its failure; redrive the parent")
-    plan = _plan(tables, instance.number, record)
-    _check_descendants(tables, instance.number, plan)
-    _carry_out(instance, plan)
-
-
-def plan_method(instance: Instance, has_changed: bool) -> Callable[[], None] | None:
-    """What redrives a failed method, or else `Refused`. `has_changed` is of its actor's state.
-
-    None says that it is to begin anew on that state, since nothing of it stands.
-    """
-    tables, record = instance.tables, instance.record
-    if record.status not in _REDRIVEN_WITH_PARENT:
-        raise Refused(f"{instance} is {record.status}, so it cannot be redriven")
-    if (plan := _plan_undos(tables, instance)) is None:
-        plan = _plan(tables, instance.number, record)
-        _check_descendants(tables, instance.number, plan)
-        if has_changed and _has_done_nothing(tables, instance.number, record):
-            return None
-        if has_changed:
-            why = f"its actor's version or state has changed since it failed with {record.reason}"
-            raise Refused(f"{instance} cannot be redriven: {why}")
-    return partial(_carry_out, instance, plan)
 
 
 def _outline(
@@ -134,7 +71,7 @@ def _outline(
     return steps, list(reading.held), closing[0]
 
 
-def _has_done_nothing(tables: Tables[Any], number: int, record: Record) -> bool:
+def has_done_nothing(tables: Tables[Any], number: int, record: Record) -> bool:
     """Whether no attempt had a signal or update, and its only calls were activities that failed."""
     if record.oldest_run > 1:
         return False
@@ -148,7 +85,7 @@ def _has_done_nothing(tables: Tables[Any], number: int, record: Record) -> bool:
     return True
 
 
-def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:
+def has_taken(tables: Tables[Any], parent: CallRef) -> bool:
     return any(
         isinstance(event, events.CallFailed) and event.call == parent.call
         for entry in tables.history(parent.number, parent.run)
@@ -156,7 +93,7 @@ def _has_taken(tables: Tables[Any], parent: CallRef) -> bool:
     )
 
 
-def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
+def plan_undos(tables: Tables[Any], instance: Instance) -> RedrivePlan | None:
     """None unless the instance has closed with undos that failed or were cut short."""
     steps, waiting, closed = _outline(tables, instance.number, instance.record.run)
     undos: dict[int, bool] = {}  # by call: whether it has failed
@@ -186,7 +123,7 @@ def _plan_undos(tables: Tables[Any], instance: Instance) -> _Plan | None:
         and command.options.on_parent_close == "abandon"
     }
     held = [*waiting, events.UndosRedriven()]
-    return _Plan(steps, len(steps), held, frozenset(), _stopped(steps, opened) | abandoned)
+    return RedrivePlan(steps, len(steps), held, frozenset(), _stopped(steps, opened) | abandoned)
 
 
 def _check_any_can_run(tables: Tables[Any], instance: Instance, undos: list[object]) -> None:
@@ -199,8 +136,8 @@ def _check_any_can_run(tables: Tables[Any], instance: Instance, undos: list[obje
             if (number := tables.number_of(undo.id)) is None:
                 raise starts.purged_child(undo)
             record = describe.record_of(tables, number)
-            if _is_child(record, instance.number) and _has_gone_wrong(record):
-                _plan_undo_child(tables, number, record)
+            if _is_child(record, instance.number) and has_gone_wrong(record):
+                plan_undo_child(tables, number, record)
             return
         except Refused as refusal:
             refusals.append(f"{undo.name!r} at {undo.line}, as {refusal}")
@@ -210,16 +147,16 @@ def _check_any_can_run(tables: Tables[Any], instance: Instance, undos: list[obje
     )
 
 
-def _has_gone_wrong(record: Record) -> bool:
+def has_gone_wrong(record: Record) -> bool:
     return not record.status.is_open and record.status is not Status.COMPLETED
 
 
-def _plan_undo_child(tables: Tables[Any], number: int, record: Record) -> _Plan:
+def plan_undo_child(tables: Tables[Any], number: int, record: Record) -> RedrivePlan:
     """An undo is redriven only for its effect, so it is `Refused` if it would have none."""
-    if record.status not in _REDRIVEN_WITH_PARENT:
+    if record.status not in REDRIVEN_WITH_PARENT:
         raise Refused(f"instance {record.id!r} is {record.status}")
-    plan = _plan(tables, number, record)
-    _check_descendants(tables, number, plan)
+    plan = plan_run(tables, number, record)
+    check_descendants(tables, number, plan)
     return plan
 
 
@@ -237,7 +174,7 @@ def _stopped(steps: list[Step], opened: Mapping[int, object]) -> frozenset[int]:
     )
 
 
-def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
+def plan_run(tables: Tables[Any], number: int, record: Record) -> RedrivePlan:
     """Raises `Refused` unless the instance itself can be redriven."""
     subject = f"instance {record.id!r} cannot be redriven"
     _check_idle(record)
@@ -291,7 +228,7 @@ def _plan(tables: Tables[Any], number: int, record: Record) -> _Plan:
     taken = {each.signal for each in _commands(dropped) if isinstance(each, events.SignalTaken)}
     reads = (step.event for step in steps if isinstance(step.event, events.SignalRead))
     put_back = tuple(read for read in reads if read.signal in taken)
-    return _Plan(
+    return RedrivePlan(
         steps, cut, held, failed, stopped, tuple(children), tuple(cancelled), put_back, refused
     )
 
@@ -315,7 +252,7 @@ def _check_actor_calls(
             raise Refused(f"{subject}: {command.name!r} at {command.line} was still under way")
 
 
-def _plan_relay(whole: list[Step]) -> _Plan | None:
+def _plan_relay(whole: list[Step]) -> RedrivePlan | None:
     """All that a relay does after a failure or a cancel is to tell its watch and the other engine.
 
     So it is put back into its last call before that, and goes round again when that call fails.
@@ -331,12 +268,12 @@ def _plan_relay(whole: list[Step]) -> _Plan | None:
     stop = Failure.of(Refused("the call is redriven"))
     news = events.SignalReceived(labels.RELAY_REDRIVEN, ANY.pack(None))
     held: list[events.Input] = [news, events.CallFailed(made[-1], stop)]
-    return _Plan(
+    return RedrivePlan(
         whole, len(list(takewhile(is_before_answer, steps))), held, frozenset(), frozenset()
     )
 
 
-def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
+def check_descendants(tables: Tables[Any], root: int, plan: RedrivePlan) -> None:
     """Raises `Refused` unless each child that failed its parent can be redriven, at any depth."""
     unchecked = [(root, child_id) for child_id in plan.failed_children]
     cancelled = [(root, child_id) for child_id in plan.cancelled_children]
@@ -344,8 +281,8 @@ def _check_descendants(tables: Tables[Any], root: int, plan: _Plan) -> None:
         parent, child_id = unchecked.pop()
         number = describe.lookup(tables, child_id)
         record = describe.record_of(tables, number)
-        if record.status in _REDRIVEN_WITH_PARENT and _is_child(record, parent):
-            plan = _plan(tables, number, record)
+        if record.status in REDRIVEN_WITH_PARENT and _is_child(record, parent):
+            plan = plan_run(tables, number, record)
             unchecked += ((number, each) for each in plan.failed_children)
             cancelled += ((number, each) for each in plan.cancelled_children)
     _check_none_is_undone(tables, cancelled)
@@ -400,138 +337,3 @@ def _is_from_outside(event: events.Input) -> bool:
 
 def _is_child(record: Record, parent: int) -> bool:
     return record.parent is not None and record.parent.number == parent
-
-
-class _Copy:
-    """Writes the steps that a plan keeps into a new run, and reads what it needs of the others."""
-
-    def __init__(self, instance: Instance, plan: _Plan) -> None:
-        self._instance, self._plan, self._run = instance, plan, instance.record.run
-        self.validated: dict[int, events.Validated] = {}
-        self.recalled: list[events.Recalled] = []
-        self._whole: dict[int, Any] = {}
-
-    def entries(self) -> Iterator[Entry]:
-        tables, number = self._instance.tables, self._instance.number
-        for index, entry in enumerate(self._kept()):
-            tables.append(number, self._run + 1, index, entry)
-            yield entry
-
-    def whole(self, event: E) -> E:
-        """One of the plan's inputs with its value, once the entries are written."""
-        return cast(E, self._whole.get(id(event), event))
-
-    def _kept(self) -> Iterator[Entry]:
-        plan, history = self._plan, self._history()
-        opening = next(history)
-        yield replace(opening, events=[replace(opening.events[0], deadline=None)])
-        needed = {id(each) for each in (*plan.held, *plan.put_back)}
-        steps = zip(plan.steps, Steps(chain([opening], history)), strict=True)
-        for index, (outlined, step) in enumerate(steps):
-            if id(outlined.event) in needed:
-                self._whole[id(outlined.event)] = step.event
-            if index < plan.kept:
-                yield Entry(step.version, step.wall, step.elapsed, [step.event, *step.events])
-            else:
-                self.recalled += events.recalled(step.events)
-
-    def _history(self) -> Iterator[Entry]:
-        for entry in self._instance.tables.history(self._instance.number, self._run):
-            for event in entry.events:
-                if isinstance(event, events.Validated):
-                    self.validated[event.call] = event
-            yield entry
-
-
-def _carry_out(instance: Instance, plan: _Plan) -> None:
-    services, record, number = instance.services, instance.record, instance.number
-    if record.run == 1 and services.tables.stored_origin(number) is None:
-        services.tables.put_origin(number, services.tables.origin(number))
-    instance.drop_machine()  # a query may be replaying the run that has closed
-    refused, copy = record.sends_refused, _Copy(instance, plan)
-    run_state = instance.run_state = RunState.of(copy.entries())
-    instance.amend(run=record.run + 1, sends_refused=[])
-    record = instance.record
-    instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))
-    services.tables.requeue_expiring(number)
-    instance.write(events.Redriven(tuple(sorted(plan.failed))))
-    for mark in copy.recalled:
-        instance.write(mark)
-    for read in map(copy.whole, plan.put_back):
-        instance.need_backlog().add([(read.signal, read.as_received())])
-    for event in map(copy.whole, plan.held):
-        instance.hold(event)
-    for call in sorted(plan.stopped & run_state.open.keys()):
-        if isinstance(run_state.open[call][0], events.ActivityScheduled):
-            instance.hold(events.CallCancelled(call))
-    lifecycle.arm(instance, run_state)
-    calls.restore(instance, run_state)
-    reopened = describe.activities_of(services.tables, number, record, run_state)
-    for pending in reopened:
-        if form := copy.validated.get(
-            pending.command.call
-        ):  # under the same key, the same arguments
-            instance.write(form)
-            pending.validated = form.arguments
-            activities.save(instance, pending)
-    activities.restore(instance, reopened)
-    undelivered = plan.failed.union(refused)
-    for call, (command, _) in run_state.open.items():
-        link = CallRef(number, record.run, call)
-        if isinstance(command, events.ChildScheduled):
-            services.outbox.post(
-                Rejoin(link, record.id, command, is_redriven=call not in plan.stopped)
-            )
-        elif isinstance(command, events.SignalSent) and call in undelivered:
-            services.outbox.post(Deliver(link, command.target, signals.signal_of(command)))
-        elif isinstance(command, events.WorkflowTold) and call in undelivered:
-            commands.post(instance, command)
-        elif isinstance(command, events.ActorsCalled) and (
-            call in undelivered or command.kind == "lock"
-        ):
-            has_run = command.kind == "ask" and call not in plan.refused
-            commands.post(instance, replace(command, is_again=has_run))
-        elif call in record.sends_in_transit:
-            if commands.is_undo(run_state, command):
-                services.outbox.post(FindDeadlock(number, [call]))
-        elif events.is_one_way(command) or commands.is_undo(run_state, command):
-            services.outbox.post(
-                Settle(number, record.run, events.CallCompleted(call, ANY.pack(None)))
-            )
-        elif isinstance(command, events.ActorsCalled) and command.kind != "tell":
-            lost = Refused("its run closed before the answer came, so its outcome is not known")
-            signals.refuse(services, link, lost)
-
-
-def on_rejoin(instance: Instance, message: Rejoin) -> None:
-    """Become the child of the parent's new run."""
-    services = instance.services
-    if instance.state is State.PURGED:
-        return signals.refuse(services, message.parent, starts.purged_child(message.command))
-    instance.amend(parent=message.parent)
-    if instance.run_state is not None:
-        if services.registry.actors:  # it may be waiting for one that its parent now holds
-            services.outbox.post(FindDeadlock(message.parent.number, [message.parent.call]))
-        return
-    try:
-        answer = _plan_or_ending(instance, message)
-    except Refused as refusal:
-        return signals.refuse(services, message.parent, refusal)
-    except StoreDamaged as damage:
-        lost = Refused(f"{instance} cannot be taken up again: {describe.unreadable(damage)}")
-        return signals.refuse(services, message.parent, lost)
-    if isinstance(answer, Closed):
-        return lifecycle.tell_parent(instance, answer)
-    _carry_out(instance, answer)
-
-
-def _plan_or_ending(child: Instance, message: Rejoin) -> _Plan | Closed:
-    tables, record = child.tables, child.record
-    if message.is_redriven and message.command.is_again and _has_gone_wrong(record):
-        return _plan_undo_child(tables, child.number, record)
-    if message.is_redriven and record.status in _REDRIVEN_WITH_PARENT:
-        with suppress(Refused):  # then its ending stands
-            return _plan(tables, child.number, record)
-    closing = tables.closing(child.number, record.run)
-    assert closing is not None
-    return closing[0]
