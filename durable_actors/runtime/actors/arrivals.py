@@ -87,7 +87,8 @@ def on_ask(line: ActorLine, request: asked.AskActor, reply: Reply) -> object:
         return ANSWERED
     _check_not_blocked(line, actor)
     changes.check_inbox(actor, 1)
-    line.tables.admit(len(arguments) + _MESSAGE_BYTES)
+    size = len(arguments) + _MESSAGE_BYTES
+    line.tables.admit(size, changes.room_to_drain(line, size * actor.record.queued))
     turns.enqueue(line, actor, message, reply)
     return ANSWERED
 
@@ -126,10 +127,13 @@ def on_tell(line: ActorLine, request: asked.TellActors, reply: Reply) -> None:
         message = ActorMessage(call.method, arguments, b"", False, None, key, bool(key), headers)
         arrivals.append(Arrival((call.actor, call.id), message, request.delay))
         size += len(arguments) + _MESSAGE_BYTES
+    longest = 0
     for address, count in Counter(each.address for each in arrivals).items():
-        if count > services.settings.max_inbox - line.messages_of(address):
+        record = line.record_of(address)
+        if count > services.settings.max_inbox - record.messages:
             changes.check_inbox(line.actor(address), count)
-    line.tables.admit(size)
+        longest = max(longest, record.queued + record.delayed)
+    line.tables.admit(size, changes.room_to_drain(line, size // len(arrivals) * longest))
     line.put_first(arrivals)
 
 
@@ -155,7 +159,7 @@ def _read(
 ) -> object:
     message.key = None
     step = DirectStep(line, actor, [(actor, method, message.arguments)], message, reply)
-    if not fitting.fits(line, actor) or step.take():
+    if not fitting.fits(line, actor, is_read=True) or step.take():
         raise Blocked(f"{actor} is blocked: {actor.record.reason}")
     return ANSWERED
 
@@ -192,7 +196,7 @@ def on_call(line: ActorLine, item: CallActors) -> None:
             if services.pacing.must_wait(""):  # no more code runs in this turn
                 return services.outbox.put_off(item)
             step = DirectStep(line, actor, [(actor, method, arguments)], message, None)
-            if fitting.fits(line, actor) and not step.take():
+            if fitting.fits(line, actor, is_read=True) and not step.take():
                 return
         if not (is_ask and turns.may_run(line, actor, message)):
             changes.check_inbox(actor, 0 if item.is_unheeded else 1)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from durable_actors.model import ids
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.actors.changes import Changes
@@ -10,7 +13,7 @@ from durable_actors.runtime.actors import answers
 from durable_actors.runtime.actors.line import ActorLine
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.hosting.deadlines import MOMENT
-from durable_actors.runtime.tables import keys
+from durable_actors.runtime.tables import backlog, keys
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.tables.actors.records import PackedState
 from durable_actors.runtime.turn.effects import WakeRequests
@@ -27,6 +30,15 @@ def check_inbox(actor: LiveActor, more: int) -> None:
             f"alarms and {record.failed:,} failed; send again once it has taken some, or discard "
             "those that have failed"
         )
+
+
+def room_to_drain(line: ActorLine, inbox_bytes: int = 0) -> Callable[[], int]:
+    """What a client's message must leave free, since any message may add to the largest table.
+
+    The method that works a table or an inbox off copies it into its history, and into its calls.
+    """
+    size = inbox_bytes + line.services.room.largest_table.size
+    return partial(min, size, backlog.most_to_drain(line.tables.store))
 
 
 def size_of(changes: Changes) -> tuple[int, int]:
@@ -61,6 +73,7 @@ def apply(
         record.active_at = line.batch.now.uptime
     for name, rows in changes.tables.items() if changes.tables else ():
         actor.rows.apply(name, rows)
+        line.services.room.largest_table.note((actor.number, name), rows.length, rows.rows.values())
         lengths = (record.lengths or {}) | {name: rows.length}
         record.lengths = {table: length for table, length in lengths.items() if length} or None
     for name, alarm in changes.alarms.items() if changes.alarms else ():
@@ -86,6 +99,7 @@ def wipe(actor: LiveActor) -> None:
     record, tables = actor.record, actor.tables
     for name in record.lengths or ():
         actor.rows.drop(name)
+        actor.services.room.largest_table.note((actor.number, name), 0, ())
     for name, _ in list(actor.messages.alarms()) if record.alarms else ():
         actor.messages.clear_alarm(name)
     if record.has_streams:

@@ -13,6 +13,7 @@ from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.actors.records import DamagedState
+from durable_actors.runtime.turn.room import NO_ROOM
 from durable_actors.runtime.turn.services import Services
 
 _BLOCKED = frozenset({State.DRIFT, State.BUG, State.OBSTACLE, State.DAMAGE})
@@ -31,9 +32,10 @@ class _Fitting:
         self._line.put_first([self._line.current])
 
 
-def fits(line: ActorLine, actor: LiveActor) -> bool:
+def fits(line: ActorLine, actor: LiveActor, is_read: bool = False) -> bool:
     """Whether it may run a method. If this gets stuck, the line's current item is handled again."""
-    if actor.is_blocked:
+    only_lacks_room = is_read and actor.record.reason.startswith(NO_ROOM)
+    if actor.is_blocked and not only_lacks_room:
         return False
     if actor.fitted is not None:
         return True
@@ -56,7 +58,7 @@ def fits(line: ActorLine, actor: LiveActor) -> bool:
     except DurableError as error:
         actor.block(str(error))
         return False
-    if record.reason:  # whoever has ended its block, what waits must now go on
+    if record.reason and not actor.is_blocked:  # whoever has ended that, what waits must go on
         record.reason, actor.retry_at, record.active_at = "", math.inf, line.batch.now.uptime
         line.give_turn(actor)
     return True

@@ -22,7 +22,7 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.protocol import Handlers, Hosted
 from durable_actors.runtime.tables.actors.claims import Claims
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
-from durable_actors.runtime.tables.actors.records import StoredActor
+from durable_actors.runtime.tables.actors.records import ActorRecord, StoredActor
 from durable_actors.runtime.turn.services import Services
 
 #: However quick they are, so many methods end a turn's slice: its commit has all that they write.
@@ -63,6 +63,8 @@ class ActorLine(Hosted):
         self._steps = self._loaded = 0
         #: About how many bytes its methods have written.
         self.written = 0
+        #: The size of the arguments of the alarms and delayed messages that have fired.
+        self.fired = 0
 
     @classmethod
     def of(cls, cache: Cache) -> ActorLine:
@@ -110,15 +112,15 @@ class ActorLine(Hosted):
             self.cache.touch(actor)
         return actor
 
-    def messages_of(self, address: Address) -> int:
-        """How many it keeps. To ask this of very many actors does not fill the memory."""
+    def record_of(self, address: Address) -> ActorRecord:
+        """Only to look at. To ask this of very many actors does not fill the memory."""
         has_room = len(self._touched) < _MOST_TOUCHED and self._loaded < _MOST_LOADED
         if has_room or address in self.services.numbers:
             if (actor := self.actor(address)).damage is not None:
                 raise actor.damage
-            return actor.record.messages
+            return actor.record
         stored = self.services.actors.get(address)
-        return 0 if stored is None else stored.record.messages
+        return ActorRecord(0) if stored is None else stored.record
 
     def put_first(self, items: Iterable[object]) -> None:
         self.inbox.extendleft(reversed(list(items)))

@@ -75,8 +75,10 @@ class LiveActor(Hosted):
 
     def snapshot(self) -> ActorSnapshot:
         assert self.fitted is not None
-        version = self.services.registry.actors[self.address[0]].version
-        return ActorSnapshot(*self.address, self.fitted, self.record.lengths or {}, version)
+        known, lengths = self.services.registry.actors[self.address[0]], self.record.lengths or {}
+        if lengths and not lengths.keys() <= known.tables.keys():  # a migration has retired some
+            lengths = {name: length for name, length in lengths.items() if name in known.tables}
+        return ActorSnapshot(*self.address, self.fitted, lengths, known.version)
 
     def block(self, reason: str) -> None:
         try:

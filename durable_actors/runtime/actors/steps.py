@@ -175,7 +175,9 @@ class DirectStep:
     def _find_room(self, done: Transaction) -> LiveActor | None:
         """A client's message is new work, unless it makes room. Any other waits for room."""
         line, room = self._line, self._line.services.room
-        if self._reply is None and not room.is_rationed:
+        # Rows that grow by little and little must not take the room that the others go on in.
+        has_rows = any(each.tables for each in done.changes.values())
+        if self._reply is None and not (room.is_rationed or has_rows):
             return None
         size = sum(len(notice.value) for _, notice in done.published)
         size += sum(len((t.call if isinstance(t, MethodTold) else t).arguments) for t in done.told)
@@ -185,8 +187,10 @@ class DirectStep:
             size, rows = size + more[0], rows + more[1]
             makes_room = makes_room or changes.make_room(line.actor(address), each)
         if self._reply is not None and size and not makes_room:
-            line.tables.admit(size + _ROW_BYTES * rows)
-        elif room.is_rationed and not room.take(cost_of(size, rows), makes_room, makes_room):
+            line.tables.admit(size + _ROW_BYTES * rows, changes.room_to_drain(line))
+        elif (room.is_rationed or has_rows) and not room.take(
+            cost_of(size, rows), makes_room or has_rows, makes_room
+        ):
             problem = f"{NO_ROOM}{self}, which writes {size:,} bytes"
             if self._reply is not None:
                 raise StoreFull(f"{problem}; purge instances, raise max_size or free the disk")

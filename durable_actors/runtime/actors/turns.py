@@ -19,8 +19,8 @@ from durable_actors.runtime.tables.actors.claims import ActorClaim
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.tables.messages import FindDeadlock
 
-#: How many of one actor's timers one turn fires.
-_MOST_TIMERS = 1_000
+#: How many of one actor's timers one turn fires, and how many bytes of all actors' timers.
+_MOST_TIMERS, _MOST_TIMER_BYTES = 1_000, 16 * 1024 * 1024
 
 
 def on_arrival(line: ActorLine, arrival: Arrival) -> None:
@@ -148,7 +148,9 @@ def on_wake(actor: LiveActor, message: Wake) -> None:
     line, now, record = ActorLine.of(actor.cache), actor.batch.now, actor.record
     arrivals = []
     if record.next_timer is not None and record.next_timer <= now.elapsed:
-        for due in actor.messages.take_due(now.elapsed, _MOST_TIMERS):
+        left = _MOST_TIMER_BYTES - line.fired
+        for due in actor.messages.take_due(now.elapsed, _MOST_TIMERS, left):
+            line.fired += len(due.arguments)
             address, due.target = due.target or actor.address, None
             if due.alarm is not None and address != actor.address:
                 actor.messages.clear_alarm(due.alarm[0])

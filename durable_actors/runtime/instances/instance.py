@@ -539,6 +539,7 @@ class Instance(Hosted):
             return weight + self._scale.guess(machine.bytes_seen)
         if self.unfinished is not None:
             return weight + self.unfinished.scale.guess(self.unfinished.machine.bytes_seen)
+        weight += 0 if run_state is None else len(run_state.arguments)
         first = next(iter(self.activities.values()), None)
         return weight + (len(first.command.arguments) * len(self.activities) if first else 0)
 

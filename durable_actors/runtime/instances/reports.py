@@ -57,7 +57,8 @@ def on_report(instance: Instance, report: TaskReport) -> None:
     ending = None
     if report.kind == "done":
         ending = tasks.decode_ending(report.payload, instance.services.settings.max_value_size)
-    if room.is_rationed and not _takes_room(instance, pending, report, ending):
+    is_weighed = room.is_rationed and report.kind != "taken"
+    if is_weighed and not _takes_room(instance, pending, report, ending):
         return
     if ending is not None and report.payload[:1] == tasks.CANCELLED and not pending.is_cancelling:
         # A restore has taken the cancel back, so this call still wants all its work done.
@@ -90,8 +91,10 @@ def on_report(instance: Instance, report: TaskReport) -> None:
     elif report.kind == "claimed":
         _reclaim(instance, pending)
     elif report.kind == "taken":
-        pending.is_out = True
-        activities.save(instance, pending)
+        size = 0 if pending.is_stored else len(pending.command.arguments)
+        if room.take_optional(cost_of(size, 1)):
+            pending.is_out = True
+            activities.save(instance, pending)
     else:
         activities.withdraw(instance, pending)
         if report.kind == "lost" or pending.is_cancelling:
@@ -120,7 +123,7 @@ def _takes_room(
         activities.log_news(instance, pending, "sent a checkpoint that the store has no room for")
     elif report.kind == "done" and pending.is_cancelling:
         activities.end(instance, pending, CallCancelled(report.call))
-    elif report.kind not in _PASSING_NEWS:
+    else:
         waiting = report.kind, report.task_id, report.payload
         what += f" ({size:,} bytes)"
         services.room.claim(instance.number, report.task_id, cost, what, waiting)

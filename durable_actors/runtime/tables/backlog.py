@@ -245,7 +245,11 @@ def bytes_in_all(store: View) -> int:
 
 def room_to_drain(store: Store, more: int = 0) -> int:
     """Backlogs must leave room for the histories of the runs that will work through them."""
-    return min(more + bytes_in_all(store), store.space.limit // 4, _MOST_TO_DRAIN)
+    return min(more + bytes_in_all(store), most_to_drain(store))
+
+
+def most_to_drain(store: Store) -> int:
+    return min(store.space.limit // 4, _MOST_TO_DRAIN)
 
 
 def count_bytes(store: Store, change: int) -> None:

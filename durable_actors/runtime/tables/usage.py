@@ -61,7 +61,11 @@ class _Cause(Enum):
         "the state of actors of {!r}",
         "Delete actors that are no longer needed, or give their class an idle_ttl",
     )
-    ROWS = "the rows of actors of {!r}", "Ask a method that deletes rows, or delete those actors"
+    ROWS = (
+        "the rows of actors of {!r}",
+        "Ask a def method that deletes rows, which needs no room if the inbox is empty, or delete "
+        "those actors",
+    )
     INBOXES = (
         "the inboxes of actors of {!r}",
         "Let the actors take their messages: resume any that are blocked, and terminate a method "

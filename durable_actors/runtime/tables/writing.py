@@ -122,8 +122,8 @@ class WritableTables(Tables[Store]):
 
     def put_meta(self, meta: Meta) -> None:
         """The last write of each commit. Raises `CodecFailed` if an earlier one has failed."""
+        counts = self._counted()  # so that even the first commit leaves the reserve
         if self._recounts or self._promised:
-            counts = self._counted()
             for status, change in self._recounts.items():
                 if change:
                     counts[status] += change

@@ -15,7 +15,7 @@ A cancel that sets off undos makes a claim too, unless all that have begun their
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,10 +82,26 @@ class _Claim:
     is_for_undos: bool = False
 
 
+class LargestTable:
+    """A guess at the size of the largest of the actors' tables that have been written lately."""
+
+    def __init__(self) -> None:
+        self._table: object = None
+        self.size = self._row_size = 0
+
+    def note(self, table: object, length: int, written: Iterable[bytes | None]) -> None:
+        sizes = [len(row) for row in written if row is not None]
+        is_same = table == self._table
+        row_size = sum(sizes) // len(sizes) if sizes else self._row_size * is_same
+        if is_same or length * row_size > self.size:
+            self._table, self._row_size, self.size = table, row_size, length * row_size
+
+
 class StoreRoom:
     def __init__(self, tables: WritableTables) -> None:
         self._tables = tables
         self.is_rationed = False
+        self.largest_table = LargestTable()
         #: That of this turn's commit.
         self.urgency = Urgency.PROGRESS
         #: By the number of an instance, and then by key.
@@ -149,6 +165,13 @@ class StoreRoom:
         if cost >= LARGE:
             self._largest, self._last_let_in = max(self._largest, cost), self._uptime
         return True
+
+    def take_optional(self, cost: int) -> bool:
+        """For a write that work can do without. Very many must not shut out the results."""
+        store = self._tables.store
+        if fits := self._tables.fits(cost + store.space.margin(Urgency.PURGING), Urgency.PROGRESS):
+            store.expect(cost)
+        return fits
 
     def _fits(self, cost: int, urgency: Urgency = Urgency.PROGRESS) -> bool:
         if cost >= self._ceiling and self._uptime < self._ceiling_until:

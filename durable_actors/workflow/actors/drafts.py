@@ -46,9 +46,9 @@ class Draft:
 
     def load(self, name: str) -> Any:
         known, snapshot = self._type, self._snapshot
-        if (field := known.fields.get(name)) is None:
-            return Table(known.tables[name], self._run, self.rows, snapshot.lengths.get(name, 0))
         try:
+            if (field := known.fields.get(name)) is None:
+                return self._table(name)
             if name not in snapshot.state and self._needs_migration():
                 raise BadValue(f"it has no {field.label}, and is migrated only after this method")
             value = exactly(field.shape, snapshot.state.get(name, field.default), field.label)
@@ -57,6 +57,20 @@ class Draft:
         if snapshot.version != known.version:
             self._check_unmigrated(snapshot.state, [name])
         return value
+
+    def _table(self, name: str) -> Table[Any, Any]:
+        table, snapshot = self._type.tables[name], self._snapshot
+        if name not in snapshot.lengths and (lost := self._undeclared()):
+            raise BadValue(f"it has {lost[0]!r}, which may be what {table.label} was")
+        return Table(table, self._run, self.rows, snapshot.lengths.get(name, 0))
+
+    def _undeclared(self) -> list[str]:
+        """The stored fields and tables that today's class lacks, or has as the other kind."""
+        known, snapshot = self._type, self._snapshot
+        return [
+            *sorted(snapshot.state.keys() - known.fields.keys()),
+            *known.lacks(snapshot.lengths),
+        ]
 
     def _check_unmigrated(self, state: dict[str, bytes], names: Iterable[str]) -> None:
         """Today's code may use a field of another version only if that means the same in both."""
@@ -72,8 +86,7 @@ class Draft:
 
     def _needs_migration(self) -> bool:
         """The class has changed under an async method, so a default might hide stored data."""
-        known, snapshot = self._type, self._snapshot
-        return snapshot.version != known.version or not snapshot.state.keys() <= known.fields.keys()
+        return self._snapshot.version != self._type.version or bool(self._undeclared())
 
     def set_alarm(self, name: str, alarm: Alarm | None) -> None:
         if self.alarms is None:

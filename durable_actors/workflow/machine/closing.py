@@ -8,12 +8,12 @@ for them alone. A child waits in the same way if an ancestor has undos, or may b
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from durable_actors.model.errors import BadValue, Cancelled, TaskCancelled
+from durable_actors.model.errors import BadValue, Cancelled, Refused, TaskCancelled
 from durable_actors.model.events import Closed, Noted, Undoing
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size, printable
@@ -32,7 +32,9 @@ from durable_actors.workflow.machine.tasks import Shield, Task
 from durable_actors.workflow.machine.undos import describe_left, undo_all
 
 MAX_NOTES = 20
-_NONE = ANY.pack(None)
+UNDOS_LEFT = "undos cannot carry over to a new run; discard them before continuing"
+_GOOD_ENDINGS = "completed", "continued"
+_NONE, _NO_ARGUMENTS = ANY.pack(None), ANY.pack([])
 
 
 def _failed(error: BaseException) -> Closed:
@@ -142,26 +144,34 @@ class Closing:
         self._close()
         return False
 
+    def awaited_handlers(self) -> Container[Task[Any]] | None:
+        """The running handlers, if the run has gone well and so waits for nothing else."""
+        handlers, has_gone_well = self._registered.handlers, self.closed.ending in _GOOD_ENDINGS
+        return handlers.running if handlers is not None and has_gone_well else None
+
     def _renew(self, handover: Handover | None) -> bool:
         """Bring the next run's arguments up to date. Returns whether the run has failed instead."""
-        run, call = self._run, self._run.successor
-        if handover is None or handover.call is not call or not handover.is_watched:
+        if handover is None:
             return False
-        line = lines.line(call.file, call.line)
-        if handover.make is not None:
-            try:
-                run.successor = handover.make()
-            except Exception as error:
-                run.check_for_bug(error, line)
-                self.closed = _failed(error)
-                return True
-            self.closed = _continued(run.successor)
-        elif run.past is None and not run.cancelled and (name := handover.changed()):
+        run, call = self._run, handover.call
+        line, is_live = lines.line(call.file, call.line), run.past is None and not run.cancelled
+        self._is_early = handover.is_watched and handover.make is None
+        try:
+            run.successor = handover.make() if handover.is_watched and handover.make else call
+            if is_live and self._registered.undos:
+                raise Refused(UNDOS_LEFT)
+        except Exception as error:
+            run.check_for_bug(error, line)
+            self.closed = _failed(error)
+            return True
+        self.closed = _continued(run.successor)
+        if is_live and run.successor.arguments == call.arguments and (name := handover.changed()):
             run.has_bug = True
             run.halt(
-                f"the workflow has a bug at {line}: a handler changed `{name}` after that line had "
-                "fixed the next run's arguments, so the change would be lost. Write "
-                f"ctx.continue_as_new(lambda: {call.name}(...)) and the instance carries on"
+                f"the workflow has a bug at {line}: a handler changed `{name}` after the next "
+                "run's arguments had been made of it, so the change would be lost. Write "
+                f"ctx.continue_as_new(lambda: {call.name}(...)), read `{name}` inside that "
+                "function, and the instance carries on"
             )
         return False
 
@@ -222,10 +232,13 @@ class Closing:
             if len(notes) > MAX_NOTES:
                 notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES} more like these"]
             closed.notes = tuple(notes)
-        if self._is_early and closed.ending == "completed" and closed.value != _NONE:
+        if self._is_early and closed.value not in (b"", _NONE, _NO_ARGUMENTS):
+            what, cure = "result", "first await ctx.wait_until(lambda: not ctx.is_handling)"
+            if closed.ending == "continued":
+                what, cure = "next run's arguments", "give ctx.continue_as_new a function"
             closed.notes += (
-                "handlers were still running when its result had been fixed; if they change "
-                "what that holds, first await ctx.wait_until(lambda: not ctx.is_handling)",
+                f"handlers were still running when its {what} had been fixed; if they change "
+                f"what that holds, {cure}",
             )
         self.is_over = True
         run.outputs.append(closed)

@@ -42,6 +42,7 @@ from durable_actors.workflow.machine.actor_calls import (
     vet,
 )
 from durable_actors.workflow.machine.branches import BODIES, Continue, Shielding, Starter
+from durable_actors.workflow.machine.closing import UNDOS_LEFT
 from durable_actors.workflow.machine.combinators import Gather, Race, discard
 from durable_actors.workflow.machine.conditions import Condition
 from durable_actors.workflow.machine.handlers import Handlers
@@ -370,8 +371,11 @@ class Context:
             partial(self._successor, call) if isinstance(call, FunctionType | MethodType) else None
         )
         made, handlers = self._successor(call), self._registered.handlers
+        # A running handler may yet discard its own.
+        if self._registered.undos and not (handlers and handlers.has_others()):
+            raise Refused(UNDOS_LEFT)
         if handlers is not None:
-            handlers.hand_over(Handover(made, sys._getframe(1), make))
+            handlers.hand_over(Handover(made, sys._getframe(1), call, make))
         raise Continue(made)
 
     def _successor(self, given: Call[Any] | Callable[[], Call[Any]]) -> Call[Any]:
@@ -385,8 +389,6 @@ class Context:
         check_size(call.arguments, self._run.max_value_size, f"the call of {call.definition}")
         if self._registered.draft is not None:
             raise Refused("a method cannot continue as new; have it tell its actor to go on")
-        if self._registered.undos:
-            raise Refused("undos cannot carry over to a new run; discard them before continuing")
         self._starter.workflow_of(call)
         return cast(Call[Any], call)
 

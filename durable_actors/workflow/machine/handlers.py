@@ -150,10 +150,16 @@ class Handlers:
         self.handover = None
         self._requests = {kind: {} for kind in self._requests}
 
+    def has_others(self) -> bool:
+        """Whether a handler is running, besides the branch that asks."""
+        return self.run.step_rules > 1 and any(each is not self.run.branch for each in self.running)
+
     def hand_over(self, handover: Handover) -> None:
-        if self.run.successor is None:
+        """A handler's call replaces an earlier one, which lacks what that handler has done."""
+        run = self.run
+        if run.successor is None or (run.step_rules > 1 and run.branch in self.running):
             self.handover = handover
-            if any(each is not self.run.branch for each in self.running):
+            if self.has_others():
                 handover.watch()
 
     def takes_signal(self, name: str) -> bool:

@@ -2,7 +2,11 @@
 
 A call fixes its arguments when it is made, but the run ends only once its handlers have. So a
 workflow may give a function, and its call is then made again at the end. If it gives the call
-itself, the variables that the arguments were made of are watched, and a change to one is a bug.
+itself, the variables that the arguments were made of are watched, and a change to one is a bug. So
+is a change to one that the function knows only by an earlier copy.
+
+Which variables those are is read from the code. That sees no further than the function which
+continues and its callers, so a run also leaves a note if it has fixed its arguments early.
 """
 
 from __future__ import annotations
@@ -10,8 +14,11 @@ from __future__ import annotations
 import dis
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import reduce
+from itertools import takewhile
+from traceback import walk_stack
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,6 +26,7 @@ from durable_actors.workflow import lines
 from durable_actors.workflow.calls import Call
 
 _VARIABLES = frozenset([*dis.haslocal, *dis.hasfree])
+_PLAIN = (bool, bytes, float, int, str, type(None))
 
 
 class _Mention(NamedTuple):
@@ -29,60 +37,89 @@ class _Mention(NamedTuple):
     is_written: bool
 
 
+class _Place(NamedTuple):
+    """A call that is being made. The frame's variables can be read after it has ended."""
+
+    frame: FrameType
+    offset: int
+
+
 class Handover:
     def __init__(
-        self, call: Call[Any], frame: FrameType, make: Callable[[], Call[Any]] | None
+        self, call: Call[Any], frame: FrameType, given: object, make: Callable[[], Call[Any]] | None
     ) -> None:
-        """`frame` is calling `continue_as_new`. Its variables can be read after it has ended."""
+        """`frame` has passed `given` to `continue_as_new`. `make` calls it, if it is a function."""
         self.call, self.make = call, make
-        self._frame, self._offset = frame, frame.f_lasti
+        frames = takewhile(
+            lambda each: lines.package_of(each[0]) != lines.PACKAGE, walk_stack(frame)
+        )
+        self._places = [_Place(each, each.f_lasti) for each, _ in frames]
+        self._free: tuple[str, ...] = (
+            given.__code__.co_freevars if type(given) is FunctionType else ()
+        )
         #: A handler has been running since the call was made.
         self.is_watched = False
-        self._before: list[tuple[list[str], object]] = []
+        self._before: list[tuple[FrameType, list[str], bytes]] = []
 
     def watch(self) -> None:
         """Call this before a handler goes on."""
-        if not self.is_watched and self.make is None:
-            self._before = [(path, self._picture(path)) for path in self._sources()]
+        if not self.is_watched:
+            self._before = [(*each, _picture(*each)) for each in self._sources()]
         self.is_watched = True
 
     def changed(self) -> str | None:
         """The first of the watched values that is no longer as it was."""
-        changed = (".".join(path) for path, old in self._before if self._picture(path) != old)
-        return next(changed, None)
+        paths = (path for frame, path, old in self._before if _picture(frame, path) != old)
+        return ".".join(next(paths, ())) or None
 
-    def _sources(self) -> list[list[str]]:
-        """What the call reads, itself or through the variables that were worked out for it."""
-        code, variables = self._frame.f_code, self._frame.f_locals
-        first_line = [*code.co_positions()][self._offset // 2][0] or 0
-        *earlier, last = _statements(code, self._offset)
-        sources = [each for part in (*earlier, last) for each in part if each.line >= first_line]
-        private = set(code.co_varnames) - set(code.co_cellvars)
-        for statement in reversed(earlier):
-            names = {each.path[0] for each in sources if not _is_ours(variables.get(each.path[0]))}
-            if any(
-                each.path[0] in names and (each.is_written or each.path[0] in private)
-                for each in statement
-            ):
-                sources += statement
-        return [each.path for each in sources if not _is_ours(variables.get(each.path[0]))]
+    def _sources(self) -> Iterator[tuple[FrameType, list[str]]]:
+        """A caller counts if it has passed on a copy, such as a number, that leads to the call."""
+        is_first = True
+        for frame, offset in self._places:
+            direct, earlier = _trace(frame, offset, self._free if is_first else ())
+            # A function reads its own variables again, and `watch` knows a mutable argument.
+            known = {path[0] for path in direct} if is_first and self.make else set()
+            yield from ((frame, path) for path in (*direct, *earlier) if path[0] not in known)
+            code, variables = frame.f_code, frame.f_locals
+            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            names = {path[0] for path in (*direct, *earlier)}.intersection(parameters)
+            if not any(isinstance(variables.get(name), _PLAIN) for name in names):
+                return
+            is_first = False
 
-    def _picture(self, path: list[str]) -> object:
-        value, picture = self._frame.f_locals.get(path[0]), io.BytesIO()
-        try:
-            _Camera(picture).dump(reduce(getattr, path[1:], value))
-        except Exception:  # what was pickled up to there still counts
-            return picture.getvalue(), id(value)
-        return picture.getvalue()
+
+def _trace(
+    frame: FrameType, offset: int, more: tuple[str, ...]
+) -> tuple[list[list[str]], list[list[str]]]:
+    """What the call at `offset` reads, and what was read before to work that out."""
+    code, variables = frame.f_code, frame.f_locals
+    first_line = [*code.co_positions()][offset // 2][0] or 0
+    statements = [
+        [each for each in statement if not _is_ours(variables.get(each.path[0]))]
+        for statement in _statements(code, offset)
+    ]
+    direct = [each.path for part in statements for each in part if each.line >= first_line]
+    direct, earlier = direct + [[name] for name in more], list[list[str]]()
+    # Only this function can fill one of these, as by `append`.
+    own = set(code.co_varnames) - set(code.co_cellvars)
+    own = {name for name in own if not isinstance(variables.get(name), _PLAIN)}
+    for statement in reversed(statements):
+        names = {path[0] for path in (*direct, *earlier)}
+        mentions = (each for each in statement if each.path[0] in names and each.line < first_line)
+        if any(each.is_written or each.path[0] in own for each in mentions):
+            earlier += (each.path for each in statement if not each.is_written)
+    return direct, earlier
 
 
 def _statements(code: CodeType, end: int) -> list[list[_Mention]]:
-    """The variables in each statement from the last await up to the offset `end`."""
+    """The variables in each statement up to the offset `end`.
+
+    What comes before the first await only sets the state up, and is no copy of it.
+    """
+    has_awaited = False
     statements: list[list[_Mention]] = [[]]
     path: list[str] = []
-    for each in dis.get_instructions(code):
-        if each.offset > end:
-            break
+    for each in takewhile(lambda each: each.offset <= end, dis.get_instructions(code)):
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             path.append(each.argval)
         elif each.opcode in _VARIABLES and each.opname != "MAKE_CELL":
@@ -90,13 +127,20 @@ def _statements(code: CodeType, end: int) -> list[list[_Mention]]:
             # Since Python 3.13, one instruction may stand for two.
             for name in each.argval if isinstance(each.argval, tuple) else [each.argval]:
                 statements[-1].append(_Mention(path := [name], line, "STORE" in each.opname))
-        else:
+        elif each.opname != "EXTENDED_ARG":
             path = []
-        if each.opname == "YIELD_VALUE":
-            statements = [[]]
-        elif each.opname.startswith(("STORE", "POP_TOP")):
+        if each.opname == "YIELD_VALUE" and not has_awaited:
+            has_awaited, statements = True, statements[-1:]
+        elif each.opname.startswith(("STORE", "POP_TOP", "POP_JUMP")):
             statements.append([])
     return statements
+
+
+def _picture(frame: FrameType, path: list[str]) -> bytes:
+    picture = io.BytesIO()
+    with suppress(Exception):  # what was pickled up to there still counts
+        _Camera(picture).dump(reduce(getattr, path[1:], frame.f_locals.get(path[0])))
+    return picture.getvalue()
 
 
 def _is_ours(value: object) -> bool:
@@ -116,3 +160,10 @@ class _Camera(pickle.Pickler):
             return id(value), [cell.cell_contents for cell in value.__closure__ or ()]
         is_shared = isinstance(value, type | ModuleType | FunctionType | Call) or _is_ours(value)
         return id(value) if is_shared else None
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        except Exception:  # such as a generator or a lock
+            return int, (id(value),)
+        return NotImplemented

@@ -380,7 +380,7 @@ class Machine:
                     self._closing = Closing(self._starter, registered, self.definition, root)
                 has_more = self._closing.advance()
                 if mailbox.is_sealed and not self._closing.is_over:  # cleanup may need a signal
-                    mailbox.is_sealed = False
+                    mailbox.is_sealed, mailbox.only_for = False, self._closing.awaited_handlers()
                     mailbox.flush()
                 elif not has_more:
                     break

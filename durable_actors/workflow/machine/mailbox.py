@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import heapq
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -36,7 +36,7 @@ from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.expectations import has_changed, has_class
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.lineage import mark_of
-from durable_actors.workflow.machine.tasks import Operation, Run, SettlingInput
+from durable_actors.workflow.machine.tasks import Operation, Run, SettlingInput, Task
 from durable_actors.workflow.names import Signal
 
 
@@ -73,6 +73,8 @@ class Mailbox:
         self.wanted: SignalWanted | None = None
         #: The run may be about to close, so a signal that was taken now would be lost.
         self.is_sealed = False
+        #: The run has ended but for these handlers. What another branch took would go with it.
+        self.only_for: Container[Task[Any]] | None = None
         #: What changed code would have asked for during its replay, and the history did not.
         self.put_off: SignalWanted | None = None
         #: The handlers of signals, for as long as the run starts any.
@@ -158,8 +160,14 @@ class Mailbox:
             elif self.handlers and self._has_older_to_handle(self.tick_of(name)):
                 self.gives_way = True
                 return
-            elif self._has_value(name, (receive := next(iter(self._listeners[name])))._line):
+            elif self._has_value(name, (receive := next(self._takers(name)))._line):
                 receive._take()
+
+    def _takers(self, name: str) -> Iterator[Receive]:
+        handlers, listeners = self.only_for, self._listeners[name]
+        if handlers is None or self._run.cancelled:
+            return iter(listeners)
+        return (each for each in listeners if each._serves(handlers))
 
     def _has_older_to_handle(self, tick: int) -> bool:
         """Signals that have piled up are taken in the order in which they would have been live."""
@@ -178,6 +186,10 @@ class Mailbox:
                 self._to_ask[name] = None
 
     def _oldest_takeable(self) -> str | None:
+        if self.only_for is not None:
+            names = self._listeners.keys() & self._unread.keys()
+            taken = (name for name in names if next(self._takers(name), None) is not None)
+            return min(taken, key=self.tick_of, default=None)
         while self._takeable:
             tick, name = self._takeable[0]
             if name in self._listeners and name in self._unread and self.tick_of(name) == tick:
@@ -312,6 +324,16 @@ class Receive(Operation):
 
     def _label(self) -> str:
         return f"the wait for {self._signal}"
+
+    def _serves(self, handlers: Container[Task[Any]]) -> bool:
+        """Whether one of these waits for it, or has started what does."""
+        for waiter in self._and_waiters():
+            task: Task[Any] | None = waiter
+            while task is not None and task not in handlers and task._origin is not task:
+                task = task._origin
+            if task in handlers:
+                return True
+        return False
 
     def _watch(self, change: int) -> None:
         if not self._at:

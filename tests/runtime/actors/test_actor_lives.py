@@ -317,7 +317,7 @@ def test_a_full_store_can_be_drained_and_a_large_write_waits_alone(restart):
     with pytest.raises(StoreFull):
         for key in range(1000):
             engine.ask(spool.add(key, 50_000))
-    engine.tell(large.add(0, 1_000_000))
+    engine.tell(large.add(0, 2_000_000))
     until(lambda: "no room" in engine.actor(large).info().reason)
     assert engine.ask(ann.deposit(1)) == 1
     engine.ask(spool.empty())
@@ -381,11 +381,14 @@ def test_a_method_whose_changes_do_not_fit_can_be_terminated(restart):
 def test_idle_actors_expire_while_a_full_store_rests(restart, clock):
     class Session(Spool, idle_ttl=DAY): ...
 
-    class Log(Spool):
+    class Log(Actor):
+        ticks: int = 0
+
         @method
         def tick(self, ctx) -> None:
-            self.rows[len(self.rows)] = os.urandom(3_000)
-            if len(self.rows) < 400:
+            ctx.publish("log", os.urandom(3_000))
+            self.ticks += 1
+            if self.ticks < 400:
                 ctx.set_alarm("tick", self.tick(), 0)
 
     engine, log = restart(Session, Log, max_size=4 * 2**20), Log.at("log")
@@ -397,4 +400,4 @@ def test_idle_actors_expire_while_a_full_store_rests(restart, clock):
     engine.tell(log.tick())
     until(lambda: (status := engine.status()).is_full and status.refuses_work)
     clock.advance(2 * DAY)
-    until(lambda: engine.actor(log).info().rows == {"rows": 400})
+    until(lambda: engine.actor(log).info().state == {"ticks": 400})

@@ -99,6 +99,48 @@ def test_a_running_method_does_not_mix_two_versions_of_a_field(open_engine, doll
     assert state(engine, it)["balance"] == (dollars - 5) * 100
 
 
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"lines": (Table[str, int],)}, {"items": (Table[str, int],)}),
+        ({"lines": (Table[str, int],)}, {"lines": (dict[str, int], {})}),
+        ({"lines": (dict[str, int], {})}, {"lines": (Table[str, int],)}),
+    ],
+)
+def test_a_running_method_never_takes_a_changed_table_for_empty(open_engine, old, new, version):
+    def cart(fields, version):
+        (name,) = fields
+
+        def add(self, ctx):
+            getattr(self, name)["tea"] = 70
+
+        async def check_out(self, ctx):
+            await ctx.receive("go")
+            self.total = sum(getattr(self, name).values())
+
+        fields = fields | {"total": (int, 0)}
+        return thing(fields, version, dict, add=add, check_out=check_out, touch=touch)
+
+    open_engine(cart(old, 1)).tell_many([it.add(), it.check_out()])
+    held(engine := open_engine(cart(new, version)), it).send("go")
+    until(lambda: "the state that it began with" in engine.actor(it).info().reason)
+    (engine := open_engine(cart(old, 1))).ask(it.touch())
+    assert state(engine, it)["total"] == 70
+
+
+def test_a_retired_table_does_not_block_a_method_that_reads_an_empty_one(open_engine):
+    def add(self, ctx):
+        self.lines["tea"] = 70
+
+    async def count(self, ctx):
+        return len(self.items)
+
+    open_engine(thing({"lines": (Table[str, int],)}, add=add)).ask(it.add())
+    engine = open_engine(thing({"items": (Table[str, int],)}, 2, dict, count=count))
+    assert engine.ask(it.count()) == 0
+
+
 def test_a_subclass_inherits_the_version_and_the_lifetime():
     class Base(Actor, version=2, idle_ttl=60): ...
 

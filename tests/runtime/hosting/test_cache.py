@@ -214,6 +214,20 @@ def test_a_few_slow_replays_count_as_thrashing(open_engine, monkeypatch):
 
 
 @pytest.mark.no_audit
+def test_so_do_slow_replays_of_short_histories(open_engine, monkeypatch):
+    @workflow
+    async def waiter(ctx: Context) -> None:
+        await ctx.receive("go")
+
+    monkeypatch.setattr(thrashing, "LEAST_SECONDS", 0)
+    engine = open_engine(waiter, cache_size=0)
+    for most, is_thrashing in ((thrashing.MANY_SECONDS, False), (0, True)):
+        monkeypatch.setattr(thrashing, "MANY_SECONDS", most)
+        for n in range(12):
+            engine.start(waiter(), id=f"{most}-{n}").send("go")
+        assert engine.status().cache.is_thrashing == is_thrashing
+
+
 def test_what_an_evicted_workflow_held_is_freed_without_the_collector(open_engine):
     class Readings(list):
         pass

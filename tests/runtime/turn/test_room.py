@@ -675,3 +675,12 @@ def test_a_cancel_that_a_pause_has_held_still_drops_a_result_that_cannot_fit(ope
     until(lambda: handle.info().is_paused)
     handle.resume()
     until(lambda: handle.info().status == "cancelled")
+
+
+def test_small_jobs_that_have_filled_the_store_offline_all_finish_after_a_restart(open_engine):
+    settings = {"max_size": 8 * MIB, "retention": Retention(count=5)}
+    engine = open_engine(*CODE, threads=0, **settings)
+    started = len(fill(engine, lambda: uploads(500), 10))
+    engine = open_engine(*CODE, **settings)
+    until(lambda: "running" not in counts(engine))
+    assert runs["upload"] == started > 1_500

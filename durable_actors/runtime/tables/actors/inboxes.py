@@ -286,15 +286,19 @@ class Inbox(Generic[V]):
         timer = keys.ALARM_KEY.pack(due, alarm[1])
         self._store.put(keys.ALARMS + self._number, alarm[0].encode(), timer)
 
-    def take_due(self: Inbox[Store], now: float, most: int) -> list[ActorMessage]:
-        """An alarm keeps its name until its message is handled, so it can still be cleared."""
+    def take_due(self: Inbox[Store], now: float, most: int, size: int) -> list[ActorMessage]:
+        """An alarm keeps its name until its message is handled, so it can still be cleared.
+
+        It stops at `most` messages, or once their arguments exceed `size`.
+        """
         record, due = self._record, list[tuple[bytes, ActorMessage]]()
         try:
             for key, message in islice(self.timers(), most + 1):
-                if (time := keys.ALARM_KEY.unpack(key)[0]) > now or len(due) == most:
+                if (time := keys.ALARM_KEY.unpack(key)[0]) > now or len(due) == most or size < 0:
                     record.next_timer = time
                     break
                 due.append((key, message))
+                size -= len(message.arguments)
             else:
                 record.next_timer = None
         except StoreDamaged as damage:
