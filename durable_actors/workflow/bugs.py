@@ -25,7 +25,7 @@ from durable_actors.model.values import findings
 from durable_actors.workflow import lines
 
 #: Only these classes themselves: a user's subclass of one is meant to be raised. Some are what
-#: Python raises for the same mistakes in a `Decimal`, a frozen dataclass or a module's text.
+#: Python raises for the same mistakes in a `Decimal`, a frozen dataclass, a module or a pattern.
 BUGS = frozenset(
     {
         AssertionError,
@@ -46,6 +46,7 @@ BUGS = frozenset(
         TypeError,
         UnboundLocalError,
         ZeroDivisionError,
+        re.error,
     }
 )
 
@@ -57,6 +58,7 @@ _SLIPS = re.compile(
     re.IGNORECASE,
 )
 _BAD_ASSIGNMENTS = ("frozen_instance", "frozen_field", "no_such_attribute")
+_BAD_KEYWORDS = ("missing", "extra_forbidden", "unexpected_keyword_argument")
 
 _RECORDED = "_durable_recorded"
 _CALLS, _DEALT_WITH, _WAITED = "_durable_calls", "_durable_dealt_with", "_durable_waited"
@@ -99,7 +101,10 @@ def _stands_for_bug(error: BaseException) -> bool:
     if type(error) is InvalidOperation:
         return any(type(each) is list and ConversionSyntax not in each for each in error.args)
     if found := findings(error):
-        return all(each["type"] in _BAD_ASSIGNMENTS for each in found)
+        is_misspelt = _is_written_out(error) and any(
+            each["type"] in _BAD_KEYWORDS and len(each["loc"]) == 1 for each in found
+        )
+        return is_misspelt or all(each["type"] in _BAD_ASSIGNMENTS for each in found)
     if type(error) not in (ValueError, RuntimeError) or (last := _innermost(error)) is None:
         return False
     if _operation_at(last) != "RAISE_VARARGS" and _SLIPS.search(str(error)):
@@ -107,6 +112,17 @@ def _stands_for_bug(error: BaseException) -> bool:
     if lines.package_of(last.tb_frame) == "pydantic":
         return "object has no field" in str(error)
     return _operation_at(last).startswith(("UNPACK_", "FORMAT_"))
+
+
+def _is_written_out(error: BaseException) -> bool:
+    """Whether it comes from making a model with keywords that the code spells, not with `**`."""
+    place = error.__traceback__
+    while place is not None and (inner := place.tb_next) is not None:
+        if lines.package_of(inner.tb_frame) == "pydantic":
+            is_making = inner.tb_frame.f_code.co_name == "__init__"
+            return is_making and _operation_at(place) in ("CALL", "CALL_KW", "PRECALL")
+        place = inner
+    return False
 
 
 def _innermost(error: BaseException) -> TracebackType | None:

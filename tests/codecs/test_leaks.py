@@ -213,6 +213,22 @@ def test_a_client_whose_requests_are_refused_piles_up_no_blobs(open_engine, code
     assert all_go(codec, blobs)
 
 
+@pytest.mark.no_audit
+def test_what_a_full_store_refuses_leaves_no_blob_and_costs_no_commit(open_engine, codec, blobs):
+    engine = open_engine(*CODE, codec=codec, max_size=2 * 2**20, threads=0)
+    with pytest.raises(StoreFull):
+        while True:
+            engine.start_many([again("small", 0) for _ in range(10)])
+    until(lambda: not engine.status().instances["running"])
+    store = engine._parts.driver.loop.services.tables.store
+    last = store._head.last
+    for _ in range(5):
+        with pytest.raises(StoreFull):
+            engine.start_many([again(BIG, 0) for _ in range(20)])
+    assert all_go(codec, blobs)
+    assert store._head.last == last
+
+
 def test_a_deletion_that_fails_is_tried_again(open_engine, codec, blobs, monkeypatch):
     monkeypatch.setattr(outages, "LONGEST_DELAY", 0.01)
     delete, failures = Offload.delete, [ConnectionError("it is down")] * 5

@@ -1,5 +1,7 @@
 """A bug blocks; a failure fails."""
 
+import json
+import re
 from decimal import Decimal
 
 import pydantic
@@ -108,7 +110,7 @@ def ending_of(start, error, **options):
 
 @pytest.mark.parametrize("kind", sorted(BUGS, key=str))
 def test_each_class_of_bug_blocks(start, kind):
-    assert ending_of(start, kind()) == "blocked"
+    assert ending_of(start, kind("slip")) == "blocked"
 
 
 class NoSuchSku(KeyError):
@@ -344,6 +346,11 @@ class Order(pydantic.BaseModel):
     paid: bool = False
 
 
+class Line(pydantic.BaseModel):
+    count: int
+    part: "Line | None" = None
+
+
 class Checked(Order, validate_assignment=True):
     pass
 
@@ -365,6 +372,11 @@ class Fixed(Order, frozen=True):
         (lambda: f"{1.5:d}", "blocked"),
         (lambda: "{:.2d}".format(5), "blocked"),  # noqa: UP032
         (lambda: [d.pop(key) for d in [{1: 1, 2: 2}] for key in d], "blocked"),
+        (lambda: Line(cnt=1), "blocked"),
+        (lambda: re.compile("("), "blocked"),
+        (lambda: Line(**json.loads("{}")), "failed"),
+        (lambda: Line.model_validate({}), "failed"),
+        (lambda: Line(count=1, part={}), "failed"),
         (lambda: int("five"), "failed"),
         (lambda: setattr(Checked(), "paid", "perhaps"), "failed"),
         (lambda: Order(paid="perhaps"), "failed"),
@@ -380,3 +392,16 @@ def test_a_mistake_blocks_whatever_class_a_library_gives_it_and_bad_data_fails(s
     with pytest.raises((Blocked, WorkflowFailed)):
         handle.result()
     assert handle.info().status == status
+
+
+def test_a_bug_in_a_recorded_function_that_waits_in_a_gather_runs_again_once_fixed(open_engine):
+    def release(name):
+        @workflow(name="flow")
+        async def flow(ctx):
+            return await ctx.gather(ctx.record(lambda: getattr("a", name)()), echo(1))
+
+        return flow
+
+    handle = open_engine(buggy := release("uper"), echo).start(buggy(), id="a")
+    reaches(handle, "blocked")
+    assert open_engine(release("upper"), echo).get("a").result() == ["A", 1]

@@ -365,9 +365,13 @@ class Loop:
         """
         answered = {id(reply): answer for reply, answer in self.services.batch.answers}
         for request, reply, request_id in routed:
-            may_come_again = request_id and isinstance(answered.get(id(reply)), Rejection)
-            if request.traits.offloads and id(reply) in answered and not may_come_again:
-                blob_io.discard(request)
+            is_refused = isinstance(answered.get(id(reply)), Rejection)
+            if (
+                request.traits.offloads
+                and id(reply) in answered
+                and not (request_id and is_refused)
+            ):
+                blob_io.discard(request, may_write=not (is_refused and self._store.has_refused))
 
     def act(self) -> None:
         services, transport = self.services, self._transport

@@ -113,10 +113,16 @@ class BlobIO:
         is_ours = reference.startswith((self._prefix, blobs.NO_OWNER))
         return not is_ours and not self.references.is_in_use(reference)
 
-    def discard(self, item: object) -> None:
-        """Put those of its blobs that nothing holds in the trash. Nobody may bring it again."""
+    def discard(self, item: object, may_write: bool = True) -> None:
+        """Put those of its blobs that nothing holds in the trash. Nobody may bring it again.
+
+        What a full store refuses must cost no commit, which would take the room of a backup.
+        """
         for reference in encoding.references(item):
-            self.references.discard(self.references.stored(reference))
+            if not may_write and self.references.is_unknown(reference):
+                self.delete([reference])
+            else:
+                self.references.discard(self.references.stored(reference))
 
     def release(self, references: Iterable[str]) -> None:
         """Delete them after the next commit, unless they are held then. Safe from any thread."""

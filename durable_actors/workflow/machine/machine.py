@@ -35,7 +35,7 @@ from durable_actors.workflow.machine.context import Context
 from durable_actors.workflow.machine.delivery import deliver
 from durable_actors.workflow.machine.handlers import Handlers
 from durable_actors.workflow.machine.registrations import Registrations
-from durable_actors.workflow.machine.tasks import Run
+from durable_actors.workflow.machine.tasks import Run, Task
 from durable_actors.workflow.machine.undos import describe_left
 from durable_actors.workflow.machine.waits import awaited_by, is_raced
 from durable_actors.workflow.registry import Registry
@@ -386,12 +386,22 @@ class Machine:
                     break
             elif registered.handlers is None or not registered.handlers.deliver_one():
                 break
+        if run.failed_records:
+            self._check_records(run.failed_records)
         if run.dropped:
             self._check_dropped()
         if registered.handlers is not None:
             registered.handlers.end_step()
         if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
+
+    def _check_records(self, failed: list[Task[Any]]) -> None:
+        """Once this step is stored, no fix could have a function of `ctx.record` run again."""
+        run = self._run
+        run.failed_records = None
+        for task in failed:
+            if task in run.unseen and task._error is not None:
+                run.check_for_bug(task._error, task._line)
 
     def _check_dropped(self) -> None:
         """A method that is failing anyway may well leave calls behind."""

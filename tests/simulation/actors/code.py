@@ -19,6 +19,7 @@ from durable_actors import (
     workflow,
 )
 from durable_actors.model.values import ANY
+from durable_actors.workflow.machine.context import run_of
 from tests.simulation.workflows import Planned, free, padding
 
 IDS = ("a", "b", "c", "d")
@@ -217,8 +218,10 @@ class Interpreter:
             await self.run(program, Scope({}))
             await self.do_join(Scope({}))
         except (Exception, Cancelled):
-            if self.paid:  # so it has undos, which wait for all that it has called
-                self.witness.on_wait(self.label(), self.sender, self.name, (), self.called, False)
+            # Its undos wait for all that it has called, and so may those of an ancestor or a retry.
+            if waits_for := "calls" if self.paid else run_of(self.ctx).waits_for:
+                wanted = [each for each in self.called if waits_for == "calls" or each not in IDS]
+                self.witness.on_wait(self.label(), self.sender, self.name, (), wanted, False)
             raise
 
     async def settle(self, call):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.no_audit
 
 @pytest.mark.parametrize(
     "seed",
-    [0, 1, 2, 50135, 51268, 400010, 401874, 606235, 608053, 612928]
+    [0, 1, 2, 50135, 51268, 400010, 401874, 606235, 608053, 612928, 701800, 702413]
     + [pytest.param(n, marks=pytest.mark.slow) for n in range(3, 36)],
 )
 def test_the_rules_of_actors_hold_under_faults(seed):

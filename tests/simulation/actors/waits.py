@@ -45,7 +45,10 @@ class Waits:
         self._commits += 1
         for label, has_succeeded in ended:
             if (wait := self._waits.get(label)) is not None:
-                wait.ended, wait.has_succeeded = min(wait.ended, self._commits), has_succeeded
+                # One that fails and then succeeds has been redriven, perhaps in this very commit.
+                is_redriven = has_succeeded and not wait.has_succeeded
+                wait.ended = self._commits if is_redriven else min(wait.ended, self._commits)
+                wait.has_succeeded = has_succeeded
         for run, is_open in changes:
             for wait in self._waits.values():
                 if wait.run == run and not wait.has_succeeded:
