@@ -390,6 +390,8 @@ class Delivered(_Event, tag=48):
     value: Payload = b""
     #: The workflow had no annotation for an object, and so got plain data.
     is_stripped: bool = False
+    #: If the validated form cannot be stored, its `sketch`, which a replay must give again.
+    sketch: Payload = b""
 
 
 class Validated(_Event, tag=51):

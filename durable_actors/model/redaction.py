@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 
-_SECRET = re.compile(r"(?i)authori[sz]ation|cookie|passw(?:or)?d|secret|token|api[-_. ]?key")
+_WORDS = r"authori[sz]ation|cookie|passw(?:or)?d|secret|token|api[-_. ]?key"
+_SECRET = re.compile(_WORDS, re.IGNORECASE)
+#: As a whole word, or at the end of one.
+_NAMED = re.compile(rf"(?i:(?:{_WORDS})s?(?:key)?)(?![a-z])")
 
 
 def is_secret(name: object, value: object = None) -> bool:
@@ -14,3 +17,8 @@ def is_secret(name: object, value: object = None) -> bool:
         return False
     # A language model's `max_tokens` is a count.
     return not (isinstance(value, int) and "tokens" in name.lower())
+
+
+def names_secret(name: str, value: object) -> bool:
+    """A stricter test, which `tokenizer` and `secretary` do not pass."""
+    return is_secret(name, value) and bool(_NAMED.search(name))

@@ -10,7 +10,7 @@ plain data. Plain data under an annotation has no mark, and so is known to need 
 """
 
 from durable_actors.model.values.annotations import result_shape, shape_of
-from durable_actors.model.values.equality import difference, divergence, same
+from durable_actors.model.values.equality import difference, divergence, same, sketch
 from durable_actors.model.values.parameters import UNTYPED, Parameters, joined
 from durable_actors.model.values.plain import ANY, pack_raw
 from durable_actors.model.values.pydantic_types.checks import stands_for
@@ -43,5 +43,6 @@ __all__ = [
     "result_shape",
     "same",
     "shape_of",
+    "sketch",
     "stands_for",
 ]

@@ -24,7 +24,12 @@ from typing import Any, ForwardRef, NewType, TypeVar, get_args, get_origin
 
 from durable_actors.model.values.attributes import COLLECTIONS, Attribute, Collection
 from durable_actors.model.values.choices import EnumShape, OneOf, Union
-from durable_actors.model.values.classes import DataclassShape, NamedTupleShape, TypedDictShape
+from durable_actors.model.values.classes import (
+    DataclassShape,
+    NamedTupleShape,
+    OrDefault,
+    TypedDictShape,
+)
 from durable_actors.model.values.containers import SEQUENCES_AND_SETS, FixedTuple, Items, Pairs
 from durable_actors.model.values.plain import ANY, InstanceOf, Unannotated
 from durable_actors.model.values.pydantic_types.checks import checked, stands_for
@@ -260,6 +265,9 @@ def _dataclass_fields(cls: Any, args: tuple[Shape, ...], are_init_vars: bool) ->
             if info
             else _field(cls, field.name, scopes, is_required, default)
         )
+        if not (info or are_init_vars):
+            made = fields[field.name]
+            fields[field.name] = made._replace(shape=OrDefault.if_needed(made.shape, field.default))
     return fields
 
 

@@ -21,10 +21,11 @@ from durable_actors.model.values.links import late_fields
 from durable_actors.model.values.plain import ANY, InstanceOf
 from durable_actors.model.values.records import Attributes, Field, Layout, Left, RecordShape
 from durable_actors.model.values.scope import signature_of
-from durable_actors.model.values.shape import Misfit, Shape, Untouched, Walk, deeper
+from durable_actors.model.values.shape import LazyShape, Misfit, Shape, Untouched, Walk, deeper
 
 #: Loads the keys of a dict, and leaves its values as trees.
 BY_NAME = Pairs("a dict by name", InstanceOf(str), Untouched())
+_DEFAULT = "~default"
 
 
 class _Declared(RecordShape):
@@ -65,6 +66,34 @@ class _Declared(RecordShape):
                 # The name is part of the value, so only the cause has it.
                 cause = LookupError(f"there is no field {name!r}")
                 raise Misfit(problem, "Leave it out, or put the field back") from cause
+
+
+class OrDefault(LazyShape):
+    """A field whose default does not fit its annotation, as in `note: str = None`."""
+
+    def __init__(self, shape: Shape, default: object) -> None:
+        self.name, self.target, self._default = shape.name, shape, default
+        self.direct, self.leaves = shape.direct, shape.leaves
+
+    @classmethod
+    def if_needed(cls, shape: Shape, default: object) -> Shape:
+        if type(default) in wire.ATOMS and type(default) not in shape.direct:
+            try:
+                shape.dump_whole(default, 0, Walk())
+            except Misfit:
+                return cls(shape, default)
+        return shape
+
+    def dump(self, value: Any, depth: int, walk: Walk) -> Any:
+        if type(value) is type(self._default) and equal(value, self._default):
+            return wire.named(_DEFAULT, value)
+        return self.target.dump(value, depth, walk)
+
+    def load(self, tree: Any, depth: int, walk: Walk) -> Any:
+        is_default = wire.code_of(tree) == wire.NAMED and wire.class_name(tree) == _DEFAULT
+        if is_default and type(tree[1]) is type(self._default):
+            return tree[1]
+        return self.target.load(tree, depth, walk)
 
 
 class TypedDictShape(_Declared):

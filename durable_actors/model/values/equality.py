@@ -16,12 +16,14 @@ from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property
+from hashlib import blake2b
 from operator import attrgetter
 from typing import Any
 
 from durable_actors.model.errors import BadValue
 from durable_actors.model.values.plain import ANY, BUILT_IN
 from durable_actors.model.values.shape import Shape, Walk
+from durable_actors.model.values.wire import ATOMS, encode
 
 CONTAINERS = (list, tuple, set, frozenset, dict, deque)
 _SCALARS = BUILT_IN.difference(CONTAINERS)
@@ -115,6 +117,26 @@ def divergences(
             pending += ((one, other, path, new) for one, other in zip(*parts, strict=True))
         elif difference(a, b) is not None:
             yield path, new
+
+
+def sketch(value: Any) -> dict[bytes, str]:
+    """A digest for each built-in value in `value` and its place, with the fields on the way."""
+    found, seen = {}, set[int]()
+    pending: list[tuple[Any, tuple[object, ...], str]] = [(value, (), "")]
+    while pending:
+        part, place, path = pending.pop()
+        part = part.value if isinstance(part, Enum) else part
+        if type(part) in _SCALARS:
+            atoms = [each if type(each) in ATOMS else str(each) for each in (*place, part)]
+            found[blake2b(encode(atoms), digest_size=8).digest()] = path
+        elif id(part) not in seen or not is_record(part):  # links may form a cycle
+            seen.add(id(part))
+            is_named, is_set = is_record(part), isinstance(part, set | frozenset)
+            for key, each in parts_of(part):
+                step = key if type(key) in _SCALARS and not is_set else None
+                if not (key == "model_extra" and is_named and each is None):
+                    pending.append((each, (*place, step), f"{path}.{key}" if is_named else path))
+    return found
 
 
 def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -25,9 +25,9 @@ from typing import Any
 from msgspec import Raw
 
 from durable_actors.model.errors import BadValue
-from durable_actors.model.redaction import is_secret
+from durable_actors.model.redaction import names_secret
 from durable_actors.model.values import canonical
-from durable_actors.model.values.annotations import resolve
+from durable_actors.model.values.annotations import resolve, shape_of
 from durable_actors.model.values.classes import BY_NAME
 from durable_actors.model.values.equality import equal, same_data
 from durable_actors.model.values.plain import ANY
@@ -179,13 +179,25 @@ class Parameters:
         """Those that can be stored, packed. A secret is not, and so may be rotated."""
         found = {}
         for name, each in self.signature.parameters.items():
-            if each.default is not Parameter.empty and not _may_be_secret(name, each.default):
-                # A default such as that of `cents: int = None` does not fit its annotation.
-                for key, shape in ((name, self.shape(name)), (f"{name}?", ANY)):
+            if each.default is not Parameter.empty and not self._may_be_secret(each):
+                for key in (name, f"{name}?", f"{name}!"):
                     with contextlib.suppress(BadValue):
-                        found[key] = shape.pack(each.default)
+                        found[key] = self._shape_of_default(key).pack(each.default)
                         break
         return found
+
+    def _shape_of_default(self, key: str) -> Shape:
+        """The default of `cents: int = None` does not fit, and an object may lack an annotation."""
+        if key.endswith("!"):
+            return shape_of(type(self.signature.parameters[key[:-1]].default))
+        return ANY if key.endswith("?") else self.shape(key)
+
+    def _may_be_secret(self, parameter: Parameter) -> bool:
+        """A limit, a flag or a choice is none, whatever its name, unless that is a password's."""
+        name, default = parameter.name, parameter.default
+        is_choice = typing.get_origin(self.annotation(name)) is typing.Literal
+        is_harmless = is_choice or isinstance(default, int | float | Enum)
+        return names_secret(name, default) and ("passw" in name.lower() or not is_harmless)
 
     @cached_property
     def digest(self) -> bytes:
@@ -199,14 +211,13 @@ class Parameters:
         """The arguments, and those of the `defaults` of their time that have changed since."""
         bound = self._binder(*args, **kwargs)
         for key, data in stored.items():
-            name = key.removesuffix("?")
+            name = key.rstrip("?!")
             if (
                 name in self._slots
                 and name not in bound.arguments
                 and data != self.defaults.get(key)
             ):
-                shape, what = self._slots[name]
-                reader = shape if key == name else ANY
+                reader, what = self._shape_of_default(key), self._slots[name].what
                 walk = Walk(is_replay=True, is_typed=True, may_strip=False)
                 bound.arguments[name] = reader.unpack(data, what, walk)
         bound.apply_defaults()
@@ -298,9 +309,3 @@ def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
 
 #: For calls by name: any arguments, with no annotations.
 UNTYPED = Parameters(lambda *args, **kwargs: None, "call")
-
-
-def _may_be_secret(name: str, default: object) -> bool:
-    """A limit or a flag is none, whatever its name, unless that is a password's."""
-    is_harmless = isinstance(default, int | float | Enum) and "passw" not in name.lower()
-    return is_secret(name, default) and not is_harmless

@@ -1,8 +1,8 @@
 """Hands stored values to workflow code, so that it gets the same ones on every replay.
 
 Plain data under an annotation is validated, which may depend on the clock or make up an id. So its
-validated form goes in the history. And an object that now has no annotation would arrive as plain
-data, so the history says whether it did the first time.
+validated form goes in the history, or else a sketch of it. And an object that now has no
+annotation would arrive as plain data, so the history says whether it did the first time.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from durable_actors.model.values import (
     Walk,
     check_whole,
     divergence,
+    sketch,
 )
 from durable_actors.workflow.run import BaseRun
 
@@ -60,7 +61,12 @@ def deliver(
         if was_expected is not None:
             _check_whole(unpacker, data, value, what, walk.stripped, was_expected)
         packed = validated(unpacker, data, value, run.max_value_size) if walk.has_validated else b""
-        run.outputs.append(Delivered(key, packed, bool(walk.stripped)))
+        drawn = (
+            repacked(ANY, sketch(value), run.max_value_size)
+            if walk.has_validated and not packed
+            else b""
+        )
+        run.outputs.append(Delivered(key, packed, bool(walk.stripped), drawn))
         return unpacker.unpack(packed, what) if packed else value
     if (mark := past.delivered.get(key)) is not None:
         run.outputs.append(mark)
@@ -71,6 +77,8 @@ def deliver(
     value = unpacker.unpack(data := (mark and mark.value) or data, what, walk)
     if walk.has_validated and past.version > 1:
         _check_repeatable(unpacker, data, value)
+    if mark is not None and mark.sketch:
+        _check_sketch(ANY.unpack(mark.sketch), value, what)
     return value
 
 
@@ -104,9 +112,21 @@ def _check_whole(
     check_whole((ANY if isinstance(unpacker, Shape) else UNTYPED).unpack(data), value, what)
 
 
-def _check_repeatable(unpacker: Unpacker, data: bytes, value: Any) -> None:
-    if (path := divergence(value, unpacker.unpack(data))) is not None:
+def _check_sketch(first: dict[bytes, str], value: Any, what: str) -> None:
+    for digest in sorted(first.keys() - sketch(value).keys()):
         raise BadValue(
-            f"value{path}: it differs each time that the plain data is validated, and that "
-            "form is not stored. Pass that field, or give it a constant default."
+            f"{what}{first[digest]}: validating the plain data no longer gives what it did, and "
+            "that form could not be stored. Put the field, or its default, back as it was."
         )
+
+
+def _check_repeatable(unpacker: Unpacker, data: bytes, value: Any) -> None:
+    if (path := divergence(value, unpacker.unpack(data))) is None:
+        return
+    try:
+        unpacker.repack(value)
+    except BadValue as error:
+        cure = f"That form cannot be stored: {error}"
+    else:
+        cure = "That form is not stored. Pass that field, or give it a constant default."
+    raise BadValue(f"value{path}: it differs each time that the plain data is validated. {cure}")
