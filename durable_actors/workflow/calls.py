@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Generator
+from enum import Enum
+from numbers import Number
 from typing import Any, Generic, NoReturn, TypeVar
 
 from durable_actors.model.actors.changes import Address
@@ -13,6 +15,8 @@ from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.run import CURRENT, Halt
 
 T_co = TypeVar("T_co", covariant=True)
+#: To compare a call with one of these can only mean that its `await` was forgotten.
+_RESULTS = (str, bytes, Number, Enum, list, dict)
 
 
 class Call(Generic[T_co]):
@@ -64,6 +68,14 @@ class Call(Generic[T_co]):
     def __bool__(self) -> NoReturn:
         self.used = True
         raise TypeError(f"{self!r} has not run, so it is neither true nor false; await it first")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _RESULTS) and self._run is not None and self._run.step_rules > 1:
+            self.used = True
+            raise TypeError(f"{self!r} has not run, so it has no result to compare; await it first")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<call of {self.definition}>"

@@ -16,6 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 from durable_actors.model.failures.classes import module_name
+from durable_actors.model.values.equality import attributes_of
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.fingerprints import digest, fingerprints, is_library
 from durable_actors.workflow.sources import imported_by, namespace_of
@@ -143,13 +144,15 @@ def _is_other_object(called: object, known: object) -> bool:
     if not (isinstance(called, MethodType) and isinstance(known, MethodType)):
         return False
     one, other = called.__self__, known.__self__
-    ours, theirs = (getattr(each, "__dict__", {}) for each in (one, other))
-    return type(one) is type(other) and _differ(ours, theirs)
+    if type(one) is not type(other):
+        return False
+    ours, theirs = attributes_of(one), attributes_of(other)
+    return any(_differ(ours[name], theirs[name]) for name in ours.keys() & theirs.keys())
 
 
 def _stands_in(called: Definition, known: Definition) -> bool:
     """Whether the user has said that the one is an implementation or a double of the other."""
-    if called.source in known.implements or known.source in called.implements:
+    if called.source in known.implements:
         return True
     is_double = known._name_given and not called._name_given and known.name != known.source.__name__
     return is_double or called.__isabstractmethod__ or _declares(called.source)
@@ -175,27 +178,32 @@ def _is_in_same_place(one: FunctionType, other: FunctionType) -> bool:
 
 
 def _differ(one: Any, other: Any, depth: int = 6) -> bool:
-    """Whether two copies in this process have other code or settings.
+    """Whether the copy that is called has other code or settings than the registered `other`.
 
-    A connection, a list or a cache may differ between them, so only constants count, and of two
-    dicts only the keys that both have.
+    A connection may differ between them, so only constants count. And a container that is empty
+    in the one that never runs is taken for a log or a cache.
     """
     kind = type(one)
     if one is other or not depth:
         return False
     if _is_constant(one) or _is_constant(other):
         return _settings([one]) != _settings([other])
+    if isinstance(one, type) and isinstance(other, type):
+        return one.__qualname__ != other.__qualname__
     if kind is not type(other):
         return False
+    if kind in (set, frozenset) and one:
+        return set(filter(_is_constant, one)) != set(filter(_is_constant, other))
     if kind is FunctionType:
         return code_essence(one.__code__) != code_essence(other.__code__) or _differ(
             _given(one), _given(other), depth - 1
         )
-    if issubclass(kind, tuple):
-        pairs = zip(one, other, strict=False)
-        return len(one) != len(other) or any(_differ(*pair, depth - 1) for pair in pairs)
+    if issubclass(kind, tuple) or (kind is list and one):
+        items = zip(one, other, strict=False)
+        return len(one) != len(other) or any(_differ(*pair, depth - 1) for pair in items)
     if kind is dict:
-        return any(_differ(one.get(k), other.get(k), depth - 1) for k in one.keys() & other.keys())
+        pairs = ((one[key], other[key]) for key in one.keys() & other.keys())
+        return _differ(set(one), set(other)) or any(_differ(*pair, depth - 1) for pair in pairs)
     for marker in ("__dataclass_fields__", "__struct_fields__", "__pydantic_fields__"):
         if names := getattr(kind, marker, None):
             fields = ({name: getattr(each, name, None) for name in names} for each in (one, other))
@@ -203,7 +211,8 @@ def _differ(one: Any, other: Any, depth: int = 6) -> bool:
     if kind is MethodType or kind is partial:
         names = ("__func__", "__self__") if kind is MethodType else ("func", "args", "keywords")
         return any(_differ(getattr(one, name), getattr(other, name), depth - 1) for name in names)
-    return _differ(_texts_of(one), _texts_of(other), 2)
+    ours, theirs = _texts_of(one), _texts_of(other)
+    return any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys())
 
 
 def _texts_of(value: object) -> dict[str, str]:

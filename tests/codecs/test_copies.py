@@ -259,6 +259,20 @@ def test_a_relative_folder_does_not_follow_the_current_directory(store, tmp_path
     assert maintenance.verify(store) == []
 
 
+@pytest.mark.parametrize("name", ["state", "restored"])
+def test_nor_does_it_after_a_restore_to_a_new_disk(tmp_path, monkeypatch, name):
+    disk = tmp_path / "disk"
+    begin(disk / "state", relative_in(disk, monkeypatch))
+    maintenance.backup(disk / "state", tmp_path / "backup")
+    codec = relative_in(tmp_path / "elsewhere", monkeypatch)
+    shutil.rmtree(disk)
+    disk.mkdir()
+    maintenance.restore(tmp_path / "backup", disk / name)
+    Engine(disk / name, CODE, codec=codec).close()
+    assert files(disk / "blobs")
+    assert not os.listdir()
+
+
 def test_a_client_without_an_engine_leaves_no_blob(store, blobs, codec):
     with Client(store, timeout=0.05, codec=codec) as client, pytest.raises(Unreachable):
         client.start(child(BIG))

@@ -372,6 +372,7 @@ class Fixed(Order, frozen=True):
         (lambda: f"{1.5:d}", "blocked"),
         (lambda: "{:.2d}".format(5), "blocked"),  # noqa: UP032
         (lambda: [d.pop(key) for d in [{1: 1, 2: 2}] for key in d], "blocked"),
+        (lambda: echo("sent") != "sent", "blocked"),
         (lambda: Line(cnt=1), "blocked"),
         (lambda: re.compile("("), "blocked"),
         (lambda: Line(**json.loads("{}")), "failed"),

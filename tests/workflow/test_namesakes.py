@@ -1,5 +1,6 @@
 """The function that a call was made from is the one that runs."""
 
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -479,3 +480,51 @@ def test_a_renamed_package_has_the_same_digest_in_any_process(tmp_path):
     old = digests("old", 1, "eu")
     assert old & digests("new", 2, "eu")
     assert not old & digests("namesake", 1, "us")
+
+
+def flasher(target):
+    @activity
+    def flash() -> str:
+        return repr(target)
+
+    return flash
+
+
+class Flasher:
+    __slots__ = ("target",)
+
+    def __init__(self, target):
+        self.target = target
+
+    @activity
+    def flash(self) -> str:
+        return repr(self.target)
+
+
+class DryFlasher(Flasher):
+    @activity
+    def flash(self) -> str:
+        return "nothing"
+
+
+@pytest.mark.parametrize(
+    ("registered", "called", "is_blocked"),
+    [
+        (flasher(int), flasher(str), True),
+        (flasher(["a", "b"]), flasher(["a"]), True),
+        (flasher({"a"}), flasher({"b"}), True),
+        (flasher({}), flasher({"dry_run": True}), True),
+        (Flasher("live"), Flasher("sandbox").flash, True),
+        (Flasher("live"), DryFlasher("live").flash, True),
+        (flasher(["a"]), flasher(["a"]), False),
+        (flasher({"cached": 1}), flasher({}), False),
+    ],
+)
+def test_classes_containers_and_slots_are_settings_too(open_engine, registered, called, is_blocked):
+    @workflow
+    async def rollout(ctx):
+        return await called()
+
+    handle = open_engine(rollout, registered).start(rollout())
+    with pytest.raises(Blocked) if is_blocked else contextlib.nullcontext():
+        assert handle.result()

@@ -105,8 +105,11 @@ def _folder_for(
         return found
     if old is None or old.given != local.given:
         return local.path
-    fallback = recorded[-1] if old.is_held_by(path) else local.path
-    return next(filter(Path.is_dir, recorded), fallback)
+    if not recorded:
+        return local.path
+    # It may be gone, as after a restore to a new disk. Then it is made again.
+    is_in_place = old.is_held_by(path) or old.store == str(path.resolve())
+    return next(filter(Path.is_dir, recorded), recorded[-1] if is_in_place else beside)
 
 
 def _holding(folders: Iterable[Path], references: BlobReferences[Any]) -> Path | None:

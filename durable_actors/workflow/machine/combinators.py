@@ -98,8 +98,10 @@ class Gather(_Combination):
     def _count(self, part: Task[Any]) -> None:
         if part._at > self._latest:
             self._latest = part._at
-        if part._error is not None and self._limit and not self._return_exceptions:
-            self._stopped = True
+        if part._error is not None and not self._return_exceptions:
+            self._stopped = bool(self._limit)
+            if (records := self._run.failed_records) and part in records:
+                records[part] = True
 
     def _on_settled(self, settled: Task[Any]) -> None:
         if not self._at:

@@ -395,12 +395,12 @@ class Machine:
         if mailbox._changed and not (self._closing and self._closing.is_over):
             mailbox.report()
 
-    def _check_records(self, failed: list[Task[Any]]) -> None:
+    def _check_records(self, failed: dict[Task[Any], bool]) -> None:
         """Once this step is stored, no fix could have a function of `ctx.record` run again."""
         run = self._run
         run.failed_records = None
-        for task in failed:
-            if task in run.unseen and task._error is not None:
+        for task, is_gathered in failed.items():
+            if is_gathered and task in run.unseen and task._error is not None:
                 run.check_for_bug(task._error, task._line)
 
     def _check_dropped(self) -> None:

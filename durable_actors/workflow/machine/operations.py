@@ -214,7 +214,8 @@ class RecordValue(Operation):
             note_recorded(error, run.fail_on, run.outputs if run.past is None else None)
             self._settle(error=error)
             if run.past is None:
-                run.failed_records = [*(run.failed_records or ()), self]
+                run.failed_records = run.failed_records or {}
+                run.failed_records[self] = False
         else:
             try:
                 self._settle(deliver(run, -self._call, shape, event.value, _RESULT))

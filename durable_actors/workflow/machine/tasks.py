@@ -51,8 +51,8 @@ class Run(BaseRun):
     pending: dict[int, Operation] = field(init=False, default_factory=dict)
     #: Failed tasks whose error nobody has looked at.
     unseen: dict[Task[Any], None] = field(init=False, default_factory=dict)
-    #: Those of them that are this step's calls of `ctx.record`.
-    failed_records: list[Task[Any]] | None = None
+    #: This step's calls of `ctx.record` that have failed, and whether a gather is to raise that.
+    failed_records: dict[Task[Any], bool] | None = None
     #: Tasks that were started after a cancel, by a branch that had not yet heard of it.
     latecomers: list[Task[Any]] = field(init=False, default_factory=list)
     #: The branch that holds each lock, by the lock's position.
