@@ -88,6 +88,7 @@ class RequestService:
 
     def on_request(self, caller: Connection, ticket: int, payload: bytes) -> None:
         reply = partial(self._answer, caller, ticket)
+        request = None
         try:
             request, receipt = wire.decode_request(payload, self._codec)
             services = self._loop.services
@@ -104,8 +105,8 @@ class RequestService:
         except DurableError as error:
             if not isinstance(error, NotFound):
                 self._broker.complain(f"refused a request of {caller}: {error}")
-            reply(rejection(error))
-            return
+            blobs = encoding.references(request) if self._blob_io and request else set()
+            return self._end_offloaded(caller, ticket, blobs, reply, rejection(error))
         if self._blob_io and request.traits.offloads and (blobs := encoding.references(request)):
             if any(map(self._blob_io.is_foreign, blobs)) and not self._was_carried_out(receipt):
                 return reply(requests.FOREIGN_BLOB)
@@ -146,7 +147,7 @@ class RequestService:
     ) -> None:
         """A refused request needs its blobs for as long as its client may send it again."""
         reply(answer)
-        if isinstance(answer, requests.Rejection) and self._blob_io is not None:
+        if isinstance(answer, requests.Rejection) and blobs and self._blob_io is not None:
             caller.after_reply(ticket, partial(self._blob_io.release, blobs))
 
     def _show(

@@ -70,6 +70,8 @@ class Created(_Event, tag=0):
     expected: EngineBytes = b""
     #: If `workflow` names an async method: its actor.
     actor: ActorSnapshot | None = None
+    #: That of the `Closed` of the run that it continues.
+    lineage: bytes | None = None
 
 
 # Inputs. `call` is the position of the command that an event belongs to, from 1.
@@ -271,6 +273,8 @@ class Closed(_Event, tag=29):
     changes: Changes | None = None
     #: A child has ended with undos left, or with such a child of its own.
     has_owing_child: bool = False
+    #: For the next run: what the UUIDs of the branch that continued would have followed from.
+    lineage: bytes | None = None
 
     @property
     def owes_undos(self) -> bool:

@@ -14,6 +14,7 @@ from durable_actors import (
     CodecFailed,
     Context,
     Engine,
+    Refused,
     Retry,
     StoreFull,
     Worker,
@@ -23,9 +24,12 @@ from durable_actors import (
 )
 from durable_actors.codecs import Offload
 from durable_actors.model.payloads import outages
+from durable_actors.model.payloads.threads import BlobThreads
 from durable_actors.runtime.loop import intake
 from durable_actors.store import blobs as blob_files
+from durable_actors.store import folder
 from durable_actors.store.store import Store
+from durable_broker import Keyring
 from tests.codecs.sample import BIG, again, files
 from tests.waiting import until, waiting_on
 
@@ -229,6 +233,22 @@ def test_what_a_full_store_refuses_leaves_no_blob_and_costs_no_commit(open_engin
     assert store._head.last == last
 
 
+def test_a_put_that_ends_as_the_engine_closes_leaves_no_blob(
+    open_engine, codec, blobs, monkeypatch
+):
+    put, wait = Counted.put, BlobThreads.wait_for_running
+    monkeypatch.setattr(
+        Counted, "put", lambda *given: ENTERED.set() or (GATE.wait(20) and put(*given))
+    )
+    monkeypatch.setattr(
+        BlobThreads, "wait_for_running", lambda pool, _: GATE.set() or wait(pool, 20)
+    )
+    (engine := open_engine(*CODE, codec=codec)).start(both())
+    assert ENTERED.wait(20)
+    engine.close()
+    assert all_go(codec, blobs, made=2)
+
+
 def test_a_deletion_that_fails_is_tried_again(open_engine, codec, blobs, monkeypatch):
     monkeypatch.setattr(outages, "LONGEST_DELAY", 0.01)
     delete, failures = Offload.delete, [ConnectionError("it is down")] * 5
@@ -276,3 +296,14 @@ def test_what_a_killed_engine_left_goes_at_the_next_start(store, blobs, codec, m
         until(lambda: not left.exists())
         assert engine.get("kept").result() == BIG
     assert set(files(blobs)) == kept
+
+
+def test_a_request_that_its_role_may_not_make_leaves_no_blob(open_engine, codec, blobs, store):
+    engine = open_engine(*CODE, codec=codec, listen="tcp://127.0.0.1:0")
+    key = store.parent / "reader.key"
+    Keyring(store / folder.KEYRING).add("reader", "reader", key)
+    with Client(engine.address, key_file=key, codec=codec) as client:
+        with pytest.raises(Refused, match="may not do this"):
+            client.start(again(BIG, 0))
+        assert until(lambda: list(client.instances()) == [] and not files(blobs))
+    assert codec.made

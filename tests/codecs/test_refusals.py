@@ -2,7 +2,7 @@
 
 import pytest
 
-from durable_actors import Blocked, Codec, CodecFailed, Context, activity, workflow
+from durable_actors import Blocked, Codec, CodecFailed, Context, Retry, activity, workflow
 from durable_actors.runtime.loop import intake
 from tests.waiting import until
 
@@ -64,6 +64,26 @@ def test_it_blocks_only_its_instance(open_engine, store, where):
     codec.refused.clear()
     engine.get(bad.id).resume()
     assert engine.get(bad.id).result() == len(BAD)
+
+
+def test_a_call_whose_stored_arguments_it_now_refuses_stops_nothing(open_engine):
+    codec, attempts = Picky(), []
+
+    @activity(retry=Retry(attempts=None, first_delay=0.01, max_delay=0.01))
+    def charge(text: str) -> None:
+        attempts.append(bool(codec.refused))
+        if sum(attempts) < 3:
+            raise ConnectionError
+
+    @workflow
+    async def pay(ctx: Context) -> None:
+        await charge(BAD)
+
+    codec.refused.clear()
+    handle = open_engine(pay, charge, codec=codec).start(pay())
+    until(lambda: len(attempts) > 1)
+    codec.refused.append(BAD.encode())
+    assert handle.result(20) is None
 
 
 def test_a_request_that_brings_it_is_refused(open_engine):

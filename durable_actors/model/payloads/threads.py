@@ -74,6 +74,12 @@ class BlobThreads:
         self._queue(job, delay)
         return job.future
 
+    def wait_for_running(self, timeout: float) -> None:
+        """Wait for the calls that are under way, whether or not their work has been cancelled."""
+        with self._changed:
+            running = set(self._running)
+            self._changed.wait_for(lambda: running.isdisjoint(self._running), timeout)
+
     def close(self) -> None:
         """Work that waits is cancelled. Calls that are under way are not waited for."""
         with self._changed:
@@ -81,7 +87,7 @@ class BlobThreads:
             waiting = [*itertools.chain(*self._ready.values()), *(job for *_, job in self._delayed)]
             self._ready.clear()
             self._delayed.clear()
-            self._changed.notify()
+            self._changed.notify_all()
         for job in waiting:
             job.future.cancel()
 
@@ -95,7 +101,7 @@ class BlobThreads:
                 self._ready.setdefault(job.owner, deque()).append(job)
                 self._start_ready()
             if self._is_scheduling:
-                self._changed.notify()
+                self._changed.notify_all()
             elif self._ready or self._delayed:
                 self._is_scheduling = self._spawn(self._schedule)
 
@@ -151,6 +157,7 @@ class BlobThreads:
             with self._changed:
                 del self._running[job]
                 job = self._take()
+                self._changed.notify_all()
 
     def _try(self, job: _Job) -> None:
         try:

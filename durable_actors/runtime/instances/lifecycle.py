@@ -248,7 +248,9 @@ def close(instance: Instance, closed: Closed) -> None:
     if instance.number in instance.services.room.claims:
         instance.services.room.doubt(instance.number)
     if run_state.is_undoing:
-        instance.services.room.note_undoing(instance.number, False)
+        room = instance.services.room
+        room.note_undoing(instance.number, False)
+        room.failed_undos = room.failed_undos + 1 if closed.has_undos_left else 0
     if instance.services.settings.interceptors:
         interceptors.run_closed(instance, run_state, closed)
     if run_state.open:
@@ -314,7 +316,7 @@ def _successor(instance: Instance, run_state: RunState, closed: Closed) -> Creat
             closed.name, closed.value, ids.run_after(created.run_id), MOMENT, options, pinned
         )
         successor.deadline, successor.version = run_state.deadline, definition.version
-        successor.headers = created.headers
+        successor.headers, successor.lineage = created.headers, closed.lineage
         return successor
     retry = created.options.retry
     if (

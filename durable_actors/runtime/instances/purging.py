@@ -45,6 +45,8 @@ def on_purge(instance: Instance, request: Purge | None = None) -> None:
     instance.tables.requeue_children(instance.number)
     instance.delete()
     instance.services.room.on_purged()
+    if UNDO_TAG in instance.record.tags:
+        instance.services.room.failed_undos = 0
     instance.services.sweep.plan_soon(instance.batch.now.uptime)
 
 

@@ -95,7 +95,7 @@ class Transfers:
     def cancel(self) -> None:
         if self._transfer is not None:
             self._transfer.cancel()
-            self._release_blobs()
+            self._give_blobs(self._io.delete)  # their step is never recorded
             self._services.batch.add(WakeRequests(self._number, NEXT_RUN))
         self._transfer, self.stepped_at, self._fetched = None, None, {}
 
@@ -107,13 +107,12 @@ class Transfers:
             raise NotYet
         self._services.wake_requests(self._number, NEXT_RUN)
         self._transfer = None
-        self._release_blobs()
+        self._give_blobs(self._io.release)  # they go unless this turn's commit takes them
         return transfer.result()
 
-    def _release_blobs(self) -> None:
-        """Those that this turn's commit does not take are of no use, whatever the reason."""
+    def _give_blobs(self, taker: Callable[[set[str]], None]) -> None:
         if self._offloading is not None:
-            self._offloading.hand_over(self._io.release)
+            self._offloading.hand_over(taker)
             self._offloading = None
 
     def _fetch(self, fields: set[bytes | str], done: Fields) -> Fields:

@@ -27,7 +27,7 @@ THREADS = 8
 _TRASH_PAGE = 100
 #: While a backup is being made, the trash is tried this often.
 _PINNED_WAIT = 0.5
-#: Closing lets deletions go on for this long, and then waits as long again for the last of each.
+#: Closing waits so long for calls under way, then for deletions, and then for the last of each.
 CLOSING_WAIT = 1.0
 
 log = logging.getLogger("durable_actors.engine")
@@ -71,6 +71,8 @@ class BlobIO:
         meanwhile, since such a store has saved its blobs, and gives them new references.
         """
         self._wake = lambda: None
+        if self._pool is not None:  # a put that ends now has its blob deleted
+            self._pool.wait_for_running(CLOSING_WAIT)
         wait(self._deletions.copy(), CLOSING_WAIT)
         with self._folder_lock:
             self._is_closed = True

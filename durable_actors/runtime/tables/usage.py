@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from durable_actors.model.actors.changes import Address
 from durable_actors.model.errors import STORE_CONTENTS
+from durable_actors.model.labels import UNDO_TAG
 from durable_actors.runtime.tables import keys
 from durable_actors.runtime.tables.reading import Tables
 from durable_actors.runtime.tables.rows import Record
@@ -36,6 +37,7 @@ class _Cause(Enum):
     )
     EARLIER_RUNS = "earlier runs of {!r}", "Lower keep_runs, or terminate and purge those instances"
     CLOSED = "closed instances", "Purge closed instances, or set a shorter retention"
+    OWING = "instances that owe undos", "Redrive the instances that owe undos, and then purge them"
     CHILDREN = (
         "closed children of open instances of {!r}",
         "Children stay while their parent's run is open: terminate the parent and purge it and "
@@ -187,6 +189,8 @@ def _cause_of(
     if record is None:
         return (_PARTS[holding.table], "") if is_shared else None
     if not record.status.is_open:
+        if UNDO_TAG in record.tags:
+            return _Cause.OWING, ""
         link = record.parent
         parent = None if link is None else tables.record(link.number)
         if link and parent and parent.status.is_open and parent.run == link.run:

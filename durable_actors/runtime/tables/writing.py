@@ -106,8 +106,8 @@ class WritableTables(Tables[Store]):
         return self._counts
 
     def _keep_reserve(self, counts: dict[str, int]) -> None:
-        # One that is stopping gives up half of its share, or its undos could never be recorded.
-        still_open = sum(map(counts.__getitem__, _OPEN)) - counts[_STOPPING] // 2
+        # One that is stopping gives up most of its share, or its undos could never be recorded.
+        still_open = sum(map(counts.__getitem__, _OPEN)) - counts[_STOPPING] * 3 // 4
         self.store.accounts.reserve = Reserve(
             still_open * _STOPPING_BYTES + self._promised,
             still_open / ((sum(counts.values()) - counts[_STOPPING]) or 1),

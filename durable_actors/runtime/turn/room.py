@@ -22,6 +22,7 @@ from typing import NamedTuple
 import msgspec
 
 from durable_actors.model import events
+from durable_actors.model.errors import StoreFull
 from durable_actors.model.info import Status
 from durable_actors.model.limits import Urgency
 from durable_actors.model.ports import Report
@@ -44,6 +45,9 @@ LOOK_EVERY = 0.01, 1.0
 _DISTRUST_FOR = 60.0
 #: The room that is allowed for one run's undos, with the failures of their attempts.
 _UNDO_BYTES = 8 * 1024
+#: Once the undos of so many runs in a row have failed, further ones leave room for redriving those:
+#: an eighth of the store, up to so many bytes.
+_OUTAGE, _REDRIVE_BYTES = 8, 8 * 1024 * 1024
 #: The rows that a new instance has.
 _INSTANCE_ROWS = 6
 
@@ -117,6 +121,8 @@ class StoreRoom:
         self._ceiling, self._ceiling_until = math.inf, -math.inf
         #: The instances that are running their undos, and those of them that began in this turn.
         self._undoing, self._began_undoing = set[int](), list[int]()
+        #: How many in a row have ended with undos left.
+        self.failed_undos = 0
 
     def begin(self, uptime: float, urgency: Urgency) -> None:
         self._began_undoing.clear()
@@ -218,12 +224,24 @@ class StoreRoom:
         self.claims[number][STEP].is_for_undos = True
         return False
 
-    def _has_room_for_undos(self, others: int) -> bool:
+    def admit_redrive(self, number: int) -> None:
+        """Of undos. Raises `StoreFull` unless it and all that are under way have room to end."""
+        if not self._has_room_for_undos(0, is_redrive=True):
+            raise StoreFull(
+                "the store has no room for more undos at once; redrive again once those under "
+                "way have ended, and purge the instances that they have finished"
+            )
+        self.note_undoing(number, True)
+
+    def _has_room_for_undos(self, others: int, is_redrive: bool = False) -> bool:
         store, count = self._tables.store, len(self._undoing) + others
         space = store.space
-        if not count or (space.max_size is None and not space.obstacle):
+        if space.max_size is None and not space.obstacle:
             return True
-        return store.free(Urgency.PROGRESS) + space.unallocated >= (count + 1) * _UNDO_BYTES
+        # Undos that fail free nothing. If they took all the room, none could be redriven.
+        is_owed = not is_redrive and self.failed_undos >= _OUTAGE
+        needed = (count + 1) * _UNDO_BYTES + is_owed * min(space.capacity // 8, _REDRIVE_BYTES)
+        return not (count or is_owed) or store.free(Urgency.PROGRESS) + space.unallocated >= needed
 
     def claim(
         self, number: int, key: object, cost: int, what: str | None, report: Report | None = None

@@ -291,7 +291,7 @@ class Branch(Task[Any]):
         del run.live[self]
         if isinstance(error, Continue):
             if run.successor is None:
-                run.successor = error.call
+                run.successor, run.bequest = error.call, run.lineage()
             return  # unsettled, or its waiters would take this for a failure and compensate
         if self._origin is not None and (
             isinstance(error, Cancelled) or (error is None and self._was_cancelled)

@@ -219,6 +219,8 @@ class Closing:
         if self.closed.ending == "continued" and run.successor is not None:
             self._starter.workflow_of(run.successor)  # a deploy may have removed it by now
         closed = replace(self.closed)
+        if closed.ending == "continued":
+            closed.lineage = run.bequest or None
         if closed.ending == "completed" and (draft := self._registered.draft) is not None:
             closed = self._with_changes(closed, draft)
         if self._is_undoing and (undos := self._registered.undos):

@@ -4,15 +4,14 @@ A run that is restored from a backup must make the same UUID for the same piece 
 that has it as an argument would get a new key. For other work it must make another. Timing says
 nothing about that, and neither does what other branches do. So a lineage is the path of branches
 that leads to this one, and it begins anew with the *requests* (signals and updates) that the branch
-takes. Those that it takes in a row count in any order.
+takes. Those that it takes in a row count in any order. A run that continues another begins with
+the lineage of the branch that continued.
 """
 
 from __future__ import annotations
 
 from hashlib import blake2b
 
-#: Reading all of a large value would slow every signal, so only this much of each end is read.
-_MOST_READ = 4096
 _LONGEST_PATH = 64
 
 
@@ -22,8 +21,7 @@ def _digest(data: bytes) -> bytes:
 
 def mark_of(name: str, value: bytes, key: int, occurrences: dict[bytes, int]) -> int:
     """Tells a request from all others of its run, in whatever order they come."""
-    ends = value[:_MOST_READ], value[-_MOST_READ:]
-    digest = _digest(b"%d %d %s\0%s%s" % (key, len(value), name.encode(), *ends))
+    digest = _digest(b"%d %s\0%s" % (key, name.encode(), _digest(value)))
     occurrences[digest] = count = occurrences.get(digest, 0) + 1
     return int.from_bytes(_digest(b"%d %s" % (count, digest)))
 

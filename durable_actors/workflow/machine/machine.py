@@ -117,6 +117,7 @@ class Machine:
             max_value_size,
             created.salt,
         )
+        self._run.heritage = created.lineage or b""
         if created.options.waits_for or created.options.retry:
             self.heed(created.options)
         #: The packed size of all that its code has been given or has sent, and so may have kept.

@@ -59,6 +59,9 @@ class Run(BaseRun):
     locks: dict[int, Task[Any]] = field(init=False, default_factory=dict)
     #: The call that a branch gave to `continue_as_new`.
     successor: Call[Any] | None = None
+    #: The lineage of that branch, and the one that this run's main body begins with.
+    bequest: bytes = b""
+    heritage: bytes = b""
     #: Why its tasks were told to stop, and whether that was only to run its undos.
     cancelled: Cause | None = None
     is_failing: bool = False
@@ -92,7 +95,7 @@ class Run(BaseRun):
 
     def next_lineage(self) -> Lineage:
         """For a new branch or gather."""
-        return Lineage() if self.branch is None else self.branch._lineage.fork()
+        return Lineage(self.heritage) if self.branch is None else self.branch._lineage.fork()
 
     def next_tick(self) -> int:
         self.tick += 1

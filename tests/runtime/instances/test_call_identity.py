@@ -138,8 +138,9 @@ async def drawing(ctx) -> list[str]:
     [
         [("refund", "x" * 9000 + "a")],
         [("capture", "x" * 9000 + "b")],
+        [("capture", "x" * 4500 + "y" + "x" * 4499 + "a")],
     ],
-    ids=["name", "tail"],
+    ids=["name", "tail", "middle"],
 )
 def test_a_run_that_takes_other_signals_draws_other_values(tmp_path, other):
     store, copy, drawn = tmp_path / "state", tmp_path / "copy", []
@@ -411,3 +412,20 @@ def test_a_check_on_a_parameter_does_not_change_a_key():
 
     one, other = (Parameters(fn, "charge") for fn in (loose, checked))
     assert one.canonical(one.pack((5,), {})) == other.canonical(other.pack((5,), {}))
+
+
+def test_a_uuid_stays_with_a_request_that_is_passed_on_to_the_next_run(tmp_path):
+    @workflow
+    async def till(ctx, who: str) -> str:
+        return str(ctx.uuid()) if who else ctx.continue_as_new(till(await ctx.receive("order")))
+
+    store, copy, made = tmp_path / "state", tmp_path / "copy", []
+    with Engine(store, [till]) as engine:
+        engine.start(till(""), "it")
+    maintenance.backup(store, copy)
+    for who in ("alice", "alice", "bobby"):
+        with Engine(store, [till]) as engine:
+            engine.get("it").send("order", who)
+            made.append(engine.get("it").result(10))
+        maintenance.restore(copy, store)
+    assert made[0] == made[1] != made[2]

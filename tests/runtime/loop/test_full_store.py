@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import subprocess
 import sys
 import threading
@@ -223,6 +224,35 @@ def test_sagas_that_have_filled_the_store_and_are_all_cancelled_run_their_undos(
             handle.cancel()
         until(lambda: not engine.status().instances["running"], 60)
     assert len(runs) == 3 * len(handles) > 3_000
+
+
+def test_undos_that_fail_in_a_full_store_leave_the_room_to_redrive_them(open_engine):
+    @activity
+    def refund(n: int) -> None:
+        if not gate.is_set():
+            raise ConnectionError("the bank is down")
+        runs[n] += 1
+
+    @workflow
+    async def saga(ctx: Context, n: int) -> None:
+        ctx.undo(refund(n), retry=None)
+        await ctx.receive("never")
+
+    def is_drained():
+        for info in list(engine.instances("cancelled", tags={"durable.undo": "failed"})):
+            with contextlib.suppress(StoreFull):
+                engine.get(info.id).redrive()
+        engine.purge(all=True)
+        return not any(engine.status().instances.values())
+
+    engine, numbers = open_engine(saga, refund, max_size=3 * MIB), itertools.count()
+    handles = fill(engine, lambda: saga(next(numbers)))
+    for handle in handles:
+        handle.cancel()
+    until(lambda: engine.status().instances["cancelled"] > 10)
+    gate.set()
+    until(is_drained, 50)
+    assert runs == dict.fromkeys(range(len(handles)), 1)
 
 
 def test_a_run_that_has_drained_a_backlog_does_not_keep_the_store_full(store):

@@ -30,6 +30,7 @@ def on_redrive(instance: Instance, request: Redrive) -> None:
         not record.status.is_open and UNDO_TAG in record.tags
     )
     if may_owe and (plan := plans.plan_undos(tables, instance)):
+        instance.services.room.admit_redrive(instance.number)
         return carry_out(instance, plan)
     if record.status not in (
         plans.REDRIVEN_WITH_PARENT if request.is_with_caller else [Status.FAILED]
