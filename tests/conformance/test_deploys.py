@@ -439,13 +439,15 @@ def test_a_bug_in_a_recorded_function_blocks_even_if_it_is_met_in_a_later_step(h
     @workflow(name="flow")
     async def buggy(ctx):
         ctx.undo(echo("refund"))
-        return await ctx.gather(ctx.record(lambda: {}["missing"]), echo("step"))
+        found = ctx.record(lambda: {}["missing"])
+        return await echo("step"), await found
 
     @workflow(name="flow")
     async def fixed(ctx):
         ctx.undo(echo("refund"))
         with contextlib.suppress(ActivityFailed):
-            return await ctx.gather(ctx.record(lambda: "found"), echo("step"))
+            found = ctx.record(lambda: "found")
+            return await echo("step"), await found
         return await ctx.record(lambda: "found later")
 
     handle = host.start(buggy(), echo)

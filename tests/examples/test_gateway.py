@@ -10,6 +10,7 @@ from urllib.error import HTTPError
 import pytest
 
 from durable_actors import StoreFull
+from durable_actors.runtime.tables import backlog
 from durable_actors.testing import VirtualEngine
 from examples import gateway
 from examples.gateway import LONGEST_PAUSE, SILENCE, Outbox, Reading, Sensor, Uplink, outbox, store
@@ -182,7 +183,9 @@ def test_a_full_outbox_holds_the_feed_back_and_then_drains(engine, server, monke
 
 
 @pytest.mark.parametrize("size", [70, 1_300, 2_100, 4_100])
-def test_the_outbox_takes_no_more_of_the_store_than_it_reckons(engine, server, size):
+def test_the_outbox_takes_no_more_of_the_store_than_it_reckons(engine, server, size, monkeypatch):
+    to_scale = backlog._MOST_TO_DRAIN * SMALLEST_STORE // gateway.MAX_SIZE
+    monkeypatch.setattr(backlog, "_MOST_TO_DRAIN", to_scale)
     server.is_online, data = False, random.Random(0).randbytes(size)
     with pytest.raises(StoreFull):
         while True:
