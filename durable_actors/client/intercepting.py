@@ -3,48 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from durable_actors.model import actor_requests, requests
 from durable_actors.model.interceptors import ClientCall, Interceptor, check_headers, nested
-
-#: Requests whose public name is not their own in snake case.
-_OPERATIONS: dict[type, str] = {
-    actor_requests.AskActor: "ask",
-    actor_requests.AwaitAnswer: "result",
-    actor_requests.ReadActor: "ask",
-    actor_requests.ReadActorStream: "stream",
-    actor_requests.ListActors: "actors",
-    actor_requests.BrowseActor: "info",
-    actor_requests.DescribeActor: "info",
-    actor_requests.ListMessages: "messages",
-    actor_requests.ListRows: "rows",
-    actor_requests.RedriveMessages: "redrive",
-    actor_requests.DiscardMessages: "discard",
-    actor_requests.TerminateMethod: "terminate",
-    actor_requests.ResumeActor: "resume",
-    actor_requests.DeleteActor: "delete",
-    requests.AskQuery: "query",
-    requests.AskUpdate: "update",
-    requests.AwaitOutcome: "result",
-    requests.AwaitUpdate: "update_result",
-    requests.Describe: "info",
-    requests.DrainWorkers: "drain",
-    requests.GetStatus: "status",
-    requests.ListInstances: "instances",
-    requests.ListRuns: "runs",
-    requests.ListWorkers: "workers",
-    requests.Lookup: "get",
-    requests.PeekOutcome: "result",
-    requests.PurgeMatching: "purge",
-    requests.ReadEntries: "export",
-    requests.ReadHistory: "history",
-    requests.ReadResults: "result",
-    requests.ReadStream: "stream",
-    requests.RetryAll: "retry_now",
-}
 
 
 @contextlib.contextmanager
@@ -54,9 +17,9 @@ def around(
     instance_id: str | None,
     is_private: bool,
 ) -> Iterator[None]:
-    kind = type(request)
-    operation = _OPERATIONS.get(kind) or re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
-    call = ClientCall(operation, getattr(request, "name", None), instance_id, is_private=is_private)
+    call = ClientCall(
+        request.operation(), getattr(request, "name", None), instance_id, is_private=is_private
+    )
     if isinstance(request, requests.Start) and request.instances:
         call.name = request.instances[0].workflow
         call.instance_id = request.instances[0].id if len(request.instances) == 1 else None

@@ -75,6 +75,7 @@ class Messaging(Request[A_co]):
 
 
 class AskActor(Messaging[MethodResult]):
+    public_name = "ask"
     traits = Traits(("caller",))
     #: Without this, there is exactly one call.
     is_atomic: bool = False
@@ -90,6 +91,7 @@ class TellActors(Messaging[None]):
 class AwaitAnswer(Waiting[MethodResult]):
     """Answered once the message has ended, or its actor is blocked."""
 
+    public_name = "result"
     traits = read_traits("caller")
     #: Each actor that it waits for.
     actors: Annotated[list[tuple[str, str]], msgspec.Meta(min_length=1)]
@@ -102,6 +104,7 @@ class AwaitAnswer(Waiting[MethodResult]):
 class ReadActor(Waiting[MethodResult]):
     """Asks a read-only method. It waits only if that method has just been stuck."""
 
+    public_name = "ask"
     traits = read_traits("caller", is_offline=False)
     call: MethodCall
     headers: Headers = None
@@ -111,6 +114,7 @@ class ReadActor(Waiting[MethodResult]):
 class ReadActorStream(Waiting[StreamPage]):
     """Answered once there is a value at `start`."""
 
+    public_name = "stream"
     traits = read_traits("caller")
     actor: str
     id: str
@@ -120,6 +124,7 @@ class ReadActorStream(Waiting[StreamPage]):
 
 
 class ListActors(Request[ActorPage]):
+    public_name = "actors"
     traits = read_traits(fetches=False)
     actor: str
     prefix: Annotated[str, msgspec.Meta(max_length=255)] = ""
@@ -140,14 +145,17 @@ class AboutActor(Request[A_co]):
 
 
 class DescribeActor(AboutActor[ActorInfo]):
+    public_name = "info"
     traits = read_traits(fetches=False)
 
 
 class BrowseActor(AboutActor[ActorScreen]):
+    public_name = "info"
     traits = read_traits(fetches=False)
 
 
 class ListMessages(AboutActor[MessagePage]):
+    public_name = "messages"
     traits = read_traits(fetches=False)
     kind: Literal["inbox", "delayed", "failed"]
     start: Annotated[EngineBytes, msgspec.Meta(max_length=32)] | None = None
@@ -155,6 +163,7 @@ class ListMessages(AboutActor[MessagePage]):
 
 
 class ListRows(AboutActor[RowPage]):
+    public_name = "rows"
     traits = read_traits()
     table: str
     start: Annotated[EngineBytes, msgspec.Meta(max_length=401)] | None = None
@@ -186,19 +195,23 @@ class AboutFailed(AboutActor[FailedPage]):
 
 
 class RedriveMessages(AboutFailed):
+    public_name = "redrive"
     traits = Traits(is_offline=True)
 
 
 class DiscardMessages(AboutFailed):
+    public_name = "discard"
     traits = Traits(is_offline=True, urgency=Urgency.PURGING)
 
 
 class TerminateMethod(AboutActor[None]):
+    public_name = "terminate"
     traits = Traits(is_offline=True, urgency=Urgency.STOPPING)
     reason: Annotated[UserText, msgspec.Meta(max_length=MAX_REASON)] = ""
 
 
 class ResumeActor(AboutActor[None]):
+    public_name = "resume"
     traits = Traits(is_offline=True)
     #: As for failed messages.
     seen: Count | None = None
@@ -212,6 +225,7 @@ class Deleted(msgspec.Struct):
 
 
 class DeleteActor(AboutActor[Deleted]):
+    public_name = "delete"
     traits = Traits(is_offline=True, urgency=Urgency.PURGING)
     #: As for failed messages.
     seen: Count | None = None

@@ -228,3 +228,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
 
 #: The timeout that stands for one which has run out already.
 AT_ONCE = 1e-6
+
+
+#: For an undo that has no policy of its own. Its attempts span about four minutes.
+UNDO_RETRY = Retry(attempts=10).policy()

@@ -5,6 +5,7 @@ An instance is addressed by a `Ref`, so a handle cannot reach a later one with t
 
 from __future__ import annotations
 
+import re
 from datetime import datetime
 from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
@@ -182,6 +183,13 @@ class Request(msgspec.Struct, Generic[A_co], array_like=True, tag=True):
     """A request whose answer has the type `A_co`. By default, only an operator may make it."""
 
     traits: ClassVar[Traits] = Traits()
+    #: That of the method which makes it, unless that is the class's own name in snake case.
+    public_name: ClassVar[str] = ""
+
+    @classmethod
+    def operation(cls) -> str:
+        """What interceptors and messages call it."""
+        return vars(cls).get("public_name") or re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
 
 class NewInstance(msgspec.Struct, array_like=True, gc=False):
@@ -220,6 +228,7 @@ class Start(Request[list[Ref]]):
 
 
 class Lookup(Request[Ref]):
+    public_name = "get"
     traits = read_traits("caller")
     id: str
 
@@ -227,11 +236,13 @@ class Lookup(Request[Ref]):
 class ReadResults(Request[list[Outcome]]):
     """The outcomes of these instances, as far as they have completed without a gap."""
 
+    public_name = "result"
     traits = read_traits("caller", fetches=False)
     refs: Annotated[list[Ref], msgspec.Meta(max_length=1_000)]
 
 
 class ListInstances(Request[InfoPage]):
+    public_name = "instances"
     traits = read_traits("caller", fetches=False)
     statuses: list[Status] | None = None
     workflow: str | None = None
@@ -252,6 +263,7 @@ class Browse(Request[Screen]):
 
 
 class PurgeMatching(Request[Tally]):
+    public_name = "purge"
     traits = Traits(is_offline=True, urgency=Urgency.PURGING)
     filter: ListInstances
     closed_by: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
@@ -259,6 +271,7 @@ class PurgeMatching(Request[Tally]):
 
 
 class RetryAll(Request[Tally]):
+    public_name = "retry_now"
     traits = Traits(is_offline=True)
     start: Count = 0
 
@@ -303,14 +316,17 @@ class DeleteSchedule(Request[None]):
 
 
 class GetStatus(Request[EngineStatus]):
+    public_name = "status"
     traits = read_traits()
 
 
 class ListWorkers(Request[list[WorkerInfo]]):
+    public_name = "workers"
     traits = read_traits(is_offline=False)
 
 
 class DrainWorkers(Request[list[WorkerInfo]]):
+    public_name = "drain"
     id: str | None = None
     build: str | None = None
 
@@ -332,10 +348,12 @@ class Waiting(Addressed[A_co]):
 class AwaitOutcome(Waiting[Outcome]):
     """Answered once the instance is closed or blocked."""
 
+    public_name = "result"
     traits = read_traits("caller")
 
 
 class AskQuery(Waiting[HandlerResult]):
+    public_name = "query"
     traits = read_traits("caller", is_offline=False)
     name: str
     arguments: Payload
@@ -344,6 +362,7 @@ class AskQuery(Waiting[HandlerResult]):
 class AskUpdate(Waiting[HandlerResult]):
     """Its key makes it safe to repeat."""
 
+    public_name = "update"
     traits = Traits(("caller",), is_idempotent=True)
     name: str
     arguments: Payload
@@ -354,6 +373,7 @@ class AskUpdate(Waiting[HandlerResult]):
 
 
 class AwaitUpdate(Waiting[HandlerResult]):
+    public_name = "update_result"
     traits = read_traits("caller", is_offline=False)
     key: str
     #: Without this, one that has not ended is answered at once, as "running".
@@ -363,6 +383,7 @@ class AwaitUpdate(Waiting[HandlerResult]):
 class ReadStream(Waiting[StreamPage]):
     """Answered once there is a value at `start`, or there never will be."""
 
+    public_name = "stream"
     traits = read_traits("caller")
     name: str
     start: Count
@@ -373,15 +394,18 @@ class ReadStream(Waiting[StreamPage]):
 class PeekOutcome(Addressed[Outcome]):
     """Answered at once. The wait that has this ticket gets the same answer."""
 
+    public_name = "result"
     traits = read_traits("caller")
     ticket: Ticket
 
 
 class Describe(Addressed[Info]):
+    public_name = "info"
     traits = read_traits("caller", fetches=False)
 
 
 class ReadHistory(Addressed[HistoryPage]):
+    public_name = "history"
     traits = read_traits("caller")
     #: A run's number or id; None is the current run.
     run: int | str | None = None
@@ -397,12 +421,14 @@ class BrowseHistory(Addressed[HistoryScreen]):
 
 
 class ReadEntries(Addressed[EntryPage]):
+    public_name = "export"
     traits = read_traits("caller")
     run: int | str | None = None
     start: Count = 0
 
 
 class ListRuns(Addressed[list[RunInfo]]):
+    public_name = "runs"
     traits = read_traits("caller")
 
 

@@ -40,15 +40,6 @@ _CONNECT_TIMEOUT = 10.0
 _FLUSH_TIMEOUT = 2.0
 _NO_ANSWER = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
 #: The public names of the requests that have no route.
-_REFUSED: dict[type, str] = {
-    requests.DrainWorkers: "drain",
-    requests.GetStatus: "status",
-    requests.ListWorkers: "workers",
-    requests.PurgeMatching: "purge",
-    requests.ReadEntries: "export",
-    requests.RetryAll: "retry_now",
-    requests.RetryNow: "retry_now",
-}
 
 
 @dataclass(frozen=True)
@@ -210,7 +201,7 @@ class TemporalConnection:
         try:
             await self._connected.wait()
             if (route := self._routes.get(kind)) is None:
-                raise limits.unsupported(f"{_REFUSED.get(kind, kind.__name__.lower())}()")
+                raise limits.unsupported(f"{request.operation()}()")
             reply(await route(request))
         except asyncio.CancelledError:
             reply(requests.rejection(self._closed()))

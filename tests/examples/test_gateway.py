@@ -184,8 +184,8 @@ def test_a_full_outbox_holds_the_feed_back_and_then_drains(engine, server, monke
 
 @pytest.mark.parametrize("size", [70, 1_300, 2_100, 4_100])
 def test_the_outbox_takes_no_more_of_the_store_than_it_reckons(engine, server, size, monkeypatch):
-    to_scale = backlog._MOST_TO_DRAIN * SMALLEST_STORE // gateway.MAX_SIZE
-    monkeypatch.setattr(backlog, "_MOST_TO_DRAIN", to_scale)
+    # The margins of so small a store are a larger share than all that the real one keeps free.
+    monkeypatch.setattr(backlog, "_MOST_TO_DRAIN", 0)
     server.is_online, data = False, random.Random(0).randbytes(size)
     with pytest.raises(StoreFull):
         while True:

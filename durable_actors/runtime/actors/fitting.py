@@ -13,7 +13,6 @@ from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.instances.states import State
 from durable_actors.runtime.tables.actors.records import DamagedState
-from durable_actors.runtime.turn.room import NO_ROOM
 from durable_actors.runtime.turn.services import Services
 
 _BLOCKED = frozenset({State.DRIFT, State.BUG, State.OBSTACLE, State.DAMAGE})
@@ -34,8 +33,7 @@ class _Fitting:
 
 def fits(line: ActorLine, actor: LiveActor, is_read: bool = False) -> bool:
     """Whether it may run a method. If this gets stuck, the line's current item is handled again."""
-    only_lacks_room = is_read and actor.record.reason.startswith(NO_ROOM)
-    if actor.is_blocked and not only_lacks_room:
+    if actor.is_blocked and not (is_read and actor.lacks_room):
         return False
     if actor.fitted is not None:
         return True

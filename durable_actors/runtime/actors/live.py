@@ -52,7 +52,7 @@ class LiveActor(Hosted):
         self.damage: StoreDamaged | None = None
         #: When a block for lack of room is tried again.
         self.retry_at = math.inf
-        if self.record.reason.startswith(NO_ROOM) and self.record.due is not None:
+        if self.lacks_room and self.record.due is not None:
             self.retry_at = self.record.due
         #: The line has an item that will give it its next turn.
         self.is_in_line = False
@@ -72,6 +72,11 @@ class LiveActor(Hosted):
     @property
     def is_stored(self) -> bool:
         return self._stored is not None
+
+    @property
+    def lacks_room(self) -> bool:
+        """Whether its stored block is only for want of room in the store."""
+        return self.record.reason.startswith(NO_ROOM)
 
     def snapshot(self) -> ActorSnapshot:
         assert self.fitted is not None

@@ -264,7 +264,8 @@ class CodeCheck:
             return
         slow_code = code_fingerprint(services, record) if is_slow else None
         block = states.Block(states.State.DRIFT, reason, slow_code, is_by_check=True)
-        changed = (block if reason else states.CatchUp()).write(record)
+        state = states.state_of(record, is_offline=False)
+        _, changed = states.after(state, record, block if reason else states.CatchUp(), False)
         services.tables.put_record(number, record, changed)
         if reason:
             announce_block(services, number, changed)

@@ -102,7 +102,7 @@ class Instance(Hosted):
         #: That of the current run. A closed instance has none.
         self.run_state: RunState | None = None
         self.machine: Machine | None = None
-        #: It weighs the latest machine, and is made with that.
+        #: Estimates the memory that `machine` takes. Each replay makes a new one.
         self._scale: Scale
         #: A replay between two of its slices. Meanwhile there is no `machine`.
         self.unfinished: Replay | None = None

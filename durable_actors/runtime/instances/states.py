@@ -53,7 +53,7 @@ class State(StrEnum):
 
 #: The states in which the workflow's code may be run.
 WITH_CODE = frozenset({State.RUNNING, State.PAUSED, State.RETRYING, State.RESUMING})
-#: Those from which it goes on by itself in a moment, so that queries and updates wait for that.
+#: The states that an instance soon leaves by itself. A query or update waits until it has.
 PASSING = frozenset({State.PAYLOAD_IO, State.POSTPONED})
 
 

@@ -21,7 +21,6 @@ from durable_actors.runtime.visibility import (
     listing,
 )
 
-_NEEDS_ENGINE = "this needs a running engine, and the store has none; start one first"
 _PAGE_VALUES = 1_000
 _PAGE_BYTES = 4 * 1024 * 1024
 
@@ -29,7 +28,7 @@ _PAGE_BYTES = 4 * 1024 * 1024
 def final_answer(tables: Tables[Any], request: requests.Request[Any], now: Now) -> object:
     """With no engine, a stream can bring no more, and nobody can tell what workers offer."""
     if not request.traits.is_offline:
-        raise Refused(_NEEDS_ENGINE)
+        raise Refused(f"{request.operation()}() needs a running engine")
     found = answer(tables, request, now, is_offered=lambda name, queue: True)
     return requests.StreamPage([], True) if found == requests.StreamPage([], False) else found
 
@@ -69,7 +68,7 @@ def answer(
             return describe.describe_stored(tables, request.number, record, now, is_offered)
         case requests.AwaitOutcome() | requests.PeekOutcome():
             return describe.stored_outcome(tables, request.number, record)
-    raise Refused(_NEEDS_ENGINE)
+    raise Refused(f"{request.operation()}() needs a running engine")
 
 
 def _about_actors(tables: Tables[Any], request: requests.Request[Any], now: Now) -> object:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from durable_actors.model.errors import Cancelled, TaskCancelled
 from durable_actors.model.failures.failure import leaves
 from durable_actors.model.limits import is_negative
-from durable_actors.model.options import AT_ONCE, NO_OPTIONS, Options, Retry
+from durable_actors.model.options import AT_ONCE, NO_OPTIONS, UNDO_RETRY, Options
 from durable_actors.model.values.hooks import codes_of
 from durable_actors.workflow import lines, namesakes
 from durable_actors.workflow.calls import Call
@@ -31,8 +31,6 @@ from durable_actors.workflow.run import ASYNCIO_ADVICE, Halt
 Body = Coroutine[Any, Any, Any] | Generator[Any, Any, Any]
 BODIES = (CoroutineType, GeneratorType)
 
-#: For an undo that has no policy of its own. Its attempts span about four minutes.
-UNDO_RETRY = Retry(attempts=10).policy()
 _ZEROS = (0, timedelta(0))
 
 

@@ -190,7 +190,7 @@ class Interpreter:
         self.after, self.sent = [], []
         #: What it has paid, and the accounts and children that it has called.
         self.paid, self.called = 0, []
-        self.started = []
+        self.started, self.has_undos = [], False
 
     def at(self, id):
         return self.code[address_of(id)[0]].at(id)
@@ -219,7 +219,7 @@ class Interpreter:
             await self.do_join(Scope({}))
         except (Exception, Cancelled):
             # Its undos wait for all that it has called, and so may those of an ancestor or a retry.
-            if waits_for := "calls" if self.paid else run_of(self.ctx).waits_for:
+            if waits_for := "calls" if self.has_undos else run_of(self.ctx).waits_for:
                 wanted = [each for each in self.called if waits_for == "calls" or each not in IDS]
                 self.witness.on_wait(self.label(), self.sender, self.name, (), wanted, False)
             raise
@@ -268,7 +268,7 @@ class Interpreter:
     async def do_pay(self, scope, target, cents):
         entry = self.entry(target, cents, scope)
         await self.wait(scope, self.call(entry, None), [target], [entry.token])
-        self.paid += cents
+        self.paid, self.has_undos = self.paid + cents, True
         self.ctx.undo(
             self.call(
                 self.entry(target, -cents, is_ordered=False)._replace(
