@@ -77,7 +77,13 @@ class Performance:
         except Stuck:
             raise
         # Not every BaseException: Ctrl-C and `pytest.fail` are meant for the test.
-        except (Exception, SystemExit, asyncio.CancelledError, _Stopped) as error:
+        except (
+            Exception,
+            SystemExit,
+            asyncio.CancelledError,
+            BaseExceptionGroup,
+            _Stopped,
+        ) as error:
             if self.ending is None:
                 self.ending, self.error = Failure.of(error), error
 

@@ -10,6 +10,7 @@ What is known of an error is noted on the error itself, so that it goes when the
 from __future__ import annotations
 
 import re
+import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import FrozenInstanceError
@@ -54,7 +55,7 @@ _BUG_NAMES = frozenset(each.__name__ for each in BUGS)
 #: What Python itself says of mistakes for which it has no class of their own.
 _SLIPS = re.compile(
     "format (code|character|specifier)|in format string|incomplete format|(size|mutated) during "
-    "iteration|already awaited|raised StopIteration",
+    "iteration|already awaited|raised StopIteration|bad directive|in struct format",
     re.IGNORECASE,
 )
 _BAD_ASSIGNMENTS = ("frozen_instance", "frozen_field", "no_such_attribute")
@@ -105,9 +106,17 @@ def _stands_for_bug(error: BaseException) -> bool:
             each["type"] in _BAD_KEYWORDS and len(each["loc"]) == 1 for each in found
         )
         return is_misspelt or all(each["type"] in _BAD_ASSIGNMENTS for each in found)
-    if type(error) not in (ValueError, RuntimeError) or (last := _innermost(error)) is None:
+    if type(error).__module__.startswith("pydantic"):
+        if type(error).__name__ == "PydanticUserError":  # the model is defined wrongly
+            return True
+        return error.__cause__ is not None and type(error.__cause__) in BUGS
+    if (
+        type(error) not in (ValueError, RuntimeError, struct.error)
+        or (last := _innermost(error)) is None
+    ):
         return False
-    if _operation_at(last) != "RAISE_VARARGS" and _SLIPS.search(str(error)):
+    is_pythons = lines.package_of(last.tb_frame) in sys.stdlib_module_names
+    if (is_pythons or _operation_at(last) != "RAISE_VARARGS") and _SLIPS.search(str(error)):
         return True
     if lines.package_of(last.tb_frame) == "pydantic":
         return "object has no field" in str(error)

@@ -12,11 +12,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 from durable_actors.model.failures.classes import module_name
-from durable_actors.model.values.equality import attributes_of
+from durable_actors.model.values.equality import attributes_of, is_helper
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.fingerprints import digest, fingerprints, is_library
 from durable_actors.workflow.sources import imported_by, namespace_of
@@ -192,6 +192,8 @@ def _differ(one: Any, other: Any, depth: int = 6) -> bool:
         return one.__qualname__ != other.__qualname__
     if kind is not type(other):
         return False
+    if kind is BuiltinFunctionType:
+        return bool(one.__qualname__ != other.__qualname__)
     if kind in (set, frozenset) and one:
         return set(filter(_is_constant, one)) != set(filter(_is_constant, other))
     if kind is FunctionType:
@@ -211,14 +213,15 @@ def _differ(one: Any, other: Any, depth: int = 6) -> bool:
     if kind is MethodType or kind is partial:
         names = ("__func__", "__self__") if kind is MethodType else ("func", "args", "keywords")
         return any(_differ(getattr(one, name), getattr(other, name), depth - 1) for name in names)
-    ours, theirs = _texts_of(one), _texts_of(other)
+    ours, theirs = _settings_of(one), _settings_of(other)
     return any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys())
 
 
-def _texts_of(value: object) -> dict[str, str]:
-    """Of any other object, only public text, such as a URL, is a setting. A number may count."""
+def _settings_of(value: object) -> dict[str, object]:
+    """Of any other object, public text such as a URL. A library's flag or number may be state."""
     held = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
-    return {name: part for name, part in held.items() if type(part) is str and name[:1] != "_"}
+    kinds = (str, bool, int) if is_helper(type(value)) else (str,)
+    return {name: part for name, part in held.items() if type(part) in kinds and name[:1] != "_"}
 
 
 def _given(fn: FunctionType) -> tuple[object, ...]:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import struct
+from datetime import datetime
 from decimal import Decimal
 
 import pydantic
@@ -351,6 +353,12 @@ class Line(pydantic.BaseModel):
     part: "Line | None" = None
 
 
+class Rounded(Order):
+    @pydantic.field_serializer("paid")
+    def misspelt(self, value):
+        return value.rael
+
+
 class Checked(Order, validate_assignment=True):
     pass
 
@@ -373,6 +381,12 @@ class Fixed(Order, frozen=True):
         (lambda: "{:.2d}".format(5), "blocked"),  # noqa: UP032
         (lambda: [d.pop(key) for d in [{1: 1, 2: 2}] for key in d], "blocked"),
         (lambda: echo("sent") != "sent", "blocked"),
+        (lambda: datetime.strptime("2030", "%Q"), "blocked"),
+        (lambda: datetime.strptime("soon", "%Y"), "failed"),
+        (lambda: struct.pack("<Z", 1), "blocked"),
+        (lambda: struct.pack("<B", 999), "failed"),
+        (lambda: pydantic.create_model("Receipt", line=("Lnie", ...))(line=1), "blocked"),
+        (lambda: Rounded().model_dump(), "blocked"),
         (lambda: Line(cnt=1), "blocked"),
         (lambda: re.compile("("), "blocked"),
         (lambda: Line(**json.loads("{}")), "failed"),

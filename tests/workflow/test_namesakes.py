@@ -501,6 +501,11 @@ class Flasher:
         return repr(self.target)
 
 
+class Config:
+    def __init__(self, is_live):
+        self.is_live = is_live
+
+
 class DryFlasher(Flasher):
     @activity
     def flash(self) -> str:
@@ -511,6 +516,8 @@ class DryFlasher(Flasher):
     ("registered", "called", "is_blocked"),
     [
         (flasher(int), flasher(str), True),
+        (flasher(min), flasher(max), True),
+        (Flasher(Config(True)), Flasher(Config(False)).flash, True),
         (flasher(["a", "b"]), flasher(["a"]), True),
         (flasher({"a"}), flasher({"b"}), True),
         (flasher({}), flasher({"dry_run": True}), True),

@@ -247,3 +247,18 @@ def test_an_undo_that_cannot_be_redriven_says_why(child):
             handle.redrive()
         assert handle.info().has_undos_left
     assert bank.done == ["audit", "a"]
+
+
+def test_an_activity_that_declines_retries_is_tried_once_as_an_undo_too():
+    @activity(retry=None)
+    def refund() -> None:
+        raise ConnectionError
+
+    @workflow
+    async def flow(ctx):
+        ctx.undo(refund())
+        raise ValueError
+
+    with VirtualEngine([flow, refund]) as engine:
+        assert ended(engine.start(flow())).has_undos_left
+        assert len(engine.calls(refund)) == 1

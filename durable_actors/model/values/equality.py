@@ -179,12 +179,12 @@ def helpers_data(attribute: object) -> dict[tuple[object, ...], object]:
                 found |= {path: len(part)} if is_held and isinstance(part, CONTAINERS) else {}
                 parts = () if isinstance(part, set | frozenset) else parts_of(part)
                 pending += (((*path, key), each, is_held) for key, each in parts)
-            elif _is_helper(type(part)):
+            elif is_helper(type(part)):
                 pending += (((*path, n), each, True) for n, each in attributes_of(part).items())
     return found
 
 
-def _is_helper(kind: type) -> bool:
+def is_helper(kind: type) -> bool:
     """A library's object is taken for a handle, whose counts and caches nobody wants back."""
     package = kind.__module__.partition(".")[0]
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""

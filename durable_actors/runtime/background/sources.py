@@ -11,14 +11,15 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import lru_cache
 from hashlib import blake2b
 from importlib.util import resolve_name
-from itertools import accumulate
+from itertools import accumulate, islice
 from types import FunctionType, ModuleType
 
 from durable_actors.model.failures.classes import locate
+from durable_actors.model.values.equality import CONTAINERS, is_record, parts_of
 from durable_actors.workflow import lines
 from durable_actors.workflow.definitions import Definition
 from durable_actors.workflow.namesakes import code_essence
@@ -26,6 +27,7 @@ from durable_actors.workflow.registry import Registry
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
+_MOST_PARTS = 100
 #: Parsing every file would take a hundred times as long, and a false find only costs a check.
 _IMPORT = re.compile(r"(?:\bfrom\s+([.\w]+)\s+)?\bimport(?:_module)?\b *(\((?:#.*|[^)])*|.*)")
 
@@ -44,9 +46,13 @@ def digests(registry: Registry) -> dict[str, bytes]:
 
 
 def _made_with(fn: object, depth: int = 3) -> Iterator[object]:
-    """Its code, and the constants and functions that it closes over, which no file shows."""
+    """Its code, and the settings and functions that it closes over, which no file shows."""
     if type(fn) in _CONSTANTS:
         yield fn
+    elif depth and (isinstance(fn, CONTAINERS) or is_record(fn)):
+        for key, part in islice(parts_of(fn), _MOST_PARTS) if not isinstance(fn, Set) else ():
+            yield from _made_with(key, depth - 1)
+            yield from _made_with(part, depth - 1)
     elif type(fn) is FunctionType and depth:
         yield code_essence(fn.__code__)
         for default in fn.__defaults__ or ():

@@ -95,7 +95,7 @@ class Starter:
             # A child is not retried as a whole, which would repeat its steps under new keys.
             if call.definition.kind == "workflow":
                 options, pinned = replace(options, is_undo=True), True
-            elif options.retry is None and "retry" not in (given or ()):
+            elif options.retry is None and "retry" not in (*(given or ()), *definition._given):
                 options = replace(options, retry=UNDO_RETRY)
         if not is_usual and definition.kind == "workflow" and run.rules > 1:
             waits_for = "calls" if run.has_had_undo or self._may_undo else run.waits_for

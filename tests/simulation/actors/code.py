@@ -4,7 +4,7 @@ They tell a `witness` what they are doing, and it decides which calls fail. It g
 or a workflow no answers, so those stay deterministic.
 """
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from durable_actors import (
@@ -213,10 +213,10 @@ class Interpreter:
             return account.deposit(tuple(entry))
         return getattr(account, body[0])(tuple(entry), body[1])
 
-    async def main(self, program):
+    @contextmanager
+    def may_fail(self):
         try:
-            await self.run(program, Scope({}))
-            await self.do_join(Scope({}))
+            yield
         except (Exception, Cancelled):
             # Its undos wait for all that it has called, and so may those of an ancestor or a retry.
             if waits_for := "calls" if self.has_undos else run_of(self.ctx).waits_for:
@@ -224,8 +224,13 @@ class Interpreter:
                 self.witness.on_wait(self.label(), self.sender, self.name, (), wanted, False)
             raise
 
+    async def main(self, program):
+        with self.may_fail():
+            await self.run(program, Scope({}))
+            await self.do_join(Scope({}))
+
     async def settle(self, call):
-        with suppress(Deadlock):
+        with self.may_fail(), suppress(Deadlock):
             await self.wait(Scope({}), call, [IDS[0]])
 
     async def run(self, program, scope):
