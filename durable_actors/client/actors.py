@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 import msgspec
@@ -241,6 +242,11 @@ class ActorHandleOperations:
         self._channel: Any = channel
         self._address: Address = address_of(actor, "actor")
         self._type: ActorType | None = actor._type or channel.registry.actors.get(self._address[0])
+        #: When each failed message that it has shown had failed. A restore gives numbers out again.
+        self._failed_at: dict[int | None, datetime | None] = {}
+
+    def _note(self, messages: list[MessageInfo]) -> None:
+        self._failed_at.update((each.number, each.time) for each in messages)
 
     @property
     def id(self) -> str:
@@ -253,7 +259,9 @@ class ActorHandleOperations:
     @operation
     def info(self) -> Exchanges[ActorInfo]:
         """Its status, its state, and what it keeps. Raises `NotFound` if it does not exist."""
-        return _shown((yield from ask(asked.DescribeActor(*self._address))), self._type)
+        info = yield from ask(asked.DescribeActor(*self._address))
+        self._note(info.failed)
+        return _shown(info, self._type)
 
     @paged_operation
     def messages(self, kind: str = "inbox") -> Paging[MessageInfo]:
@@ -262,6 +270,7 @@ class ActorHandleOperations:
         request = asked.ListMessages(*self._address, word)
         while True:
             page = yield from ask(request)
+            self._note(page.messages)
             yield page.messages
             if page.next is None:
                 return
@@ -309,7 +318,7 @@ class ActorHandleOperations:
     def _each_failed(self, request: asked.AboutFailed, number: int | None) -> Exchanges[int]:
         if number is not None:
             request.first = request.last = check_count(number, "the message's number", 1)
-            request.is_by_number = True
+            request.is_by_number, request.failed_at = True, self._failed_at.get(number)
         return (yield from each_failed(request))
 
     @operation

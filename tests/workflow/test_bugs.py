@@ -20,6 +20,7 @@ from durable_actors import (
     activity,
     workflow,
 )
+from durable_actors.runtime.tables.writing import WritableTables
 from durable_actors.workflow.bugs import BUGS
 from tests.waiting import kinds, waiting_on
 from tests.workflow.scene import Gates, echo, fail, reaches, scheduled
@@ -420,3 +421,27 @@ def test_a_bug_in_a_recorded_function_that_waits_in_a_gather_runs_again_once_fix
     handle = open_engine(buggy := release("uper"), echo).start(buggy(), id="a")
     reaches(handle, "blocked")
     assert open_engine(release("upper"), echo).get("a").result() == ["A", 1]
+
+
+def test_a_fixed_instance_shows_as_running_while_it_works_off_its_backlog(open_engine):
+    def release(name):
+        @workflow(name="flow")
+        async def flow(ctx):
+            seen = []
+            ctx.on_signal("reading", lambda value: getattr(seen, name)(value))
+            await ctx.wait_until(lambda: len(seen) == 5_000)
+
+        return flow
+
+    handle = open_engine(buggy := release("apend")).start(buggy(), id="a")
+    handle.send_many("reading", range(5_000))
+    reaches(handle, "blocked")
+    statuses, put = [], WritableTables.put_record
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            WritableTables,
+            "put_record",
+            lambda *given: statuses.append(given[-1].status) or put(*given),
+        )
+        reaches(open_engine(release("append")).get("a"), "completed")
+    assert "running" in statuses

@@ -146,7 +146,7 @@ def _call(step: Callable[[Any], T], argument: object) -> T:
         return step(argument)
     except NoEngine as error:
         raise error.cause from None
-    except Outage:
+    except (Outage, CodecFailed):
         raise
     except Exception as error:
         raise CodecFailed(printable(f"the codec failed: {error}")) from error

@@ -183,6 +183,8 @@ class Instance(Hosted):
                         caught_up, has_read = caught_up + 1, self.wanted is not None
                         self._step(self.machine, run_state)
                     else:
+                        if self.state in _TRYING:  # it has got past what blocked it
+                            self._catch_up()
                         self._postpone()
                     continue
                 if self.state is not _RUNNING and self.state in _TRYING:

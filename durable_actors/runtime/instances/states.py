@@ -87,7 +87,7 @@ class Transition(msgspec.Struct, gc=False):
 
 
 class CatchUp(Transition):
-    """The workflow has replayed, and has taken all that it could of what was held."""
+    """The workflow has replayed, and has taken all that it could, in one turn, of what was held."""
 
     def write(self, record: Record) -> Record:
         status = Status.PAUSED if record.is_paused else Status.RUNNING

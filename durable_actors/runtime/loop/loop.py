@@ -39,6 +39,7 @@ from durable_actors.runtime.hosting.cache import Cache
 from durable_actors.runtime.hosting.router import Router
 from durable_actors.runtime.instances import interceptors, purging
 from durable_actors.runtime.instances.instance import Instance
+from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.instances.kind import INSTANCES, route_refills, route_report
 from durable_actors.runtime.loop.deduplication import Deduplication, ExpireReceipts
 from durable_actors.runtime.loop.expiry import Expire, Expiry
@@ -215,7 +216,8 @@ class Loop:
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
         services.tables.pipeline.is_screening = now.uptime < self._rollbacks.screen_until
-        services.pacing.begin_turn(now.elapsed, is_urgent=intake.urgency < Urgency.PROGRESS)
+        is_urgent = intake.urgency < Urgency.PROGRESS or intake.is_backing_off
+        services.pacing.begin_turn(now.elapsed, is_urgent)
         services.loading.begin_turn()
         services.room.begin(now.uptime, intake.urgency)
         if is_working and services.room.due <= now.uptime:
@@ -230,6 +232,13 @@ class Loop:
         due = self._due(intake.width) if is_working else []
         if intake.is_cascading:
             due = self._shortage.take_stopping()
+        elif (
+            intake.is_backing_off
+            and intake.urgency is Urgency.PROGRESS
+            and services.blob_io is not None
+        ):
+            # A query writes nothing, so the blobs for its replay need not wait for room.
+            due = services.blob_io.take_finished(partial(services.pending.has, topic=NEXT_RUN))
         self._woken = len(due)
         for number in due:
             if number not in cache.live and (

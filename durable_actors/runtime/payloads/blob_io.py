@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from durable_actors.model import tasks
@@ -107,8 +108,10 @@ class BlobIO:
             future.add_done_callback(on_done)
         return future
 
-    def take_finished(self) -> list[int]:
-        return [self._finished.popleft() for _ in range(len(self._finished))]
+    def take_finished(self, is_wanted: Callable[[int], bool] = bool) -> list[int]:
+        numbers = [self._finished.popleft() for _ in range(len(self._finished))]
+        self._finished.extend(filterfalse(is_wanted, numbers))
+        return list(filter(is_wanted, numbers))
 
     def is_foreign(self, reference: str) -> bool:
         """Whether it was made for another store, which may have deleted it."""

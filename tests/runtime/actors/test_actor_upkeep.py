@@ -10,8 +10,10 @@ from durable_actors import (
     Actor,
     ActorFailed,
     Blocked,
+    Client,
     Context,
     Engine,
+    NotFound,
     Retention,
     StoreDamaged,
     Table,
@@ -429,3 +431,20 @@ def test_a_state_stays_in_its_row_whatever_size_a_codec_gives_it(store, tmp_path
     with Engine(store, CODE, codec=right) as engine:
         engine.ask(pump.note("more"))
         assert state(engine, pump)["notes"] == [text, "more"]
+
+
+@pytest.mark.parametrize("action", ["discard", "redrive"])
+def test_a_failed_message_from_before_a_restore_is_not_taken_for_another(store, tmp_path, action):
+    Engine(store, [Account]).close()
+    maintenance.backup(store, tmp_path / "backup")
+    with Client(store) as client:
+        with Engine(store, [Account]):
+            client.tell(ann.deposit(-1))
+            (lost,) = (handle := client.actor(ann)).info().failed
+        maintenance.restore(tmp_path / "backup", store)
+        with Engine(store, [Account]):
+            client.tell(ann.deposit(-2))
+            with pytest.raises(NotFound):
+                getattr(handle, action)(lost.number)
+            (kept,) = handle.info().failed
+            assert (kept.number, handle.discard(kept.number)) == (lost.number, 1)

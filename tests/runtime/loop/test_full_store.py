@@ -18,7 +18,9 @@ from durable_actors import (
     current_activity,
     workflow,
 )
+from durable_actors.codecs import Offload
 from durable_actors.runtime.loop import intake
+from durable_actors.runtime.turn import pacing
 from tests.machine import unavailable
 from tests.waiting import until
 
@@ -277,3 +279,36 @@ def test_a_run_that_has_drained_a_backlog_does_not_keep_the_store_full(store):
         until(lambda: handle.info().run == 2, 60)
         assert [run.number for run in handle.runs()] == [2]
         handle.send("reading", random.randbytes(10_000))
+
+
+@pytest.mark.parametrize("has_blobs", [False, True])
+def test_a_query_whose_replay_takes_many_turns_is_answered_while_work_rests(
+    open_engine, monkeypatch, tmp_path, has_blobs
+):
+    @workflow
+    async def collect(ctx: Context) -> None:
+        got = []
+        ctx.on_query("count", lambda: len(got))
+        while True:
+            got.append(await ctx.receive("value"))
+
+    @workflow
+    async def tick(ctx: Context) -> None:
+        while True:
+            await ctx.sleep(0.001)
+            ctx.publish("noise", ctx.random.randbytes(900))
+
+    settings = {"max_size": 2 * MIB, "codec": Offload(tmp_path / "b", 1_000) if has_blobs else None}
+    engine = open_engine(collect, tick, **settings)
+    handle = engine.start(collect(), id="a")
+    for n in range(20):
+        handle.send("value", Random(n).randbytes(2_000))
+    assert handle.query("count") == 20
+    engine.start_many([tick() for _ in range(40)])
+    until(lambda: engine.status().is_full)
+    monkeypatch.setattr(intake, "RETRY_COMMIT", 0.5)
+    monkeypatch.setattr(pacing, "SLICE", 0)
+    monkeypatch.setattr(pacing, "LEAST_SLICE", 0)
+    engine = open_engine(collect, tick, **settings)
+    until(lambda: engine.status().is_full)
+    assert engine.get("a").query("count") == 20
