@@ -150,7 +150,7 @@ class Interpreter:
         self.ctx, self.code, self.bug, self.amount = ctx, code, bug, amount
         #: Every result and signal, in the order in which the code saw them.
         self.seen = []
-        self.undos = {}
+        self.undos, self.is_continuing = {}, False
         self.handled = self.tokens = self.balance = 0
         self.time = ctx.now()
 
@@ -301,6 +301,8 @@ class Interpreter:
         self.ctx.set_tags(colour=self.ctx.random.choice(["red", "blue", None]))
 
     async def do_undo(self, name, *rest):
+        if self.is_continuing:  # this branch goes on only until the handlers have ended
+            return
         *arguments, options = rest
         self.mark(label := f"{UNDO}{len(self.undos)}")
         self.undos[label] = self.ctx.undo(self.code[name](*arguments, label), **_options(options))
@@ -312,6 +314,7 @@ class Interpreter:
         for label, undo in self.undos.items():
             self.mark(DISCARDED + label)
             undo.discard()
+        self.is_continuing = True
         self.ctx.continue_as_new(self.code[name](program))
 
     async def do_gather(self, statements, limit, return_exceptions):

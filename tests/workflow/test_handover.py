@@ -248,3 +248,42 @@ def test_a_handler_that_continues_too_has_the_last_word(start):
     for name in ("reprice", "roll", "approved"):
         handle.send(name, 9)
     assert handle.result() == 9
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_other_uses_of_an_object_do_not_make_all_of_it_a_source(start, is_own):
+    class Shop:
+        def __init__(self, day):
+            self.day, self.log = day, []
+
+        def note(self, text):
+            self.log.append(text)
+
+        async def sell(self):
+            self.note(await self.ctx.receive("paid"))
+
+        async def run(self, ctx):
+            self.ctx = ctx
+            ctx.on_signal("sell", self.sell)
+            await ctx.receive("roll")
+            self.note("rolling")
+            self.roll(self.day + 1)
+
+        def roll(self, day):
+            self.ctx.continue_as_new(flow(day))
+
+    @workflow
+    async def flow(ctx, day: int):
+        shop = Shop(day)
+        if day or not is_own:
+            return day or await shop.run(ctx)
+        shop.ctx = ctx
+        ctx.on_signal("sell", shop.sell)
+        await ctx.receive("roll")
+        shop.note("rolling")
+        ctx.continue_as_new(flow(shop.day + 1))
+
+    handle = start(flow(0))
+    for name in ("sell", "roll", "paid"):
+        handle.send(name)
+    assert handle.result() == 1

@@ -33,7 +33,9 @@ _LONGEST_CHAIN = 256
 #: cheaper to write.
 _LONGEST_REBUILT = 48
 #: How many values of a run are tried as bases, and in how many entries they are looked for.
-_BASES, _LOOK_BACK = 8, 64
+_BASES, _LOOK_BACK = 32, 128
+#: A reader keeps so many values whatever their size, and more while they fit in the memory.
+_LEAST_KNOWN = 10
 _MOST_RUNS = 2_000
 _MEMORY_BYTES = 16 * 1024 * 1024
 
@@ -131,7 +133,9 @@ def expanded(
                 continue
             known[position, index] = value = _whole((position, index), value, known, source)
             setattr(event, name, value)
-            if len(known) > _BASES + 2:
+            while len(known) > _LEAST_KNOWN and (
+                len(known) > 2 * _BASES or sum(map(len, known.values())) > _MEMORY_BYTES
+            ):
                 del known[next(iter(known))]
         yield entry
 
@@ -150,11 +154,18 @@ def condense_commands(entry: Entry, bases: Iterable[Position], source: StoredHis
 
 
 def _spare(bases: list[_Base], position: int) -> list[_Base]:
-    """The one to let go for a new one, if there is no room: a stale one, or else the smallest."""
+    """The one to let go for a new one, if there is no room: a stale one, or else one of little use.
+
+    Of those that are alike it is the newest. In a round of too many, the oldest is needed next.
+    """
     if len(bases) < _BASES:
         return []
     is_stale = bases[-1].place[0] < position - _LOOK_BACK
-    return [bases[-1] if is_stale else min(reversed(bases), key=lambda base: base.sketch[0])]
+    return [bases[-1] if is_stale else min(bases, key=_worth)]
+
+
+def _worth(base: _Base) -> tuple[bool, int]:
+    return (True, 0) if base.chain else (False, base.sketch[0].bit_length())
 
 
 class Bases:

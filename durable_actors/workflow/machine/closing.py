@@ -158,7 +158,7 @@ class Closing:
         self._is_early = handover.is_watched and handover.make is None
         try:
             run.successor = handover.make() if handover.is_watched and handover.make else call
-            if is_live and self._registered.undos:
+            if is_live and handover.is_watched and self._registered.undos:
                 raise Refused(UNDOS_LEFT)
         except Exception as error:
             run.check_for_bug(error, line)

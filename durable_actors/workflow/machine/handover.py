@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import reduce
 from itertools import takewhile
 from traceback import walk_stack
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from durable_actors.workflow import lines
@@ -74,18 +74,36 @@ class Handover:
 
     def _sources(self) -> Iterator[tuple[FrameType, list[str]]]:
         """A caller counts if it has passed on a copy, such as a number, that leads to the call."""
-        is_first = True
+        passed: set[int] | None = None
         for frame, offset in self._places:
-            direct, earlier = _trace(frame, offset, self._free if is_first else ())
-            # A function reads its own variables again, and `watch` knows a mutable argument.
-            known = {path[0] for path in direct} if is_first and self.make else set()
-            yield from ((frame, path) for path in (*direct, *earlier) if path[0] not in known)
+            direct, earlier = _trace(frame, offset, self._free if passed is None else ())
+            paths = [*direct, *earlier]
+            if passed is not None:  # of an object that is passed on, the callee says what counts
+                yield from ((frame, path) for path in paths if not _is_among(frame, path, passed))
+            else:  # a function reads its own variables again
+                known = {path[0] for path in direct} if self.make else set()
+                yield from ((frame, path) for path in paths if path[0] not in known)
             code, variables = frame.f_code, frame.f_locals
-            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            names = {path[0] for path in (*direct, *earlier)}.intersection(parameters)
-            if not any(isinstance(variables.get(name), _PLAIN) for name in names):
+            given = {name: variables.get(name) for name in code.co_varnames[: _arity(code)]}
+            if not any(path[0] in given and isinstance(given[path[0]], _PLAIN) for path in paths):
                 return
-            is_first = False
+            objects = (each for each in given.values() if not isinstance(each, _PLAIN))
+            passed = {*(passed or ()), *map(id, objects)}
+
+
+def _arity(code: CodeType) -> int:
+    return code.co_argcount + code.co_kwonlyargcount
+
+
+def _is_among(frame: FrameType, path: list[str], ids: set[int]) -> bool:
+    with suppress(Exception):
+        value = _value(frame, path)
+        return id(value.__self__ if isinstance(value, MethodType) else value) in ids
+    return False
+
+
+def _value(frame: FrameType, path: list[str]) -> object:
+    return reduce(getattr, path[1:], frame.f_locals.get(path[0]))
 
 
 def _trace(
@@ -100,13 +118,18 @@ def _trace(
     ]
     direct = [each.path for part in statements for each in part if each.line >= first_line]
     direct, earlier = direct + [[name] for name in more], list[list[str]]()
-    # Only this function can fill one of these, as by `append`.
-    own = set(code.co_varnames) - set(code.co_cellvars)
+    # What is the function's own, and no argument, only it can fill, as by `append`.
+    own = set(code.co_varnames[_arity(code) :]) - set(code.co_cellvars)
     own = {name for name in own if not isinstance(variables.get(name), _PLAIN)}
+
+    def sets_a_source(each: _Mention) -> bool:
+        if each.line >= first_line or not (each.is_written or each.path[0] in own):
+            return False
+        length = 1 if each.is_written else None
+        return any(each.path[: len(path)] == path[:length] for path in (*direct, *earlier))
+
     for statement in reversed(statements):
-        names = {path[0] for path in (*direct, *earlier)}
-        mentions = (each for each in statement if each.path[0] in names and each.line < first_line)
-        if any(each.is_written or each.path[0] in own for each in mentions):
+        if any(map(sets_a_source, statement)):
             earlier += (each.path for each in statement if not each.is_written)
     return direct, earlier
 
@@ -139,7 +162,7 @@ def _statements(code: CodeType, end: int) -> list[list[_Mention]]:
 def _picture(frame: FrameType, path: list[str]) -> bytes:
     picture = io.BytesIO()
     with suppress(Exception):  # what was pickled up to there still counts
-        _Camera(picture).dump(reduce(getattr, path[1:], frame.f_locals.get(path[0])))
+        _Camera(picture).dump(_value(frame, path))
     return picture.getvalue()
 
 

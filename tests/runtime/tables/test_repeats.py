@@ -162,3 +162,22 @@ def test_a_delta_outlives_a_redrive_for_which_a_key_is_missing(tmp_path, kept):
         engine.get("it").retry_now()
         assert engine.get("it").result(10) == ["1", "2", "3", "0"]
     assert padding[:100].encode() not in (tmp_path / "data.mdb").read_bytes()
+
+
+@pytest.mark.parametrize(("count", "share"), [(9, 0.1), (30, 0.1), (40, 0.4)])
+def test_many_values_that_grow_side_by_side_lose_their_saving_only_by_degrees(
+    tmp_path, count, share
+):
+    rng, store = random.Random(count), Store(tmp_path)
+    tables, stored = WritableTables(store), []
+    lines = [b"a" + rng.randbytes(5_000) for _ in range(count)]
+    for turn in range(20 * count):
+        lines[turn % count] += rng.randbytes(100)
+        stored.append(events.Entry(2, 0.0, 0.0, [events.CallCompleted(1, lines[turn % count])]))
+        tables.append(1, 1, turn, stored[-1])
+    store.commit()
+    assert list(tables.history(1, 1)) == stored
+    assert sum(map(len, store.entries(b"h" + (1).to_bytes(8) * 2))) < share * 20 * sum(
+        map(len, lines)
+    )
+    store.close()
