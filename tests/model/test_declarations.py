@@ -31,10 +31,11 @@ def test_a_request_that_declares_nothing_is_for_operators_alone():
 def test_each_role_has_just_these_requests():
     reads = {kind.__name__ for kind in kinds(requests.Request) if kind.traits.is_read}
     assert granted("reader") == reads
-    assert granted("caller") & reads == reads - {
-        *("Browse", "GetStatus", "ListSchedules", "ListWorkers"),
-        *("ListActors", "DescribeActor", "ListMessages", "ListRows"),
-        *("BrowseActors", "BrowseActor"),
+    assert granted("caller") & reads == {
+        *("Lookup", "Describe", "ListInstances", "ListRuns", "AskQuery", "AwaitUpdate"),
+        *("AwaitOutcome", "PeekOutcome", "ReadResults", "ReadStream"),
+        *("BrowseHistory", "ReadHistory", "ReadEntries"),
+        *("AwaitAnswer", "ReadActor", "ReadActorStream"),
     }
     assert granted("caller") - reads == {
         *("Start", "Send", "SendMany", "AskUpdate", "Cancel", "Terminate", "Purge"),

@@ -18,7 +18,6 @@ from durable_actors.model.info import CacheInfo
 from durable_actors.model.ports import Reply
 from durable_actors.runtime.hosting.protocol import BASE_BYTES, Handlers, Hosted, Residency, Wake
 from durable_actors.runtime.hosting.thrashing import Thrashing
-from durable_actors.runtime.turn.loading import StillLoading
 from durable_actors.runtime.turn.services import Services
 
 H = TypeVar("H", bound=Hosted)
@@ -91,15 +90,7 @@ class Cache:
         """Load an actor, or a slice of it. If this is true, call it again in the next turn."""
         if number in self.live:
             return False
-        loading = self.services.loading
-        loading.can_wait = True
-        try:
-            self.get(kind, number)
-        except StillLoading:
-            return True
-        finally:
-            loading.can_wait = False
-        return False
+        return self.services.loading.is_unfinished(lambda: self.get(kind, number))
 
     def wake(self, number: int) -> bool:
         """Returns whether there is such an actor."""

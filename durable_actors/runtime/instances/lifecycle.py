@@ -248,9 +248,7 @@ def close(instance: Instance, closed: Closed) -> None:
     if instance.number in instance.services.room.claims:
         instance.services.room.doubt(instance.number)
     if run_state.is_undoing:
-        room = instance.services.room
-        room.note_undoing(instance.number, False)
-        room.failed_undos = room.failed_undos + 1 if closed.has_undos_left else 0
+        instance.services.room.end_undoing(instance.number, closed.has_undos_left)
     if instance.services.settings.interceptors:
         interceptors.run_closed(instance, run_state, closed)
     if run_state.open:

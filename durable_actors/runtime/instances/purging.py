@@ -44,9 +44,7 @@ def on_purge(instance: Instance, request: Purge | None = None) -> None:
     check_purgeable(instance)
     instance.tables.requeue_children(instance.number)
     instance.delete()
-    instance.services.room.on_purged()
-    if UNDO_TAG in instance.record.tags:
-        instance.services.room.failed_undos = 0
+    instance.services.room.on_purged(UNDO_TAG in instance.record.tags)
     instance.services.sweep.plan_soon(instance.batch.now.uptime)
 
 
@@ -104,7 +102,7 @@ def on_sweep(cache: Cache, request: Sweep, reply: Reply) -> None:
     services = cache.services
     tables, retention = services.tables, services.settings.retention
     assert retention is not None
-    most, tables.newly_done = _PER_ARRIVAL * tables.newly_done, 0
+    most = _PER_ARRIVAL * tables.take_newly_done()
     if services.room.is_rationed:
         most = min(most, tables.store.free(services.room.urgency) // _PURGE_BYTES)
     most = max(most, PAGE)

@@ -215,7 +215,7 @@ class Loop:
         intake.take(reports, arrived, now.uptime, self._shortage.has_cascade)
         self._may_do_chores = is_working = not (intake.is_backing_off or services.is_offline)
         services.batch.begin(now)
-        services.tables.pipeline.is_screening = now.uptime < self._rollbacks.screen_until
+        services.tables.pipeline.begin_turn(now.uptime)
         is_urgent = intake.urgency < Urgency.PROGRESS or intake.is_backing_off
         services.pacing.begin_turn(now.elapsed, is_urgent)
         services.loading.begin_turn()

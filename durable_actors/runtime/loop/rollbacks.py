@@ -7,7 +7,6 @@ can succeed, or else its requests are refused and the engine backs off.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from durable_actors.model.errors import CodecFailed, StoreFull
@@ -20,8 +19,6 @@ from durable_actors.runtime.instances.internal import NEXT_RUN
 from durable_actors.runtime.loop.intake import Intake
 from durable_actors.runtime.turn.effects import WakeRequests
 
-#: For how long values are screened after the codec has refused one.
-SCREEN_FOR = 600.0
 NO_ROOM = "{} Work rests until there is room."
 
 
@@ -32,8 +29,6 @@ class Rollbacks:
         """`others` roll back the parts of the loop that have state of their own."""
         self._cache, self._services = cache, cache.services
         self._router, self._intake, self._others = router, intake, others
-        #: The uptime until which each value is tried on the codec before it is written.
-        self.screen_until = -math.inf
         #: This turn has met damage halfway through a step.
         self.is_spoilt = False
         self._reloaded = set[int]()
@@ -62,7 +57,7 @@ class Rollbacks:
         services = self._services
         services.tables.store.rollback()
         self.roll_back()
-        self.screen_until = services.batch.now.uptime + SCREEN_FOR
+        services.tables.pipeline.screen_from(services.batch.now.uptime)
         if services.tables.pipeline.is_screening:
             why = loggable(services.settings.codec, str(error))
             self.refuse(error, f"work rests until the codec can encode again: {why}")
@@ -80,8 +75,8 @@ class Rollbacks:
         services.tables.roll_back()
         services.outbox.roll_back()
         services.room.roll_back()
-        if services.blob_io is not None:  # what was taken out of the trash is back in it
-            services.blob_io.references.may_have_trash = True
+        if services.blob_io is not None:
+            services.blob_io.roll_back()
         services.sweep.plan_soon(services.batch.now.uptime)
         for alarms in services.alarms.values():
             alarms.forget()

@@ -145,6 +145,10 @@ class BlobIO:
             if kind == "done" and transport.state(task_id) is None:
                 self.release_result(payload)
 
+    def roll_back(self) -> None:
+        """What a failed turn took out of the trash is back in it."""
+        self.references.may_have_trash = True
+
     def empty_trash(self) -> None:
         """Only just after a commit. A deletion that is forgotten is merely done again."""
         references = self.references

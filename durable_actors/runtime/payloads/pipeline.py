@@ -14,6 +14,7 @@ result and step is then encoded once more where it enters, and fails alone.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -28,6 +29,9 @@ from durable_actors.store.blob_deed import Deed
 
 T = TypeVar("T")
 
+#: For how long values are screened after the codec has refused one.
+SCREEN_FOR = 600.0
+
 
 @cache
 def _decoder(kind: Any) -> Callable[[bytes], Any]:
@@ -40,7 +44,15 @@ class Pipeline:
     ) -> None:
         self.references, self.codec, self.deed = references, codec, deed
         self.is_screening = False
+        self._screen_until = -math.inf
         self._failure: CodecFailed | None = None
+
+    def begin_turn(self, uptime: float) -> None:
+        self.is_screening = uptime < self._screen_until
+
+    def screen_from(self, uptime: float) -> None:
+        """Have the turns after this one screen, for a while."""
+        self._screen_until = uptime + SCREEN_FOR
 
     def reader(self, kind: Any) -> Callable[[bytes], Any]:
         """Reads the rows of one type."""

@@ -78,6 +78,10 @@ class WritableTables(Tables[Store]):
     def _put(self, table: bytes, key: bytes, row: object, number: int, run: int = 0) -> None:
         self.store.put(table, key, _encode(self.pipeline.write(row, number, run)))
 
+    def take_newly_done(self) -> int:
+        count, self.newly_done = self.newly_done, 0
+        return count
+
     def put_codec_name(self, name: str) -> None:
         self.store.put(keys.META, b"codec", name.encode())
 

@@ -6,7 +6,7 @@ the loop puts it off. A report or another actor's message cannot, and has the re
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from durable_actors.model.events import Entry
 from durable_actors.runtime.run_state import RunState
@@ -26,7 +26,7 @@ class Loading:
     def __init__(self, tables: WritableTables) -> None:
         self._tables = tables
         #: Whether the one for whom an actor is being loaded can wait.
-        self.can_wait = False
+        self._can_wait = False
         #: By number. Only a loaded instance changes its history, so these stay right.
         self.unfinished: dict[int, RunState] = {}
         #: Those that have had their slice in this turn, so that no request overtakes another.
@@ -38,12 +38,23 @@ class Loading:
         self._events_left = EVENTS_PER_TURN // _DECODED if has_codec else EVENTS_PER_TURN
         self._put_off.clear()
 
+    def is_unfinished(self, load: Callable[[], object]) -> bool:
+        """Call `load` for one who can wait. Returns whether it has to be called again."""
+        self._can_wait = True
+        try:
+            load()
+        except StillLoading:
+            return True
+        finally:
+            self._can_wait = False
+        return False
+
     def run_state(self, number: int, run: int) -> RunState:
-        if self.can_wait and number in self._put_off:
+        if self._can_wait and number in self._put_off:
             raise StillLoading
         begun = self.unfinished.pop(number, None)
         history = self._tables.history(number, run, begun.entries if begun else 0)
-        if not self.can_wait:
+        if not self._can_wait:
             return RunState.of(history, begun)
         run_state = RunState.of(self._slice(number, history), begun)
         if number in self._put_off:

@@ -122,7 +122,7 @@ class StoreRoom:
         #: The instances that are running their undos, and those of them that began in this turn.
         self._undoing, self._began_undoing = set[int](), list[int]()
         #: How many in a row have ended with undos left.
-        self.failed_undos = 0
+        self._failed_undos = 0
 
     def begin(self, uptime: float, urgency: Urgency) -> None:
         self._began_undoing.clear()
@@ -148,8 +148,10 @@ class StoreRoom:
             self._ceiling, self._ceiling_until = self._largest, self._uptime + _DISTRUST_FOR
         return is_to_blame
 
-    def on_purged(self) -> None:
+    def on_purged(self, has_owed_undos: bool) -> None:
         self._ceiling_until = -math.inf
+        if has_owed_undos:
+            self._failed_undos = 0
 
     @property
     def is_spent(self) -> bool:
@@ -211,6 +213,10 @@ class StoreRoom:
         else:
             self._undoing.discard(number)
 
+    def end_undoing(self, number: int, has_failed: bool) -> None:
+        self._undoing.discard(number)
+        self._failed_undos = self._failed_undos + 1 if has_failed else 0
+
     def roll_back(self) -> None:
         """Those that are undoing after all say so when they are loaded again."""
         self._undoing.difference_update(self._began_undoing)
@@ -239,7 +245,7 @@ class StoreRoom:
         if space.max_size is None and not space.obstacle:
             return True
         # Undos that fail free nothing. If they took all the room, none could be redriven.
-        is_owed = not is_redrive and self.failed_undos >= _OUTAGE
+        is_owed = not is_redrive and self._failed_undos >= _OUTAGE
         needed = (count + 1) * _UNDO_BYTES + is_owed * min(space.capacity // 8, _REDRIVE_BYTES)
         return not (count or is_owed) or store.free(Urgency.PROGRESS) + space.unallocated >= needed
 

@@ -68,7 +68,9 @@ def answer(
             return describe.describe_stored(tables, request.number, record, now, is_offered)
         case requests.AwaitOutcome() | requests.PeekOutcome():
             return describe.stored_outcome(tables, request.number, record)
-    raise Refused(f"{request.operation()}() needs a running engine")
+    raise Refused(
+        f"the store alone cannot answer {request.operation()}(), and no actor has taken it"
+    )
 
 
 def _about_actors(tables: Tables[Any], request: requests.Request[Any], now: Now) -> object:
