@@ -56,7 +56,7 @@ def check(instance):
     assert instance.backlog is None or instance.backlog.count() > 100 or instance.backlog.is_whole()
     if instance.run_state is not None:
         history = list(services.tables.history(number, record.run))
-        run_state = RunState.of(history)
+        run_state = RunState.of(history).correct(instance.services.loading.credits)
         assert run_state_state(run_state, codec) == run_state_state(instance.run_state, codec)
         # A machine whose commands are being offloaded is one step ahead of its history.
         if instance.machine is not None and not (codec and instance.transfers.stepped_at):

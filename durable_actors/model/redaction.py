@@ -8,6 +8,10 @@ _WORDS = r"authori[sz]ation|cookie|passw(?:or)?d|secret|token|api[-_. ]?key"
 _SECRET = re.compile(_WORDS, re.IGNORECASE)
 #: As a whole word, or at the end of one.
 _NAMED = re.compile(rf"(?i:(?:{_WORDS})s?(?:key)?)(?![a-z])")
+#: What follows such a word in the name of something that only tells of a secret, or of none.
+_ABOUT = re.compile(
+    r"(?i)_?(?:name|type|kind|symbol|id|url|path|file|field|prefix|format|mode|policy|flavou?r)s?$"
+)
 
 
 def is_secret(name: object, value: object = None) -> bool:
@@ -20,5 +24,7 @@ def is_secret(name: object, value: object = None) -> bool:
 
 
 def names_secret(name: str, value: object) -> bool:
-    """A stricter test, which `tokenizer` and `secretary` do not pass."""
-    return is_secret(name, value) and bool(_NAMED.search(name))
+    """A stricter test, which `tokenizer` does not pass, nor `token_symbol` with a short value."""
+    if not is_secret(name, value) or not (found := [*_NAMED.finditer(name)]):
+        return False
+    return not (isinstance(value, str) and len(value) < 12 and _ABOUT.match(name, found[-1].end()))

@@ -10,12 +10,17 @@ unknown until the clock is corrected. Meanwhile `floor` is the earliest that it 
 One may also boot with its clock far in the future, and a timer that has fired cannot be taken
 back. So a long downtime is *doubted* while the kernel says that its clock is unsynchronised.
 Meanwhile `floor` stands in for the wall clock, as if there had been no downtime.
+
+Either way the downtime is counted late, and must not shorten the waits that have begun since the
+boot. A `Credit` says which elapsed times those began at.
 """
 
 from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 
@@ -27,6 +32,11 @@ _ROUNDING = 1e-3
 #: A longer downtime is doubted, for at most this much uptime.
 PLAUSIBLE_DOWNTIME = 7 * 24 * 3600.0
 LONGEST_DOUBT = 600.0
+#: 2020. An earlier time is that of a clock which was never set, and says nothing of a downtime.
+_EARLIEST = 1_577_836_800.0
+_MOST_CREDITS = 1_000
+#: Parts the times of one boot from those of the last, also on a clock that stands still.
+_GAP = 1e-6
 #: What `adjtimex` and `ntp_adjtime` return for a clock that is not synchronised.
 _TIME_ERROR = 5
 _TICKS = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -58,6 +68,8 @@ class Now(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     #: While the downtime is doubted: the uptime at which it is believed after all. It is stored,
     #: so that a device which is never up for long still gets there.
     doubt_until: float | None = None
+    #: While there is a `floor`: the elapsed time of the boot whose downtime is yet to be counted.
+    booted_at: float | None = None
 
     def wall_of(self, elapsed: float) -> float:
         return self.wall + elapsed - self.elapsed
@@ -70,9 +82,25 @@ class Now(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         return uptime is not None and uptime - self.uptime > _ROUNDING
 
 
+class Credit(NamedTuple):
+    """A downtime that came before the elapsed time `first`, and was added at `last`."""
+
+    first: float
+    last: float
+    seconds: float
+
+
+def corrected(elapsed: float, credits: Iterable[Credit]) -> float:
+    """What an elapsed time would have been, had each downtime been counted at its boot."""
+    late = [each.seconds for each in credits if each.first <= elapsed <= each.last]
+    return elapsed + late[-1] if late else elapsed
+
+
 class EngineClock:
-    def __init__(self, clock: Clock, stored: Now | None) -> None:
+    def __init__(self, clock: Clock, stored: Now | None, credits: Iterable[Credit] = ()) -> None:
         self._clock = clock
+        #: A new credit makes a new tuple.
+        self.credits = before = tuple(credits)
         wall, ticks = clock.wall(), clock.ticks()
         last = stored or Now(wall, 0.0, 0.0)
         floor = last.wall if last.floor is None else last.floor
@@ -84,9 +112,13 @@ class EngineClock:
         self._floor = None if floor - _STEP <= wall < floor else floor + gained - ticks
         self._wall = wall - ticks
         self._doubt_until, self._noted = last.doubt_until, ticks
+        self._booted_at = last.booted_at
         self._credit_downtime(ticks)
+        if self._floor is not None and self._booted_at is None:
+            self._booted_at = last.elapsed + _GAP / 2
+            self._elapsed += _GAP
         #: The wall clock has jumped since a reading was last stored.
-        self.has_stepped = self._floor is not None
+        self.has_stepped = self._floor is not None or self.credits is not before
 
     @property
     def is_in_doubt(self) -> bool:
@@ -108,11 +140,14 @@ class EngineClock:
         floor = None if self._floor is None else self._floor + ticks
         if floor is not None and self._doubt_until is not None:
             wall = floor
-        return Now(wall, self._elapsed + ticks, self._uptime + ticks, floor, self._doubt_until)
+        elapsed, uptime = self._elapsed + ticks, self._uptime + ticks
+        return Now(wall, elapsed, uptime, floor, self._doubt_until, self._booted_at)
 
     def _credit_downtime(self, ticks: float) -> None:
         """Count the downtime, if it is still to be counted and the wall clock can be believed."""
         downtime = -1.0 if self._floor is None else self._wall - self._floor
+        if self._floor is not None and self._floor + ticks < _EARLIEST <= self._wall + ticks:
+            downtime = 0.0
         if downtime > PLAUSIBLE_DOWNTIME and not self._clock.is_synchronised():
             uptime = self._uptime + ticks
             if self._doubt_until is None:
@@ -121,5 +156,8 @@ class EngineClock:
                 return
         self._doubt_until = None
         if downtime >= 0:
+            if self._booted_at is not None and downtime:
+                credit = Credit(self._booted_at, self._elapsed + ticks, downtime)
+                self.credits = (*self.credits, credit)[-_MOST_CREDITS:]
             self._elapsed += downtime
-            self._floor = None
+            self._floor = self._booted_at = None

@@ -7,7 +7,7 @@ instance still keeps its accounts, and a reader can show what any instance waits
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from durable_actors.model import events
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Created, Entry, Event, Input, SignalReceived
+from durable_actors.runtime.clock import Credit, corrected
 
 
 class RunState:
@@ -108,6 +109,27 @@ class RunState:
         if run_state is None:
             raise StoreDamaged("the history of an open instance is missing from the store")
         return run_state
+
+    def correct(self, credits: Sequence[Credit]) -> RunState:
+        """Move the waits that began before a downtime was counted, so that it does not end them.
+
+        Not those of activities, whose tasks are known by their times.
+        """
+        if not credits:
+            return self
+        created, began = self.created, self.created_at
+        if self.starts_at == began + created.delay:
+            self.starts_at = corrected(began, credits) + created.delay
+        if self.started_at is not None:
+            self.started_at = corrected(self.started_at, credits)
+        if self.deadline is not None and (total := created.options.total_timeout) is not None:
+            if abs(began + created.delay + total - self.deadline) > 1e-3:  # an earlier run set it
+                began = self.deadline - total
+            self.deadline += corrected(began, credits) - began
+        for call, (command, since) in self.open.items():
+            if not isinstance(command, events.ActivityScheduled):
+                self.open[call] = command, corrected(since, credits)
+        return self
 
     @property
     def waits_to_retry(self) -> bool:

@@ -3,18 +3,21 @@ import logging
 import struct
 import sys
 import threading
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from durable_actors import (
     ActivityFailed,
+    Actor,
     ChildFailed,
     Context,
     Retry,
     TimedOut,
     activity,
     current_activity,
+    method,
     workflow,
 )
 from durable_actors.runtime.clock import SystemClock
@@ -332,3 +335,93 @@ def test_a_deadline_that_passed_during_an_outage_means_now(wait):
         handle = engine.start(late())
         engine.restart(downtime=2 * HOUR)
         assert handle.result(0.01) == (None if wait == "sleep" else "timed out")
+
+
+class Bell(Actor):
+    rings: int = 0
+
+    @method
+    def ring(self, ctx) -> None:
+        self.rings += 1
+
+    @method
+    def set(self, ctx) -> None:
+        ctx.set_alarm("ring", self.ring(), HOUR)
+
+
+@workflow
+async def waits(ctx: Context, how: str) -> None:
+    with suppress(TimedOut, ActivityFailed, ChildFailed):
+        if how == "sleep":
+            await ctx.sleep(HOUR)
+        elif how == "receive":
+            await ctx.receive("never", timeout=HOUR)
+        elif how == "activity":
+            await ctx.call(activity.named("absent")(), total_timeout=HOUR)
+        elif how.endswith("timeout"):
+            await ctx.call(untimed(), **{how: HOUR})
+
+
+@workflow
+async def untimed(ctx: Context) -> None:
+    await ctx.receive("never")
+
+
+@pytest.mark.parametrize("restarts", ["never", "before", "after"])
+@pytest.mark.parametrize("error", [0, -YEAR], ids=["doubted", "in the past"])
+def test_a_downtime_that_is_counted_late_ends_only_the_waits_from_before_it(
+    open_engine, clock, error, restarts
+):
+    def begin(name):
+        engine.start(waits("delay"), delay=HOUR, id=f"{name} delay")
+        for how in ("sleep", "receive", "activity", "timeout", "total_timeout"):
+            engine.start(waits(how), id=f"{name} {how}")
+        engine.tell(Bell.at(name).ring(), delay=HOUR)
+        engine.ask(Bell.at(name).set())
+
+    def ended(name):
+        engine.status()
+        closed = [each for each in engine.instances("completed") if each.id.startswith(name)]
+        return len(closed) + engine.actor(Bell.at(name)).info().state["rings"]
+
+    code, clock.is_synchronised = (waits, untimed, Bell), lambda: False
+    engine = open_engine(*code)
+    begin("old")
+    engine.close()
+    clock.step_wall(10 * 24 * HOUR + error)
+    engine = open_engine(*code)
+    begin("new")
+    if restarts == "before":
+        engine = open_engine(*code)
+    clock.is_synchronised = lambda: True
+    clock.step_wall(-error)
+    until(lambda: ended("old") == 8)
+    if restarts == "after":
+        engine = open_engine(*code)
+    (wait,) = engine.get("new sleep").info().waiting_on
+    assert wait.deadline.timestamp() == pytest.approx(clock.wall() + HOUR, abs=60)
+    clock.advance(HOUR - 60)
+    assert ended("new") == 0
+    clock.advance(120)
+    until(lambda: ended("new") == 8)
+
+
+def test_no_downtime_counts_from_a_clock_that_was_never_set(open_engine, clock):
+    clock.step_wall(-(to_1970 := clock.wall() - 1_000))
+    open_engine(*CODE).start(nap(), id="a")
+    clock.step_wall(-900)
+    handle = open_engine(*CODE).get("a")
+    clock.step_wall(to_1970)
+    assert ends_after(handle, clock, HOUR)
+
+
+def test_a_clock_that_goes_back_and_returns_fires_nothing_from_before_a_schedule(
+    open_engine, clock
+):
+    engine = open_engine(*CODE)
+    hour = (datetime.now(UTC).hour + 12) % 24
+    engine.schedules.create("daily", nap(), cron=f"0 {hour} * * *")
+    for step in (-30 * 24 * HOUR, 30 * 24 * HOUR):
+        clock.step_wall(step)
+        engine.status()
+    assert list(engine.instances()) == []

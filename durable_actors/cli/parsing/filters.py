@@ -90,7 +90,12 @@ _OPTIONS = (
         help="Only those with this tag. May be repeated.",
     ),
     click.option("--since", type=MOMENT, help="Only those created from then on: 2h, yesterday."),
-    click.option("--until", type=MOMENT, help="Only those created before then: 30d, 2030-01-31."),
+    click.option(
+        "--until",
+        type=MOMENT,
+        help="Only those created before then: 30d, 2030-01-31. For purge, an age counts from "
+        "the close.",
+    ),
 )
 
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
+import itertools
 import sys
 from collections import Counter, deque
 from collections.abc import Container, Hashable, Iterable, Iterator
@@ -18,6 +20,8 @@ from enum import Enum
 from functools import cached_property
 from hashlib import blake2b
 from operator import attrgetter
+from queue import Queue
+from types import CellType, FunctionType
 from typing import Any
 
 from durable_actors.model.errors import BadValue
@@ -179,9 +183,25 @@ def helpers_data(attribute: object) -> dict[tuple[object, ...], object]:
                 found |= {path: len(part)} if is_held and isinstance(part, CONTAINERS) else {}
                 parts = () if isinstance(part, set | frozenset) else parts_of(part)
                 pending += (((*path, key), each, is_held) for key, each in parts)
+            elif (contents := _contents(part)) is not None:
+                pending.append(((*path, None), contents, True))
             elif is_helper(type(part)):
                 pending += (((*path, n), each, True) for n, each in attributes_of(part).items())
     return found
+
+
+def _contents(value: Any) -> object:
+    """The data in a closure, or in one of the few library objects that are there to hold some."""
+    if type(value) is FunctionType:
+        cells = (cell for cell in value.__closure__ or () if cell != CellType())
+        return [cell.cell_contents for cell in cells if type(cell.cell_contents) in _SCALARS]
+    if isinstance(value, io.StringIO | io.BytesIO):
+        return None if value.closed else value.getvalue()
+    if isinstance(value, Queue):
+        return list(value.queue)
+    if type(value).__module__ == "_hashlib" and getattr(value, "digest_size", 0):
+        return value.digest()
+    return repr(value) if type(value) is itertools.count else None
 
 
 def is_helper(kind: type) -> bool:

@@ -84,8 +84,14 @@ def apply(
         message = ActorMessage(call.method, call.arguments, seed, headers=cause.headers)
         if (call.actor, call.id) != actor.address:
             message.target = call.actor, call.id
-        actor.messages.set_alarm(name, message, line.batch.now.elapsed + max(alarm.delay, MOMENT))
+        actor.messages.set_alarm(name, message, due_after(line, message, max(alarm.delay, MOMENT)))
         bring_about(actor, base)
+
+
+def due_after(line: ActorLine, message: ActorMessage, delay: float) -> float:
+    now = line.batch.now
+    message.timing = None if now.booted_at is None else (now.elapsed, delay)
+    return now.elapsed + delay
 
 
 def bring_about(actor: LiveActor, defaults: PackedState) -> None:

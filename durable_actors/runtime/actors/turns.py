@@ -14,6 +14,7 @@ from durable_actors.runtime.actors import answers, changes, fitting, interceptor
 from durable_actors.runtime.actors.line import ActorLine, Arrival, NextTurn
 from durable_actors.runtime.actors.live import LiveActor
 from durable_actors.runtime.actors.steps import DirectStep
+from durable_actors.runtime.clock import corrected
 from durable_actors.runtime.hosting.protocol import Wake
 from durable_actors.runtime.tables.actors.claims import ActorClaim
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
@@ -28,7 +29,7 @@ def on_arrival(line: ActorLine, arrival: Arrival) -> None:
     if arrival.delay:
         message.sender = None  # it arrives when it is due, as anyone's
         answers.put_off(line, actor, message, None)
-        actor.messages.delay(message, line.batch.now.elapsed + arrival.delay)
+        actor.messages.delay(message, changes.due_after(line, message, arrival.delay))
     elif may_run(line, actor, message):
         run_now(line, actor, message, None)
     else:
@@ -143,6 +144,18 @@ def _handle(line: ActorLine, actor: LiveActor, message: ActorMessage, reply: Rep
     return True
 
 
+def _is_put_off_again(actor: LiveActor, message: ActorMessage, since: float, delay: float) -> bool:
+    """If it is due only by a downtime from before it was sent."""
+    due, message.timing = corrected(since, actor.services.loading.credits) + delay, None
+    if due <= actor.batch.now.elapsed:
+        return False
+    if message.alarm is None:
+        actor.messages.delay(message, due)
+    else:
+        actor.messages.set_alarm(message.alarm[0], message, due)
+    return True
+
+
 def on_wake(actor: LiveActor, message: Wake) -> None:
     """What has fallen due goes ahead of all that arrives in this turn."""
     line, now, record = ActorLine.of(actor.cache), actor.batch.now, actor.record
@@ -151,6 +164,8 @@ def on_wake(actor: LiveActor, message: Wake) -> None:
         left = _MOST_TIMER_BYTES - line.fired
         for due in actor.messages.take_due(now.elapsed, _MOST_TIMERS, left):
             line.fired += len(due.arguments)
+            if due.timing is not None and _is_put_off_again(actor, due, *due.timing):
+                continue
             address, due.target = due.target or actor.address, None
             if due.alarm is not None and address != actor.address:
                 actor.messages.clear_alarm(due.alarm[0])

@@ -29,6 +29,7 @@ from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
 from durable_actors.model.options import AT_ONCE, NO_OPTIONS
+from durable_actors.runtime.clock import corrected
 from durable_actors.runtime.hosting.deadlines import MOMENT, Deadline
 from durable_actors.runtime.instances.codecs import blocks
 from durable_actors.runtime.instances.instance import Instance
@@ -246,7 +247,8 @@ def enqueue(instance: Instance, pending: PendingActivity, was_parked: bool = Fal
         task.timeout, task.heartbeat_timeout = options.timeout, options.heartbeat_timeout
         if options.total_timeout is not None:
             # The engine's deadline comes first. This one makes the worker free the thread.
-            left = max(pending.since + options.total_timeout - services.batch.now.elapsed, MOMENT)
+            since = corrected(pending.since, services.loading.credits)
+            left = max(since + options.total_timeout - services.batch.now.elapsed, MOMENT)
             task.timeout = min(left, task.timeout or left)
         if options.queue_timeout is not None:
             watched = True
@@ -380,7 +382,8 @@ def save(instance: Instance, pending: PendingActivity) -> None:
 
 def _arm_total(instance: Instance, pending: PendingActivity) -> None:
     if (limit := pending.command.options.total_timeout) is not None:
-        instance.deadlines.set(deadline_of("total", pending), pending.since + limit)
+        since = corrected(pending.since, instance.services.loading.credits)
+        instance.deadlines.set(deadline_of("total", pending), since + limit)
 
 
 def arm_queue(instance: Instance, pending: PendingActivity, earliest: float = 0.0) -> None:

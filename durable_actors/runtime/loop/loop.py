@@ -111,7 +111,7 @@ class Loop:
         if not is_offline:
             upgrade.finish(tables)
         meta, codec = tables.meta(), tables.pipeline.codec
-        self._clock = EngineClock(clock, meta.now if meta else None)
+        self._clock = EngineClock(clock, meta.now if meta else None, tables.credits())
         now = self._clock.read()
         self.requests: deque[Asked] = deque()
         room = StoreRoom(tables)
@@ -218,7 +218,10 @@ class Loop:
         services.tables.pipeline.begin_turn(now.uptime)
         is_urgent = intake.urgency < Urgency.PROGRESS or intake.is_backing_off
         services.pacing.begin_turn(now.elapsed, is_urgent)
-        services.loading.begin_turn()
+        if self._clock.credits is not services.loading.credits and cache.live:
+            cache.evict(list(cache.live))  # loaded anew, they have their deadlines corrected
+            self._recover_anew()
+        services.loading.begin_turn(self._clock.credits)
         services.room.begin(now.uptime, intake.urgency)
         if is_working and services.room.due <= now.uptime:
             self._shortage.review_claims()
@@ -345,6 +348,8 @@ class Loop:
             began = self._clock.elapsed() if services.settings.interceptors else None
             if not services.is_offline:
                 self._code_check.note_code()
+            if self._clock.has_stepped and self._clock.credits:
+                services.tables.put_credits(self._clock.credits)
             try:
                 services.tables.put_meta(Meta(services.batch.now, self.cache.last_number))
                 self._store.commit(services.room.urgency)

@@ -111,7 +111,9 @@ def _catch_up(cache: Cache, schedule: Schedule) -> float | None:
         if room <= 0:
             return None  # the end of a run brings us back
     elif (latest := timetable.latest(schedule.last, now, schedule.anchor)) is not None:
-        is_wanted = schedule.catch_up == "latest" or now - latest <= ON_TIME
+        # A clock that went back and was corrected has missed nothing from before the schedule.
+        was_missed = schedule.catch_up == "latest" and not latest < schedule.anchor <= now
+        is_wanted = was_missed or now - latest <= ON_TIME
         if is_wanted and _spent_until(schedule, latest) is None:
             _fire_by_clock(cache, schedule, latest, schedule.overlap)
             _spend(schedule, latest, now)

@@ -12,7 +12,7 @@ import msgspec
 from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.events import Closed, Created, Entry
 from durable_actors.model.requests import HandlerResult
-from durable_actors.runtime.clock import Now
+from durable_actors.runtime.clock import Credit, Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.payloads.references import BlobReferences
 from durable_actors.runtime.tables import keys, repeats
@@ -45,6 +45,11 @@ class Tables(Generic[V]):
     def meta(self) -> Meta | None:
         data = self.store.get(keys.META, b"")
         return None if data is None else _decode_meta(data)
+
+    def credits(self) -> list[Credit]:
+        """The downtimes that were counted late."""
+        data = self.store.get(keys.META, b"credits")
+        return [] if data is None else msgspec.msgpack.decode(data, type=list[Credit])
 
     def count(self, status: str) -> int:
         return int.from_bytes(self.store.get(keys.COUNTS, status.encode()) or b"")

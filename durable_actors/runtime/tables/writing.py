@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -14,7 +14,7 @@ from durable_actors.model.events import Entry
 from durable_actors.model.info import Status
 from durable_actors.model.limits import Urgency
 from durable_actors.model.requests import HandlerResult
-from durable_actors.runtime.clock import Now
+from durable_actors.runtime.clock import Credit, Now
 from durable_actors.runtime.payloads.pipeline import Pipeline
 from durable_actors.runtime.tables import backlog, keys, repeats, usage
 from durable_actors.runtime.tables.messages import Message, StopChildren
@@ -138,6 +138,9 @@ class WritableTables(Tables[Store]):
             self._drop_block_if_empty(self._thinned.pop())
         self.store.put(keys.META, b"", _encode(meta))
         self.pipeline.end_writes()
+
+    def put_credits(self, credits: Sequence[Credit]) -> None:
+        self.store.put(keys.META, b"credits", _encode(credits))
 
     def put_recovery_state(self, state: bytes) -> None:
         self.store.put(keys.META, b"memo", state)

@@ -6,9 +6,10 @@ the loop puts it off. A report or another actor's message cannot, and has the re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from durable_actors.model.events import Entry
+from durable_actors.runtime.clock import Credit
 from durable_actors.runtime.run_state import RunState
 from durable_actors.runtime.tables.writing import WritableTables
 
@@ -32,8 +33,11 @@ class Loading:
         #: Those that have had their slice in this turn, so that no request overtakes another.
         self._put_off: set[int] = set()
         self._events_left = 0
+        #: The downtimes that were counted late, as the clock has them.
+        self.credits: Sequence[Credit] = ()
 
-    def begin_turn(self) -> None:
+    def begin_turn(self, credits: Sequence[Credit]) -> None:
+        self.credits = credits
         has_codec = self._tables.pipeline.codec is not None
         self._events_left = EVENTS_PER_TURN // _DECODED if has_codec else EVENTS_PER_TURN
         self._put_off.clear()
@@ -55,12 +59,12 @@ class Loading:
         begun = self.unfinished.pop(number, None)
         history = self._tables.history(number, run, begun.entries if begun else 0)
         if not self._can_wait:
-            return RunState.of(history, begun)
+            return RunState.of(history, begun).correct(self.credits)
         run_state = RunState.of(self._slice(number, history), begun)
         if number in self._put_off:
             self.unfinished[number] = run_state
             raise StillLoading
-        return run_state
+        return run_state.correct(self.credits)
 
     def _slice(self, number: int, history: Iterator[Entry]) -> Iterator[Entry]:
         count = 0

@@ -16,7 +16,7 @@ from durable_actors.model.events import Closed
 from durable_actors.model.info import EngineStatus, Info, RunInfo, ScheduleInfo, Status, Wait
 from durable_actors.model.payloads import encoding
 from durable_actors.model.requests import Outcome, Ref
-from durable_actors.runtime.clock import Now
+from durable_actors.runtime.clock import Now, corrected
 from durable_actors.runtime.run_state import RunState, set_aside_note
 from durable_actors.runtime.tables.actors.records import ActorRecords
 from durable_actors.runtime.tables.backlog import Backlog
@@ -125,7 +125,7 @@ def describe(
     now: Now,
     is_offered: IsOffered,
 ) -> Info:
-    waits = [_activity_wait(pending, now, is_offered) for pending in activities]
+    waits = [_activity_wait(tables, pending, now, is_offered) for pending in activities]
     timeout = None
     if run_state is not None:
         waits += _waits(run_state, now)
@@ -181,7 +181,9 @@ def describe_stored(
 ) -> Info:
     try:
         run_state = (
-            RunState.of(tables.history(number, record.run)) if record.status.is_open else None
+            RunState.of(tables.history(number, record.run)).correct(tables.credits())
+            if record.status.is_open
+            else None
         )
     except StoreDamaged as damage:
         tables.unreadable.add(number)
@@ -240,7 +242,9 @@ def on_queue(name: str, queue: str, is_offered: IsOffered) -> str:
     return f" on the queue {queue!r}; give a worker that has it {queues.how_to_serve(queue)}"
 
 
-def _activity_wait(pending: PendingActivity, now: Now, is_offered: IsOffered) -> Wait:
+def _activity_wait(
+    tables: Tables[Any], pending: PendingActivity, now: Now, is_offered: IsOffered
+) -> Wait:
     command, limit = pending.command, pending.command.options.total_timeout
     if pending.is_cancelling:
         detail = "it was asked to stop"
@@ -254,7 +258,9 @@ def _activity_wait(pending: PendingActivity, now: Now, is_offered: IsOffered) ->
         "activity",
         command.name,
         command.line,
-        None if limit is None else moment(now.wall_of(pending.since + limit)),
+        None
+        if limit is None
+        else moment(now.wall_of(corrected(pending.since, tables.credits()) + limit)),
         detail,
         pending.attempt,
         None if pending.not_before is None else moment(now.wall_of(pending.not_before)),

@@ -1,6 +1,10 @@
 """What was given to a workflow, by plain data or by a default, is kept or blocks."""
 
-from dataclasses import dataclass
+import hashlib
+import io
+import itertools
+import queue
+from dataclasses import InitVar, dataclass
 from decimal import Decimal
 from enum import Enum
 from typing import Literal
@@ -76,6 +80,8 @@ class Coin(Enum):
     ("name", "kind", "old", "new", "is_kept"),
     [
         ("tokenizer", str, "gpt2", "bert", True),
+        ("token_symbol", str, "USDC", "ETH", True),
+        ("api_key_name", str, "live", "test", True),
         ("secretary", str, "ann", "bob", True),
         ("token", Literal["BTC", "ETH"], "BTC", "ETH", True),
         ("coin", None, Coin.BTC, Coin.ETH, True),
@@ -89,3 +95,40 @@ def test_a_changed_default_is_kept_unless_it_is_named_as_a_secret(
 ):
     releases = (waiter(kind, default, name=name) for default in (old, new))
     assert after_deploy(open_engine, *releases) == repr(old if is_kept else new)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (itertools.count, next),
+        (io.StringIO, lambda text: text.write("a")),
+        (queue.Queue, lambda jobs: jobs.put(1)),
+        (hashlib.sha256, lambda digest: digest.update(b"a")),
+    ],
+)
+def test_a_library_object_is_made_anew_only_while_that_loses_no_data(make, change):
+    @dataclass
+    class Holder:
+        def __post_init__(self):
+            self.held = make()
+
+    shape, holder = shape_of(Holder), Holder()
+    assert type(shape.unpack(shape.pack(holder)).held) is type(holder.held)
+    change(holder.held)
+    with pytest.raises(BadValue, match="held"):
+        shape.pack(holder)
+
+
+def test_a_derived_function_does_not_lose_what_it_has_closed_over():
+    @dataclass
+    class Price:
+        net: int
+        vat: InitVar[int] = 0
+
+        def __post_init__(self, vat):
+            self.gross = lambda: self.net + vat
+
+    shape = shape_of(Price)
+    assert shape.unpack(shape.pack(Price(100))).gross() == 100
+    with pytest.raises(BadValue, match="gross"):
+        shape.pack(Price(100, vat=25))

@@ -72,7 +72,7 @@ def carry_out(instance: Instance, plan: RedrivePlan) -> None:
         services.tables.put_origin(number, services.tables.origin(number))
     instance.drop_machine()  # a query may be replaying the run that has closed
     refused, copy = record.sends_refused, _Copy(instance, plan)
-    run_state = instance.run_state = RunState.of(copy.entries())
+    run_state = instance.run_state = RunState.of(copy.entries()).correct(services.loading.credits)
     instance.amend(run=record.run + 1, sends_refused=[])
     record = instance.record
     instance.transition(states.Reopen(is_for_undos=events.UndosRedriven() in plan.held))

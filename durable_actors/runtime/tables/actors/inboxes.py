@@ -56,6 +56,8 @@ class ActorMessage(msgspec.Struct, array_like=True, omit_defaults=True, gc=False
     #: Its async method has failed before, and is to go on from there.
     is_again: bool = False
     is_undo: bool = False
+    #: If it was put off while a downtime had yet to be counted: when, and for how long.
+    timing: tuple[float, float] | None = None
 
 
 class FailedMessage(msgspec.Struct, array_like=True):
