@@ -307,3 +307,13 @@ def test_a_request_that_its_role_may_not_make_leaves_no_blob(open_engine, codec,
             client.start(again(BIG, 0))
         assert until(lambda: list(client.instances()) == [] and not files(blobs))
     assert codec.made
+
+
+def test_replacing_a_schedule_repairs_it_when_its_blob_is_lost(open_engine, codec, blobs):
+    schedules = (engine := open_engine(*CODE, codec=codec)).schedules
+    schedules.create("daily", again(BIG, 0), every=86_400)
+    (blobs / codec.made[0]).unlink()
+    schedules.create("daily", again(BIG, 0), every=86_400, replace=True)
+    handle = engine.get(schedules.trigger("daily").instance_id)
+    assert until(lambda: handle.info().closed or handle.info().waiting_on)
+    assert handle.info().status != "blocked"

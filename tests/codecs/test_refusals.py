@@ -130,3 +130,27 @@ def test_a_refused_result_keeps_its_instance_blocked_until_one_is_accepted(open_
     codec.refused.clear()
     handle.retry_now()  # as the end of the minute does
     until(lambda: handle.info().status == "completed")
+
+
+def test_a_bug_whose_message_it_refuses_blocks_only_its_instance(open_engine):
+    @workflow
+    async def buggy(ctx: Context) -> None:
+        {}[BAD]
+
+    engine = open_engine(*CODE, buggy, codec=Picky())
+    with pytest.raises(Blocked, match="the reason for this cannot be stored"):
+        engine.start(buggy()).result(20)
+    assert engine.start(flow("nowhere")).result(20) == 4
+
+
+def test_an_instance_whose_stored_memo_it_now_refuses_goes_on(open_engine):
+    @workflow
+    async def noted(ctx: Context) -> None:
+        ctx.set_memo(text=BAD)
+        await ctx.receive("go")
+
+    (codec := Picky()).refused.clear()
+    handle = open_engine(noted, codec=codec).start(noted())
+    codec.refused.append(BAD.encode())
+    handle.send("go")
+    assert (handle.result(20), handle.info().memo) == (None, {"text": BAD})

@@ -199,7 +199,7 @@ def _contents(value: Any) -> object:
         return None if value.closed else value.getvalue()
     if isinstance(value, Queue):
         return list(value.queue)
-    if type(value).__module__ == "_hashlib" and getattr(value, "digest_size", 0):
+    if type(value).__module__ == "_hashlib" and hasattr(value, "digest_size") and value.digest_size:
         return value.digest()
     return repr(value) if type(value) is itertools.count else None
 

@@ -8,7 +8,7 @@ import math
 
 from durable_actors.model.actor_requests import NOBODY
 from durable_actors.model.actors.changes import ActorSnapshot, Address, actor_label
-from durable_actors.model.errors import CodecFailed, StoreDamaged
+from durable_actors.model.errors import StoreDamaged
 from durable_actors.model.info import Status
 from durable_actors.model.limits import printable
 from durable_actors.model.logs import loggable
@@ -86,10 +86,7 @@ class LiveActor(Hosted):
         return ActorSnapshot(*self.address, self.fitted, lengths, known.version)
 
     def block(self, reason: str) -> None:
-        try:
-            self.tables.pipeline.screen(ActorRecord(0, reason=printable(reason)))
-        except CodecFailed as error:
-            reason = f"the reason for this cannot be stored: {error}"
+        reason = self.tables.pipeline.screened_reason(printable(reason))
         self.is_blocked, self.fitted, self.record.reason = True, None, printable(reason)
         if self._stored is None or self._stored.record.reason != self.record.reason:
             news = loggable(self.services.settings.codec, self.record.reason)

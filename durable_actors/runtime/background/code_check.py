@@ -260,7 +260,7 @@ class CodeCheck:
             self._progress.next = number
             return
         self._progress.next = number - 1
-        if reason == record.reason:
+        if (reason := reason and services.tables.pipeline.screened_reason(reason)) == record.reason:
             return
         slow_code = code_fingerprint(services, record) if is_slow else None
         block = states.Block(states.State.DRIFT, reason, slow_code, is_by_check=True)

@@ -15,10 +15,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
-
 from durable_actors.model import queues, tasks
-from durable_actors.model.errors import CodecFailed
 from durable_actors.model.events import (
     ActivityScheduled,
     CallCancelled,
@@ -369,15 +366,7 @@ def withdraw(instance: Instance, pending: PendingActivity) -> None:
 
 
 def save(instance: Instance, pending: PendingActivity) -> None:
-    """If the codec now refuses its arguments, they are left to the history, which has them too."""
-    row, command = pending, pending.command
-    try:
-        if command.options.on_parent_close != "abandon":
-            instance.tables.pipeline.screen(command)
-    except CodecFailed:
-        row = replace(pending, command=replace(command, arguments=b""))
-    instance.tables.put_pending_activity(instance.number, row)
-    pending.is_stored = True
+    instance.tables.put_pending_activity(instance.number, pending)
 
 
 def _arm_total(instance: Instance, pending: PendingActivity) -> None:

@@ -255,7 +255,7 @@ class Instance(Hosted):
         """Stop running the workflow, and hold what comes for it."""
         self._hold_fresh()
         self.drop_machine()
-        before = self.record
+        before, reason = self.record, self.tables.pipeline.screened_reason(reason)
         self.transition(states.Block(state, reason, slow_code))
         announce_block(self.services, self.number, self.record, is_news=self.record is not before)
 

@@ -129,7 +129,9 @@ def _on_create(actor: ScheduleActor, request: requests.CreateSchedule) -> None:
     schedule, services = actor.schedule, actor.services
     if schedule.workflow:  # or it is new
         same = services.registry.workflows[request.workflow].parameters.same
-        if (
+        # The key or the blob of the old arguments may be lost, and a replacement is the cure.
+        is_unsure = request.replace and encoding.is_encoded(schedule.arguments)
+        if not is_unsure and (
             _plan(schedule) == _plan(request)
             and schedule.workflow == request.workflow
             and encoding.same(services.settings.codec, same, schedule.arguments, request.arguments)

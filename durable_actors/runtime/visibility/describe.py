@@ -105,14 +105,10 @@ def activities_of(
     }
     rules = run_state.created.rules if run_state else 0
     for call, (command, since) in run_state.open.items() if run_state else ():
-        if not isinstance(command, events.ActivityScheduled):
-            continue
-        if (stored := activities.get((record.run, call))) is None:
+        if isinstance(command, events.ActivityScheduled) and (record.run, call) not in activities:
             activities[record.run, call] = PendingActivity(
                 record.run, record.run_id, command, since, rules=rules
             )
-        elif not stored.command.arguments:  # the codec has refused to encode them again
-            stored.command = command
     return [activities[key] for key in sorted(activities)]
 
 
