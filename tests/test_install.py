@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = [ROOT / "durable_actors", ROOT / "broker/durable_broker"]
 PLUGIN = "pytest_durable_actors"

@@ -17,6 +17,8 @@ from durable_actors.client.actors import ActorHandle
 from tests.command import read_until
 from tests.waiting import until, waiting_on
 
+pytestmark = pytest.mark.slow
+
 BANK = """
 from dataclasses import dataclass
 from decimal import Decimal

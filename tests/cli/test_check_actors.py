@@ -14,6 +14,8 @@ from durable_actors.workflow.registry import Registry
 from tests.runtime.actors.test_actor_upkeep import spoil_word
 from tests.waiting import until, waiting_on
 
+pytestmark = pytest.mark.slow
+
 OLD = """
 import time
 from durable_actors import Actor, Table, activity, method

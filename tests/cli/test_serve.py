@@ -10,6 +10,8 @@ from durable_actors.hosts.offline import Offline
 from tests.command import read_until
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def test_sigterm_lets_activities_finish_and_exits_0(cli):
     server, _ = cli.serve("app")

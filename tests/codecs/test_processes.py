@@ -9,6 +9,8 @@ from tests.codecs.sample import BIG, has_marker
 from tests.command import Shell
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 APP = """
     from durable_actors import activity, workflow
     from durable_actors.codecs import Combined, Encrypt, Offload

@@ -8,6 +8,8 @@ import pytest
 from tests.remote.program import spin
 from tests.waiting import kinds, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_result_is_recorded_once_while_workers_are_killed_and_frozen(cluster):
     cluster.engine(lease=1)

@@ -9,6 +9,8 @@ from tests.command import read_until
 from tests.telemetry.scraping import get, samples
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 APP = """
     import logging, os, time
     from contextlib import contextmanager
