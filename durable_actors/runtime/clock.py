@@ -105,7 +105,8 @@ class EngineClock:
         last = stored or Now(wall, 0.0, 0.0)
         floor = last.wall if last.floor is None else last.floor
         # A clock that is still wrong may yet have run on through the downtime.
-        gained = max(0.0, wall - last.wall) if wall < floor else 0.0
+        has_run_on = wall < floor and 0 < wall - last.wall <= PLAUSIBLE_DOWNTIME
+        gained = wall - last.wall if has_run_on else 0.0
         # Each is kept as its distance from `ticks`.
         self._elapsed = last.elapsed + gained - ticks
         self._uptime = last.uptime - ticks

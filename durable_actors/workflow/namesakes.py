@@ -214,14 +214,15 @@ def _differ(one: Any, other: Any, depth: int = 6) -> bool:
         names = ("__func__", "__self__") if kind is MethodType else ("func", "args", "keywords")
         return any(_differ(getattr(one, name), getattr(other, name), depth - 1) for name in names)
     ours, theirs = _settings_of(one), _settings_of(other)
-    return any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys())
+    return any(_differ(ours[name], theirs[name], depth - 1) for name in ours.keys() & theirs.keys())
 
 
 def _settings_of(value: object) -> dict[str, object]:
-    """Of any other object, public text such as a URL. A library's flag or number may be state."""
+    """Of a library's object, only public text such as a URL. Its flags and numbers may be state."""
     held = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
-    kinds = (str, bool, int) if is_helper(type(value)) else (str,)
-    return {name: part for name, part in held.items() if type(part) in kinds and name[:1] != "_"}
+    if is_helper(type(value)):
+        return held
+    return {name: part for name, part in held.items() if type(part) is str and name[:1] != "_"}
 
 
 def _given(fn: FunctionType) -> tuple[object, ...]:

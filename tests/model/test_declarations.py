@@ -70,15 +70,61 @@ def test_a_field_is_encoded_by_its_type_and_not_by_its_name():
     assert (encoding.references(offloaded.large), offloaded.anything) == ({"somewhere"}, b"secret")
 
 
-#: Text that is stored in the clear under any codec. A new field belongs here only if no user's
-#: value can get into it. Otherwise, make it a `UserText`.
+#: Text that is stored in the clear under any codec: the names and lines of code, ids and keys,
+#: tags, headers, settings, and the keys of dicts. A new field belongs here only if no user's value
+#: can get into it. Otherwise, make it a `UserText`.
 CLEAR = {
-    "the names of code": "name workflow line type bases homes home stored never never_homes",
-    "the names in actors' code": "actor actors parked method alarm retired",
-    "ids and keys": "id run_id parent_id instance_id key target",
-    "what is there to be searched or traced": "tags headers",
-    "settings": "queue cron zone",
-    "only the keys of these are text": "defaults memo unread set_aside state lengths tables alarms",
+    "ActivityScheduled": "line name headers home",
+    "ActorClaim": "actors parked",
+    "ActorMessage": "method key headers alarm target",
+    "ActorRecord": "lengths retired",
+    "ActorSnapshot": "actor id lengths",
+    "ActorsCalled": "line name",
+    "CallActors": "headers",
+    "CancelCall": "line",
+    "Changes": "tables alarms",
+    "ChildScheduled": "line name id headers run_id",
+    "Closed": "name",
+    "Created": "workflow run_id headers",
+    "Deliver": "target",
+    "Delivered": "key",
+    "FailedMessage": "instance_id",
+    "Failure": "type bases homes",
+    "Firing": "instance_id",
+    "Matched": "stored",
+    "Member": "bases homes",
+    "MethodCall": "actor id method",
+    "MethodEnded": "id",
+    "MethodRef": "actor id",
+    "Options": "id queue",
+    "Origin": "workflow",
+    "PatchMarked": "name line",
+    "PendingActivity": "run_id",
+    "Policy": "never never_homes",
+    "Recalled": "key",
+    "ReceiveStarted": "line name",
+    "Record": "id workflow run_id parent_id unread set_aside tags",
+    "Rejoin": "parent_id",
+    "Schedule": "id workflow",
+    "SignalQueued": "name",
+    "SignalRead": "name headers",
+    "SignalReceived": "name headers",
+    "SignalReturned": "name",
+    "SignalSent": "line name target headers",
+    "SignalSetAside": "line name",
+    "SignalTaken": "line name",
+    "SignalWanted": "name line",
+    "StartChild": "parent_id run_id",
+    "StartTold": "headers",
+    "StopChild": "id",
+    "TimerStarted": "line",
+    "Timetable": "cron zone",
+    "UpdateAccepted": "key name headers",
+    "UpdateCompleted": "key name line",
+    "ValueRecorded": "line",
+    "WaitEnded": "line",
+    "WaitStarted": "line",
+    "WorkflowTold": "line name id",
 }
 
 
@@ -107,6 +153,7 @@ def holds_text(hint):
     ],
 )
 def test_no_text_is_stored_in_the_clear_but_what_is_listed(row):
-    listed, found = " ".join(CLEAR.values()).split(), list(clear_texts(row, set()))
+    listed = {f"{kind}.{name}" for kind, names in CLEAR.items() for name in names.split()}
+    found = list(clear_texts(row, set()))
     assert found
-    assert [each for each in found if each.partition(".")[2] not in listed] == []
+    assert [each for each in found if each not in listed] == []

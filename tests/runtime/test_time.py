@@ -425,3 +425,16 @@ def test_a_clock_that_goes_back_and_returns_fires_nothing_from_before_a_schedule
         clock.step_wall(step)
         engine.status()
     assert list(engine.instances()) == []
+
+
+@pytest.mark.parametrize("behind", [1_800, 27 * YEAR, YEAR])
+@pytest.mark.parametrize("first", [1_000, 1_600_000_000])
+def test_a_wrong_clock_that_becomes_less_wrong_is_no_downtime(open_engine, clock, first, behind):
+    open_engine(*CODE).start(nap(), id="a")
+    true_time = clock.wall()
+    for wall in (first, true_time - behind):
+        open_engine(*CODE).close()
+        clock.step_wall(wall - clock.wall())
+        handle = open_engine(*CODE).get("a")
+        handle.info()
+    assert ends_after(handle, clock, HOUR)

@@ -517,6 +517,7 @@ class DryFlasher(Flasher):
     [
         (flasher(int), flasher(str), True),
         (flasher(min), flasher(max), True),
+        (flasher(Config(0.01)), flasher(Config(0.25)), True),
         (Flasher(Config(True)), Flasher(Config(False)).flash, True),
         (flasher(["a", "b"]), flasher(["a"]), True),
         (flasher({"a"}), flasher({"b"}), True),

@@ -36,7 +36,7 @@ def final_answer(tables: Tables[Any], request: requests.Request[Any], now: Now) 
 def answer(
     tables: Tables[Any], request: requests.Request[Any], now: Now, is_offered: describe.IsOffered
 ) -> object:
-    if (about_actors := _about_actors(tables, request, now)) is not None:
+    if (about_actors := _about_actors(tables, request, now)) is not NotImplemented:
         return about_actors
     if isinstance(request, requests.Addressed):
         record = describe.record_at(tables, request.ref)
@@ -92,7 +92,7 @@ def _about_actors(tables: Tables[Any], request: requests.Request[Any], now: Now)
         case actor_requests.ReadActorStream():
             stored = ActorRecords(tables).get((request.actor, request.id))
             return _read_stream(tables, stored.record.number if stored else 0, request, False)
-    return None
+    return NotImplemented
 
 
 def or_deferred(request: requests.Request[Any], answer: object) -> object:
