@@ -33,11 +33,12 @@ def check_inbox(actor: LiveActor, more: int) -> None:
 
 
 def room_to_drain(line: ActorLine, inbox_bytes: int = 0) -> Callable[[], int]:
-    """What a client's message must leave free, since any message may add to the largest table.
+    """What a client's message must leave free. It may add to the largest inbox or table.
 
     The method that works a table or an inbox off copies it into its history, and into its calls.
     """
-    size = inbox_bytes + line.services.room.largest_table.size
+    room = line.services.room
+    size = max(inbox_bytes, room.largest_inbox.size) + room.largest_table.size
     return partial(min, size, backlog.most_to_drain(line.tables.store))
 
 

@@ -67,6 +67,7 @@ def enqueue(
 ) -> None:
     answers.put_off(line, actor, message, reply)
     actor.messages.append(message)
+    line.services.room.largest_inbox.note(actor.number, actor.record.queued, [message.arguments])
     if message.sender is not None:
         for call in awaited_locks:
             locks.let_pass(line, replace(message.sender, call=call), actor)
@@ -102,6 +103,7 @@ def on_proceed(line: ActorLine, item: NextTurn) -> None:
     if not fitting.fits(line, actor):
         return
     actor.messages.remove_first()
+    line.services.room.largest_inbox.note(actor.number, record.queued, ())
     line.give_turn(actor, is_first=bool(record.parked))
     has_claim = message.is_ask and message.sender is not None
     claim = line.claims.get(message.sender) if message.sender and has_claim else None

@@ -86,8 +86,8 @@ class _Claim:
     is_for_undos: bool = False
 
 
-class LargestTable:
-    """A guess at the size of the largest of the actors' tables that have been written lately."""
+class Largest:
+    """A guess at the size of the largest table, or inbox, that an actor has written lately."""
 
     def __init__(self) -> None:
         self._table: object = None
@@ -105,7 +105,7 @@ class StoreRoom:
     def __init__(self, tables: WritableTables) -> None:
         self._tables = tables
         self.is_rationed = False
-        self.largest_table = LargestTable()
+        self.largest_table, self.largest_inbox = Largest(), Largest()
         #: That of this turn's commit.
         self.urgency = Urgency.PROGRESS
         #: By the number of an instance, and then by key.

@@ -161,7 +161,8 @@ class ActorType:
                 advice = "give the table another name, and move the data in a method"
                 raise BadValue(f"{subject} gave {name!r}, and cannot write rows; {advice}")
             if name not in self.fields:
-                raise BadValue(f"{subject} gave {name!r}, which is no field; have it drop that")
+                advice = "write a migrate that gives it its new name, or drops it"
+                raise BadValue(f"{subject} gave {name!r}, which is no field; {advice}")
             try:
                 fitted[name] = migration.packed(name, self.fields[name], value)
             except BadValue as error:
