@@ -311,7 +311,7 @@ class BackfillSchedule(Request[int]):
 
 
 class DeleteSchedule(Request[None]):
-    traits = Traits(is_offline=True)
+    traits = Traits(is_offline=True, urgency=Urgency.PURGING)
     id: str
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from durable_actors import Blocked, Client, CodecFailed, Context, Worker, activity, workflow
-from durable_actors.codecs import Offload
+from durable_actors.codecs import Encrypt, Offload
 from durable_actors.model.payloads import outages, threads
 from durable_actors.runtime.instances import reports
 from durable_actors.worker import blobs as worker_blobs
@@ -209,3 +209,32 @@ def test_a_local_file_behind_a_chained_url_is_synced(tmp_path, monkeypatch, chai
     assert (codec.get(reference), codec.list_blobs()) == (b"data", [reference])
     codec.delete(reference)
     assert not files(tmp_path)
+
+
+def test_replays_whose_blobs_hang_leave_seats_for_other_instances(open_engine, codec):
+    @workflow
+    async def hold(ctx: Context, text: str) -> int:
+        await ctx.receive("go")
+        return len(text)
+
+    calls = {str(n): hold(f"poison{n}{BIG}") for n in range(20)} | {"sound": hold(BIG)}
+    for handle in open_engine(hold, codec=codec).start_many(calls):
+        waiting_on(handle, "signal")
+    codec.hangs_at.add(("engine", "get"))
+    engine = open_engine(hold, codec=codec)
+    for name in calls:
+        engine.get(name).send("go")
+    assert engine.get("sound").result(20) == len(BIG)
+    codec.gate.set()
+    assert all(engine.get(name).result(20) for name in calls)
+
+
+def test_a_reason_whose_key_is_missing_says_so(open_engine):
+    @workflow
+    async def decline(ctx: Context) -> None:
+        raise ValueError("declined")
+
+    handle = open_engine(decline, codec=Encrypt({"a": bytes(32)}, "a")).start(decline(), id="x")
+    until(lambda: handle.info().closed)
+    engine = open_engine(decline, codec=Encrypt({"b": bytes(32)}, "b"))
+    assert "cannot be read without" in engine.get("x").info().reason

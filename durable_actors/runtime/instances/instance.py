@@ -205,7 +205,7 @@ class Instance(Hosted):
         if self.record.awaited is not None:
             self.on_receive(CaughtUp())
         if pacing.seats and self.state not in states.PASSING:
-            pacing.seats.discard(self.number)
+            pacing.leave_seat(self.number)
         if transfers is not None and transfers.is_in_vain(self.record):
             self.drop_machine()
 
@@ -279,7 +279,7 @@ class Instance(Hosted):
 
     def drop_machine(self) -> None:
         self.wanted = None
-        self.services.pacing.seats.discard(self.number)
+        self.services.pacing.leave_seat(self.number)
         if self.unfinished is not None:
             self.machine, self.unfinished = self.unfinished.machine, None
         if self.state is _POSTPONED:
@@ -312,7 +312,7 @@ class Instance(Hosted):
             machine = self.machine = replay.machine
             if not replay.take_slice(self):
                 return self._interrupt(replay, None)
-            pacing.seats.discard(self.number)
+            pacing.leave_seat(self.number)
             if run_state.started_at is None and self.state in _TRYING:
                 services.watchdog.run(self, machine.check_arguments)
         except NotYet as waiting:
@@ -334,7 +334,7 @@ class Instance(Hosted):
     def _interrupt(self, replay: Replay | None, waiting: NotYet | None) -> None:
         """A replay that needs a later turn is pinned in memory, so only a few may be under way."""
         self.machine, self.unfinished = None, replay
-        if not self.services.pacing.take_seat(self.number):
+        if not self.services.pacing.take_seat(self.number, waiting is not None):
             self.drop_machine()
         elif waiting is not None:
             return self._halt(waiting)

@@ -35,6 +35,8 @@ LEAST_STEPS, MOST_STEPS = 8, 1_000
 #: The bytes that one turn may move out of backlogs. A small store gets a share of its size.
 _MOST_BYTES, _SHARE = 1024 * 1024, 256
 SEATS = 16
+#: A replay that has waited so long for a blob no longer counts towards those, up to so many.
+_SLOW_BLOB, _MOST_SLOW = 0.5, 256
 #: A class is crowded while this many of its actors wait.
 CROWD = 10_000
 _LEAST_LOADED = _MOST_SENT = 16 * 1024 * 1024
@@ -69,6 +71,8 @@ class Pacing:
         self._waiting: dict[int, str] = {}
         self._line: list[tuple[float, int]] = []
         self.seats: set[int] = set()
+        #: Those of them that wait for a blob, and when that becomes slow.
+        self._fetching: dict[int, float] = {}
         #: Those that wait for a seat, in place of a time.
         self._standing: OrderedDict[int, None] = OrderedDict()
         self._crowds: Counter[str] = Counter()
@@ -173,18 +177,32 @@ class Pacing:
             until = None if workflow is None else self._suspects.get(workflow)
             heapq.heappush(self._line, (until or self._elapsed(), number))
 
+    def _free_seats(self) -> int:
+        now = self._elapsed() if self._fetching else 0.0
+        slow = sum(time <= now for time in self._fetching.values())
+        return SEATS - len(self.seats) + min(slow, _MOST_SLOW)
+
+    def leave_seat(self, number: int) -> None:
+        if number in self.seats:
+            self.seats.remove(number)
+            self._fetching.pop(number, None)
+
     def _has_seat_for(self, number: int) -> bool:
         """An urgent turn has no limit."""
-        return number in self.seats or len(self.seats) < SEATS or self._replayed_for == -math.inf
+        return number in self.seats or self._free_seats() > 0 or self._replayed_for == -math.inf
 
     def is_standing(self, number: int) -> bool:
         """Whether it waits, and would find no seat if it tried again now."""
         return number in self._waiting and not self._has_seat_for(number)
 
-    def take_seat(self, number: int) -> bool:
-        """If there is none, it is postponed until there is."""
+    def take_seat(self, number: int, needs_blob: bool) -> bool:
+        """If there is none, it is postponed until there is. One that needs no blob goes first."""
         if self._has_seat_for(number):
             self.seats.add(number)
+            if needs_blob:
+                self._fetching[number] = self._elapsed() + _SLOW_BLOB
+            else:
+                self._fetching.pop(number, None)
             if number in self._standing:  # or it would wait for its own seat
                 del self._standing[number]
                 heapq.heappush(self._line, (-math.inf, number))
@@ -193,19 +211,25 @@ class Pacing:
             self._waiting[number] = ""
             self._crowds[""] += 1
             self._standing[number] = None
+            if self._fetching and not needs_blob:
+                self._standing.move_to_end(number, last=False)
         return False
 
     def is_waiting(self, number: int) -> bool:
         return number in self._waiting
 
     def earliest(self) -> float:
-        if self._standing and len(self.seats) < SEATS:
+        first = self._line[0][0] if self._line else math.inf
+        if not self._standing:
+            return first
+        if self._free_seats() > 0:
             return -math.inf
-        return self._line[0][0] if self._line else math.inf
+        now = self._elapsed()
+        return min([first, *(time for time in self._fetching.values() if time > now)])
 
     def pop_due(self, now: float, most: int) -> list[int]:
         numbers, most = list[int](), min(most, self._per_turn)
-        for _ in range(min(len(self._standing), SEATS - len(self.seats))):
+        for _ in range(min(len(self._standing), self._free_seats())):
             heapq.heappush(self._line, (-math.inf, self._standing.popitem(last=False)[0]))
         while self._line and self._line[0][0] <= now and len(numbers) < most:
             numbers.append(heapq.heappop(self._line)[1])

@@ -131,7 +131,7 @@ def describe(
         id=record.id,
         workflow=record.workflow,
         status=record.status,
-        reason=record.reason,
+        reason=_legible(record.reason),
         run=record.run,
         run_id=record.run_id,
         created=moment(record.created),
@@ -140,7 +140,7 @@ def describe(
         waiting_on=waits,
         unread_signals=unread,
         set_aside_signals=set_aside,
-        notes=record.notes + notes,
+        notes=list(map(_legible, record.notes + notes)),
         calls_done=run_state.calls_done if run_state else record.calls_done,
         version=record.version,
         is_paused=record.is_paused,
@@ -148,6 +148,14 @@ def describe(
         packed_memo=dict(record.memo),
         packed_progress=tables.progress(number),
         deadline=None if timeout is None else moment(now.wall_of(timeout)),
+    )
+
+
+def _legible(text: str) -> str:
+    return (
+        "(this cannot be read without the store's codec and its key)"
+        if encoding.is_encoded(text)
+        else text
     )
 
 

@@ -684,3 +684,13 @@ def test_small_jobs_that_have_filled_the_store_offline_all_finish_after_a_restar
     engine = open_engine(*CODE, **settings)
     until(lambda: "running" not in counts(engine))
     assert runs["upload"] == started > 1_500
+
+
+def test_a_schedule_can_be_deleted_while_work_rests(open_engine, caplog):
+    engine = open_engine(*CODE, max_size=8 * MIB)
+    engine.schedules.create("often", count(b""), every=0.01)
+    for _ in range(20):
+        engine.start(wait(noise(100_000)))
+    engine = open_engine(*CODE, max_size=2 * MIB)  # which it is over already
+    engine.schedules.delete("often")
+    assert not list(engine.schedules.list())
