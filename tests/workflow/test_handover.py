@@ -1,11 +1,12 @@
 """What a running handler changes after `continue_as_new` is never lost."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
 from durable_actors import Blocked, WorkflowFailed, workflow
-from tests.waiting import until
+from tests.waiting import until, waiting_on
 from tests.workflow.scene import echo
 
 
@@ -63,6 +64,13 @@ def wallet_with(way):
         elif way == "copy in a function":
             recent = entries[-9:]
             ctx.continue_as_new(lambda: wallet(sum(recent), True))
+        elif way == "copy beside its object":
+            carry = books.total
+            ctx.continue_as_new(lambda: wallet(carry, bool(books)))
+        elif way == "default":
+            ctx.continue_as_new(lambda carry=books.total: wallet(carry, True))
+        elif way == "partial":
+            ctx.continue_as_new(partial(wallet, books.total, True))
         elif way == "helper":
             roll(books.total)
         elif way == "list":
@@ -88,6 +96,9 @@ WAYS = {
     "temporary": "entries",
     "earlier": "books.total",
     "copy in a function": "entries",
+    "copy beside its object": "books.total",
+    "default": "books.total",
+    "partial": "books.total",
     "helper": "books.total",
     "method": "books.sum",
 }
@@ -287,3 +298,38 @@ def test_other_uses_of_an_object_do_not_make_all_of_it_a_source(start, is_own):
     for name in ("sell", "roll", "paid"):
         handle.send(name)
     assert handle.result() == 1
+
+
+@pytest.mark.parametrize("how", ["call", "lambda", "method"])
+def test_what_was_awaited_is_no_copy_of_the_object_that_gave_it(start, how):
+    class Rollout:
+        def __init__(self, ctx):
+            self.ctx, self.flashing = ctx, set()
+
+        async def flash(self, device):
+            self.flashing.add(device)
+            await self.ctx.receive("flashed")
+            self.flashing.clear()
+
+        async def follow(self):
+            return await self.ctx.receive("cursor")
+
+        def next_run(self):
+            return flow(7)
+
+    @workflow
+    async def flow(ctx, cursor: int):
+        if cursor:
+            return cursor
+        ctx.on_signal("flash", (rollout := Rollout(ctx)).flash)
+        await ctx.sleep(0)
+        cursor = await rollout.follow()
+        if how == "method":
+            ctx.continue_as_new(rollout.next_run)
+        ctx.continue_as_new(flow(cursor) if how == "call" else lambda: flow(cursor))
+
+    handle = start(flow(0))
+    waiting_on(handle, "signal")
+    for name in ("flash", "cursor", "flashed"):
+        handle.send(name, 7)
+    assert handle.result() == 7

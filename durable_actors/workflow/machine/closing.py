@@ -18,7 +18,6 @@ from durable_actors.model.events import Closed, Noted, Undoing
 from durable_actors.model.failures.failure import Failure
 from durable_actors.model.limits import check_size, printable
 from durable_actors.model.values import ANY
-from durable_actors.workflow import lines
 from durable_actors.workflow.actors.drafts import Draft
 from durable_actors.workflow.bugs import failed_calls
 from durable_actors.workflow.calls import Call
@@ -154,7 +153,7 @@ class Closing:
         if handover is None:
             return False
         run, call = self._run, handover.call
-        line, is_live = lines.line(call.file, call.line), run.past is None and not run.cancelled
+        line, is_live = handover.line, run.past is None and not run.cancelled
         self._is_early = handover.is_watched and handover.make is None
         try:
             run.successor = handover.make() if handover.is_watched and handover.make else call

@@ -368,7 +368,9 @@ class Context:
         """
         self._run.check()
         make = (
-            partial(self._successor, call) if isinstance(call, FunctionType | MethodType) else None
+            partial(self._successor, call)
+            if isinstance(call, FunctionType | MethodType | partial)
+            else None
         )
         made, handlers = self._successor(call), self._registered.handlers
         # A running handler may yet discard its own.
@@ -380,7 +382,7 @@ class Context:
 
     def _successor(self, given: Call[Any] | Callable[[], Call[Any]]) -> Call[Any]:
         call: Any = given
-        if isinstance(given, FunctionType | MethodType):
+        if isinstance(given, FunctionType | MethodType | partial):
             call = self._run.host("a function given to ctx.continue_as_new", given)
         self._check(call, (Call,), "ctx.continue_as_new takes a call of a workflow")
         call.used = True

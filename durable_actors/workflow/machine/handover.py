@@ -35,6 +35,8 @@ class _Mention(NamedTuple):
     path: list[str]
     line: int
     is_written: bool
+    #: It leads to an await, whose result is no copy of it.
+    is_awaited: bool = False
 
 
 class _Place(NamedTuple):
@@ -49,7 +51,8 @@ class Handover:
         self, call: Call[Any], frame: FrameType, given: object, make: Callable[[], Call[Any]] | None
     ) -> None:
         """`frame` has passed `given` to `continue_as_new`. `make` calls it, if it is a function."""
-        self.call, self.make = call, make
+        self.call, self.make, self._given = call, make, given if make else None
+        self.line = lines.line(frame.f_code.co_filename, frame.f_lineno)
         frames = takewhile(
             lambda each: lines.package_of(each[0]) != lines.PACKAGE, walk_stack(frame)
         )
@@ -76,13 +79,16 @@ class Handover:
         """A caller counts if it has passed on a copy, such as a number, that leads to the call."""
         passed: set[int] | None = None
         for frame, offset in self._places:
-            direct, earlier = _trace(frame, offset, self._free if passed is None else ())
+            direct, earlier = _trace(
+                frame, offset, self._free if passed is None else (), self._given
+            )
             paths = [*direct, *earlier]
             if passed is not None:  # of an object that is passed on, the callee says what counts
                 yield from ((frame, path) for path in paths if not _is_among(frame, path, passed))
-            else:  # a function reads its own variables again
-                known = {path[0] for path in direct} if self.make else set()
-                yield from ((frame, path) for path in paths if path[0] not in known)
+            else:  # a function reads its own variables again, but not what they were copied from
+                again = [[name] for name in self._free]
+                yield from ((frame, each) for each in direct if each not in again)
+                yield from ((frame, each) for each in earlier)
             code, variables = frame.f_code, frame.f_locals
             given = {name: variables.get(name) for name in code.co_varnames[: _arity(code)]}
             if not any(path[0] in given and isinstance(given[path[0]], _PLAIN) for path in paths):
@@ -102,14 +108,21 @@ def _is_among(frame: FrameType, path: list[str], ids: set[int]) -> bool:
     return False
 
 
+def _is_function(frame: FrameType, path: list[str], function: object) -> bool:
+    with suppress(Exception):
+        value = _value(frame, path)
+        return type(value) is type(function) and value == function
+    return False
+
+
 def _value(frame: FrameType, path: list[str]) -> object:
     return reduce(getattr, path[1:], frame.f_locals.get(path[0]))
 
 
 def _trace(
-    frame: FrameType, offset: int, more: tuple[str, ...]
+    frame: FrameType, offset: int, more: tuple[str, ...], function: object
 ) -> tuple[list[list[str]], list[list[str]]]:
-    """What the call at `offset` reads, and what was read before to work that out."""
+    """What the call at `offset` reads, besides `function`, and what was read to work that out."""
     code, variables = frame.f_code, frame.f_locals
     first_line = [*code.co_positions()][offset // 2][0] or 0
     statements = [
@@ -117,6 +130,8 @@ def _trace(
         for statement in _statements(code, offset)
     ]
     direct = [each.path for part in statements for each in part if each.line >= first_line]
+    if isinstance(function, FunctionType | MethodType):
+        direct = [path for path in direct if not _is_function(frame, path, function)]
     direct, earlier = direct + [[name] for name in more], list[list[str]]()
     # What is the function's own, and no argument, only it can fill, as by `append`.
     own = set(code.co_varnames[_arity(code) :]) - set(code.co_cellvars)
@@ -130,7 +145,7 @@ def _trace(
 
     for statement in reversed(statements):
         if any(map(sets_a_source, statement)):
-            earlier += (each.path for each in statement if not each.is_written)
+            earlier += (each.path for each in statement if not (each.is_written or each.is_awaited))
     return direct, earlier
 
 
@@ -152,8 +167,10 @@ def _statements(code: CodeType, end: int) -> list[list[_Mention]]:
                 statements[-1].append(_Mention(path := [name], line, "STORE" in each.opname))
         elif each.opname != "EXTENDED_ARG":
             path = []
-        if each.opname == "YIELD_VALUE" and not has_awaited:
-            has_awaited, statements = True, statements[-1:]
+        if each.opname == "YIELD_VALUE":
+            statements = statements if has_awaited else statements[-1:]
+            statements[-1] = [mention._replace(is_awaited=True) for mention in statements[-1]]
+            has_awaited = True
         elif each.opname.startswith(("STORE", "POP_TOP", "POP_JUMP")):
             statements.append([])
     return statements
