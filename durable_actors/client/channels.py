@@ -167,7 +167,8 @@ class AsyncChannel(BaseChannel):
                 future: asyncio.Future[Any] = loop.create_future()
                 sent = request
                 if self._codec is not None and payloads.needs_offloading(self._codec, request):
-                    sent = await asyncio.to_thread(self._outgoing, request)
+                    outgoing = partial(self._outgoing, request)
+                    sent = await answers.transfers.offload(self._codec, request, outgoing)
                 self.connection.submit(sent, partial(answers.put, future))
                 if timeout is not None and not (await asyncio.wait([future], timeout=timeout))[0]:
                     return None
@@ -177,7 +178,7 @@ class AsyncChannel(BaseChannel):
             if self._codec is not None:
                 incoming = partial(self._incoming, request, result)
                 is_slow = payloads.needs_fetching(request, result)
-                result = await asyncio.to_thread(incoming) if is_slow else incoming()
+                result = await answers.transfers.run(incoming) if is_slow else incoming()
         return result
 
 
@@ -188,6 +189,7 @@ class _AnswerQueue:
         self._loop = loop
         self._answers: deque[tuple[asyncio.Future[Any], object]] = deque()
         self._is_scheduled = False
+        self.transfers = payloads.Transfers()
 
     def put(self, future: asyncio.Future[Any], answer: object) -> None:
         self._answers.append((future, answer))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
 from durable_actors.model import requests
-from durable_actors.model.errors import BadValue
+from durable_actors.model.errors import BadValue, CodecFailed
+from durable_actors.model.lazy import asyncio
 from durable_actors.model.payloads import encoding
 from durable_actors.model.payloads.codec import Codec, mismatch
 from durable_actors.model.requests import NewInstance, Request
@@ -15,7 +20,43 @@ from durable_actors.model.values import ANY, Walk
 from durable_actors.workflow.machine import validated
 from durable_actors.workflow.registry import Registry
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+T = TypeVar("T")
+
 _MASK = "(encoded)"
+_MOST_TRANSFERS = 64
+
+
+class Transfers:
+    """An async client's blob I/O. On the loop's few threads, an outage would stall the app."""
+
+    @cached_property
+    def _threads(self) -> Executor:
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(_MOST_TRANSFERS, "durable-transfer")
+
+    async def run(self, transfer: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._threads.submit(copy_context().run, transfer))
+
+    async def offload(self, codec: Codec, request: T, transfer: Callable[[], T]) -> T:
+        """If this is cancelled, the request is never sent, so its new blobs are deleted."""
+        future = self._threads.submit(copy_context().run, transfer)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            if not future.cancel():
+                self._threads.submit(_take_back, codec, request, future)
+            raise
+
+
+def _take_back(codec: Codec, request: T, offloaded: Future[T]) -> None:
+    if offloaded.exception() is None:
+        made = encoding.references(offloaded.result()) - encoding.references(request)
+        with contextlib.suppress(CodecFailed):  # the search for stray blobs finds them then
+            encoding.delete(codec, made)
 
 
 def needs_offloading(codec: Codec, request: Request[Any]) -> bool:

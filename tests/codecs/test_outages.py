@@ -1,12 +1,22 @@
 """A blob store that fails for a while, or hangs, loses nothing and repeats no activity."""
 
+import asyncio
 import os
 import threading
 from collections import Counter
 
 import pytest
 
-from durable_actors import Blocked, Client, CodecFailed, Context, Worker, activity, workflow
+from durable_actors import (
+    AsyncClient,
+    Blocked,
+    Client,
+    CodecFailed,
+    Context,
+    Worker,
+    activity,
+    workflow,
+)
 from durable_actors.codecs import Encrypt, Offload
 from durable_actors.model.payloads import outages, threads
 from durable_actors.runtime.instances import reports
@@ -238,3 +248,27 @@ def test_a_reason_whose_key_is_missing_says_so(open_engine):
     until(lambda: handle.info().closed)
     engine = open_engine(decline, codec=Encrypt({"b": bytes(32)}, "b"))
     assert "cannot be read without" in engine.get("x").info().reason
+
+
+def test_hung_transfers_of_an_async_client_hold_up_nothing_and_leave_no_blobs(
+    open_engine, codec, store, tmp_path
+):
+    async def main():
+        async with AsyncClient(store, codec=codec) as client:
+            starts = [asyncio.ensure_future(client.start(keep("poison" + BIG))) for _ in range(40)]
+            async with asyncio.timeout(20):
+                while len(codec.hung) < 40:
+                    await asyncio.sleep(0.01)
+                assert await asyncio.to_thread(int) == 0
+                await client.start(keep(BIG))
+            for start in starts:
+                start.cancel()
+            await asyncio.wait(starts)
+
+    deleted, delete = [], codec.delete
+    codec.delete = lambda reference: (delete(reference), deleted.append(reference))
+    open_engine(keep, codec=codec)
+    codec.hangs_at.add(("client", "put"))
+    asyncio.run(main())
+    codec.gate.set()
+    until(lambda: len(deleted) == 40)
