@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ from durable_actors.runtime.visibility import actors
 from durable_actors.runtime.visibility.describe import moment
 
 #: Failed messages dealt with in one commit. It must fit in the room that is kept for purges.
-_PAGE = 100
+_PAGE, _PAGE_BYTES = 100, 256 * 1024
 
 
 def _find(line: ActorLine, request: asked.AboutActor[object]) -> LiveActor:
@@ -67,6 +67,19 @@ def on_discard(line: ActorLine, request: asked.DiscardMessages, reply: Reply) ->
     return _each_failed(actor, request, discard)
 
 
+def _page_of(
+    failed: Iterable[tuple[int, FailedMessage]],
+) -> tuple[list[tuple[int, FailedMessage]], int | None]:
+    """The first few, and the number of the next if there is one."""
+    page, size = list[tuple[int, FailedMessage]](), 0
+    for number, each in failed:
+        if len(page) == _PAGE or size >= _PAGE_BYTES:
+            return page, number
+        page.append((number, each))
+        size += len(each.message.arguments)
+    return page, None
+
+
 def _each_failed(
     actor: LiveActor, request: asked.AboutFailed, deal_with: Callable[[FailedMessage], None]
 ) -> asked.FailedPage:
@@ -75,12 +88,12 @@ def _each_failed(
         _check_same(actor, request.seen)
     last = actor.record.serial if request.last is None else request.last
     failed = takewhile(lambda each: each[0] <= last, actor.messages.failed(request.first))
-    page = list(islice(failed, _PAGE + 1))
+    page, rest = _page_of(failed)
     if request.failed_at is not None:
         page = [each for each in page if moment(each[1].wall) == request.failed_at]
     if not page and request.is_by_number:
         raise NotFound(f"{actor} has no failed message with the number {request.first}")
-    progress = asked.FailedPage(0, page.pop()[0] if len(page) > _PAGE else None, last)
+    progress = asked.FailedPage(0, rest, last)
     for number, each in page:
         try:
             deal_with(each)

@@ -92,6 +92,7 @@ def keep(
     seed_of(line, message)
     kept = replace(message, is_ask=False, sender=None, key=message.key if message.is_kept else None)
     actor.messages.add_failed(FailedMessage(kept, failure, line.batch.now.wall, instance_id))
+    line.note_moved(kept)
     news = loggable(line.services.settings.codec, failure)
     text = "method %r of %s failed, and its message is kept: %s"
     line.batch.log(logging.WARNING, text, message.method, str(actor), news)

@@ -24,6 +24,7 @@ from durable_actors.runtime.tables.actors.claims import Claims
 from durable_actors.runtime.tables.actors.inboxes import ActorMessage
 from durable_actors.runtime.tables.actors.records import ActorRecord, StoredActor
 from durable_actors.runtime.turn.services import Services
+from durable_actors.store.room.accounts import cost_of
 
 #: However quick they are, so many methods end a turn's slice: its commit has all that they write.
 MOST_STEPS = 20_000
@@ -121,6 +122,12 @@ class ActorLine(Hosted):
             return actor.record
         stored = self.services.actors.get(address)
         return ActorRecord(0) if stored is None else stored.record
+
+    def note_moved(self, message: ActorMessage) -> None:
+        """A stored message is written again elsewhere, and takes its room twice for a while."""
+        self.written += len(message.arguments)
+        if self.services.room.is_rationed:
+            self.services.room.spend(cost_of(len(message.arguments), 1))
 
     def put_first(self, items: Iterable[object]) -> None:
         self.inbox.extendleft(reversed(list(items)))

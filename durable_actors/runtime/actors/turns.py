@@ -163,7 +163,8 @@ def on_wake(actor: LiveActor, message: Wake) -> None:
     line, now, record = ActorLine.of(actor.cache), actor.batch.now, actor.record
     arrivals = []
     if record.next_timer is not None and record.next_timer <= now.elapsed:
-        left = _MOST_TIMER_BYTES - line.fired
+        # Each may have to be written to an inbox, which costs some times its size.
+        left = min(_MOST_TIMER_BYTES, line.services.room.allowance // 4) - line.fired
         for due in actor.messages.take_due(now.elapsed, _MOST_TIMERS, left):
             line.fired += len(due.arguments)
             if due.timing is not None and _is_put_off_again(actor, due, *due.timing):

@@ -15,6 +15,7 @@ A cancel that sets off undos makes a claim too, unless all that have begun their
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -159,6 +160,11 @@ class StoreRoom:
         return self._allowance <= 0 and self.urgency is Urgency.PROGRESS
 
     @property
+    def allowance(self) -> int:
+        """The bytes that are left for this turn's steps."""
+        return max(self._allowance, 0) if self.is_rationed else sys.maxsize
+
+    @property
     def holds_too_much(self) -> bool:
         return self._waiting_bytes >= MOST_WAITING_BYTES
 
@@ -168,11 +174,15 @@ class StoreRoom:
             if not (is_stopping and self._fits(cost, Urgency.STOPPING)):
                 return False
             self.urgency = min(self.urgency, Urgency.STOPPING)
-        self._tables.store.expect(cost)
-        self._allowance -= cost
+        self.spend(cost)
         if cost >= LARGE:
             self._largest, self._last_let_in = max(self._largest, cost), self._uptime
         return True
+
+    def spend(self, cost: int) -> None:
+        """Count a write towards this turn that cannot be left out."""
+        self._tables.store.expect(cost)
+        self._allowance -= cost
 
     def take_optional(self, cost: int) -> bool:
         """For a write that work can do without. Very many must not shut out the results."""

@@ -401,3 +401,43 @@ def test_idle_actors_expire_while_a_full_store_rests(restart, clock):
     until(lambda: (status := engine.status()).is_full and status.refuses_work)
     clock.advance(2 * DAY)
     until(lambda: engine.actor(log).info().state == {"ticks": 400})
+
+
+class Box(Actor):
+    taken: int = 0
+
+    @method
+    async def hold(self, ctx) -> None:
+        await ctx.receive("go")
+
+    @method
+    def take(self, ctx, data: bytes, fails: bool) -> None:
+        if fails:
+            raise ValueError
+        self.taken += 1
+
+
+def test_an_inbox_whose_messages_all_fail_drains_from_a_small_store_and_is_redriven(restart):
+    engine, box = restart(Box, max_size=8 * 2**20), Box.at("b")
+    engine.tell(box.hold())
+    for _ in range(300):
+        engine.tell(box.take(os.urandom(10_000), True))
+    held(engine, box).send("go")
+    until(lambda: engine.status().actors["Box"].failed_messages == 300)
+    assert engine.ask(ann.deposit(1)) == 1
+    assert engine.actor(box).redrive() == 300
+    until(lambda: engine.status().actors["Box"].failed_messages == 300)
+    assert engine.actor(box).discard() == 300
+
+
+def test_delayed_messages_that_fall_due_together_reach_a_busy_actor_in_a_small_store(restart):
+    engine, box = restart(Box, max_size=8 * 2**20), Box.at("b")
+    engine.tell(box.hold())
+    for _ in range(300):
+        engine.tell(box.take(os.urandom(10_000), False), delay=2)
+    engine.close()
+    time.sleep(2)
+    engine = restart(Box, max_size=8 * 2**20)
+    until(lambda: engine.actor(box).info().inbox == 300)
+    held(engine, box).send("go")
+    until(lambda: state(engine, box)["taken"] == 300)
