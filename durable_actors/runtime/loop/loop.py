@@ -188,7 +188,7 @@ class Loop:
         now, services = self._clock.read(), self.services
         longest = _WAIT_IN_DOUBT if self._clock.is_in_doubt else LONGEST_WAIT
         if services.spent:
-            if not services.pacing.must_wait(_Unwinding.WORKFLOW):
+            if not services.pacing.is_suspect(_Unwinding.WORKFLOW):
                 return 0
             longest = SUSPICION
         wait = min(longest, self.retention_due() - now.uptime)
@@ -323,7 +323,7 @@ class Loop:
             while ready:
                 ready[0].run()
                 ready.popleft().is_ready = False
-        if self.services.spent and not self.services.pacing.must_wait(_Unwinding.WORKFLOW):
+        if self.services.spent and not self.services.pacing.is_suspect(_Unwinding.WORKFLOW):
             self._unwind()
 
     def _unwind(self) -> None:

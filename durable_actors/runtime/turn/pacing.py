@@ -40,6 +40,7 @@ _SLOW_BLOB, _MOST_SLOW = 0.5, 256
 #: A class is crowded while this many of its actors wait.
 CROWD = 10_000
 _LEAST_LOADED = _MOST_SENT = 16 * 1024 * 1024
+_WOKEN_SHARE = 8
 
 
 class Pacing:
@@ -109,20 +110,25 @@ class Pacing:
         self.is_strict = True
 
     def must_wait(self, workflow: str) -> bool:
+        return self._sent > _MOST_SENT or self.is_suspect(workflow)
+
+    def is_suspect(self, workflow: str) -> bool:
+        """Whether it must wait even with code that makes no calls."""
         return self._is_over or workflow in self._suspects or workflow in self._slow
 
     def note_sent(self, size: int) -> None:
         """A commit holds several copies of its calls' arguments, so it must not have too many."""
         self._sent += size
         if self._sent > _MOST_SENT:
-            self.is_strict = self._is_over = True
+            self.is_strict = True
 
     def note_loaded(self, size: int) -> None:
         self._loaded += size
 
     @property
     def has_loaded_enough(self) -> bool:
-        return self._loaded > self._most_loaded
+        """Whether no more are to be woken. Most is left for the replays of those that are."""
+        return self._loaded > self._most_loaded // _WOKEN_SHARE
 
     @property
     def replayed_for(self) -> float:
@@ -132,7 +138,7 @@ class Pacing:
     def may_replay(self) -> bool:
         """The first of a turn always may."""
         self._replays += 1
-        return self._replays == 1 or not self.has_loaded_enough
+        return self._replays == 1 or self._loaded <= self._most_loaded
 
     def note_read(self, size: int) -> None:
         self._bytes_left -= size

@@ -328,6 +328,8 @@ class Branch(Task[Any]):
             self._unwind()
         else:
             self._variables.run(self._unwind)
+        # What it waits for names it as its origin, and may hold large arguments.
+        self._blocked_on = self._woken_by = None
 
     def _unwind(self) -> None:
         for frame in lines.frames_of(self._body):

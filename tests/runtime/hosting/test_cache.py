@@ -13,6 +13,7 @@ from durable_actors.runtime.hosting import cache, thrashing
 from durable_actors.runtime.instances.instance import Instance
 from durable_actors.runtime.turn import pacing
 from durable_actors.telemetry.prometheus import Metrics
+from durable_actors.workflow.machine.operations import Invocation
 from tests.waiting import until, waiting_on
 
 pytestmark = pytest.mark.no_audit
@@ -250,3 +251,47 @@ def test_what_an_evicted_workflow_held_is_freed_without_the_collector(open_engin
         until(lambda: len(alive) > 5 and not any(each() is not None for each in alive[1:]))
     finally:
         gc.enable()
+
+
+def test_the_calls_of_an_evicted_workflow_are_freed_without_the_collector(open_engine):
+    @activity(queue="unserved")
+    def upload(data: bytes) -> None: ...
+
+    @workflow
+    async def send(ctx):
+        ctx.on_query("ready", lambda: True)
+        await upload(b"large")
+
+    handle = open_engine(send, cache_size=0, cache_memory=0).start(send())
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is Invocation for each in gc.get_objects())
+        for _ in range(20):
+            assert handle.query("ready")
+        assert sum(type(each) is Invocation for each in gc.get_objects()) <= before + 2
+    finally:
+        gc.enable()
+
+
+def test_workflows_leave_memory_also_in_turns_that_make_very_large_calls(open_engine, monkeypatch):
+    monkeypatch.setattr(pacing, "_MOST_SENT", 1)
+    backlogs, tidy = [], cache.Cache.tidy
+
+    def watched(self):
+        backlogs.append(len(self.services.spent))
+        tidy(self)
+
+    monkeypatch.setattr(cache.Cache, "tidy", watched)
+
+    @activity(queue="unserved")
+    def upload(data: bytes) -> None: ...
+
+    @workflow
+    async def send(ctx):
+        await upload(bytes(10_000))
+
+    engine = open_engine(send, cache_size=0, cache_memory=0)
+    for handle in engine.start_many({str(n): send() for n in range(30)}):
+        waiting_on(handle, "activity")
+    assert max(backlogs) <= 2
