@@ -189,7 +189,7 @@ class _AnswerQueue:
         self._loop = loop
         self._answers: deque[tuple[asyncio.Future[Any], object]] = deque()
         self._is_scheduled = False
-        self.transfers = payloads.Transfers()
+        self.transfers = payloads.TransferPool()
 
     def put(self, future: asyncio.Future[Any], answer: object) -> None:
         self._answers.append((future, answer))

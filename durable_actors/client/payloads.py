@@ -29,7 +29,7 @@ _MASK = "(encoded)"
 _MOST_TRANSFERS = 64
 
 
-class Transfers:
+class TransferPool:
     """An async client's blob I/O. On the loop's few threads, an outage would stall the app."""
 
     @cached_property
