@@ -38,12 +38,15 @@ class TransferPool:
 
         return ThreadPoolExecutor(_MOST_TRANSFERS, "durable-transfer")
 
+    def _begin(self, transfer: Callable[[], T]) -> Future[T]:
+        return self._threads.submit(copy_context().run, transfer)
+
     async def run(self, transfer: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._threads.submit(copy_context().run, transfer))
+        return await asyncio.wrap_future(self._begin(transfer))
 
     async def offload(self, codec: Codec, request: T, transfer: Callable[[], T]) -> T:
         """If this is cancelled, the request is never sent, so its new blobs are deleted."""
-        future = self._threads.submit(copy_context().run, transfer)
+        future = self._begin(transfer)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:

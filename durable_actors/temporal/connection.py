@@ -39,7 +39,6 @@ _CONNECT_TIMEOUT = 10.0
 #: However short the grace, a close gives messages that nobody waits for this long to be accepted.
 _FLUSH_TIMEOUT = 2.0
 _NO_ANSWER = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
-#: The public names of the requests that have no route.
 
 
 @dataclass(frozen=True)

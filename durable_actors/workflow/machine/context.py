@@ -367,12 +367,10 @@ class Context:
         Given a function, it takes the call that this gives once running handlers have ended.
         """
         self._run.check()
-        make = (
-            partial(self._successor, call)
-            if isinstance(call, FunctionType | MethodType | partial)
-            else None
-        )
-        made, handlers = self._successor(call), self._registered.handlers
+        make = None
+        if isinstance(call, FunctionType | MethodType | partial):
+            make = partial(self._successor_from, call)
+        made, handlers = make() if make else self._successor(call), self._registered.handlers
         # A running handler may yet discard its own.
         if self._registered.undos and not (handlers and handlers.has_others()):
             raise Refused(UNDOS_LEFT)
@@ -380,10 +378,10 @@ class Context:
             handlers.hand_over(Handover(made, sys._getframe(1), call, make))
         raise Continue(made)
 
-    def _successor(self, given: Call[Any] | Callable[[], Call[Any]]) -> Call[Any]:
-        call: Any = given
-        if isinstance(given, FunctionType | MethodType | partial):
-            call = self._run.host("a function given to ctx.continue_as_new", given)
+    def _successor_from(self, function: Callable[[], Call[Any]]) -> Call[Any]:
+        return self._successor(self._run.host("a function given to ctx.continue_as_new", function))
+
+    def _successor(self, call: Any) -> Call[Any]:
         self._check(call, (Call,), "ctx.continue_as_new takes a call of a workflow")
         call.used = True
         if call.definition.kind != "workflow":
